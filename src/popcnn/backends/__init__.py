@@ -1,0 +1,1 @@
+"""Ways to run a network: the NumPy reference, the CPU and CUDA."""

@@ -1,0 +1,1 @@
+"""Stages to CUDA C++ to a cubin, and their launches."""

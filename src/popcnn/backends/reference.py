@@ -1,0 +1,52 @@
+"""The oracle: evaluates a graph operation by operation, in NumPy, before any pass."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from popcnn.errors import InputError
+from popcnn.graph.graph import Graph
+from popcnn.graph.tensor import Array, Kind
+from popcnn.plan.fusion import make_plan
+from popcnn.plan.profile import StageTime
+from popcnn.plan.summary import KernelChoice
+
+
+class ReferenceBackend:
+    description = "reference (NumPy)"
+
+    def compile(self, graph: Graph) -> ReferenceProgram:
+        return ReferenceProgram(graph)
+
+
+class ReferenceProgram:
+    def __init__(self, graph: Graph) -> None:
+        self._graph = graph
+        self.plan = make_plan(graph)  # for the summary alone
+        self.choices = [KernelChoice("numpy")] * len(self.plan.stages)
+
+    def run(self, inputs: Sequence[Array], outputs: Sequence[Array]) -> None:
+        for output, result in zip(outputs, evaluate(self._graph, inputs), strict=True):
+            output[...] = result
+
+    def profile(self, inputs: Sequence[Array], outputs: Sequence[Array]) -> Sequence[StageTime]:
+        raise InputError("the reference has no stages to profile. Use the device cpu or cuda")
+
+
+def evaluate(graph: Graph, inputs: Sequence[Array]) -> list[Array]:
+    """The graph's outputs, for inputs as a caller gives them."""
+    values = {
+        name: np.moveaxis(array, -1, 1) if source.kind is Kind.PIXELS else array
+        for (name, source), array in zip(graph.inputs.items(), inputs, strict=True)
+    }
+    for node in graph.nodes:
+        result = graph.types[node.name]
+        with np.errstate(over="ignore", invalid="ignore"):
+            array = node.operation.evaluate([values[name] for name in node.operands], result)
+            values[node.name] = np.ascontiguousarray(array, result.kind.dtype)
+        for name in set(node.operands) - set(graph.outputs):
+            if graph.readers[name][-1] is node:
+                del values[name]
+    return [values[name] for name in graph.outputs]

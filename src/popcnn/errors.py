@@ -1,0 +1,17 @@
+"""The errors that popcnn raises on purpose. Each says what was found, where, and what to do."""
+
+
+class PopcnnError(Exception):
+    """The base of every error that bad input or a missing device causes."""
+
+
+class ModelError(PopcnnError, ValueError):
+    """A model, or a file that should hold one, is unreadable or impossible."""
+
+
+class InputError(PopcnnError, ValueError):
+    """An array, a picture or an option does not suit the model."""
+
+
+class DeviceError(PopcnnError, RuntimeError):
+    """The device is absent, lacks its software, or failed."""

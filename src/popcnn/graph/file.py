@@ -1,0 +1,143 @@
+"""The `.popcnn` file: safetensors, with the graph as JSON in its metadata. It holds no code."""
+
+from __future__ import annotations
+
+import dataclasses
+import json
+import typing
+import zlib
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import safetensors
+import safetensors.numpy
+
+from popcnn.errors import ModelError
+from popcnn.files import write_atomically
+from popcnn.graph.graph import Graph, Node
+from popcnn.graph.network import Network
+from popcnn.graph.operations import OPERATIONS
+from popcnn.graph.preprocessing import Preprocessing
+from popcnn.graph.tensor import Array, Kind, TensorType
+
+FORMAT_VERSION = 1
+_METADATA_KEY = "popcnn"
+
+
+def write_network(network: Network, path: Path) -> None:
+    arrays: dict[str, Array] = {}
+    graph = network.graph
+    content = {
+        "inputs": [{"name": name, "shape": x.shape} for name, x in graph.inputs.items()],
+        "nodes": [
+            {
+                "name": node.name,
+                "operation": type(node.operation).__name__,
+                "operands": node.operands,
+                "fields": _encode(node.operation, arrays),
+            }
+            for node in graph.nodes
+        ],
+        "outputs": graph.outputs,
+        "preprocessing": _encode(network.preprocessing, arrays),
+        "labels": network.labels,
+    }
+    # One key: safetensors orders several at random, and equal models should be equal files.
+    document = {"version": FORMAT_VERSION, "crc32": _checksum(content, arrays), "network": content}
+    metadata = {_METADATA_KEY: json.dumps(document, separators=(",", ":"))}
+    try:
+        write_atomically(path, safetensors.numpy.save(arrays, metadata))
+    except OSError as error:
+        raise ModelError(f"cannot write {path}: {error.strerror}") from None
+
+
+def read_network(path: Path) -> Network:
+    try:
+        with safetensors.safe_open(path, framework="numpy") as file:
+            text = (file.metadata() or {}).get(_METADATA_KEY)
+            if text is None:
+                raise ModelError("it is a safetensors file, but popcnn did not write it")
+            arrays = {key: file.get_tensor(key) for key in file.keys()}  # noqa: SIM118
+        document = json.loads(text)
+        if document["version"] != FORMAT_VERSION:
+            raise ModelError(
+                f"it has format version {document['version']!r}, and this popcnn reads "
+                f"version {FORMAT_VERSION}. Upgrade popcnn"
+            )
+        if document["crc32"] != _checksum(document["network"], arrays):
+            raise ModelError("it is damaged: its checksum does not match. Copy or convert it again")
+        return _decode_network(document["network"], arrays)
+    except ModelError as error:
+        raise ModelError(f"{path}: {error}") from None
+    except OSError as error:
+        raise ModelError(f"cannot read {path}: {error.strerror or error}") from None
+    except safetensors.SafetensorError as error:
+        raise ModelError(
+            f"{path} is truncated, or is not a popcnn model ({error}). Copy or convert it again"
+        ) from None
+    except (AttributeError, LookupError, RecursionError, TypeError, ValueError) as error:
+        raise ModelError(f"{path} is damaged: its graph is malformed ({error!r})") from None
+
+
+def _checksum(content: object, arrays: Mapping[str, Array]) -> int:
+    checksum = zlib.crc32(json.dumps(content, separators=(",", ":")).encode())
+    for key in sorted(arrays):
+        checksum = zlib.crc32(arrays[key].data, checksum)
+    return checksum
+
+
+def _encode(value: Any, arrays: dict[str, Array]) -> Any:
+    """JSON for a dataclass. Its arrays move to `arrays`, and leave their keys behind."""
+    if isinstance(value, np.ndarray):
+        key = str(len(arrays))
+        arrays[key] = np.ascontiguousarray(value)
+        return key
+    if dataclasses.is_dataclass(value):
+        fields = dataclasses.fields(value)
+        return {field.name: _encode(getattr(value, field.name), arrays) for field in fields}
+    return value
+
+
+def _decode(wanted: Any, value: Any, arrays: Mapping[str, Array]) -> Any:
+    """The inverse of `_encode`, which holds `value` to the annotation `wanted`."""
+    arguments = typing.get_args(wanted)
+    if wanted == Array:
+        return arrays[value]
+    if type(None) in arguments:
+        return None if value is None else _decode(arguments[0], value, arrays)
+    if typing.get_origin(wanted) is tuple and isinstance(value, list):
+        items = arguments[:1] * len(value) if arguments[-1] is Ellipsis else arguments
+        return tuple(_decode(*pair, arrays) for pair in zip(items, value, strict=True))
+    if isinstance(wanted, type) and dataclasses.is_dataclass(wanted):
+        hints = typing.get_type_hints(wanted)
+        return wanted(**{key: _decode(hints[key], item, arrays) for key, item in value.items()})
+    if type(value) is not wanted:
+        raise TypeError(f"expected {wanted}, found {type(value).__name__}")
+    return value
+
+
+def _decode_network(content: Mapping[str, Any], arrays: Mapping[str, Array]) -> Network:
+    def field(entry: Mapping[str, Any], key: str, wanted: Any) -> Any:
+        return _decode(wanted, entry[key], arrays)
+
+    operations = {operation.__name__: operation for operation in OPERATIONS}
+    inputs = {
+        field(entry, "name", str): TensorType(Kind.FLOAT, field(entry, "shape", tuple[int, ...]))
+        for entry in content["inputs"]
+    }
+    nodes = []
+    for entry in content["nodes"]:
+        name = field(entry, "name", str)
+        if entry["operation"] not in operations:
+            raise ModelError(
+                f"layer {name!r} has the unknown operation {entry['operation']!r}. Upgrade popcnn"
+            )
+        operation = field(entry, "fields", operations[entry["operation"]])
+        nodes.append(Node(name, operation, field(entry, "operands", tuple[str, ...])))
+    return Network(
+        Graph(inputs, tuple(nodes), field(content, "outputs", tuple[str, ...])),
+        field(content, "preprocessing", Preprocessing | None),
+        field(content, "labels", tuple[str, ...] | None),
+    )

@@ -1,0 +1,70 @@
+"""The type of a value in a graph. Shapes leave out the batch, which is a run-time argument."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import dataclass
+from enum import Enum
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from popcnn.errors import ModelError
+
+Array = NDArray[Any]
+
+# Kernels index within one image in 32 bits.
+MAX_ELEMENTS = 2**28
+
+
+class Kind(Enum):
+    BITS = "bits"  # +1 or -1
+    PIXELS = "uint8"
+    INTEGER = "integer"
+    FLOAT = "float32"
+
+    @property
+    def dtype(self) -> np.dtype[Any]:
+        """The type of the arrays in which a caller passes or receives such values."""
+        return np.dtype({Kind.PIXELS: np.uint8, Kind.INTEGER: np.int32}.get(self, np.float32))
+
+
+@dataclass(frozen=True)
+class TensorType:
+    kind: Kind
+    shape: tuple[int, ...]  # (C, H, W) for a map, (C,) for a vector
+    bound: int = 0  # of integers: no value is larger in magnitude
+
+    def __post_init__(self) -> None:
+        if len(self.shape) not in (1, 3) or min(self.shape) < 1:
+            raise ModelError(
+                f"a tensor's shape is (channels, height, width) or (channels,), "
+                f"all at least 1, not {self.shape}"
+            )
+        if self.size > MAX_ELEMENTS:
+            raise ModelError(
+                f"a tensor of shape {self.shape} is past the limit of {MAX_ELEMENTS:,} values"
+            )
+        if self.bound >= 2**30:
+            raise ModelError(f"its sums can reach {self.bound:,}, past the limit of 2**30")
+
+    @property
+    def channels(self) -> int:
+        return self.shape[0]
+
+    @property
+    def extent(self) -> tuple[int, int]:
+        """Height and width; a vector is a map of one pixel."""
+        return (self.shape[1], self.shape[2]) if len(self.shape) == 3 else (1, 1)
+
+    @property
+    def size(self) -> int:
+        return math.prod(self.shape)
+
+    @property
+    def narrowest_dtype(self) -> np.dtype[Any]:
+        """The smallest type that holds every reachable number."""
+        if self.kind is Kind.INTEGER:
+            return np.min_scalar_type(-self.bound - 1)
+        return self.kind.dtype

@@ -1,0 +1,81 @@
+"""The public `Model`."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Iterable
+from dataclasses import replace
+from pathlib import Path
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+from popcnn.backends.devices import open_backend
+from popcnn.engine import Engine
+from popcnn.errors import ModelError
+from popcnn.graph.file import write_network
+from popcnn.graph.network import Network
+from popcnn.graph.preprocessing import Preprocessing
+
+
+class Model:
+    """A network with its weights, from `load` or a `Builder`. It never changes."""
+
+    def __init__(self, network: Network) -> None:
+        self._network = network
+
+    @property
+    def input_shapes(self) -> tuple[tuple[int, ...], ...]:
+        """Each input's shape, without the batch."""
+        return tuple(source.shape for source in self._network.graph.inputs.values())
+
+    @property
+    def output_shapes(self) -> tuple[tuple[int, ...], ...]:
+        graph = self._network.graph
+        return tuple(graph.types[name].shape for name in graph.outputs)
+
+    @property
+    def preprocessing(self) -> Preprocessing | None:
+        return self._network.preprocessing
+
+    @property
+    def labels(self) -> tuple[str, ...] | None:
+        return self._network.labels
+
+    def with_preprocessing(
+        self, *, mean: ArrayLike = 0.0, scale: ArrayLike = 1 / 255, resize: str | None = None
+    ) -> Model:
+        """A model that also takes `uint8` NHWC pixels, as `(pixel - mean) * scale`.
+
+        `mean` and `scale` are one number, or one a channel. `resize` is how picture files of
+        another size are fitted: "stretch", or "crop" to fit the short side and keep the centre.
+        """
+        preprocessing = Preprocessing(_floats(mean, "mean"), _floats(scale, "scale"), resize)
+        return Model(replace(self._network, preprocessing=preprocessing))
+
+    def with_labels(self, labels: Iterable[str]) -> Model:
+        """A model whose classes have these names."""
+        if isinstance(labels, str | bytes | os.PathLike):
+            raise ModelError(f"labels is a list of names, one a class, not {labels!r}")
+        return Model(replace(self._network, labels=tuple(map(str, labels))))
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        """Writes a `.popcnn` file. If that fails, an earlier file at `path` stays as it was."""
+        write_network(self._network, Path(path))
+
+    def compile(self, device: str = "auto", threads: int | None = None) -> Engine:
+        """An engine on "cpu", "cuda", "cuda:N" or "reference"; "auto" takes a GPU if it can.
+
+        `threads` is for the CPU, and defaults to the cores that this process may use.
+        """
+        return Engine(self._network, open_backend(device, threads))
+
+    def __repr__(self) -> str:
+        return f"<popcnn.Model {self.input_shapes} -> {self.output_shapes}>"
+
+
+def _floats(values: ArrayLike, what: str) -> tuple[float, ...]:
+    try:
+        return tuple(map(float, np.asarray(values, np.float64).reshape(-1)))
+    except (TypeError, ValueError):
+        raise ModelError(f"{what} is one number, or one a channel, not {values!r}") from None

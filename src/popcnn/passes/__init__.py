@@ -1,0 +1,25 @@
+"""Rewrites from graph to graph. Each keeps every output exactly."""
+
+from __future__ import annotations
+
+from popcnn.graph.graph import Graph
+from popcnn.passes.bound_truncation import bound_truncation
+from popcnn.passes.drop_unused import drop_unused
+from popcnn.passes.flatten_input import flatten_input
+from popcnn.passes.fold_into_threshold import fold_into_threshold
+from popcnn.passes.pool_after_threshold import pool_after_threshold
+
+PASSES = (
+    drop_unused,
+    bound_truncation,
+    fold_into_threshold,
+    drop_unused,
+    pool_after_threshold,
+    flatten_input,
+)
+
+
+def optimize(graph: Graph) -> Graph:
+    for rewrite in PASSES:
+        graph = rewrite(graph)
+    return graph

@@ -1,0 +1,48 @@
+"""Border classes: output pixels whose windows lose the same taps to the padding.
+
+    rows     0 1 2 3 4 5 6      a 5-tap window with padding 2
+    class    0 1 2 2 2 3 4      first_inner = 2, last_inner = 4
+
+Kernels pad with stored zeros and correct the sums from a table with a row for each class.
+"""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from popcnn.graph.tensor import Array
+from popcnn.plan.stage import Product
+
+
+@dataclass(frozen=True, eq=False)
+class AxisClasses:
+    """Position `p` is of class `min(p, first_inner) + max(p - last_inner, 0)`."""
+
+    first_inner: int
+    last_inner: int
+    inside: Array  # (classes, taps): whether the tap falls on the map
+
+    @property
+    def count(self) -> int:
+        return len(self.inside)
+
+    def class_of(self, position: int) -> int:
+        return min(position, self.first_inner) + max(position - self.last_inner, 0)
+
+
+def border_classes(product: Product) -> tuple[AxisClasses, AxisClasses]:
+    """The classes of the output's rows and of its columns."""
+    return _axis_classes(product, 0), _axis_classes(product, 1)
+
+
+def _axis_classes(product: Product, axis: int) -> AxisClasses:
+    window, extent = product.window, product.source_type.extent
+    size, stride, pad = window.size[axis], window.stride[axis], window.pad_before[axis]
+    last = window.output_extent(extent)[axis] - 1
+    first_inner = min(-(-pad // stride), last)
+    last_inner = min(max((extent[axis] + pad - size) // stride, first_inner), last)
+    examples = np.r_[: first_inner + 1, last_inner + 1 : last + 1]
+    taps = examples[:, None] * stride - pad + np.arange(size)
+    return AxisClasses(first_inner, last_inner, (taps >= 0) & (taps < extent[axis]))

@@ -1,0 +1,45 @@
+"""Which tensors may share memory, and how much border each needs."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Hashable, Iterable, Mapping, Sequence
+from typing import TypeVar
+
+from popcnn.graph.window import Pair
+from popcnn.plan.stage import Product
+
+Key = TypeVar("Key", bound=Hashable)
+
+
+def halo(products: Iterable[Product]) -> tuple[Pair, Pair]:
+    """The padding before and after a map that serves all these readers."""
+    sides = [(*p.window.pad_before, *p.window.pad_after) for p in products]
+    top, left, bottom, right = map(max, zip((0, 0, 0, 0), *sides, strict=True))
+    return (top, left), (bottom, right)
+
+
+def share_buffers(
+    steps: Sequence[Iterable[Key]], layouts: Mapping[Key, Hashable]
+) -> dict[Key, int]:
+    """A buffer number for each tensor in `layouts`, given the tensors that each step touches.
+
+    Only tensors of equal layouts share, so a halo that was filled once stays as it is.
+    """
+    touched = [[key for key in dict.fromkeys(step) if key in layouts] for step in steps]
+    last_use = {key: index for index, keys in enumerate(touched) for key in keys}
+    buffers: dict[Key, int] = {}
+    free: defaultdict[Hashable, list[int]] = defaultdict(list)
+    count = 0
+    for index, keys in enumerate(touched):
+        for key in keys:
+            if key in buffers:
+                continue
+            if free[layouts[key]]:
+                buffers[key] = free[layouts[key]].pop()
+            else:
+                buffers[key], count = count, count + 1
+        for key in keys:
+            if last_use[key] == index:
+                free[layouts[key]].append(buffers[key])
+    return buffers

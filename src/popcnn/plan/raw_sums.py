@@ -1,0 +1,84 @@
+"""What a product's raw sums mean.
+
+Kernels multiply +-1 filters by unsigned stored values: 0 or 1 for bits, 0 to 255 for pixels, and 0
+in the padding. Either way the true value is `(stored - mean) * scale`, so with
+`raw = sum(stored * w)` and `centre = sum(mean * w)` over the taps inside the map:
+
+    bits      sum = 2 raw - 2 centre                  in integers (mean 1/2, scale 2)
+    pixels    sum = (float32(raw) - centre) * scale   in float32
+
+Tables here are indexed [row class, column class, channel].
+"""
+
+from __future__ import annotations
+
+import numpy as np
+
+from popcnn.graph.monotone import least_passing
+from popcnn.graph.operations import Threshold
+from popcnn.graph.tensor import Array, TensorType
+from popcnn.plan.borders import border_classes
+from popcnn.plan.stage import Product
+
+
+def weight_totals(product: Product) -> Array:
+    """For bits, `2 centre`: the int32 total of the weights inside the map."""
+    ones = np.count_nonzero(product.weights.positive(), axis=3)
+    return _over_classes(product, 2 * ones - product.source_type.channels).astype(np.int32)
+
+
+def pixel_centres(product: Product) -> Array:
+    """For pixels, `centre` as float32."""
+    assert product.normalize is not None
+    per_tap = product.weights.values() @ product.normalize.mean.astype(np.float64)
+    return _over_classes(product, per_tap).astype(np.float32)
+
+
+def raw_reach(product: Product) -> int:
+    """No raw sum is larger in magnitude, and no two raw sums of one channel differ by more."""
+    return product.fan_in * (1 if product.normalize is None else 255)
+
+
+def raw_levels(product: Product, threshold: Threshold) -> Array:
+    """The int32 levels for which `raw >= level` is the threshold's bit.
+
+    Each lies between its channel's least raw sum and one more than its greatest.
+    """
+    if product.normalize is None:
+        totals = weight_totals(product)
+        top = 1
+    else:
+        centres, scale = pixel_centres(product), product.normalize.scale[0]
+        top = 255
+
+    def passes(raw: Array) -> Array:
+        sums: Array
+        if product.normalize is None:
+            sums = 2 * raw - totals
+        else:
+            sums = (raw.astype(np.float32) - centres) * scale
+        return np.asarray(sums >= threshold.levels)
+
+    rows, columns = border_classes(product)
+    greatest = np.tile(positive_counts(product) * top, (rows.count, columns.count, 1))
+    return least_passing(passes, greatest - raw_reach(product), greatest).astype(np.int32)
+
+
+def positive_counts(product: Product) -> Array:
+    """How many of each filter's weights are +1: `popcount(a ^ w)` is this count less `raw`."""
+    counts: Array = np.count_nonzero(product.weights.positive(), axis=(1, 2, 3))
+    return counts
+
+
+def integer_levels(threshold: Threshold, operand: TensorType) -> Array:
+    """The int32 levels that give the same bits on integers or pixels."""
+    reach = max(operand.bound, 255) + 1
+    levels: Array = np.ceil(threshold.levels.astype(np.float64)).clip(-reach, reach)
+    return levels.astype(np.int32)
+
+
+def _over_classes(product: Product, per_tap: Array) -> Array:
+    rows, columns = border_classes(product)
+    by_row = np.tensordot(rows.inside.astype(np.float64), per_tap, axes=(1, 1))
+    table: Array = columns.inside.astype(np.float64) @ by_row.transpose(0, 2, 1)
+    return table

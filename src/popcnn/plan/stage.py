@@ -1,0 +1,112 @@
+"""The unit that a back end compiles: product -> epilogue -> optional pool -> stores."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+from popcnn.graph.bits import Signs
+from popcnn.graph.graph import Node
+from popcnn.graph.operations import MaxPool, Normalize, Threshold
+from popcnn.graph.tensor import Kind, TensorType
+from popcnn.graph.window import Window
+
+
+@dataclass(frozen=True, eq=False)
+class Product:
+    """A convolution with +-1 filters. A dense layer is one whose window is its whole input."""
+
+    name: str  # of its sums
+    source: str  # bits, pixels, or numbers that count as float32
+    source_type: TensorType
+    weights: Signs  # (out, height, width, in)
+    window: Window
+    normalize: Normalize | None = None  # of pixels; its scale is positive and the same throughout
+
+    @property
+    def fan_in(self) -> int:
+        return math.prod(self.weights.shape[1:])
+
+    @property
+    def precision(self) -> Kind:
+        """BITS, PIXELS or FLOAT: what the filters multiply."""
+        if self.normalize is not None:
+            return Kind.PIXELS
+        return Kind.BITS if self.source_type.kind is Kind.BITS else Kind.FLOAT
+
+
+@dataclass(frozen=True)
+class Store:
+    """Writes a value to memory: to the caller's array number `output`, or for later stages."""
+
+    name: str
+    output: int | None = None
+
+
+@dataclass(frozen=True, eq=False)
+class Stage:
+    """One pass over a map of `domain`'s shape.
+
+    The epilogue's nodes are element-wise and in order. An operand is the product's sums, an earlier
+    node's result, or else a tensor in memory. Pools read such operands too, and their results are
+    only stored. All pools share one window; where unpooled values are stored as well, its
+    positions cover every pixel exactly once.
+    """
+
+    domain: TensorType
+    product: Product | None
+    epilogue: tuple[Node, ...]
+    pools: tuple[Node, ...]
+    stores: tuple[Store, ...]
+
+    @property
+    def values(self) -> tuple[str, ...]:
+        """Every value that this stage computes."""
+        sums = (self.product.name,) if self.product else ()
+        return (*sums, *(node.name for node in self.epilogue + self.pools))
+
+    @property
+    def loads(self) -> tuple[str, ...]:
+        """The tensors that the epilogue and the pools read from memory."""
+        operands = (name for node in self.epilogue + self.pools for name in node.operands)
+        return tuple(dict.fromkeys(name for name in operands if name not in self.values))
+
+    @property
+    def reads(self) -> tuple[str, ...]:
+        return (*([self.product.source] if self.product else []), *self.loads)
+
+    @property
+    def pool(self) -> Window | None:
+        operation = self.pools[0].operation if self.pools else None
+        return operation.window if isinstance(operation, MaxPool) else None
+
+    @property
+    def pooled_extent(self) -> tuple[int, int]:
+        return self.pool.output_extent(self.domain.extent) if self.pool else self.domain.extent
+
+    @property
+    def direct_threshold(self) -> Node | None:
+        """The threshold that alone uses the product's sums, so that they need never be formed."""
+        if self.product is None or any(store.name == self.product.name for store in self.stores):
+            return None
+        users = [n for n in self.epilogue + self.pools if self.product.name in n.operands]
+        return users[0] if len(users) == 1 and isinstance(users[0].operation, Threshold) else None
+
+    @property
+    def macs(self) -> int:
+        return self.domain.size * self.product.fan_in if self.product else 0
+
+
+@dataclass(frozen=True, eq=False)
+class Plan:
+    """Stages in order. The caller's arrays are dense NCHW or NC, but pixels are NHWC."""
+
+    inputs: tuple[str, ...]
+    stages: tuple[Stage, ...]
+    outputs: tuple[str, ...]
+    types: Mapping[str, TensorType]
+
+    def products_of(self, name: str) -> list[Product]:
+        """The products that read a tensor."""
+        return [s.product for s in self.stages if s.product and s.product.source == name]

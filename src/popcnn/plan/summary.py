@@ -1,0 +1,130 @@
+"""What runs where, told from the very plan that was compiled."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from popcnn.graph.tensor import Kind
+from popcnn.plan.stage import Plan, Stage
+
+
+@dataclass(frozen=True)
+class KernelChoice:
+    """A back end's account of one stage. `reason` says why it is off the fast path, if it is."""
+
+    kernel: str
+    reason: str = ""
+
+
+@dataclass(frozen=True)
+class StageSummary:
+    name: str
+    steps: tuple[str, ...]
+    shape: tuple[int, ...]
+    precision: str
+    kernel: str
+    macs: int
+    parameter_bytes: int
+    note: str
+
+
+@dataclass(frozen=True)
+class Summary:
+    """Prints as a table. Figures are for one image."""
+
+    device: str
+    input: str  # the form of input that these stages take
+    stages: tuple[StageSummary, ...]
+
+    @property
+    def macs(self) -> int:
+        return sum(stage.macs for stage in self.stages)
+
+    @property
+    def parameter_bytes(self) -> int:
+        return sum(stage.parameter_bytes for stage in self.stages)
+
+    def as_dict(self) -> dict[str, Any]:
+        totals = {"macs": self.macs, "parameter_bytes": self.parameter_bytes}
+        return dataclasses.asdict(self) | totals
+
+    def __str__(self) -> str:
+        rows = [("stage", "steps", "output", "precision", "kernel", "MACs", "bytes")]
+        for stage in self.stages:
+            shape = "x".join(map(str, stage.shape))
+            texts = (_printable(stage.name), " ".join(stage.steps), shape, stage.precision)
+            rows.append((*texts, stage.kernel, f"{stage.macs:,}", f"{stage.parameter_bytes:,}"))
+        rows.append(("total", "", "", "", "", f"{self.macs:,}", f"{self.parameter_bytes:,}"))
+        widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+        table = [
+            "  ".join(f"{c:{a}{w}}" for c, a, w in zip(row, "<<<<<>>", widths, strict=True))
+            for row in rows
+        ]
+        notes = [f"{_printable(stage.name)}: {stage.note}" for stage in self.stages if stage.note]
+        return "\n".join([f"{self.device}, {self.input} input", *table, *notes])
+
+
+def summarize(plan: Plan, device: str, choices: Sequence[KernelChoice]) -> Summary:
+    stages = tuple(
+        StageSummary(
+            name=stage_name(stage),
+            steps=_steps(stage),
+            shape=plan.types[stage.values[-1]].shape,
+            precision=f"{stage.product.precision.value} x bits" if stage.product else "-",
+            kernel=choice.kernel,
+            macs=stage.macs,
+            parameter_bytes=_parameter_bytes(stage),
+            note="; ".join(filter(None, [_why_not_binary(plan, stage), choice.reason])),
+        )
+        for stage, choice in zip(plan.stages, choices, strict=True)
+    )
+    return Summary(device, plan.types[plan.inputs[0]].kind.value, stages)
+
+
+def stage_name(stage: Stage) -> str:
+    """The first of its layers, less any suffix such as `.sums`."""
+    return stage.values[0].removesuffix(".sums")
+
+
+def _steps(stage: Stage) -> tuple[str, ...]:
+    steps = [type(node.operation).__name__.lower() for node in stage.epilogue + stage.pools]
+    if stage.product is None:
+        return tuple(steps)
+    height, width = stage.product.window.size
+    return (f"conv{height}x{width}" if len(stage.domain.shape) == 3 else "dense", *steps)
+
+
+def _parameter_bytes(stage: Stage) -> int:
+    fields = [value for node in stage.epilogue for value in vars(node.operation).values()]
+    if stage.product:
+        fields.append(stage.product.weights.packed)
+    return sum(value.nbytes for value in fields if isinstance(value, np.ndarray))
+
+
+def _why_not_binary(plan: Plan, stage: Stage) -> str:
+    if stage.product is None:
+        return "" if set(stage.loads) <= set(plan.inputs) else "not fused with a product"
+    if stage.product.precision is Kind.PIXELS:
+        return "not binary: it reads pixels, and sums them as integers"
+    if stage.product.precision is Kind.BITS:
+        return ""
+    from_pixels = any(
+        node.name == stage.product.source and plan.types[node.operands[0]].kind is Kind.PIXELS
+        for earlier in plan.stages
+        for node in earlier.epilogue
+    )
+    if from_pixels:
+        return (
+            "not binary: it reads pixels, as floats, since integer sums need one positive "
+            "scale for all channels and at most 65,793 terms"
+        )
+    return "not binary: no sign comes before it"
+
+
+def _printable(text: str) -> str:
+    return text if text.isprintable() else repr(text)

@@ -1,0 +1,64 @@
+"""What arrays a network takes and gives, and the errors for those that do not suit."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from popcnn.errors import InputError
+from popcnn.graph.graph import Graph
+from popcnn.graph.tensor import Kind
+
+Shape = tuple[int, ...]
+
+
+class Signature:
+    def __init__(self, graph: Graph) -> None:
+        sources = list(graph.inputs.values())
+        self._names = list(graph.inputs)
+        self._pixels = sources[0].kind is Kind.PIXELS
+        self._shapes = [(*x.extent, x.channels) if self._pixels else x.shape for x in sources]
+        self.input_dtype = sources[0].kind.dtype
+        self.outputs: list[tuple[Shape, np.dtype[Any]]] = [
+            (graph.types[name].shape, graph.types[name].kind.dtype) for name in graph.outputs
+        ]
+
+    def batch_of(self, inputs: Sequence[Any]) -> int:
+        """Checks the shapes of the inputs, and returns their batch size."""
+        if len(inputs) != len(self._shapes):
+            raise InputError(f"the model takes {len(self._shapes)} input(s), not {len(inputs)}")
+        for index, array in enumerate(inputs):
+            shape, wanted = array.shape, self._shapes[index]
+            # Grey pictures may leave out their one channel.
+            if shape[1:] != wanted and not (self._pixels and (*shape[1:], 1) == wanted):
+                raise self._wrong_shape(index, shape)
+            if shape[0] != inputs[0].shape[0]:
+                raise InputError(
+                    f"the inputs have different batch sizes: {inputs[0].shape[0]} and {shape[0]}"
+                )
+        batch: int = inputs[0].shape[0]
+        return batch
+
+    def check_outputs(self, outputs: Sequence[Any], batch: int) -> None:
+        if len(outputs) != len(self.outputs):
+            raise InputError(f"out needs {len(self.outputs)} array(s), not {len(outputs)}")
+        for index, (shape, dtype) in enumerate(self.outputs):
+            array = outputs[index]
+            if array.shape != (batch, *shape) or array.dtype != dtype:
+                raise InputError(
+                    f"out must be {dtype} of shape {(batch, *shape)}, "
+                    f"not {array.dtype} of shape {array.shape}"
+                )
+
+    def _wrong_shape(self, index: int, shape: Shape) -> InputError:
+        wanted = self._shapes[index]
+        what = "uint8 pixels" if self._pixels else f"input {self._names[index]!r}"
+        remedy = ""
+        if shape == wanted or (self._pixels and (*shape, 1) == wanted):
+            remedy = ". For one image, add a batch axis: x[None]"
+        elif sorted(shape[1:]) == sorted(wanted):
+            remedy = ". Transpose it: float inputs are NCHW, and uint8 pixels are NHWC"
+        expected = ", ".join(map(str, wanted))
+        return InputError(f"{what} must have the shape (batch, {expected}), not {shape}{remedy}")

@@ -7,7 +7,6 @@ from collections.abc import Iterable
 from dataclasses import replace
 from pathlib import Path
 
-import numpy as np
 from numpy.typing import ArrayLike
 
 from popcnn.backends.devices import open_backend
@@ -15,7 +14,7 @@ from popcnn.engine import Engine
 from popcnn.errors import ModelError
 from popcnn.graph.file import write_network
 from popcnn.graph.network import Network
-from popcnn.graph.preprocessing import Preprocessing
+from popcnn.graph.preprocessing import DEFAULT_SCALE, Preprocessing
 
 
 class Model:
@@ -43,14 +42,14 @@ class Model:
         return self._network.labels
 
     def with_preprocessing(
-        self, *, mean: ArrayLike = 0.0, scale: ArrayLike = 1 / 255, resize: str | None = None
+        self, *, mean: ArrayLike = 0.0, scale: ArrayLike = DEFAULT_SCALE, resize: str | None = None
     ) -> Model:
         """A model that also takes `uint8` NHWC pixels, as `(pixel - mean) * scale`.
 
         `mean` and `scale` are one number, or one a channel. `resize` is how picture files of
         another size are fitted: "stretch", or "crop" to fit the short side and keep the centre.
         """
-        preprocessing = Preprocessing(_floats(mean, "mean"), _floats(scale, "scale"), resize)
+        preprocessing = Preprocessing.from_arguments(mean, scale, resize)
         return Model(replace(self._network, preprocessing=preprocessing))
 
     def with_labels(self, labels: Iterable[str]) -> Model:
@@ -72,10 +71,3 @@ class Model:
 
     def __repr__(self) -> str:
         return f"<popcnn.Model {self.input_shapes} -> {self.output_shapes}>"
-
-
-def _floats(values: ArrayLike, what: str) -> tuple[float, ...]:
-    try:
-        return tuple(map(float, np.asarray(values, np.float64).reshape(-1)))
-    except (TypeError, ValueError):
-        raise ModelError(f"{what} is one number, or one a channel, not {values!r}") from None

@@ -10,6 +10,8 @@ from popcnn.errors import ModelError
 from popcnn.graph.operations import Operation
 from popcnn.graph.tensor import TensorType
 
+MAX_LAYERS = 10_000
+
 
 @dataclass(frozen=True, eq=False)
 class Node:

@@ -19,8 +19,9 @@ class Network:
     def __post_init__(self) -> None:
         pixel_graph = self.preprocessing.prepend_to(self.graph) if self.preprocessing else None
         object.__setattr__(self, "pixel_graph", pixel_graph)
-        classes = self.graph.types[self.graph.outputs[0]].channels
-        if self.labels is not None and len(self.labels) != classes:
-            raise ModelError(
-                f"there are {len(self.labels)} labels for {classes} classes. Give one a class"
-            )
+        require_one_label_a_class(self.labels, self.graph.types[self.graph.outputs[0]].channels)
+
+
+def require_one_label_a_class(labels: tuple[str, ...] | None, classes: int) -> None:
+    if labels is not None and len(labels) != classes:
+        raise ModelError(f"there are {len(labels)} labels for {classes} classes. Give one a class")

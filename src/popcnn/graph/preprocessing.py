@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
+from numpy.typing import ArrayLike
 
 from popcnn.errors import ModelError
 from popcnn.graph.graph import Graph, Node
@@ -12,6 +14,8 @@ from popcnn.graph.operations import Normalize
 from popcnn.graph.tensor import Kind, TensorType
 
 RESIZES = ("stretch", "crop")
+DEFAULT_SCALE = 1 / 255
+_LARGEST_FLOAT = float(np.finfo(np.float32).max)
 
 
 @dataclass(frozen=True)
@@ -29,23 +33,44 @@ class Preprocessing:
     def __post_init__(self) -> None:
         if self.resize is not None and self.resize not in RESIZES:
             raise ModelError(f"resize is {' or '.join(map(repr, RESIZES))}, not {self.resize!r}")
+        for what, values in (("mean", self.mean), ("scale", self.scale)):
+            if not all(abs(value) <= _LARGEST_FLOAT for value in values):
+                raise ModelError(f"{what} must be finite in float32, not {values}")
+
+    @classmethod
+    def from_arguments(
+        cls, mean: ArrayLike = 0.0, scale: ArrayLike = DEFAULT_SCALE, resize: str | None = None
+    ) -> Preprocessing:
+        """From values as people give them."""
+        fit = None if resize is None else str(resize).strip().lower()
+        return cls(_floats(mean, "mean"), _floats(scale, "scale"), fit)
+
+    def normalize(self, inputs: Sequence[TensorType]) -> Normalize:
+        """The operation for a model with these inputs; a `ModelError` if they do not suit."""
+        if len(inputs) != 1 or len(inputs[0].shape) != 3:
+            raise ModelError("preprocessing needs a model with one input of shape (C, H, W)")
+        channels = inputs[0].channels
+        for what, values in (("mean", self.mean), ("scale", self.scale)):
+            if len(values) not in (1, channels):
+                raise ModelError(
+                    f"{what} has {len(values)} values, but the input has {channels} "
+                    f"channels. Give one value, or one a channel"
+                )
+        return Normalize(
+            np.full(channels, self.mean, np.float32), np.full(channels, self.scale, np.float32)
+        )
 
     def prepend_to(self, graph: Graph) -> Graph:
         """The graph that takes pixels. In memory they are NHWC; in the graph, NCHW like any map."""
-        (name, floats), *others = graph.inputs.items()
-        if others or len(floats.shape) != 3:
-            raise ModelError("preprocessing needs a model with one input of shape (C, H, W)")
-        for what, values in (("mean", self.mean), ("scale", self.scale)):
-            if len(values) not in (1, floats.channels):
-                raise ModelError(
-                    f"{what} has {len(values)} values, but the input has {floats.channels} "
-                    f"channels. Give one value, or one a channel"
-                )
-        with np.errstate(over="ignore"):
-            mean, scale = (
-                np.full(floats.channels, values, np.float32) for values in (self.mean, self.scale)
-            )
+        normalize = self.normalize(list(graph.inputs.values()))
+        ((name, floats),) = graph.inputs.items()
         pixels = graph.unused_name("pixels")
-        normalize = Node(name, Normalize(mean, scale), (pixels,))
         inputs = {pixels: TensorType(Kind.PIXELS, floats.shape)}
-        return Graph(inputs, (normalize, *graph.nodes), graph.outputs)
+        return Graph(inputs, (Node(name, normalize, (pixels,)), *graph.nodes), graph.outputs)
+
+
+def _floats(values: ArrayLike, what: str) -> tuple[float, ...]:
+    try:
+        return tuple(map(float, np.asarray(values, np.float64).reshape(-1)))
+    except (OverflowError, TypeError, ValueError):
+        raise ModelError(f"{what} is one number, or one a channel, not {values!r}") from None

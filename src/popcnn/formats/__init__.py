@@ -1,0 +1,1 @@
+"""Readers of other tools' model formats. Each gives a `Network`."""

@@ -1,0 +1,178 @@
+"""An SBNN architecture, with every shape, padding and shortcut worked out."""
+
+from __future__ import annotations
+
+import math
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+
+from popcnn.errors import ModelError
+from popcnn.formats.sbnn.options import Conv, Dense, LayerOptions, Output
+from popcnn.graph.graph import MAX_LAYERS
+from popcnn.graph.network import require_one_label_a_class
+from popcnn.graph.preprocessing import Preprocessing
+from popcnn.graph.tensor import Kind, TensorType
+from popcnn.graph.window import Pair, Window
+
+Shape = tuple[int, ...]
+
+
+@dataclass(frozen=True)
+class Shortcut:
+    source: str  # the name of the layer that saved it
+    channels: int
+    pool: Window | None  # applied to the saved map first
+
+
+@dataclass(frozen=True)
+class Layer:
+    """Shapes are (C, H, W) or (C,)."""
+
+    name: str
+    options: LayerOptions
+    input_shape: Shape
+    sums_shape: Shape
+    window: Window | None = None  # of a convolution
+    shortcut: Shortcut | None = None  # the one that it adds
+    pool: Window | None = None  # its `pad_after` completes partial windows
+
+    @property
+    def channels(self) -> int:
+        return self.options.channels
+
+    @property
+    def saves_shortcut(self) -> bool:
+        return isinstance(self.options, Conv) and self.options.save_shortcut
+
+    @property
+    def output_shape(self) -> Shape:
+        if self.pool is None:
+            return self.sums_shape
+        return (self.channels, *self.pool.output_extent(_extent(self.sums_shape)))
+
+    @property
+    def filter_shape(self) -> tuple[int, int, int]:
+        """Height, width and channels of one filter. A dense layer's covers its whole input."""
+        taps = self.window.size if self.window else _extent(self.input_shape)
+        return (*taps, self.input_shape[0])
+
+    @property
+    def fan_in(self) -> int:
+        return math.prod(self.filter_shape)
+
+    @property
+    def vectors(self) -> tuple[str, ...]:
+        """What follows the weights in the file, with one number a channel each."""
+        if isinstance(self.options, Output):
+            return ("scales", "biases") if self.options.scale_bias else ()
+        return ("thresholds",)
+
+
+@dataclass(frozen=True)
+class Architecture:
+    """An architecture that exists can be built."""
+
+    input_shape: Shape
+    options: tuple[LayerOptions, ...]
+    labels: tuple[str, ...] | None = None
+    preprocessing: Preprocessing | None = None
+    layers: tuple[Layer, ...] = field(init=False, repr=False)
+
+    def __post_init__(self) -> None:
+        source = TensorType(Kind.FLOAT, self.input_shape)
+        object.__setattr__(self, "layers", _resolve(self.input_shape, self.options))
+        require_one_label_a_class(self.labels, self.layers[-1].channels)
+        if self.preprocessing:
+            self.preprocessing.normalize([source])
+
+
+def _resolve(shape: Shape, stated: Sequence[LayerOptions]) -> tuple[Layer, ...]:
+    if len(stated) > MAX_LAYERS:
+        raise ModelError(f"it has {len(stated):,} layers, past the limit of {MAX_LAYERS:,}")
+    layers: list[Layer] = []
+    counts: Counter[type] = Counter()
+    saved = None
+    for number, options in enumerate(stated, 1):
+        counts[type(options)] += 1
+        stem = "conv" if isinstance(options, Conv) else "dense"
+        name = "output" if isinstance(options, Output) else f"{stem}{counts[type(options)]}"
+        try:
+            if isinstance(options, Output) and number < len(stated):
+                raise ModelError('only the last layer can be the output. Give it type = "dense"')
+            if isinstance(options, Dense | Output):
+                layer = Layer(name, options, shape, (options.channels,))
+            else:
+                layer = _convolution(name, options, shape, saved)
+            TensorType(Kind.INTEGER, layer.sums_shape)  # checks the size limit
+        except ModelError as error:
+            raise ModelError(f"layer {number} ({name}): {error}") from None
+        layers.append(layer)
+        shape, saved = layer.output_shape, layer if layer.saves_shortcut else saved
+    if not counts[Output]:
+        raise ModelError('it has no output layer. End it with a [[layer]] of type = "output"')
+    return tuple(layers)
+
+
+def _convolution(name: str, conv: Conv, shape: Shape, saved: Layer | None) -> Layer:
+    if len(shape) != 3:
+        raise ModelError(
+            f"a convolution needs a map, but its input is a vector of {shape[0]} values. "
+            f"Put convolutions before dense layers, on an input of [channels, height, width]"
+        )
+    window = Window(conv.kernel, conv.stride)
+    if conv.padding == "same":
+        axes = zip(_extent(shape), conv.kernel, conv.stride, strict=True)
+        (top, bottom), (left, right) = (_same_padding(*axis) for axis in axes)
+        window = Window(conv.kernel, conv.stride, (top, left), (bottom, right))
+    extent = window.output_extent(_extent(shape))
+    pool = _pool(conv.pool, extent) if conv.pool and conv.pool != (1, 1) else None
+    shortcut = _shortcut(conv, extent, saved)
+    return Layer(name, conv, shape, (conv.channels, *extent), window, shortcut, pool)
+
+
+def _same_padding(length: int, kernel: int, stride: int) -> Pair:
+    """Before and after, by SBNN's rule, which is not TensorFlow's."""
+    before = (length // stride * stride + kernel - length) >> 1
+    if before < 0:
+        raise ModelError(
+            f'"same" padding would be {before} for a kernel of {kernel} and a stride of {stride} '
+            f'on {length} pixels. Use a larger kernel, a smaller stride or padding = "valid"'
+        )
+    last_start = (length - 1) // stride * stride - before
+    return before, max(last_start + kernel - length, 0)
+
+
+def _pool(size: Pair, extent: Pair) -> Window:
+    return Window(size, size, pad_after=(-extent[0] % size[0], -extent[1] % size[1]))
+
+
+def _shortcut(conv: Conv, extent: Pair, saved: Layer | None) -> Shortcut | None:
+    if not conv.add_shortcut:
+        if conv.shortcut_channels is not None or conv.shortcut_pool:
+            raise ModelError("shortcut_channels and shortcut_pool need add_shortcut = true")
+        return None
+    if saved is None:
+        raise ModelError("it adds a shortcut, but no earlier layer has save_shortcut = true")
+    channels = saved.channels if conv.shortcut_channels is None else conv.shortcut_channels
+    if channels > (most := min(saved.channels, conv.channels)):
+        raise ModelError(
+            f"it adds {channels} channels of the {saved.channels} that {saved.name} saved to its "
+            f"own {conv.channels}. Set shortcut_channels to at most {most}"
+        )
+    height, width = _extent(saved.sums_shape)
+    larger = height > extent[0] or width > extent[1]
+    pooled = larger if conv.shortcut_pool is None else conv.shortcut_pool
+    pool = _pool((2, 2), (height, width)) if pooled else None
+    added = pool.output_extent((height, width)) if pool else (height, width)
+    if added != extent:
+        after_pool = f" ({added[0]}x{added[1]} when pooled)" if pool else ""
+        raise ModelError(
+            f"its sums are {extent[0]}x{extent[1]}, but the shortcut from {saved.name} is "
+            f"{height}x{width}{after_pool}. Check the strides, the padding and shortcut_pool"
+        )
+    return Shortcut(saved.name, channels, pool)
+
+
+def _extent(shape: Shape) -> Pair:
+    return TensorType(Kind.FLOAT, shape).extent

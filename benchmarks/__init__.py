@@ -1,0 +1,1 @@
+"""Comparisons with peers. Run each from the root as `python -m benchmarks.NAME`."""

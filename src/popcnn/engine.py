@@ -4,28 +4,21 @@ from __future__ import annotations
 
 import threading
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
 
-from popcnn.backends.interface import Backend, Program
+from popcnn.backends.interface import Backend, GpuBackend, Variant
 from popcnn.errors import InputError
 from popcnn.graph.network import Network
+from popcnn.graph.signature import Signature
 from popcnn.graph.tensor import Array
 from popcnn.plan.profile import StageProfile, profile_stages
 from popcnn.plan.summary import Summary, summarize
-from popcnn.signature import Signature
 
 _UINT8 = np.dtype(np.uint8)
-
-
-@dataclass(frozen=True)
-class _Variant:
-    """The network compiled for one form of input and one set of outputs."""
-
-    signature: Signature
-    program: Program
+_DLPACK_GPU_MEMORY = (2, 13)  # kDLCUDA, kDLCUDAManaged
 
 
 class Engine:
@@ -34,7 +27,8 @@ class Engine:
     def __init__(self, network: Network, backend: Backend) -> None:
         self._network = network
         self._backend = backend
-        self._variants: dict[tuple[bool, tuple[str, ...]], _Variant] = {}
+        self._gpu = backend if isinstance(backend, GpuBackend) else None
+        self._variants: dict[tuple[bool, tuple[str, ...]], Variant] = {}
         self._compiling = threading.Lock()
         self._outputs = network.graph.outputs
         # The other form of input, and traces, are compiled when they are first used.
@@ -82,6 +76,13 @@ class Engine:
     def _run(
         self, inputs: Sequence[Any], names: tuple[str, ...], out: Sequence[Any] | None, stream: Any
     ) -> Sequence[Any]:
+        if inputs and type(inputs[0]) is not np.ndarray and _is_on_gpu(inputs[0]):
+            if self._gpu is None:
+                raise InputError(
+                    f"the input is on a GPU, but the engine is on {self._backend.description}. "
+                    f"Compile with device='cuda', or copy the input to the host"
+                )
+            return self._gpu.call_on_gpu(lambda p: self._variant(p, names), inputs, out, stream)
         variant, arrays, outputs = self._host_arrays(inputs, names, out)
         if len(arrays[0]):
             variant.program.run(arrays, outputs)
@@ -89,9 +90,11 @@ class Engine:
 
     def _host_arrays(
         self, inputs: Sequence[Any], names: tuple[str, ...], out: Sequence[Any] | None
-    ) -> tuple[_Variant, list[Array], Sequence[Array]]:
+    ) -> tuple[Variant, list[Array], Sequence[Array]]:
         arrays = [_host_input(x) for x in inputs]
-        variant = self._variant(any(x.dtype == _UINT8 for x in arrays), names)
+        variant = self._variant(len(arrays) == 1 and arrays[0].dtype == _UINT8, names)
+        for array in arrays:
+            variant.signature.check_input_type(array.dtype)
         batch = variant.signature.batch_of(arrays)
         if out is None:
             out = [np.empty((batch, *shape), dtype) for shape, dtype in variant.signature.outputs]
@@ -101,7 +104,7 @@ class Engine:
             variant.signature.check_outputs(out, batch)
         return variant, arrays, out
 
-    def _variant(self, pixels: bool, names: tuple[str, ...]) -> _Variant:
+    def _variant(self, pixels: bool, names: tuple[str, ...]) -> Variant:
         key = (pixels, names)
         if (variant := self._variants.get(key)) is not None:
             return variant
@@ -114,7 +117,7 @@ class Engine:
         with self._compiling:
             if key not in self._variants:
                 graph = replace(graph, outputs=names)
-                self._variants[key] = _Variant(Signature(graph), self._backend.compile(graph))
+                self._variants[key] = Variant(Signature(graph), self._backend.compile(graph))
             return self._variants[key]
 
 
@@ -126,9 +129,12 @@ def _host_input(x: Any) -> Array:
     if array.dtype.kind == "f":
         array = np.asarray(array, np.float32, order="C")
         return array if array.flags.aligned else array.copy()
-    if array.dtype == _UINT8:
-        return np.asarray(array, order="C")
-    raise InputError(
-        f"the input is {array.dtype}, but a model takes floats or uint8 pixels. "
-        f"Convert it with astype"
-    )
+    return np.asarray(array, order="C")
+
+
+def _is_on_gpu(x: Any) -> bool:
+    # PyTorch's attribute is far quicker than its answer to DLPack's question.
+    on_gpu: bool | None = getattr(x, "is_cuda", None)
+    if on_gpu is not None:
+        return on_gpu
+    return hasattr(x, "__dlpack_device__") and x.__dlpack_device__()[0] in _DLPACK_GPU_MEMORY

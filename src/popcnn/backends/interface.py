@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
-from typing import Protocol
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any, Protocol, runtime_checkable
 
 from popcnn.graph.graph import Graph
+from popcnn.graph.signature import Signature
 from popcnn.graph.tensor import Array
 from popcnn.plan.profile import StageTime
 from popcnn.plan.stage import Plan
@@ -36,3 +38,23 @@ class Backend(Protocol):
 
     def compile(self, graph: Graph) -> Program:
         """Rewrites and plans the graph, then generates its code."""
+
+
+@dataclass(frozen=True)
+class Variant:
+    """A network compiled for one form of input and one set of outputs."""
+
+    signature: Signature
+    program: Program
+
+
+@runtime_checkable
+class GpuBackend(Backend, Protocol):
+    def call_on_gpu(
+        self,
+        select: Callable[[bool], Variant],
+        inputs: Sequence[Any],
+        out: Sequence[Any] | None,
+        stream: Any,
+    ) -> Sequence[Any]:
+        """Checks GPU arrays and queues a call. `select(pixels)` gives the variant to run."""

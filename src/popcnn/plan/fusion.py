@@ -75,7 +75,7 @@ def _can_join(graph: Graph, draft: _Draft, node: Node) -> bool:
     if any(pool.name in node.operands for pool in draft.pools):
         return False
     if not isinstance(node.operation, MaxPool):
-        return True
+        return graph.types[node.name].shape == draft.domain.shape
     window = node.operation.window
     if draft.pools:
         first = draft.pools[0].operation

@@ -25,6 +25,14 @@ class Signature:
             (graph.types[name].shape, graph.types[name].kind.dtype) for name in graph.outputs
         ]
 
+    def check_input_type(self, dtype: np.dtype[Any]) -> None:
+        """Floats of any width can be converted; nothing else is."""
+        if dtype != self.input_dtype and (self._pixels or "float" not in dtype.name):
+            raise InputError(
+                f"an input is {dtype}, but a model takes floats, or uint8 pixels as its one input. "
+                f"Convert it with astype"
+            )
+
     def batch_of(self, inputs: Sequence[Any]) -> int:
         """Checks the shapes of the inputs, and returns their batch size."""
         if len(inputs) != len(self._shapes):

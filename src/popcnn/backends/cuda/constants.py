@@ -1,0 +1,32 @@
+"""The one block of GPU memory that holds a program's filters and tables."""
+
+from __future__ import annotations
+
+import numpy as np
+
+from popcnn.graph.tensor import Array
+
+# The widest tile. Filters and tables are filled up to it, so that no tile reads past them.
+CHANNEL_GRAIN = 128
+_ALIGNMENT = 256
+
+
+def padded_channels(channels: int) -> int:
+    return -(-channels // CHANNEL_GRAIN) * CHANNEL_GRAIN
+
+
+class Constants:
+    def __init__(self) -> None:
+        self.content = bytearray(_ALIGNMENT)  # never empty: CUDA cannot allocate nothing
+
+    def add(self, array: Array) -> int:
+        """Appends an array, and returns its offset in bytes."""
+        offset = len(self.content)
+        self.content += array.tobytes()
+        self.content += bytes(-len(self.content) % _ALIGNMENT)
+        return offset
+
+    def add_table(self, table: Array) -> int:
+        """Appends a table whose last axis is the channel."""
+        rows = table.reshape(-1, table.shape[-1])
+        return self.add(np.pad(rows, [(0, 0), (0, -rows.shape[1] % CHANNEL_GRAIN)]))

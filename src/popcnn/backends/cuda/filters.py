@@ -1,0 +1,59 @@
+"""Filters as every product kernel reads them: [block][filter][lane of the quad][4 words].
+
+A filter is first laid out like the window that it meets (see `Haloed`), and cut into blocks of 16
+words. A sum does not care about order, so within a block each lane takes the words that it can
+load `unit` at a time:
+
+    word of the block    0 1 2 3 4 5 6 7 8 9 a b c d e f
+    lane, for unit 4     0 0 0 0 1 1 1 1 2 2 2 2 3 3 3 3
+    lane, for unit 2     0 0 1 1 2 2 3 3 0 0 1 1 2 2 3 3
+    lane, for unit 1     0 1 2 3 0 1 2 3 0 1 2 3 0 1 2 3
+"""
+
+from __future__ import annotations
+
+import math
+
+import numpy as np
+
+from popcnn.backends.cuda.constants import padded_channels
+from popcnn.backends.cuda.layouts import Haloed
+from popcnn.graph.tensor import Array, Kind
+from popcnn.plan.stage import Product
+
+STEP_WORDS = 8
+BLOCK_WORDS = 16
+_BFLOAT16_ONE, _BFLOAT16_MINUS_ONE = np.uint16(0x3F80), np.uint16(0xBF80)
+
+
+def window_words(product: Product, source: Haloed) -> int:
+    return product.window.taps * source.pixel_words
+
+
+def load_unit(product: Product, source: Haloed) -> int:
+    """How many words a lane loads at once."""
+    # Units of four spread a last half block over two steps, where one would do.
+    half_block_left = 0 < window_words(product, source) % BLOCK_WORDS <= STEP_WORDS
+    return math.gcd(source.pixel_words, 2 if half_block_left else 4)
+
+
+def pack_filters(product: Product, source: Haloed) -> Array:
+    words = _as_windows(product, source)
+    filters, count = words.shape
+    words = np.pad(words, [(0, padded_channels(filters) - filters), (0, -count % BLOCK_WORDS)])
+    unit = load_unit(product, source)
+    by_lane = words.reshape(len(words), -1, 4 // unit, 4, unit).transpose(1, 0, 3, 2, 4)
+    return by_lane.reshape(-1, len(words), 4, 4)
+
+
+def _as_windows(product: Product, source: Haloed) -> Array:
+    weights = product.weights
+    if source.kind is Kind.PIXELS:
+        taps = weights.values()
+    elif source.kind is Kind.FLOAT:
+        taps = np.where(weights.positive(), _BFLOAT16_ONE, _BFLOAT16_MINUS_ONE).repeat(3, axis=-1)
+    else:
+        taps = weights.tap_bytes()
+    padded = np.zeros((*taps.shape[:-1], source.pixel_words * 4 // taps.itemsize), taps.dtype)
+    padded[..., : taps.shape[-1]] = taps
+    return padded.reshape(len(padded), -1).view(np.uint32)

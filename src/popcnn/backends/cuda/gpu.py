@@ -1,0 +1,97 @@
+"""One GPU, and the driver's objects that live on it."""
+
+from __future__ import annotations
+
+import contextlib
+import ctypes
+import functools
+import weakref
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import numpy as np
+from cuda.bindings import driver as cuda
+
+from popcnn.backends.cuda.driver import checked
+from popcnn.backends.cuda.target import Target, choose_path
+from popcnn.graph.tensor import Array
+
+
+class Gpu:
+    """Inside `with gpu:`, its primary context is current: the one that PyTorch and CuPy use."""
+
+    def __init__(self, index: int) -> None:
+        self.index = index
+        self._device = checked(cuda.cuDeviceGet(index))
+        self._context = checked(cuda.cuDevicePrimaryCtxRetain(self._device))
+        self.name: str = checked(cuda.cuDeviceGetName(256, self._device)).split(b"\0")[0].decode()
+        with self:
+            self.setup_stream = self.new_stream(self)
+
+    def __enter__(self) -> None:
+        checked(cuda.cuCtxPushCurrent(self._context))
+
+    def __exit__(self, *exception: object) -> None:
+        cuda.cuCtxPopCurrent()
+
+    def target(self) -> Target:
+        def attribute(name: str) -> int:
+            which = getattr(cuda.CUdevice_attribute, f"CU_DEVICE_ATTRIBUTE_{name}")
+            return int(checked(cuda.cuDeviceGetAttribute(which, self._device)))
+
+        major, minor = attribute("COMPUTE_CAPABILITY_MAJOR"), attribute("COMPUTE_CAPABILITY_MINOR")
+        return Target(
+            capability=10 * major + minor,
+            multiprocessors=attribute("MULTIPROCESSOR_COUNT"),
+            shared_bytes=attribute("MAX_SHARED_MEMORY_PER_BLOCK_OPTIN"),
+            path=choose_path(10 * major + minor, self.name),
+        )
+
+    def free_bytes(self) -> int:
+        return int(checked(cuda.cuMemGetInfo()))
+
+    def own(self, owner: object, handle: Any, release: Callable[[Any], object]) -> Any:
+        """Returns `handle`, and releases it once `owner` is dropped and the GPU is idle."""
+        weakref.finalize(owner, self._release, handle, release).atexit = False
+        return handle
+
+    def new_stream(self, owner: object) -> Any:
+        flags = cuda.CUstream_flags.CU_STREAM_NON_BLOCKING
+        return self.own(owner, checked(cuda.cuStreamCreate(flags)), cuda.cuStreamDestroy)
+
+    def allocate(self, owner: object, size: int, content: bytearray | None = None) -> int:
+        """The address of new memory, which holds `content` or zeros."""
+        address = self.own(owner, checked(cuda.cuMemAlloc(size)), cuda.cuMemFree)
+        if content is None:
+            checked(cuda.cuMemsetD8Async(address, 0, size, self.setup_stream))
+        else:
+            checked(cuda.cuMemcpyHtoDAsync(address, content, size, self.setup_stream))
+        checked(cuda.cuStreamSynchronize(self.setup_stream))
+        return int(address)
+
+    def allocate_pinned(self, owner: object, size: int) -> Array:
+        address = self.own(owner, checked(cuda.cuMemAllocHost(size)), cuda.cuMemFreeHost)
+        return np.ctypeslib.as_array((ctypes.c_uint8 * size).from_address(int(address)))
+
+    def _release(self, handle: Any, release: Callable[[Any], object]) -> None:
+        # No status is checked: a finaliser has no caller to tell, and may run in a forked child.
+        if not cuda.cuCtxPushCurrent(self._context)[0]:
+            cuda.cuCtxSynchronize()
+            release(handle)
+            cuda.cuCtxPopCurrent()
+
+
+@functools.cache
+def open_gpu(index: int) -> Gpu:
+    return Gpu(index)
+
+
+@contextlib.contextmanager
+def beside_capture() -> Iterator[None]:
+    """Lets this thread allocate and load while a caller captures a CUDA graph."""
+    relaxed = cuda.CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_RELAXED
+    previous = checked(cuda.cuThreadExchangeStreamCaptureMode(relaxed))
+    try:
+        yield
+    finally:
+        cuda.cuThreadExchangeStreamCaptureMode(previous)

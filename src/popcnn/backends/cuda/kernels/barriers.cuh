@@ -1,0 +1,41 @@
+// What a step waits on before it touches a tensor.
+
+// Each step is a kernel of its own.
+struct KernelBoundary {
+  INLINE KernelBoundary() { release_next_kernel(); }
+  INLINE void wait() { await_previous_kernel(); }
+};
+
+// All steps in one cooperative launch. Each barrier adds exactly ROUND to a counter, so the counter
+// is never reset and may wrap.
+struct GridBarrier {
+  static constexpr u32 ROUND = 1 << 16;
+  u32* counter;
+  u32 target = 0;
+  bool pending = false;
+
+  INLINE GridBarrier(const Call& call) : counter(reinterpret_cast<u32*>(call.pointers[1])) {
+    if (threadIdx.x == 0) target = *const_cast<volatile u32*>(counter);
+  }
+
+  INLINE void arrive() {
+    __syncthreads();
+    target = (target & -ROUND) + ROUND;
+    if (threadIdx.x == 0) add_release(counter, blockIdx.x ? 1 : ROUND + 1 - gridDim.x);
+    pending = true;
+  }
+
+  INLINE void wait() {
+    if (!pending) return;
+    if (threadIdx.x == 0)
+      while (int(load_acquire(counter) - target) < 0) {}
+    __syncthreads();
+  }
+};
+
+// All steps in one cluster of blocks, whose barrier is in hardware.
+struct ClusterBarrier {
+  INLINE ClusterBarrier(const Call&) {}
+  INLINE void arrive() { sync_cluster(); }
+  INLINE void wait() {}
+};

@@ -1,0 +1,60 @@
+// The steps that have no product.
+
+// A stage that is only an epilogue and a pool. A thread takes eight channels of a pixel.
+template <class Stage, int THREADS, int EACH, class Barrier>
+INLINE void elementwise(const Call& call, Barrier& barrier) {
+  using Domain = typename Stage::Domain;
+  constexpr u32 PLANES = (Domain::CHANNELS + 7) / 8, PIXELS = Domain::PIXELS;
+  barrier.wait();
+#pragma unroll EACH
+  for (u32 i = blockIdx.x * THREADS + threadIdx.x; i < call.batch * PLANES * PIXELS; i += gridDim.x * THREADS) {
+    const u32 plane = i / PIXELS;
+    const Site pooled = Domain::pooled_site(call, plane / PLANES * PIXELS + i % PIXELS, plane % PLANES * 8);
+    typename Stage::template Epilogue<8> epilogue;
+    _Pragma("unroll 1") for (u32 tap = 0; tap < Domain::TAPS; ++tap) {
+      const Site at = Domain::site(pooled, tap);
+      epilogue.fetch_tensors(call, at);
+      epilogue.fetch_tables(call, at);
+      epilogue.apply(call, at, tap == 0, 0);
+    }
+    epilogue.finish(call, pooled);
+  }
+}
+
+// Term 0, 1 or 2 of the three bfloat16 numbers that add up to `x` exactly.
+INLINE u32 bfloat16_term(float x, u32 term) {
+  UNROLL for (u32 i = 0; i < 2; ++i) {
+    const bool is_infinite = __float_as_uint(x) << 1 == 0xFF000000;
+    if (i < term) x = is_infinite ? 0.f : x - __uint_as_float(__float_as_uint(x) & ~0xFFFFu);
+  }
+  return __float_as_uint(x) >> 16;
+}
+
+// Copies pixels or floats into the haloed form that a product reads. A thread takes a few words.
+template <class Step, int THREADS, int WORDS_EACH, class Barrier>
+INLINE void stage_input(const Call& call, Barrier& barrier) {
+  using Domain = typename Step::Domain;
+  using From = typename Step::From;
+  using To = typename Step::To;
+  constexpr Operand KIND = Step::KIND;
+  constexpr u32 C = Domain::CHANNELS, PER_WORD = KIND == Operand::PIXELS ? 4 : 2;
+  const u32 total = call.batch * Domain::PIXELS * To::PIXEL_WORDS;
+  barrier.wait();
+  for (u32 first = blockIdx.x * THREADS * WORDS_EACH + threadIdx.x; first < total;
+       first += gridDim.x * THREADS * WORDS_EACH) {
+    u32 words[WORDS_EACH] = {};
+    Site at[WORDS_EACH];
+    UNROLL for (int i = 0; i < WORDS_EACH; ++i) {
+      const u32 index = first + i * THREADS, word = index % To::PIXEL_WORDS;
+      at[i] = Domain::pooled_site(call, index / To::PIXEL_WORDS, word);
+      UNROLL for (u32 j = 0; j < PER_WORD; ++j) {
+        const u32 slot = word * PER_WORD + j;
+        if constexpr (KIND == Operand::PIXELS) words[i] |= slot < C ? From::element(call, at[i], slot) << 8 * j : 0;
+        else if (slot < 3 * C) words[i] |= bfloat16_term(From::element(call, at[i], slot / 3), slot % 3) << 16 * j;
+      }
+    }
+    UNROLL for (int i = 0; i < WORDS_EACH; ++i)
+      if (at[i].live)
+        *reinterpret_cast<u32*>(To::address(call, at[i].image, at[i].y, at[i].x, 4 * at[i].channel)) = words[i];
+  }
+}

@@ -1,0 +1,99 @@
+// The steps that a generated epilogue strings together. plan/raw_sums.py derives the first four.
+
+#define FOR_CHANNELS(TYPE, VALUE)                            \
+  Numbers<TYPE, V> result;                                   \
+  UNROLL for (int j = 0; j < V; ++j) result.at[j] = (VALUE); \
+  return result
+
+template <int V, int GAIN>
+INLINE Numbers<int, V> raw_sums(const Raw<V, GAIN>& raw) {
+  FOR_CHANNELS(int, GAIN * raw.part[j] + raw.base);
+}
+
+template <int V, int GAIN, class Totals>
+INLINE Numbers<int, V> sums_of_bits(const Raw<V, GAIN>& raw, const Totals& totals) {
+  FOR_CHANNELS(int, 2 * GAIN * raw.part[j] + 2 * raw.base - totals[j]);
+}
+
+template <int V>
+INLINE Numbers<float, V> sums_of_pixels(const Raw<V>& raw, const Stored<float, V>& centres, u32 scale) {
+  FOR_CHANNELS(float, __fmul_rn(float(int(raw.part[j])) - centres[j], __uint_as_float(scale)));
+}
+
+// Two comparisons in each register. With `margins = 0x8000 - level`, bit 15 of a half is the answer.
+template <int V, int GAIN>
+INLINE Bits<V> threshold_in_pairs(const Raw<V, GAIN>& raw, const Stored<unsigned short, V>& margins) {
+  const auto pair = [&](int j) {
+    return raw.part[j + 1] * (GAIN << 16) + (raw.part[j] * GAIN + margins.words[j / 2]) + raw.base * 0x10001;
+  };
+  int word = 0;
+  UNROLL for (int j = V - 8; j >= 0; j -= 8) {
+    // A passing channel's byte is -1, and the weights are -1, -2, -4 ... -128.
+    word = __dp4a(int(spread_half_signs(pair(j), pair(j + 2))), int(0xF8FCFEFF), word << 8);
+    word = __dp4a(int(spread_half_signs(pair(j + 4), pair(j + 6))), int(0x80C0E0F0), word);
+  }
+  return {u32(word)};
+}
+
+template <int V>
+INLINE Numbers<float, V> sums_of_floats(const Raw<V>& raw) {
+  FOR_CHANNELS(float, __uint_as_float(raw.part[j]));
+}
+
+template <class T, int V>
+INLINE auto widen(const Stored<T, V>& x) {
+  FOR_CHANNELS(decltype(x[0]), x[j]);
+}
+
+template <int V>
+INLINE Bits<V> widen(Bits<V> x) { return x; }
+
+template <int V, class Levels>
+INLINE Bits<V> threshold(const Numbers<int, V>& x, const Levels& levels) {
+  u32 failed = 0;
+  UNROLL for (int j = V - 1; j >= 0; --j) failed = __funnelshift_l(x[j] - levels[j], failed, 1);
+  return {~failed};
+}
+
+template <int V>
+INLINE Bits<V> threshold(const Numbers<float, V>& x, const Stored<float, V>& levels) {
+  u32 word = 0;
+  UNROLL for (int j = 0; j < V; ++j) word |= x[j] >= levels[j] ? 1u << j : 0;
+  return {word};
+}
+
+template <class T, int V>
+INLINE auto affine(const Numbers<T, V>& x, const Stored<float, V>& scale, const Stored<float, V>& bias) {
+  FOR_CHANNELS(float, __fadd_rn(__fmul_rn(x[j], scale[j]), bias[j]));
+}
+
+template <class T, int V>
+INLINE auto normalize(const Numbers<T, V>& x, const Stored<float, V>& mean, const Stored<float, V>& scale) {
+  FOR_CHANNELS(float, __fmul_rn(float(x[j]) - mean[j], scale[j]));
+}
+
+template <int ADDED, int ALL, class A, class B, int V>
+INLINE auto add(Site at, const Numbers<A, V>& x, const Numbers<B, V>& shortcut) {
+  constexpr int GRAIN = ADDED % 8 ? 1 : 8;
+  const auto takes = [&](int j) { return ADDED == ALL || at.channel + j / GRAIN * GRAIN < ADDED; };
+  FOR_CHANNELS(decltype(A() + B()), takes(j) ? x[j] + shortcut[j] : x[j]);
+}
+
+// The conversion saturates, and turns NaN into 0.
+template <int BOUND, int V>
+INLINE auto truncate(const Numbers<float, V>& x) {
+  FOR_CHANNELS(int, max(-BOUND, min(BOUND, __float2int_rz(x[j]))));
+}
+
+template <int V>
+INLINE void pool(bool first, Bits<V>& best, Bits<V> x) {
+  best.word = first ? x.word : best.word | x.word;
+}
+
+template <class T, int V>
+INLINE void pool(bool first, Numbers<T, V>& best, const Numbers<T, V>& x) {
+  UNROLL for (int j = 0; j < V; ++j) {
+    const bool is_nan = x[j] != x[j];
+    best.at[j] = first || is_nan || x[j] > best[j] ? x[j] : best[j];
+  }
+}

@@ -1,0 +1,85 @@
+// From a row of the matrix product to the pixels and filters that it multiplies.
+
+template <u32 SIZE_, u32 STRIDE_, u32 PAD_>
+struct Slide {
+  static constexpr u32 SIZE = SIZE_, STRIDE = STRIDE_, PAD = PAD_;
+};
+
+// One axis of a stage's map, and the pool that slides along it.
+template <u32 LENGTH, u32 POOLED_, class Pool>
+struct Axis {
+  static constexpr u32 POOLED = POOLED_, TAPS = Pool::SIZE < LENGTH ? Pool::SIZE : LENGTH;
+
+  // A tap outside the map repeats one inside, which changes no maximum.
+  static INLINE u32 position(u32 pooled, u32 tap) {
+    if constexpr (Pool::PAD == 0 && (POOLED - 1) * Pool::STRIDE + Pool::SIZE <= LENGTH)
+      return pooled * Pool::STRIDE + tap;
+    const int start = pooled * Pool::STRIDE - Pool::PAD;
+    return min(max(start, 0) + int(tap), min(start + int(Pool::SIZE), int(LENGTH)) - 1);
+  }
+};
+
+// A row is one pooled pixel of one image. Its thread visits the pool's taps in turn, so a pool of
+// any size needs no exchange between threads, and a map of any size fills whole tiles.
+template <u32 C, class Y, class X>
+struct Domain {
+  static constexpr u32 CHANNELS = C, PIXELS = Y::POOLED * X::POOLED, TAPS = Y::TAPS * X::TAPS;
+
+  static INLINE Site pooled_site(const Call& call, u32 row, u32 channel) {
+    const u32 rows = call.batch * PIXELS, inside = min(row, rows - 1), line = inside / X::POOLED;
+    return {line / Y::POOLED, line % Y::POOLED, inside % X::POOLED, channel, row < rows};
+  }
+
+  static INLINE Site site(Site at, u32 tap) {
+    at.y = Y::position(at.y, tap / X::TAPS), at.x = X::position(at.x, tap % X::TAPS);
+    return at;
+  }
+};
+
+// See plan/borders.py.
+template <u32 FIRST_INNER, u32 LAST_INNER, u32 COUNT_>
+struct Classes {
+  static constexpr u32 COUNT = COUNT_;
+  static INLINE u32 of(u32 position) {
+    return COUNT == 1 ? 0 : min(position, FIRST_INNER) + max(position, LAST_INNER) - LAST_INNER;
+  }
+};
+
+// Bits, pixels and split floats look alike here: a step of any matrix instruction takes 8 words of
+// a window, 2 from each lane of a quad. A block is two steps. filters.py has the order of words.
+template <Operand KIND_, class Source, class Y, class X, class Rows, class Columns, u32 UNIT, u32 FILTERS,
+          u32 CHANNELS>
+struct Product {
+  static constexpr Operand KIND = KIND_;
+  static constexpr u32 RUN = X::SIZE * Source::PIXEL_WORDS, WORDS = Y::SIZE * RUN;
+  static constexpr u32 STEPS = (WORDS + 7) / 8, BLOCKS = (STEPS + 1) / 2;
+
+  static INLINE u32 border_class(Site at) { return Rows::of(at.y) * Columns::COUNT + Columns::of(at.x); }
+
+  // Where this lane's first word of the window is.
+  static INLINE const char* window(const Call& call, Site at) {
+    const u32 y = at.y * Y::STRIDE - Y::PAD, x = at.x * X::STRIDE - X::PAD;
+    return Source::address(call, at.image, y, x, threadIdx.x % 4 * UNIT * 4);
+  }
+
+  // This lane's four words of a block. Past the window's end they are zero.
+  static INLINE void gather(u32 (&words)[4], const char* window, u32 block) {
+    UNROLL for (u32 i = 0; i < 4; i += UNIT) {
+      const u32 first = 16 * block + 4 * i, last = first + 3 * UNIT, mine = first + threadIdx.x % 4 * UNIT;
+      // Most loads lie in one row for the whole quad, and then their offset is a constant.
+      const u32 row = first / RUN == last / RUN ? first / RUN : mine / RUN;
+      UNROLL for (u32 j = 0; j < UNIT; ++j) words[i + j] = 0;
+      if (last < WORDS || mine < WORDS)
+        load_words<UNIT>(words + i, window + 4 * (first + row * (Source::ROW_WORDS - RUN)));
+    }
+  }
+
+  // This lane's four words of a block of filters. A lane's accumulators are columns 2t and 2t + 1 of
+  // each group of eight; filters are dealt out so that those are V neighbouring channels.
+  template <int V>
+  static INLINE void filter(u32 (&words)[4], const Call& call, u32 first_channel, u32 group, u32 block) {
+    const u32 column = threadIdx.x % 32 / 4, channel = first_channel + column / 2 * V + column % 2;
+    const char* mine = call.pointers[0] + FILTERS + (channel * 64 + threadIdx.x % 4 * 16);
+    load_words<4, true>(words, mine + (block * CHANNELS + 2 * group) * 64);
+  }
+};

@@ -1,0 +1,94 @@
+// What a thread holds: V neighbouring channels of one pixel, where V is 8, 16 or 32.
+
+#define UNROLL _Pragma("unroll")
+
+enum class Operand { BITS, PIXELS, FLOAT };
+enum class Path { WGMMA, MMA, XOR, INT8, POPC };
+
+// Every kernel's one argument.
+struct Call {
+  char* pointers[POINTERS];  // the constants, the barrier, the buffers, then the caller's arrays
+  int batch;
+};
+
+struct Site {
+  u32 image, y, x, channel;
+  bool live;  // false in the rows that fill up the last tile: they compute, but never store
+};
+
+template <class T, int V>
+struct Numbers {
+  T at[V];
+  INLINE T operator[](int j) const { return at[j]; }
+};
+
+// Bit j is set where channel j is +1.
+template <int V>
+struct Bits {
+  u32 word;
+};
+
+// Raw sums as the tensor cores leave them: channel j's is `GAIN * part[j] + base`.
+template <int V, int GAIN = 1>
+struct Raw {
+  u32 part[V];
+  u32 base = 0;
+};
+
+template <class T> constexpr bool IS_FLOAT = false;
+template <> constexpr bool IS_FLOAT<float> = true;
+
+// Numbers as they lie in memory. They stay packed, in few registers, until each is used.
+template <class T, int V>
+struct Stored {
+  static constexpr int PER_WORD = 4 / sizeof(T), WORDS = V / PER_WORD, WIDTH = 8 * sizeof(T);
+  u32 words[WORDS];
+
+  INLINE auto operator[](int j) const {
+    if constexpr (IS_FLOAT<T>) return __uint_as_float(words[j]);
+    else return int(T(words[j / PER_WORD] >> j % PER_WORD * WIDTH));
+  }
+
+  // Fill channels in rising order.
+  template <class Number>
+  INLINE void set(int j, Number value) {
+    if constexpr (IS_FLOAT<T>) words[j] = __float_as_uint(value);
+    else if (j % PER_WORD == 0) words[j / PER_WORD] = value;
+    else {
+      const u32 insert = WIDTH == 16 ? 0x5410 : j % 4 == 1 ? 0x3240 : j % 4 == 2 ? 0x3410 : 0x4210;
+      words[j / PER_WORD] = __byte_perm(words[j / PER_WORD], value, insert);
+    }
+  }
+};
+
+template <class T, bool CONSTANT>
+INLINE T read(const char* address) {
+  if constexpr (CONSTANT) return __ldg(reinterpret_cast<const T*>(address));
+  else return *reinterpret_cast<const T*>(address);
+}
+
+// The widest loads and stores of COUNT words, at an address aligned to match.
+template <int COUNT, bool CONSTANT = false>
+INLINE void load_words(u32* to, const char* from) {
+  if constexpr (COUNT == 1) {
+    to[0] = read<u32, CONSTANT>(from);
+  } else if constexpr (COUNT == 2) {
+    const uint2 pair = read<uint2, CONSTANT>(from);
+    to[0] = pair.x, to[1] = pair.y;
+  } else {
+    UNROLL for (int i = 0; i < COUNT; i += 4) {
+      const uint4 four = read<uint4, CONSTANT>(from + 4 * i);
+      to[i] = four.x, to[i + 1] = four.y, to[i + 2] = four.z, to[i + 3] = four.w;
+    }
+  }
+}
+
+template <int COUNT>
+INLINE void store_words(char* to, const u32* from) {
+  if constexpr (COUNT == 2) {
+    *reinterpret_cast<uint2*>(to) = {from[0], from[1]};
+  } else {
+    UNROLL for (int i = 0; i < COUNT; i += 4)
+      *reinterpret_cast<uint4*>(to + 4 * i) = {from[i], from[i + 1], from[i + 2], from[i + 3]};
+  }
+}

@@ -1,0 +1,96 @@
+// A stage in which warps work alone, with both operands straight from the caches. It needs no
+// set-up, so it serves the single launch, every GPU without wgmma, and filters too large for it.
+
+// Adds the sums of a team of SPLIT warps into those of its first.
+template <Operand KIND, int SPLIT, int ROWS, int V>
+INLINE void reduce_team(Raw<V> (&raw)[ROWS]) {
+  constexpr int VECTORS = ROWS * V / 4;
+  const int warp = threadIdx.x / 32;
+  char* mine = reinterpret_cast<char*>(shared_memory() + warp * VECTORS * 32 + threadIdx.x % 32);
+  if (warp % SPLIT)
+    UNROLL for (int i = 0; i < VECTORS; ++i) store_words<4>(mine + i * 512, &raw[4 * i / V].part[4 * i % V]);
+  sync_team(1 + warp / SPLIT, 32 * SPLIT);
+  if (warp % SPLIT == 0) {
+    UNROLL for (int i = VECTORS; i < SPLIT * VECTORS; ++i) {
+      u32 others[4];
+      load_words<4>(others, mine + i * 512);
+      UNROLL for (int j = 0; j < 4; ++j) {
+        u32& sum = raw[4 * i / V % ROWS].part[4 * i % V + j];
+        if constexpr (KIND != Operand::FLOAT) sum += others[j];
+        else sum = __float_as_uint(__uint_as_float(sum) + __uint_as_float(others[j]));
+      }
+    }
+  }
+  sync_team(1 + warp / SPLIT, 32 * SPLIT);
+}
+
+// Every SPLIT-th block of the windows, from `member` on. DEPTH blocks are in flight at once.
+template <class Product, int M, int V, int SPLIT, int DEPTH>
+INLINE void warp_multiply(Raw<V> (&raw)[2 * M], const Call& call, const Site (&at)[2 * M], u32 first_channel,
+                          u32 member) {
+  constexpr int N = V / 2, ROUNDS = (Product::BLOCKS + SPLIT - 1) / SPLIT;
+  constexpr int PASSES = (ROUNDS + DEPTH - 1) / DEPTH, UNROLLED = SPLIT == 1 && ROUNDS <= 9 ? PASSES : 1;
+  WarpSums<Product::KIND, M, N> sums;
+  const char* windows[2 * M];
+  UNROLL for (int row = 0; row < 2 * M; ++row) windows[row] = Product::window(call, at[row]);
+
+#pragma unroll UNROLLED
+  for (int pass = 0; pass < PASSES; ++pass) {
+    u32 pixels[DEPTH][2 * M][4], filters[DEPTH][N][4];
+    UNROLL for (int d = 0; d < DEPTH; ++d) {
+      const u32 block = (pass * DEPTH + d) * SPLIT + member;
+      UNROLL for (int row = 0; row < 2 * M; ++row) Product::gather(pixels[d][row], windows[row], block);
+      UNROLL for (int n = 0; n < N; ++n)
+        Product::template filter<V>(filters[d][n], call, first_channel, n, min(block, Product::BLOCKS - 1));
+    }
+    UNROLL for (int step = 0; step < 2 * DEPTH; ++step) {
+      if (UNROLLED == PASSES && SPLIT == 1 && 2 * pass * DEPTH + step >= Product::STEPS) break;
+      const int d = step / 2, word = step % 2 * 2;
+      u32 a[M][4], b[N][2];
+      UNROLL for (int i = 0; i < 4 * M; ++i) a[i / 4][i % 4] = pixels[d][i / 4 * 2 + i % 2][word + i % 4 / 2];
+      UNROLL for (int i = 0; i < 2 * N; ++i) b[i / 2][i % 2] = filters[d][i / 2][word + i % 2];
+      sums.multiply(a, b);
+    }
+  }
+  UNROLL for (int row = 0; row < 2 * M; ++row) raw[row] = sums.raw(row);
+  if constexpr (SPLIT > 1) reduce_team<Product::KIND, SPLIT>(raw);
+}
+
+// A task is 16 M rows by 4 V channels. Tasks go to different blocks first, to use every SM.
+template <class Stage, int THREADS, int M, int V, int SPLIT, int DEPTH, class Barrier>
+INLINE void warp_product(const Call& call, Barrier& barrier) {
+  using Domain = typename Stage::Domain;
+  constexpr u32 TEAMS = THREADS / 32 / SPLIT, GROUPS = (Domain::CHANNELS + 4 * V - 1) / (4 * V);
+  constexpr bool FEW_REGISTERS = M * V <= 8;
+  const u32 lane = threadIdx.x % 32, member = threadIdx.x / 32 % SPLIT, team = threadIdx.x / 32 / SPLIT;
+  const u32 tasks = (call.batch * Domain::PIXELS + 16 * M - 1) / (16 * M) * GROUPS;
+  barrier.wait();
+
+  _Pragma("unroll 1") for (u32 task = team * gridDim.x + blockIdx.x; task < tasks; task += TEAMS * gridDim.x) {
+    const u32 first_channel = task % GROUPS * 4 * V, first_row = task / GROUPS * 16 * M + lane / 4;
+    typename Stage::template Epilogue<V> epilogues[2 * M];
+    Site pooled[2 * M];
+    UNROLL for (int row = 0; row < 2 * M; ++row)
+      pooled[row] = Domain::pooled_site(call, first_row + 8 * row, first_channel + lane % 4 * V);
+
+    _Pragma("unroll 1") for (u32 tap = 0; tap < Domain::TAPS; ++tap) {
+      Site at[2 * M] = {};
+      const auto fetch = [&](int row) {
+        epilogues[row].fetch_tensors(call, at[row]);
+        epilogues[row].fetch_tables(call, at[row]);
+      };
+      UNROLL for (int row = 0; row < 2 * M; ++row) {
+        at[row] = Domain::site(pooled[row], tap);
+        if (FEW_REGISTERS && member == 0) fetch(row);
+      }
+      Raw<V> raw[2 * M];
+      warp_multiply<typename Stage::Product, M, V, SPLIT, DEPTH>(raw, call, at, first_channel, member);
+      if (member) continue;
+      UNROLL for (int row = 0; row < 2 * M; ++row) {
+        if (!FEW_REGISTERS) fetch(row);
+        epilogues[row].apply(call, at[row], tap == 0, raw[row]);
+      }
+    }
+    if (member == 0) UNROLL for (int row = 0; row < 2 * M; ++row) epilogues[row].finish(call, pooled[row]);
+  }
+}

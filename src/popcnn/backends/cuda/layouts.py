@@ -1,0 +1,117 @@
+"""How tensors lie in GPU memory. kernels/layouts.cuh loads and stores them."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from popcnn.graph.tensor import Kind, TensorType
+from popcnn.graph.window import Pair
+from popcnn.plan.buffers import halo
+from popcnn.plan.stage import Product
+
+_C_TYPES = {
+    "int8": "signed char",
+    "uint8": "unsigned char",
+    "int16": "short",
+    "uint16": "unsigned short",
+    "int32": "int",
+    "float32": "float",
+}
+# A float is three bfloat16 terms, whose sum is exact.
+BITS_PER_CHANNEL = {Kind.BITS: 1, Kind.PIXELS: 8, Kind.FLOAT: 48}
+
+
+def c_type(dtype: np.dtype[Any]) -> str:
+    return _C_TYPES[dtype.name]
+
+
+def instantiate(template: str, *arguments: object) -> str:
+    return f"{template}<{', '.join(map(str, arguments))}>"
+
+
+@dataclass(frozen=True)
+class Haloed:
+    """What products read: [image][row][column][word], inside a halo of zeros.
+
+    0 0 0 0 0 0
+    0 a a a . 0      A window is one run of neighbouring words in each of its rows.
+    0 a a a . 0      Bits: channel c is bit c % 32 of word c // 32.
+    0 a a a . 0      Pixels: a byte a channel. Floats: three bfloat16 a channel.
+    0 0 0 0 0 0
+    """
+
+    kind: Kind
+    channels: int
+    extent: Pair
+    before: Pair
+    after: Pair
+
+    @classmethod
+    def serving(cls, kind: Kind, tensor: TensorType, readers: Sequence[Product]) -> Haloed:
+        return cls(kind, tensor.channels, tensor.extent, *halo(readers))
+
+    @property
+    def pixel_words(self) -> int:
+        words = -(-self.channels * BITS_PER_CHANNEL[self.kind] // 32)
+        # An even count lets a lane load two words at once.
+        return words + words % 2 if self.kind is Kind.BITS and words > 1 else words
+
+    @property
+    def padded_extent(self) -> Pair:
+        rows, pitch = map(sum, zip(self.before, self.extent, self.after, strict=True))
+        return rows, pitch
+
+    @property
+    def image_bytes(self) -> int:
+        return self.padded_extent[0] * self.padded_extent[1] * self.pixel_words * 4
+
+    def spell(self, slot: int) -> str:
+        shape = (self.channels, self.pixel_words, *self.padded_extent)
+        return instantiate("Haloed", slot, *shape, *self.before)
+
+
+@dataclass(frozen=True)
+class Planes:
+    """Numbers between stages: [image][channel // 8][row][column][channel % 8].
+
+    A thread holds a multiple of eight channels, and its neighbours hold the next pixels, so a
+    warp moves whole cache lines whatever its tile.
+    """
+
+    dtype: np.dtype[Any]
+    channels: int
+    extent: Pair
+
+    @property
+    def image_bytes(self) -> int:
+        return -(-self.channels // 8) * 8 * self.extent[0] * self.extent[1] * self.dtype.itemsize
+
+    def spell(self, slot: int) -> str:
+        return instantiate("Planes", slot, c_type(self.dtype), self.channels, *self.extent)
+
+
+@dataclass(frozen=True)
+class CallerArray:
+    """An input or an output: dense NCHW, or NHWC for pixels."""
+
+    tensor: TensorType
+
+    @property
+    def dtype(self) -> np.dtype[Any]:
+        return self.tensor.kind.dtype
+
+    @property
+    def image_bytes(self) -> int:
+        return self.tensor.size * self.dtype.itemsize
+
+    def spell(self, slot: int) -> str:
+        channels_last = str(self.tensor.kind is Kind.PIXELS).lower()
+        shape = (self.tensor.channels, *self.tensor.extent)
+        return instantiate("CallerArray", slot, c_type(self.dtype), *shape, channels_last)
+
+
+Layout = Haloed | Planes | CallerArray

@@ -1,0 +1,79 @@
+"""Gives each tensor of a plan a layout, and a slot in the kernels' table of pointers."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+from popcnn.backends.cuda.layouts import CallerArray, Haloed, Layout, Planes
+from popcnn.graph.tensor import Kind
+from popcnn.plan.buffers import share_buffers
+from popcnn.plan.stage import Plan, Stage, Store
+
+FIRST_BUFFER_SLOT = 2  # after the constants and the grid barrier
+
+
+@dataclass(frozen=True)
+class Place:
+    layout: Layout
+    slot: int
+
+    def __str__(self) -> str:
+        return self.layout.spell(self.slot)
+
+
+@dataclass(frozen=True)
+class Placement:
+    tensors: Mapping[str, Place]
+    staged: Mapping[Stage, Place]  # the haloed copy of the pixels or floats that a product reads
+    outputs: tuple[Place, ...]
+    buffer_bytes: tuple[int, ...]  # for one image, in the order of their slots
+    caller_bytes: tuple[int, ...]  # likewise: the inputs, then the outputs
+
+    @property
+    def first_caller_slot(self) -> int:
+        return FIRST_BUFFER_SLOT + len(self.buffer_bytes)
+
+    @property
+    def slots(self) -> int:
+        return self.first_caller_slot + len(self.caller_bytes)
+
+    def destination(self, store: Store) -> Place:
+        return self.tensors[store.name] if store.output is None else self.outputs[store.output]
+
+    def source_of(self, stage: Stage) -> Place:
+        assert stage.product is not None
+        return self.staged.get(stage) or self.tensors[stage.product.source]
+
+
+def place_tensors(plan: Plan) -> Placement:
+    layouts: dict[str | Stage, Layout] = {}
+    touched: list[list[str | Stage]] = []
+    for stage in plan.stages:
+        if (product := stage.product) and product.precision is not Kind.BITS:
+            layouts[stage] = Haloed.serving(product.precision, product.source_type, [product])
+        stored = [store.name for store in stage.stores if store.output is None]
+        layouts.update({name: _layout(plan, name) for name in stored})
+        touched.append([stage, *stage.reads, *stored])
+    buffers = share_buffers(touched, layouts)
+    places = {key: Place(layouts[key], FIRST_BUFFER_SLOT + n) for key, n in buffers.items()}
+    sizes = {place.slot: place.layout.image_bytes for place in places.values()}
+    callers = [
+        Place(CallerArray(plan.types[name]), slot)
+        for slot, name in enumerate(plan.inputs + plan.outputs, FIRST_BUFFER_SLOT + len(sizes))
+    ]
+    tensors = {key: place for key, place in places.items() if isinstance(key, str)}
+    return Placement(
+        tensors=tensors | dict(zip(plan.inputs, callers, strict=False)),
+        staged={key: place for key, place in places.items() if isinstance(key, Stage)},
+        outputs=tuple(callers[len(plan.inputs) :]),
+        buffer_bytes=tuple(sizes[slot] for slot in sorted(sizes)),
+        caller_bytes=tuple(place.layout.image_bytes for place in callers),
+    )
+
+
+def _layout(plan: Plan, name: str) -> Layout:
+    tensor = plan.types[name]
+    if tensor.kind is Kind.BITS:
+        return Haloed.serving(Kind.BITS, tensor, plan.products_of(name))
+    return Planes(tensor.narrowest_dtype, tensor.channels, tensor.extent)

@@ -1,0 +1,80 @@
+"""Times each stage alone, and the bare matrix instruction that bounds it."""
+
+from __future__ import annotations
+
+import functools
+import statistics
+from collections.abc import Sequence
+
+from cuda.bindings import driver as cuda
+
+from popcnn.backends.cuda.blueprint import HEADERS, Launch, prelude
+from popcnn.backends.cuda.compiler import compile_cubin
+from popcnn.backends.cuda.driver import checked
+from popcnn.backends.cuda.executor import Executor, Workspace
+from popcnn.backends.cuda.gpu import Gpu
+from popcnn.backends.cuda.launching import Arguments, GraphLaunch, Module
+from popcnn.backends.cuda.layouts import BITS_PER_CHANNEL
+from popcnn.backends.cuda.target import Target
+from popcnn.graph.tensor import Array, Kind
+from popcnn.plan.profile import StageTime
+from popcnn.plan.stage import Plan
+
+_REPEATS = 10
+# As in kernels/ceiling.cuh.
+_CEILING_THREADS, _CEILING_ROUNDS, _CEILING_TILE = 384, 1024, 32 * 64
+_STEP_BITS = 256
+
+
+def profile_stages(executor: Executor, plan: Plan, inputs: Sequence[Array]) -> list[StageTime]:
+    """Each stage as a kernel of its own. A batch that runs in slices is timed on its first."""
+    gpu, blueprint = executor.gpu, executor.blueprint
+    batch = min(len(inputs[0]), executor.slice)
+    seconds = [0.0] * len(plan.stages)
+    with gpu:
+        workspace = Workspace(executor, batch)
+        sizes = [size * batch for size in blueprint.placement.caller_bytes]
+        contents = [bytearray(x[:batch].data) for x in inputs] + [None] * len(plan.outputs)
+        pointers = [gpu.allocate(workspace, *pair) for pair in zip(sizes, contents, strict=True)]
+        workspace.bind(pointers, batch)
+        for step, launch in zip(blueprint.steps, blueprint.step_launches(batch), strict=True):
+            seconds[step.stage] += time_launch(executor.module, launch, workspace.arguments)
+        ceilings = _ceilings(gpu, blueprint.target)
+    scale = len(inputs[0]) / batch
+    return [
+        StageTime(time * scale, ceilings[stage.product.precision] if stage.product else None)
+        for stage, time in zip(plan.stages, seconds, strict=True)
+    ]
+
+
+def time_launch(module: Module, launch: Launch, arguments: Arguments) -> float:
+    """Median seconds, from a graph of repeats, so that the host's time stays out."""
+    graph = GraphLaunch(module, [launch] * _REPEATS, arguments)
+    stream = module.gpu.new_stream(graph)
+    events = [
+        module.gpu.own(graph, checked(cuda.cuEventCreate(0)), cuda.cuEventDestroy) for _ in range(8)
+    ]
+    for event in events:
+        graph.enqueue(stream)
+        checked(cuda.cuEventRecord(event, stream))
+    checked(cuda.cuStreamSynchronize(stream))
+    times = [float(checked(time)) for time in map(cuda.cuEventElapsedTime, events, events[1:])]
+    return statistics.median(times) / 1000 / _REPEATS
+
+
+def ceiling_source(target: Target) -> str:
+    return prelude(target, 1, (*HEADERS, "ceiling"))
+
+
+@functools.cache
+def _ceilings(gpu: Gpu, target: Target) -> dict[Kind, float]:
+    module = Module(gpu, compile_cubin(ceiling_source(target), target), overlap_kernels=False)
+    warps = target.multiprocessors * _CEILING_THREADS // 32
+    ceilings = {}
+    for kind, bits in BITS_PER_CHANNEL.items():
+        launch = Launch(
+            f"ceiling_{kind.name}", target.multiprocessors, _CEILING_THREADS, 8192, False
+        )
+        macs = warps * _CEILING_ROUNDS * _CEILING_TILE * _STEP_BITS / bits
+        ceilings[kind] = macs / time_launch(module, launch, Arguments(1))
+    return ceilings

@@ -1,0 +1,56 @@
+"""The GPU that code is generated for, and the instructions that it uses."""
+
+from __future__ import annotations
+
+import os
+from dataclasses import dataclass
+from enum import Enum
+
+from popcnn.errors import DeviceError
+
+
+class Path(Enum):
+    """How bits are multiplied. The order is that of `Path` in values.cuh."""
+
+    WGMMA = "wgmma"  # Hopper
+    MMA = "mma"  # Ampere and Ada: AND + popcount
+    XOR = "xor"  # Turing: XOR + popcount
+    INT8 = "int8"  # Blackwell, which only emulates one-bit products
+    POPC = "popc"  # no tensor cores
+
+
+@dataclass(frozen=True)
+class Target:
+    capability: int  # 90 for compute capability 9.0
+    multiprocessors: int
+    shared_bytes: int  # the most that one block may have
+    path: Path
+
+    @property
+    def architecture(self) -> str:
+        return f"sm_{self.capability}{'a' if self.path is Path.WGMMA else ''}"
+
+    @property
+    def is_hopper_or_later(self) -> bool:
+        """Whether it has clusters and programmatic dependent launch."""
+        return self.capability >= 90
+
+
+def choose_path(capability: int, name: str) -> Path:
+    """The best path for a GPU, or the one that POPCNN_CUDA_PATH names."""
+    if capability < 75:
+        raise DeviceError(f"{name} is older than Turing, which CUDA 13 needs. Use the device cpu")
+    possible = [Path.XOR, Path.INT8, Path.POPC]
+    if capability >= 80:
+        possible.insert(0, Path.MMA)
+    if capability == 90:
+        possible.insert(0, Path.WGMMA)
+    if forced := os.environ.get("POPCNN_CUDA_PATH", "").strip().lower():
+        names = [path.value for path in possible]
+        if forced not in names:
+            raise DeviceError(f"POPCNN_CUDA_PATH is {forced!r}, but {name} has {', '.join(names)}")
+        return Path(forced)
+    if capability >= 100:
+        return Path.INT8
+    # The GTX 16 series is Turing without tensor cores, and no device attribute says so.
+    return Path.POPC if "GTX" in name else possible[0]

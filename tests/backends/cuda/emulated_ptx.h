@@ -1,0 +1,193 @@
+// Stands in for kernels/ptx.cuh and CUDA's built-ins, so that the kernels run on a CPU. Each CUDA
+// thread is a fiber; the matrix instructions follow the fragment layouts of the PTX manual.
+
+#include <ucontext.h>
+
+#include <algorithm>
+#include <cmath>
+#include <cstdint>
+#include <cstdlib>
+#include <cstring>
+#include <vector>
+
+#define INLINE inline
+#define KERNEL(NAME, THREADS) extern "C" void NAME(const Call& call)
+
+using u32 = unsigned;
+using std::max;
+using std::min;
+
+constexpr int ARCHITECTURE = EMULATED_ARCHITECTURE;
+
+struct alignas(8) uint2 { u32 x, y; };
+struct alignas(16) uint4 { u32 x, y, z, w; };
+struct { u32 x; } threadIdx, blockIdx, blockDim, gridDim;
+
+namespace emulation {
+
+struct Barrier { u32 arrived = 0, generation = 0; };
+struct Warp { Barrier barrier; u32 words[2][32][6]; };
+struct Block { Barrier barriers[16]; Warp warps[32]; std::vector<uint4> shared; };
+struct Fiber { ucontext_t context; Barrier* awaited; u32 generation, exchanges; bool done; };
+
+std::vector<Block> blocks;
+Barrier cluster;
+Fiber* current;
+ucontext_t scheduler;
+void (*kernel)(const void*);
+const void* argument;
+
+void yield() { swapcontext(&current->context, &scheduler); }
+
+void sync(Barrier& barrier, u32 threads) {
+  if (++barrier.arrived == threads) {
+    barrier.arrived = 0, ++barrier.generation;
+    return;
+  }
+  current->awaited = &barrier, current->generation = barrier.generation;
+  yield();
+}
+
+// Every lane's words. Two sets alternate, so that a fast lane cannot overwrite a slow one's view.
+auto& exchange(std::initializer_list<u32> mine) {
+  Warp& warp = blocks[blockIdx.x].warps[threadIdx.x / 32];
+  auto& words = warp.words[current->exchanges++ % 2];
+  std::copy(mine.begin(), mine.end(), words[threadIdx.x % 32]);
+  sync(warp.barrier, 32);
+  return words;
+}
+
+void run_fiber() { kernel(argument), current->done = true; }
+
+}  // namespace emulation
+
+// Returns false if the threads deadlock.
+extern "C" bool launch(void (*function)(const void*), const void* call, u32 grid, u32 threads, u32 shared) {
+  using namespace emulation;
+  constexpr size_t STACK = 1 << 16;
+  kernel = function, argument = call, gridDim.x = grid, blockDim.x = threads;
+  blocks.assign(grid, {});
+  for (Block& block : blocks) block.shared.assign(shared / 16, {0xDEADBEEF, 0xDEADBEEF, 0xDEADBEEF, 0xDEADBEEF});
+  std::vector<Fiber> fibers(grid * threads);
+  char* stacks = static_cast<char*>(malloc(fibers.size() * STACK));
+  for (size_t i = 0; i < fibers.size(); ++i) {
+    getcontext(&fibers[i].context);
+    fibers[i].context.uc_stack = {stacks + i * STACK, 0, STACK};
+    fibers[i].context.uc_link = &scheduler;
+    makecontext(&fibers[i].context, run_fiber, 0);
+  }
+  for (bool ran = true; ran;) {
+    ran = false;
+    for (size_t i = 0; i < fibers.size(); ++i) {
+      current = &fibers[i];
+      if (current->done || (current->awaited && current->awaited->generation == current->generation)) continue;
+      current->awaited = nullptr, blockIdx.x = i / threads, threadIdx.x = i % threads, ran = true;
+      swapcontext(&scheduler, &current->context);
+    }
+  }
+  free(stacks);
+  return std::all_of(fibers.begin(), fibers.end(), [](const Fiber& fiber) { return fiber.done; });
+}
+
+// ---- Built-ins.
+
+template <class T> T __ldg(const T* address) { return *address; }
+float __uint_as_float(u32 bits) { return __builtin_bit_cast(float, bits); }
+u32 __float_as_uint(float value) { return __builtin_bit_cast(u32, value); }
+float __fmul_rn(float a, float b) { return a * b; }
+float __fadd_rn(float a, float b) { return a + b; }
+float __fmaf_rn(float a, float b, float c) { return std::fma(a, b, c); }
+int __float2int_rz(float x) { return x != x ? 0 : std::clamp<double>(x, INT32_MIN, INT32_MAX); }
+u32 __popc(u32 word) { return __builtin_popcount(word); }
+u32 __funnelshift_l(u32 low, u32 high, u32 shift) { return (uint64_t(high) << 32 | low) << shift >> 32; }
+u32 __funnelshift_r(u32 low, u32 high, u32 shift) { return (uint64_t(high) << 32 | low) >> shift % 32; }
+u32 __shfl_sync(u32, u32 value, int lane) { return emulation::exchange({value})[lane][0]; }
+void __syncthreads() { emulation::sync(emulation::blocks[blockIdx.x].barriers[0], blockDim.x); }
+
+u32 __byte_perm(u32 low, u32 high, u32 selectors) {
+  u32 result = 0;
+  for (int i = 0; i < 4; ++i)
+    result |= u32((uint64_t(high) << 32 | low) >> 8 * (selectors >> 4 * i & 7) & 255) << 8 * i;
+  return result;
+}
+
+template <class Byte>
+u32 dot_bytes(u32 a, u32 b, u32 sum) {
+  for (int i = 0; i < 32; i += 8) sum += Byte(a >> i) * int8_t(b >> i);
+  return sum;
+}
+
+int __dp4a(int a, int b, int sum) { return dot_bytes<int8_t>(a, b, sum); }
+
+// ---- ptx.cuh.
+
+uint4* shared_memory() { return emulation::blocks[blockIdx.x].shared.data(); }
+
+u32 spread_half_signs(u32 low, u32 high) {
+  return 255 * ((low >> 15 & 1) | low >> 31 << 8 | (high >> 15 & 1) << 16 | high >> 31 << 24);
+}
+
+u32 dot_u8_s8(u32 a, u32 b, u32 sum) { return dot_bytes<uint8_t>(a, b, sum); }
+u32 dot_and(u32 a, u32 b, u32 sum) { return sum + __popc(a & b); }
+u32 dot_xor(u32 a, u32 b, u32 sum) { return sum + __popc(a ^ b); }
+
+u32 dot_bf16(u32 a, u32 b, u32 sum) {
+  const auto term = [](u32 word, int half) { return __uint_as_float(word >> 16 * half << 16); };
+  return __float_as_uint(__uint_as_float(sum) + term(a, 0) * term(b, 0) + term(a, 1) * term(b, 1));
+}
+
+// `filter(column, half, t)` is word t of that half of a column of B.
+template <auto DOT, class Filter>
+void multiply_16x8(u32* d, const u32 (&lanes)[32][6], Filter filter) {
+  const int lane = threadIdx.x % 32;
+  for (int i = 0; i < 4; ++i)
+    for (int k = 0; k < 8; ++k)
+      d[i] = DOT(lanes[lane / 4 * 4 + k % 4][k / 4 * 2 + i / 2], filter(lane % 4 * 2 + i % 2, k / 4, k % 4), d[i]);
+}
+
+template <auto DOT>
+void mma_16x8(u32 (&d)[4], const u32 (&a)[4], const u32 (&b)[2]) {
+  const auto& lanes = emulation::exchange({a[0], a[1], a[2], a[3], b[0], b[1]});
+  multiply_16x8<DOT>(d, lanes, [&](int column, int half, int t) { return lanes[4 * column + t][4 + half]; });
+}
+
+template <auto DOT>
+void mma_8x8(u32& d0, u32& d1, u32 a, u32 b) {
+  const auto& lanes = emulation::exchange({a, b});
+  const int lane = threadIdx.x % 32;
+  for (int t = 0; t < 4; ++t) {
+    d0 = DOT(lanes[lane / 4 * 4 + t][0], lanes[lane % 4 * 8 + t][1], d0);
+    d1 = DOT(lanes[lane / 4 * 4 + t][0], lanes[lane % 4 * 8 + 4 + t][1], d1);
+  }
+}
+
+constexpr auto mma_and = mma_16x8<dot_and>, mma_u8_s8 = mma_16x8<dot_u8_s8>, mma_bf16 = mma_16x8<dot_bf16>;
+constexpr auto mma_8x8_xor = mma_8x8<dot_xor>, mma_8x8_u8_s8 = mma_8x8<dot_u8_s8>;
+
+unsigned long long matrix_descriptor(const void* start) { return static_cast<const uint4*>(start) - shared_memory(); }
+
+#define WGMMA(NAME, DOT)                                                                          \
+  template <int ACCUMULATE, int COUNT>                                                            \
+  void NAME(u32 (&d)[COUNT], const u32 (&a)[4], unsigned long long b) {                           \
+    const auto& lanes = emulation::exchange({a[0], a[1], a[2], a[3]});                            \
+    if (!ACCUMULATE) std::fill(d, d + COUNT, 0);                                                  \
+    for (int group = 0; group < COUNT / 4; ++group)                                               \
+      multiply_16x8<DOT>(d + 4 * group, lanes, [&](int column, int half, int t) {                 \
+        const uint4& row = emulation::blocks[blockIdx.x].shared.at(b + 16 * group + 8 * half + column); \
+        return (&row.x)[t];                                                                       \
+      });                                                                                         \
+  }
+WGMMA(wgmma_and, dot_and)
+WGMMA(wgmma_u8_s8, dot_u8_s8)
+WGMMA(wgmma_bf16, dot_bf16)
+
+void pin(u32&) {}
+void wgmma_begin() {}
+void wgmma_finish() {}
+void publish_to_tensor_cores() {}
+void release_next_kernel() {}
+void await_previous_kernel() {}
+void sync_team(int barrier, int threads) { emulation::sync(emulation::blocks[blockIdx.x].barriers[barrier], threads); }
+void sync_cluster() { emulation::sync(emulation::cluster, gridDim.x * blockDim.x); }
+void add_release(u32* counter, u32 amount) { *counter += amount; }
+u32 load_acquire(const u32* counter) { return emulation::yield(), *counter; }

@@ -1,0 +1,85 @@
+"""Every path and schedule against the reference, on a real GPU."""
+
+import numpy as np
+import pytest
+
+from popcnn.backends.cuda.blueprint import Blueprint
+from popcnn.backends.cuda.target import Path
+from popcnn.errors import DeviceError
+from tests.backends.cuda.schedules import every_schedule
+from tests.support.compare import assert_matches_reference
+from tests.support.hand_made import HAND_MADE
+from tests.support.random_graphs import random_graph
+from tests.support.random_networks import random_sbnn
+from tests.support.recorded import NAMES, six_network, xilinx_cnv
+
+pytestmark = pytest.mark.gpu
+
+
+@pytest.fixture(params=[path.value for path in Path])
+def path(request, monkeypatch):
+    from popcnn.backends.devices import open_backend
+
+    monkeypatch.setenv("POPCNN_CUDA_PATH", request.param)
+    try:
+        open_backend("cuda")
+    except DeviceError as error:
+        pytest.skip(str(error))
+
+
+def engines_for_each_schedule(model, monkeypatch):
+    counts = [1]
+
+    def forced(blueprint, batch):
+        schedules = list(every_schedule(blueprint, batch))
+        counts.append(len(schedules))
+        return schedules[turn % len(schedules)]
+
+    monkeypatch.setattr(Blueprint, "launches", forced)
+    turn = 0
+    while turn < max(counts):
+        yield model.compile("cuda")
+        turn += 1
+
+
+def check(case, monkeypatch):
+    for engine in engines_for_each_schedule(case.model, monkeypatch):
+        for inputs in case.inputs(batch=5):
+            assert_matches_reference(engine, case.model, inputs)
+
+
+@pytest.mark.parametrize("seed", range(6))
+def test_random_networks_on_every_path(seed, path, monkeypatch):
+    check(random_sbnn(seed), monkeypatch)
+
+
+@pytest.mark.parametrize("seed", range(6, 20))
+def test_more_random_networks(seed, monkeypatch):
+    check(random_sbnn(seed), monkeypatch)
+
+
+@pytest.mark.parametrize("seed", range(8))
+def test_random_graphs(seed, monkeypatch):
+    check(random_graph(seed), monkeypatch)
+
+
+@pytest.mark.parametrize("name", HAND_MADE)
+def test_hand_made_graphs(name, monkeypatch):
+    check(HAND_MADE[name](), monkeypatch)
+
+
+@pytest.mark.parametrize("name", NAMES)
+def test_six_networks_give_sbnns_logits(name, tmp_path_factory, monkeypatch):
+    recorded = six_network(name, tmp_path_factory)
+    for engine in engines_for_each_schedule(recorded.model, monkeypatch):
+        np.testing.assert_array_equal(engine(recorded.pixels), recorded.logits)
+        np.testing.assert_array_equal(engine(recorded.floats), recorded.logits)
+
+
+def test_xilinx_cnv_gives_its_recorded_scores(path, shared, tmp_path):
+    recorded = xilinx_cnv(shared, tmp_path)
+    engine = recorded.model.compile("cuda")
+    for x in (recorded.pixels, recorded.floats):
+        scores = engine(x)
+        np.testing.assert_array_equal(scores, recorded.logits)
+        assert np.count_nonzero(scores.argmax(axis=1) == recorded.classes) == 805

@@ -8,7 +8,7 @@ from tests.support.cases import Case
 HAND_MADE = {}
 
 
-class _Sketch(popcnn.Builder):
+class Sketch(popcnn.Builder):
     """A builder that draws the weights."""
 
     def __init__(self):
@@ -37,7 +37,7 @@ class _Sketch(popcnn.Builder):
 
 
 def _case(sketch):
-    HAND_MADE[sketch.__name__] = lambda: Case(sketch(_Sketch()))
+    HAND_MADE[sketch.__name__] = lambda: Case(sketch(Sketch()))
     return sketch
 
 

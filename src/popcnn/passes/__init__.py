@@ -12,9 +12,9 @@ from popcnn.passes.pool_after_threshold import pool_after_threshold
 PASSES = (
     drop_unused,
     bound_truncation,
+    pool_after_threshold,  # norm, pool, sign: the sign comes up to the norm
     fold_into_threshold,
-    drop_unused,
-    pool_after_threshold,
+    pool_after_threshold,  # pool, norm, sign: the norm has gone
     flatten_input,
 )
 

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import math
+from collections.abc import Mapping
 from dataclasses import replace
 
 import numpy as np
@@ -11,63 +13,95 @@ from popcnn.graph.graph import Graph, Node
 from popcnn.graph.monotone import least_passing
 from popcnn.graph.operations import Affine, Conv, Dense, Normalize, Threshold
 from popcnn.graph.tensor import Array, Kind, TensorType
+from popcnn.passes.drop_unused import drop_unused
+from popcnn.passes.magnitudes import magnitudes
 
 # Thresholds are float32, which holds every integer up to here.
 _EXACT_INTEGERS = 2**24
 
 
 def fold_into_threshold(graph: Graph) -> Graph:
+    bounds = magnitudes(graph)
     for name in [node.name for node in graph.nodes if isinstance(node.operation, Threshold)]:
-        if replacements := _fold(graph, graph.producers[name]):
+        if replacements := _fold(graph, graph.producers[name], bounds):
             graph = graph.with_nodes(replacements)
-    return graph
+    return drop_unused(graph)
 
 
-def _fold(graph: Graph, threshold: Node) -> list[Node]:
-    scaling = graph.producers.get(threshold.operands[0])
-    if scaling is None or not isinstance(scaling.operation, Affine | Normalize):
+def _fold(graph: Graph, threshold: Node, bounds: Mapping[str, float]) -> list[Node]:
+    chain, scalings = _scalings_before(graph, threshold)
+    if not scalings:
         return []
-    (source,) = scaling.operands
-    integers = graph.types[source]
-    if integers.kind is Kind.FLOAT or integers.bound >= _EXACT_INTEGERS:
+    source, finite = chain[0], math.isfinite(bounds[chain[-1]])
+    slopes = np.prod([np.sign(scaling.scale) for scaling in scalings], axis=0)
+    if not finite and not slopes.all():
+        return []  # infinity times 0 is NaN, so that bit is not monotone
+    # The search is over ranks: an integer is its own, and floats are counted from 0 in order.
+    if graph.types[source].kind is Kind.FLOAT:
+        value_of, reach = _float_of_rank, int(np.float32(bounds[source]).view(np.int32))
+    elif bounds[source] < _EXACT_INTEGERS:
+        value_of, reach = _integer_of_rank, int(bounds[source])
+    else:
         return []
 
     # A negative scale makes the bit fall as x rises. So search over -x there: bit = -x >= level.
-    falling = scaling.operation.scale < 0
+    falling = slopes < 0
     direction = np.where(falling, -1, 1)
-    vector = TensorType(Kind.FLOAT, (integers.channels,))
+    channels = graph.types[source].channels
+    vector = TensorType(Kind.FLOAT, (channels,))
 
-    def passes(x: Array) -> Array:
-        scaled = scaling.operation.evaluate([(x * direction)[None]], vector)
-        bits: Array = threshold.operation.evaluate([scaled], vector)[0] > 0
-        return bits
+    def passes(ranks: Array) -> Array:
+        x = value_of(ranks * direction)[None]
+        for operation in (*scalings, threshold.operation):
+            x = operation.evaluate([x], vector)
+        return np.asarray(x[0] > 0)
 
-    reach = np.full(integers.channels, 255 if integers.kind is Kind.PIXELS else integers.bound)
-    levels = least_passing(passes, -reach, reach)
+    levels = least_passing(passes, np.full(channels, -reach), np.full(channels, reach))
 
     def folded(levels: Array) -> Node:
-        return Node(threshold.name, Threshold(levels.astype(np.float32)), (source,))
+        return Node(threshold.name, Threshold(value_of(levels)), (source,))
 
     if not falling.any():
         return [folded(levels)]
 
     # Negated filters give -x for free, if nothing else sees the sums.
-    unshared = graph.only_reader(source) is scaling and graph.only_reader(scaling.name) is threshold
+    unshared = all(map(graph.only_reader, chain))
     product = graph.producers.get(source)
     if unshared and product and isinstance(product.operation, Conv | Dense):
         return [_negated(product, falling[:, None, None, None]), folded(levels)]
 
     # Otherwise -x >= level is the opposite of x >= 1 - level, and the readers can negate that bit.
+    # NaN fails both tests, so it must not occur.
     readers = graph.readers[threshold.name]
-    if threshold.name in graph.outputs or not all(
-        isinstance(reader.operation, Conv | Dense) for reader in readers
-    ):
+    products = all(isinstance(reader.operation, Conv | Dense) for reader in readers)
+    if threshold.name in graph.outputs or not products or not finite:
         return []
     opposite = folded(np.where(falling, 1 - levels, levels))
     return [opposite, *(_negated(reader, falling) for reader in readers)]
+
+
+def _scalings_before(graph: Graph, threshold: Node) -> tuple[list[str], list[Affine | Normalize]]:
+    """The run of scalings that ends at a threshold, such as a bias and a norm, and its tensors."""
+    chain, scalings = list(threshold.operands), list[Affine | Normalize]()
+    node = graph.producers.get(chain[0])
+    while node and isinstance(node.operation, Affine | Normalize):
+        chain.insert(0, node.operands[0])
+        scalings.insert(0, node.operation)
+        node = graph.producers.get(chain[0])
+    return chain, scalings
 
 
 def _negated(product: Node, where: Array) -> Node:
     assert isinstance(product.operation, Conv | Dense)
     weights = Signs.from_positive(product.operation.weights.positive() ^ where)
     return replace(product, operation=replace(product.operation, weights=weights))
+
+
+def _integer_of_rank(ranks: Array) -> Array:
+    return ranks.astype(np.float32)
+
+
+def _float_of_rank(ranks: Array) -> Array:
+    """A positive float's bits, read as an integer, count the floats below it."""
+    sizes = np.abs(ranks).astype(np.int32).view(np.float32)
+    return np.where(ranks < 0, -sizes, sizes)

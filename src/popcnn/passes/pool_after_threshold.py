@@ -1,20 +1,23 @@
 from __future__ import annotations
 
+import math
+
 from popcnn.graph.graph import Graph, Node
 from popcnn.graph.operations import MaxPool, Threshold
-from popcnn.graph.tensor import Kind
+from popcnn.passes.magnitudes import magnitudes
 
 
 def pool_after_threshold(graph: Graph) -> Graph:
-    """Pools bits in place of integers: a maximum passes a threshold if any of its values does.
+    """Pools bits in place of numbers: a maximum passes a threshold if any of its values does.
 
-    Floats keep their order, since one NaN hides the other values of its window.
+    Floats that may be NaN keep their order, since one NaN hides the other values of its window.
     """
-    for name in graph.producers:
+    bounds = magnitudes(graph)
+    for name in reversed(list(graph.producers)):  # so that a threshold climbs a chain of pools
         pool, threshold = graph.producers[name], graph.only_reader(name)
         if (
             isinstance(pool.operation, MaxPool)
-            and graph.types[name].kind is Kind.INTEGER
+            and math.isfinite(bounds[name])
             and threshold is not None
             and isinstance(threshold.operation, Threshold)
         ):

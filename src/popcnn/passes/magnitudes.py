@@ -1,0 +1,43 @@
+"""How large each tensor's values can be. Passes use it; it rewrites nothing."""
+
+from __future__ import annotations
+
+import math
+
+import numpy as np
+
+from popcnn.graph.graph import Graph
+from popcnn.graph.operations import Add, Affine, Conv, Dense, MaxPool, Normalize, Operation
+from popcnn.graph.tensor import Kind
+
+_ROUNDING_ALLOWANCE = 1.01
+_LARGEST_FLOAT = float(np.finfo(np.float32).max)
+
+
+def magnitudes(graph: Graph) -> dict[str, float]:
+    """No value is larger in magnitude. Where the bound is infinite, values may be NaN as well."""
+    bounds: dict[str, float] = {}
+    for name, tensor in graph.types.items():
+        node = graph.producers.get(name)
+        if tensor.kind is not Kind.FLOAT:
+            bounds[name] = {Kind.BITS: 1, Kind.PIXELS: 255}.get(tensor.kind, tensor.bound)
+        elif node is None or math.inf in (operands := [bounds[x] for x in node.operands]):
+            bounds[name] = math.inf
+        else:
+            pixels = graph.types[node.operands[0]].kind is Kind.PIXELS
+            bound = _float_bound(node.operation, operands, pixels) * _ROUNDING_ALLOWANCE
+            bounds[name] = bound if bound <= _LARGEST_FLOAT else math.inf
+    return bounds
+
+
+def _float_bound(operation: Operation, operands: list[float], pixels: bool) -> float:
+    match operation:
+        case Normalize(mean, scale) if pixels:
+            return float(np.abs((np.array([[0.0], [255.0]]) - mean) * scale).max())
+        case Affine(scale, bias):
+            return operands[0] * float(np.abs(scale).max()) + float(np.abs(bias).max())
+        case Conv(weights) | Dense(weights):
+            return operands[0] * math.prod(weights.shape[1:])
+        case Add() | MaxPool():
+            return sum(operands)
+    return math.inf

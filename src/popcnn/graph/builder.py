@@ -33,6 +33,7 @@ class GraphBuilder:
         self._inputs: dict[str, TensorType] = {}
         self._nodes: list[Node] = []
         self._types: dict[str, TensorType] = {}
+        self._tensors: dict[str, Tensor] = {}
 
     def input(self, shape: Sequence[int], *, name: str | None = None) -> Tensor:
         """A float32 input of shape (C, H, W) or (C,)."""
@@ -40,7 +41,7 @@ class GraphBuilder:
         if name in self._types:
             raise ModelError(f"input {name!r}: an earlier layer has the same name")
         self._inputs[name] = self._types[name] = TensorType(Kind.FLOAT, _integers(shape, "shape"))
-        return Tensor(name, self._types[name].shape)
+        return self._tensor(name)
 
     def binary_conv(
         self,
@@ -60,6 +61,8 @@ class GraphBuilder:
         def make() -> ops.Conv:
             positive = _positive(weights, ("out", "in", "height", "width")).transpose(0, 2, 3, 1)
             pads = _integers(padding, "padding")
+            if len(pads) not in (1, 2, 4):
+                raise ModelError(f"padding is one, two or four numbers, not {padding!r}")
             before, after = (pads[:2], pads[2:]) if len(pads) == 4 else (padding, padding)
             window = Window(
                 positive.shape[1:3],
@@ -126,9 +129,10 @@ class GraphBuilder:
         """Adds the first `channels` channels of `shortcut` (by default, all) to those of `x`."""
 
         def make() -> ops.Add:
-            return ops.Add(
-                _integers(shortcut.shape if channels is None else channels, "channels")[0]
-            )
+            counts = shortcut.shape[:1] if channels is None else _integers(channels, "channels")
+            if len(counts) != 1:
+                raise ModelError(f"channels is one number, not {channels!r}")
+            return ops.Add(counts[0])
 
         return self._add(self._name(name, "add"), make, x, shortcut)
 
@@ -137,18 +141,27 @@ class GraphBuilder:
         return self._add(self._name(name, "truncate"), ops.Truncate, x)
 
     def _graph(self, outputs: Sequence[Tensor]) -> Graph:
+        if not all(map(self._owns, outputs)):
+            raise ModelError("each output must be a tensor that this builder returned")
         return Graph(dict(self._inputs), tuple(self._nodes), tuple(x.name for x in outputs))
 
     def _add(self, name: str, make: Callable[[], ops.Operation], *operands: Tensor) -> Tensor:
         try:
-            if not all(isinstance(x, Tensor) and x.name in self._types for x in operands):
+            if not all(map(self._owns, operands)):
                 raise ModelError("its input must be a tensor that this builder returned")
             node = Node(name, make(), tuple(x.name for x in operands))
         except ModelError as error:
             raise ModelError(f"layer {name!r}: {error}") from None
         self._types[name] = node.infer(self._types)
         self._nodes.append(node)
-        return Tensor(name, self._types[name].shape)
+        return self._tensor(name)
+
+    def _tensor(self, name: str) -> Tensor:
+        return self._tensors.setdefault(name, Tensor(name, self._types[name].shape))
+
+    def _owns(self, x: object) -> bool:
+        # By identity: two builders give their layers the same names.
+        return isinstance(x, Tensor) and self._tensors.get(x.name) is x
 
     def _name(self, given: str | None, stem: str) -> str:
         if given is not None:
@@ -184,7 +197,7 @@ def _pair(value: Size, what: str) -> Pair:
 def _numbers(values: ArrayLike) -> Array:
     try:
         array = np.asarray(values)
-    except ValueError as error:
+    except (RuntimeError, TypeError, ValueError) as error:
         raise ModelError(f"its parameters are not an array: {error}") from None
     if array.dtype.kind not in "biuf":
         raise ModelError(f"its parameters must be real numbers, not {array.dtype}")

@@ -44,6 +44,8 @@ class Graph:
     types: Mapping[str, TensorType] = field(init=False, repr=False)
 
     def __post_init__(self) -> None:
+        if len(self.nodes) > MAX_LAYERS:
+            raise ModelError(f"it has {len(self.nodes):,} layers, past the limit of {MAX_LAYERS:,}")
         types = dict(self.inputs)
         for node in self.nodes:
             types[node.name] = node.infer(types)

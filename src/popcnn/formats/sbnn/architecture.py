@@ -9,13 +9,14 @@ from dataclasses import dataclass, field
 
 from popcnn.errors import ModelError
 from popcnn.formats.sbnn.options import Conv, Dense, LayerOptions, Output
-from popcnn.graph.graph import MAX_LAYERS
 from popcnn.graph.network import require_one_label_a_class
 from popcnn.graph.preprocessing import Preprocessing
 from popcnn.graph.tensor import Kind, TensorType
 from popcnn.graph.window import Pair, Window
 
 Shape = tuple[int, ...]
+
+MAX_LAYERS = 1000
 
 
 @dataclass(frozen=True)
@@ -144,6 +145,7 @@ def _same_padding(length: int, kernel: int, stride: int) -> Pair:
 
 
 def _pool(size: Pair, extent: Pair) -> Window:
+    size = min(size[0], extent[0]), min(size[1], extent[1])  # a larger window sees no more
     return Window(size, size, pad_after=(-extent[0] % size[0], -extent[1] % size[1]))
 
 

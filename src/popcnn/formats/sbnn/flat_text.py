@@ -85,8 +85,8 @@ def _parse(text: bytes) -> Array:
     )
     with np.errstate(over="ignore"):
         if repeats:
-            values: Array = np.array([unsigned, b"-" + unsigned], np.float32)
-            return values[negative.view(np.uint8)]
+            values = np.array([unsigned, b"-" + unsigned], np.float32)
+            return np.asarray(values.take(negative.view(np.uint8)))
         return np.array(text.split(), np.float32)
 
 

@@ -1,0 +1,119 @@
+import json
+import os
+from pathlib import Path
+
+import numpy as np
+import pytest
+import safetensors.numpy
+
+import popcnn
+from popcnn import ModelError
+from popcnn.graph.file import _checksum
+from tests.support import HAND_MADE, assert_matches_reference
+
+SAMPLE = Path(__file__).with_name("samples") / "version1.popcnn"
+
+
+@pytest.fixture
+def path(tmp_path):
+    return tmp_path / "net.popcnn"
+
+
+def write_edited_sample(path, edit):
+    """With a checksum that matches, as a faulty writer would give it."""
+    arrays = safetensors.numpy.load_file(SAMPLE)
+    with safetensors.safe_open(SAMPLE, "numpy") as file:
+        document = json.loads(file.metadata()["popcnn"])
+    edit(document)
+    document["crc32"] = _checksum(document["network"], arrays)
+    safetensors.numpy.save_file(arrays, path, {"popcnn": json.dumps(document)})
+
+
+@pytest.mark.parametrize("name", HAND_MADE)
+def test_a_saved_model_is_the_same_model(name, path):
+    case = HAND_MADE[name]()
+    case.model.save(path)
+    content, loaded = path.read_bytes(), popcnn.load(path)
+    for inputs in case.inputs(1):
+        assert_matches_reference(loaded.compile("reference"), case.model, inputs)
+    loaded.save(path)
+    assert path.read_bytes() == content
+
+
+def test_format_version_1_still_reads():
+    model = popcnn.load(SAMPLE)
+    assert model.labels == ("cat", 'dög "2"', "猫")
+    assert (model.preprocessing.mean, model.preprocessing.resize) == ((125, 123, 114), "crop")
+    pixels = (np.arange(90) * 37 % 256).astype(np.uint8).reshape(1, 5, 6, 3)
+    assert model.compile("reference")(pixels).tolist() == [[1.75, -10.75, -1.75]]
+
+
+def test_a_weight_takes_one_bit(path):
+    b = popcnn.Builder()
+    b.build(b.binary_dense(b.input((1001,)), np.ones((999, 1001)))).save(path)
+    assert 0 < path.stat().st_size - 999 * 1001 / 8 < 500
+
+
+def test_a_failed_save_keeps_the_old_file(path, monkeypatch):
+    def disk_full(descriptor):
+        raise OSError(28, "No space left on device")
+
+    path.write_bytes(b"old")
+    monkeypatch.setattr(os, "fsync", disk_full)
+    with pytest.raises(ModelError, match=r"cannot write .*net.popcnn: No space"):
+        popcnn.load(SAMPLE).save(path)
+    assert [file.read_bytes() for file in path.parent.iterdir()] == [b"old"]
+
+
+def test_every_truncation_is_named(path):
+    content = SAMPLE.read_bytes()
+    for length in (*range(0, len(content), 37), len(content) - 1):
+        path.write_bytes(content[:length])
+        with pytest.raises(ModelError, match=r"net.popcnn is truncated"):
+            popcnn.load(path)
+
+
+def test_no_flipped_bit_changes_the_model(path):
+    content = SAMPLE.read_bytes()
+    for position in range(0, len(content), 3):
+        damaged = bytearray(content)
+        damaged[position] ^= 1 << position % 8
+        path.write_bytes(damaged)
+        try:
+            model = popcnn.load(path)
+        except ModelError as error:
+            assert "net.popcnn" in str(error)
+        else:  # the letter case of a JSON escape
+            model.save(path)
+            assert path.read_bytes() == content
+
+
+@pytest.mark.parametrize(
+    ("content", "message"),
+    [
+        (b"\x89PNG\r\n\x1a\n" + bytes(99), "not a popcnn model"),
+        (safetensors.numpy.save({"w": np.ones(3)}), "popcnn did not write it"),
+    ],
+)
+def test_foreign_files(path, content, message):
+    path.write_bytes(content)
+    with pytest.raises(ModelError, match=message):
+        popcnn.load(path)
+
+
+@pytest.mark.parametrize(
+    ("edit", "message"),
+    [
+        (lambda d: d.update(version=2), "version 2.*Upgrade popcnn"),
+        (lambda d: d["network"]["nodes"][0].update(operation="eval"), "unknown operation 'eval'"),
+        (lambda d: d["network"]["nodes"].reverse(), "no earlier layer gives"),
+        (lambda d: d["network"]["nodes"][0].update(fields=[]), "malformed"),
+        (lambda d: d["network"]["inputs"][0].update(shape=[3, "5", 6]), "malformed"),
+        (lambda d: d["network"]["inputs"][0].update(shape=[3, 10**6, 10**6]), "past the limit"),
+        (lambda d: d["network"].update(labels=["one"]), "1 labels for 3 classes"),
+    ],
+)
+def test_impossible_contents(path, edit, message):
+    write_edited_sample(path, edit)
+    with pytest.raises(ModelError, match=message):
+        popcnn.load(path)

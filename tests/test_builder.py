@@ -1,0 +1,62 @@
+import numpy as np
+import pytest
+
+from popcnn import Builder, ModelError
+
+FILTERS = np.ones((4, 3, 3, 3))
+
+
+def test_layers_are_numbered_by_kind_and_know_their_shapes():
+    b = Builder()
+    x = b.sign(b.binary_conv(b.input((3, 8, 9)), FILTERS, stride=(1, 2), padding=1))
+    y = b.sign(b.binary_dense(x, np.ones((6, 160)), name="head"))
+    assert (x.name, x.shape, y.name, y.shape) == ("sign1", (4, 8, 5), "sign2", (6,))
+    assert b.build(x, y).output_shapes == ((4, 8, 5), (6,))
+
+
+@pytest.mark.parametrize(
+    ("make", "message"),
+    [
+        (lambda b, x: b.binary_conv(x, FILTERS * np.nan), "'conv1': its weights hold NaN"),
+        (lambda b, x: b.binary_conv(x, FILTERS[0]), r"\(out, in, height, width\)"),
+        (lambda b, x: b.binary_conv(x, FILTERS[:, :2]), "3 input channels"),
+        (lambda b, x: b.binary_conv(x, FILTERS[:0]), "empty"),
+        (lambda b, x: b.binary_conv(x, np.ones((1, 3, 9, 9))), "larger than its 8x8 input"),
+        (lambda b, x: b.binary_conv(x, FILTERS, stride=0), "size and stride"),
+        (lambda b, x: b.binary_conv(x, FILTERS, stride=1.5), "whole numbers"),
+        (lambda b, x: b.binary_conv(x, FILTERS, padding="same"), "whole numbers"),
+        (lambda b, x: b.binary_conv(x, FILTERS, padding=(1, 1, 1)), "one, two or four"),
+        (lambda b, x: b.binary_conv(x, FILTERS, padding=3), "less than the window's size"),
+        (lambda b, x: b.binary_dense(x, np.ones((2, 5))), "take 5 values.*has 192"),
+        (lambda b, x: b.binary_dense(x, [[1], [1, 2]]), "not an array"),
+        (lambda b, x: b.binary_dense(x, "weights.npy"), "real numbers"),
+        (lambda b, x: b.sign(x, [1, 2]), "3 float32 thresholds"),
+        (lambda b, x: b.sign(x, [0, np.nan, 0]), "nan at channel 1"),
+        (lambda b, x: b.sign(b.sign(x)), "its input is bits"),
+        (lambda b, x: b.affine(x, 1e39), "inf at channel 0"),
+        (lambda b, x: b.max_pool(b.input((5,)), 1), "needs a map"),
+        (lambda b, x: b.add(x, b.max_pool(x, 2)), r"\(3, 4, 4\).*\(3, 8, 8\)"),
+        (lambda b, x: b.add(x, x, channels=4), "adds 4 channels"),
+        (lambda b, x: b.add(x, x, channels=[]), "one number"),
+        (lambda b, x: b.truncate(b.truncate(x)), "only floats"),
+        (lambda b, x: b.sign(x, name=x.name), "same name"),
+        (lambda b, x: b.sign(np.ones(3)), "this builder"),
+        (lambda b, x: b.sign(Builder().input((3, 8, 8))), "this builder"),
+        (lambda b, x: b.input((1, 3, 8, 8)), "channels, height, width"),
+        (lambda b, x: b.input((3, 10**5, 10**5)), "past the limit"),
+        (lambda b, x: b.build(), "at least one output"),
+        (lambda b, x: b.build(x), "not the name of a layer"),
+        (lambda b, x: b.build([b.sign(x)]), "this builder"),
+    ],
+)
+def test_errors_name_the_cause(make, message):
+    b = Builder()
+    with pytest.raises(ModelError, match=message):
+        make(b, b.input((3, 8, 8)))
+
+
+def test_a_model_keeps_its_own_copy_of_the_parameters():
+    b, weights, scales = Builder(), np.ones((1, 2)), np.ones(1, np.float32)
+    model = b.build(b.affine(b.binary_dense(b.input((2,)), weights), scales))
+    weights[:], scales[:] = -1, 5
+    assert model.compile("reference")(np.float32([[1, 2]])).item() == 3

@@ -11,6 +11,7 @@ import numpy as np
 
 from popcnn.graph.tensor import Kind
 from popcnn.plan.stage import Plan, Stage
+from popcnn.tables import format_table, printable
 
 
 @dataclass(frozen=True)
@@ -57,16 +58,13 @@ class Summary:
         rows = [("stage", "steps", "output", "precision", "kernel", "MACs", "bytes")]
         for stage in self.stages:
             shape = "x".join(map(str, stage.shape))
-            texts = (_printable(stage.name), " ".join(stage.steps), shape, stage.precision)
+            texts = (stage.name, " ".join(stage.steps), shape, stage.precision)
             rows.append((*texts, stage.kernel, f"{stage.macs:,}", f"{stage.parameter_bytes:,}"))
         rows.append(("total", "", "", "", "", f"{self.macs:,}", f"{self.parameter_bytes:,}"))
-        widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-        table = [
-            "  ".join(f"{c:{a}{w}}" for c, a, w in zip(row, "<<<<<>>", widths, strict=True))
-            for row in rows
-        ]
-        notes = [f"{_printable(stage.name)}: {stage.note}" for stage in self.stages if stage.note]
-        return "\n".join([f"{self.device}, {self.input} input", *table, *notes])
+        notes = [printable(f"{stage.name}: {stage.note}") for stage in self.stages if stage.note]
+        return "\n".join(
+            [f"{self.device}, {self.input} input", format_table(rows, "<<<<<>>"), *notes]
+        )
 
 
 def summarize(plan: Plan, device: str, choices: Sequence[KernelChoice]) -> Summary:
@@ -124,7 +122,3 @@ def _why_not_binary(plan: Plan, stage: Stage) -> str:
             "scale for all channels and at most 65,793 terms"
         )
     return "not binary: no sign comes before it"
-
-
-def _printable(text: str) -> str:
-    return text if text.isprintable() else repr(text)

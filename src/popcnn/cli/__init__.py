@@ -1,0 +1,59 @@
+"""The `popcnn` command. Pillow, rich and the back ends are imported only by what needs them."""
+
+from __future__ import annotations
+
+import io
+import sys
+from typing import Annotated
+
+import typer
+
+from popcnn.cli import bench, check, convert, devices, run, summary
+from popcnn.cli.terminal import report_error
+from popcnn.errors import PopcnnError
+
+__all__ = ["main"]
+
+app = typer.Typer(
+    add_completion=False,
+    no_args_is_help=True,
+    pretty_exceptions_enable=False,
+    rich_markup_mode=None,
+    context_settings={"help_option_names": ["-h", "--help"]},
+)
+app.command()(run.run)
+app.command()(convert.convert)
+app.command()(summary.summary)
+app.command()(check.check)
+app.command()(bench.bench)
+app.command()(devices.devices)
+
+
+def _print_version(wanted: bool) -> None:
+    if wanted:
+        from importlib.metadata import version
+
+        print(f"popcnn {version('popcnn')}")
+        raise typer.Exit
+
+
+@app.callback()
+def _top(
+    version: Annotated[
+        bool, typer.Option("--version", callback=_print_version, help="Show the version and exit.")
+    ] = False,
+) -> None:
+    """Runs binary convolutional networks exactly, and fast, on CPUs and NVIDIA GPUs."""
+
+
+def main() -> None:
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")  # labels may be in any script
+    try:
+        app(prog_name="popcnn")
+    except (PopcnnError, OSError) as error:
+        report_error(str(error))
+        sys.exit(1)
+    except MemoryError:
+        report_error("there is not enough memory. Use a smaller batch or model")
+        sys.exit(1)

@@ -1,0 +1,50 @@
+"""`popcnn bench`."""
+
+from __future__ import annotations
+
+import dataclasses
+from typing import Annotated
+
+import typer
+
+from popcnn.cli import options
+from popcnn.cli.inputs import random_inputs
+from popcnn.cli.terminal import print_json
+from popcnn.plan.profile import StageProfile
+from popcnn.tables import format_table
+from popcnn.timing import median_seconds
+
+
+def bench(
+    source: options.Source,
+    weights: options.Weights = None,
+    mean: options.Mean = None,
+    scale: options.Scale = None,
+    device: options.Device = "auto",
+    threads: options.Threads = None,
+    batch: options.Batch = 1,
+    profile: Annotated[bool, typer.Option("--profile", help="Also time each stage.")] = False,
+    json: options.Json = False,
+) -> None:
+    """Time a model on random input, from NumPy array to NumPy array."""
+    model = options.open_model(source, weights, mean, scale)
+    engine = options.compile_model(model, device, threads)
+    inputs = random_inputs(model, batch, pixels=model.preprocessing is not None)
+    stages = engine.profile(*inputs) if profile else []
+    seconds, summary = median_seconds(lambda: engine(*inputs)), engine.summary()
+    if json:
+        figures = {"batch": batch, "seconds": seconds, "images_per_second": batch / seconds}
+        extra = {"stages": [dataclasses.asdict(stage) for stage in stages]} if profile else {}
+        print_json({"device": summary.device, "input": summary.input, **figures, **extra})
+        return
+    print(f"{summary.device}, {summary.input} input, batch {batch:,}")
+    print(f"{seconds * 1e3:,.3f} ms a batch (median), {batch / seconds:,.1f} images a second")
+    if profile:
+        header = ("stage", "kernel", "ms", "GMAC/s", "of ceiling")
+        print(format_table([header, *map(_row, stages)], "<<>>>"))
+
+
+def _row(stage: StageProfile) -> tuple[str, ...]:
+    rate = f"{stage.macs_per_second / 1e9:,.1f}" if stage.macs_per_second else "-"
+    share = "-" if stage.share_of_ceiling is None else f"{stage.share_of_ceiling:.0%}"
+    return stage.name, stage.kernel, f"{stage.seconds * 1e3:,.4f}", rate, share

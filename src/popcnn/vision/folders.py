@@ -1,0 +1,21 @@
+"""Finding the pictures in a folder."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Callable, Iterator
+from pathlib import Path
+
+from popcnn.vision.pictures import picture_formats
+
+
+def find_pictures(folder: Path, on_error: Callable[[OSError], object]) -> Iterator[Path]:
+    """Those in subfolders too, in order of name. Hidden files and folders are left out."""
+    for parent, folders, files in os.walk(folder, onerror=on_error):
+        folders[:] = _visible(folders)
+        paths = (Path(parent, name) for name in _visible(files))
+        yield from (path for path in paths if path.suffix.lower() in picture_formats())
+
+
+def _visible(names: list[str]) -> list[str]:
+    return sorted(name for name in names if not name.startswith("."))

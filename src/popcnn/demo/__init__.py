@@ -1,0 +1,1 @@
+"""A small binary network for Fashion-MNIST. `python -m popcnn.demo` runs it."""

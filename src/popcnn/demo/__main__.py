@@ -1,0 +1,53 @@
+"""Classifies pictures that the demo's model was not trained on, and draws some of its answers."""
+
+from __future__ import annotations
+
+import argparse
+from pathlib import Path
+
+import popcnn
+from popcnn.demo.samples import MODEL, read_samples
+from popcnn.timing import median_seconds
+from popcnn.vision.drawing import Prediction, draw_predictions
+
+_DRAWN = 32
+
+
+def show(device: str, drawing: Path) -> None:
+    model = popcnn.load(MODEL)
+    engine = model.compile(device)
+    pixels, classes = read_samples()
+    answers = engine(pixels).argmax(axis=1)
+    seconds = median_seconds(lambda: engine(pixels))
+
+    print(f"A binary network of {MODEL.stat().st_size / 1000:.0f} kB, trained on Fashion-MNIST\n")
+    print(engine.summary(), end="\n\n")
+    right = (answers == classes).mean()
+    print(f"Accuracy  {right:.1%} on {len(pixels):,} test pictures that it was not trained on")
+    print(f"Speed     {len(pixels) / seconds:,.0f} pictures a second")
+    print(f"Kernels   {engine.summary().device}")
+
+    assert model.labels is not None
+    predictions = [
+        Prediction(pixels[index, :, :, 0], model.labels[answers[index]], model.labels[true_class])
+        for index, true_class in enumerate(classes[:_DRAWN])
+    ]
+    draw_predictions(predictions, drawing)
+    print(f"Drawing   {drawing}, with the first {_DRAWN} answers")
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser("python -m popcnn.demo", description=__doc__)
+    parser.add_argument("--device", default="auto", help="auto, cpu, cuda, cuda:N or reference")
+    parser.add_argument("--out", type=Path, default=Path("demo.png"), help="the PNG to write")
+    arguments = parser.parse_args()
+    try:
+        show(arguments.device, arguments.out)
+    except popcnn.PopcnnError as error:
+        parser.exit(1, f"error: {error}\n")
+    except OSError as error:
+        parser.exit(1, f"error: cannot write {arguments.out}: {error.strerror}\n")
+
+
+if __name__ == "__main__":
+    main()

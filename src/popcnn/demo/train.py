@@ -1,0 +1,102 @@
+"""The recipe for the demo's model and pictures: `python -m popcnn.demo.train DATA OUT`.
+
+DATA holds Fashion-MNIST's four IDX files. The test set has no part in training.
+"""
+
+from __future__ import annotations
+
+import argparse
+import gzip
+from collections import OrderedDict
+from pathlib import Path
+
+import numpy as np
+import torch
+from rich.progress import track
+from torch import nn
+
+from popcnn.demo.samples import MODEL, SAMPLE_COUNT, write_samples
+from popcnn.graph.tensor import Array
+from popcnn.model import Model
+from popcnn.nn import BinaryConv2d, BinaryLinear, Sign, to_model
+
+LABELS = (
+    *("T-shirt/top", "Trouser", "Pullover", "Dress", "Coat"),
+    *("Sandal", "Shirt", "Sneaker", "Bag", "Ankle boot"),
+)
+# The background is 0, so it equals the padding; and a power of two keeps every sum exact.
+MEAN, SCALE = 0, 1 / 128
+EPOCHS, BATCH, LEARNING_RATE = 10, 100, 0.005
+
+
+def make_network() -> nn.Sequential:
+    layers = OrderedDict[str, nn.Module](
+        conv1=BinaryConv2d(1, 32, 4, stride=2, padding=1, bias=False),
+        norm1=nn.BatchNorm2d(32),
+        sign1=Sign(),
+        conv2=BinaryConv2d(32, 64, 3, padding=1, bias=False),
+        pool2=nn.MaxPool2d(2),
+        norm2=nn.BatchNorm2d(64),
+        sign2=Sign(),
+        flatten=nn.Flatten(),
+        dense1=BinaryLinear(64 * 7 * 7, 256, bias=False),
+        norm3=nn.BatchNorm1d(256),
+        sign3=Sign(),
+        dense2=BinaryLinear(256, len(LABELS), bias=False),
+        scores=nn.BatchNorm1d(len(LABELS)),
+    )
+    return nn.Sequential(layers)
+
+
+def train(pixels: Array, classes: Array, epochs: int = EPOCHS) -> Model:
+    torch.manual_seed(0)
+    images = (torch.tensor(pixels[:, None], dtype=torch.float32) - MEAN) * SCALE
+    targets = torch.tensor(classes, dtype=torch.int64)
+    network = make_network()
+    network.to(memory_format=torch.channels_last)  # type: ignore[call-overload]
+    orders = [torch.randperm(len(images)) for _ in range(epochs)]
+    batches = [batch for order in orders for batch in torch.split(order, BATCH)]
+    optimizer = torch.optim.Adam(network.parameters(), LEARNING_RATE, fused=True)
+    schedule = torch.optim.lr_scheduler.CosineAnnealingLR(optimizer, len(batches))
+    weights = [m.weight for m in network if isinstance(m, BinaryConv2d | BinaryLinear)]
+    for batch in track(batches, "Training"):
+        optimizer.zero_grad()
+        torch.autograd.backward(nn.functional.cross_entropy(network(images[batch]), targets[batch]))
+        optimizer.step()
+        schedule.step()
+        for weight in weights:
+            weight.detach().clamp_(-1, 1)  # past that, a weight would get no more gradient
+    model = to_model(network, (1, *pixels.shape[1:])).with_labels(LABELS)
+    return model.with_preprocessing(mean=MEAN, scale=SCALE, resize="stretch")
+
+
+def read_part(folder: Path, part: str) -> tuple[Array, Array]:
+    """The pictures and classes of "train" or "t10k"."""
+
+    def read(name: str, header_bytes: int) -> Array:
+        content = gzip.decompress((folder / f"{part}-{name}-ubyte.gz").read_bytes())
+        return np.frombuffer(content, np.uint8, offset=header_bytes)
+
+    return read("images-idx3", 16).reshape(-1, 28, 28), read("labels-idx1", 8)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("data", type=Path)
+    parser.add_argument("out", type=Path)
+    arguments = parser.parse_args()
+    try:
+        training, (pixels, classes) = (read_part(arguments.data, p) for p in ("train", "t10k"))
+        arguments.out.mkdir(parents=True, exist_ok=True)
+    except OSError as error:
+        parser.exit(1, f"error: {error}\n")
+    torch.set_num_threads(1)  # other counts sum in another order, and end with other weights
+    model = train(*training)
+    model.save(arguments.out / MODEL.name)
+    write_samples(arguments.out, pixels[:SAMPLE_COUNT], classes[:SAMPLE_COUNT])
+    right = model.compile()(pixels[..., None]).argmax(axis=1) == classes
+    print(f"{right.mean():.2%} of the {len(right):,} test pictures are classified correctly")
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,34 @@
+# Each target sets up its own virtual environment. Only Python 3.10 or later is needed.
+PYTHON ?= python3
+DEMO := .venv-demo
+DEV := .venv
+
+.PHONY: demo test lint clean
+
+demo: $(DEMO)/installed
+	$(DEMO)/bin/python -m popcnn.demo
+
+# The workers fill the cores, so NumPy and PyTorch get one thread each.
+test: $(DEV)/installed
+	OMP_NUM_THREADS=1 $(DEV)/bin/python -m pytest --numprocesses auto --maxprocesses 8 $(ARGS)
+
+lint: $(DEV)/installed
+	$(DEV)/bin/ruff check
+	$(DEV)/bin/ruff format --check
+	$(DEV)/bin/mypy
+	$(DEV)/bin/lint-imports
+
+clean:
+	rm -rf $(DEMO) $(DEV) demo.png
+
+$(DEMO)/installed: pyproject.toml
+	$(PYTHON) -m venv $(DEMO)
+	$(DEMO)/bin/python -m pip install --quiet --disable-pip-version-check --editable .
+	touch $@
+
+# With the cuda extra, since the tests compile the CUDA kernels even where there is no GPU.
+$(DEV)/installed: pyproject.toml
+	$(PYTHON) -m venv $(DEV)
+	$(DEV)/bin/python -m pip install --quiet --disable-pip-version-check "pip>=25.1"
+	$(DEV)/bin/python -m pip install --disable-pip-version-check --editable ".[cuda]" --group dev
+	touch $@

@@ -82,7 +82,7 @@ class Engine:
                     f"the input is on a GPU, but the engine is on {self._backend.description}. "
                     f"Compile with device='cuda', or copy the input to the host"
                 )
-            return self._gpu.call_on_gpu(lambda p: self._variant(p, names), inputs, out, stream)
+            return self._gpu.call_on_gpu(self._variant, names, inputs, out, stream)
         variant, arrays, outputs = self._host_arrays(inputs, names, out)
         if len(arrays[0]):
             variant.program.run(arrays, outputs)

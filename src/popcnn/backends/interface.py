@@ -52,9 +52,10 @@ class Variant:
 class GpuBackend(Backend, Protocol):
     def call_on_gpu(
         self,
-        select: Callable[[bool], Variant],
+        select: Callable[[bool, tuple[str, ...]], Variant],
+        names: tuple[str, ...],
         inputs: Sequence[Any],
         out: Sequence[Any] | None,
         stream: Any,
     ) -> Sequence[Any]:
-        """Checks GPU arrays and queues a call. `select(pixels)` gives the variant to run."""
+        """Checks GPU arrays and queues a call. `select(pixels, names)` gives the variant."""

@@ -135,6 +135,11 @@ class Normalize(Operation):
     mean: Array
     scale: Array
 
+    @property
+    def pixel_magnitude(self) -> float:
+        """No result for a pixel is larger in magnitude."""
+        return float(np.abs((np.array([[0.0], [255.0]]) - self.mean) * self.scale).max())
+
     def infer(self, operands: Sequence[TensorType]) -> TensorType:
         (x,) = operands
         _require_numbers(x)

@@ -31,7 +31,6 @@ struct Block { Barrier barriers[16]; Warp warps[32]; std::vector<uint4> shared; 
 struct Fiber { ucontext_t context; Barrier* awaited; u32 generation, exchanges; bool done; };
 
 std::vector<Block> blocks;
-Barrier cluster;
 Fiber* current;
 ucontext_t scheduler;
 void (*kernel)(const void*);
@@ -100,7 +99,7 @@ float __fmaf_rn(float a, float b, float c) { return std::fma(a, b, c); }
 int __float2int_rz(float x) { return x != x ? 0 : std::clamp<double>(x, INT32_MIN, INT32_MAX); }
 u32 __popc(u32 word) { return __builtin_popcount(word); }
 u32 __funnelshift_l(u32 low, u32 high, u32 shift) { return (uint64_t(high) << 32 | low) << shift >> 32; }
-u32 __funnelshift_r(u32 low, u32 high, u32 shift) { return (uint64_t(high) << 32 | low) >> shift % 32; }
+u32 __vmaxs2(u32 a, u32 b) { return uint16_t(max<short>(a, b)) | u32(max<short>(a >> 16, b >> 16)) << 16; }
 u32 __shfl_sync(u32, u32 value, int lane) { return emulation::exchange({value})[lane][0]; }
 void __syncthreads() { emulation::sync(emulation::blocks[blockIdx.x].barriers[0], blockDim.x); }
 
@@ -182,12 +181,12 @@ WGMMA(wgmma_u8_s8, dot_u8_s8)
 WGMMA(wgmma_bf16, dot_bf16)
 
 void pin(u32&) {}
+void prefetch_to_l2(const void*) {}
 void wgmma_begin() {}
 void wgmma_finish() {}
 void publish_to_tensor_cores() {}
 void release_next_kernel() {}
 void await_previous_kernel() {}
 void sync_team(int barrier, int threads) { emulation::sync(emulation::blocks[blockIdx.x].barriers[barrier], threads); }
-void sync_cluster() { emulation::sync(emulation::cluster, gridDim.x * blockDim.x); }
 void add_release(u32* counter, u32 amount) { *counter += amount; }
 u32 load_acquire(const u32* counter) { return emulation::yield(), *counter; }

@@ -6,7 +6,7 @@ from pathlib import Path
 
 import numpy as np
 
-from popcnn.backends.cuda.blueprint import HEADERS
+from popcnn.backends.cuda.blueprint import HEADERS, Family
 
 # Misaligned vectors, which fault on a GPU, stop the test too.
 COMPILE = (
@@ -16,22 +16,31 @@ COMPILE = (
 
 
 class Emulation:
+    """The kernels of all families, in one library: they differ only after their common start."""
+
     def __init__(self, blueprint, folder):
         self._blueprint = blueprint
+        sources = {f.value: blueprint.source(f, HEADERS[1:]).partition("KERNEL(") for f in Family}
+        kernels = [
+            (keyword + rest).replace("KERNEL(", f"KERNEL({module}_")
+            for module, (_, keyword, rest) in sources.items()
+        ]
         stand_in = Path(__file__).with_name("emulated_ptx.h").read_text()
-        source = stand_in + blueprint.source([name for name in HEADERS if name != "ptx"])
-        library = folder / f"kernels{len(list(folder.iterdir()))}.so"
+        source = "\n".join([stand_in, sources["single"][0], *kernels])
+        library = folder / "kernels.so"
         define = f"-DEMULATED_ARCHITECTURE={blueprint.target.capability}"
         subprocess.run([*COMPILE.split(), define, "-o", library], input=source.encode(), check=True)
         self._library = ctypes.CDLL(str(library))
         self._library.launch.restype = ctypes.c_bool
 
-    def run(self, launches, inputs, outputs):
-        batch = len(inputs[0])
-        sizes = [4, *(size * batch for size in self._blueprint.placement.buffer_bytes)]
-        arrays = [np.array(self._blueprint.constants), *(np.zeros(n, np.uint8) for n in sizes)]
+    def run(self, family, inputs, outputs):
+        blueprint, batch = self._blueprint, len(inputs[0])
+        sizes = [4, *(size * batch for size in blueprint.placement.buffer_bytes)]
+        arrays = [np.array(blueprint.constants), *(np.zeros(n, np.uint8) for n in sizes)]
         pointers = [array.ctypes.data for array in (*arrays, *inputs, *outputs)]
         call = (ctypes.c_uint64 * (len(pointers) + 1))(*pointers, batch)
-        for launch in launches:
+        launches = [blueprint.step_launch(i, family, batch) for i in range(len(blueprint.steps))]
+        for launch in [blueprint.single_launch()] if family is Family.SINGLE else launches:
+            kernel = self._library[f"{launch.module}_{launch.kernel}"]
             shape = (launch.blocks, launch.threads, launch.shared_bytes)
-            assert self._library.launch(self._library[launch.kernel], call, *shape), "deadlock"
+            assert self._library.launch(kernel, call, *shape), "the threads deadlock"

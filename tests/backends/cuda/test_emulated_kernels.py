@@ -3,14 +3,13 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
-from popcnn.backends.cuda.blueprint import Blueprint
+from popcnn.backends.cuda.blueprint import Blueprint, Family
 from popcnn.backends.cuda.target import Path, Target
 from popcnn.backends.reference import evaluate
 from popcnn.graph.tensor import Kind
 from popcnn.passes import optimize
 from popcnn.plan.fusion import make_plan
 from tests.backends.cuda.emulation import Emulation
-from tests.backends.cuda.schedules import every_schedule
 from tests.support.hand_made import HAND_MADE
 from tests.support.random_networks import random_sbnn
 
@@ -28,11 +27,11 @@ def check(case, path, folder, pixels, all_layers):
     expected = evaluate(graph, inputs)
     blueprint = Blueprint(make_plan(optimize(graph)), Target(CAPABILITIES[path], 3, 200_000, path))
     emulation = Emulation(blueprint, folder)
-    for launches in every_schedule(blueprint, batch=3):
+    for family in Family:
         outputs = [np.full_like(array, -77) for array in expected]
-        emulation.run(launches, inputs, outputs)
+        emulation.run(family, inputs, outputs)
         for name, output, wanted in zip(graph.outputs, outputs, expected, strict=True):
-            np.testing.assert_array_equal(output, wanted, f"{name} from {launches[0].kernel}")
+            np.testing.assert_array_equal(output, wanted, f"{name} from {family}")
 
 
 @pytest.mark.parametrize("seed", range(10))

@@ -3,10 +3,9 @@
 import numpy as np
 import pytest
 
-from popcnn.backends.cuda.blueprint import Blueprint
+from popcnn.backends.cuda.blueprint import Family
 from popcnn.backends.cuda.target import Path
 from popcnn.errors import DeviceError
-from tests.backends.cuda.schedules import every_schedule
 from tests.support.compare import assert_matches_reference
 from tests.support.hand_made import HAND_MADE
 from tests.support.random_graphs import random_graph
@@ -28,18 +27,9 @@ def path(request, monkeypatch):
 
 
 def engines_for_each_schedule(model, monkeypatch):
-    counts = [1]
-
-    def forced(blueprint, batch):
-        schedules = list(every_schedule(blueprint, batch))
-        counts.append(len(schedules))
-        return schedules[turn % len(schedules)]
-
-    monkeypatch.setattr(Blueprint, "launches", forced)
-    turn = 0
-    while turn < max(counts):
+    for family in Family:
+        monkeypatch.setenv("POPCNN_CUDA_SCHEDULE", family.value)
         yield model.compile("cuda")
-        turn += 1
 
 
 def check(case, monkeypatch):

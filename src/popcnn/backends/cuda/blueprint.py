@@ -2,18 +2,19 @@
 
 from __future__ import annotations
 
+import os
 from collections.abc import Sequence
 from dataclasses import dataclass
+from enum import Enum
 from importlib import resources
 
 from popcnn.backends.cuda import cost_model
 from popcnn.backends.cuda.constants import Constants
-from popcnn.backends.cuda.cost_model import Team
 from popcnn.backends.cuda.placement import place_tensors
 from popcnn.backends.cuda.steps import Step, make_steps
 from popcnn.backends.cuda.target import Path, Target
 from popcnn.backends.cuda.tiles import ThreadTile, Tile, WarpgroupTile
-from popcnn.errors import ModelError
+from popcnn.errors import DeviceError, ModelError
 from popcnn.graph.tensor import Kind
 from popcnn.plan.stage import Plan
 from popcnn.plan.summary import KernelChoice
@@ -36,12 +37,21 @@ MAX_ARRAY_BYTES = 2**31
 
 @dataclass(frozen=True)
 class Launch:
+    module: str
     kernel: str
     blocks: int
     threads: int
     shared_bytes: int
     uses_caller_arrays: bool
-    team: Team | None = None  # set if it runs the whole network
+    is_cooperative: bool = False
+
+
+class Family(Enum):
+    """Kernels that are compiled together."""
+
+    THROUGHPUT = "throughput"  # a kernel for each step, with large tiles
+    LATENCY = "latency"  # the same, with small tiles
+    SINGLE = "single"  # one kernel for all steps, with the small tiles and grid barriers
 
 
 class Blueprint:
@@ -58,67 +68,80 @@ class Blueprint:
                 "Use a smaller input, or the device cpu"
             )
         self.max_batch = MAX_ARRAY_BYTES // largest
-        self.step_tiles = [self._own_kernel_tiles(step) for step in self.steps]
-        self.team_tiles = {
-            team: [_team_tile(step, team) for step in self.steps]
-            for team in cost_model.teams(target)
+        self.tiles = {
+            family: [_tile(step, family, target) for step in self.steps] for family in Family
         }
+        self._forced = _forced_family()
+
+    @property
+    def families(self) -> list[Family]:
+        """Those that `launches` can ask for. A single launch that loses at batch 1 never wins."""
+        if self._forced:  # profiles always take a kernel for each step
+            return list(Family) if self._forced is Family.SINGLE else [self._forced]
+        return [f for f in Family if f is not Family.SINGLE or self._prefers_single_launch(1)]
 
     def launches(self, batch: int) -> list[Launch]:
         """The fastest way to run a batch: one launch, or one for each step."""
-        cycles = {
-            team: cost_model.single_launch_cycles(tiles, batch, team)
-            for team, tiles in self.team_tiles.items()
-        }
-        team = min(cycles, key=cycles.__getitem__)
-        apart = sum(
-            min(cost_model.kernel_cycles(tile, batch, self.target) for tile in tiles)
-            for tiles in self.step_tiles
-        )
-        return [self.single_launch(team)] if cycles[team] <= apart else self.step_launches(batch)
+        if self._forced is Family.SINGLE or (
+            Family.SINGLE in self.families and self._prefers_single_launch(batch)
+        ):
+            return [self.single_launch()]
+        return self.step_launches(batch)
 
-    def single_launch(self, team: Team) -> Launch:
-        shared_bytes = max(tile.shared_bytes for tile in self.team_tiles[team])
-        return Launch(_team_kernel(team), team.blocks, team.threads, shared_bytes, True, team)
+    def single_launch(self) -> Launch:
+        shared_bytes = max(tile.shared_bytes for tile in self.tiles[Family.SINGLE])
+        shape = (self.target.multiprocessors, cost_model.LATENCY_THREADS, shared_bytes)
+        return Launch(Family.SINGLE.value, "network", *shape, True, is_cooperative=True)
 
     def step_launches(self, batch: int) -> list[Launch]:
-        launches = []
-        for index, tiles in enumerate(self.step_tiles):
-            cycles = [cost_model.kernel_cycles(tile, batch, self.target) for tile in tiles]
-            launches.append(self.step_launch(index, cycles.index(min(cycles)), batch))
-        return launches
+        return [
+            self.step_launch(index, self._best_family(index, batch)[0], batch)
+            for index in range(len(self.steps))
+        ]
 
-    def step_launch(self, index: int, variant: int, batch: int) -> Launch:
-        tile = self.step_tiles[index][variant]
+    def step_launch(self, index: int, family: Family, batch: int) -> Launch:
+        tile = self.tiles[family][index]
         shape = (tile.grid(batch, self.target), tile.threads, tile.shared_bytes)
-        return Launch(_step_kernel(index, variant), *shape, self.steps[index].uses_caller_arrays)
+        return Launch(family.value, f"step{index}", *shape, self.steps[index].uses_caller_arrays)
 
     def choices(self) -> list[KernelChoice]:
-        """A stage's last step is the stage itself."""
+        """The kernels for a large batch. A stage's last step is the stage itself."""
+        tiles = self.tiles[self._forced or Family.THROUGHPUT]
         by_stage = {
-            step.stage: _choice(tiles[0], self.target)
-            for step, tiles in zip(self.steps, self.step_tiles, strict=True)
+            step.stage: describe(tile, self.target, is_forced=self._forced is not None)
+            for step, tile in zip(self.steps, tiles, strict=True)
         }
         return list(by_stage.values())
 
-    def source(self, headers: Sequence[str] = HEADERS) -> str:
+    def source(self, family: Family, headers: Sequence[str] = HEADERS) -> str:
         parts = [prelude(self.target, self.placement.slots, headers)]
         parts += [f"struct Step{i} {{\n{step.body}\n}};\n" for i, step in enumerate(self.steps)]
-        for index, tiles in enumerate(self.step_tiles):
-            for variant, tile in enumerate(tiles):
-                lines = ["KernelBoundary barrier;", _run(tile, index)]
-                parts.append(_kernel(_step_kernel(index, variant), tile.threads, lines))
-        for team, tiles in self.team_tiles.items():
-            lines = [f"{'Cluster' if team.is_cluster else 'Grid'}Barrier barrier(call);"]
-            for index, tile in enumerate(tiles):
-                lines += ["barrier.arrive();"] * (index > 0) + [_run(tile, index)]
-            parts.append(_kernel(_team_kernel(team), team.threads, lines))
+        tiles = self.tiles[family]
+        calls = [f"{tile.spell(f'Step{i}')}(call, barrier);" for i, tile in enumerate(tiles)]
+        if family is Family.SINGLE:
+            body = "\n  barrier.arrive();\n  ".join(calls)
+            lines = ["GridBarrier barrier(call);", body, "barrier.wait();"]
+            parts.append(_kernel("network", cost_model.LATENCY_THREADS, lines))
+        else:
+            for index, (tile, call) in enumerate(zip(tiles, calls, strict=True)):
+                lines = ["KernelBoundary barrier;", call]
+                parts.append(_kernel(f"step{index}", tile.threads, lines))
         return "\n".join(parts)
 
-    def _own_kernel_tiles(self, step: Step) -> list[Tile]:
-        if step.work.operand:
-            return cost_model.product_tiles(step.work, self.target)
-        return [ThreadTile(step.work, step.function, 256, step.items, each=4)]
+    def _best_family(self, index: int, batch: int) -> tuple[Family, float]:
+        cycles = {
+            family: cost_model.kernel_cycles(self.tiles[family][index], batch, self.target)
+            for family in (Family.THROUGHPUT, Family.LATENCY)
+            if self._forced in (None, family, Family.SINGLE)
+        }
+        return min(cycles.items(), key=lambda item: item[1])
+
+    def _prefers_single_launch(self, batch: int) -> bool:
+        together = sum(
+            cost_model.single_launch_cycles(tile, batch, self.target)
+            for tile in self.tiles[Family.SINGLE]
+        )
+        return together <= sum(self._best_family(i, batch)[1] for i in range(len(self.steps)))
 
 
 def prelude(target: Target, slots: int, headers: Sequence[str]) -> str:
@@ -128,23 +151,21 @@ def prelude(target: Target, slots: int, headers: Sequence[str]) -> str:
     return "\n".join([settings, *((folder / f"{name}.cuh").read_text() for name in headers)])
 
 
-def _team_tile(step: Step, team: Team) -> Tile:
-    if step.work.operand:
-        return cost_model.latency_tile(step.work, team)
-    each = 1 if step.items <= team.blocks * team.threads else 4
-    return ThreadTile(step.work, step.function, team.threads, step.items, each)
+def _forced_family() -> Family | None:
+    name = os.environ.get("POPCNN_CUDA_SCHEDULE", "").strip().lower()
+    names = [family.value for family in Family]
+    if name and name not in names:
+        raise DeviceError(f"POPCNN_CUDA_SCHEDULE is {name!r}. Use one of {', '.join(names)}")
+    return Family(name) if name else None
 
 
-def _step_kernel(index: int, variant: int) -> str:
-    return f"step{index}_{variant}"
-
-
-def _team_kernel(team: Team) -> str:
-    return f"network_on_{team.blocks}x{team.threads}"
-
-
-def _run(tile: Tile, index: int) -> str:
-    return f"{tile.spell(f'Step{index}')}(call, barrier);"
+def _tile(step: Step, family: Family, target: Target) -> Tile:
+    if step.work.operand is None:
+        each = 4 if family is Family.THROUGHPUT else 1
+        return ThreadTile(step.work, step.function, cost_model.LATENCY_THREADS, step.items, each)
+    if family is Family.THROUGHPUT:
+        return cost_model.throughput_tile(step.work, target)
+    return cost_model.latency_tile(step.work, target)
 
 
 def _kernel(name: str, threads: int, lines: Sequence[str]) -> str:
@@ -152,7 +173,7 @@ def _kernel(name: str, threads: int, lines: Sequence[str]) -> str:
     return f"KERNEL({name}, {threads}) {{\n{body}}}\n"
 
 
-def _choice(tile: Tile, target: Target) -> KernelChoice:
+def describe(tile: Tile, target: Target, is_forced: bool) -> KernelChoice:
     if isinstance(tile, ThreadTile):
         return KernelChoice("elementwise")
     assert tile.work.operand is not None
@@ -165,7 +186,11 @@ def _choice(tile: Tile, target: Target) -> KernelChoice:
     if tile.work.operand is Kind.FLOAT and (target.path is Path.XOR or target.capability < 80):
         return KernelChoice(f"fma {operand} {shape}", "Turing's tensor cores lack bfloat16")
     if target.path is Path.WGMMA:
-        reason = "not on wgmma: its filters exceed shared memory, or its epilogue the registers"
+        reason = (
+            "not on wgmma: POPCNN_CUDA_SCHEDULE asks for small tiles"
+            if is_forced
+            else "not on wgmma: its filters exceed shared memory, or its epilogue the registers"
+        )
         return KernelChoice(f"mma {operand} {shape}", reason)
     path = target.path.value if tile.work.operand is Kind.BITS else "mma"
     return KernelChoice(f"{path} {operand} {shape}")

@@ -5,77 +5,65 @@ Times are rough cycles of one multiprocessor. Only their order matters.
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+import itertools
+from dataclasses import replace
 
 from popcnn.backends.cuda.target import Path, Target
 from popcnn.backends.cuda.tiles import ThreadTile, Tile, WarpgroupTile, WarpTile, Work, divide_up
-from popcnn.graph.tensor import Kind
 
+LATENCY_THREADS = 256
 _REGISTERS = 65536
-_LOAD_LATENCY = 600
-_KERNEL_BOUNDARY = 3000
-_GRID_BARRIER = 2000
-_CLUSTER_BARRIER = 800
+_LOAD_LATENCY = 500
 _CACHE_BYTES_PER_CYCLE = 40  # from L2 to one multiprocessor
 _MEMORY_BYTES_PER_CYCLE = 11  # one multiprocessor's share
+# What parts one step from the next, as measured on an H100.
+_GRID_BARRIER = 2000
+_OVERLAPPED_KERNELS = 1300
+_SEPARATE_KERNELS = 3000
 
 
-@dataclass(frozen=True)
-class Team:
-    """The blocks that run a whole network in one launch."""
-
-    blocks: int
-    threads: int
-    is_cluster: bool
+def throughput_tile(work: Work, target: Target) -> Tile:
+    return _warpgroup_tile(work, target) or _wide_warp_tile(work)
 
 
-def teams(target: Target) -> list[Team]:
-    return [Team(target.multiprocessors, 512, is_cluster=False)]
-
-
-def product_tiles(work: Work, target: Target) -> list[Tile]:
-    """The tiles for a stage that runs as its own kernel."""
-    tiles: list[Tile] = [_warpgroup_tile(work, target) or _wide_warp_tile(work)]
-    if (
-        work.blocks >= 8 and work.pixels < 16
-    ):  # too few rows to fill the GPU, unless a batch is huge
-        split = min(8, 2 ** (work.blocks // 3).bit_length() // 2)
-        tiles.append(WarpTile(work, 256, rows=32, width=64, split=split, depth=2))
-    return tiles
-
-
-def latency_tile(work: Work, team: Team) -> WarpTile:
+def latency_tile(work: Work, target: Target) -> WarpTile:
     """The smallest tile, with a long window shared among warps that would otherwise idle."""
-    candidates = []
-    for split in (1, 2, 4, 8, 16):
-        rounds = divide_up(work.blocks, split)
-        depth = divide_up(rounds, divide_up(rounds, 3))
-        if split <= min(work.blocks, team.threads // 32):
-            candidates.append(WarpTile(work, team.threads, 16, 32, split, depth))
-    return min(candidates, key=lambda tile: _warp_cycles(tile, 1, team.blocks))
+    candidates = [
+        WarpTile(
+            work, LATENCY_THREADS, 16, 32, split, _even_depth(divide_up(work.blocks, split), 4)
+        )
+        for split in (1, 2, 4, 8)
+        if split <= work.blocks
+    ]
+    return min(candidates, key=lambda tile: _warp_cycles(tile, 1, target.multiprocessors))
 
 
 def kernel_cycles(tile: Tile, batch: int, target: Target) -> float:
-    return _KERNEL_BOUNDARY + _cycles(tile, batch, tile.grid(batch, target))
+    boundary = _OVERLAPPED_KERNELS if target.overlaps_kernels else _SEPARATE_KERNELS
+    blocks = min(tile.grid(batch, target), target.multiprocessors)
+    return boundary + _cycles(tile, batch, blocks)
 
 
-def single_launch_cycles(tiles: list[Tile], batch: int, team: Team) -> float:
-    barrier = _CLUSTER_BARRIER if team.is_cluster else _GRID_BARRIER
-    return sum(barrier + _cycles(tile, batch, team.blocks) for tile in tiles)
+def single_launch_cycles(tile: Tile, batch: int, target: Target) -> float:
+    return _GRID_BARRIER + _cycles(tile, batch, target.multiprocessors)
+
+
+def _even_depth(blocks: int, most: int) -> int:
+    return divide_up(blocks, divide_up(blocks, most))
 
 
 def _warpgroup_tile(work: Work, target: Target) -> WarpgroupTile | None:
     if target.path is not Path.WGMMA:
         return None
-    depth = divide_up(work.blocks, divide_up(work.blocks, 3))
     candidates = []
-    for width in (128, 64, 32):
-        columns = width + (16 if work.operand is Kind.BITS else 0)
-        registers = columns // 2 + 8 * depth + width * work.held_bytes // 8 + 32
-        warpgroups = min(_REGISTERS // 128 // registers, 6)
-        tile = WarpgroupTile(work, width, warpgroups, depth)
+    for width, most in itertools.product((128, 64, 32), (5, 3, 2)):
+        tile = WarpgroupTile(work, width, 1, _even_depth(work.blocks, most))
+        # Windows and tables take turns in the same registers; addresses take about 32.
+        passing = max(8 * tile.depth, width * work.table_bytes // 16)
+        registers = tile.columns // 2 + passing + width * work.held_bytes // 8 + 32
+        warpgroups = min(_REGISTERS // 128 // registers, 6 if work.blocks == 1 else 5)
         if warpgroups >= 3 and tile.shared_bytes <= target.shared_bytes:
-            candidates.append(tile)
+            candidates.append(replace(tile, warpgroups=warpgroups))
     return min(candidates, key=lambda tile: tile.groups * _issue_cycles(tile), default=None)
 
 
@@ -95,8 +83,8 @@ def _cycles(tile: Tile, batch: int, blocks: int) -> float:
         case WarpTile():
             return max(_warp_cycles(tile, batch, blocks), memory)
         case ThreadTile():
-            rounds = divide_up(batch * tile.items, blocks * tile.threads * tile.each)
-            return max(rounds * tile.work.taps * _LOAD_LATENCY, memory)
+            items = divide_up(batch * tile.items, blocks * tile.threads)
+            return max(tile.work.taps * (_LOAD_LATENCY + 100 * max(items, tile.each)), memory)
 
 
 def _issue_cycles(tile: WarpgroupTile) -> float:

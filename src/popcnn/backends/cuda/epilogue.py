@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+from dataclasses import dataclass
 from string import Template
+from typing import Any
 
 import numpy as np
 
 from popcnn.backends.cuda.constants import Constants, padded_channels
-from popcnn.backends.cuda.layouts import Haloed, c_type, instantiate
+from popcnn.backends.cuda.layouts import Haloed, Planes, c_type, instantiate
 from popcnn.backends.cuda.placement import Placement
 from popcnn.graph.graph import Node
 from popcnn.graph.operations import Add, Affine, Normalize, Threshold, Truncate
@@ -25,6 +27,9 @@ _EPILOGUE = Template("""\
     INLINE void fetch_tensors(const Call& call, Site at) {
       $fetch_tensors
     }
+    INLINE void prefetch_tensors(const Call& call, Site at) {
+      $prefetch_tensors
+    }
     template <class Sums>
     INLINE void apply(const Call& call, Site at, bool first_tap, const Sums& raw) {
       $apply
@@ -33,16 +38,21 @@ _EPILOGUE = Template("""\
       $finish
     }
   };""")
-_REGISTER_TYPES = {
-    Kind.BITS: "Bits<V>",
-    Kind.INTEGER: "Numbers<int, V>",
-    Kind.FLOAT: "Numbers<float, V>",
-}
+_PARTS = ("members", "fetch_tables", "fetch_tensors", "prefetch_tensors", "apply", "finish")
 # `raw - level` must fit 16 signed bits.
 _MAX_REACH_IN_PAIRS = 2**15 - 2
 
 
-def write_epilogue(plan: Plan, stage: Stage, placement: Placement, constants: Constants) -> str:
+@dataclass(frozen=True)
+class Epilogue:
+    source: str
+    held_bytes: int  # of registers that each value needs while the product runs
+    table_bytes: int  # that each value loads after it
+
+
+def write_epilogue(
+    plan: Plan, stage: Stage, placement: Placement, constants: Constants
+) -> Epilogue:
     return _Writer(plan, stage, placement, constants).write()
 
 
@@ -52,26 +62,23 @@ class _Writer:
     def __init__(self, plan: Plan, stage: Stage, placement: Placement, constants: Constants):
         self._types, self._stage = plan.types, stage
         self._placement, self._constants = placement, constants
-        self._lines: dict[str, list[str]] = {
-            part: [] for part in ("members", "fetch_tables", "fetch_tensors", "apply", "finish")
-        }
+        self._lines: dict[str, list[str]] = {part: [] for part in _PARTS}
         self._variables: dict[str, str] = {}
+        self._held_bytes = self._table_bytes = 0
 
-    def write(self) -> str:
-        stage, direct = self._stage, self._direct_threshold()
+    def write(self) -> Epilogue:
+        stage, product = self._stage, self._stage.product
         for name in stage.loads:
             self._define(name, self._load(name))
-        if stage.product and not direct:
-            self._define(stage.product.name, self._sums(stage.product))
+        if product and (product.precision is Kind.FLOAT or not stage.direct_threshold):
+            self._define(product.name, self._sums(product))
         for node in stage.epilogue:
-            self._define(node.name, self._compare_raw(node) if node is direct else self._step(node))
+            self._define(node.name, self._compare_raw(node) or self._step(node))
         for node in stage.pools:
-            best = self._member(_REGISTER_TYPES[self._types[node.name].kind])
-            operand = self._variables[node.operands[0]]
-            self._lines["apply"].append(f"pool(first_tap, {best}, {operand});")
-            self._store(node.name, best, "finish")
-        indent = {part: "\n" + " " * (4 if part == "members" else 6) for part in self._lines}
-        return _EPILOGUE.substitute({p: indent[p].join(lines) for p, lines in self._lines.items()})
+            self._pool(node)
+        indent = {part: "\n" + " " * (4 if part == "members" else 6) for part in _PARTS}
+        source = _EPILOGUE.substitute({p: indent[p].join(self._lines[p]) for p in _PARTS})
+        return Epilogue(source, self._held_bytes, self._table_bytes)
 
     def _step(self, node: Node) -> str:
         x, *others = (self._variables[name] for name in node.operands)
@@ -89,7 +96,7 @@ class _Writer:
             case Add(channels):
                 return f"add<{channels}, {operand.channels}>(at, {x}, {others[0]})"
             case Truncate(bound):
-                return f"truncate<{bound}>({x})"
+                return f"truncate<{bound}, {int(self._magnitude(node.operands[0]) > bound)}>({x})"
         raise AssertionError(f"no CUDA epilogue for {type(node.operation).__name__}")
 
     def _sums(self, product: Product) -> str:
@@ -102,13 +109,20 @@ class _Writer:
             return f"sums_of_bits(raw, {self._table(_narrow(raw_sums.weight_totals(product)))})"
         return "sums_of_floats(raw)"
 
-    def _direct_threshold(self) -> Node | None:
+    def _magnitude(self, name: str) -> float:
+        """A bound on a float value, which is known only for sums of pixels."""
         product = self._stage.product
-        return self._stage.direct_threshold if product and product.precision != Kind.FLOAT else None
+        if product is None or product.name != name or product.normalize is None:
+            return np.inf
+        return product.fan_in * product.normalize.pixel_magnitude
 
-    def _compare_raw(self, node: Node) -> str:
+    def _compare_raw(self, node: Node) -> str | None:
+        """A threshold on sums of bits or pixels, straight from the accumulators."""
         product = self._stage.product
-        assert product is not None and isinstance(node.operation, Threshold)
+        if product is None or product.precision is Kind.FLOAT:
+            return None
+        if node.operands != (product.name,) or not isinstance(node.operation, Threshold):
+            return None
         levels = raw_sums.raw_levels(product, node.operation)
         if raw_sums.raw_reach(product) > _MAX_REACH_IN_PAIRS:
             return f"threshold(raw_sums(raw), {self._table(levels)})"
@@ -116,14 +130,28 @@ class _Writer:
 
     def _load(self, name: str) -> str:
         place = self._placement.tensors[name]
-        layout = place.layout
-        stored = "Bits<V>" if isinstance(layout, Haloed) else f"Stored<{c_type(layout.dtype)}, V>"
-        member = self._member(stored)
+        member = self._held(None if isinstance(place.layout, Haloed) else place.layout.dtype)
         self._lines["fetch_tensors"].append(f"{place}::load(call, at, {member});")
+        if isinstance(place.layout, Planes):
+            self._lines["prefetch_tensors"].append(f"{place}::prefetch<V>(call, at);")
         return f"widen({member})"
+
+    def _pool(self, node: Node) -> None:
+        tensor = self._types[node.name]
+        dtype = np.promote_types(tensor.narrowest_dtype, np.int16)
+        best = self._held(None if tensor.kind is Kind.BITS else dtype)
+        operand = self._variables[node.operands[0]]
+        self._lines["apply"].append(f"pool(first_tap, {best}, {operand});")
+        self._store(node.name, f"widen({best})", "finish")
+
+    def _held(self, dtype: np.dtype[Any] | None) -> str:
+        """A member for numbers of this type, or for bits."""
+        self._held_bytes += 0 if dtype is None else dtype.itemsize
+        return self._member("Bits<V>" if dtype is None else f"Stored<{c_type(dtype)}, V>")
 
     def _table(self, values: Array) -> str:
         """Values by channel, or by border class and channel."""
+        self._table_bytes += values.itemsize
         offset = self._constants.add_table(values)
         table = instantiate("Table", offset, padded_channels(values.shape[-1]))
         row = "Product::border_class(at)" if values.ndim > 1 else "0"

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import threading
 from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 from cuda.bindings import driver as cuda
@@ -12,10 +13,11 @@ from popcnn.backends.cuda.blueprint import Blueprint
 from popcnn.backends.cuda.compiler import compile_cubin
 from popcnn.backends.cuda.driver import checked
 from popcnn.backends.cuda.gpu import Gpu, beside_capture
-from popcnn.backends.cuda.launching import Arguments, DirectLaunches, GraphLaunch, Module
+from popcnn.backends.cuda.launching import Arguments, DirectLaunches, GraphLaunch, Kernels
 
 # A batch whose buffers would take more runs in slices, which are large enough to fill any GPU.
 WORKSPACE_BYTES = 2**31
+_PER_THREAD_STREAM = 2  # the one handle that names another stream in each thread
 _MAX_STREAMS = 16
 _MAX_BATCH_SIZES = 256
 
@@ -23,26 +25,36 @@ _MAX_BATCH_SIZES = 256
 class Workspace:
     """The buffers of one stream's calls. Their halos are zeroed once and never written."""
 
-    def __init__(self, executor: Executor, capacity: int) -> None:
+    def __init__(self, executor: Executor, capacity: int, stream: int = 0) -> None:
         gpu, placement = executor.gpu, executor.blueprint.placement
         self.capacity = capacity
+        self.stream = cuda.CUstream(stream)
         self.arguments = Arguments(placement.slots)
         self.schedules: dict[int, DirectLaunches | GraphLaunch] = {}
         sizes = [4, *(size * capacity for size in placement.buffer_bytes)]
         addresses = [executor.constants, *(gpu.allocate(self, size) for size in sizes)]
         self.arguments.values[: len(addresses)] = [*addresses]
         self._callers = slice(len(addresses), None)
+        self._bound: list[int] = []
 
     def bind(self, pointers: Sequence[int], batch: int) -> None:
-        self.arguments.values[self._callers] = [*pointers, batch]
+        if (values := [*pointers, batch]) != self._bound:
+            self.arguments.values[self._callers] = [*values]
+            self._bound = values
 
 
 class Executor:
     def __init__(self, gpu: Gpu, blueprint: Blueprint) -> None:
         self.gpu, self.blueprint = gpu, blueprint
-        cubin = compile_cubin(blueprint.source(), blueprint.target)
+        target = blueprint.target
+        with ThreadPoolExecutor() as pool:  # NVRTC releases the interpreter's lock
+            jobs = {
+                f: pool.submit(compile_cubin, blueprint.source(f), target)
+                for f in blueprint.families
+            }
+        cubins = {family.value: job.result() for family, job in jobs.items()}
         with gpu, beside_capture():
-            self.module = Module(gpu, cubin, blueprint.target.is_hopper_or_later)
+            self.kernels = Kernels(gpu, cubins, target.overlaps_kernels)
             self.constants = gpu.allocate(self, len(blueprint.constants), blueprint.constants)
             budget = min(WORKSPACE_BYTES, gpu.free_bytes() // 4)
         image_bytes = max(sum(blueprint.placement.buffer_bytes), 1)
@@ -51,48 +63,53 @@ class Executor:
         self._workspaces: dict[int, Workspace] = {}
         self._captured: dict[tuple[int, int, int], Workspace] = {}
 
-    def enqueue(self, pointers: Sequence[int], batch: int, stream_handle: int) -> None:
+    def enqueue(self, pointers: Sequence[int], batch: int, stream: int) -> None:
         """Queues a batch. `pointers` are those of the inputs, then the outputs."""
-        stream = cuda.CUstream(stream_handle)
-        with self._lock, self.gpu:
-            run = self._capture if checked(cuda.cuStreamIsCapturing(stream)) else self._launch
-            if batch <= self.slice:
-                run(pointers, batch, stream)
-                return
+        if not self.gpu.is_current():
+            with self.gpu:
+                self.enqueue(pointers, batch, stream)
+        elif batch > self.slice:
             sizes = self.blueprint.placement.caller_bytes
             for start in range(0, batch, self.slice):
                 moved = [at + start * size for at, size in zip(pointers, sizes, strict=True)]
-                run(moved, min(self.slice, batch - start), stream)
+                self.enqueue(moved, min(self.slice, batch - start), stream)
+        else:
+            with self._lock:
+                self._launch(pointers, batch, stream)
 
-    def _launch(self, pointers: Sequence[int], batch: int, stream: Any) -> None:
-        # By id, since a handle can name a new stream, or another stream in each thread.
-        stream_id = checked(cuda.cuStreamGetId(stream))
-        workspace = self._workspaces.get(stream_id)
+    def _launch(self, pointers: Sequence[int], batch: int, stream: int) -> None:
+        key = -threading.get_ident() if stream == _PER_THREAD_STREAM else stream
+        workspace = self._workspaces.get(key)
+        if checked(cuda.cuStreamIsCapturing(workspace.stream if workspace else stream)):
+            self._capture(pointers, batch, stream)
+            return
         if workspace is None or workspace.capacity < batch:
-            del workspace
-            self._workspaces.pop(stream_id, None)
+            del workspace  # its memory is freed before more is taken
+            self._workspaces.pop(key, None)
             _make_room(self._workspaces, _MAX_STREAMS)
             capacity = min(2 ** (batch - 1).bit_length(), self.slice)
-            workspace = self._workspaces[stream_id] = Workspace(self, capacity)
+            workspace = self._workspaces[key] = Workspace(self, capacity, stream)
         workspace.bind(pointers, batch)
         schedule = workspace.schedules.get(batch)
         if schedule is None:
             _make_room(workspace.schedules, _MAX_BATCH_SIZES)
             launches = self.blueprint.launches(batch)
             kind = GraphLaunch if len(launches) > 1 else DirectLaunches
-            schedule = workspace.schedules[batch] = kind(self.module, launches, workspace.arguments)
-        schedule.enqueue(stream)
+            schedule = workspace.schedules[batch] = kind(
+                self.kernels, launches, workspace.arguments
+            )
+        schedule.enqueue(workspace.stream)
 
-    def _capture(self, pointers: Sequence[int], batch: int, stream: Any) -> None:
+    def _capture(self, pointers: Sequence[int], batch: int, stream: int) -> None:
         """The caller may replay its graph on any stream, so the graph gets buffers of its own."""
-        key = (int(cuda.cuStreamGetCaptureInfo(stream)[2]), int(stream), batch)
+        key = (int(cuda.cuStreamGetCaptureInfo(stream)[2]), stream, batch)
         with beside_capture():
             if key not in self._captured:
-                self._captured[key] = Workspace(self, batch)
+                self._captured[key] = Workspace(self, batch, stream)
             workspace = self._captured[key]
             workspace.bind(pointers, batch)
             launches = self.blueprint.launches(batch)
-            DirectLaunches(self.module, launches, workspace.arguments).enqueue(stream)
+            DirectLaunches(self.kernels, launches, workspace.arguments).enqueue(workspace.stream)
 
 
 def _make_room(cache: dict[int, Any], limit: int) -> None:

@@ -34,6 +34,9 @@ class Gpu:
     def __exit__(self, *exception: object) -> None:
         cuda.cuCtxPopCurrent()
 
+    def is_current(self) -> bool:
+        return int(cuda.cuCtxGetCurrent()[1]) == int(self._context)
+
     def target(self) -> Target:
         def attribute(name: str) -> int:
             which = getattr(cuda.CUdevice_attribute, f"CU_DEVICE_ATTRIBUTE_{name}")

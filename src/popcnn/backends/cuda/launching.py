@@ -7,7 +7,7 @@ than building them would.
 from __future__ import annotations
 
 import ctypes
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from cuda.bindings import driver as cuda
@@ -17,7 +17,6 @@ from popcnn.backends.cuda.driver import checked
 from popcnn.backends.cuda.gpu import Gpu
 
 _Attribute = cuda.CUlaunchAttributeID
-_FunctionAttribute = cuda.CUfunction_attribute
 
 
 class Arguments:
@@ -29,32 +28,35 @@ class Arguments:
         self.address = ctypes.addressof(self._pointer)
 
 
-class Module:
-    def __init__(self, gpu: Gpu, cubin: bytes, overlap_kernels: bool) -> None:
+class Kernels:
+    """Loaded cubins, by the names that launches give their modules."""
+
+    def __init__(self, gpu: Gpu, cubins: Mapping[str, bytes], overlap: bool) -> None:
         self.gpu = gpu
-        self.overlap_kernels = overlap_kernels
-        self._handle = gpu.own(self, checked(cuda.cuModuleLoadData(cubin)), cuda.cuModuleUnload)
+        self.overlap = overlap
+        self._modules = {
+            name: gpu.own(self, checked(cuda.cuModuleLoadData(cubin)), cuda.cuModuleUnload)
+            for name, cubin in cubins.items()
+        }
 
     def function(self, launch: Launch) -> Any:
-        function = checked(cuda.cuModuleGetFunction(self._handle, launch.kernel.encode()))
-        shared = _FunctionAttribute.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
+        module = self._modules[launch.module]
+        function = checked(cuda.cuModuleGetFunction(module, launch.kernel.encode()))
+        shared = cuda.CUfunction_attribute.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
         checked(cuda.cuFuncSetAttribute(function, shared, launch.shared_bytes))
-        if launch.team and launch.team.is_cluster:
-            large = _FunctionAttribute.CU_FUNC_ATTRIBUTE_NON_PORTABLE_CLUSTER_SIZE_ALLOWED
-            checked(cuda.cuFuncSetAttribute(function, large, 1))
         return function
 
 
 class DirectLaunches:
-    def __init__(self, module: Module, launches: Sequence[Launch], arguments: Arguments) -> None:
+    def __init__(self, kernels: Kernels, launches: Sequence[Launch], arguments: Arguments) -> None:
         self._arguments = arguments
-        self.kernels = [
-            (_configure(launch, module.overlap_kernels and index > 0), module.function(launch))
+        self.prepared = [
+            (_configure(launch, kernels.overlap and index > 0), kernels.function(launch))
             for index, launch in enumerate(launches)
         ]
 
     def enqueue(self, stream: Any) -> None:
-        for config, function in self.kernels:
+        for config, function in self.prepared:
             config.hStream = stream
             checked(cuda.cuLaunchKernelEx(config, function, self._arguments.address, 0))
 
@@ -62,17 +64,17 @@ class DirectLaunches:
 class GraphLaunch:
     """Costs the host one call, and one more for each kernel whose caller's arrays have moved."""
 
-    def __init__(self, module: Module, launches: Sequence[Launch], arguments: Arguments) -> None:
-        gpu = module.gpu
+    def __init__(self, kernels: Kernels, launches: Sequence[Launch], arguments: Arguments) -> None:
+        gpu = kernels.gpu
         self._arguments = arguments
         self._bound = bytes(arguments.values)
         self._movable: list[tuple[Any, Any]] = []
-        kernels = DirectLaunches(module, launches, arguments).kernels
+        prepared = DirectLaunches(kernels, launches, arguments).prepared
         stream = checked(cuda.cuStreamCreate(cuda.CUstream_flags.CU_STREAM_NON_BLOCKING))
         relaxed = cuda.CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_RELAXED
         checked(cuda.cuStreamBeginCapture(stream, relaxed))
         try:
-            for launch, (config, function) in zip(launches, kernels, strict=True):
+            for launch, (config, function) in zip(launches, prepared, strict=True):
                 config.hStream = stream
                 checked(cuda.cuLaunchKernelEx(config, function, arguments.address, 0))
                 if launch.uses_caller_arrays:
@@ -97,11 +99,7 @@ def _configure(launch: Launch, overlap_previous: bool) -> Any:
     config = cuda.CUlaunchConfig()
     _set_shape(config, launch)
     attribute = cuda.CUlaunchAttribute()
-    if launch.team and launch.team.is_cluster:
-        attribute.id = _Attribute.CU_LAUNCH_ATTRIBUTE_CLUSTER_DIMENSION
-        size = attribute.value.clusterDim
-        size.x, size.y, size.z = launch.blocks, 1, 1
-    elif launch.team:
+    if launch.is_cooperative:
         attribute.id = _Attribute.CU_LAUNCH_ATTRIBUTE_COOPERATIVE
         attribute.value.cooperative = 1
     elif overlap_previous:

@@ -52,7 +52,10 @@ class Haloed:
 
     @classmethod
     def serving(cls, kind: Kind, tensor: TensorType, readers: Sequence[Product]) -> Haloed:
-        return cls(kind, tensor.channels, tensor.extent, *halo(readers))
+        (top, left), (bottom, right) = halo(readers)
+        if kind is Kind.PIXELS:  # rows start on 16 bytes, for `stage_pictures`
+            left, right = left + -left % 4, right + -right % 4
+        return cls(kind, tensor.channels, tensor.extent, (top, left), (bottom, right))
 
     @property
     def pixel_words(self) -> int:

@@ -13,7 +13,7 @@ from popcnn.backends.cuda.compiler import compile_cubin
 from popcnn.backends.cuda.driver import checked
 from popcnn.backends.cuda.executor import Executor, Workspace
 from popcnn.backends.cuda.gpu import Gpu
-from popcnn.backends.cuda.launching import Arguments, GraphLaunch, Module
+from popcnn.backends.cuda.launching import Arguments, GraphLaunch, Kernels
 from popcnn.backends.cuda.layouts import BITS_PER_CHANNEL
 from popcnn.backends.cuda.target import Target
 from popcnn.graph.tensor import Array, Kind
@@ -38,7 +38,7 @@ def profile_stages(executor: Executor, plan: Plan, inputs: Sequence[Array]) -> l
         pointers = [gpu.allocate(workspace, *pair) for pair in zip(sizes, contents, strict=True)]
         workspace.bind(pointers, batch)
         for step, launch in zip(blueprint.steps, blueprint.step_launches(batch), strict=True):
-            seconds[step.stage] += time_launch(executor.module, launch, workspace.arguments)
+            seconds[step.stage] += time_launch(executor.kernels, launch, workspace.arguments)
         ceilings = _ceilings(gpu, blueprint.target)
     scale = len(inputs[0]) / batch
     return [
@@ -47,12 +47,13 @@ def profile_stages(executor: Executor, plan: Plan, inputs: Sequence[Array]) -> l
     ]
 
 
-def time_launch(module: Module, launch: Launch, arguments: Arguments) -> float:
+def time_launch(kernels: Kernels, launch: Launch, arguments: Arguments) -> float:
     """Median seconds, from a graph of repeats, so that the host's time stays out."""
-    graph = GraphLaunch(module, [launch] * _REPEATS, arguments)
-    stream = module.gpu.new_stream(graph)
+    graph = GraphLaunch(kernels, [launch] * _REPEATS, arguments)
+    stream = kernels.gpu.new_stream(graph)
     events = [
-        module.gpu.own(graph, checked(cuda.cuEventCreate(0)), cuda.cuEventDestroy) for _ in range(8)
+        kernels.gpu.own(graph, checked(cuda.cuEventCreate(0)), cuda.cuEventDestroy)
+        for _ in range(8)
     ]
     for event in events:
         graph.enqueue(stream)
@@ -68,13 +69,13 @@ def ceiling_source(target: Target) -> str:
 
 @functools.cache
 def _ceilings(gpu: Gpu, target: Target) -> dict[Kind, float]:
-    module = Module(gpu, compile_cubin(ceiling_source(target), target), overlap_kernels=False)
+    kernels = Kernels(gpu, {"": compile_cubin(ceiling_source(target), target)}, overlap=False)
     warps = target.multiprocessors * _CEILING_THREADS // 32
     ceilings = {}
     for kind, bits in BITS_PER_CHANNEL.items():
         launch = Launch(
-            f"ceiling_{kind.name}", target.multiprocessors, _CEILING_THREADS, 8192, False
+            "", f"ceiling_{kind.name}", target.multiprocessors, _CEILING_THREADS, 8192, False
         )
         macs = warps * _CEILING_ROUNDS * _CEILING_TILE * _STEP_BITS / bits
-        ceilings[kind] = macs / time_launch(module, launch, Arguments(1))
+        ceilings[kind] = macs / time_launch(kernels, launch, Arguments(1))
     return ceilings

@@ -14,7 +14,7 @@ from popcnn.backends.cuda.tiles import Work, divide_up
 from popcnn.graph.tensor import Kind, TensorType
 from popcnn.graph.window import Window
 from popcnn.plan.borders import border_classes
-from popcnn.plan.stage import Plan, Product, Stage
+from popcnn.plan.stage import Plan, Product
 
 _NO_POOL = Window((1, 1))
 
@@ -32,10 +32,17 @@ class Step:
 
 
 def make_steps(plan: Plan, placement: Placement, constants: Constants) -> Iterator[Step]:
+    written_backwards: dict[int, bool] = {}
     for index, stage in enumerate(plan.stages):
         if stage.product and stage in placement.staged:
             yield _staging(index, stage.product, placement.staged[stage], placement)
-        yield _stage(index, plan, placement, constants)
+        # A stage starts where the writer of its largest input ended: that part is still in L2.
+        reads = [placement.tensors[name] for name in stage.loads]
+        reads += [placement.source_of(stage)] if stage.product else []
+        largest = max(reads, key=lambda place: place.layout.image_bytes)
+        backwards = bool(stage.product) and not written_backwards.get(largest.slot)
+        written_backwards.update({placement.destination(s).slot: backwards for s in stage.stores})
+        yield _stage(index, plan, placement, constants, backwards)
 
 
 def _staging(index: int, product: Product, staged: Place, placement: Placement) -> Step:
@@ -51,14 +58,19 @@ def _staging(index: int, product: Product, staged: Place, placement: Placement) 
     traffic = source.layout.image_bytes + staged.layout.image_bytes
     work = Work(tensor.channels, pixels, traffic_bytes=traffic)
     from_caller = source.slot >= placement.first_caller_slot
+    if staged.layout.kind is Kind.PIXELS and tensor.channels <= 4 and tensor.extent[1] % 4 == 0:
+        return Step(index, "\n".join(lines), work, from_caller, "stage_pictures", pixels // 4)
     words = pixels * staged.layout.pixel_words
     return Step(index, "\n".join(lines), work, from_caller, "stage_input", words)
 
 
-def _stage(index: int, plan: Plan, placement: Placement, constants: Constants) -> Step:
+def _stage(
+    index: int, plan: Plan, placement: Placement, constants: Constants, backwards: bool
+) -> Step:
     stage = plan.stages[index]
     pool = stage.pool or _NO_POOL
     lines = [f"  using Domain = {_domain(stage.domain, pool)};"]
+    lines.append(f"  static constexpr bool BACKWARDS = {str(backwards).lower()};")
     loads = [placement.tensors[name] for name in stage.loads]
     touched = loads + [placement.destination(store) for store in stage.stores]
     steps = 0
@@ -68,7 +80,8 @@ def _stage(index: int, plan: Plan, placement: Placement, constants: Constants) -
         lines.append(f"  using Product = {_product(stage.product, source, constants)};")
         steps = divide_up(filters.window_words(stage.product, source.layout), filters.STEP_WORDS)
         touched.append(source)
-    lines.append(write_epilogue(plan, stage, placement, constants))
+    epilogue = write_epilogue(plan, stage, placement, constants)
+    lines.append(epilogue.source)
     rows, columns = map(min, pool.size, stage.domain.extent)
     work = Work(
         channels=stage.domain.channels,
@@ -76,7 +89,8 @@ def _stage(index: int, plan: Plan, placement: Placement, constants: Constants) -
         taps=rows * columns,
         operand=stage.product.precision if stage.product else None,
         steps=steps,
-        held_bytes=_held_bytes(plan, stage),
+        held_bytes=epilogue.held_bytes,
+        table_bytes=epilogue.table_bytes,
         traffic_bytes=sum(place.layout.image_bytes for place in touched),
     )
     uses_caller = any(place.slot >= placement.first_caller_slot for place in touched)
@@ -84,11 +98,6 @@ def _stage(index: int, plan: Plan, placement: Placement, constants: Constants) -
         return Step(index, "\n".join(lines), work, uses_caller)
     items = work.pixels * divide_up(work.channels, 8)
     return Step(index, "\n".join(lines), work, uses_caller, "elementwise", items)
-
-
-def _held_bytes(plan: Plan, stage: Stage) -> int:
-    loaded = sum(plan.types[name].narrowest_dtype.itemsize for name in stage.loads)
-    return loaded + 4 * sum(plan.types[node.name].kind is not Kind.BITS for node in stage.pools)
 
 
 def _slide(window: Window, axis: int) -> str:

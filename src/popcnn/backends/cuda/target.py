@@ -31,8 +31,8 @@ class Target:
         return f"sm_{self.capability}{'a' if self.path is Path.WGMMA else ''}"
 
     @property
-    def is_hopper_or_later(self) -> bool:
-        """Whether it has clusters and programmatic dependent launch."""
+    def overlaps_kernels(self) -> bool:
+        """Whether it has programmatic dependent launch."""
         return self.capability >= 90
 
 

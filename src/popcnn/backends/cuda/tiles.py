@@ -25,6 +25,7 @@ class Work:
     operand: Kind | None = None  # None if there is no product
     steps: int = 0  # matrix instructions along one window
     held_bytes: int = 0  # that the epilogue keeps in registers for each value, across the product
+    table_bytes: int = 0  # that it loads for each value
     traffic_bytes: int = 0
 
     @property

@@ -1,9 +1,15 @@
-// What a step waits on before it touches a tensor.
+// What a step waits on before it touches a tensor. Only its first `wait` waits.
 
 // Each step is a kernel of its own.
 struct KernelBoundary {
+  bool pending = true;
+
   INLINE KernelBoundary() { release_next_kernel(); }
-  INLINE void wait() { await_previous_kernel(); }
+
+  INLINE void wait() {
+    if (pending) await_previous_kernel();
+    pending = false;
+  }
 };
 
 // All steps in one cooperative launch. Each barrier adds exactly ROUND to a counter, so the counter
@@ -19,23 +25,19 @@ struct GridBarrier {
   }
 
   INLINE void arrive() {
+    wait();  // for the warps that had no task
     __syncthreads();
     target = (target & -ROUND) + ROUND;
     if (threadIdx.x == 0) add_release(counter, blockIdx.x ? 1 : ROUND + 1 - gridDim.x);
     pending = true;
   }
 
+  // Warps get here from different places in the code, which __syncthreads does not allow.
   INLINE void wait() {
     if (!pending) return;
+    pending = false;
     if (threadIdx.x == 0)
       while (int(load_acquire(counter) - target) < 0) {}
-    __syncthreads();
+    sync_team(15, blockDim.x);
   }
-};
-
-// All steps in one cluster of blocks, whose barrier is in hardware.
-struct ClusterBarrier {
-  INLINE ClusterBarrier(const Call&) {}
-  INLINE void arrive() { sync_cluster(); }
-  INLINE void wait() {}
 };

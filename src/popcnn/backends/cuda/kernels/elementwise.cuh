@@ -58,3 +58,32 @@ INLINE void stage_input(const Call& call, Barrier& barrier) {
         *reinterpret_cast<u32*>(To::address(call, at[i].image, at[i].y, at[i].x, 4 * at[i].channel)) = words[i];
   }
 }
+
+// The same for pictures of up to four channels whose width is a multiple of four: four pixels
+// come in as whole words, and go out as one vector.
+template <class Step, int THREADS, int EACH, class Barrier>
+INLINE void stage_pictures(const Call& call, Barrier& barrier) {
+  using Domain = typename Step::Domain;
+  using From = typename Step::From;
+  constexpr u32 C = Domain::CHANNELS;
+  barrier.wait();
+  for (u32 first = blockIdx.x * THREADS * EACH + threadIdx.x; 4 * first < call.batch * Domain::PIXELS;
+       first += gridDim.x * THREADS * EACH) {
+    Stored<unsigned char, 4 * C> bytes[EACH] = {};
+    Site at[EACH];
+    UNROLL for (int i = 0; i < EACH; ++i) {
+      at[i] = Domain::pooled_site(call, 4 * (first + i * THREADS), 0);
+      const unsigned char* from = &From::element(call, at[i], 0);
+      if (!at[i].live) continue;
+      if (From::is_aligned(call))
+        UNROLL for (u32 j = 0; j < C; ++j) bytes[i].words[j] = reinterpret_cast<const u32*>(from)[j];
+      else
+        UNROLL for (u32 j = 0; j < 4 * C; ++j) bytes[i].set(j, from[j]);
+    }
+    UNROLL for (int i = 0; i < EACH; ++i) {
+      u32 words[4] = {};
+      UNROLL for (u32 j = 0; j < 4 * C; ++j) words[j / C] |= u32(bytes[i][j]) << j % C * 8;
+      if (at[i].live) store_words<4>(Step::To::address(call, at[i].image, at[i].y, at[i].x), words);
+    }
+  }
+}

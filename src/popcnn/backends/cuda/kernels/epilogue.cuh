@@ -80,9 +80,9 @@ INLINE auto add(Site at, const Numbers<A, V>& x, const Numbers<B, V>& shortcut) 
 }
 
 // The conversion saturates, and turns NaN into 0.
-template <int BOUND, int V>
+template <int BOUND, bool CAN_SATURATE, int V>
 INLINE auto truncate(const Numbers<float, V>& x) {
-  FOR_CHANNELS(int, max(-BOUND, min(BOUND, __float2int_rz(x[j]))));
+  FOR_CHANNELS(int, CAN_SATURATE ? max(-BOUND, min(BOUND, __float2int_rz(x[j]))) : __float2int_rz(x[j]));
 }
 
 template <int V>
@@ -90,10 +90,19 @@ INLINE void pool(bool first, Bits<V>& best, Bits<V> x) {
   best.word = first ? x.word : best.word | x.word;
 }
 
+// Two maxima to a register leave room for more warps.
+template <int V>
+INLINE void pool(bool first, Stored<short, V>& best, const Numbers<int, V>& x) {
+  UNROLL for (int j = 0; j < V; j += 2) {
+    const u32 pair = __byte_perm(x[j], x[j + 1], 0x5410);
+    best.words[j / 2] = __vmaxs2(first ? 0x80008000 : best.words[j / 2], pair);
+  }
+}
+
 template <class T, int V>
-INLINE void pool(bool first, Numbers<T, V>& best, const Numbers<T, V>& x) {
+INLINE void pool(bool first, Stored<T, V>& best, const Numbers<T, V>& x) {
   UNROLL for (int j = 0; j < V; ++j) {
     const bool is_nan = x[j] != x[j];
-    best.at[j] = first || is_nan || x[j] > best[j] ? x[j] : best[j];
+    best.set(j, first || is_nan || x[j] > best[j] ? x[j] : best[j]);
   }
 }

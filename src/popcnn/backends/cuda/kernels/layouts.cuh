@@ -49,6 +49,12 @@ struct Planes {
         load_words<PIXEL_BYTES / 4>(values.words + plane * PIXEL_BYTES / 4, from + plane * H * W * PIXEL_BYTES);
   }
 
+  template <int V>
+  static INLINE void prefetch(const Call& call, Site at) {
+    UNROLL for (int plane = 0; plane < V / 8; ++plane)
+      if (at.channel + 8 * plane < C) prefetch_to_l2(address(call, at, at.channel) + plane * H * W * PIXEL_BYTES);
+  }
+
   template <class Number, int V>
   static INLINE void store(const Call& call, Site at, const Numbers<Number, V>& values) {
     char* to = address(call, at, at.channel);
@@ -70,9 +76,9 @@ struct CallerArray {
     return reinterpret_cast<T*>(call.pointers[SLOT])[index];
   }
 
-  static INLINE bool has_vectors(const Call& call) {
-    return CHANNEL_STEP == 1 && C % 8 == 0 && reinterpret_cast<size_t>(call.pointers[SLOT]) % 16 == 0;
-  }
+  static INLINE bool is_aligned(const Call& call) { return reinterpret_cast<size_t>(call.pointers[SLOT]) % 16 == 0; }
+
+  static INLINE bool has_vectors(const Call& call) { return CHANNEL_STEP == 1 && C % 8 == 0 && is_aligned(call); }
 
   template <int V>
   static INLINE void load(const Call& call, Site at, Stored<T, V>& values) {
@@ -84,9 +90,17 @@ struct CallerArray {
 
   template <class Number, int V>
   static INLINE void store(const Call& call, Site at, const Numbers<Number, V>& values) {
+    if (!at.live) return;
     T* to = &element(call, at, at.channel);
-    UNROLL for (int j = 0; j < V; ++j)
-      if (at.live && at.channel + j < C) to[j * CHANNEL_STEP] = values[j];
+    if (has_vectors(call)) {
+      Stored<T, V> stored;
+      UNROLL for (int j = 0; j < V; ++j) stored.set(j, values[j]);
+      UNROLL for (int j = 0; j < V; j += 8)
+        if (at.channel + j < C) store_words<8>(reinterpret_cast<char*>(to + j), stored.words + j);
+    } else {
+      UNROLL for (int j = 0; j < V; ++j)
+        if (at.channel + j < C) to[j * CHANNEL_STEP] = values[j];
+    }
   }
 
   template <int V>

@@ -25,6 +25,8 @@ INLINE u32 dot_u8_s8(u32 a, u32 b, u32 sum) {
   return sum;
 }
 
+INLINE void prefetch_to_l2(const void* address) { asm volatile("prefetch.global.L2 [%0];" ::"l"(address)); }
+
 // ---- One warp's matrix products. Accumulators hold the bits of an int or a float.
 
 #define MMA_16X8(NAME, INSTRUCTION)                                                 \
@@ -93,7 +95,7 @@ WGMMA(wgmma_bf16, 16, "m64n32k16.f32.bf16.bf16", ", 1, 1, 0")
 WGMMA(wgmma_bf16, 32, "m64n64k16.f32.bf16.bf16", ", 1, 1, 0")
 WGMMA(wgmma_bf16, 64, "m64n128k16.f32.bf16.bf16", ", 1, 1, 0")
 
-// Keeps the compiler from moving a register's reads and writes across an asynchronous product.
+// Keeps the compiler from moving what reads or writes a register across this point.
 INLINE void pin(u32& value) { asm volatile("" : "+r"(value)::"memory"); }
 
 INLINE void wgmma_begin() { asm volatile("wgmma.fence.sync.aligned;" ::: "memory"); }
@@ -107,11 +109,7 @@ INLINE void publish_to_tensor_cores() { asm volatile("fence.proxy.async.shared::
 // ---- Ordering.
 
 INLINE void sync_team(int barrier, int threads) {
-  asm volatile("bar.sync %0, %1;" ::"r"(barrier), "r"(threads) : "memory");
-}
-
-INLINE void sync_cluster() {
-  asm volatile("barrier.cluster.arrive.aligned;\nbarrier.cluster.wait.aligned;" ::: "memory");
+  asm volatile("barrier.sync %0, %1;" ::"r"(barrier), "r"(threads) : "memory");
 }
 
 INLINE void add_release(u32* counter, u32 amount) {

@@ -25,24 +25,28 @@ INLINE void reduce_team(Raw<V> (&raw)[ROWS]) {
 }
 
 // Every SPLIT-th block of the windows, from `member` on. DEPTH blocks are in flight at once.
-template <class Product, int M, int V, int SPLIT, int DEPTH>
+// `ready` is called between the first loads of filters and the first of pixels.
+template <class Product, int M, int V, int SPLIT, int DEPTH, class Ready>
 INLINE void warp_multiply(Raw<V> (&raw)[2 * M], const Call& call, const Site (&at)[2 * M], u32 first_channel,
-                          u32 member) {
+                          u32 member, Ready ready) {
   constexpr int N = V / 2, ROUNDS = (Product::BLOCKS + SPLIT - 1) / SPLIT;
   constexpr int PASSES = (ROUNDS + DEPTH - 1) / DEPTH, UNROLLED = SPLIT == 1 && ROUNDS <= 9 ? PASSES : 1;
   WarpSums<Product::KIND, M, N> sums;
   const char* windows[2 * M];
   UNROLL for (int row = 0; row < 2 * M; ++row) windows[row] = Product::window(call, at[row]);
+  // Or the compiler would hoist all filters out of the loop over a pool's taps, and spill them.
+  if constexpr (PASSES > 1) pin(first_channel);
 
 #pragma unroll UNROLLED
   for (int pass = 0; pass < PASSES; ++pass) {
     u32 pixels[DEPTH][2 * M][4], filters[DEPTH][N][4];
-    UNROLL for (int d = 0; d < DEPTH; ++d) {
-      const u32 block = (pass * DEPTH + d) * SPLIT + member;
-      UNROLL for (int row = 0; row < 2 * M; ++row) Product::gather(pixels[d][row], windows[row], block);
-      UNROLL for (int n = 0; n < N; ++n)
-        Product::template filter<V>(filters[d][n], call, first_channel, n, min(block, Product::BLOCKS - 1));
-    }
+    const auto block = [&](int d) { return (pass * DEPTH + d) * SPLIT + member; };
+    UNROLL for (int i = 0; i < DEPTH * N; ++i)
+      Product::template filter<V>(filters[i / N][i % N], call, first_channel, i % N,
+                                  min(block(i / N), Product::BLOCKS - 1));
+    if (pass == 0) ready();
+    UNROLL for (int i = 0; i < DEPTH * 2 * M; ++i)
+      Product::gather(pixels[i / (2 * M)][i % (2 * M)], windows[i % (2 * M)], block(i / (2 * M)));
     UNROLL for (int step = 0; step < 2 * DEPTH; ++step) {
       if (UNROLLED == PASSES && SPLIT == 1 && 2 * pass * DEPTH + step >= Product::STEPS) break;
       const int d = step / 2, word = step % 2 * 2;
@@ -64,7 +68,6 @@ INLINE void warp_product(const Call& call, Barrier& barrier) {
   constexpr bool FEW_REGISTERS = M * V <= 8;
   const u32 lane = threadIdx.x % 32, member = threadIdx.x / 32 % SPLIT, team = threadIdx.x / 32 / SPLIT;
   const u32 tasks = (call.batch * Domain::PIXELS + 16 * M - 1) / (16 * M) * GROUPS;
-  barrier.wait();
 
   _Pragma("unroll 1") for (u32 task = team * gridDim.x + blockIdx.x; task < tasks; task += TEAMS * gridDim.x) {
     const u32 first_channel = task % GROUPS * 4 * V, first_row = task / GROUPS * 16 * M + lane / 4;
@@ -74,20 +77,21 @@ INLINE void warp_product(const Call& call, Barrier& barrier) {
       pooled[row] = Domain::pooled_site(call, first_row + 8 * row, first_channel + lane % 4 * V);
 
     _Pragma("unroll 1") for (u32 tap = 0; tap < Domain::TAPS; ++tap) {
+      // A small tile is about latency, so it asks early for all that its epilogue needs.
+      const bool fetches_early = FEW_REGISTERS && member == 0;
       Site at[2 * M] = {};
-      const auto fetch = [&](int row) {
-        epilogues[row].fetch_tensors(call, at[row]);
-        epilogues[row].fetch_tables(call, at[row]);
-      };
       UNROLL for (int row = 0; row < 2 * M; ++row) {
         at[row] = Domain::site(pooled[row], tap);
-        if (FEW_REGISTERS && member == 0) fetch(row);
+        if (fetches_early) epilogues[row].fetch_tables(call, at[row]);
       }
       Raw<V> raw[2 * M];
-      warp_multiply<typename Stage::Product, M, V, SPLIT, DEPTH>(raw, call, at, first_channel, member);
+      warp_multiply<typename Stage::Product, M, V, SPLIT, DEPTH>(raw, call, at, first_channel, member, [&] {
+        barrier.wait();
+        if (fetches_early) UNROLL for (int row = 0; row < 2 * M; ++row) epilogues[row].fetch_tensors(call, at[row]);
+      });
       if (member) continue;
       UNROLL for (int row = 0; row < 2 * M; ++row) {
-        if (!FEW_REGISTERS) fetch(row);
+        if (!FEW_REGISTERS) epilogues[row].fetch_tensors(call, at[row]), epilogues[row].fetch_tables(call, at[row]);
         epilogues[row].apply(call, at[row], tap == 0, raw[row]);
       }
     }

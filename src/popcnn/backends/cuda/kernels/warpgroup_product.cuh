@@ -89,17 +89,21 @@ INLINE void warpgroup_product(const Call& call, Barrier& barrier) {
   share_filters<Product, THREADS, V>(call, first_channel);
   barrier.wait();
 
-  _Pragma("unroll 1")
-  for (u32 tile = warpgroup * blocks + blockIdx.x / GROUPS; tile < tiles; tile += THREADS / 128 * blocks) {
-    const u32 first_row = tile * 64 + threadIdx.x % 128 / 32 * 16 + threadIdx.x % 32 / 4;
+  const u32 stride = THREADS / 128 * blocks;
+  const auto pooled_site = [&](u32 tile, u32 row) {
+    const u32 first_row = (Stage::BACKWARDS ? tiles - 1 - tile : tile) * 64 + threadIdx.x % 128 / 32 * 16;
+    return Domain::pooled_site(call, first_row + 8 * row + threadIdx.x % 32 / 4, first_channel + threadIdx.x % 4 * V);
+  };
+  _Pragma("unroll 1") for (u32 tile = warpgroup * blocks + blockIdx.x / GROUPS; tile < tiles; tile += stride) {
     typename Stage::template Epilogue<V> epilogues[2];
-    Site pooled[2];
-    UNROLL for (int row = 0; row < 2; ++row)
-      pooled[row] = Domain::pooled_site(call, first_row + 8 * row, first_channel + threadIdx.x % 4 * V);
+    const Site pooled[2] = {pooled_site(tile, 0), pooled_site(tile, 1)};
 
     _Pragma("unroll 1") for (u32 tap = 0; tap < Domain::TAPS; ++tap) {
       const Site at[2] = {Domain::site(pooled[0], tap), Domain::site(pooled[1], tap)};
       UNROLL for (int row = 0; row < 2; ++row) epilogues[row].fetch_tensors(call, at[row]);
+      if (tile + stride < tiles)
+        UNROLL for (int row = 0; row < 2; ++row)
+          epilogues[row].prefetch_tensors(call, Domain::site(pooled_site(tile + stride, row), tap));
       WarpgroupSums<Product::KIND, V> sums;
       warpgroup_multiply<Product, DEPTH>(sums, call, at);
       UNROLL for (int row = 0; row < 2; ++row) {

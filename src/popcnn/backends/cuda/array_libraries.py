@@ -1,0 +1,87 @@
+"""What DLPack leaves to each array library: its current stream, new arrays and copies."""
+
+from __future__ import annotations
+
+import functools
+import sys
+from collections.abc import Hashable
+from typing import Any
+
+import numpy as np
+from cuda.core.utils import StridedMemoryView
+
+_NO_ORDERING = -1
+_LEGACY_STREAM = 1  # DLPack's name for the default stream
+
+
+class Library:
+    """One that has the array API and no current stream, such as JAX."""
+
+    def current_stream(self, like: Any) -> int | None:
+        return None
+
+    def view(self, array: Any, stream: int | None = None) -> Any:
+        """With a stream, the library makes it wait for the work that gives this array."""
+        ordering = _NO_ORDERING if stream is None else stream or _LEGACY_STREAM
+        return StridedMemoryView.from_dlpack(array, ordering)
+
+    def locate(self, array: Any, stream: int) -> tuple[int, Hashable]:
+        """An array's address, and all else about it that a call must check."""
+        return _located(self.view(array, stream))
+
+    def empty(self, like: Any, shape: tuple[int, ...], dtype: np.dtype[Any]) -> Any:
+        space = like.__array_namespace__()
+        return space.empty(shape, dtype=getattr(space, dtype.name), device=like.device)
+
+    def dense_copy(self, array: Any, dtype: np.dtype[Any]) -> Any:
+        space = array.__array_namespace__()
+        flat = space.astype(space.reshape(array, (-1,)), getattr(space, dtype.name))
+        return space.reshape(flat, array.shape)
+
+
+class _Torch(Library):
+    def __init__(self) -> None:
+        self._torch = torch = sys.modules["torch"]
+        self._dtypes = {np.dtype(t): getattr(torch, t) for t in ("uint8", "int32", "float32")}
+
+    def current_stream(self, like: Any) -> int | None:
+        return int(self._torch.cuda.current_stream(like.get_device()).cuda_stream)
+
+    def view(self, array: Any, stream: int | None = None) -> Any:
+        return super().view(array.detach())
+
+    def locate(self, array: Any, stream: int) -> tuple[int, Hashable]:
+        # A quarter of the time that a view takes, which matters beside a small network's.
+        return array.data_ptr(), (array.shape, array.dtype, array.stride(), array.get_device())
+
+    def empty(self, like: Any, shape: tuple[int, ...], dtype: np.dtype[Any]) -> Any:
+        return like.new_empty(shape, dtype=self._dtypes[dtype])
+
+    def dense_copy(self, array: Any, dtype: np.dtype[Any]) -> Any:
+        return array.detach().to(self._dtypes[dtype]).contiguous()
+
+
+class _CuPy(Library):
+    def current_stream(self, like: Any) -> int | None:
+        return int(sys.modules["cupy"].cuda.get_current_stream(like.device.id).ptr)
+
+    def locate(self, array: Any, stream: int) -> tuple[int, Hashable]:
+        return _located(self.view(array))
+
+    def empty(self, like: Any, shape: tuple[int, ...], dtype: np.dtype[Any]) -> Any:
+        with like.device:
+            return sys.modules["cupy"].empty(shape, dtype)
+
+    def dense_copy(self, array: Any, dtype: np.dtype[Any]) -> Any:
+        with array.device:
+            return array.astype(dtype, order="C")
+
+
+@functools.cache
+def library_of(array_type: type) -> Library:
+    packages = {base.__module__.partition(".")[0] for base in array_type.__mro__}
+    return _Torch() if "torch" in packages else _CuPy() if "cupy" in packages else Library()
+
+
+def _located(view: Any) -> tuple[int, Hashable]:
+    return view.ptr, (view.shape, view.dtype, view.strides, view.device_id, view.readonly)

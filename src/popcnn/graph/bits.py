@@ -42,6 +42,12 @@ class Signs:
         bits = np.unpackbits(self.packed, count=self.size, bitorder="little")
         return bits.view(np.bool_).reshape(self.shape)
 
+    def tap_bytes(self) -> Array:
+        """The bits with the last axis in whole bytes, whose spare bits are 0. It may be a view."""
+        if self.shape[-1] % 8:
+            return np.packbits(self.positive(), axis=-1, bitorder="little")
+        return self.packed.reshape(*self.shape[:-1], -1)
+
     def values(self) -> Array:
         """A new int8 array of +1 and -1."""
         values = self.positive().view(np.int8)

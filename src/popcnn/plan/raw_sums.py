@@ -23,7 +23,7 @@ from popcnn.plan.stage import Product
 
 def weight_totals(product: Product) -> Array:
     """For bits, `2 centre`: the int32 total of the weights inside the map."""
-    ones = np.count_nonzero(product.weights.positive(), axis=3)
+    ones = np.bitwise_count(product.weights.tap_bytes()).sum(axis=3, dtype=np.int64)
     return _over_classes(product, 2 * ones - product.source_type.channels).astype(np.int32)
 
 
@@ -66,7 +66,7 @@ def raw_levels(product: Product, threshold: Threshold) -> Array:
 
 def positive_counts(product: Product) -> Array:
     """How many of each filter's weights are +1: `popcount(a ^ w)` is this count less `raw`."""
-    counts: Array = np.count_nonzero(product.weights.positive(), axis=(1, 2, 3))
+    counts: Array = np.bitwise_count(product.weights.tap_bytes()).sum((1, 2, 3), dtype=np.int64)
     return counts
 
 

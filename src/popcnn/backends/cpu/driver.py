@@ -1,0 +1,157 @@
+"""The native entry point, which runs a whole batch: round by round, head and then tail.
+
+Threads take whole images while there is one for each. For the images left over, and for the tail,
+they share each stage's tiles and blocks of channels.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from enum import IntEnum
+
+from popcnn.backends.cpu.ir import I64, POINTER, Function, Index, Module, Value, minimum
+from popcnn.backends.cpu.kernel import Kernel
+from popcnn.backends.cpu.record import Record
+from popcnn.backends.cpu.schedule import GROUP, Schedule
+
+# Shorter work is not worth handing over.
+_SHARED_NANOSECONDS = 12_000
+# Enough tasks that threads finish together, and few enough that little is gathered twice.
+_TASKS_A_THREAD = 4
+
+
+class Call(IntEnum):
+    """The record that a workspace passes in."""
+
+    TEAM = 0  # 0 to run on this thread alone
+    THREADS = 1
+    SHARE = 2  # the team's function
+    ROUND = 3  # images that the round's buffers hold
+    STEPS = 4  # points to a `Step` for each stage, in running order
+    LANES = 5  # points to a pointer for each thread: to its scratch, then each step's operands
+    STEP = 6  # from here on, the driver's notes to its tasks
+    IMAGE = 7
+    IMAGES = 8
+    PARTS = 9
+    ARRAYS = 10  # for each of the caller's arrays, where its address is; then, the round's start
+
+
+class Step(IntEnum):
+    TILES = 0
+    BLOCKS = 1
+    NANOSECONDS = 2
+
+
+def write_driver(schedule: Schedule, kernels: Sequence[Kernel]) -> Module:
+    """A module with `run(call, batch)`, and `bind` and `run_step` to run a stage at a time."""
+    module, ordered = Module(), [kernels[number] for number in schedule.order]
+    names = [module.add_once("stage", kernel.code) for kernel in ordered]
+    head_nanoseconds = sum(kernels[number].nanoseconds for number in schedule.head)
+    module.add("dispatch", _dispatch(names, len(schedule.arrays)))
+    module.add("image_task", _image_task(len(schedule.head)))
+    module.add("tile_task", _tile_task())
+    module.add("run_step", _run_step())
+    module.add("bind", _bind([place.layout.size for place in schedule.arrays]))
+    module.add("run", _run(len(schedule.head), len(ordered), head_nanoseconds))
+    return module
+
+
+def _dispatch(names: Sequence[str], arrays: int) -> Function:
+    """Calls a step's kernel on the buffers of `owner`, with the scratch of `worker`."""
+    code = Function(POINTER, *[I64] * 8)
+    start, step, owner, worker, *counts = code.parameters
+    call = Record(start)
+    lanes = Record(call.pointer(Call.LANES))
+    operands = Record(lanes.pointer(owner)).pointer(step + 1)
+    scratch = Record(lanes.pointer(worker)).pointer(0)
+    for number, name in enumerate(names):
+        with code.when(step.equals(number)):
+            code.call(name, operands, call.address(Call.ARRAYS + arrays), scratch, *counts)
+            code.leave()
+    return code
+
+
+def _image_task(head: int) -> Function:
+    code = Function(POINTER, I64, I64)
+    start, image, worker = code.parameters
+    with code.loop(0, head) as index:
+        step = _step(Record(start), index)
+        with code.loop(0, step[Step.TILES]) as tile:
+            code.call(
+                "dispatch", start, index, worker, worker, image, 1, tile, 0, step[Step.BLOCKS]
+            )
+    return code
+
+
+def _tile_task() -> Function:
+    """Tasks run through groups of images, then tiles, then parts of the blocks of channels."""
+    code = Function(POINTER, I64, I64)
+    start, task, worker = code.parameters
+    call = Record(start)
+    step, parts = _step(call, call[Call.STEP]), call[Call.PARTS]
+    tile, part = task // parts, task % parts
+    skipped = tile // step[Step.TILES] * GROUP
+    images = (call[Call.IMAGE] + skipped, minimum(call[Call.IMAGES] - skipped, GROUP))
+    blocks = (part * step[Step.BLOCKS] // parts, (part + 1) * step[Step.BLOCKS] // parts)
+    tile %= step[Step.TILES]
+    code.call("dispatch", start, call[Call.STEP], 0, worker, *images, tile, *blocks)
+    return code
+
+
+def _run_step() -> Function:
+    """`run_step(call, step, image, images)`"""
+    code = Function(POINTER, I64, I64, I64)
+    start, index, image, images = code.parameters
+    call = Record(start)
+    step = _step(call, index)
+    tiles = step[Step.TILES] * ((images + (GROUP - 1)) // GROUP)
+    shared = _is_worth_sharing(call, step[Step.NANOSECONDS] * images)
+    wanted = (call[Call.THREADS] * _TASKS_A_THREAD + tiles - 1) // tiles
+    parts = shared.choose(code.value(minimum(wanted, step[Step.BLOCKS]), I64), 1)
+    call[Call.STEP], call[Call.PARTS] = index, parts
+    call[Call.IMAGE], call[Call.IMAGES] = image, images
+    _run_tasks(call, "tile_task", tiles * parts, shared)
+    return code
+
+
+def _bind(image_sizes: Sequence[int]) -> Function:
+    """`bind(call, image)` starts a round at an image of the caller's arrays."""
+    code = Function(POINTER, I64)
+    call, image = Record(code.parameters[0]), code.parameters[1]
+    for field, size in enumerate(image_sizes, Call.ARRAYS):
+        call[field + len(image_sizes)] = call.pointer(field).load(POINTER) + image * size
+    return code
+
+
+def _run(head: int, steps: int, head_nanoseconds: int) -> Function:
+    code = Function(POINTER, I64)
+    start, batch = code.parameters
+    call = Record(start)
+    with code.loop(0, batch, call[Call.ROUND]) as first:
+        code.call("bind", start, first)
+        images = code.value(minimum(batch - first, call[Call.ROUND]), I64)
+        if head:
+            whole = images - images % call[Call.THREADS]
+            _run_tasks(call, "image_task", whole, _is_worth_sharing(call, whole * head_nanoseconds))
+            with code.loop(whole, images) as image, code.loop(0, head) as step:
+                code.call("run_step", start, step, image, 1)
+        with code.loop(head, steps) as step:
+            code.call("run_step", start, step, 0, images)
+    return code
+
+
+def _step(call: Record, index: Index) -> Record:
+    return Record(call.pointer(Call.STEPS) + index * (len(Step) * I64.size))
+
+
+def _is_worth_sharing(call: Record, nanoseconds: Value) -> Value:
+    return (call[Call.THREADS] > 1) & (nanoseconds >= _SHARED_NANOSECONDS)
+
+
+def _run_tasks(call: Record, task: str, count: Value, shared: Value) -> None:
+    code = count.code
+    with code.when(shared):
+        team = call.pointer(Call.TEAM)
+        code.call(call.pointer(Call.SHARE), team, code.symbol(task), call.start, count)
+    with code.when(shared ^ 1), code.loop(0, count) as index:
+        code.call(task, call.start, index, 0)

@@ -1,0 +1,113 @@
+"""The epilogue's table: each operation on one word of channels, in registers."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from popcnn.backends.cpu.ir import F32, I32, I64, Index, Type, Value, integer
+from popcnn.backends.cpu.layouts import WORD, number_type, register_lanes
+from popcnn.backends.cpu.products.weights import pad_last
+from popcnn.backends.cpu.scope import Scope
+from popcnn.graph import operations as ops
+from popcnn.graph.tensor import Array, Kind, TensorType
+from popcnn.plan.raw_sums import integer_levels
+
+
+@dataclass(frozen=True)
+class Word:
+    """Up to WORD channels, from `channel`."""
+
+    scope: Scope
+    channel: Index
+    count: int
+
+    @property
+    def lanes(self) -> int:
+        return register_lanes(self.count)
+
+    def table(self, key: object, make: Callable[[], Array], type: Type, row: Index = 0) -> Value:
+        """These channels of a constant whose last axis is the channel. `row` is in elements."""
+        table = self.scope.constant(key, lambda: pad_last(make().astype(type.dtype), WORD))
+        return (table + (row + self.channel) * type.size).load(type * self.lanes)
+
+    def floats(self, values: Array) -> Value:
+        return self.table(id(values), lambda: values, F32)
+
+    def bits(self, passed: Value) -> Value:
+        """Packs a comparison, with 0 for the lanes that hold no channel."""
+        bits = passed.view(integer(self.lanes))
+        return bits if self.count == self.lanes else bits & (1 << self.count) - 1
+
+
+@dataclass(frozen=True)
+class Step:
+    """An operation's operands in registers, with the graph's types for the first and the result."""
+
+    word: Word
+    operands: list[Value]
+    source: TensorType
+    result: TensorType
+
+
+def _threshold(operation: ops.Threshold, step: Step) -> Value:
+    (x,) = step.operands
+    if step.source.kind is Kind.FLOAT:
+        return step.word.bits(x >= step.word.floats(operation.levels))
+    key, type = (operation, step.source), number_type(step.source)
+    levels = step.word.table(key, lambda: integer_levels(operation, step.source), type)
+    return step.word.bits(x >= levels)
+
+
+def _affine(operation: ops.Affine, step: Step) -> Value:
+    scaled = step.operands[0].to(F32) * step.word.floats(operation.scale)
+    return scaled + step.word.floats(operation.bias)
+
+
+def _normalize(operation: ops.Normalize, step: Step) -> Value:
+    centred = step.operands[0].to(F32) - step.word.floats(operation.mean)
+    return centred * step.word.floats(operation.scale)
+
+
+def _add(operation: ops.Add, step: Step) -> Value:
+    x, shortcut = (operand.to(number_type(step.result)) for operand in step.operands)
+    if operation.channels == step.result.channels:
+        return x + shortcut
+    code, word = x.code, step.word
+    left = code.value(operation.channels - word.channel, I64).to(I32).broadcast(word.lanes)
+    return (code.vector(I32, range(word.lanes)) < left).choose(x + shortcut, x)
+
+
+def _truncate(operation: ops.Truncate, step: Step) -> Value:
+    (x,) = step.operands
+    x = x.equals(x).choose(x, 0.0)
+    x = (x < operation.bound).choose(x, operation.bound)
+    x = (x > -operation.bound).choose(x, -operation.bound)
+    return x.to(I32).to(number_type(step.result))
+
+
+ELEMENTWISE: dict[type[ops.Operation], Callable[[Any, Step], Value]] = {
+    ops.Add: _add,
+    ops.Affine: _affine,
+    ops.Normalize: _normalize,
+    ops.Threshold: _threshold,
+    ops.Truncate: _truncate,
+}
+
+
+def least(word: Word, tensor: TensorType) -> Value:
+    """What a maximum starts from."""
+    if tensor.kind is Kind.BITS:
+        return word.scope.code.value(0, integer(word.lanes))
+    type = number_type(tensor)
+    return word.scope.code.value(-np.inf if type.is_float else -tensor.bound, type * word.lanes)
+
+
+def larger(tensor: TensorType, a: Value, b: Value) -> Value:
+    """As `np.maximum`, so NaN wins."""
+    if tensor.kind is Kind.BITS:
+        return a | b
+    return ((a > b) | a.differs(a) if tensor.kind is Kind.FLOAT else a > b).choose(a, b)

@@ -1,0 +1,61 @@
+"""The few operations that portable IR cannot ask for, spelled for each instruction set."""
+
+from __future__ import annotations
+
+from popcnn.backends.cpu.ir import I8, I16, I32, VOID, Function, Value, concatenate
+from popcnn.backends.cpu.target import Target
+
+# For each idiom: (CPU feature, bytes in a vector, intrinsic), widest first.
+_LOOK_UP = (
+    ("avx512bw", 64, "llvm.x86.avx512.pshuf.b.512"),
+    ("avx2", 32, "llvm.x86.avx2.pshuf.b"),
+    ("ssse3", 16, "llvm.x86.ssse3.pshuf.b.128"),
+    ("neon", 16, "llvm.aarch64.neon.tbl1.v16i8"),
+)
+_MULTIPLY_BYTE_PAIRS = (
+    ("avx512bw", 64, "llvm.x86.avx512.pmaddubs.w.512"),
+    ("avx2", 32, "llvm.x86.avx2.pmadd.ub.sw"),
+)
+
+# As an index, this looks up 0.
+NO_ENTRY = 0x80
+
+
+def can_look_up(target: Target) -> bool:
+    return any(feature in target.features for feature, _, _ in _LOOK_UP)
+
+
+def look_up(target: Target, table: Value, indices: Value) -> Value:
+    """`table[index]` for each byte: the table has 16 bytes, and an index is 0-15 or NO_ENTRY."""
+    lanes = indices.type.lanes
+    _, width, name = next(row for row in _LOOK_UP if row[0] in target.features and row[1] <= lanes)
+    repeated = table.shuffle(list(range(16)) * (width // 16))
+    parts = [indices.shuffle(range(start, start + width)) for start in range(0, lanes, width)]
+    return concatenate([table.code.intrinsic(name, I8 * width, repeated, part) for part in parts])
+
+
+def multiply_byte_pairs(target: Target, unsigned: Value, signs: Value) -> Value:
+    """Multiplies unsigned bytes by -1, 0 or 1, and adds neighbours into 16-bit lanes."""
+    lanes = unsigned.type.lanes
+    for feature, width, name in _MULTIPLY_BYTE_PAIRS:
+        if feature in target.features and width == lanes:
+            return unsigned.code.intrinsic(name, I16 * (lanes // 2), unsigned, signs)
+    x, w = unsigned.as_lanes(I16), signs.as_lanes(I16)
+    return (x & 0xFF) * (w << 8).binary("ashr", 8) + (x >> 8) * w.binary("ashr", 8)
+
+
+def add_short_pairs(target: Target, shorts: Value) -> Value:
+    """Adds neighbouring signed 16-bit lanes into 32-bit lanes."""
+    if "avx2" in target.features and shorts.type.size == 32:
+        ones = shorts.code.value(1, shorts.type)
+        return shorts.code.intrinsic("llvm.x86.avx2.pmadd.wd", I32 * 8, shorts, ones)
+    words = shorts.as_lanes(I32)
+    return (words << 16).binary("ashr", 16) + words.binary("ashr", 16)
+
+
+def pause(target: Target, code: Function) -> None:
+    """Tells the core that this is a waiting loop."""
+    if "sse2" in target.features:
+        code.intrinsic("llvm.x86.sse2.pause", VOID)
+    elif "neon" in target.features:
+        code.intrinsic("llvm.aarch64.isb", VOID, code.value(15, I32))

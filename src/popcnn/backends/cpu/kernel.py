@@ -1,0 +1,79 @@
+"""One stage's function: gather a tile, then multiply it and run the epilogue, block by block."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import dataclass
+
+from popcnn.backends.cpu.epilogue import Epilogue
+from popcnn.backends.cpu.ir import Function, Index, minimum
+from popcnn.backends.cpu.products.choice import choose_multiplier
+from popcnn.backends.cpu.schedule import GROUP, Place, Schedule
+from popcnn.backends.cpu.scope import Scope
+from popcnn.backends.cpu.target import Target
+from popcnn.backends.cpu.tiling import choose_tiling
+from popcnn.graph.tensor import Array, Kind
+from popcnn.plan.stage import Plan, Stage
+
+# For a stage with no product.
+_BLOCK = 64
+_TILE_PIXELS = 256
+
+# Rough rates, only to tell whether a stage is worth sharing among threads.
+_MACS_A_NANOSECOND = {Kind.BITS: 512, Kind.PIXELS: 128, Kind.FLOAT: 32}
+_VALUES_A_NANOSECOND = 8
+
+
+@dataclass(frozen=True, eq=False)
+class Kernel:
+    name: str  # of its inner loop
+    code: Function
+    operands: list[Array | Place]
+    scratch_size: int
+    tiles: int
+    blocks: int
+    nanoseconds: int  # for one image, roughly
+
+
+def write_kernel(
+    plan: Plan, schedule: Schedule, number: int, target: Target, use_lookup: bool
+) -> Kernel:
+    stage, scope = plan.stages[number], Scope(target)
+    group = GROUP if number in schedule.tail else 1
+    images = scope.images if group > 1 else 1
+    multiplier = None
+    if stage.product is None:
+        tiling, block = choose_tiling(stage, group, _TILE_PIXELS, math.prod), _BLOCK
+    else:
+        source = schedule.tensors[stage.product.source]
+        multiplier = choose_multiplier(scope, stage, source, group, use_lookup)
+        tiling, block = multiplier.tiling, multiplier.block
+        multiplier.gather(images)
+    epilogue = Epilogue(scope, plan, schedule, stage, tiling, multiplier)
+
+    def write_block(index: Index, channels: int) -> None:
+        if multiplier is not None:
+            multiplier.multiply(images, index, channels)
+        epilogue.write(images, index * block, channels)
+
+    whole, rest = divmod(stage.domain.channels, block)
+    if whole:
+        with scope.code.loop(scope.first_block, minimum(scope.end_block, whole)) as index:
+            write_block(index, block)
+    if rest:
+        with scope.code.when(scope.end_block > whole):
+            write_block(whole, rest)
+    return Kernel(
+        name=multiplier.name if multiplier else "elementwise",
+        code=scope.code,
+        operands=scope.operands,
+        scratch_size=scope.scratch_size,
+        tiles=tiling.count,
+        blocks=whole + bool(rest),
+        nanoseconds=_nanoseconds(stage),
+    )
+
+
+def _nanoseconds(stage: Stage) -> int:
+    product = stage.macs // _MACS_A_NANOSECOND[stage.product.precision] if stage.product else 0
+    return product + stage.domain.size // _VALUES_A_NANOSECOND

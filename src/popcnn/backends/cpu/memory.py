@@ -1,0 +1,30 @@
+"""Memory that native code points to."""
+
+from __future__ import annotations
+
+import numpy as np
+
+from popcnn.graph.tensor import Array
+
+ALIGNMENT = 64  # a cache line, and the widest vector
+
+
+def allocate(size: int) -> Array:
+    """Aligned bytes, all 0."""
+    memory = np.zeros(size + ALIGNMENT, np.uint8)
+    start = -address(memory) % ALIGNMENT
+    return memory[start : start + size]
+
+
+def aligned_copy(array: Array) -> Array:
+    copy = allocate(array.nbytes).view(array.dtype).reshape(array.shape)
+    copy[...] = array
+    return copy
+
+
+def address(array: Array) -> int:
+    return int(array.ctypes.data)
+
+
+def round_up(count: int, multiple: int) -> int:
+    return -(-count // multiple) * multiple

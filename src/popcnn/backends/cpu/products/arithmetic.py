@@ -1,0 +1,127 @@
+"""What one step of the broadcast product does, for each kind of input."""
+
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
+
+import numpy as np
+
+from popcnn.backends.cpu import idioms
+from popcnn.backends.cpu.ir import F32, I8, I16, I32, Type, Value
+from popcnn.backends.cpu.products.weights import as_words
+from popcnn.backends.cpu.target import Target
+from popcnn.graph.tensor import Array
+from popcnn.plan.raw_sums import positive_counts
+from popcnn.plan.stage import Product
+
+# Few enough that a chunk's weights stay in the first-level cache. It is the same on every path,
+# so floats are summed in one order everywhere.
+_CACHED_STEPS = 160
+
+
+class Arithmetic(ABC):
+    """A step multiplies four bytes of input, in every lane, by each lane's four of weights."""
+
+    name: str
+    macs: int  # in one lane of one step
+    element: Type = I8  # of the patch
+    accumulator: Type
+    total: Type = I32
+    most_steps = _CACHED_STEPS  # that an accumulator holds
+    spare_registers: int  # that a step needs beside the accumulators
+    longest_group = 12
+    needs_mask = False  # whether what follows a run in the patch would be counted
+
+    def __init__(self, target: Target) -> None:
+        self.target = target
+
+    @abstractmethod
+    def entries(self, product: Product, planar: bool) -> Array:
+        """The weights as (filters, steps), four bytes each."""
+
+    @abstractmethod
+    def step(self, accumulator: Value, x: Value, w: Value) -> Value: ...
+
+    def widen(self, accumulator: Value) -> Value:
+        return accumulator
+
+    def raw(self, total: Value) -> Value:
+        return total
+
+    def raw_offsets(self, product: Product) -> Array:
+        return np.zeros(product.weights.shape[0], np.int64)
+
+
+class WordPopcount(Arithmetic):
+    """Counts the bits that differ, 32 at a time."""
+
+    name = "popcount"
+    macs = 32
+    accumulator = I32
+    spare_registers = 8
+    longest_group = 4
+    needs_mask = True
+
+    def entries(self, product: Product, planar: bool) -> Array:
+        taps = product.weights.tap_bytes()
+        return as_words(taps.reshape(*taps.shape[:2], -1))
+
+    def step(self, accumulator: Value, x: Value, w: Value) -> Value:
+        return accumulator + (x ^ w).view(accumulator.type).popcount()
+
+    def raw(self, total: Value) -> Value:
+        return 0 - total
+
+    def raw_offsets(self, product: Product) -> Array:
+        return positive_counts(product)
+
+
+class BytePopcount(WordPopcount):
+    """The same in bytes, which are widened only when they might overflow."""
+
+    accumulator = I8
+    most_steps = 255 // 8
+
+    def widen(self, accumulator: Value) -> Value:
+        ones = accumulator.code.value(1, accumulator.type)
+        shorts = idioms.multiply_byte_pairs(self.target, accumulator, ones)
+        return idioms.add_short_pairs(self.target, shorts)
+
+
+class PixelSums(Arithmetic):
+    """Adds and subtracts unsigned bytes, two into each 16-bit half of a lane."""
+
+    name = "uint8"
+    macs = 4
+    accumulator = I16
+    most_steps = (2**15 - 1) // (2 * 255)
+    spare_registers = 8
+
+    def entries(self, product: Product, planar: bool) -> Array:
+        values = product.weights.values()
+        return as_words(values.reshape(*values.shape[:2], -1))
+
+    def step(self, accumulator: Value, x: Value, w: Value) -> Value:
+        return accumulator + idioms.multiply_byte_pairs(self.target, x.as_lanes(I8), w.as_lanes(I8))
+
+    def widen(self, accumulator: Value) -> Value:
+        return idioms.add_short_pairs(self.target, accumulator)
+
+
+class FloatSums(Arithmetic):
+    """A product with +-1 is exact, so a fused multiply-add rounds as a plain sum does."""
+
+    name = "float32"
+    macs = 1
+    element = accumulator = total = F32
+    spare_registers = 4
+
+    def entries(self, product: Product, planar: bool) -> Array:
+        values = product.weights.values()
+        ordered = values.transpose(0, 3, 1, 2) if planar else values
+        return ordered.reshape(len(values), -1).astype(np.float32)
+
+    def step(self, accumulator: Value, x: Value, w: Value) -> Value:
+        floats = accumulator.type
+        name = f"llvm.fmuladd.{floats.suffix}"
+        return x.code.intrinsic(name, floats, x.view(floats), w.view(floats), accumulator)

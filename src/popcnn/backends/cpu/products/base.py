@@ -1,0 +1,99 @@
+"""What every product offers the rest of a kernel, and the loop nest that all of them share."""
+
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+
+import numpy as np
+
+from popcnn.backends.cpu.ir import I32, I64, Index, Type, Value, minimum
+from popcnn.backends.cpu.scope import Scope
+from popcnn.backends.cpu.tiling import Tiling
+from popcnn.graph.tensor import Array
+
+# A tile's sums get half of a 32 kB first-level cache; the rest is for weights and input.
+SUMS_BYTES = 16 * 1024
+
+
+class Multiplier(ABC):
+    """Writes a product's code. The kernel gathers a tile, then multiplies it block by block."""
+
+    name: str  # for the summary
+    tiling: Tiling
+    block: int  # channels
+    raw_type: Type
+    raw_offsets: Array  # for each channel, what `raw` leaves out of the raw sum
+
+    @abstractmethod
+    def gather(self, images: Index) -> None:
+        """Brings the tile's input into scratch."""
+
+    @abstractmethod
+    def multiply(self, images: Index, block: Index, channels: int) -> None:
+        """Sums the first `channels` channels of a block for every pixel of the tile."""
+
+    @abstractmethod
+    def raw(self, row: Index, column: Index, channel: int, lanes: int) -> Value:
+        """Raw sums, as `plan.raw_sums` defines them, less `raw_offsets`.
+
+        Positions count from the tile and the block. In a tile of several images, a row is an image.
+        """
+
+
+@dataclass(frozen=True)
+class Chunk:
+    """The part of a window that accumulators can sum without overflow."""
+
+    first: Index  # group
+    end: Index
+    is_first: Value | None  # None if it is the only one
+
+
+class Reduction:
+    """A window, cut into groups of steps that are unrolled, and the groups into chunks.
+
+    A chunk's weights stay in the first-level cache while every pixel of the tile meets them.
+    """
+
+    def __init__(
+        self, scope: Scope, runs: Array, run_steps: int, step_size: int, group: int, most_steps: int
+    ) -> None:
+        self._scope = scope
+        self._offsets = (runs[:, None] + np.arange(0, run_steps, group) * step_size).reshape(-1)
+        self.group = group
+        self.groups = len(self._offsets)
+        self.steps = self.groups * group
+        chunks = -(-self.groups // (most_steps // group))
+        self._chunk = -(-self.groups // chunks)
+
+    @contextmanager
+    def chunks(self) -> Iterator[Chunk]:
+        with self._scope.code.loop(0, self.groups, self._chunk) as first:
+            is_first = first.equals(0) if isinstance(first, Value) else None
+            yield Chunk(first, minimum(first + self._chunk, self.groups), is_first)
+
+    def offset(self, group: Index) -> Index:
+        """Where a group's input starts, in bytes from the window's origin."""
+        if np.array_equal(self._offsets, np.arange(self.groups) * self._offsets[1:2].sum()):
+            return group * int(self._offsets[1:2].sum())
+        return self._scope.constant("groups", lambda: self._offsets.astype(np.int64)).item(group)
+
+    def add_to_sums(self, chunk: Chunk, sums: Value, parts: dict[int, Value]) -> None:
+        """Adds vectors to the sums at their offsets. The first chunk adds them to zeros."""
+        if chunk.is_first is not None:
+            size = max(offset + part.type.size for offset, part in parts.items())
+            zeros = self._scope.constant(("zeros", size), lambda: np.zeros(size, np.uint8))
+            earlier = chunk.is_first.choose(zeros, sums)
+            parts = {at: part + (earlier + at).load(part.type) for at, part in parts.items()}
+        for offset, part in parts.items():
+            (sums + offset).store(part)
+
+
+def index_table(scope: Scope, key: str, offsets: Array, index: Index) -> Value:
+    """`offsets[index]`, from a constant table."""
+    narrow = offsets.max() < 2**31
+    table = scope.constant(key, lambda: offsets.astype(np.int32 if narrow else np.int64))
+    return table.item(index, I32 if narrow else I64).to(I64)

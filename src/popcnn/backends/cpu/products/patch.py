@@ -1,0 +1,100 @@
+"""A tile's input, copied to scratch with its padding, so that inner loops meet no border.
+
+source map               patch            a window's runs
+. . . . . . .          0 0 0 0 0
+. . . . . . .    ->    0 a b c d          [0 a b]  one for each row (and plane) of the window,
+. . . . . . .          0 e f g h          [0 e f]  contiguous in memory
+"""
+
+from __future__ import annotations
+
+import numpy as np
+
+from popcnn.backends.cpu.ir import I8, I64, Function, Index, Type, Value, maximum, minimum
+from popcnn.backends.cpu.memory import ALIGNMENT, round_up
+from popcnn.backends.cpu.schedule import Place
+from popcnn.backends.cpu.scope import Scope
+from popcnn.backends.cpu.tiling import Tiling, covered_extent
+from popcnn.graph.tensor import Array
+from popcnn.plan.stage import Product
+
+# Inner loops read whole vectors, so they may pass a patch's end by this much.
+SLACK = 2 * ALIGNMENT
+
+
+class Patch:
+    """It keeps the source's order of planes, rows, columns and channels."""
+
+    def __init__(
+        self,
+        scope: Scope,
+        product: Product,
+        source: Place,
+        tiling: Tiling,
+        rows: int,
+        element: Type,
+    ) -> None:
+        self._scope, self._product, self._source, self._tiling = scope, product, source, tiling
+        self._element = element
+        self.rows, self.columns = covered_extent(product.window, (rows, tiling.extent[1]))
+        self.pixel_size = source.layout.depth * element.size
+        self.row_size = self.columns * self.pixel_size
+        self.run_size = product.window.size[1] * self.pixel_size
+        self.size = round_up(source.layout.planes * self.rows * self.row_size, ALIGNMENT)
+        self.start = scope.scratch(tiling.images * self.size + SLACK)
+
+    def run_offsets(self) -> Array:
+        """Where each run starts, in bytes from its window's origin."""
+        planes = np.arange(self._source.layout.planes)[:, None]
+        rows = planes * self.rows + np.arange(self._product.window.size[0])
+        offsets: Array = rows.reshape(-1) * self.row_size
+        return offsets
+
+    def origins(self, rows: int) -> Array:
+        """Where the window starts for each pixel of the tile's first `rows` rows, in bytes."""
+        down, across = self._product.window.stride
+        image, row, column = np.indices((self._tiling.images, rows, self._tiling.extent[1]))
+        origins: Array = image * self.size + row * down * self.row_size
+        origins += column * across * self.pixel_size
+        return origins.reshape(-1)
+
+    def gather(self, images: Index) -> None:
+        scope, code, layout = self._scope, self._scope.code, self._source.layout
+        window, (height, width) = self._product.window, self._product.source_type.extent
+        y, x = self._tiling.first_pixel(scope.tile)
+        top = y * window.stride[0] - window.pad_before[0]
+        left = x * window.stride[1] - window.pad_before[1]
+        first_row, end_row = maximum(top, 0), minimum(top + self.rows, height)
+        first_column, end_column = maximum(left, 0), minimum(left + self.columns, width)
+        columns = end_column - first_column
+        vector = I8 * scope.target.isa.vector_bytes
+
+        with code.loop(0, images) as image:
+            patch = self.start + image * self.size
+            inside = code.value((end_row - first_row) * columns, I64)
+            hangs_over = (inside < self.rows * self.columns) | (code.value(columns, I64) < 0)
+            with code.when(hangs_over), code.loop(0, self.size, vector.size) as offset:
+                (patch + offset).store(code.value(0, vector))
+            source = scope.tensor(self._source, scope.image + image)
+            with code.loop(0, layout.planes) as plane, code.loop(first_row, end_row) as row:
+                pixel = (plane * height + row) * width + first_column
+                target = patch + (plane * self.rows + row - top) * self.row_size
+                self._copy(
+                    code,
+                    source + pixel * (layout.depth * layout.element.size),
+                    target + (first_column - left) * self.pixel_size,
+                    columns * layout.depth,
+                )
+
+    def _copy(self, code: Function, source: Value, target: Value, count: Index) -> None:
+        """Copies and converts exactly `count` elements. The last vector overlaps the one before."""
+        stored, count = self._source.layout.element, code.value(count, I64)
+        widest = self._scope.target.isa.vector_bytes // self._element.size
+        too_many: Value | None = None
+        for lanes in (widest, widest // 4, 1) if widest > 4 else (widest, 1):
+            fits = count >= lanes if too_many is None else (count >= lanes) & (count < too_many)
+            with code.when(fits), code.loop(0, count, lanes) as index:
+                start = minimum(index, count - lanes)
+                values = (source + start * stored.size).load(stored * lanes)
+                (target + start * self._element.size).store(values.to(self._element))
+            too_many = code.value(lanes, I64)

@@ -1,0 +1,90 @@
+"""Which stages run image by image and which on many at once, and where their tensors live.
+
+    image 0   conv -> conv -> conv --.
+    image 1   conv -> conv -> conv --+--> dense -> dense     a round of images
+    image 2   conv -> conv -> conv --'
+              '------ head ------'        '--- tail ---'
+
+The head's buffers hold one image and belong to a thread, so they stay in its cache. The tail's
+hold a round, so that a dense layer reads its weights once for many images.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from enum import Enum, auto
+
+from popcnn.backends.cpu.layouts import Layout, caller_layout, inner_layout
+from popcnn.plan.buffers import share_buffers
+from popcnn.plan.stage import Plan, Store
+
+GROUP = 16  # images that a tail stage multiplies at once
+
+
+class Owner(Enum):
+    CALLER = auto()
+    THREAD = auto()
+    ROUND = auto()
+
+
+@dataclass(frozen=True)
+class Place:
+    """A buffer, or one of the caller's arrays: inputs, then outputs."""
+
+    owner: Owner
+    number: int
+    layout: Layout
+
+
+@dataclass(frozen=True)
+class Schedule:
+    head: tuple[int, ...]  # numbers of stages
+    tail: tuple[int, ...]
+    tensors: Mapping[str, Place]  # the inputs, and what stages leave for each other
+    outputs: tuple[Place, ...]
+
+    @property
+    def order(self) -> tuple[int, ...]:
+        return self.head + self.tail
+
+    @property
+    def arrays(self) -> list[Place]:
+        return [*(p for p in self.tensors.values() if p.owner is Owner.CALLER), *self.outputs]
+
+    def place_of(self, store: Store) -> Place:
+        return self.tensors[store.name] if store.output is None else self.outputs[store.output]
+
+
+def make_schedule(plan: Plan) -> Schedule:
+    head: list[int] = []
+    tail: list[int] = []
+    read_by_head: set[str] = set()
+    for number, stage in reversed(list(enumerate(plan.stages))):
+        if stage.domain.extent == (1, 1) and read_by_head.isdisjoint(stage.values):
+            tail.insert(0, number)
+        else:
+            head.insert(0, number)
+            read_by_head.update(stage.reads)
+
+    stored = [[store.name for store in s.stores if store.output is None] for s in plan.stages]
+    touched = [[*stage.reads, *names] for stage, names in zip(plan.stages, stored, strict=True)]
+    in_tail = {name for number in tail for name in touched[number]}
+    layouts = {name: inner_layout(plan.types[name]) for names in stored for name in names}
+    # The next image's head runs before the tail does, so what the tail reads is never shared.
+    private = {name: layout for name, layout in layouts.items() if name not in in_tail}
+    sizes = {name: layout.size for name, layout in private.items()}
+    buffers = share_buffers([touched[number] for number in head], sizes)
+
+    tensors = {
+        name: Place(Owner.CALLER, number, caller_layout(plan.types[name]))
+        for number, name in enumerate(plan.inputs)
+    }
+    for number, (name, layout) in enumerate(layouts.items()):
+        where = (Owner.THREAD, buffers[name]) if name in private else (Owner.ROUND, number)
+        tensors[name] = Place(*where, layout)
+    outputs = tuple(
+        Place(Owner.CALLER, number, caller_layout(plan.types[name]))
+        for number, name in enumerate(plan.outputs, len(plan.inputs))
+    )
+    return Schedule(tuple(head), tuple(tail), tensors, outputs)

@@ -1,0 +1,78 @@
+"""Cuts a stage's map into tiles whose sums stay in the first-level cache."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from popcnn.backends.cpu.ir import Index
+from popcnn.graph.window import Pair, Window
+from popcnn.plan.stage import Stage
+
+# Costs, in units of the time that the product takes for one pixel.
+_GATHER_COST = 0.05  # to gather one pixel of input
+_TILE_COST = 3.0  # to start a tile and bring the weights in again
+
+
+@dataclass(frozen=True)
+class Tiling:
+    """A tile is a rectangle of whole pool windows. With no pool, a window is one pixel.
+
+    Tiles at the map's edge are multiplied in full, and the epilogue skips what hangs over.
+    """
+
+    pool: Window
+    windows: Pair  # in a tile
+    extent: Pair  # the pixels under them
+    grid: Pair  # tiles in the map
+    images: int  # at most so many in a tile; above 1 only where the map is one pixel
+
+    @property
+    def count(self) -> int:
+        return self.grid[0] * self.grid[1]
+
+    def first_window(self, tile: Index) -> tuple[Index, Index]:
+        row = tile // self.grid[1] if self.grid[0] > 1 else 0
+        column = tile % self.grid[1] if self.grid[1] > 1 else 0
+        return row * self.windows[0], column * self.windows[1]
+
+    def first_pixel(self, tile: Index) -> tuple[Index, Index]:
+        row, column = self.first_window(tile)
+        return row * self.pool.stride[0], column * self.pool.stride[1]
+
+
+def choose_tiling(
+    stage: Stage, images: int, most_pixels: int, multiplied: Callable[[Pair], int]
+) -> Tiling:
+    """The cheapest tiling. `multiplied` gives the pixels that a tile costs, with its filling."""
+    pool, (height, width) = stage.pool or Window((1, 1)), stage.pooled_extent
+    window = stage.product.window if stage.product else Window((1, 1))
+
+    def tiling(rows: int, columns: int) -> Tiling:
+        extent = (
+            min(rows * pool.stride[0], stage.domain.extent[0]),
+            min(columns * pool.stride[1], stage.domain.extent[1]),
+        )
+        grid = (-(-height // rows), -(-width // columns))
+        return Tiling(pool, (rows, columns), extent, grid, images)
+
+    def cost(tiling: Tiling) -> tuple[float, int]:
+        rows, columns = covered_extent(window, tiling.extent)
+        each = multiplied(tiling.extent) + _GATHER_COST * rows * columns + _TILE_COST
+        return tiling.count * each, rows
+
+    most = max(most_pixels // (pool.stride[0] * pool.stride[1]), 1)
+    shapes = (
+        (rows, columns)
+        for rows in range(1, min(height, most) + 1)
+        for columns in range(1, min(width, most // rows) + 1)
+    )
+    return min((tiling(*shape) for shape in shapes), key=cost)
+
+
+def covered_extent(window: Window, extent: Pair) -> Pair:
+    """The rows and columns of input under so many positions of a window."""
+    rows, columns = (
+        (extent[axis] - 1) * window.stride[axis] + window.size[axis] for axis in (0, 1)
+    )
+    return rows, columns

@@ -8,7 +8,7 @@ import numpy as np
 
 from popcnn.errors import InputError
 from popcnn.graph.graph import Graph
-from popcnn.graph.tensor import Array, Kind
+from popcnn.graph.tensor import Array, Kind, TensorType
 from popcnn.plan.fusion import make_plan
 from popcnn.plan.profile import StageTime
 from popcnn.plan.summary import KernelChoice
@@ -38,7 +38,7 @@ class ReferenceProgram:
 def evaluate(graph: Graph, inputs: Sequence[Array]) -> list[Array]:
     """The graph's outputs, for inputs as a caller gives them."""
     values = {
-        name: np.moveaxis(array, -1, 1) if source.kind is Kind.PIXELS else array
+        name: _channels_first(array, source) if source.kind is Kind.PIXELS else array
         for (name, source), array in zip(graph.inputs.items(), inputs, strict=True)
     }
     for node in graph.nodes:
@@ -50,3 +50,8 @@ def evaluate(graph: Graph, inputs: Sequence[Array]) -> list[Array]:
             if graph.readers[name][-1] is node:
                 del values[name]
     return [values[name] for name in graph.outputs]
+
+
+def _channels_first(pixels: Array, source: TensorType) -> Array:
+    # Grey pictures may come without their channel axis.
+    return np.moveaxis(pixels.reshape(len(pixels), *source.shape[1:], source.channels), -1, 1)

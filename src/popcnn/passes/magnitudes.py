@@ -32,8 +32,8 @@ def magnitudes(graph: Graph) -> dict[str, float]:
 
 def _float_bound(operation: Operation, operands: list[float], pixels: bool) -> float:
     match operation:
-        case Normalize(mean, scale) if pixels:
-            return float(np.abs((np.array([[0.0], [255.0]]) - mean) * scale).max())
+        case Normalize() if pixels:
+            return operation.pixel_magnitude
         case Affine(scale, bias):
             return operands[0] * float(np.abs(scale).max()) + float(np.abs(bias).max())
         case Conv(weights) | Dense(weights):

@@ -189,4 +189,5 @@ void release_next_kernel() {}
 void await_previous_kernel() {}
 void sync_team(int barrier, int threads) { emulation::sync(emulation::blocks[blockIdx.x].barriers[barrier], threads); }
 void add_release(u32* counter, u32 amount) { *counter += amount; }
-u32 load_acquire(const u32* counter) { return emulation::yield(), *counter; }
+u32 load_relaxed(const u32* counter) { return emulation::yield(), *counter; }
+u32 load_acquire(const u32* counter) { return *counter; }

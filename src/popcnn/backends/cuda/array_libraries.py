@@ -20,14 +20,14 @@ class Library:
     def current_stream(self, like: Any) -> int | None:
         return None
 
-    def view(self, array: Any, stream: int | None = None) -> Any:
-        """With a stream, the library makes it wait for the work that gives this array."""
-        ordering = _NO_ORDERING if stream is None else stream or _LEGACY_STREAM
-        return StridedMemoryView.from_dlpack(array, ordering)
+    def view(self, array: Any, stream: int = 0) -> Any:
+        """The library makes `stream` wait for the work that gives this array."""
+        return StridedMemoryView.from_dlpack(array, stream or _LEGACY_STREAM)
 
     def locate(self, array: Any, stream: int) -> tuple[int, Hashable]:
         """An array's address, and all else about it that a call must check."""
-        return _located(self.view(array, stream))
+        view = self.view(array, stream)
+        return view.ptr, (view.shape, view.dtype, view.strides, view.device_id, view.readonly)
 
     def empty(self, like: Any, shape: tuple[int, ...], dtype: np.dtype[Any]) -> Any:
         space = like.__array_namespace__()
@@ -47,8 +47,8 @@ class _Torch(Library):
     def current_stream(self, like: Any) -> int | None:
         return int(self._torch.cuda.current_stream(like.get_device()).cuda_stream)
 
-    def view(self, array: Any, stream: int | None = None) -> Any:
-        return super().view(array.detach())
+    def view(self, array: Any, stream: int = 0) -> Any:
+        return StridedMemoryView.from_dlpack(array.detach(), _NO_ORDERING)
 
     def locate(self, array: Any, stream: int) -> tuple[int, Hashable]:
         # A quarter of the time that a view takes, which matters beside a small network's.
@@ -65,8 +65,8 @@ class _CuPy(Library):
     def current_stream(self, like: Any) -> int | None:
         return int(sys.modules["cupy"].cuda.get_current_stream(like.device.id).ptr)
 
-    def locate(self, array: Any, stream: int) -> tuple[int, Hashable]:
-        return _located(self.view(array))
+    def view(self, array: Any, stream: int = 0) -> Any:
+        return StridedMemoryView.from_dlpack(array, _NO_ORDERING)
 
     def empty(self, like: Any, shape: tuple[int, ...], dtype: np.dtype[Any]) -> Any:
         with like.device:
@@ -81,7 +81,3 @@ class _CuPy(Library):
 def library_of(array_type: type) -> Library:
     packages = {base.__module__.partition(".")[0] for base in array_type.__mro__}
     return _Torch() if "torch" in packages else _CuPy() if "cupy" in packages else Library()
-
-
-def _located(view: Any) -> tuple[int, Hashable]:
-    return view.ptr, (view.shape, view.dtype, view.strides, view.device_id, view.readonly)

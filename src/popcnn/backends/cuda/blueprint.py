@@ -33,6 +33,7 @@ HEADERS = (
 )
 # Kernels use 32-bit offsets.
 MAX_ARRAY_BYTES = 2**31
+_THREADS = 256
 
 
 @dataclass(frozen=True)
@@ -90,7 +91,7 @@ class Blueprint:
 
     def single_launch(self) -> Launch:
         shared_bytes = max(tile.shared_bytes for tile in self.tiles[Family.SINGLE])
-        shape = (self.target.multiprocessors, cost_model.LATENCY_THREADS, shared_bytes)
+        shape = (self.target.multiprocessors, _THREADS, shared_bytes)
         return Launch(Family.SINGLE.value, "network", *shape, True, is_cooperative=True)
 
     def step_launches(self, batch: int) -> list[Launch]:
@@ -121,7 +122,7 @@ class Blueprint:
         if family is Family.SINGLE:
             body = "\n  barrier.arrive();\n  ".join(calls)
             lines = ["GridBarrier barrier(call);", body, "barrier.wait();"]
-            parts.append(_kernel("network", cost_model.LATENCY_THREADS, lines))
+            parts.append(_kernel("network", _THREADS, lines))
         else:
             for index, (tile, call) in enumerate(zip(tiles, calls, strict=True)):
                 lines = ["KernelBoundary barrier;", call]
@@ -162,10 +163,10 @@ def _forced_family() -> Family | None:
 def _tile(step: Step, family: Family, target: Target) -> Tile:
     if step.work.operand is None:
         each = 4 if family is Family.THROUGHPUT else 1
-        return ThreadTile(step.work, step.function, cost_model.LATENCY_THREADS, step.items, each)
+        return ThreadTile(step.work, step.function, _THREADS, step.items, each)
     if family is Family.THROUGHPUT:
         return cost_model.throughput_tile(step.work, target)
-    return cost_model.latency_tile(step.work, target)
+    return cost_model.latency_tile(step.work, target, _THREADS if family is Family.SINGLE else 512)
 
 
 def _kernel(name: str, threads: int, lines: Sequence[str]) -> str:

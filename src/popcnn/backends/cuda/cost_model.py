@@ -11,9 +11,9 @@ from dataclasses import replace
 from popcnn.backends.cuda.target import Path, Target
 from popcnn.backends.cuda.tiles import ThreadTile, Tile, WarpgroupTile, WarpTile, Work, divide_up
 
-LATENCY_THREADS = 256
 _REGISTERS = 65536
 _LOAD_LATENCY = 500
+_WARPGROUP_SETUP = 1400
 _CACHE_BYTES_PER_CYCLE = 40  # from L2 to one multiprocessor
 _MEMORY_BYTES_PER_CYCLE = 11  # one multiprocessor's share
 # What parts one step from the next, as measured on an H100.
@@ -26,12 +26,10 @@ def throughput_tile(work: Work, target: Target) -> Tile:
     return _warpgroup_tile(work, target) or _wide_warp_tile(work)
 
 
-def latency_tile(work: Work, target: Target) -> WarpTile:
+def latency_tile(work: Work, target: Target, threads: int) -> WarpTile:
     """The smallest tile, with a long window shared among warps that would otherwise idle."""
     candidates = [
-        WarpTile(
-            work, LATENCY_THREADS, 16, 32, split, _even_depth(divide_up(work.blocks, split), 4)
-        )
+        WarpTile(work, threads, 16, 32, split, _even_depth(divide_up(work.blocks, split), 3))
         for split in (1, 2, 4, 8)
         if split <= work.blocks
     ]
@@ -69,7 +67,8 @@ def _warpgroup_tile(work: Work, target: Target) -> WarpgroupTile | None:
 
 def _wide_warp_tile(work: Work) -> WarpTile:
     width = 32 if work.channels <= 32 or work.held_bytes > 4 else 64
-    return WarpTile(work, 384, rows=32, width=width, split=1, depth=1)
+    depth = min(work.blocks, 2)
+    return WarpTile(work, 384 if depth == 1 else 256, rows=32, width=width, split=1, depth=depth)
 
 
 def _cycles(tile: Tile, batch: int, blocks: int) -> float:
@@ -79,7 +78,7 @@ def _cycles(tile: Tile, batch: int, blocks: int) -> float:
             tiles = divide_up(tile.tiles(batch) * tile.groups, blocks) * tile.work.taps
             alone = divide_up(tile.work.blocks, tile.depth) * _LOAD_LATENCY + _issue_cycles(tile)
             busy = max(tiles * _issue_cycles(tile), divide_up(tiles, tile.warpgroups) * alone)
-            return _LOAD_LATENCY + tile.shared_bytes / _CACHE_BYTES_PER_CYCLE + max(busy, memory)
+            return _WARPGROUP_SETUP + tile.shared_bytes / _CACHE_BYTES_PER_CYCLE + max(busy, memory)
         case WarpTile():
             return max(_warp_cycles(tile, batch, blocks), memory)
         case ThreadTile():

@@ -1,4 +1,4 @@
-"""Filters as every product kernel reads them: [block][filter][lane of the quad][4 words].
+"""Filters as every product kernel reads them: [block][column][lane of the quad][4 words].
 
 A filter is first laid out like the window that it meets (see `Haloed`), and cut into blocks of 16
 words. A sum does not care about order, so within a block each lane takes the words that it can
@@ -8,6 +8,11 @@ load `unit` at a time:
     lane, for unit 4     0 0 0 0 1 1 1 1 2 2 2 2 3 3 3 3
     lane, for unit 2     0 0 1 1 2 2 3 3 0 0 1 1 2 2 3 3
     lane, for unit 1     0 1 2 3 0 1 2 3 0 1 2 3 0 1 2 3
+
+Lane t of a quad gets the sums of columns 2t and 2t + 1 of every eight, and should hold channels 8t
+to 8t + 7 of every 32. So filters are dealt to the columns in this order:
+
+    0 1 8 9 16 17 24 25   2 3 10 11 18 19 26 27   4 5 ...
 """
 
 from __future__ import annotations
@@ -43,7 +48,8 @@ def pack_filters(product: Product, source: Haloed) -> Array:
     words = np.pad(words, [(0, padded_channels(filters) - filters), (0, -count % BLOCK_WORDS)])
     unit = load_unit(product, source)
     by_lane = words.reshape(len(words), -1, 4 // unit, 4, unit).transpose(1, 0, 3, 2, 4)
-    return by_lane.reshape(-1, len(words), 4, 4)
+    by_column = by_lane.reshape(len(by_lane), -1, 4, 4, 2, BLOCK_WORDS).transpose(0, 1, 3, 2, 4, 5)
+    return by_column.reshape(-1, len(words), 4, 4)
 
 
 def _as_windows(product: Product, source: Haloed) -> Array:
@@ -56,4 +62,6 @@ def _as_windows(product: Product, source: Haloed) -> Array:
         taps = weights.tap_bytes()
     padded = np.zeros((*taps.shape[:-1], source.pixel_words * 4 // taps.itemsize), taps.dtype)
     padded[..., : taps.shape[-1]] = taps
+    if source.kind is Kind.BITS:
+        padded = source.interleave(padded)
     return padded.reshape(len(padded), -1).view(np.uint32)

@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
-from popcnn.graph.tensor import Kind, TensorType
+from popcnn.graph.tensor import Array, Kind, TensorType
 from popcnn.graph.window import Pair
 from popcnn.plan.buffers import halo
 from popcnn.plan.stage import Product
@@ -37,11 +38,18 @@ def instantiate(template: str, *arguments: object) -> str:
 class Haloed:
     """What products read: [image][row][column][word], inside a halo of zeros.
 
-    0 0 0 0 0 0
-    0 a a a . 0      A window is one run of neighbouring words in each of its rows.
-    0 a a a . 0      Bits: channel c is bit c % 32 of word c // 32.
-    0 a a a . 0      Pixels: a byte a channel. Floats: three bfloat16 a channel.
-    0 0 0 0 0 0
+        0 0 0 0 0 0
+        0 a a a . 0      A window is one run of neighbouring words in each of its rows.
+        0 a a a . 0
+        0 a a a . 0
+        0 0 0 0 0 0
+
+    Pixels take a byte a channel, and floats three bfloat16. Bits take eight channels a byte, the
+    first in the lowest bit. Within a group of 4, 2 or 1 words, whichever divides a pixel, bytes are
+    interleaved so that a lane stores its own together. For a group of two words:
+
+        byte             0   1   2   3   4   5   6   7
+        first channel    0  32   8  40  16  48  24  56
     """
 
     kind: Kind
@@ -63,6 +71,11 @@ class Haloed:
         # An even count lets a lane load two words at once.
         return words + words % 2 if self.kind is Kind.BITS and words > 1 else words
 
+    def interleave(self, pixel_bytes: Array) -> Array:
+        """From bytes of bits in the order of their channels to their order in memory."""
+        group = math.gcd(self.pixel_words, 4)
+        return pixel_bytes.reshape(-1, group, 4).transpose(0, 2, 1).reshape(pixel_bytes.shape)
+
     @property
     def padded_extent(self) -> Pair:
         rows, pitch = map(sum, zip(self.before, self.extent, self.after, strict=True))
@@ -79,10 +92,10 @@ class Haloed:
 
 @dataclass(frozen=True)
 class Planes:
-    """Numbers between stages: [image][channel // 8][row][column][channel % 8].
+    """Numbers between stages: [image][channel // 32][row][column][channel % 32].
 
-    A thread holds a multiple of eight channels, and its neighbours hold the next pixels, so a
-    warp moves whole cache lines whatever its tile.
+    A quad of lanes holds 32 channels and the next quad the next pixel, so a warp moves whole cache
+    lines whatever its tile.
     """
 
     dtype: np.dtype[Any]
@@ -90,11 +103,18 @@ class Planes:
     extent: Pair
 
     @property
+    def depth(self) -> int:
+        """The channels in a plane. A narrow tensor has one plane, of fewer."""
+        return min(self.channels + -self.channels % 8, 32)
+
+    @property
     def image_bytes(self) -> int:
-        return -(-self.channels // 8) * 8 * self.extent[0] * self.extent[1] * self.dtype.itemsize
+        channels = -(-self.channels // 32) * self.depth
+        return channels * self.extent[0] * self.extent[1] * self.dtype.itemsize
 
     def spell(self, slot: int) -> str:
-        return instantiate("Planes", slot, c_type(self.dtype), self.channels, *self.extent)
+        shape = (self.channels, self.depth, *self.extent)
+        return instantiate("Planes", slot, c_type(self.dtype), *shape)
 
 
 @dataclass(frozen=True)

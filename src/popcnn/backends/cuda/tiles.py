@@ -8,8 +8,6 @@ from popcnn.backends.cuda.layouts import instantiate
 from popcnn.backends.cuda.target import Target
 from popcnn.graph.tensor import Kind
 
-_THREADS_PER_MULTIPROCESSOR = 2048
-
 
 def divide_up(count: int, size: int) -> int:
     return -(-count // size)
@@ -116,8 +114,7 @@ class ThreadTile:
     shared_bytes = 0
 
     def grid(self, batch: int, target: Target) -> int:
-        full = target.multiprocessors * _THREADS_PER_MULTIPROCESSOR // self.threads
-        return min(divide_up(batch * self.items, self.threads * self.each), full)
+        return divide_up(batch * self.items, self.threads * self.each)
 
     def spell(self, step: str) -> str:
         return instantiate(self.function, step, self.threads, self.each)

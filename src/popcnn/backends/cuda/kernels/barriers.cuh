@@ -21,7 +21,7 @@ struct GridBarrier {
   bool pending = false;
 
   INLINE GridBarrier(const Call& call) : counter(reinterpret_cast<u32*>(call.pointers[1])) {
-    if (threadIdx.x == 0) target = *const_cast<volatile u32*>(counter);
+    if (threadIdx.x == 0) target = load_relaxed(counter);
   }
 
   INLINE void arrive() {
@@ -36,8 +36,10 @@ struct GridBarrier {
   INLINE void wait() {
     if (!pending) return;
     pending = false;
-    if (threadIdx.x == 0)
-      while (int(load_acquire(counter) - target) < 0) {}
+    if (threadIdx.x == 0) {
+      while (int(load_relaxed(counter) - target) < 0) {}
+      load_acquire(counter);
+    }
     sync_team(15, blockDim.x);
   }
 };

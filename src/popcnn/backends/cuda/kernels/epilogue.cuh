@@ -75,7 +75,7 @@ INLINE auto normalize(const Numbers<T, V>& x, const Stored<float, V>& mean, cons
 template <int ADDED, int ALL, class A, class B, int V>
 INLINE auto add(Site at, const Numbers<A, V>& x, const Numbers<B, V>& shortcut) {
   constexpr int GRAIN = ADDED % 8 ? 1 : 8;
-  const auto takes = [&](int j) { return ADDED == ALL || at.channel + j / GRAIN * GRAIN < ADDED; };
+  const auto takes = [&](int j) { return ADDED == ALL || at.channel_of(j / GRAIN * GRAIN) < ADDED; };
   FOR_CHANNELS(decltype(A() + B()), takes(j) ? x[j] + shortcut[j] : x[j]);
 }
 

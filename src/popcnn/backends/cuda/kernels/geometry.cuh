@@ -74,12 +74,9 @@ struct Product {
     }
   }
 
-  // This lane's four words of a block of filters. A lane's accumulators are columns 2t and 2t + 1 of
-  // each group of eight; filters are dealt out so that those are V neighbouring channels.
-  template <int V>
+  // This lane's four words of a block, for one group of eight columns.
   static INLINE void filter(u32 (&words)[4], const Call& call, u32 first_channel, u32 group, u32 block) {
-    const u32 column = threadIdx.x % 32 / 4, channel = first_channel + column / 2 * V + column % 2;
-    const char* mine = call.pointers[0] + FILTERS + (channel * 64 + threadIdx.x % 4 * 16);
-    load_words<4, true>(words, mine + (block * CHANNELS + 2 * group) * 64);
+    const char* mine = call.pointers[0] + FILTERS + (first_channel * 64 + threadIdx.x % 32 * 16);
+    load_words<4, true>(words, mine + (block * CHANNELS + 8 * group) * 64);
   }
 };

@@ -10,34 +10,47 @@ struct Haloed {
     return call.pointers[SLOT] + (((image * ROWS + y + TOP) * PITCH + x + LEFT) * WORDS * 4 + byte);
   }
 
-  template <int V>
-  static INLINE void load(const Call& call, Site at, Bits<V>& bits) {
-    static_assert(V == 8, "only element-wise stages load bits");
-    bits.word = *reinterpret_cast<unsigned char*>(address(call, at.image, at.y, at.x, at.channel / 8));
+  // Words come in groups, whose bytes are interleaved so that each lane's are neighbours.
+  static constexpr u32 GROUP = WORDS % 4 == 0 ? 4 : WORDS % 2 == 0 ? 2 : 1;
+
+  static INLINE char* byte_of(const Call& call, Site at, u32 channel) {
+    const u32 word = channel / 32, lane = channel / 8 % 4;
+    return address(call, at.image, at.y, at.x, word / GROUP * GROUP * 4 + lane * GROUP + word % GROUP);
+  }
+
+  static INLINE void load(const Call& call, Site at, Bits<8>& bits) {
+    bits.word = *reinterpret_cast<unsigned char*>(byte_of(call, at, at.channel));
   }
 
   template <int V>
   static INLINE void store(const Call& call, Site at, Bits<V> bits) {
-    if (!at.live || (C % 128 && at.channel >= C)) return;
+    constexpr int BYTES = V / 8 < GROUP ? V / 8 : GROUP;
+    constexpr bool RAGGED = C % (4 * V) != 0;
     // Products count every set bit of a pixel, so those past the last channel must be clear.
-    if (C % V && at.channel + V > C) bits.word &= (1u << C % V) - 1;
-    char* to = address(call, at.image, at.y, at.x, at.channel / 8);
-    if constexpr (V == 8) *to = bits.word;
-    else if constexpr (V == 16) *reinterpret_cast<unsigned short*>(to) = bits.word;
-    else *reinterpret_cast<u32*>(to) = bits.word;
+    if constexpr (RAGGED)
+      UNROLL for (int j = 0; j < V; j += 8)
+        bits.word &= ~((0xFFu << max(0, min(8, C - int(at.channel_of(j)))) & 0xFF) << j);
+    UNROLL for (int j = 0; j < V; j += 8 * BYTES) {
+      if (!at.live || (RAGGED && at.channel_of(j) >= C)) return;
+      char* to = byte_of(call, at, at.channel_of(j));
+      if constexpr (BYTES == 1) *to = bits.word >> j;
+      else if constexpr (BYTES == 2) *reinterpret_cast<unsigned short*>(to) = bits.word >> j;
+      else *reinterpret_cast<u32*>(to) = bits.word;
+    }
   }
 };
 
-template <int SLOT, class T, int C, u32 H, u32 W>
+template <int SLOT, class T, int C, u32 DEPTH, u32 H, u32 W>
 struct Planes {
-  static constexpr u32 PLANES = (C + 7) / 8, PIXEL_BYTES = 8 * sizeof(T);
+  static constexpr u32 PLANES = (C + 31) / 32, PLANE_BYTES = H * W * DEPTH * sizeof(T), WORDS = 2 * sizeof(T);
 
   static INLINE char* address(const Call& call, Site at, u32 channel) {
-    return call.pointers[SLOT] + (((at.image * PLANES + channel / 8) * H + at.y) * W + at.x) * PIXEL_BYTES;
+    const u32 pixel = ((at.image * PLANES + channel / 32) * H + at.y) * W + at.x;
+    return call.pointers[SLOT] + (pixel * DEPTH + channel % 32) * u32(sizeof(T));
   }
 
   static INLINE T element(const Call& call, Site at, u32 channel) {
-    return reinterpret_cast<const T*>(address(call, at, channel))[channel % 8];
+    return *reinterpret_cast<const T*>(address(call, at, channel));
   }
 
   template <int V>
@@ -45,14 +58,13 @@ struct Planes {
     const char* from = address(call, at, at.channel);
     values = {};
     UNROLL for (int plane = 0; plane < V / 8; ++plane)
-      if (at.channel + 8 * plane < C)
-        load_words<PIXEL_BYTES / 4>(values.words + plane * PIXEL_BYTES / 4, from + plane * H * W * PIXEL_BYTES);
+      if (at.channel_of(8 * plane) < C) load_words<WORDS>(values.words + plane * WORDS, from + plane * PLANE_BYTES);
   }
 
   template <int V>
   static INLINE void prefetch(const Call& call, Site at) {
     UNROLL for (int plane = 0; plane < V / 8; ++plane)
-      if (at.channel + 8 * plane < C) prefetch_to_l2(address(call, at, at.channel) + plane * H * W * PIXEL_BYTES);
+      if (at.channel_of(8 * plane) < C) prefetch_to_l2(address(call, at, at.channel) + plane * PLANE_BYTES);
   }
 
   template <class Number, int V>
@@ -61,8 +73,8 @@ struct Planes {
     UNROLL for (int plane = 0; plane < V / 8; ++plane) {
       Stored<T, 8> stored;
       UNROLL for (int j = 0; j < 8; ++j) stored.set(j, values[8 * plane + j]);
-      if (at.live && (C % 128 == 0 || at.channel + 8 * plane < C))
-        store_words<PIXEL_BYTES / 4>(to + plane * H * W * PIXEL_BYTES, stored.words);
+      if (at.live && (C % (4 * V) == 0 || at.channel_of(8 * plane) < C))
+        store_words<WORDS>(to + plane * PLANE_BYTES, stored.words);
     }
   }
 };
@@ -85,21 +97,21 @@ struct CallerArray {
     if (V == 8 && has_vectors(call) && at.channel < C)
       return load_words<2 * sizeof(T)>(values.words, reinterpret_cast<char*>(&element(call, at, at.channel)));
     UNROLL for (int j = 0; j < V; ++j)
-      values.set(j, at.channel + j < C ? element(call, at, at.channel + j) : T(0));
+      values.set(j, at.channel_of(j) < C ? element(call, at, at.channel_of(j)) : T(0));
   }
 
   template <class Number, int V>
   static INLINE void store(const Call& call, Site at, const Numbers<Number, V>& values) {
     if (!at.live) return;
-    T* to = &element(call, at, at.channel);
     if (has_vectors(call)) {
       Stored<T, V> stored;
       UNROLL for (int j = 0; j < V; ++j) stored.set(j, values[j]);
       UNROLL for (int j = 0; j < V; j += 8)
-        if (at.channel + j < C) store_words<8>(reinterpret_cast<char*>(to + j), stored.words + j);
+        if (at.channel_of(j) < C)
+          store_words<8>(reinterpret_cast<char*>(&element(call, at, at.channel_of(j))), stored.words + j);
     } else {
       UNROLL for (int j = 0; j < V; ++j)
-        if (at.channel + j < C) to[j * CHANNEL_STEP] = values[j];
+        if (at.channel_of(j) < C) element(call, at, at.channel_of(j)) = values[j];
     }
   }
 
@@ -116,7 +128,8 @@ template <u32 OFFSET, u32 CHANNELS>
 struct Table {
   template <class T, int V>
   static INLINE void load(const Call& call, Site at, u32 row, Stored<T, V>& values) {
-    const u32 offset = (row * CHANNELS + at.channel) * sizeof(T);
-    load_words<Stored<T, V>::WORDS, true>(values.words, call.pointers[0] + OFFSET + offset);
+    constexpr int WORDS = 2 * sizeof(T);
+    const char* from = call.pointers[0] + OFFSET + (row * CHANNELS + at.channel) * u32(sizeof(T));
+    UNROLL for (int i = 0; i < V / 8; ++i) load_words<WORDS, true>(values.words + i * WORDS, from + i * 32 * sizeof(T));
   }
 };

@@ -1,4 +1,5 @@
-// What a thread holds: V neighbouring channels of one pixel, where V is 8, 16 or 32.
+// What a thread holds: V channels of one pixel, where V is 8, 16 or 32. Of every 32 channels, lane t
+// of a quad has 8t to 8t + 7, so that a quad's loads and stores of numbers are contiguous.
 
 #define UNROLL _Pragma("unroll")
 
@@ -14,6 +15,8 @@ struct Call {
 struct Site {
   u32 image, y, x, channel;
   bool live;  // false in the rows that fill up the last tile: they compute, but never store
+
+  INLINE u32 channel_of(int j) const { return channel + j / 8 * 32 + j % 8; }
 };
 
 template <class T, int V>

@@ -42,8 +42,7 @@ INLINE void warp_multiply(Raw<V> (&raw)[2 * M], const Call& call, const Site (&a
     u32 pixels[DEPTH][2 * M][4], filters[DEPTH][N][4];
     const auto block = [&](int d) { return (pass * DEPTH + d) * SPLIT + member; };
     UNROLL for (int i = 0; i < DEPTH * N; ++i)
-      Product::template filter<V>(filters[i / N][i % N], call, first_channel, i % N,
-                                  min(block(i / N), Product::BLOCKS - 1));
+      Product::filter(filters[i / N][i % N], call, first_channel, i % N, min(block(i / N), Product::BLOCKS - 1));
     if (pass == 0) ready();
     UNROLL for (int i = 0; i < DEPTH * 2 * M; ++i)
       Product::gather(pixels[i / (2 * M)][i % (2 * M)], windows[i % (2 * M)], block(i / (2 * M)));
@@ -74,7 +73,7 @@ INLINE void warp_product(const Call& call, Barrier& barrier) {
     typename Stage::template Epilogue<V> epilogues[2 * M];
     Site pooled[2 * M];
     UNROLL for (int row = 0; row < 2 * M; ++row)
-      pooled[row] = Domain::pooled_site(call, first_row + 8 * row, first_channel + lane % 4 * V);
+      pooled[row] = Domain::pooled_site(call, first_row + 8 * row, first_channel + lane % 4 * 8);
 
     _Pragma("unroll 1") for (u32 tap = 0; tap < Domain::TAPS; ++tap) {
       // A small tile is about latency, so it asks early for all that its epilogue needs.

@@ -40,7 +40,7 @@ INLINE void share_filters(const Call& call, u32 first_channel) {
     UNROLL for (u32 i = 0; i < BATCH; ++i) {
       const u32 piece = first + i * WARPS, block = piece / Sums::GROUPS, group = piece % Sums::GROUPS;
       UNROLL for (u32& word : words[i]) word = ~0u;
-      if (piece < PIECES && group < V / 2) Product::template filter<V>(words[i], call, first_channel, group, block);
+      if (piece < PIECES && group < V / 2) Product::filter(words[i], call, first_channel, group, block);
     }
     UNROLL for (u32 i = 0; i < BATCH; ++i) {
       const u32 piece = first + i * WARPS, block = piece / Sums::GROUPS, group = piece % Sums::GROUPS;
@@ -92,7 +92,7 @@ INLINE void warpgroup_product(const Call& call, Barrier& barrier) {
   const u32 stride = THREADS / 128 * blocks;
   const auto pooled_site = [&](u32 tile, u32 row) {
     const u32 first_row = (Stage::BACKWARDS ? tiles - 1 - tile : tile) * 64 + threadIdx.x % 128 / 32 * 16;
-    return Domain::pooled_site(call, first_row + 8 * row + threadIdx.x % 32 / 4, first_channel + threadIdx.x % 4 * V);
+    return Domain::pooled_site(call, first_row + 8 * row + threadIdx.x % 32 / 4, first_channel + threadIdx.x % 4 * 8);
   };
   _Pragma("unroll 1") for (u32 tile = warpgroup * blocks + blockIdx.x / GROUPS; tile < tiles; tile += stride) {
     typename Stage::template Epilogue<V> epilogues[2];
@@ -101,7 +101,7 @@ INLINE void warpgroup_product(const Call& call, Barrier& barrier) {
     _Pragma("unroll 1") for (u32 tap = 0; tap < Domain::TAPS; ++tap) {
       const Site at[2] = {Domain::site(pooled[0], tap), Domain::site(pooled[1], tap)};
       UNROLL for (int row = 0; row < 2; ++row) epilogues[row].fetch_tensors(call, at[row]);
-      if (tile + stride < tiles)
+      if (Domain::TAPS == 1 && tile + stride < tiles)
         UNROLL for (int row = 0; row < 2; ++row)
           epilogues[row].prefetch_tensors(call, Domain::site(pooled_site(tile + stride, row), tap));
       WarpgroupSums<Product::KIND, V> sums;

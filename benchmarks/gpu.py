@@ -1,0 +1,158 @@
+"""Checks popcnn's results on a GPU, then times it beside each network's fp16 twin in PyTorch.
+
+python -m benchmarks.gpu [NETWORK ...] [--out FOLDER]
+"""
+
+from __future__ import annotations
+
+import argparse
+import itertools
+import json
+import multiprocessing
+import os
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
+from unittest import mock
+
+import numpy as np
+import torch
+
+import popcnn
+from benchmarks.gpu_chart import draw_chart
+from benchmarks.gpu_networks import AWKWARD, BIG_BATCH, network_called
+from benchmarks.gpu_timing import gpu_milliseconds, host_microseconds
+from benchmarks.gpu_twin import as_graph, compiled, make_twin, twin_input
+from popcnn.tables import format_table
+
+# popcnn reads each input once, so it gets copies that together overflow the L2 cache.
+_ROTATED_BYTES, _MOST_COPIES = 128 * 2**20, 40
+
+
+def single_launch_engine(model: popcnn.Model) -> popcnn.Engine:
+    with mock.patch.dict(os.environ, POPCNN_CUDA_SCHEDULE="single"):
+        return model.compile("cuda")
+
+
+def fill_caches(name: str, batch: int) -> None:
+    """Compiles, in a process of its own, what the timed run will need. Nothing tuned is kept."""
+    from torch._inductor import config
+
+    config.compile_threads, config.autotune_local_cache = 1, False
+    network = network_called(name)
+    if batch == 1:
+        single_launch_engine(network.model)
+    else:
+        network.model.compile("cuda").summary(pixels=False)
+    with torch.no_grad():
+        compiled(make_twin(network))(twin_input(network, batch))
+
+
+def time_popcnn(engine: popcnn.Engine, x: torch.Tensor, expected: torch.Tensor) -> float:
+    out = engine(x)
+    if not torch.equal(out, expected):
+        raise SystemExit(f"wrong results at batch {len(x)} from {x.dtype}")
+    count = min(_ROTATED_BYTES // x.nbytes + 1, _MOST_COPIES)
+    copies = itertools.cycle([x.clone() for _ in range(count)])
+    return gpu_milliseconds(lambda: engine(next(copies), out=out))
+
+
+def measure(name: str) -> list[dict]:
+    network, big = network_called(name), BIG_BATCH[name]
+    engine, twin = network.model.compile("cuda"), make_twin(network)
+    pixels, floats = (
+        torch.from_numpy(x).cuda() for x in (network.pixels(big), network.floats(big))
+    )
+    expected = engine(pixels)
+    sample = [0, big // 3, big - 1]
+    wanted = network.model.compile("reference")(pixels[sample].cpu().numpy())
+    np.testing.assert_array_equal(expected[sample].cpu().numpy(), wanted)
+
+    rows = []
+    powers = {2**power for power in range(big.bit_length())}
+    for batch in sorted(powers | {3, 11, 47}):
+        x, y, half = pixels[:batch], expected[:batch], twin_input(network, batch)
+        row = {"network": name, "batch": batch, "pixels": time_popcnn(engine, x, y)}
+        row["fp16_graph"] = gpu_milliseconds(as_graph(twin, half), rounds=1)
+        if batch in (1, big):
+            row["floats"] = time_popcnn(engine, floats[:batch], y)
+            row["fp16_compiled"] = gpu_milliseconds(as_graph(compiled(twin), half))
+            row["host_us"], row["host_us_with_out"] = host_times(engine, x)
+        if batch == 1:
+            row["one_launch"] = time_popcnn(single_launch_engine(network.model), x, y)
+        row["speedup"] = min(row["fp16_graph"], row.get("fp16_compiled", np.inf)) / row["pixels"]
+        rows.append(row)
+    return rows
+
+
+def host_times(engine: popcnn.Engine, x: torch.Tensor) -> tuple[float, float]:
+    """The input alternates between two arrays, so that every call has a pointer to update."""
+    inputs, out, stream = itertools.cycle([x, x.clone()]), engine(x), torch.cuda.current_stream()
+    return (
+        host_microseconds(lambda: engine(next(inputs))),
+        host_microseconds(lambda: engine(next(inputs), out=out, stream=stream)),
+    )
+
+
+def start_times(name: str) -> dict[str, float]:
+    """Seconds with an empty kernel cache, and then with a full one."""
+    with tempfile.TemporaryDirectory() as folder:
+        path = Path(folder) / "model.popcnn"
+        network_called(name).model.save(path)
+        command = [sys.executable, "-m", "benchmarks.gpu_start", path]
+        environment = os.environ | {"POPCNN_CACHE": folder, "CUDA_CACHE_DISABLE": "1"}
+        return {
+            start: float(subprocess.check_output(command, env=environment))
+            for start in ("first", "cached")
+        }
+
+
+def report(rows: list[dict]) -> str:
+    columns = {
+        "network": "s",
+        "batch": ",",
+        "pixels": ".4f",
+        "floats": ".4f",
+        "one_launch": ".4f",
+        "fp16_graph": ".4f",
+        "fp16_compiled": ".4f",
+        "speedup": ".1f",
+        "host_us": ".1f",
+        "host_us_with_out": ".1f",
+    }
+    cells = [[format(row[c], f) if c in row else "" for c, f in columns.items()] for row in rows]
+    return format_table([list(columns), *cells], "<" + ">" * (len(columns) - 1))
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("networks", nargs="*", help=f"of {', '.join(BIG_BATCH)}; by default, all")
+    parser.add_argument("--out", type=Path, default=Path("build"), help="for gpu.json and gpu.png")
+    arguments = parser.parse_args()
+    names = arguments.networks or list(BIG_BATCH)
+    if unknown := set(names) - set(BIG_BATCH):
+        parser.error(f"unknown networks: {sorted(unknown)}")
+
+    jobs = [(name, batch) for name in names for batch in (1, BIG_BATCH[name])]
+    with multiprocessing.get_context("spawn").Pool(min(len(jobs), os.cpu_count())) as pool:
+        pool.starmap(fill_caches, jobs, chunksize=1)
+
+    arguments.out.mkdir(parents=True, exist_ok=True)
+    results = {"device": torch.cuda.get_device_name(), "torch": torch.__version__, "rows": []}
+    print(f"{results['device']}, PyTorch {results['torch']}. Times are milliseconds of GPU time.")
+    for name in names:
+        rows = measure(name)
+        print(report(rows), end="\n\n", flush=True)
+        results["rows"] += rows
+        if name == "imagenet-resnet18":
+            results["start_seconds"] = start_times(name)
+            print(f"Seconds from the file to the first result: {results['start_seconds']}\n")
+        (arguments.out / "gpu.json").write_text(json.dumps(results, indent=1))
+    charted = [r for r in results["rows"] if "floats" in r and r["network"] not in AWKWARD]
+    if charted:
+        draw_chart(results["device"], charted, arguments.out / "gpu.png")
+
+
+if __name__ == "__main__":
+    main()

@@ -21,9 +21,9 @@ def torch():
 @pytest.fixture(scope="module")
 def model():
     random, b = np.random.default_rng(0), popcnn.Builder()
-    x = b.sign(b.binary_conv(b.input((3, 12, 10)), random.normal(size=(40, 3, 3, 3)), padding=1))
+    x = b.sign(b.binary_conv(b.input((3, 10, 12)), random.normal(size=(40, 3, 3, 3)), padding=1))
     x = b.sign(b.binary_conv(x, random.normal(size=(70, 40, 3, 3)), padding=1), 9)
-    x = b.binary_dense(b.max_pool(x, 2), random.normal(size=(11, 70 * 30)))
+    x = b.binary_dense(b.max_pool(x, 2), random.normal(size=(16, 70 * 30)))
     return b.build(b.affine(x, 0.5)).with_preprocessing(mean=128, scale=1 / 64)
 
 
@@ -62,6 +62,12 @@ def test_a_graph_follows_arrays_that_move(engine, x, expected):
     assert all(equal(y, expected[start : start + 2000]) for start, y in enumerate(results))
 
 
+def test_arrays_at_odd_addresses(engine, torch, x, expected):
+    shifted = torch.zeros(x.numel() + 1, dtype=x.dtype, device="cuda")[1:].view(x.shape).copy_(x)
+    out = torch.zeros(expected.size + 1, device="cuda")[1:].view(expected.shape)
+    assert equal(engine(shifted, out=out), expected)
+
+
 def test_strided_and_half_precision_inputs(engine, model, torch, x, expected):
     (floats,) = Case(model).floats(BATCH)
     half = torch.from_numpy(floats).cuda().half().contiguous(memory_format=torch.channels_last)
@@ -72,7 +78,7 @@ def test_strided_and_half_precision_inputs(engine, model, torch, x, expected):
 @pytest.mark.parametrize("explicit", [False, True])
 def test_work_is_ordered_on_the_callers_stream(engine, torch, x, expected, explicit):
     engine(x)
-    stream, late, out = torch.cuda.Stream(), torch.zeros_like(x), torch.zeros(BATCH, 11).cuda()
+    stream, late, out = torch.cuda.Stream(), torch.zeros_like(x), torch.zeros(BATCH, 16).cuda()
     torch.cuda.synchronize()
     with torch.cuda.stream(stream):
         engine(late)
@@ -83,7 +89,10 @@ def test_work_is_ordered_on_the_callers_stream(engine, torch, x, expected, expli
 
 
 @pytest.mark.parametrize("batch", [1, BATCH])
-def test_capture_in_the_callers_graph(engine, torch, x, expected, batch):
+@pytest.mark.parametrize("schedule", ["", "single"])
+def test_capture_in_the_callers_graph(model, torch, x, expected, batch, schedule, monkeypatch):
+    monkeypatch.setenv("POPCNN_CUDA_SCHEDULE", schedule)
+    engine = model.compile("cuda")
     graph, static = torch.cuda.CUDAGraph(), torch.zeros_like(x[:batch])
     with torch.cuda.graph(graph):
         y = engine(static)
@@ -134,9 +143,9 @@ def test_unsuitable_arrays_are_named(engine, model, torch, x):
     for call, message in [
         (lambda: engine(x[:, :5]), "must have the shape"),
         (lambda: engine(x.permute(0, 3, 1, 2).int()), "int32"),
-        (lambda: engine(x, out=torch.zeros(BATCH, 11)), "on the host"),
+        (lambda: engine(x, out=torch.zeros(BATCH, 16)), "on the host"),
         (lambda: engine(x, out=torch.zeros(BATCH, 12).cuda()), "out must be float32"),
-        (lambda: engine(x, out=torch.zeros(11, BATCH).cuda().T), "contiguous"),
+        (lambda: engine(x, out=torch.zeros(16, BATCH).cuda().T), "contiguous"),
         (lambda: engine(x, stream="default"), "stream must be"),
         (lambda: model.compile("reference")(x), "the input is on a GPU"),
     ]:

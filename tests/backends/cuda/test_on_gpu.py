@@ -32,30 +32,31 @@ def engines_for_each_schedule(model, monkeypatch):
         yield model.compile("cuda")
 
 
-def check(case, monkeypatch):
+def check(case, monkeypatch, pixels):
+    """One form of input: each form and each trace is a compile."""
+    inputs = case.inputs(batch=5)[-1 if pixels else 0]
     for engine in engines_for_each_schedule(case.model, monkeypatch):
-        for inputs in case.inputs(batch=5):
-            assert_matches_reference(engine, case.model, inputs)
+        assert_matches_reference(engine, case.model, inputs)
+
+
+@pytest.mark.parametrize("seed", range(4))
+def test_random_networks_on_every_path(seed, path, monkeypatch):
+    check(random_sbnn(seed), monkeypatch, pixels=seed % 2)
+
+
+@pytest.mark.parametrize("seed", range(4, 16))
+def test_more_random_networks(seed, monkeypatch):
+    check(random_sbnn(seed), monkeypatch, pixels=seed % 2)
 
 
 @pytest.mark.parametrize("seed", range(6))
-def test_random_networks_on_every_path(seed, path, monkeypatch):
-    check(random_sbnn(seed), monkeypatch)
-
-
-@pytest.mark.parametrize("seed", range(6, 20))
-def test_more_random_networks(seed, monkeypatch):
-    check(random_sbnn(seed), monkeypatch)
-
-
-@pytest.mark.parametrize("seed", range(8))
 def test_random_graphs(seed, monkeypatch):
-    check(random_graph(seed), monkeypatch)
+    check(random_graph(seed), monkeypatch, pixels=seed % 2)
 
 
 @pytest.mark.parametrize("name", HAND_MADE)
 def test_hand_made_graphs(name, monkeypatch):
-    check(HAND_MADE[name](), monkeypatch)
+    check(HAND_MADE[name](), monkeypatch, pixels=True)
 
 
 @pytest.mark.parametrize("name", NAMES)

@@ -43,7 +43,7 @@ class Launch:
     blocks: int
     threads: int
     shared_bytes: int
-    uses_caller_arrays: bool
+    caller_slots: tuple[int, ...] = ()  # which a CUDA graph must update when those arrays move
     is_cooperative: bool = False
 
 
@@ -77,8 +77,8 @@ class Blueprint:
     @property
     def families(self) -> list[Family]:
         """Those that `launches` can ask for. A single launch that loses at batch 1 never wins."""
-        if self._forced:  # profiles always take a kernel for each step
-            return list(Family) if self._forced is Family.SINGLE else [self._forced]
+        if self._forced:
+            return [self._forced]
         return [f for f in Family if f is not Family.SINGLE or self._prefers_single_launch(1)]
 
     def launches(self, batch: int) -> list[Launch]:
@@ -92,7 +92,7 @@ class Blueprint:
     def single_launch(self) -> Launch:
         shared_bytes = max(tile.shared_bytes for tile in self.tiles[Family.SINGLE])
         shape = (self.target.multiprocessors, _THREADS, shared_bytes)
-        return Launch(Family.SINGLE.value, "network", *shape, True, is_cooperative=True)
+        return Launch(Family.SINGLE.value, "network", *shape, is_cooperative=True)
 
     def step_launches(self, batch: int) -> list[Launch]:
         return [
@@ -103,7 +103,7 @@ class Blueprint:
     def step_launch(self, index: int, family: Family, batch: int) -> Launch:
         tile = self.tiles[family][index]
         shape = (tile.grid(batch, self.target), tile.threads, tile.shared_bytes)
-        return Launch(family.value, f"step{index}", *shape, self.steps[index].uses_caller_arrays)
+        return Launch(family.value, f"step{index}", *shape, self.steps[index].caller_slots)
 
     def choices(self) -> list[KernelChoice]:
         """The kernels for a large batch. A stage's last step is the stage itself."""
@@ -133,7 +133,7 @@ class Blueprint:
         cycles = {
             family: cost_model.kernel_cycles(self.tiles[family][index], batch, self.target)
             for family in (Family.THROUGHPUT, Family.LATENCY)
-            if self._forced in (None, family, Family.SINGLE)
+            if self._forced in (None, family)
         }
         return min(cycles.items(), key=lambda item: item[1])
 

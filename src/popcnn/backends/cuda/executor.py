@@ -34,13 +34,10 @@ class Workspace:
         sizes = [4, *(size * capacity for size in placement.buffer_bytes)]
         addresses = [executor.constants, *(gpu.allocate(self, size) for size in sizes)]
         self.arguments.values[: len(addresses)] = [*addresses]
-        self._callers = slice(len(addresses), None)
-        self._bound: list[int] = []
+        self._first_caller_slot = len(addresses)
 
     def bind(self, pointers: Sequence[int], batch: int) -> None:
-        if (values := [*pointers, batch]) != self._bound:
-            self.arguments.values[self._callers] = [*values]
-            self._bound = values
+        self.arguments.values[self._first_caller_slot :] = [*pointers, batch]
 
 
 class Executor:

@@ -24,6 +24,7 @@ class Gpu:
         self.index = index
         self._device = checked(cuda.cuDeviceGet(index))
         self._context = checked(cuda.cuDevicePrimaryCtxRetain(self._device))
+        self._context_address = int(self._context)
         self.name: str = checked(cuda.cuDeviceGetName(256, self._device)).split(b"\0")[0].decode()
         with self:
             self.setup_stream = self.new_stream(self)
@@ -35,7 +36,7 @@ class Gpu:
         cuda.cuCtxPopCurrent()
 
     def is_current(self) -> bool:
-        return int(cuda.cuCtxGetCurrent()[1]) == int(self._context)
+        return int(cuda.cuCtxGetCurrent()[1]) == self._context_address
 
     def target(self) -> Target:
         def attribute(name: str) -> int:

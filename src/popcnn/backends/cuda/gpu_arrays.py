@@ -50,32 +50,39 @@ class GpuCalls:
         library = library_of(like.__class__)
         current = library.current_stream(like) if stream is None else None
         handle = (current or 0) if stream is None else _stream_handle(stream)
+        pointers = []
+        key: list[Hashable] = [names, len(inputs)]
         try:
-            pointers, forms = zip(*[library.locate(x, handle) for x in (*inputs, *(out or ()))])  # noqa: B905
+            for array in (*inputs, *out) if out else inputs:
+                pointer, form = library.locate(array, handle)
+                pointers.append(pointer)
+                key.append(form)
         except _FOREIGN_ARRAY as error:
             raise _foreign_array(error) from None
-        key = (names, forms, len(inputs))
-        if (call := self._checked.get(key)) is None:
+        if (call := self._checked.get(tuple(key))) is None:
             if len(self._checked) >= _MAX_REMEMBERED:
                 self._checked.clear()
-            call = self._checked[key] = self._check(select, names, library, inputs, out)
+            call = self._checked[tuple(key)] = self._check(select, names, library, inputs, out)
 
         signature, executor = call.signature, call.executor
         if call.needs_copies:
-            # Copies are made on the library's stream, and must outlive work on any other.
-            _wait_if(current is None, executor, handle)
-            copies = [library.dense_copy(x, signature.input_dtype) for x in inputs]
-            _wait_if(current is None, executor, library.current_stream(like) or 0)
-            outputs = self.call(select, names, copies, out, stream)
-            _wait_if(current is None, executor, handle)
+            copies = (library.dense_copy(x, signature.input_dtype) for x in inputs)
+            if current is not None:
+                return self.call(select, names, list(copies), out, None)
+            # The copies are made on the library's stream, and must outlive the work on this one.
+            _wait(executor, handle)
+            made = list(copies)
+            _wait(executor, library.current_stream(like) or 0)
+            outputs = self.call(select, names, made, out, stream)
+            _wait(executor, handle)
             return outputs
         if not out:
             out = [library.empty(like, (call.batch, *shape), t) for shape, t in signature.outputs]
-            pointers += tuple([library.locate(y, handle)[0] for y in out])
+            pointers += [library.locate(y, handle)[0] for y in out]
         if call.batch:
             executor.enqueue(pointers, call.batch, handle)
-        # A library with no current stream cannot be told when the results are there.
-        _wait_if(stream is None and current is None, executor, handle)
+        if stream is None and current is None:  # such a library cannot wait for the results itself
+            _wait(executor, handle)
         return out
 
     def _check(
@@ -119,10 +126,9 @@ def _foreign_array(error: Exception) -> InputError:
     )
 
 
-def _wait_if(must_wait: bool, executor: Executor, stream: int) -> None:
-    if must_wait:
-        with executor.gpu:
-            checked(cuda.cuStreamSynchronize(stream))
+def _wait(executor: Executor, stream: int) -> None:
+    with executor.gpu:
+        checked(cuda.cuStreamSynchronize(stream))
 
 
 def _stream_handle(stream: Any) -> int:

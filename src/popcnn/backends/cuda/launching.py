@@ -7,6 +7,7 @@ than building them would.
 from __future__ import annotations
 
 import ctypes
+import operator
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -61,14 +62,25 @@ class DirectLaunches:
             checked(cuda.cuLaunchKernelEx(config, function, self._arguments.address, 0))
 
 
+class _MovableNode:
+    """A graph's kernel that touches the caller's arrays, and where they were at its last launch."""
+
+    def __init__(self, node: Any, launch: Launch, function: Any, arguments: Arguments) -> None:
+        parameters = cuda.CUDA_KERNEL_NODE_PARAMS()
+        _set_shape(parameters, launch)
+        parameters.func, parameters.kernelParams = function, arguments.address
+        self.update = (node, parameters)
+        self.read_pointers = operator.itemgetter(*launch.caller_slots)
+        self.pointers = self.read_pointers(arguments.values)
+
+
 class GraphLaunch:
     """Costs the host one call, and one more for each kernel whose caller's arrays have moved."""
 
     def __init__(self, kernels: Kernels, launches: Sequence[Launch], arguments: Arguments) -> None:
         gpu = kernels.gpu
         self._arguments = arguments
-        self._bound = bytes(arguments.values)
-        self._movable: list[tuple[Any, Any]] = []
+        self._movable: list[_MovableNode] = []
         prepared = DirectLaunches(kernels, launches, arguments).prepared
         stream = checked(cuda.cuStreamCreate(cuda.CUstream_flags.CU_STREAM_NON_BLOCKING))
         relaxed = cuda.CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_RELAXED
@@ -77,9 +89,9 @@ class GraphLaunch:
             for launch, (config, function) in zip(launches, prepared, strict=True):
                 config.hStream = stream
                 checked(cuda.cuLaunchKernelEx(config, function, arguments.address, 0))
-                if launch.uses_caller_arrays:
+                if launch.caller_slots:
                     (node,) = cuda.cuStreamGetCaptureInfo(stream)[4]
-                    self._movable.append((node, _node_parameters(launch, function, arguments)))
+                    self._movable.append(_MovableNode(node, launch, function, arguments))
         finally:
             ended = cuda.cuStreamEndCapture(stream)
             cuda.cuStreamDestroy(stream)
@@ -88,10 +100,10 @@ class GraphLaunch:
         self._instance = gpu.own(self, instance, cuda.cuGraphExecDestroy)
 
     def enqueue(self, stream: Any) -> None:
-        if (current := bytes(self._arguments.values)) != self._bound:
-            for node, parameters in self._movable:
-                checked(cuda.cuGraphExecKernelNodeSetParams(self._instance, node, parameters))
-            self._bound = current
+        for node in self._movable:
+            if (pointers := node.read_pointers(self._arguments.values)) != node.pointers:
+                checked(cuda.cuGraphExecKernelNodeSetParams(self._instance, *node.update))
+                node.pointers = pointers
         checked(cuda.cuGraphLaunch(self._instance, stream))
 
 
@@ -109,13 +121,6 @@ def _configure(launch: Launch, overlap_previous: bool) -> Any:
         return config
     config.attrs, config.numAttrs = [attribute], 1
     return config
-
-
-def _node_parameters(launch: Launch, function: Any, arguments: Arguments) -> Any:
-    parameters = cuda.CUDA_KERNEL_NODE_PARAMS()
-    _set_shape(parameters, launch)
-    parameters.func, parameters.kernelParams = function, arguments.address
-    return parameters
 
 
 def _set_shape(struct: Any, launch: Launch) -> None:

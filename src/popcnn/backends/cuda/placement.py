@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 
 from popcnn.backends.cuda.layouts import CallerArray, Haloed, Layout, Planes
@@ -37,6 +37,9 @@ class Placement:
     @property
     def slots(self) -> int:
         return self.first_caller_slot + len(self.caller_bytes)
+
+    def caller_slots(self, places: Iterable[Place]) -> tuple[int, ...]:
+        return tuple(place.slot for place in places if place.slot >= self.first_caller_slot)
 
     def destination(self, store: Store) -> Place:
         return self.tensors[store.name] if store.output is None else self.outputs[store.output]

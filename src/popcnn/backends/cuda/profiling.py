@@ -8,7 +8,7 @@ from collections.abc import Sequence
 
 from cuda.bindings import driver as cuda
 
-from popcnn.backends.cuda.blueprint import HEADERS, Launch, prelude
+from popcnn.backends.cuda.blueprint import HEADERS, Family, Launch, prelude
 from popcnn.backends.cuda.compiler import compile_cubin
 from popcnn.backends.cuda.driver import checked
 from popcnn.backends.cuda.executor import Executor, Workspace
@@ -16,6 +16,7 @@ from popcnn.backends.cuda.gpu import Gpu
 from popcnn.backends.cuda.launching import Arguments, GraphLaunch, Kernels
 from popcnn.backends.cuda.layouts import BITS_PER_CHANNEL
 from popcnn.backends.cuda.target import Target
+from popcnn.errors import InputError
 from popcnn.graph.tensor import Array, Kind
 from popcnn.plan.profile import StageTime
 from popcnn.plan.stage import Plan
@@ -29,6 +30,8 @@ _STEP_BITS = 256
 def profile_stages(executor: Executor, plan: Plan, inputs: Sequence[Array]) -> list[StageTime]:
     """Each stage as a kernel of its own. A batch that runs in slices is timed on its first."""
     gpu, blueprint = executor.gpu, executor.blueprint
+    if blueprint.families == [Family.SINGLE]:
+        raise InputError("a single launch has no stages to time. Unset POPCNN_CUDA_SCHEDULE")
     batch = min(len(inputs[0]), executor.slice)
     seconds = [0.0] * len(plan.stages)
     with gpu:
@@ -73,9 +76,7 @@ def _ceilings(gpu: Gpu, target: Target) -> dict[Kind, float]:
     warps = target.multiprocessors * _CEILING_THREADS // 32
     ceilings = {}
     for kind, bits in BITS_PER_CHANNEL.items():
-        launch = Launch(
-            "", f"ceiling_{kind.name}", target.multiprocessors, _CEILING_THREADS, 8192, False
-        )
+        launch = Launch("", f"ceiling_{kind.name}", target.multiprocessors, _CEILING_THREADS, 8192)
         macs = warps * _CEILING_ROUNDS * _CEILING_TILE * _STEP_BITS / bits
         ceilings[kind] = macs / time_launch(kernels, launch, Arguments(1))
     return ceilings

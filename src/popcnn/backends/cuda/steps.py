@@ -26,7 +26,7 @@ class Step:
     stage: int
     body: str  # of its struct
     work: Work
-    uses_caller_arrays: bool
+    caller_slots: tuple[int, ...]  # of the inputs and outputs that it touches
     function: str = ""  # its template, if it has no product
     items: int = 0  # that this template hands to threads, for one image
 
@@ -57,11 +57,11 @@ def _staging(index: int, product: Product, staged: Place, placement: Placement) 
     pixels = tensor.size // tensor.channels
     traffic = source.layout.image_bytes + staged.layout.image_bytes
     work = Work(tensor.channels, pixels, traffic_bytes=traffic)
-    from_caller = source.slot >= placement.first_caller_slot
+    caller_slots = placement.caller_slots([source])
     if staged.layout.kind is Kind.PIXELS and tensor.channels <= 4 and tensor.extent[1] % 4 == 0:
-        return Step(index, "\n".join(lines), work, from_caller, "stage_pictures", pixels // 4)
+        return Step(index, "\n".join(lines), work, caller_slots, "stage_pictures", pixels // 4)
     words = pixels * staged.layout.pixel_words
-    return Step(index, "\n".join(lines), work, from_caller, "stage_input", words)
+    return Step(index, "\n".join(lines), work, caller_slots, "stage_input", words)
 
 
 def _stage(
@@ -93,11 +93,11 @@ def _stage(
         table_bytes=epilogue.table_bytes,
         traffic_bytes=sum(place.layout.image_bytes for place in touched),
     )
-    uses_caller = any(place.slot >= placement.first_caller_slot for place in touched)
+    caller_slots = placement.caller_slots(touched)
     if stage.product:
-        return Step(index, "\n".join(lines), work, uses_caller)
+        return Step(index, "\n".join(lines), work, caller_slots)
     items = work.pixels * divide_up(work.channels, 8)
-    return Step(index, "\n".join(lines), work, uses_caller, "elementwise", items)
+    return Step(index, "\n".join(lines), work, caller_slots, "elementwise", items)
 
 
 def _slide(window: Window, axis: int) -> str:

@@ -101,7 +101,8 @@ INLINE void warpgroup_product(const Call& call, Barrier& barrier) {
     _Pragma("unroll 1") for (u32 tap = 0; tap < Domain::TAPS; ++tap) {
       const Site at[2] = {Domain::site(pooled[0], tap), Domain::site(pooled[1], tap)};
       UNROLL for (int row = 0; row < 2; ++row) epilogues[row].fetch_tensors(call, at[row]);
-      if (Domain::TAPS == 1 && tile + stride < tiles)
+      // A long product hides those loads itself, and under a pool, prefetching measured slower.
+      if (Domain::TAPS == 1 && Product::STEPS < 9 && tile + stride < tiles)
         UNROLL for (int row = 0; row < 2; ++row)
           epilogues[row].prefetch_tensors(call, Domain::site(pooled_site(tile + stride, row), tap));
       WarpgroupSums<Product::KIND, V> sums;

@@ -29,6 +29,7 @@ class Engine:
         self._backend = backend
         self._gpu = backend if isinstance(backend, GpuBackend) else None
         self._variants: dict[tuple[bool, tuple[str, ...]], Variant] = {}
+        self._checked: dict[tuple[np.dtype[Any], tuple[int, ...]], Variant] = {}
         self._compiling = threading.Lock()
         self._outputs = network.graph.outputs
         # The other form of input, and traces, are compiled when they are first used.
@@ -41,8 +42,10 @@ class Engine:
         arrays give NumPy arrays. GPU arrays (DLPack) give GPU arrays, queued on `stream`, which
         defaults to their library's current stream. `out` takes the results in place of new arrays.
         """
-        given = out if out is None or isinstance(out, tuple | list) else (out,)
-        outputs = self._run(inputs, self._outputs, given, stream)
+        outputs = self._run_ready(inputs[0]) if out is None and len(inputs) == 1 else None
+        if outputs is None:
+            given = out if out is None or isinstance(out, tuple | list) else (out,)
+            outputs = self._run(inputs, self._outputs, given, stream)
         return outputs[0] if len(outputs) == 1 else tuple(outputs)
 
     def trace(self, *inputs: Any, layers: Iterable[str] | None = None) -> dict[str, Any]:
@@ -73,6 +76,19 @@ class Engine:
     def __repr__(self) -> str:
         return f"<popcnn.Engine on {self._backend.description}>"
 
+    def _run_ready(self, x: Any) -> Sequence[Any] | None:
+        """Runs an array like one that has passed the checks. They cost as much as a small layer."""
+        if type(x) is not np.ndarray or not x.flags.carray or not x.size:
+            return None
+        shape = x.shape
+        if (variant := self._checked.get((x.dtype, shape[1:]))) is None:
+            return None
+        outputs = []
+        for output_shape, dtype in variant.signature.outputs:
+            outputs.append(np.empty(shape[:1] + output_shape, dtype))
+        variant.program.run((x,), outputs)
+        return outputs
+
     def _run(
         self, inputs: Sequence[Any], names: tuple[str, ...], out: Sequence[Any] | None, stream: Any
     ) -> Sequence[Any]:
@@ -96,6 +112,8 @@ class Engine:
         for array in arrays:
             variant.signature.check_input_type(array.dtype)
         batch = variant.signature.batch_of(arrays)
+        if len(arrays) == 1 and names is self._outputs:
+            self._checked[arrays[0].dtype, arrays[0].shape[1:]] = variant
         if out is None:
             out = [np.empty((batch, *shape), dtype) for shape, dtype in variant.signature.outputs]
         elif not all(isinstance(y, np.ndarray) and y.flags.carray for y in out):

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
-from popcnn.backends.cpu import cores, idioms
+import functools
+
+from popcnn.backends.cpu import cores, tuning
 from popcnn.backends.cpu.program import CpuProgram
 from popcnn.backends.cpu.target import host_target
 from popcnn.backends.cpu.team import Team
@@ -27,6 +29,5 @@ class CpuBackend:
         return f"cpu ({self._target.description}, {threads})"
 
     def compile(self, graph: Graph) -> CpuProgram:
-        target = self._target
-        use_lookup = target.isa.has_lookup and idioms.can_look_up(target)
-        return CpuProgram(make_plan(optimize(graph)), target, use_lookup, self._team)
+        use_lookup = functools.partial(tuning.prefers_lookup, self._target)
+        return CpuProgram(make_plan(optimize(graph)), self._target, use_lookup, self._team)

@@ -6,17 +6,19 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 
+import numpy as np
+
 from popcnn.backends.cpu.elementwise import ELEMENTWISE, Step, Word, larger, least
 from popcnn.backends.cpu.ir import F32, I1, I64, Index, Value, maximum, minimum
 from popcnn.backends.cpu.layouts import WORD, Packed, number_type
 from popcnn.backends.cpu.memory import round_up
-from popcnn.backends.cpu.products.base import Multiplier
+from popcnn.backends.cpu.products.base import Multiplier, index_table
 from popcnn.backends.cpu.schedule import Schedule
 from popcnn.backends.cpu.scope import Scope
 from popcnn.backends.cpu.tiling import Tiling
 from popcnn.graph.operations import Threshold
 from popcnn.graph.tensor import Kind
-from popcnn.plan.borders import AxisClasses, border_classes
+from popcnn.plan.borders import border_classes
 from popcnn.plan.raw_sums import pixel_centres, raw_levels, weight_totals
 from popcnn.plan.stage import Plan, Stage
 
@@ -26,6 +28,7 @@ class _Pixel:
     image: Index  # in the tile
     y: Index  # in the map
     x: Index
+    border: Index  # where its border class starts in a table, in elements
 
 
 class Epilogue:
@@ -59,8 +62,9 @@ class Epilogue:
                 for pool in stage.pools
             }
             with self._taps(0, row) as y, self._taps(1, column) as x:
+                pixel = _Pixel(image, y, x, self._border(0, y) + self._border(1, x))
                 for offset, word in words.items():
-                    values = self._evaluate(_Pixel(image, y, x), word, offset)
+                    values = self._evaluate(pixel, word, offset)
                     self._store(values, image, y * stage.domain.extent[1] + x, word)
                     for pool in stage.pools:
                         most, met = maxima[offset, pool.name], values[pool.operands[0]]
@@ -90,6 +94,13 @@ class Epilogue:
             with self._scope.code.loop(maximum(start, 0), minimum(start + size, length)) as pixel:
                 yield pixel
 
+    def _border(self, axis: int, position: Index) -> Index:
+        if self._classes is None or (classes := self._classes[axis]).count == 1:
+            return 0
+        step = round_up(self._stage.domain.channels, WORD) * (1 if axis else self._classes[1].count)
+        starts = np.array([classes.class_of(p) for p in range(self._stage.domain.extent[axis])])
+        return index_table(self._scope, f"borders {axis}", starts * step, position)
+
     def _evaluate(self, pixel: _Pixel, word: Word, offset: int) -> dict[str, Value]:
         values = {name: self._load(name, pixel, word) for name in self._stage.loads}
         if self._multiplier is not None:
@@ -106,15 +117,13 @@ class Epilogue:
     ) -> dict[str, Value]:
         """The product's result, or straight away the threshold that alone uses it."""
         product, offsets = self._stage.product, multiplier.raw_offsets
-        assert product is not None and self._classes is not None
+        assert product is not None
         row, column = pixel.image + pixel.y - self._first_pixel[0], pixel.x - self._first_pixel[1]
         raw = multiplier.raw(row, column, offset, word.lanes)
         if product.precision is Kind.FLOAT:
             return {product.name: raw}
 
-        rows, columns = self._classes
-        border = _class_of(rows, pixel.y) * columns.count + _class_of(columns, pixel.x)
-        border *= round_up(self._stage.domain.channels, WORD)
+        border = pixel.border
         direct = self._stage.direct_threshold
         if direct is not None and isinstance(threshold := direct.operation, Threshold):
             levels = word.table(
@@ -122,6 +131,8 @@ class Epilogue:
             )
             return {direct.name: word.bits(raw >= levels)}
         if product.normalize is not None:
+            if offsets.any():
+                raw += word.table("offsets", lambda: offsets, raw.type * 0)
             centres = word.table("centres", lambda: pixel_centres(product), F32, border)
             return {product.name: (raw.to(F32) - centres) * float(product.normalize.scale[0])}
         type = number_type(self._types[product.name])
@@ -161,9 +172,3 @@ class Epilogue:
                 value = value.view(I1 * word.lanes).choose(plus_one, -1.0)
             start = self._scope.tensor(place, self._scope.image + image)
             place.layout.store(start, pixel, word.channel, word.count, value)
-
-
-def _class_of(classes: AxisClasses, position: Index) -> Index:
-    if classes.count == 1:
-        return 0
-    return minimum(position, classes.first_inner) + maximum(position - classes.last_inner, 0)

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from popcnn.backends.cpu.ir import I8, I16, I32, VOID, Function, Value, concatenate
+from popcnn.backends.cpu.ir import I16, I32, VOID, Function, Value, concatenate
 from popcnn.backends.cpu.target import Target
 
 # For each idiom: (CPU feature, bytes in a vector, intrinsic), widest first.
@@ -15,6 +15,11 @@ _LOOK_UP = (
 _MULTIPLY_BYTE_PAIRS = (
     ("avx512bw", 64, "llvm.x86.avx512.pmaddubs.w.512"),
     ("avx2", 32, "llvm.x86.avx2.pmadd.ub.sw"),
+    ("ssse3", 16, "llvm.x86.ssse3.pmadd.ub.sw.128"),
+)
+_LOOK_UP_FLOATS = (
+    ("avx512f", 64, "llvm.x86.avx512.permvar.sf.512"),
+    ("avx2", 32, "llvm.x86.avx2.permps"),
 )
 
 # As an index, this looks up 0.
@@ -27,11 +32,16 @@ def can_look_up(target: Target) -> bool:
 
 def look_up(target: Target, table: Value, indices: Value) -> Value:
     """`table[index]` for each byte: the table has 16 bytes, and an index is 0-15 or NO_ENTRY."""
-    lanes = indices.type.lanes
-    _, width, name = next(row for row in _LOOK_UP if row[0] in target.features and row[1] <= lanes)
-    repeated = table.shuffle(list(range(16)) * (width // 16))
-    parts = [indices.shuffle(range(start, start + width)) for start in range(0, lanes, width)]
-    return concatenate([table.code.intrinsic(name, I8 * width, repeated, part) for part in parts])
+    return _permute(target, _LOOK_UP, table, indices)
+
+
+def can_look_up_floats(target: Target) -> bool:
+    return target.isa.vector_bytes >= 32 and "avx2" in target.features
+
+
+def look_up_floats(target: Target, table: Value, indices: Value) -> Value:
+    """`table[index]` for each 32-bit lane, from a table of 8 floats."""
+    return _permute(target, _LOOK_UP_FLOATS, table, indices)
 
 
 def multiply_byte_pairs(target: Target, unsigned: Value, signs: Value) -> Value:
@@ -59,3 +69,15 @@ def pause(target: Target, code: Function) -> None:
         code.intrinsic("llvm.x86.sse2.pause", VOID)
     elif "neon" in target.features:
         code.intrinsic("llvm.aarch64.isb", VOID, code.value(15, I32))
+
+
+def _permute(
+    target: Target, spellings: tuple[tuple[str, int, str], ...], table: Value, indices: Value
+) -> Value:
+    """Takes the widest instruction that the CPU has, several times if the vector is wider."""
+    usable = (row for row in spellings if row[0] in target.features and row[1] <= indices.type.size)
+    _, size, name = next(usable)
+    repeated = table.shuffle(list(range(table.type.lanes)) * (size // table.type.size))
+    width = repeated.type.lanes
+    parts = [indices.shuffle(range(i, i + width)) for i in range(0, indices.type.lanes, width)]
+    return concatenate([table.code.intrinsic(name, repeated.type, repeated, p) for p in parts])

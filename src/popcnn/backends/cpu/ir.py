@@ -185,11 +185,21 @@ class Value:
     def popcount(self) -> Value:
         return self.code.intrinsic(f"llvm.ctpop.{self.type.suffix}", self.type, self)
 
-    def load(self, type: Type, align: int = 1) -> Value:
-        return self.code.emit(type, f"load {type}, {self}, align {align}")
+    def multiply_add(self, factor: Value, addend: Value) -> Value:
+        """Fused where the CPU can, so use it only where the product is exact."""
+        name = f"llvm.fmuladd.{self.type.suffix}"
+        return self.code.intrinsic(name, self.type, self, factor, addend)
 
-    def store(self, value: Value, align: int = 1) -> None:
-        self.code.emit(VOID, f"store {value}, {self}, align {align}")
+    def load(self, type: Type) -> Value:
+        return self.code.emit(type, f"load {type}, {self}, align 1")
+
+    def store(self, value: Value) -> None:
+        self.code.emit(VOID, f"store {value}, {self}, align 1")
+
+    def prefetch(self) -> None:
+        """Asks for this line in the second-level cache. Any address will do: it never faults."""
+        read, locality, data = (self.code.value(number, I32) for number in (0, 2, 1))
+        self.code.intrinsic("llvm.prefetch.p0", VOID, self, read, locality, data)
 
     def item(self, index: Index, type: Type = I64) -> Value:
         """Element `index` of the array that this points to."""

@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import ctypes
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import llvmlite
@@ -49,6 +50,18 @@ class Library:
 
 
 def object_code(source: str, target: Target) -> bytes:
+    with _optimized(source, target) as (machine, module):
+        return bytes(machine.emit_object(module))
+
+
+def assembly(source: str, target: Target) -> str:
+    """The same code for people to read, such as that of a file that `POPCNN_DUMP` kept."""
+    with _optimized(source, target) as (machine, module):
+        return str(machine.emit_assembly(module))
+
+
+@contextmanager
+def _optimized(source: str, target: Target) -> Iterator[tuple[Any, Any]]:
     machine = _machine(target)
     # A context of its own, so that LLVM's memory goes back when the module does.
     with llvm.create_context() as context, llvm.parse_assembly(source, context) as module:
@@ -58,7 +71,7 @@ def object_code(source: str, target: Target) -> bytes:
         for name in _PASSES:
             getattr(passes, f"add_{name}_pass")()
         passes.run(module, llvm.create_pass_builder(machine, llvm.create_pipeline_tuning_options()))
-        return bytes(machine.emit_object(module))
+        yield machine, module
 
 
 def _machine(target: Target) -> Any:

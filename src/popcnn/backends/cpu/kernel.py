@@ -7,13 +7,15 @@ from dataclasses import dataclass
 
 from popcnn.backends.cpu.epilogue import Epilogue
 from popcnn.backends.cpu.ir import Function, Index, minimum
-from popcnn.backends.cpu.products.choice import choose_multiplier
+from popcnn.backends.cpu.products.arithmetic import InnerLoop
+from popcnn.backends.cpu.products.choice import LookupRule, choose_multiplier
 from popcnn.backends.cpu.schedule import GROUP, Place, Schedule
 from popcnn.backends.cpu.scope import Scope
 from popcnn.backends.cpu.target import Target
 from popcnn.backends.cpu.tiling import choose_tiling
 from popcnn.graph.tensor import Array, Kind
 from popcnn.plan.stage import Plan, Stage
+from popcnn.plan.summary import KernelChoice
 
 # For a stage with no product.
 _BLOCK = 64
@@ -26,7 +28,8 @@ _VALUES_A_NANOSECOND = 8
 
 @dataclass(frozen=True, eq=False)
 class Kernel:
-    name: str  # of its inner loop
+    inner_loop: InnerLoop | None
+    choice: KernelChoice
     code: Function
     operands: list[Array | Place]
     scratch_size: int
@@ -36,7 +39,7 @@ class Kernel:
 
 
 def write_kernel(
-    plan: Plan, schedule: Schedule, number: int, target: Target, use_lookup: bool
+    plan: Plan, schedule: Schedule, number: int, target: Target, use_lookup: LookupRule
 ) -> Kernel:
     stage, scope = plan.stages[number], Scope(target)
     group = GROUP if number in schedule.tail else 1
@@ -63,8 +66,11 @@ def write_kernel(
     if rest:
         with scope.code.when(scope.end_block > whole):
             write_block(whole, rest)
+    inner_loop = multiplier.inner_loop if multiplier else None
+    name = inner_loop.name if inner_loop else "elementwise"
     return Kernel(
-        name=multiplier.name if multiplier else "elementwise",
+        inner_loop=inner_loop,
+        choice=KernelChoice(f"{target.isa.name} {name}", _why_slow(stage, schedule, target)),
         code=scope.code,
         operands=scope.operands,
         scratch_size=scope.scratch_size,
@@ -72,6 +78,21 @@ def write_kernel(
         blocks=whole + bool(rest),
         nanoseconds=_nanoseconds(stage),
     )
+
+
+def _why_slow(stage: Stage, schedule: Schedule, target: Target) -> str:
+    reasons = []
+    if stage.product and not target.is_native:
+        reasons.append(f"this CPU lacks {target.isa.name}, so its vectors are emulated")
+    if stage.product and target.isa.name == "generic":
+        reasons.append("portable code: the tuned kernels are for AVX2, AVX-512 and NEON")
+    places = [
+        *(schedule.tensors[name] for name in stage.loads),
+        *map(schedule.place_of, stage.stores),
+    ]
+    if any(place.layout.planes > 1 for place in places):
+        reasons.append("it reads or writes an NCHW array value by value")
+    return "; ".join(reasons)
 
 
 def _nanoseconds(stage: Stage) -> int:

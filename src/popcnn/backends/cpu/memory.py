@@ -10,7 +10,7 @@ ALIGNMENT = 64  # a cache line, and the widest vector
 
 
 def allocate(size: int) -> Array:
-    """Aligned bytes, all 0."""
+    """Aligned bytes. They are 0, but only so that no junk float slows a spare lane."""
     memory = np.zeros(size + ALIGNMENT, np.uint8)
     start = -address(memory) % ALIGNMENT
     return memory[start : start + size]
@@ -28,3 +28,9 @@ def address(array: Array) -> int:
 
 def round_up(count: int, multiple: int) -> int:
     return -(-count // multiple) * multiple
+
+
+def even_share(count: int, most: int) -> int:
+    """The size of a part, when `count` is cut evenly into the fewest parts of at most `most`."""
+    parts = -(-count // most)
+    return -(-count // parts)

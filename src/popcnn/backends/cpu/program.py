@@ -7,14 +7,15 @@ from collections.abc import Sequence
 from popcnn.backends.cpu.driver import Call, write_driver
 from popcnn.backends.cpu.jit import Library
 from popcnn.backends.cpu.kernel import write_kernel
+from popcnn.backends.cpu.products.choice import LookupRule
 from popcnn.backends.cpu.schedule import make_schedule
 from popcnn.backends.cpu.target import Target
 from popcnn.backends.cpu.team import Team
+from popcnn.backends.cpu.timing import ceiling, time_stages
 from popcnn.backends.cpu.workspace import Workspace
 from popcnn.graph.tensor import Array
 from popcnn.plan.profile import StageTime
 from popcnn.plan.stage import Plan
-from popcnn.plan.summary import KernelChoice
 
 # NumPy's ABI puts an array's data pointer right after the object's header (`PyArray_DATA`).
 # Native code reads it there, since `array.ctypes.data` takes as long as a small layer.
@@ -23,15 +24,17 @@ _TEAM, _THREADS, _ARRAYS = int(Call.TEAM), int(Call.THREADS), int(Call.ARRAYS)
 
 
 class CpuProgram:
-    def __init__(self, plan: Plan, target: Target, use_lookup: bool, team: Team | None) -> None:
+    def __init__(
+        self, plan: Plan, target: Target, use_lookup: LookupRule, team: Team | None
+    ) -> None:
         self.plan = plan
-        self._target, self._team = target, team
+        self._team = team
         self._schedule = make_schedule(plan)
         self._kernels = [
             write_kernel(plan, self._schedule, number, target, use_lookup)
             for number in range(len(plan.stages))
         ]
-        self.choices = [KernelChoice(f"{target.isa.name} {k.name}") for k in self._kernels]
+        self.choices = [kernel.choice for kernel in self._kernels]
         self._library = Library(write_driver(self._schedule, self._kernels), target)
         self._run = self._library.function("run", 2)
         self._idle: list[Workspace] = []
@@ -50,25 +53,16 @@ class CpuProgram:
         self._idle.append(workspace)
 
     def profile(self, inputs: Sequence[Array], outputs: Sequence[Array]) -> Sequence[StageTime]:
-        import time
-
+        """On one core, whatever the threads, since the ceilings are one core's."""
         workspace = self._borrow_workspace(inputs, outputs)
-        bind, run_step = self._library.function("bind", 2), self._library.function("run_step", 4)
-        head = len(self._schedule.head)
-        best = [float("inf")] * len(self._kernels)
-        for _ in range(20):
-            seconds = [0.0] * len(best)
-            for first in range(0, len(inputs[0]), workspace.round):
-                bind(workspace.address, first)
-                images = min(len(inputs[0]) - first, workspace.round)
-                calls = [(s, i, 1) for i in range(images) for s in range(head)]
-                calls += [(s, 0, images) for s in range(head, len(best))]
-                for call in calls:
-                    start = time.perf_counter()
-                    run_step(workspace.address, *call)
-                    seconds[self._schedule.order[call[0]]] += time.perf_counter() - start
-            best = list(map(min, best, seconds))
-        return [StageTime(s, None) for s in best]
+        seconds = time_stages(self._library, self._schedule, workspace, len(inputs[0]))
+        self._idle.append(workspace)
+        loops = {k.inner_loop.name: k.inner_loop for k in self._kernels if k.inner_loop}
+        ceilings = {name: ceiling(loop) for name, loop in loops.items()}
+        return [
+            StageTime(time, ceilings[kernel.inner_loop.name] if kernel.inner_loop else None)
+            for time, kernel in zip(seconds, self._kernels, strict=True)
+        ]
 
     def _borrow_workspace(self, inputs: Sequence[Array], outputs: Sequence[Array]) -> Workspace:
         try:

@@ -17,7 +17,7 @@ from enum import Enum, auto
 
 from popcnn.backends.cpu.layouts import Layout, caller_layout, inner_layout
 from popcnn.plan.buffers import share_buffers
-from popcnn.plan.stage import Plan, Store
+from popcnn.plan.stage import Plan, Stage, Store
 
 GROUP = 16  # images that a tail stage multiplies at once
 
@@ -74,7 +74,10 @@ def make_schedule(plan: Plan) -> Schedule:
     # The next image's head runs before the tail does, so what the tail reads is never shared.
     private = {name: layout for name, layout in layouts.items() if name not in in_tail}
     sizes = {name: layout.size for name, layout in private.items()}
-    buffers = share_buffers([touched[number] for number in head], sizes)
+    overwrites = _overwrites([plan.stages[number] for number in head], private)
+    steps = [[overwrites.get(name, name) for name in touched[number]] for number in head]
+    buffers = share_buffers(steps, sizes)
+    buffers |= {name: buffers[first] for name, first in overwrites.items()}
 
     tensors = {
         name: Place(Owner.CALLER, number, caller_layout(plan.types[name]))
@@ -88,3 +91,20 @@ def make_schedule(plan: Plan) -> Schedule:
         for number, name in enumerate(plan.outputs, len(plan.inputs))
     )
     return Schedule(tuple(head), tuple(tail), tensors, outputs)
+
+
+def _overwrites(stages: list[Stage], layouts: Mapping[str, Layout]) -> dict[str, str]:
+    """Tensors that take the place of one that their epilogue is the last to read.
+
+    Each maps to the first of its line. A chain of shortcuts then needs half as much cache.
+    """
+    last_reader = {name: stage for stage in stages for name in stage.reads}
+    overwrites: dict[str, str] = {}
+    for stage in stages:
+        source = stage.product.source if stage.product else None
+        spent = [n for n in stage.loads if n in layouts and last_reader[n] is stage and n != source]
+        for node in stage.epilogue:
+            if fitting := [name for name in spent if layouts[name] == layouts.get(node.name)]:
+                spent.remove(fitting[0])
+                overwrites[node.name] = overwrites.get(fitting[0], fitting[0])
+    return overwrites

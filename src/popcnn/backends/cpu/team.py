@@ -63,7 +63,7 @@ class _Crew:
     def __init__(self, threads: int, library: Library) -> None:
         self._process = os.getpid()
         self._stop, self._work = library.function("stop", 1), library.function("work", 2)
-        self._record = memory.allocate(8 * (Field.WORKERS + 2 * threads)).view(np.uint64)
+        self._record = memory.aligned_copy(np.zeros(Field.WORKERS + 2 * threads, np.uint64))
         self.address = memory.address(self._record)
         self._record[Field.THREADS] = threads
         self._record[Field.ACQUIRE] = _address_of(ctypes.pythonapi.PyThread_acquire_lock)

@@ -11,6 +11,7 @@ from popcnn.plan.stage import Stage
 
 # Costs, in units of the time that the product takes for one pixel.
 _GATHER_COST = 0.05  # to gather one pixel of input
+_ROW_COST = 0.25  # to start a row of it, which the hardware has not fetched ahead
 _TILE_COST = 3.0  # to start a tile and bring the weights in again
 
 
@@ -59,6 +60,7 @@ def choose_tiling(
     def cost(tiling: Tiling) -> tuple[float, int]:
         rows, columns = covered_extent(window, tiling.extent)
         each = multiplied(tiling.extent) + _GATHER_COST * rows * columns + _TILE_COST
+        each += _ROW_COST * rows
         return tiling.count * each, rows
 
     most = max(most_pixels // (pool.stride[0] * pool.stride[1]), 1)

@@ -32,10 +32,6 @@ class Workspace:
         self.call[Call.STEPS] = self._table(steps)
         self.call[Call.LANES] = self._table(lanes)
 
-    @property
-    def size(self) -> int:
-        return sum(array.nbytes for array in self._owned)
-
     def _buffers(self, owner: Owner, images: int) -> dict[Place, int]:
         places = [place for place in self._schedule.tensors.values() if place.owner is owner]
         sizes = {place.number: images * place.layout.size for place in places}

@@ -8,39 +8,58 @@ import numpy as np
 
 from popcnn.backends.cpu import idioms
 from popcnn.backends.cpu.ir import F32, I8, I16, I32, Type, Value
+from popcnn.backends.cpu.products.patch import Patch, Windows
 from popcnn.backends.cpu.products.weights import as_words
+from popcnn.backends.cpu.scope import Scope
 from popcnn.backends.cpu.target import Target
 from popcnn.graph.tensor import Array
 from popcnn.plan.raw_sums import positive_counts
 from popcnn.plan.stage import Product
 
-# Few enough that a chunk's weights stay in the first-level cache. It is the same on every path,
-# so floats are summed in one order everywhere.
+# Few enough that a chunk's weights stay in the first-level cache.
 _CACHED_STEPS = 160
 
 
-class Arithmetic(ABC):
-    """A step multiplies four bytes of input, in every lane, by each lane's four of weights."""
+class InnerLoop(ABC):
+    """The instructions that a product repeats. Their top rate is its ceiling."""
 
     name: str
     macs: int  # in one lane of one step
-    element: Type = I8  # of the patch
+    lane: Type = I32  # a filter's share of a vector of weights
     accumulator: Type
-    total: Type = I32
-    most_steps = _CACHED_STEPS  # that an accumulator holds
     spare_registers: int  # that a step needs beside the accumulators
-    longest_group = 12
-    needs_mask = False  # whether what follows a run in the patch would be counted
 
     def __init__(self, target: Target) -> None:
         self.target = target
+        self.vector = self.lane * (target.isa.vector_bytes // self.lane.size)
+        self.sum_type = self.accumulator * (self.vector.size // self.accumulator.size)
+        self.accumulators = target.isa.registers - self.spare_registers
+
+    def input(self, address: Value) -> Value:
+        return address.load(I32).broadcast(self.vector.lanes)
+
+    @abstractmethod
+    def step(self, accumulator: Value, x: Value, w: Value) -> Value:
+        """Multiplies the same input, in every lane, by one entry of each lane's filter."""
+
+
+class Arithmetic(InnerLoop):
+    """An inner loop with all else that the broadcast product needs to know."""
+
+    element: Type = I8  # of the patch
+    total: Type = I32
+    most_steps = _CACHED_STEPS  # that an accumulator holds
+    longest_group = 12
+    needs_mask = False  # whether what follows a run in the patch would be counted
+
+    def windows(self, scope: Scope, patch: Patch) -> Windows:
+        """By default, a step takes the patch's next four bytes."""
+        origins, steps = patch.origins(patch.tile_rows), -(-patch.run_size // I32.size)
+        return Windows(patch.start, origins, patch.run_offsets(), steps, I32.size)
 
     @abstractmethod
     def entries(self, product: Product, planar: bool) -> Array:
-        """The weights as (filters, steps), four bytes each."""
-
-    @abstractmethod
-    def step(self, accumulator: Value, x: Value, w: Value) -> Value: ...
+        """The weights as (filters, steps), each as wide as a lane."""
 
     def widen(self, accumulator: Value) -> Value:
         return accumulator
@@ -59,7 +78,7 @@ class WordPopcount(Arithmetic):
     macs = 32
     accumulator = I32
     spare_registers = 8
-    longest_group = 4
+    longest_group = 5
     needs_mask = True
 
     def entries(self, product: Product, planar: bool) -> Array:
@@ -122,6 +141,4 @@ class FloatSums(Arithmetic):
         return ordered.reshape(len(values), -1).astype(np.float32)
 
     def step(self, accumulator: Value, x: Value, w: Value) -> Value:
-        floats = accumulator.type
-        name = f"llvm.fmuladd.{floats.suffix}"
-        return x.code.intrinsic(name, floats, x.view(floats), w.view(floats), accumulator)
+        return x.as_lanes(F32).multiply_add(w.as_lanes(F32), accumulator)

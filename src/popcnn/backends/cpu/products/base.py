@@ -10,6 +10,9 @@ from dataclasses import dataclass
 import numpy as np
 
 from popcnn.backends.cpu.ir import I32, I64, Index, Type, Value, minimum
+from popcnn.backends.cpu.memory import ALIGNMENT, even_share
+from popcnn.backends.cpu.products.arithmetic import InnerLoop
+from popcnn.backends.cpu.products.patch import Windows
 from popcnn.backends.cpu.scope import Scope
 from popcnn.backends.cpu.tiling import Tiling
 from popcnn.graph.tensor import Array
@@ -21,7 +24,7 @@ SUMS_BYTES = 16 * 1024
 class Multiplier(ABC):
     """Writes a product's code. The kernel gathers a tile, then multiplies it block by block."""
 
-    name: str  # for the summary
+    inner_loop: InnerLoop
     tiling: Tiling
     block: int  # channels
     raw_type: Type
@@ -58,16 +61,14 @@ class Reduction:
     A chunk's weights stay in the first-level cache while every pixel of the tile meets them.
     """
 
-    def __init__(
-        self, scope: Scope, runs: Array, run_steps: int, step_size: int, group: int, most_steps: int
-    ) -> None:
+    def __init__(self, scope: Scope, windows: Windows, group: int, most_steps: int) -> None:
         self._scope = scope
-        self._offsets = (runs[:, None] + np.arange(0, run_steps, group) * step_size).reshape(-1)
+        in_run = np.arange(0, windows.run_steps, group) * windows.step_size
+        self._offsets = (windows.runs[:, None] + in_run).reshape(-1)
         self.group = group
         self.groups = len(self._offsets)
         self.steps = self.groups * group
-        chunks = -(-self.groups // (most_steps // group))
-        self._chunk = -(-self.groups // chunks)
+        self._chunk = even_share(self.groups, most_steps // group)
 
     @contextmanager
     def chunks(self) -> Iterator[Chunk]:
@@ -77,9 +78,19 @@ class Reduction:
 
     def offset(self, group: Index) -> Index:
         """Where a group's input starts, in bytes from the window's origin."""
-        if np.array_equal(self._offsets, np.arange(self.groups) * self._offsets[1:2].sum()):
-            return group * int(self._offsets[1:2].sum())
+        stride = int(self._offsets[min(1, self.groups - 1)])
+        if np.array_equal(self._offsets, np.arange(self.groups) * stride):
+            return group * stride
         return self._scope.constant("groups", lambda: self._offsets.astype(np.int64)).item(group)
+
+    def prefetch_next(
+        self, chunk: Chunk, weights: Value, step_size: int, group: Index, lap: Index, laps: int
+    ) -> None:
+        """Fetches a little of the next chunk's weights, so that `laps` over this one fetch all."""
+        group_size = self.group * step_size
+        stride = min(-(-group_size // laps), ALIGNMENT)
+        done = lap * self._chunk + (group - chunk.first)
+        (weights + chunk.end * group_size + done * stride).prefetch()
 
     def add_to_sums(self, chunk: Chunk, sums: Value, parts: dict[int, Value]) -> None:
         """Adds vectors to the sums at their offsets. The first chunk adds them to zeros."""

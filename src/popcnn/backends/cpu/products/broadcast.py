@@ -3,7 +3,7 @@
              vectors of filters
            +----+----+----+----+
 pixel 0    | += | += | += | += |     a register tile: each step loads one vector of weights
-pixel 1    | += | += | += | += |     for each column, and four bytes of input for each row
+pixel 1    | += | += | += | += |     for each column, and one piece of input for each row
            +----+----+----+----+
 """
 
@@ -11,7 +11,7 @@ from __future__ import annotations
 
 import numpy as np
 
-from popcnn.backends.cpu.ir import I32, Index, Value
+from popcnn.backends.cpu.ir import Index, Value
 from popcnn.backends.cpu.layouts import WORD
 from popcnn.backends.cpu.memory import round_up
 from popcnn.backends.cpu.products.arithmetic import Arithmetic
@@ -23,7 +23,6 @@ from popcnn.backends.cpu.scope import Scope
 from popcnn.backends.cpu.tiling import choose_tiling
 from popcnn.plan.stage import Stage
 
-_STEP_SIZE = 4
 _MOST_VECTORS = 4
 _MOST_PIXELS = 8  # each takes an address register
 
@@ -34,18 +33,16 @@ class BroadcastMultiplier(Multiplier):
     def __init__(
         self, scope: Scope, stage: Stage, source: Place, images: int, arithmetic: Arithmetic
     ) -> None:
-        product, isa = stage.product, scope.target.isa
+        product, channels, lanes = stage.product, stage.domain.channels, arithmetic.vector.lanes
         assert product is not None
-        self._scope, self._arithmetic = scope, arithmetic
-        self.name = arithmetic.name
+        self._scope = scope
+        self.inner_loop = self._arithmetic = arithmetic
         self.raw_type, self.raw_offsets = arithmetic.total, arithmetic.raw_offsets(product)
 
-        self._lanes = isa.vector_bytes // _STEP_SIZE
-        self._vectors = min(-(-stage.domain.channels // self._lanes), _MOST_VECTORS)
-        self._panel = self._vectors * self._lanes
-        accumulators = isa.registers - arithmetic.spare_registers
-        self._pixels = min(accumulators // self._vectors, _MOST_PIXELS)
-        self._pitch = min(round_up(stage.domain.channels, WORD), self.block) * 4
+        self._vectors = min(-(-channels // lanes), _MOST_VECTORS, self.block // lanes)
+        self._panel = self._vectors * lanes
+        self._pixels = min(arithmetic.accumulators // self._vectors, _MOST_PIXELS)
+        self._pitch = min(round_up(channels, WORD), self.block) * self.raw_type.size
         self.tiling = choose_tiling(
             stage,
             images,
@@ -55,32 +52,30 @@ class BroadcastMultiplier(Multiplier):
         rows, columns = self.tiling.extent
         self._pixels = min(self._pixels, images * rows * columns)
 
-        self._patch = Patch(scope, product, source, self.tiling, rows, arithmetic.element)
-        self._origins = pad_last(self._patch.origins(rows), self._pixels)
+        patch = self._patch = Patch(scope, product, source, self.tiling, rows, arithmetic.element)
+        windows = self._windows = arithmetic.windows(scope, patch)
+        self._origins = pad_last(windows.origins, self._pixels)
         self._sums = scope.scratch(len(self._origins) * self._pitch)
-        runs, steps = self._patch.run_offsets(), -(-self._patch.run_size // _STEP_SIZE)
-        group = max(n for n in range(1, arithmetic.longest_group + 1) if steps % n == 0)
-        self._reduction = Reduction(scope, runs, steps, _STEP_SIZE, group, arithmetic.most_steps)
-        planar = source.layout.planes > 1
-        self._weights = scope.constant(
-            "weights", lambda: pack_panels(arithmetic.entries(product, planar), self._panel)
-        )
+        group = max(n for n in range(1, arithmetic.longest_group + 1) if windows.run_steps % n == 0)
+        self._reduction = Reduction(scope, windows, group, arithmetic.most_steps)
+        entries = arithmetic.entries(product, planar=patch.planes > 1)
+        self._weights = scope.constant("weights", lambda: pack_panels(entries, self._panel))
         self._masks = None
-        if arithmetic.needs_mask and self._patch.run_size % _STEP_SIZE:
-            wanted = np.full((1, len(runs), self._patch.run_size), 0xFF, np.uint8)
+        if arithmetic.needs_mask and patch.run_size % windows.step_size:
+            wanted = np.full((1, len(windows.runs), patch.run_size), 0xFF, np.uint8)
             self._masks = scope.constant("masks", lambda: as_words(wanted))
 
     def gather(self, images: Index) -> None:
         self._patch.gather(images)
+        self._windows.prepare()
 
     def multiply(self, images: Index, block: Index, channels: int) -> None:
         code, reduction = self._scope.code, self._reduction
+        filter_size = reduction.steps * self._arithmetic.lane.size
+        whole = len(self._origins) if isinstance(images, int) else images - images % self._pixels
         with code.loop(0, channels, self._panel) as channel, reduction.chunks() as chunk:
-            weights = self._weights + (block * self.block + channel) * reduction.steps * _STEP_SIZE
-            sums = self._sums + channel * 4
-            whole = (
-                len(self._origins) if isinstance(images, int) else images - images % self._pixels
-            )
+            weights = self._weights + (block * self.block + channel) * filter_size
+            sums = self._sums + channel * self.raw_type.size
             with code.loop(0, whole, self._pixels) as pixel:
                 self._register_tile(chunk, weights, sums, pixel, self._pixels)
             if isinstance(images, Value):
@@ -88,37 +83,40 @@ class BroadcastMultiplier(Multiplier):
                     self._register_tile(chunk, weights, sums, pixel, 1)
 
     def raw(self, row: Index, column: Index, channel: int, lanes: int) -> Value:
-        sums = self._sums + (row * self.tiling.extent[1] + column) * self._pitch + channel * 4
-        return self._arithmetic.raw(sums.load(self.raw_type * lanes))
+        sums = self._sums + (row * self.tiling.extent[1] + column) * self._pitch
+        total = (sums + channel * self.raw_type.size).load(self.raw_type * lanes)
+        return self._arithmetic.raw(total)
 
     def _register_tile(
         self, chunk: Chunk, weights: Value, sums: Value, first: Index, pixels: int
     ) -> None:
         scope, arithmetic, reduction = self._scope, self._arithmetic, self._reduction
-        code, vector = scope.code, I32 * self._lanes
-        kind = arithmetic.accumulator * (vector.size // arithmetic.accumulator.size)
+        code, vector, step_size = scope.code, arithmetic.vector, self._windows.step_size
         origins = [
-            self._patch.start + index_table(scope, "origins", self._origins, first + pixel)
+            self._windows.start + index_table(scope, "origins", self._origins, first + pixel)
             for pixel in range(pixels)
         ]
-        tile = [[code.variable(0, kind) for _ in range(self._vectors)] for _ in origins]
+        tile = [
+            [code.variable(0, arithmetic.sum_type) for _ in range(self._vectors)] for _ in origins
+        ]
 
         with code.loop(chunk.first, chunk.end) as group:
             offset = reduction.offset(group)
             inputs = [origin + offset for origin in origins]
             panel = weights + group * (reduction.group * self._vectors * vector.size)
             for step in range(reduction.group):
-                xs = [x.item(step, I32).broadcast(self._lanes) for x in inputs]
+                xs = [arithmetic.input(x + step * step_size) for x in inputs]
                 if self._masks is not None:
-                    mask = self._masks.item(group * reduction.group + step, I32)
-                    xs = [x & mask.broadcast(self._lanes) for x in xs]
+                    mask = self._masks + (group * reduction.group + step) * step_size
+                    xs = [x & arithmetic.input(mask) for x in xs]
                 for column in range(self._vectors):
                     w = panel.item(step * self._vectors + column, vector)
                     for x, row in zip(xs, tile, strict=True):
                         row[column].set(arithmetic.step(row[column].get(), x, w))
 
+        width = vector.lanes * self.raw_type.size
         parts = {
-            pixel * self._pitch + column * vector.size: arithmetic.widen(accumulator.get())
+            pixel * self._pitch + column * width: arithmetic.widen(accumulator.get())
             for pixel, row in enumerate(tile)
             for column, accumulator in enumerate(row)
         }

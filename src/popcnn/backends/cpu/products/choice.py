@@ -2,6 +2,10 @@
 
 from __future__ import annotations
 
+import math
+from collections.abc import Callable
+
+from popcnn.backends.cpu import idioms
 from popcnn.backends.cpu.products.arithmetic import (
     Arithmetic,
     BytePopcount,
@@ -11,25 +15,45 @@ from popcnn.backends.cpu.products.arithmetic import (
 )
 from popcnn.backends.cpu.products.base import Multiplier
 from popcnn.backends.cpu.products.broadcast import BroadcastMultiplier
+from popcnn.backends.cpu.products.colours import COLOURS, FloatLookup, PixelLookup
 from popcnn.backends.cpu.products.lookup import LookupMultiplier
 from popcnn.backends.cpu.schedule import Place
 from popcnn.backends.cpu.scope import Scope
 from popcnn.backends.cpu.target import Target
-from popcnn.graph.tensor import Kind
-from popcnn.plan.stage import Stage
+from popcnn.graph.tensor import Kind, TensorType
+from popcnn.plan.stage import Product, Stage
+
+LookupRule = Callable[[int], bool]  # for a binary convolution with so many filters
+
+# A pixel's table of colours must be looked up about this often to repay making it.
+_USES_OF_A_TABLE = 96
 
 
 def choose_multiplier(
-    scope: Scope, stage: Stage, source: Place, images: int, use_lookup: bool
+    scope: Scope, stage: Stage, source: Place, images: int, use_lookup: LookupRule
 ) -> Multiplier:
     assert stage.product is not None
     precision = stage.product.precision
-    if use_lookup and precision is Kind.BITS and stage.domain.extent != (1, 1):
+    if (
+        precision is Kind.BITS
+        and stage.domain.extent != (1, 1)
+        and use_lookup(stage.domain.channels)
+    ):
         return LookupMultiplier(scope, stage, source)
-    return BroadcastMultiplier(scope, stage, source, images, _arithmetic(scope.target, precision))
+    arithmetic = _arithmetic(scope.target, stage.product, stage.domain)
+    return BroadcastMultiplier(scope, stage, source, images, arithmetic)
 
 
-def _arithmetic(target: Target, precision: Kind) -> Arithmetic:
-    if precision is Kind.BITS:
+def _arithmetic(target: Target, product: Product, sums: TensorType) -> Arithmetic:
+    if product.precision is Kind.BITS:
         return WordPopcount(target) if target.counts_words else BytePopcount(target)
-    return PixelSums(target) if precision is Kind.PIXELS else FloatSums(target)
+    overlap = product.window.taps / math.prod(product.window.stride)
+    tables_pay = (
+        product.source_type.channels == COLOURS
+        and sums.extent != (1, 1)
+        and overlap * sums.channels >= _USES_OF_A_TABLE
+        and target.isa.name != "generic"
+    )
+    if product.precision is Kind.PIXELS:
+        return (PixelLookup if tables_pay and idioms.can_look_up(target) else PixelSums)(target)
+    return (FloatLookup if tables_pay and idioms.can_look_up_floats(target) else FloatSums)(target)

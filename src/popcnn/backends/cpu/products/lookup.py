@@ -22,9 +22,10 @@ import numpy as np
 
 from popcnn.backends.cpu import idioms
 from popcnn.backends.cpu.ir import I8, I16, I32, I64, Function, Index, Type, Value, integer
-from popcnn.backends.cpu.memory import ALIGNMENT, round_up
+from popcnn.backends.cpu.memory import ALIGNMENT, even_share, round_up
+from popcnn.backends.cpu.products.arithmetic import InnerLoop
 from popcnn.backends.cpu.products.base import SUMS_BYTES, Chunk, Multiplier, Reduction, index_table
-from popcnn.backends.cpu.products.patch import Patch
+from popcnn.backends.cpu.products.patch import Patch, Windows
 from popcnn.backends.cpu.products.weights import pack_panels, pad_last
 from popcnn.backends.cpu.schedule import Place
 from popcnn.backends.cpu.scope import Scope
@@ -37,7 +38,7 @@ from popcnn.plan.stage import Product, Stage
 _TABLE = I8 * 16
 _LONGEST_GROUP = 15 // 2
 _MOST_STEPS = 255 // 2
-_MOST_VECTORS = 2
+_TILE_VECTORS = 4  # each takes three registers; with one pair, weights are memory operands
 _EXPANSION = 4  # a byte of the patch becomes two 16-bit offsets of tables
 
 
@@ -48,18 +49,29 @@ def make_tables() -> Array:
     return tables
 
 
-class LookupMultiplier(Multiplier):
+class NibbleLookup(InnerLoop):
     name = "lookup"
+    macs = 8
+    lane = accumulator = I8
+    spare_registers = 12
 
+    def input(self, address: Value) -> Value:
+        return address.load(_TABLE)
+
+    def step(self, accumulator: Value, x: Value, w: Value) -> Value:
+        return accumulator + idioms.look_up(self.target, x, w)
+
+
+class LookupMultiplier(Multiplier):
     def __init__(self, scope: Scope, stage: Stage, source: Place) -> None:
         product, isa = stage.product, scope.target.isa
         assert product is not None
         self._scope, self._product = scope, product
-        self._vector = I8 * isa.vector_bytes
-        vectors = min(-(-stage.domain.channels // isa.vector_bytes), _MOST_VECTORS)
+        self.inner_loop = NibbleLookup(scope.target)
+        self._vector = self.inner_loop.vector
+        vectors = even_share(-(-stage.domain.channels // isa.vector_bytes), _TILE_VECTORS)
         self.block = vectors * isa.vector_bytes
-        self._pairs = isa.registers // 4 // vectors if vectors > 1 else 4
-        self._pairs = min(self._pairs, 3 if isa.registers > 16 else 4)
+        self._pairs = _TILE_VECTORS // vectors
         self.raw_type = I16 if product.fan_in < 2**14 else I32
         self._pitch = self.block * self.raw_type.size
 
@@ -74,15 +86,15 @@ class LookupMultiplier(Multiplier):
 
         steps = 2 * patch.run_size
         group = min(range(1, _LONGEST_GROUP + 1), key=lambda n: -(-steps // n) * (n + 1))
-        runs = patch.run_offsets() * _EXPANSION
-        self._reduction = Reduction(scope, runs, steps, I16.size, group, _MOST_STEPS)
-        self._weights = scope.constant("weights", lambda: self._pack_weights(product))
-        self.raw_offsets = positive_counts(product) - _odd_nibbles_of_filters(product)
-
         # A run's last group may reach a few offsets past the rows that are paired.
         paired_rows = (self._half - 1) * product.window.stride[0] + product.window.size[0]
         self._paired_size = round_up(paired_rows * patch.row_size + _LONGEST_GROUP, ALIGNMENT)
         self._offsets = scope.scratch(self._paired_size * _EXPANSION)
+        runs = patch.run_offsets() * _EXPANSION
+        windows = Windows(self._offsets, self._origins, runs, steps, I16.size)
+        self._reduction = Reduction(scope, windows, group, _MOST_STEPS)
+        self._weights = scope.constant("weights", lambda: self._pack_weights(product))
+        self.raw_offsets = positive_counts(product) - _odd_nibbles_of_filters(product)
         counts_size = (patch.rows * patch.columns + ALIGNMENT) * self.raw_type.size
         self._pixel_odds, self._window_odds = scope.scratch(counts_size), scope.scratch(counts_size)
 
@@ -156,26 +168,27 @@ class LookupMultiplier(Multiplier):
 
     def _register_tile(self, chunk: Chunk, weights: Value, first: Index, vectors: int) -> None:
         scope, code, reduction = self._scope, self._scope.code, self._reduction
-        tables = scope.constant("tables", make_tables)
+        inner, tables = self.inner_loop, scope.constant("tables", make_tables)
         origins = [
             self._offsets + index_table(scope, "origins", self._origins, first + pair)
             for pair in range(self._pairs)
         ]
         places = [(pair, column) for pair in range(self._pairs) for column in range(vectors)]
+        lap, laps = first // self._pairs, len(self._origins) // self._pairs
         counters = {place: _Counters(code, self._vector) for place in places}
 
         with code.loop(chunk.first, chunk.end) as group:
             offset = reduction.offset(group)
             inputs = [origin + offset for origin in origins]
             panel = weights + group * (reduction.group * self.block)
-            nibbles: dict[Pair, Value] = {}
+            reduction.prefetch_next(chunk, weights, self.block, group, lap, laps)
+            nibbles = dict.fromkeys(places, code.value(0, self._vector))
             for step in range(reduction.group):
                 ws = [(panel + step * self.block).item(i, self._vector) for i in range(vectors)]
                 for pair, offsets in enumerate(inputs):
-                    table = (tables + offsets.item(step, I16).to(I64, signed=False)).load(_TABLE)
+                    table = inner.input(tables + offsets.item(step, I16).to(I64, signed=False))
                     for column, w in enumerate(ws):
-                        found = idioms.look_up(scope.target, table, w)
-                        nibbles[pair, column] = nibbles[pair, column] + found if step else found
+                        nibbles[pair, column] = inner.step(nibbles[pair, column], table, w)
             for place in places:
                 counters[place].add(nibbles[place])
 

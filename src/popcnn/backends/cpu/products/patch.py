@@ -8,6 +8,9 @@ source map               patch            a window's runs
 
 from __future__ import annotations
 
+from collections.abc import Callable
+from dataclasses import dataclass
+
 import numpy as np
 
 from popcnn.backends.cpu.ir import I8, I64, Function, Index, Type, Value, maximum, minimum
@@ -20,6 +23,18 @@ from popcnn.plan.stage import Product
 
 # Inner loops read whole vectors, so they may pass a patch's end by this much.
 SLACK = 2 * ALIGNMENT
+
+
+@dataclass(frozen=True)
+class Windows:
+    """Where an inner loop finds its input. Offsets are in bytes."""
+
+    start: Value
+    origins: Array  # of each pixel's window, from the start
+    runs: Array  # from a window's origin
+    run_steps: int
+    step_size: int
+    prepare: Callable[[], None] = lambda: None  # writes the code that derives it from the patch
 
 
 class Patch:
@@ -36,6 +51,7 @@ class Patch:
     ) -> None:
         self._scope, self._product, self._source, self._tiling = scope, product, source, tiling
         self._element = element
+        self.window, self.planes, self.tile_rows = product.window, source.layout.planes, rows
         self.rows, self.columns = covered_extent(product.window, (rows, tiling.extent[1]))
         self.pixel_size = source.layout.depth * element.size
         self.row_size = self.columns * self.pixel_size
@@ -45,14 +61,14 @@ class Patch:
 
     def run_offsets(self) -> Array:
         """Where each run starts, in bytes from its window's origin."""
-        planes = np.arange(self._source.layout.planes)[:, None]
-        rows = planes * self.rows + np.arange(self._product.window.size[0])
+        planes = np.arange(self.planes)[:, None]
+        rows = planes * self.rows + np.arange(self.window.size[0])
         offsets: Array = rows.reshape(-1) * self.row_size
         return offsets
 
     def origins(self, rows: int) -> Array:
         """Where the window starts for each pixel of the tile's first `rows` rows, in bytes."""
-        down, across = self._product.window.stride
+        down, across = self.window.stride
         image, row, column = np.indices((self._tiling.images, rows, self._tiling.extent[1]))
         origins: Array = image * self.size + row * down * self.row_size
         origins += column * across * self.pixel_size

@@ -1,0 +1,60 @@
+"""ONNX Runtime and OpenVINO, each set for latency and called in its cheapest way."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+
+import numpy as np
+import onnxruntime
+import openvino as ov
+
+Call = Callable[[], np.ndarray]
+
+VERSIONS = f"ONNX Runtime {onnxruntime.__version__}, OpenVINO {ov.__version__.split('-')[0]}"
+
+
+def onnx_runtime_call(model: bytes, x: np.ndarray, threads: int) -> Call:
+    onnxruntime.disable_telemetry_events()
+    options = onnxruntime.SessionOptions()
+    options.intra_op_num_threads, options.log_severity_level = threads, 3
+    options.add_free_dimension_override_by_name("batch", len(x))
+    # Its workers spin during a run, but not on into the next contestant's turn.
+    options.add_session_config_entry("session.force_spinning_stop", "1")
+    session = onnxruntime.InferenceSession(model, options, ["CPUExecutionProvider"])
+    feed = {"x": x}
+    return lambda: session.run(None, feed)[0]
+
+
+def openvino_call(model: bytes | ov.Model, x: np.ndarray, threads: int, binary: int = 0) -> Call:
+    """`binary` is the number of layers that must run on its one-bit kernel."""
+    core = ov.Core()
+    if isinstance(model, bytes):
+        model = core.read_model(model)
+        model.reshape(list(x.shape))
+    settings = {
+        "PERFORMANCE_HINT": "LATENCY",
+        "INFERENCE_NUM_THREADS": threads,
+        "INFERENCE_PRECISION_HINT": "f32",
+        "ENABLE_CPU_PINNING": False,  # it would pin the thread that all contestants share
+    }
+    compiled = core.compile_model(model, "CPU", settings)
+    infos = [node.get_rt_info() for node in compiled.get_runtime_model().get_ops()]
+    kernels = [
+        info["primitiveType"].astype(str)
+        for info in infos
+        if info["layerType"].astype(str) == "BinaryConvolution"
+    ]
+    if sum(kernel.startswith("jit") for kernel in kernels) != binary:
+        raise RuntimeError(f"OpenVINO should run {binary} binary JIT kernels, but has {kernels}")
+
+    request = compiled.create_infer_request()
+    request.set_input_tensor(ov.Tensor(x, shared_memory=True))
+    output = request.get_output_tensor().data
+    infer = super(ov.InferRequest, request).infer  # skips the Python wrapper's argument handling
+    nothing: dict = {}
+
+    def call() -> np.ndarray:
+        infer(nothing, True, False)
+        return output
+
+    return call

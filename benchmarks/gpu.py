@@ -78,7 +78,7 @@ def measure(name: str) -> list[dict]:
         if batch in (1, big):
             row["floats"] = time_popcnn(engine, floats[:batch], y)
             row["fp16_compiled"] = gpu_milliseconds(as_graph(compiled(twin), half))
-            row["host_us"], row["host_us_with_out"] = host_times(engine, x)
+            row |= host_times(engine, x)
         if batch == 1:
             row["one_launch"] = time_popcnn(single_launch_engine(network.model), x, y)
         row["speedup"] = min(row["fp16_graph"], row.get("fp16_compiled", np.inf)) / row["pixels"]
@@ -86,13 +86,14 @@ def measure(name: str) -> list[dict]:
     return rows
 
 
-def host_times(engine: popcnn.Engine, x: torch.Tensor) -> tuple[float, float]:
-    """The input alternates between two arrays, so that every call has a pointer to update."""
-    inputs, out, stream = itertools.cycle([x, x.clone()]), engine(x), torch.cuda.current_stream()
-    return (
-        host_microseconds(lambda: engine(next(inputs))),
-        host_microseconds(lambda: engine(next(inputs), out=out, stream=stream)),
-    )
+def host_times(engine: popcnn.Engine, x: torch.Tensor) -> dict[str, float]:
+    """Microseconds. An input that moves between two arrays makes each call update a pointer."""
+    moving, out, stream = itertools.cycle([x, x.clone()]), engine(x), torch.cuda.current_stream()
+    return {
+        "host_us": host_microseconds(lambda: engine(next(moving))),
+        "with_out": host_microseconds(lambda: engine(x, out=out, stream=stream)),
+        "with_out_moving": host_microseconds(lambda: engine(next(moving), out=out, stream=stream)),
+    }
 
 
 def start_times(name: str) -> dict[str, float]:
@@ -119,7 +120,8 @@ def report(rows: list[dict]) -> str:
         "fp16_compiled": ".4f",
         "speedup": ".1f",
         "host_us": ".1f",
-        "host_us_with_out": ".1f",
+        "with_out": ".1f",
+        "with_out_moving": ".1f",
     }
     cells = [[format(row[c], f) if c in row else "" for c, f in columns.items()] for row in rows]
     return format_table([list(columns), *cells], "<" + ">" * (len(columns) - 1))

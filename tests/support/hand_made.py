@@ -90,6 +90,19 @@ def pixel_scales_by_channel(b):
 
 
 @_case
+def pixel_strides_of_whole_words(b):
+    x = b.input((3, 13, 20))
+    wide = b.conv(x, 40, size=7, stride=4)
+    skewed = b.conv(x, 9, size=5, stride=(1, 4), padding=(1, 2, 4, 3))
+    return b.finish(b.bits(wide), b.truncate(wide), b.max_pool(b.bits(skewed), 2))
+
+
+@_case
+def pixel_rows_of_whole_words(b):
+    return b.finish(b.dense(b.stem(extent=(7, 12)), 16))
+
+
+@_case
 def binarised_pixels(b):
     x = b.conv(b.sign(b.input((3, 9, 11)), [0, 0.5, -0.25]), 32)
     return b.finish(b.dense(b.bits(x), 10), scale=[1 / 64, -1 / 64, 1 / 32])

@@ -34,7 +34,8 @@ def open_backend(device: str, threads: int | None = None) -> Backend:
     if match := re.fullmatch(r"cuda(?::(\d{1,4}))?", name):
         from popcnn.backends.cuda.driver import require_gpu
 
-        index = require_gpu(int(match[1] or 0))
+        index = int(match[1] or 0)
+        require_gpu(index)
         from popcnn.backends.cuda.backend import CudaBackend
 
         return CudaBackend(index)

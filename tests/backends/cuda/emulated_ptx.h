@@ -181,6 +181,7 @@ WGMMA(wgmma_u8_s8, dot_u8_s8)
 WGMMA(wgmma_bf16, dot_bf16)
 
 void pin(u32&) {}
+uint4 load_with_line(const char* address) { return *reinterpret_cast<const uint4*>(address); }
 void prefetch_to_l2(const void*) {}
 void wgmma_begin() {}
 void wgmma_finish() {}

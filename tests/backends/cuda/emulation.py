@@ -6,7 +6,8 @@ from pathlib import Path
 
 import numpy as np
 
-from popcnn.backends.cuda.blueprint import HEADERS, Family
+from popcnn.backends.cuda.blueprint import Family
+from popcnn.backends.cuda.source import HEADERS
 
 # Misaligned vectors, which fault on a GPU, stop the test too.
 COMPILE = (
@@ -20,7 +21,9 @@ class Emulation:
 
     def __init__(self, blueprint, folder):
         self._blueprint = blueprint
-        sources = {f.value: blueprint.source(f, HEADERS[1:]).partition("KERNEL(") for f in Family}
+        sources = {
+            f.value: blueprint.write_source(f, HEADERS[1:]).partition("KERNEL(") for f in Family
+        }
         kernels = [
             (keyword + rest).replace("KERNEL(", f"KERNEL({module}_")
             for module, (_, keyword, rest) in sources.items()

@@ -3,12 +3,11 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
-from popcnn.backends.cuda.blueprint import Blueprint, Family
+from popcnn.backends.cuda.blueprint import Family
 from popcnn.backends.cuda.target import Path, Target
 from popcnn.backends.reference import evaluate
 from popcnn.graph.tensor import Kind
-from popcnn.passes import optimize
-from popcnn.plan.fusion import make_plan
+from tests.backends.cuda.blueprints import blueprint_of
 from tests.backends.cuda.emulation import Emulation
 from tests.support.hand_made import HAND_MADE
 from tests.support.random_networks import random_sbnn
@@ -25,7 +24,7 @@ def check(case, path, folder, pixels, all_layers):
     traced = [n for n in graph.producers if all_layers or graph.types[n].kind is Kind.BITS]
     graph = replace(graph, outputs=(*graph.outputs, *traced))
     expected = evaluate(graph, inputs)
-    blueprint = Blueprint(make_plan(optimize(graph)), Target(CAPABILITIES[path], 3, 200_000, path))
+    blueprint = blueprint_of(graph, Target(CAPABILITIES[path], 3, 200_000, path))
     emulation = Emulation(blueprint, folder)
     for family in Family:
         outputs = [np.full_like(array, -77) for array in expected]

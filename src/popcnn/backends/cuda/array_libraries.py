@@ -51,14 +51,15 @@ class _Torch(Library):
         return StridedMemoryView.from_dlpack(array.detach(), _NO_ORDERING)
 
     def locate(self, array: Any, stream: int) -> tuple[int, Hashable]:
-        # A quarter of the time that a view takes, which matters beside a small network's.
-        return array.data_ptr(), (array.shape, array.dtype, array.stride(), array.get_device())
+        # Quicker than a view, which matters beside a small network's.
+        form = (array.shape, array.dtype, array.is_contiguous(), array.get_device())
+        return array.data_ptr(), form
 
     def empty(self, like: Any, shape: tuple[int, ...], dtype: np.dtype[Any]) -> Any:
         return like.new_empty(shape, dtype=self._dtypes[dtype])
 
     def dense_copy(self, array: Any, dtype: np.dtype[Any]) -> Any:
-        return array.detach().to(self._dtypes[dtype]).contiguous()
+        return self.empty(array, array.shape, dtype).copy_(array.detach())
 
 
 class _CuPy(Library):

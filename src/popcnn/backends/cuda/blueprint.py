@@ -6,33 +6,21 @@ import os
 from collections.abc import Sequence
 from dataclasses import dataclass
 from enum import Enum
-from importlib import resources
 
-from popcnn.backends.cuda import cost_model
+from popcnn.backends.cuda import cost_model, source
+from popcnn.backends.cuda.choices import describe
 from popcnn.backends.cuda.constants import Constants
 from popcnn.backends.cuda.placement import place_tensors
 from popcnn.backends.cuda.steps import Step, make_steps
-from popcnn.backends.cuda.target import Path, Target
-from popcnn.backends.cuda.tiles import ThreadTile, Tile, WarpgroupTile
+from popcnn.backends.cuda.target import Target
+from popcnn.backends.cuda.tiles import ThreadTile, Tile
 from popcnn.errors import DeviceError, ModelError
-from popcnn.graph.tensor import Kind
 from popcnn.plan.stage import Plan
 from popcnn.plan.summary import KernelChoice
 
-HEADERS = (
-    "ptx",
-    "values",
-    "layouts",
-    "epilogue",
-    "geometry",
-    "barriers",
-    "warp_sums",
-    "warp_product",
-    "warpgroup_product",
-    "elementwise",
-)
-# Kernels use 32-bit offsets.
+# Kernels use 32-bit offsets, and their one argument may take 32,764 bytes.
 MAX_ARRAY_BYTES = 2**31
+MAX_SLOTS = 4000
 _THREADS = 256
 
 
@@ -68,6 +56,11 @@ class Blueprint:
                 "on a GPU, one image's tensor, and all weights together, may take at most 2 GiB. "
                 "Use a smaller input, or the device cpu"
             )
+        if self.placement.slots > MAX_SLOTS:
+            raise ModelError(
+                f"on a GPU, a network may have {MAX_SLOTS:,} inputs, outputs and buffers. "
+                f"Trace fewer layers at a time, or use the device cpu"
+            )
         self.max_batch = MAX_ARRAY_BYTES // largest
         self.tiles = {
             family: [_tile(step, family, target) for step in self.steps] for family in Family
@@ -92,7 +85,7 @@ class Blueprint:
     def single_launch(self) -> Launch:
         shared_bytes = max(tile.shared_bytes for tile in self.tiles[Family.SINGLE])
         shape = (self.target.multiprocessors, _THREADS, shared_bytes)
-        return Launch(Family.SINGLE.value, "network", *shape, is_cooperative=True)
+        return Launch(Family.SINGLE.value, source.NETWORK_KERNEL, *shape, is_cooperative=True)
 
     def step_launches(self, batch: int) -> list[Launch]:
         return [
@@ -103,31 +96,23 @@ class Blueprint:
     def step_launch(self, index: int, family: Family, batch: int) -> Launch:
         tile = self.tiles[family][index]
         shape = (tile.grid(batch, self.target), tile.threads, tile.shared_bytes)
-        return Launch(family.value, f"step{index}", *shape, self.steps[index].caller_slots)
+        return Launch(
+            family.value, source.step_kernel_name(index), *shape, self.steps[index].caller_slots
+        )
 
     def choices(self) -> list[KernelChoice]:
         """The kernels for a large batch. A stage's last step is the stage itself."""
         tiles = self.tiles[self._forced or Family.THROUGHPUT]
         by_stage = {
-            step.stage: describe(tile, self.target, is_forced=self._forced is not None)
+            step.stage: describe(tile, self.target, self._forced not in (None, Family.THROUGHPUT))
             for step, tile in zip(self.steps, tiles, strict=True)
         }
         return list(by_stage.values())
 
-    def source(self, family: Family, headers: Sequence[str] = HEADERS) -> str:
-        parts = [prelude(self.target, self.placement.slots, headers)]
-        parts += [f"struct Step{i} {{\n{step.body}\n}};\n" for i, step in enumerate(self.steps)]
-        tiles = self.tiles[family]
-        calls = [f"{tile.spell(f'Step{i}')}(call, barrier);" for i, tile in enumerate(tiles)]
-        if family is Family.SINGLE:
-            body = "\n  barrier.arrive();\n  ".join(calls)
-            lines = ["GridBarrier barrier(call);", body, "barrier.wait();"]
-            parts.append(_kernel("network", _THREADS, lines))
-        else:
-            for index, (tile, call) in enumerate(zip(tiles, calls, strict=True)):
-                lines = ["KernelBoundary barrier;", call]
-                parts.append(_kernel(f"step{index}", tile.threads, lines))
-        return "\n".join(parts)
+    def write_source(self, family: Family, headers: Sequence[str] = source.HEADERS) -> str:
+        kernels = source.network_kernel if family is Family.SINGLE else source.step_kernels
+        prelude = source.prelude(self.target, self.placement.slots, headers)
+        return "\n".join([prelude, source.step_structs(self.steps), kernels(self.tiles[family])])
 
     def _best_family(self, index: int, batch: int) -> tuple[Family, float]:
         cycles = {
@@ -145,13 +130,6 @@ class Blueprint:
         return together <= sum(self._best_family(i, batch)[1] for i in range(len(self.steps)))
 
 
-def prelude(target: Target, slots: int, headers: Sequence[str]) -> str:
-    """The headers are pasted in, so that the source alone keys the cache and a dump compiles."""
-    folder = resources.files(__package__) / "kernels"
-    settings = f"constexpr int POINTERS = {slots}, PATH_NUMBER = {list(Path).index(target.path)};\n"
-    return "\n".join([settings, *((folder / f"{name}.cuh").read_text() for name in headers)])
-
-
 def _forced_family() -> Family | None:
     name = os.environ.get("POPCNN_CUDA_SCHEDULE", "").strip().lower()
     names = [family.value for family in Family]
@@ -166,32 +144,5 @@ def _tile(step: Step, family: Family, target: Target) -> Tile:
         return ThreadTile(step.work, step.function, _THREADS, step.items, each)
     if family is Family.THROUGHPUT:
         return cost_model.throughput_tile(step.work, target)
-    return cost_model.latency_tile(step.work, target, _THREADS if family is Family.SINGLE else 512)
-
-
-def _kernel(name: str, threads: int, lines: Sequence[str]) -> str:
-    body = "".join(f"  {line}\n" for line in lines)
-    return f"KERNEL({name}, {threads}) {{\n{body}}}\n"
-
-
-def describe(tile: Tile, target: Target, is_forced: bool) -> KernelChoice:
-    if isinstance(tile, ThreadTile):
-        return KernelChoice("elementwise")
-    assert tile.work.operand is not None
-    operand = {Kind.BITS: "b1", Kind.PIXELS: "u8", Kind.FLOAT: "bf16x3"}[tile.work.operand]
-    if isinstance(tile, WarpgroupTile):
-        return KernelChoice(f"wgmma {operand} 64x{tile.width}")
-    shape = f"{tile.rows}x{tile.width}"
-    if target.path is Path.POPC:
-        return KernelChoice(f"popc {operand} {shape}", "this path has no tensor cores")
-    if tile.work.operand is Kind.FLOAT and (target.path is Path.XOR or target.capability < 80):
-        return KernelChoice(f"fma {operand} {shape}", "Turing's tensor cores lack bfloat16")
-    if target.path is Path.WGMMA:
-        reason = (
-            "not on wgmma: POPCNN_CUDA_SCHEDULE asks for small tiles"
-            if is_forced
-            else "not on wgmma: its filters exceed shared memory, or its epilogue the registers"
-        )
-        return KernelChoice(f"mma {operand} {shape}", reason)
-    path = target.path.value if tile.work.operand is Kind.BITS else "mma"
-    return KernelChoice(f"{path} {operand} {shape}")
+    threads = _THREADS if family is Family.SINGLE else 2 * _THREADS
+    return cost_model.latency_tile(step.work, target, threads)

@@ -10,10 +10,11 @@ from dataclasses import replace
 
 from popcnn.backends.cuda.target import Path, Target
 from popcnn.backends.cuda.tiles import ThreadTile, Tile, WarpgroupTile, WarpTile, Work, divide_up
+from popcnn.graph.tensor import Kind
 
 _REGISTERS = 65536
 _LOAD_LATENCY = 500
-_WARPGROUP_SETUP = 1400
+_WARPGROUP_SETUP = 1700
 _CACHE_BYTES_PER_CYCLE = 40  # from L2 to one multiprocessor
 _MEMORY_BYTES_PER_CYCLE = 11  # one multiprocessor's share
 # What parts one step from the next, as measured on an H100.
@@ -54,15 +55,27 @@ def _warpgroup_tile(work: Work, target: Target) -> WarpgroupTile | None:
     if target.path is not Path.WGMMA:
         return None
     candidates = []
-    for width, most in itertools.product((128, 64, 32), (5, 3, 2)):
+    # Over a very long window, the compiler runs out of registers for the deeper batches of loads.
+    depths = (5, 3, 2) if work.blocks <= 10 else (3, 2)
+    for width, most in itertools.product((128, 64, 32), depths):
         tile = WarpgroupTile(work, width, 1, _even_depth(work.blocks, most))
         # Windows and tables take turns in the same registers; addresses take about 32.
         passing = max(8 * tile.depth, width * work.table_bytes // 16)
         registers = tile.columns // 2 + passing + width * work.held_bytes // 8 + 32
-        warpgroups = min(_REGISTERS // 128 // registers, 6 if work.blocks == 1 else 5)
+        registers += work.steps if work.operand is Kind.PIXELS else 0  # each lane's offsets
+        most_that_pay = 4 if work.held_bytes else 6 if work.blocks == 1 else 5
+        warpgroups = min(_REGISTERS // 128 // registers, most_that_pay)
         if warpgroups >= 3 and tile.shared_bytes <= target.shared_bytes:
             candidates.append(replace(tile, warpgroups=warpgroups))
-    return min(candidates, key=lambda tile: tile.groups * _issue_cycles(tile), default=None)
+
+    def busy(tile: WarpgroupTile) -> float:
+        return tile.groups * _issue_cycles(tile) * work.pixels * work.taps / 64
+
+    # A stage that waits on memory gains more from many warps than from a wide tile.
+    memory = work.traffic_bytes / _MEMORY_BYTES_PER_CYCLE
+    if waiting := [tile for tile in candidates if tile.width > 32 and 1.5 * busy(tile) < memory]:
+        return max(waiting, key=lambda tile: tile.warpgroups)
+    return min(candidates, key=busy, default=None)
 
 
 def _wide_warp_tile(work: Work) -> WarpTile:
@@ -96,6 +109,6 @@ def _warp_cycles(tile: WarpTile, batch: int, blocks: int) -> float:
     tasks = divide_up(tile.tasks(batch), blocks)
     passes = divide_up(divide_up(work.blocks, tile.split), tile.depth)
     alone = passes * _LOAD_LATENCY + 300 + (100 + 20 * tile.split if tile.split > 1 else 0)
-    loads = work.blocks * (tile.rows + tile.width) * 64 / 64
+    loads = work.blocks * (tile.rows + tile.width)  # 64 bytes each, at 64 bytes a cycle
     issue = (100 * tile.split + tile.rows * tile.width / 4) / 2
     return work.taps * (divide_up(tasks, tile.teams) * alone + tasks * (loads + issue))

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from popcnn.backends.cuda.constants import Constants, padded_channels
-from popcnn.backends.cuda.layouts import Haloed, Planes, c_type, instantiate
+from popcnn.backends.cuda.layouts import Gathered, Planes, c_type, instantiate
 from popcnn.backends.cuda.placement import Placement
 from popcnn.graph.graph import Node
 from popcnn.graph.operations import Add, Affine, Normalize, Threshold, Truncate
@@ -130,7 +130,7 @@ class _Writer:
 
     def _load(self, name: str) -> str:
         place = self._placement.tensors[name]
-        member = self._held(None if isinstance(place.layout, Haloed) else place.layout.dtype)
+        member = self._held(None if isinstance(place.layout, Gathered) else place.layout.dtype)
         self._lines["fetch_tensors"].append(f"{place}::load(call, at, {member});")
         if isinstance(place.layout, Planes):
             self._lines["prefetch_tensors"].append(f"{place}::prefetch<V>(call, at);")

@@ -29,15 +29,9 @@ class Workspace:
         gpu, placement = executor.gpu, executor.blueprint.placement
         self.capacity = capacity
         self.stream = cuda.CUstream(stream)
-        self.arguments = Arguments(placement.slots)
         self.schedules: dict[int, DirectLaunches | GraphLaunch] = {}
         sizes = [4, *(size * capacity for size in placement.buffer_bytes)]
-        addresses = [executor.constants, *(gpu.allocate(self, size) for size in sizes)]
-        self.arguments.values[: len(addresses)] = [*addresses]
-        self._first_caller_slot = len(addresses)
-
-    def bind(self, pointers: Sequence[int], batch: int) -> None:
-        self.arguments.values[self._first_caller_slot :] = [*pointers, batch]
+        self.pointers = [executor.constants, *(gpu.allocate(self, size) for size in sizes)]
 
 
 class Executor:
@@ -46,7 +40,7 @@ class Executor:
         target = blueprint.target
         with ThreadPoolExecutor() as pool:  # NVRTC releases the interpreter's lock
             jobs = {
-                f: pool.submit(compile_cubin, blueprint.source(f), target)
+                f: pool.submit(compile_cubin, blueprint.write_source(f), target)
                 for f in blueprint.families
             }
         cubins = {family.value: job.result() for family, job in jobs.items()}
@@ -86,16 +80,14 @@ class Executor:
             _make_room(self._workspaces, _MAX_STREAMS)
             capacity = min(2 ** (batch - 1).bit_length(), self.slice)
             workspace = self._workspaces[key] = Workspace(self, capacity, stream)
-        workspace.bind(pointers, batch)
         schedule = workspace.schedules.get(batch)
         if schedule is None:
             _make_room(workspace.schedules, _MAX_BATCH_SIZES)
             launches = self.blueprint.launches(batch)
+            arguments = Arguments(workspace.pointers, pointers, batch)
             kind = GraphLaunch if len(launches) > 1 else DirectLaunches
-            schedule = workspace.schedules[batch] = kind(
-                self.kernels, launches, workspace.arguments
-            )
-        schedule.enqueue(workspace.stream)
+            schedule = workspace.schedules[batch] = kind(self.kernels, launches, arguments)
+        schedule.enqueue(pointers, workspace.stream)
 
     def _capture(self, pointers: Sequence[int], batch: int, stream: int) -> None:
         """The caller may replay its graph on any stream, so the graph gets buffers of its own."""
@@ -103,10 +95,9 @@ class Executor:
         with beside_capture():
             if key not in self._captured:
                 self._captured[key] = Workspace(self, batch, stream)
-            workspace = self._captured[key]
-            workspace.bind(pointers, batch)
-            launches = self.blueprint.launches(batch)
-            DirectLaunches(self.kernels, launches, workspace.arguments).enqueue(workspace.stream)
+            arguments = Arguments(self._captured[key].pointers, pointers, batch)
+            launches = DirectLaunches(self.kernels, self.blueprint.launches(batch), arguments)
+            launches.enqueue(pointers, self._captured[key].stream)
 
 
 def _make_room(cache: dict[int, Any], limit: int) -> None:

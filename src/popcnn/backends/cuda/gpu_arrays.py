@@ -65,7 +65,7 @@ class GpuCalls:
             call = self._checked[tuple(key)] = self._check(select, names, library, inputs, out)
 
         signature, executor = call.signature, call.executor
-        if call.needs_copies:
+        if call.needs_copies or pointers[0] % 4:  # kernels read pixels a word at a time
             copies = (library.dense_copy(x, signature.input_dtype) for x in inputs)
             if current is not None:
                 return self.call(select, names, list(copies), out, None)

@@ -21,12 +21,18 @@ _Attribute = cuda.CUlaunchAttributeID
 
 
 class Arguments:
-    """The kernels' `Call`: a table of pointers, then the batch."""
+    """The kernels' `Call`: popcnn's own pointers, those of the caller's arrays, then the batch."""
 
-    def __init__(self, slots: int) -> None:
-        self.values = (ctypes.c_uint64 * (slots + 1))()
+    def __init__(self, own: Sequence[int], callers: Sequence[int], batch: int) -> None:
+        self.values = (ctypes.c_uint64 * (len(own) + len(callers) + 1))(*own, *callers, batch)
+        self.callers = callers
+        self._caller_slots = slice(len(own), -1)
         self._pointer = ctypes.c_void_p(ctypes.addressof(self.values))
         self.address = ctypes.addressof(self._pointer)
+
+    def move(self, callers: Sequence[int]) -> None:
+        self.values[self._caller_slots] = [*callers]
+        self.callers = callers
 
 
 class Kernels:
@@ -56,7 +62,9 @@ class DirectLaunches:
             for index, launch in enumerate(launches)
         ]
 
-    def enqueue(self, stream: Any) -> None:
+    def enqueue(self, callers: Sequence[int], stream: Any) -> None:
+        if callers != self._arguments.callers:
+            self._arguments.move(callers)
         for config, function in self.prepared:
             config.hStream = stream
             checked(cuda.cuLaunchKernelEx(config, function, self._arguments.address, 0))
@@ -99,11 +107,13 @@ class GraphLaunch:
         instance = checked(cuda.cuGraphInstantiate(graph, 0))
         self._instance = gpu.own(self, instance, cuda.cuGraphExecDestroy)
 
-    def enqueue(self, stream: Any) -> None:
-        for node in self._movable:
-            if (pointers := node.read_pointers(self._arguments.values)) != node.pointers:
-                checked(cuda.cuGraphExecKernelNodeSetParams(self._instance, *node.update))
-                node.pointers = pointers
+    def enqueue(self, callers: Sequence[int], stream: Any) -> None:
+        if callers != self._arguments.callers:
+            self._arguments.move(callers)
+            for node in self._movable:
+                if (pointers := node.read_pointers(self._arguments.values)) != node.pointers:
+                    checked(cuda.cuGraphExecKernelNodeSetParams(self._instance, *node.update))
+                    node.pointers = pointers
         checked(cuda.cuGraphLaunch(self._instance, stream))
 
 

@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from popcnn.graph.tensor import Array, Kind, TensorType
-from popcnn.graph.window import Pair
+from popcnn.graph.window import Pair, Window
 from popcnn.plan.buffers import halo
 from popcnn.plan.stage import Product
 
@@ -91,6 +91,53 @@ class Haloed:
 
 
 @dataclass(frozen=True)
+class PictureWords:
+    """The caller's pixels, read where they are, as rows of words.
+
+        bytes    R G B R | G B R G | B R G B | R G B R ...
+        pixel    0     1       2       3       4
+
+    It takes rows and strides of whole words, as RGB has at stride 4. A window then grows to whole
+    words, with zero weights for the extra bytes, and a test on each word stands in for the halo.
+    """
+
+    channels: int
+    extent: Pair
+    kind = Kind.PIXELS
+    pixel_words = 1
+
+    @staticmethod
+    def can_serve(product: Product) -> bool:
+        pixels = product.source_type
+        whole_words = (
+            math.gcd(pixels.extent[1], product.window.stride[1]) * pixels.channels % 4 == 0
+        )
+        return product.precision is Kind.PIXELS and whole_words
+
+    @property
+    def image_bytes(self) -> int:
+        return self.extent[0] * self.extent[1] * self.channels
+
+    def extra_bytes(self, window: Window) -> Pair:
+        """How far each row of the window grows, to the left and to the right."""
+        pad, size = window.pad_before[1], window.size[1]
+        return -pad * self.channels % 4, (pad - size) * self.channels % 4
+
+    def in_words(self, window: Window) -> Window:
+        left, right = self.extra_bytes(window)
+        return Window(
+            (window.size[0], (left + window.size[1] * self.channels + right) // 4),
+            (window.stride[0], window.stride[1] * self.channels // 4),
+            (window.pad_before[0], (left + window.pad_before[1] * self.channels) // 4),
+        )
+
+    def spell(self, slot: int) -> str:
+        return instantiate(
+            "PictureWords", slot, self.extent[0], self.extent[1] * self.channels // 4
+        )
+
+
+@dataclass(frozen=True)
 class Planes:
     """Numbers between stages: [image][channel // 32][row][column][channel % 32].
 
@@ -137,4 +184,5 @@ class CallerArray:
         return instantiate("CallerArray", slot, c_type(self.dtype), *shape, channels_last)
 
 
-Layout = Haloed | Planes | CallerArray
+Gathered = Haloed | PictureWords
+Layout = Gathered | Planes | CallerArray

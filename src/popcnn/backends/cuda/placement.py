@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 
-from popcnn.backends.cuda.layouts import CallerArray, Haloed, Layout, Planes
+from popcnn.backends.cuda.layouts import CallerArray, Haloed, Layout, PictureWords, Planes
 from popcnn.graph.tensor import Kind
 from popcnn.plan.buffers import share_buffers
 from popcnn.plan.stage import Plan, Stage, Store
@@ -46,14 +46,18 @@ class Placement:
 
     def source_of(self, stage: Stage) -> Place:
         assert stage.product is not None
-        return self.staged.get(stage) or self.tensors[stage.product.source]
+        place, tensor = self.tensors[stage.product.source], stage.product.source_type
+        if PictureWords.can_serve(stage.product):
+            return Place(PictureWords(tensor.channels, tensor.extent), place.slot)
+        return self.staged.get(stage, place)
 
 
 def place_tensors(plan: Plan) -> Placement:
     layouts: dict[str | Stage, Layout] = {}
     touched: list[list[str | Stage]] = []
     for stage in plan.stages:
-        if (product := stage.product) and product.precision is not Kind.BITS:
+        product = stage.product
+        if product and product.precision is not Kind.BITS and not PictureWords.can_serve(product):
             layouts[stage] = Haloed.serving(product.precision, product.source_type, [product])
         stored = [store.name for store in stage.stores if store.output is None]
         layouts.update({name: _layout(plan, name) for name in stored})

@@ -8,13 +8,14 @@ from collections.abc import Sequence
 
 from cuda.bindings import driver as cuda
 
-from popcnn.backends.cuda.blueprint import HEADERS, Family, Launch, prelude
+from popcnn.backends.cuda.blueprint import Family, Launch
 from popcnn.backends.cuda.compiler import compile_cubin
 from popcnn.backends.cuda.driver import checked
 from popcnn.backends.cuda.executor import Executor, Workspace
 from popcnn.backends.cuda.gpu import Gpu
 from popcnn.backends.cuda.launching import Arguments, GraphLaunch, Kernels
 from popcnn.backends.cuda.layouts import BITS_PER_CHANNEL
+from popcnn.backends.cuda.source import HEADERS, prelude
 from popcnn.backends.cuda.target import Target
 from popcnn.errors import InputError
 from popcnn.graph.tensor import Array, Kind
@@ -39,9 +40,9 @@ def profile_stages(executor: Executor, plan: Plan, inputs: Sequence[Array]) -> l
         sizes = [size * batch for size in blueprint.placement.caller_bytes]
         contents = [bytearray(x[:batch].data) for x in inputs] + [None] * len(plan.outputs)
         pointers = [gpu.allocate(workspace, *pair) for pair in zip(sizes, contents, strict=True)]
-        workspace.bind(pointers, batch)
+        arguments = Arguments(workspace.pointers, pointers, batch)
         for step, launch in zip(blueprint.steps, blueprint.step_launches(batch), strict=True):
-            seconds[step.stage] += time_launch(executor.kernels, launch, workspace.arguments)
+            seconds[step.stage] += time_launch(executor.kernels, launch, arguments)
         ceilings = _ceilings(gpu, blueprint.target)
     scale = len(inputs[0]) / batch
     return [
@@ -59,7 +60,7 @@ def time_launch(kernels: Kernels, launch: Launch, arguments: Arguments) -> float
         for _ in range(8)
     ]
     for event in events:
-        graph.enqueue(stream)
+        graph.enqueue(arguments.callers, stream)
         checked(cuda.cuEventRecord(event, stream))
     checked(cuda.cuStreamSynchronize(stream))
     times = [float(checked(time)) for time in map(cuda.cuEventElapsedTime, events, events[1:])]
@@ -78,5 +79,5 @@ def _ceilings(gpu: Gpu, target: Target) -> dict[Kind, float]:
     for kind, bits in BITS_PER_CHANNEL.items():
         launch = Launch("", f"ceiling_{kind.name}", target.multiprocessors, _CEILING_THREADS, 8192)
         macs = warps * _CEILING_ROUNDS * _CEILING_TILE * _STEP_BITS / bits
-        ceilings[kind] = macs / time_launch(kernels, launch, Arguments(1))
+        ceilings[kind] = macs / time_launch(kernels, launch, Arguments([0], [], batch=0))
     return ceilings

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from popcnn.backends.cuda import filters
 from popcnn.backends.cuda.constants import Constants, padded_channels
 from popcnn.backends.cuda.epilogue import write_epilogue
-from popcnn.backends.cuda.layouts import Haloed, instantiate
+from popcnn.backends.cuda.layouts import Gathered, Haloed, instantiate
 from popcnn.backends.cuda.placement import Place, Placement
 from popcnn.backends.cuda.tiles import Work, divide_up
 from popcnn.graph.tensor import Kind, TensorType
@@ -76,7 +76,7 @@ def _stage(
     steps = 0
     if stage.product:
         source = placement.source_of(stage)
-        assert isinstance(source.layout, Haloed)
+        assert isinstance(source.layout, Gathered)
         lines.append(f"  using Product = {_product(stage.product, source, constants)};")
         steps = divide_up(filters.window_words(stage.product, source.layout), filters.STEP_WORDS)
         touched.append(source)
@@ -111,12 +111,12 @@ def _domain(tensor: TensorType, pool: Window) -> str:
 
 
 def _product(product: Product, source: Place, constants: Constants) -> str:
-    assert isinstance(source.layout, Haloed)
+    assert isinstance(source.layout, Gathered)
     return instantiate(
         "::Product",
         f"Operand::{product.precision.name}",
         source,
-        *(_slide(product.window, axis) for axis in (0, 1)),
+        *(_slide(filters.gathered_window(product, source.layout), axis) for axis in (0, 1)),
         *(
             instantiate("Classes", axis.first_inner, axis.last_inner, axis.count)
             for axis in border_classes(product)

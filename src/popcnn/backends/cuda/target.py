@@ -38,8 +38,6 @@ class Target:
 
 def choose_path(capability: int, name: str) -> Path:
     """The best path for a GPU, or the one that POPCNN_CUDA_PATH names."""
-    if capability < 75:
-        raise DeviceError(f"{name} is older than Turing, which CUDA 13 needs. Use the device cpu")
     possible = [Path.XOR, Path.INT8, Path.POPC]
     if capability >= 80:
         possible.insert(0, Path.MMA)

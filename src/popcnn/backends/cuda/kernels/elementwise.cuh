@@ -69,16 +69,12 @@ INLINE void stage_pictures(const Call& call, Barrier& barrier) {
   barrier.wait();
   for (u32 first = blockIdx.x * THREADS * EACH + threadIdx.x; 4 * first < call.batch * Domain::PIXELS;
        first += gridDim.x * THREADS * EACH) {
-    Stored<unsigned char, 4 * C> bytes[EACH] = {};
+    Stored<unsigned char, 4 * C> bytes[EACH];
     Site at[EACH];
     UNROLL for (int i = 0; i < EACH; ++i) {
       at[i] = Domain::pooled_site(call, 4 * (first + i * THREADS), 0);
-      const unsigned char* from = &From::element(call, at[i], 0);
-      if (!at[i].live) continue;
-      if (From::is_aligned(call))
-        UNROLL for (u32 j = 0; j < C; ++j) bytes[i].words[j] = reinterpret_cast<const u32*>(from)[j];
-      else
-        UNROLL for (u32 j = 0; j < 4 * C; ++j) bytes[i].set(j, from[j]);
+      const u32* from = reinterpret_cast<const u32*>(&From::element(call, at[i], 0));
+      UNROLL for (u32 j = 0; j < C; ++j) bytes[i].words[j] = at[i].live ? from[j] : 0;
     }
     UNROLL for (int i = 0; i < EACH; ++i) {
       u32 words[4] = {};

@@ -56,27 +56,31 @@ struct Product {
 
   static INLINE u32 border_class(Site at) { return Rows::of(at.y) * Columns::COUNT + Columns::of(at.x); }
 
-  // Where this lane's first word of the window is.
-  static INLINE const char* window(const Call& call, Site at) {
+  struct Window {
+    const char* start;  // of this lane's words
+    u32 y, x;
+  };
+
+  static INLINE Window window(const Call& call, Site at) {
     const u32 y = at.y * Y::STRIDE - Y::PAD, x = at.x * X::STRIDE - X::PAD;
-    return Source::address(call, at.image, y, x, threadIdx.x % 4 * UNIT * 4);
+    return {Source::address(call, at.image, y, x, threadIdx.x % 4 * UNIT * 4), y, x};
   }
 
-  // This lane's four words of a block. Past the window's end they are zero.
-  static INLINE void gather(u32 (&words)[4], const char* window, u32 block) {
+  // This lane's four words of a block. Past the window's end, and outside a picture, they are zero.
+  static INLINE void gather(u32 (&words)[4], Window window, u32 block) {
     UNROLL for (u32 i = 0; i < 4; i += UNIT) {
       const u32 first = 16 * block + 4 * i, last = first + 3 * UNIT, mine = first + threadIdx.x % 4 * UNIT;
       // Most loads lie in one row for the whole quad, and then their offset is a constant.
       const u32 row = first / RUN == last / RUN ? first / RUN : mine / RUN;
       UNROLL for (u32 j = 0; j < UNIT; ++j) words[i + j] = 0;
-      if (last < WORDS || mine < WORDS)
-        load_words<UNIT>(words + i, window + 4 * (first + row * (Source::ROW_WORDS - RUN)));
+      if ((last < WORDS || mine < WORDS) && Source::holds(window.y + row, window.x + mine - row * RUN))
+        load_words<UNIT>(words + i, window.start + int(4 * (first + row * (Source::ROW_WORDS - RUN))));
     }
   }
 
   // This lane's four words of a block, for one group of eight columns.
   static INLINE void filter(u32 (&words)[4], const Call& call, u32 first_channel, u32 group, u32 block) {
     const char* mine = call.pointers[0] + FILTERS + (first_channel * 64 + threadIdx.x % 32 * 16);
-    load_words<4, true>(words, mine + (block * CHANNELS + 8 * group) * 64);
+    load_words<4, Load::CONSTANT>(words, mine + (block * CHANNELS + 8 * group) * 64);
   }
 };

@@ -10,6 +10,8 @@ struct Haloed {
     return call.pointers[SLOT] + (((image * ROWS + y + TOP) * PITCH + x + LEFT) * WORDS * 4 + byte);
   }
 
+  static INLINE bool holds(u32 y, u32 x) { return true; }
+
   // Words come in groups, whose bytes are interleaved so that each lane's are neighbours.
   static constexpr u32 GROUP = WORDS % 4 == 0 ? 4 : WORDS % 2 == 0 ? 2 : 1;
 
@@ -40,6 +42,18 @@ struct Haloed {
   }
 };
 
+template <int SLOT, u32 ROWS, u32 PITCH>
+struct PictureWords {
+  static constexpr u32 PIXEL_WORDS = 1, ROW_WORDS = PITCH;
+
+  // `y` and `x` may be negative.
+  static INLINE const char* address(const Call& call, u32 image, u32 y, u32 x, u32 byte) {
+    return call.pointers[SLOT] + int(((image * ROWS + y) * PITCH + x) * 4 + byte);
+  }
+
+  static INLINE bool holds(u32 y, u32 x) { return y < ROWS && x < PITCH; }
+};
+
 template <int SLOT, class T, int C, u32 DEPTH, u32 H, u32 W>
 struct Planes {
   static constexpr u32 PLANES = (C + 31) / 32, PLANE_BYTES = H * W * DEPTH * sizeof(T), WORDS = 2 * sizeof(T);
@@ -58,7 +72,8 @@ struct Planes {
     const char* from = address(call, at, at.channel);
     values = {};
     UNROLL for (int plane = 0; plane < V / 8; ++plane)
-      if (at.channel_of(8 * plane) < C) load_words<WORDS>(values.words + plane * WORDS, from + plane * PLANE_BYTES);
+      if (at.channel_of(8 * plane) < C)
+        load_words<WORDS, Load::WHOLE_LINE>(values.words + plane * WORDS, from + plane * PLANE_BYTES);
   }
 
   template <int V>
@@ -88,9 +103,9 @@ struct CallerArray {
     return reinterpret_cast<T*>(call.pointers[SLOT])[index];
   }
 
-  static INLINE bool is_aligned(const Call& call) { return reinterpret_cast<size_t>(call.pointers[SLOT]) % 16 == 0; }
-
-  static INLINE bool has_vectors(const Call& call) { return CHANNEL_STEP == 1 && C % 8 == 0 && is_aligned(call); }
+  static INLINE bool has_vectors(const Call& call) {
+    return CHANNEL_STEP == 1 && C % 8 == 0 && reinterpret_cast<size_t>(call.pointers[SLOT]) % 16 == 0;
+  }
 
   template <int V>
   static INLINE void load(const Call& call, Site at, Stored<T, V>& values) {
@@ -130,6 +145,7 @@ struct Table {
   static INLINE void load(const Call& call, Site at, u32 row, Stored<T, V>& values) {
     constexpr int WORDS = 2 * sizeof(T);
     const char* from = call.pointers[0] + OFFSET + (row * CHANNELS + at.channel) * u32(sizeof(T));
-    UNROLL for (int i = 0; i < V / 8; ++i) load_words<WORDS, true>(values.words + i * WORDS, from + i * 32 * sizeof(T));
+    UNROLL for (int i = 0; i < V / 8; ++i)
+      load_words<WORDS, Load::CONSTANT>(values.words + i * WORDS, from + i * 32 * sizeof(T));
   }
 };

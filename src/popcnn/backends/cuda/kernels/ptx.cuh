@@ -27,6 +27,15 @@ INLINE u32 dot_u8_s8(u32 a, u32 b, u32 sum) {
 
 INLINE void prefetch_to_l2(const void* address) { asm volatile("prefetch.global.L2 [%0];" ::"l"(address)); }
 
+// It asks L2 for the whole cache line, whose other half a pool's next tap will want.
+INLINE uint4 load_with_line(const char* address) {
+  uint4 v;
+  asm volatile("ld.global.L2::128B.v4.u32 {%0, %1, %2, %3}, [%4];"
+               : "=r"(v.x), "=r"(v.y), "=r"(v.z), "=r"(v.w)
+               : "l"(address));
+  return v;
+}
+
 // ---- One warp's matrix products. Accumulators hold the bits of an int or a float.
 
 #define MMA_16X8(NAME, INSTRUCTION)                                                 \

@@ -64,23 +64,26 @@ struct Stored {
   }
 };
 
-template <class T, bool CONSTANT>
+enum class Load { PLAIN, CONSTANT, WHOLE_LINE };
+
+template <class T, Load HOW>
 INLINE T read(const char* address) {
-  if constexpr (CONSTANT) return __ldg(reinterpret_cast<const T*>(address));
+  if constexpr (HOW == Load::CONSTANT) return __ldg(reinterpret_cast<const T*>(address));
+  else if constexpr (HOW == Load::WHOLE_LINE && sizeof(T) == 16) return load_with_line(address);
   else return *reinterpret_cast<const T*>(address);
 }
 
 // The widest loads and stores of COUNT words, at an address aligned to match.
-template <int COUNT, bool CONSTANT = false>
+template <int COUNT, Load HOW = Load::PLAIN>
 INLINE void load_words(u32* to, const char* from) {
   if constexpr (COUNT == 1) {
-    to[0] = read<u32, CONSTANT>(from);
+    to[0] = read<u32, HOW>(from);
   } else if constexpr (COUNT == 2) {
-    const uint2 pair = read<uint2, CONSTANT>(from);
+    const uint2 pair = read<uint2, HOW>(from);
     to[0] = pair.x, to[1] = pair.y;
   } else {
     UNROLL for (int i = 0; i < COUNT; i += 4) {
-      const uint4 four = read<uint4, CONSTANT>(from + 4 * i);
+      const uint4 four = read<uint4, HOW>(from + 4 * i);
       to[i] = four.x, to[i + 1] = four.y, to[i + 2] = four.z, to[i + 3] = four.w;
     }
   }

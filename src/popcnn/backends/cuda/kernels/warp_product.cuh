@@ -32,7 +32,7 @@ INLINE void warp_multiply(Raw<V> (&raw)[2 * M], const Call& call, const Site (&a
   constexpr int N = V / 2, ROUNDS = (Product::BLOCKS + SPLIT - 1) / SPLIT;
   constexpr int PASSES = (ROUNDS + DEPTH - 1) / DEPTH, UNROLLED = SPLIT == 1 && ROUNDS <= 9 ? PASSES : 1;
   WarpSums<Product::KIND, M, N> sums;
-  const char* windows[2 * M];
+  typename Product::Window windows[2 * M];
   UNROLL for (int row = 0; row < 2 * M; ++row) windows[row] = Product::window(call, at[row]);
   // Or the compiler would hoist all filters out of the loop over a pool's taps, and spill them.
   if constexpr (PASSES > 1) pin(first_channel);

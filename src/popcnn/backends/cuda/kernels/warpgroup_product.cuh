@@ -55,7 +55,7 @@ INLINE void share_filters(const Call& call, u32 first_channel) {
 // DEPTH blocks of the windows are in registers at once.
 template <class Product, int DEPTH, class Sums>
 INLINE void warpgroup_multiply(Sums& sums, const Call& call, const Site (&at)[2]) {
-  const char* windows[2] = {Product::window(call, at[0]), Product::window(call, at[1])};
+  const typename Product::Window windows[2] = {Product::window(call, at[0]), Product::window(call, at[1])};
   const unsigned long long filters = matrix_descriptor(shared_memory());
   UNROLL for (u32 first = 0; first < Product::BLOCKS; first += DEPTH) {
     u32 a[2 * DEPTH][4];
@@ -102,7 +102,7 @@ INLINE void warpgroup_product(const Call& call, Barrier& barrier) {
       const Site at[2] = {Domain::site(pooled[0], tap), Domain::site(pooled[1], tap)};
       UNROLL for (int row = 0; row < 2; ++row) epilogues[row].fetch_tensors(call, at[row]);
       // A long product hides those loads itself, and under a pool, prefetching measured slower.
-      if (Domain::TAPS == 1 && Product::STEPS < 9 && tile + stride < tiles)
+      if (Domain::TAPS == 1 && V * Product::STEPS < 256 && tile + stride < tiles)
         UNROLL for (int row = 0; row < 2; ++row)
           epilogues[row].prefetch_tensors(call, Domain::site(pooled_site(tile + stride, row), tap));
       WarpgroupSums<Product::KIND, V> sums;

@@ -1,0 +1,30 @@
+"""What the summary says of a stage's kernel."""
+
+from __future__ import annotations
+
+from popcnn.backends.cuda.target import Path, Target
+from popcnn.backends.cuda.tiles import ThreadTile, Tile, WarpgroupTile
+from popcnn.graph.tensor import Kind
+from popcnn.plan.summary import KernelChoice
+
+_OPERANDS = {Kind.BITS: "b1", Kind.PIXELS: "u8", Kind.FLOAT: "bf16x3"}
+
+
+def describe(tile: Tile, target: Target, small_tiles_forced: bool) -> KernelChoice:
+    kind = tile.work.operand
+    if isinstance(tile, ThreadTile) or kind is None:
+        return KernelChoice("elementwise")
+    if isinstance(tile, WarpgroupTile):
+        return KernelChoice(f"wgmma {_OPERANDS[kind]} 64x{tile.width}")
+    shape = f"{_OPERANDS[kind]} {tile.rows}x{tile.width}"
+    if target.path is Path.POPC:
+        return KernelChoice(f"popc {shape}", "this path has no tensor cores")
+    if kind is Kind.FLOAT and (target.path is Path.XOR or target.capability < 80):
+        return KernelChoice(f"fma {shape}", "Turing's tensor cores lack bfloat16")
+    instruction = target.path.value if kind is Kind.BITS and target.path != Path.WGMMA else "mma"
+    reason = ""
+    if small_tiles_forced:
+        reason = "POPCNN_CUDA_SCHEDULE asks for small tiles"
+    elif target.path is Path.WGMMA:
+        reason = "not on wgmma: its filters exceed shared memory, or its epilogue the registers"
+    return KernelChoice(f"{instruction} {shape}", reason)

@@ -1,0 +1,61 @@
+"""Assembles one translation unit: the headers, a struct for each step, and the kernels."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from importlib import resources
+
+from popcnn.backends.cuda.steps import Step
+from popcnn.backends.cuda.target import Path, Target
+from popcnn.backends.cuda.tiles import Tile
+
+HEADERS = (
+    "ptx",
+    "values",
+    "layouts",
+    "epilogue",
+    "geometry",
+    "barriers",
+    "warp_sums",
+    "warp_product",
+    "warpgroup_product",
+    "elementwise",
+)
+NETWORK_KERNEL = "network"
+
+
+def prelude(target: Target, slots: int, headers: Sequence[str]) -> str:
+    """The headers are pasted in, so that the source alone keys the cache and a dump compiles."""
+    folder = resources.files(__package__) / "kernels"
+    settings = f"constexpr int POINTERS = {slots}, PATH_NUMBER = {list(Path).index(target.path)};\n"
+    return "\n".join([settings, *((folder / f"{name}.cuh").read_text() for name in headers)])
+
+
+def step_structs(steps: Sequence[Step]) -> str:
+    return "\n".join(f"struct Step{i} {{\n{step.body}\n}};\n" for i, step in enumerate(steps))
+
+
+def step_kernel_name(index: int) -> str:
+    return f"step{index}"
+
+
+def step_kernels(tiles: Sequence[Tile]) -> str:
+    return "\n".join(
+        _kernel(step_kernel_name(i), tile.threads, ["KernelBoundary barrier;", _run(tile, i)])
+        for i, tile in enumerate(tiles)
+    )
+
+
+def network_kernel(tiles: Sequence[Tile]) -> str:
+    steps = "\n  barrier.arrive();\n  ".join(_run(tile, i) for i, tile in enumerate(tiles))
+    lines = ["GridBarrier barrier(call);", steps, "barrier.wait();"]
+    return _kernel(NETWORK_KERNEL, tiles[0].threads, lines)
+
+
+def _run(tile: Tile, index: int) -> str:
+    return f"{tile.spell(f'Step{index}')}(call, barrier);"
+
+
+def _kernel(name: str, threads: int, lines: Sequence[str]) -> str:
+    body = "".join(f"  {line}\n" for line in lines)
+    return f"KERNEL({name}, {threads}) {{\n{body}}}\n"

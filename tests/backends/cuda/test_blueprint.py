@@ -1,0 +1,74 @@
+from dataclasses import replace
+
+import numpy as np
+import pytest
+
+import popcnn
+from benchmarks.networks import named_network
+from popcnn.backends.cuda.target import Path, choose_path
+from tests.backends.cuda.blueprints import A100, H100, blueprint_of
+
+
+@pytest.fixture(scope="module")
+def resnet():
+    return named_network("cifar10-resnet14").model._network.pixel_graph
+
+
+def dense_model(inputs):
+    b = popcnn.Builder()
+    return b.build(b.binary_dense(b.sign(b.input((inputs,))), np.ones((4, inputs))))
+
+
+def test_hopper_overlaps_small_kernels_at_batch_1_and_takes_wgmma_at_full_load(resnet):
+    blueprint = blueprint_of(resnet)
+    assert {launch.module for launch in blueprint.launches(1)} == {"latency"}
+    assert {launch.module for launch in blueprint.launches(1024)[1:-1]} == {"throughput"}
+    assert all(choice.kernel.startswith("wgmma") for choice in blueprint.choices())
+
+
+def test_older_gpus_run_a_small_batch_in_one_launch(resnet):
+    blueprint = blueprint_of(resnet, A100)
+    (launch,) = blueprint.launches(1)
+    assert launch.is_cooperative and launch.blocks == A100.multiprocessors
+    assert len(blueprint.launches(1024)) == len(blueprint.steps)
+
+
+@pytest.mark.parametrize("target", [H100, A100, replace(A100, capability=75, shared_bytes=2**16)])
+def test_every_launch_is_compiled_and_fits(resnet, target):
+    blueprint = blueprint_of(resnet, target)
+    for batch in (1, 2, 7, 33, 200, blueprint.max_batch):
+        for launch in blueprint.launches(batch):
+            assert launch.module in [family.value for family in blueprint.families]
+            assert launch.shared_bytes <= target.shared_bytes and launch.blocks >= 1
+
+
+def test_only_the_first_and_last_kernels_touch_the_callers_arrays(resnet):
+    first, *middle, last = blueprint_of(resnet).launches(64)
+    assert first.caller_slots and last.caller_slots
+    assert not any(launch.caller_slots for launch in middle)
+
+
+def test_a_stage_off_wgmma_says_why():
+    choice = blueprint_of(dense_model(100_000)._network.graph).choices()[-1]
+    assert choice.kernel.startswith("mma b1") and "shared memory" in choice.reason
+
+
+def test_a_tensor_past_2_gib_is_refused():
+    b = popcnn.Builder()
+    model = b.build(b.binary_conv(b.input((1, 2**14, 2**14)), np.ones((1, 1, 3, 3)), padding=1))
+    with pytest.raises(popcnn.ModelError, match="at most 2 GiB"):
+        blueprint_of(model._network.graph)
+
+
+def test_a_forced_path_must_exist_on_the_gpu(monkeypatch):
+    monkeypatch.setenv("POPCNN_CUDA_PATH", " Int8 ")
+    assert choose_path(90, "H100") is Path.INT8
+    monkeypatch.setenv("POPCNN_CUDA_PATH", "wgmma")
+    with pytest.raises(popcnn.DeviceError, match="A100 has mma, xor, int8, popc"):
+        choose_path(80, "A100")
+
+
+def test_a_forced_schedule_must_exist(monkeypatch):
+    monkeypatch.setenv("POPCNN_CUDA_SCHEDULE", "fast")
+    with pytest.raises(popcnn.DeviceError, match="throughput, latency, single"):
+        blueprint_of(dense_model(8)._network.graph)

@@ -1,0 +1,129 @@
+"""The NEON path as real AArch64 code, under qemu-user.
+
+Everything that the kernels touch is laid out in one file, which the emulated program maps.
+"""
+
+import os
+import shutil
+import subprocess
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+import popcnn
+from popcnn.backends.cpu import jit, memory
+from popcnn.backends.cpu.driver import Call, write_driver
+from popcnn.backends.cpu.kernel import write_kernel
+from popcnn.backends.cpu.schedule import make_schedule
+from popcnn.backends.cpu.target import INSTRUCTION_SETS, Target
+from popcnn.backends.cpu.team_code import write_team
+from popcnn.backends.cpu.workspace import Workspace
+from popcnn.passes import optimize
+from popcnn.plan.fusion import make_plan
+from tests.support import (
+    HAND_MADE,
+    assert_matches_reference,
+    random_graph,
+    random_sbnn,
+    six_network,
+)
+
+# A Raspberry Pi 3's core: the least that a 64-bit Arm has.
+ARM = Target(
+    INSTRUCTION_SETS["neon"], "aarch64-unknown-linux-gnu", "cortex-a53", frozenset({"neon"})
+)
+QEMU, ASSEMBLER, LINKER = "qemu-aarch64", "aarch64-linux-gnu-as", "aarch64-linux-gnu-ld"
+ARENA, SIZE = 0x20_0000_0000, 2**28
+
+
+class Emulator:
+    """A back end whose programs run under QEMU."""
+
+    description = "qemu"
+
+    def __init__(self, folder):
+        self.folder, self.used = folder, 0
+        self.arena = np.memmap(folder / "arena", np.uint8, "w+", shape=SIZE).view(np.ndarray)
+
+    def allocate(self, size):
+        start, self.used = self.used, memory.round_up(self.used + size, memory.ALIGNMENT)
+        return self.arena[start : start + size]
+
+    def address(self, array):
+        return array.ctypes.data - self.arena.ctypes.data + ARENA
+
+    def compile(self, graph):
+        return EmulatedProgram(self, make_plan(optimize(graph)))
+
+    def execute(self, code, call, batch):
+        (self.folder / "kernels.o").write_bytes(code)
+        symbols = {"ARENA": ARENA, "SIZE": SIZE, "CALL": call, "BATCH": batch}
+        defined = [f"--defsym={name}={value}" for name, value in symbols.items()]
+        with (self.folder / "arena").open("r+b") as arena:
+            for command in (
+                [ASSEMBLER, *defined, Path(__file__).with_name("start.s"), "-o", "start.o"],
+                [LINKER, "start.o", "kernels.o", "-o", "program"],
+                [QEMU, "-cpu", ARM.cpu, "program"],
+            ):
+                subprocess.run(command, cwd=self.folder, stdin=arena, check=True, timeout=300)
+
+
+class EmulatedProgram:
+    def __init__(self, emulator, plan):
+        self.plan, self._emulator, self._schedule = plan, emulator, make_schedule(plan)
+        numbers = range(len(plan.stages))
+        self._kernels = [
+            write_kernel(plan, self._schedule, i, ARM, lambda _: False) for i in numbers
+        ]
+
+    def run(self, inputs, outputs):
+        workspace = Workspace(self._schedule, self._kernels, threads=1)
+        copies = [memory.aligned_copy(array) for array in (*inputs, *outputs)]
+        for field, copy in enumerate(copies, Call.ARRAYS):
+            cell = memory.aligned_copy(np.array([memory.address(copy)], np.uint64))
+            workspace.call[field] = memory.address(cell)
+        code = jit.object_code(str(write_driver(self._schedule, self._kernels)), ARM)
+        self._emulator.execute(code, workspace.address, len(inputs[0]))
+        for output, copy in zip(outputs, copies[len(inputs) :], strict=True):
+            output[...] = copy
+
+
+@pytest.fixture
+def emulate(tmp_path, monkeypatch):
+    if missing := [tool for tool in (QEMU, ASSEMBLER, LINKER) if not shutil.which(tool)]:
+        stop = pytest.fail if os.environ.get("CI") else pytest.skip
+        stop(f"no {', '.join(missing)}: install qemu-user and binutils-aarch64-linux-gnu")
+    emulator = Emulator(tmp_path)
+    monkeypatch.setattr(memory, "allocate", emulator.allocate)
+    monkeypatch.setattr(memory, "address", emulator.address)
+    return lambda model: popcnn.Engine(model._network, emulator)
+
+
+CASES = {
+    **{f"sbnn{seed}": lambda seed=seed: random_sbnn(seed) for seed in range(200, 203)},
+    **{f"graph{seed}": lambda seed=seed: random_graph(seed) for seed in range(200, 202)},
+    **{name: HAND_MADE[name] for name in ("no_product", "sums_past_16_bits", "dense_on_pixels")},
+}
+
+
+@pytest.mark.parametrize("name", CASES)
+def test_every_layer(name, emulate):
+    case = CASES[name]()
+    for inputs in case.inputs(batch=7):
+        assert_matches_reference(emulate(case.model), case.model, inputs)
+
+
+def test_recorded_logits(emulate, tmp_path_factory):
+    network = six_network("cifar10-resnet14", tmp_path_factory)
+    engine = emulate(network.model)
+    np.testing.assert_array_equal(engine(network.pixels[:1]), network.logits[:1])
+    np.testing.assert_array_equal(engine(network.floats[:1]), network.logits[:1])
+
+
+@pytest.mark.parametrize("triple", [ARM.triple, "arm64-apple-darwin"])
+def test_the_team_compiles_to_plain_atomics(triple):
+    target = Target(ARM.isa, triple, ARM.cpu, ARM.features)
+    assembly = jit.assembly(str(write_team(target)), target)
+    assert "ldaxr" in assembly
+    assert "__aarch64" not in assembly  # the loader links no library

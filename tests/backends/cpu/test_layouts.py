@@ -1,0 +1,64 @@
+import numpy as np
+import pytest
+
+from popcnn.backends.cpu import memory
+from popcnn.backends.cpu.ir import F32, I16, POINTER, Function, Module
+from popcnn.backends.cpu.jit import Library
+from popcnn.backends.cpu.layouts import WORD, Interleaved, Packed, Planar
+from popcnn.backends.cpu.products.lookup import make_tables
+from popcnn.backends.cpu.products.weights import pack_panels, unpack_panels
+from popcnn.backends.cpu.target import host_target
+
+PIXELS = 5
+LAYOUTS = [
+    layout
+    for channels in (1, 12, 32, 53)
+    for layout in (
+        Packed(channels, PIXELS),
+        Interleaved(channels, PIXELS, I16),
+        Planar(channels, PIXELS, F32),
+    )
+]
+
+
+def signs(layout):
+    return np.random.default_rng(0).choice([-1, 1], (layout.channels, PIXELS))
+
+
+@pytest.mark.parametrize("layout", LAYOUTS, ids=repr)
+def test_unpack_inverts_pack(layout):
+    packed = layout.pack(signs(layout))
+    assert packed.shape == (layout.size,)
+    np.testing.assert_array_equal(layout.unpack(packed), signs(layout))
+
+
+@pytest.mark.parametrize("layout", LAYOUTS, ids=repr)
+def test_kernels_find_values_where_pack_puts_them(layout, guards):
+    code, module = Function(POINTER, POINTER), Module()
+    source, target = code.parameters
+    for channel in range(0, layout.channels, WORD):
+        count = min(layout.channels - channel, WORD)
+        with code.loop(0, PIXELS) as pixel:
+            value = layout.load(source, pixel, channel, count)
+            layout.store(target, PIXELS - 1 - pixel, channel, count, value)
+    module.add("mirror", code)
+    before, after = guards.copy(layout.pack(signs(layout))), guards.allocate(layout.size)
+    Library(module, host_target()).function("mirror", 2)(*map(memory.address, (before, after)))
+    np.testing.assert_array_equal(layout.unpack(after), signs(layout)[:, ::-1])
+
+
+@pytest.mark.parametrize("filters", [1, 32, 70])
+def test_unpack_panels_inverts_pack_panels(filters):
+    entries = np.arange(filters * 9).reshape(filters, 9)
+    panels = pack_panels(entries, 32)
+    assert panels[0, 4, 0] == entries[0, 4]
+    np.testing.assert_array_equal(unpack_panels(panels, filters), entries)
+
+
+def test_lookup_tables_give_both_pixels_popcounts():
+    lower, upper, w = np.indices((16, 16, 16))
+    tables = make_tables().astype(int)
+    for a, half in ((upper, tables & 15), (lower, tables >> 4)):
+        assert half.max() == 2
+        counts = 2 * half - np.bitwise_count(a) % 2 + np.bitwise_count(w) % 2
+        np.testing.assert_array_equal(counts, np.bitwise_count(a ^ w))

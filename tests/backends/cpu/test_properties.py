@@ -1,0 +1,100 @@
+"""Every layer of random and hand-made networks, on every path, in guarded memory."""
+
+import os
+
+import numpy as np
+import pytest
+
+import popcnn
+from popcnn.backends.cpu import tuning
+from popcnn.backends.cpu.target import INSTRUCTION_SETS
+from tests.support import HAND_MADE, Case, assert_matches_reference, random_graph, random_sbnn
+
+# Each path gets seeds of its own, so that together they see more networks.
+SEEDS = int(os.environ.get("POPCNN_TEST_SEEDS", 6))
+PATHS = list(INSTRUCTION_SETS)
+# With 3 threads, 5 images are run whole and by tiles; 19 take two rounds or two groups.
+BATCHES = (5, 19)
+
+pytestmark = pytest.mark.usefixtures("always_shared")
+
+
+def check(case, guards, number):
+    guards.at_start = number % 4 == 3
+    engine = case.model.compile("cpu", threads=1 + number % 3)
+    for inputs in case.inputs(BATCHES[number % 2]):
+        assert_matches_reference(engine, case.model, inputs)
+
+
+@pytest.mark.parametrize("number", range(SEEDS))
+@pytest.mark.parametrize("draw", [random_sbnn, random_graph])
+def test_random_networks(draw, number, isa, guards):
+    check(draw(number * len(PATHS) + PATHS.index(isa)), guards, number)
+
+
+@pytest.mark.parametrize("name", HAND_MADE)
+def test_hand_made_graphs(name, guards, monkeypatch):
+    number = list(HAND_MADE).index(name)
+    monkeypatch.setenv("POPCNN_ISA", PATHS[number % len(PATHS)])
+    check(HAND_MADE[name](), guards, number)
+
+
+@pytest.mark.parametrize("seed", [100, 101])
+def test_avx512_with_popcount_in_place_of_lookup(seed, guards, monkeypatch):
+    monkeypatch.setenv("POPCNN_ISA", "avx512")
+    monkeypatch.setattr(tuning, "prefers_lookup", lambda target, filters: False)
+    check(random_sbnn(seed), guards, seed)
+
+
+@pytest.mark.parametrize(("channels", "size"), [(64, 3), (504, 1), (512, 3), (660, 5), (1400, 5)])
+def test_counters_hold_the_most_extreme_bits(channels, size, isa, guards):
+    """Each filter repeats one nibble and each image another, so every table entry is repeated."""
+    nibbles = np.where(np.arange(16)[:, None] >> np.arange(channels) % 4 & 1, 1.0, -1.0)
+    builder = popcnn.Builder()
+    x = builder.sign(builder.input((channels, size + 1, size)))
+    weights = np.broadcast_to(nibbles[:, :, None, None], (16, channels, size, size))
+    engine = builder.build(builder.binary_conv(x, weights)).compile("cpu", 1)
+    sums = engine(np.broadcast_to(nibbles[:, :, None, None], (16, channels, size + 1, size)))
+    np.testing.assert_array_equal(sums[:, :, :, 0].T, [nibbles @ nibbles.T * size**2] * 2)
+
+
+@pytest.mark.parametrize("channels", [3, 4])
+def test_counters_hold_the_most_extreme_pixels(channels, isa, guards):
+    builder = popcnn.Builder()
+    weights = np.resize([1, -1], (channels, 13, 13, 40)).transpose(3, 0, 1, 2)
+    sums = builder.binary_conv(builder.input((channels, 14, 14)), weights)
+    model = builder.build(sums).with_preprocessing(mean=0, scale=1)
+    pixels = np.uint8([0, 255]).repeat(14 * 14 * channels).reshape(2, 14, 14, channels)
+    expected = np.outer([0, 255 * 13 * 13 * channels], np.resize([1, -1], 40))
+    np.testing.assert_array_equal(model.compile("cpu", 1)(pixels)[:, :, 1, 1], expected)
+
+
+def test_nan_and_infinity(isa, guards):
+    builder = popcnn.Builder()
+    x = builder.input((3, 6, 8))
+    sums = builder.binary_conv(x, np.random.default_rng(0).normal(size=(20, 3, 3, 3)), padding=1)
+    pools = builder.max_pool(x, 3, stride=1), builder.max_pool(sums, 2)
+    model = builder.build(*pools, builder.sign(sums), builder.truncate(sums))
+    (floats,) = Case(model).floats(3)
+    floats[0, 1, 2, 3], floats[1, 0, 0, 0], floats[2, 2, 5, 6:] = np.nan, np.inf, -np.inf
+    assert_matches_reference(model.compile("cpu", 1), model, floats)
+
+
+def test_a_scale_and_a_bias_round_separately(isa):
+    random, builder = np.random.default_rng(0), popcnn.Builder()
+    model = builder.build(builder.affine(builder.input((70,)), *random.normal(size=(2, 70))))
+    assert_matches_reference(model.compile("cpu", 1), model, random.normal(size=(9, 70)))
+
+
+def test_pixel_sums_are_the_same_on_every_path(monkeypatch):
+    """Even where the mean and the scale make float32 round."""
+    builder, results = popcnn.Builder(), []
+    weights = np.random.default_rng(0).normal(size=(40, 3, 5, 5))
+    model = builder.build(builder.binary_conv(builder.input((3, 9, 9)), weights, padding=2))
+    model = model.with_preprocessing(mean=[125.3, 123.0, 113.9], scale=0.016)
+    pixels = Case(model).pixels(2)
+    for path in PATHS:
+        monkeypatch.setenv("POPCNN_ISA", path)
+        results.append(model.compile("cpu", 1)(pixels))
+    np.testing.assert_array_equal(results[1:], results[:-1])
+    np.testing.assert_allclose(results[0], model.compile("reference")(pixels), atol=1e-4)

@@ -3,7 +3,7 @@ PYTHON ?= python3
 DEMO := .venv-demo
 DEV := .venv
 
-.PHONY: demo test lint clean
+.PHONY: demo test sanitize lint clean
 
 demo: $(DEMO)/installed
 	$(DEMO)/bin/python -m popcnn.demo
@@ -11,6 +11,14 @@ demo: $(DEMO)/installed
 # The workers fill the cores, so NumPy and PyTorch get one thread each.
 test: $(DEV)/installed
 	OMP_NUM_THREADS=1 $(DEV)/bin/python -m pytest --numprocesses auto --maxprocesses 8 $(ARGS)
+
+# Needs a GPU, and compute-sanitizer from NVIDIA's toolkit.
+sanitize: $(DEV)/installed
+	for tool in memcheck racecheck; do \
+		POPCNN_REQUIRE_GPU=1 compute-sanitizer --tool $$tool --error-exitcode 1 --target-processes all \
+			$(DEV)/bin/python -m pytest --numprocesses auto --maxprocesses 8 \
+			tests/backends/cuda/test_on_gpu.py -k "random or whole_words" || exit; \
+	done
 
 lint: $(DEV)/installed
 	$(DEV)/bin/ruff check

@@ -23,7 +23,7 @@ import popcnn
 from benchmarks.gpu_chart import draw_chart
 from benchmarks.gpu_networks import AWKWARD, BIG_BATCH, network_called
 from benchmarks.gpu_timing import gpu_milliseconds, host_microseconds
-from benchmarks.gpu_twin import as_graph, compiled, make_twin, twin_input
+from benchmarks.gpu_twin import as_graph, compiled, fused, make_twin, twin_input
 from popcnn.tables import format_table
 
 # popcnn reads each input once, so it gets copies that together overflow the L2 cache.
@@ -74,7 +74,8 @@ def measure(name: str) -> list[dict]:
     for batch in sorted(powers | {3, 11, 47}):
         x, y, half = pixels[:batch], expected[:batch], twin_input(network, batch)
         row = {"network": name, "batch": batch, "pixels": time_popcnn(engine, x, y)}
-        row["fp16_graph"] = gpu_milliseconds(as_graph(twin, half), rounds=1)
+        graphs = [as_graph(twin, half), as_graph(fused(twin), half)]
+        row["fp16_graph"] = min(gpu_milliseconds(graph, rounds=1) for graph in graphs)
         if batch in (1, big):
             row["floats"] = time_popcnn(engine, floats[:batch], y)
             row["fp16_compiled"] = gpu_milliseconds(as_graph(compiled(twin), half))

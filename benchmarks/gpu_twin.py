@@ -17,7 +17,7 @@ class _Flatten(nn.Module):
         return x.permute(0, 2, 3, 1).flatten(1)
 
 
-def make_twin(network: SeededNetwork) -> nn.Module:
+def make_twin(network: SeededNetwork) -> nn.Sequential:
     """The same convolutions, pools and dense layers, with bias and ReLU, but no shortcuts."""
     modules: list[nn.Module] = []
     flat = False
@@ -37,6 +37,23 @@ def make_twin(network: SeededNetwork) -> nn.Module:
             modules.append(nn.ReLU(inplace=True))
     twin = nn.Sequential(*modules).eval().requires_grad_(False)
     return twin.to("cuda", torch.float16, memory_format=torch.channels_last)
+
+
+def fused(twin: nn.Sequential) -> Callable[[torch.Tensor], torch.Tensor]:
+    """The same twin through the kernels of cuDNN and cuBLASLt that include bias and ReLU."""
+
+    def run(x: torch.Tensor) -> torch.Tensor:
+        for module in twin:
+            if isinstance(module, nn.Conv2d):
+                geometry = (module.stride, module.padding, module.dilation, module.groups)
+                x = torch.cudnn_convolution_relu(x, module.weight, module.bias, *geometry)
+            elif isinstance(module, nn.Linear) and module is not twin[-1]:
+                x = torch._addmm_activation(module.bias, x, module.weight.T)
+            elif not isinstance(module, nn.ReLU):
+                x = module(x)
+        return x
+
+    return run
 
 
 def twin_input(network: SeededNetwork, batch: int) -> torch.Tensor:

@@ -74,3 +74,11 @@ def test_xilinx_cnv_gives_its_recorded_scores(path, shared, tmp_path):
         scores = engine(x)
         np.testing.assert_array_equal(scores, recorded.logits)
         assert np.count_nonzero(scores.argmax(axis=1) == recorded.classes) == 805
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_pixels_whose_sums_round_give_the_same_answers_as_the_cpu(seed):
+    case = random_sbnn(seed)
+    model = case.model.with_preprocessing(mean=125.3, scale=1 / 61.7)
+    on_gpu, on_cpu = (model.compile(device).trace(case.pixels(9)) for device in ("cuda", "cpu"))
+    np.testing.assert_equal(on_gpu, on_cpu)

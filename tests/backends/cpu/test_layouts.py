@@ -57,7 +57,7 @@ def test_unpack_panels_inverts_pack_panels(filters):
 
 def test_lookup_tables_give_both_pixels_popcounts():
     lower, upper, w = np.indices((16, 16, 16))
-    tables = make_tables().astype(int)
+    tables = make_tables()[0].astype(int)
     for a, half in ((upper, tables & 15), (lower, tables >> 4)):
         assert half.max() == 2
         counts = 2 * half - np.bitwise_count(a) % 2 + np.bitwise_count(w) % 2

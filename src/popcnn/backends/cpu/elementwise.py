@@ -58,8 +58,8 @@ def _threshold(operation: ops.Threshold, step: Step) -> Value:
     if step.source.kind is Kind.FLOAT:
         return step.word.bits(x >= step.word.floats(operation.levels))
     key, type = (operation, step.source), number_type(step.source)
-    levels = step.word.table(key, lambda: integer_levels(operation, step.source), type)
-    return step.word.bits(x >= levels)
+    failing = step.word.table(key, lambda: integer_levels(operation, step.source) - 1, type)
+    return step.word.bits(x > failing)
 
 
 def _affine(operation: ops.Affine, step: Step) -> Value:

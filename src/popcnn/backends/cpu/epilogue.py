@@ -126,10 +126,11 @@ class Epilogue:
         border = pixel.border
         direct = self._stage.direct_threshold
         if direct is not None and isinstance(threshold := direct.operation, Threshold):
+            # Less 1, since x86 compares integers only by `>`.
             levels = word.table(
-                "levels", lambda: raw_levels(product, threshold) - offsets, raw.type * 0, border
+                "levels", lambda: raw_levels(product, threshold) - offsets - 1, raw.type * 0, border
             )
-            return {direct.name: word.bits(raw >= levels)}
+            return {direct.name: word.bits(raw > levels)}
         if product.normalize is not None:
             if offsets.any():
                 raw += word.table("offsets", lambda: offsets, raw.type * 0)

@@ -13,7 +13,7 @@ import numpy as np
 
 from popcnn.backends.cpu.ir import Index, Value
 from popcnn.backends.cpu.layouts import WORD
-from popcnn.backends.cpu.memory import round_up
+from popcnn.backends.cpu.memory import ALIGNMENT, round_up
 from popcnn.backends.cpu.products.arithmetic import Arithmetic
 from popcnn.backends.cpu.products.base import SUMS_BYTES, Chunk, Multiplier, Reduction, index_table
 from popcnn.backends.cpu.products.patch import Patch
@@ -25,6 +25,10 @@ from popcnn.plan.stage import Stage
 
 _MOST_VECTORS = 4
 _MOST_PIXELS = 8  # each takes an address register
+
+# For one image, a large dense layer waits on memory, and hardware does not fetch across pages.
+_CACHED_WEIGHTS = 256 * 1024
+_PREFETCH_DISTANCE = 4096
 
 
 class BroadcastMultiplier(Multiplier):
@@ -60,6 +64,7 @@ class BroadcastMultiplier(Multiplier):
         self._reduction = Reduction(scope, windows, group, arithmetic.most_steps)
         entries = arithmetic.entries(product, planar=patch.planes > 1)
         self._weights = scope.constant("weights", lambda: pack_panels(entries, self._panel))
+        self._streams_weights = rows * columns == 1 and entries.nbytes > _CACHED_WEIGHTS
         self._masks = None
         if arithmetic.needs_mask and patch.run_size % windows.step_size:
             wanted = np.full((1, len(windows.runs), patch.run_size), 0xFF, np.uint8)
@@ -104,6 +109,9 @@ class BroadcastMultiplier(Multiplier):
             offset = reduction.offset(group)
             inputs = [origin + offset for origin in origins]
             panel = weights + group * (reduction.group * self._vectors * vector.size)
+            if pixels == 1 and self._streams_weights:
+                for line in range(0, reduction.group * self._vectors * vector.size, ALIGNMENT):
+                    (panel + (_PREFETCH_DISTANCE + line)).prefetch()
             for step in range(reduction.group):
                 xs = [arithmetic.input(x + step * step_size) for x in inputs]
                 if self._masks is not None:

@@ -36,6 +36,7 @@ from popcnn.plan.raw_sums import positive_counts
 from popcnn.plan.stage import Product, Stage
 
 _TABLE = I8 * 16
+_NEGATED = 256 * _TABLE.size  # where the negated tables start
 _LONGEST_GROUP = 15 // 2
 _MOST_STEPS = 255 // 2
 _TILE_VECTORS = 4  # each takes three registers; with one pair, weights are memory operands
@@ -43,10 +44,11 @@ _EXPANSION = 4  # a byte of the patch becomes two 16-bit offsets of tables
 
 
 def make_tables() -> Array:
+    """Indexed [negated, a_lower, a_upper, w]."""
     a, w = np.indices((16, 16))
     half = (np.bitwise_count(a ^ w) + np.bitwise_count(a) % 2 - np.bitwise_count(w) % 2) // 2
-    tables: Array = (half[None, :] + 16 * half[:, None]).astype(np.uint8)
-    return tables
+    tables = (half[None, :] + 16 * half[:, None]).astype(np.uint8)
+    return np.stack([tables, -tables])
 
 
 class NibbleLookup(InnerLoop):
@@ -59,7 +61,8 @@ class NibbleLookup(InnerLoop):
         return address.load(_TABLE)
 
     def step(self, accumulator: Value, x: Value, w: Value) -> Value:
-        return accumulator + idioms.look_up(self.target, x, w)
+        """It subtracts, from a negated table: LLVM would reorder adds until registers ran out."""
+        return accumulator - idioms.look_up(self.target, x, w)
 
 
 class LookupMultiplier(Multiplier):
@@ -182,13 +185,18 @@ class LookupMultiplier(Multiplier):
             inputs = [origin + offset for origin in origins]
             panel = weights + group * (reduction.group * self.block)
             reduction.prefetch_next(chunk, weights, self.block, group, lap, laps)
-            nibbles = dict.fromkeys(places, code.value(0, self._vector))
+            nibbles: dict[Pair, Value] = {}
             for step in range(reduction.group):
                 ws = [(panel + step * self.block).item(i, self._vector) for i in range(vectors)]
                 for pair, offsets in enumerate(inputs):
-                    table = inner.input(tables + offsets.item(step, I16).to(I64, signed=False))
+                    chosen = tables + offsets.item(step, I16).to(I64, signed=False)
+                    table = inner.input(chosen + (_NEGATED if step else 0))
                     for column, w in enumerate(ws):
-                        nibbles[pair, column] = inner.step(nibbles[pair, column], table, w)
+                        nibbles[pair, column] = (
+                            inner.step(nibbles[pair, column], table, w)
+                            if step
+                            else idioms.look_up(scope.target, table, w)
+                        )
             for place in places:
                 counters[place].add(nibbles[place])
 

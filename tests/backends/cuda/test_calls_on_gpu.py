@@ -123,6 +123,14 @@ def test_threads_on_their_own_streams(engine, torch, x, pixels, expected):
         assert all(pool.map(work, range(6)))
 
 
+def test_new_batch_sizes_while_another_thread_waits_for_the_device(engine, torch, x, expected):
+    with ThreadPoolExecutor(1) as pool:
+        calls = pool.submit(lambda: all(equal(engine(x[:n]), expected[:n]) for n in range(300)))
+        while not calls.done():
+            torch.cuda.synchronize()
+        assert calls.result()
+
+
 def test_cupy_arrays(engine, pixels, expected):
     cupy = pytest.importorskip("cupy")
     with cupy.cuda.Stream() as stream:

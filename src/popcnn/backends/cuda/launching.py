@@ -57,7 +57,7 @@ class Kernels:
 class DirectLaunches:
     def __init__(self, kernels: Kernels, launches: Sequence[Launch], arguments: Arguments) -> None:
         self._arguments = arguments
-        self.prepared = [
+        self._prepared = [
             (_configure(launch, kernels.overlap and index > 0), kernels.function(launch))
             for index, launch in enumerate(launches)
         ]
@@ -65,7 +65,7 @@ class DirectLaunches:
     def enqueue(self, callers: Sequence[int], stream: Any) -> None:
         if callers != self._arguments.callers:
             self._arguments.move(callers)
-        for config, function in self.prepared:
+        for config, function in self._prepared:
             config.hStream = stream
             checked(cuda.cuLaunchKernelEx(config, function, self._arguments.address, 0))
 
@@ -73,39 +73,39 @@ class DirectLaunches:
 class _MovableNode:
     """A graph's kernel that touches the caller's arrays, and where they were at its last launch."""
 
-    def __init__(self, node: Any, launch: Launch, function: Any, arguments: Arguments) -> None:
-        parameters = cuda.CUDA_KERNEL_NODE_PARAMS()
-        _set_shape(parameters, launch)
-        parameters.func, parameters.kernelParams = function, arguments.address
+    def __init__(self, node: Any, parameters: Any, launch: Launch, arguments: Arguments) -> None:
         self.update = (node, parameters)
         self.read_pointers = operator.itemgetter(*launch.caller_slots)
         self.pointers = self.read_pointers(arguments.values)
 
 
 class GraphLaunch:
-    """Costs the host one call, and one more for each kernel whose caller's arrays have moved."""
+    """Costs the host one call, and one more for each kernel whose caller's arrays have moved.
+
+    It is built node by node: while a stream is captured, no other thread may wait for the device.
+    """
 
     def __init__(self, kernels: Kernels, launches: Sequence[Launch], arguments: Arguments) -> None:
-        gpu = kernels.gpu
         self._arguments = arguments
         self._movable: list[_MovableNode] = []
-        prepared = DirectLaunches(kernels, launches, arguments).prepared
-        stream = checked(cuda.cuStreamCreate(cuda.CUstream_flags.CU_STREAM_NON_BLOCKING))
-        relaxed = cuda.CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_RELAXED
-        checked(cuda.cuStreamBeginCapture(stream, relaxed))
-        try:
-            for launch, (config, function) in zip(launches, prepared, strict=True):
-                config.hStream = stream
-                checked(cuda.cuLaunchKernelEx(config, function, arguments.address, 0))
-                if launch.caller_slots:
-                    (node,) = cuda.cuStreamGetCaptureInfo(stream)[4]
-                    self._movable.append(_MovableNode(node, launch, function, arguments))
-        finally:
-            ended = cuda.cuStreamEndCapture(stream)
-            cuda.cuStreamDestroy(stream)
-        graph = gpu.own(self, checked(ended), cuda.cuGraphDestroy)
+        graph = kernels.gpu.own(self, checked(cuda.cuGraphCreate(0)), cuda.cuGraphDestroy)
+        edge = cuda.CUgraphEdgeData()
+        if kernels.overlap:
+            edge.type = cuda.CUgraphDependencyType.CU_GRAPH_DEPENDENCY_TYPE_PROGRAMMATIC
+            edge.from_port = cuda.CU_GRAPH_KERNEL_NODE_PORT_PROGRAMMATIC
+        previous = None
+        for launch in launches:
+            parameters = cuda.CUDA_KERNEL_NODE_PARAMS()
+            _set_shape(parameters, launch)
+            parameters.func, parameters.kernelParams = kernels.function(launch), arguments.address
+            node = checked(cuda.cuGraphAddKernelNode(graph, [], 0, parameters))
+            if previous is not None:
+                checked(cuda.cuGraphAddDependencies(graph, [previous], [node], [edge], 1))
+            if launch.caller_slots:
+                self._movable.append(_MovableNode(node, parameters, launch, arguments))
+            previous = node
         instance = checked(cuda.cuGraphInstantiate(graph, 0))
-        self._instance = gpu.own(self, instance, cuda.cuGraphExecDestroy)
+        self._instance = kernels.gpu.own(self, instance, cuda.cuGraphExecDestroy)
 
     def enqueue(self, callers: Sequence[int], stream: Any) -> None:
         if callers != self._arguments.callers:

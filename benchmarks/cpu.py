@@ -1,7 +1,7 @@
 """popcnn on the CPU beside ONNX Runtime and OpenVINO. Results are checked before they are timed.
 
     python -m benchmarks.cpu [NETWORK ...] [--threads 1 2] [--batches 1 16] [--rounds 7]
-    python -m benchmarks.cpu --scaling
+    python -m benchmarks.cpu --scaling | --layers
 
 To time an AVX-512 CPU as AVX2, set POPCNN_ISA=avx2 and ONEDNN_MAX_CPU_ISA=AVX2. ONNX Runtime has no
 such switch, so it is then left out.
@@ -15,7 +15,7 @@ import os
 
 import numpy as np
 
-from benchmarks.cpu_peers import binary, runtimes, scaling, twins
+from benchmarks.cpu_peers import binary, layers, runtimes, scaling, twins
 from benchmarks.cpu_peers.timing import least_seconds
 from benchmarks.networks import NAMES, SeededNetwork, named_network, seeded_network
 from popcnn.formats.sbnn.architecture import Architecture
@@ -54,9 +54,10 @@ def main() -> None:
     parser.add_argument("--batches", nargs="+", type=int, default=[1, 16])
     parser.add_argument("--rounds", type=int, default=7)
     parser.add_argument("--scaling", action="store_true", help="threads, start-up and memory")
+    parser.add_argument("--layers", action="store_true", help="single layers of many shapes")
     options = parser.parse_args()
-    if options.scaling:
-        scaling.report(options.rounds)
+    if options.scaling or options.layers:
+        (scaling if options.scaling else layers).report(options.rounds)
         return
 
     for threads in options.threads:
@@ -78,8 +79,8 @@ def _checked_calls(network: SeededNetwork, batch: int, threads: int) -> dict[str
         "popcnn uint8": functools.partial(engine, network.pixels(batch)),
     }
     if binary.is_supported(network):
-        model, layers = binary.binary_network(network, batch), binary.binary_layers(network)
-        calls["binary OpenVINO"] = runtimes.openvino_call(model, floats, threads, len(layers))
+        model, count = binary.binary_network(network, batch), len(binary.binary_layers(network))
+        calls["binary OpenVINO"] = runtimes.openvino_call(model, floats, threads, count)
     expected = network.model.compile("reference")(floats)
     for name, call in calls.items():
         np.testing.assert_array_equal(call(), expected, f"{name} differs from the reference")

@@ -98,3 +98,18 @@ def test_pixel_sums_are_the_same_on_every_path(monkeypatch):
         results.append(model.compile("cpu", 1)(pixels))
     np.testing.assert_array_equal(results[1:], results[:-1])
     np.testing.assert_allclose(results[0], model.compile("reference")(pixels), atol=1e-4)
+
+
+@pytest.mark.parametrize("extent", [(1, 37), (37, 1), (7, 7), (3, 2)])
+@pytest.mark.parametrize("stride", [1, 2, 2**28])
+def test_thin_maps_and_strides_that_are_never_taken(extent, stride, guards, monkeypatch):
+    monkeypatch.setenv("POPCNN_ISA", "avx2")
+    random, builder = np.random.default_rng(0), popcnn.Builder()
+    x = builder.input((3, *extent))
+    filters = [random.normal(size=(count, 3, 3, 3)) for count in (8, 70)]
+    sums = [builder.binary_conv(builder.sign(x), w, stride=stride, padding=1) for w in filters]
+    model = builder.build(*sums, builder.binary_conv(x, filters[0], stride=stride, padding=1))
+    (floats,) = Case(model).floats(2)
+    results = zip(model.compile("cpu", 1)(floats), model.compile("reference")(floats), strict=True)
+    for result, expected in results:
+        np.testing.assert_array_equal(result, expected)

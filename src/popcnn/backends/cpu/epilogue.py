@@ -98,7 +98,7 @@ class Epilogue:
         if self._classes is None or (classes := self._classes[axis]).count == 1:
             return 0
         step = round_up(self._stage.domain.channels, WORD) * (1 if axis else self._classes[1].count)
-        starts = np.array([classes.class_of(p) for p in range(self._stage.domain.extent[axis])])
+        starts = np.array(list(map(classes.class_of, range(self._stage.domain.extent[axis]))))
         return index_table(self._scope, f"borders {axis}", starts * step, position)
 
     def _evaluate(self, pixel: _Pixel, word: Word, offset: int) -> dict[str, Value]:

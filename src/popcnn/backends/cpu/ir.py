@@ -6,6 +6,7 @@ and `llvmlite.ir`'s object tree is several times slower to build and print.
 
 from __future__ import annotations
 
+import functools
 import struct
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
@@ -163,7 +164,10 @@ class Value:
 
     def shuffle(self, lanes: Iterable[int], second: Value | None = None) -> Value:
         """Picks lanes from this vector followed by `second`, which defaults to zeros."""
-        picks = self.code.vector(I32, lanes)
+        wanted = tuple(lanes)
+        if wanted == tuple(range(self.type.lanes)):
+            return self
+        picks = self.code.vector(I32, wanted)
         other = self.code.value(0 if second is None else second, self.type)
         result = self.type * picks.type.lanes
         return self.code.emit(result, f"shufflevector {self}, {other}, {picks}")
@@ -171,7 +175,7 @@ class Value:
     def resize(self, lanes: int) -> Value:
         """Drops the last lanes, or appends zeros."""
         have = self.type.lanes
-        return self if lanes == have else self.shuffle(min(lane, have) for lane in range(lanes))
+        return self.shuffle(min(lane, have) for lane in range(lanes))
 
     def broadcast(self, lanes: int) -> Value:
         return self.code.value(0, self.type * 1).with_lane(0, self).shuffle([0] * lanes)
@@ -256,8 +260,8 @@ class Function:
         return Value(self, type, f"splat ({type.element} {text})" if type.lanes else text)
 
     def vector(self, element: Type, numbers: Iterable[int]) -> Value:
-        lanes = [f"{element.element} {number}" for number in numbers]
-        return Value(self, element * len(lanes), f"<{', '.join(lanes)}>")
+        lanes = tuple(numbers)
+        return Value(self, element * len(lanes), _vector_literal(element, lanes))
 
     def variable(self, initial: Operand, type: Type = I64) -> Variable:
         return Variable(self.value(initial, type))
@@ -367,6 +371,11 @@ def concatenate(vectors: Sequence[Value]) -> Value:
     half = len(vectors) // 2
     first, second = concatenate(vectors[:half]), concatenate(vectors[half:])
     return first.shuffle(range(2 * first.type.lanes), second)
+
+
+@functools.lru_cache(maxsize=256)
+def _vector_literal(element: Type, numbers: tuple[int, ...]) -> str:
+    return f"<{', '.join(f'{element} {number}' for number in numbers)}>"
 
 
 def _literal(number: float, type: Type) -> str:

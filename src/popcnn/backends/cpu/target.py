@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import sys
 from dataclasses import dataclass
 
 import llvmlite.binding as llvm
@@ -70,6 +71,11 @@ class Target:
 def host_target() -> Target:
     """This CPU with its best path, or with the one that `POPCNN_ISA` names."""
     triple = llvm.get_process_triple()
+    if sys.maxsize < 2**32 or sys.byteorder != "little":
+        raise DeviceError(
+            f"the CPU kernels need a 64-bit, little-endian Python, and this one is for {triple}. "
+            f"Install one, or use the device reference"
+        )
     try:
         flags = dict(llvm.get_host_cpu_features())
     except RuntimeError:  # LLVM cannot read them on every system

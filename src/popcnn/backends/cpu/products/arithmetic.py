@@ -54,7 +54,7 @@ class Arithmetic(InnerLoop):
 
     def windows(self, scope: Scope, patch: Patch) -> Windows:
         """By default, a step takes the patch's next four bytes."""
-        origins, steps = patch.origins(patch.tile_rows), -(-patch.run_size // I32.size)
+        origins, steps = patch.origins(), -(-patch.run_size // I32.size)
         return Windows(patch.start, origins, patch.run_offsets(), steps, I32.size)
 
     @abstractmethod

@@ -84,13 +84,14 @@ class Reduction:
         return self._scope.constant("groups", lambda: self._offsets.astype(np.int64)).item(group)
 
     def prefetch_next(
-        self, chunk: Chunk, weights: Value, step_size: int, group: Index, lap: Index, laps: int
+        self, chunk: Chunk, weights: Value, step_size: int, lap: Index, laps: int
     ) -> None:
         """Fetches a little of the next chunk's weights, so that `laps` over this one fetch all."""
         group_size = self.group * step_size
-        stride = min(-(-group_size // laps), ALIGNMENT)
-        done = lap * self._chunk + (group - chunk.first)
-        (weights + chunk.end * group_size + done * stride).prefetch()
+        lines = min(-(-self._chunk * group_size // (laps * ALIGNMENT)), self._chunk)
+        start = weights + chunk.end * group_size + lap * (lines * ALIGNMENT)
+        for line in range(lines):
+            (start + line * ALIGNMENT).prefetch()
 
     def add_to_sums(self, chunk: Chunk, sums: Value, parts: dict[int, Value]) -> None:
         """Adds vectors to the sums at their offsets. The first chunk adds them to zeros."""

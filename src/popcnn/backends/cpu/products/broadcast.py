@@ -56,7 +56,9 @@ class BroadcastMultiplier(Multiplier):
         rows, columns = self.tiling.extent
         self._pixels = min(self._pixels, images * rows * columns)
 
-        patch = self._patch = Patch(scope, product, source, self.tiling, rows, arithmetic.element)
+        patch = self._patch = Patch(
+            scope, product, source, self.tiling, (rows, columns), arithmetic.element
+        )
         windows = self._windows = arithmetic.windows(scope, patch)
         self._origins = pad_last(windows.origins, self._pixels)
         self._sums = scope.scratch(len(self._origins) * self._pitch)

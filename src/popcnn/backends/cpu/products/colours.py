@@ -47,7 +47,7 @@ class _ColourLookup(Arithmetic):
                 (tables + pixel * size).store(self._make_table(patch, pixel))
 
         height, width = patch.window.size
-        origins = patch.origins(patch.tile_rows) // patch.pixel_size * size
+        origins = patch.origins() // patch.pixel_size * size
         runs = np.arange(height) * patch.columns * size
         return Windows(tables, origins, runs, width, size, make_tables)
 

@@ -9,20 +9,22 @@ source map               patch            a window's runs
 from __future__ import annotations
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
-from popcnn.backends.cpu.ir import I8, I64, Function, Index, Type, Value, maximum, minimum
+from popcnn.backends.cpu.ir import I8, I64, Index, Type, Value, maximum, minimum
 from popcnn.backends.cpu.memory import ALIGNMENT, round_up
 from popcnn.backends.cpu.schedule import Place
 from popcnn.backends.cpu.scope import Scope
 from popcnn.backends.cpu.tiling import Tiling, covered_extent
 from popcnn.graph.tensor import Array
+from popcnn.graph.window import Pair, Window
 from popcnn.plan.stage import Product
 
 # Inner loops read whole vectors, so they may pass a patch's end by this much.
 SLACK = 2 * ALIGNMENT
+_CACHED_BYTES = 128 * 1024
 
 
 @dataclass(frozen=True)
@@ -46,13 +48,14 @@ class Patch:
         product: Product,
         source: Place,
         tiling: Tiling,
-        rows: int,
+        extent: Pair,
         element: Type,
     ) -> None:
         self._scope, self._product, self._source, self._tiling = scope, product, source, tiling
         self._element = element
-        self.window, self.planes, self.tile_rows = product.window, source.layout.planes, rows
-        self.rows, self.columns = covered_extent(product.window, (rows, tiling.extent[1]))
+        self.window, self.planes = _without_idle_strides(product), source.layout.planes
+        self.tile_extent = extent  # the tiling's, or more if the product fills it up
+        self.rows, self.columns = covered_extent(self.window, extent)
         self.pixel_size = source.layout.depth * element.size
         self.row_size = self.columns * self.pixel_size
         self.run_size = product.window.size[1] * self.pixel_size
@@ -66,23 +69,26 @@ class Patch:
         offsets: Array = rows.reshape(-1) * self.row_size
         return offsets
 
-    def origins(self, rows: int) -> Array:
-        """Where the window starts for each pixel of the tile's first `rows` rows, in bytes."""
+    def origins(self) -> Array:
+        """Where the window starts for each pixel of the tile, in bytes."""
         down, across = self.window.stride
-        image, row, column = np.indices((self._tiling.images, rows, self._tiling.extent[1]))
+        image, row, column = np.indices((self._tiling.images, *self.tile_extent))
         origins: Array = image * self.size + row * down * self.row_size
         origins += column * across * self.pixel_size
         return origins.reshape(-1)
 
     def gather(self, images: Index) -> None:
         scope, code, layout = self._scope, self._scope.code, self._source.layout
-        window, (height, width) = self._product.window, self._product.source_type.extent
+        window, (height, width) = self.window, self._product.source_type.extent
         y, x = self._tiling.first_pixel(scope.tile)
         top = y * window.stride[0] - window.pad_before[0]
         left = x * window.stride[1] - window.pad_before[1]
         first_row, end_row = maximum(top, 0), minimum(top + self.rows, height)
         first_column, end_column = maximum(left, 0), minimum(left + self.columns, width)
         columns = end_column - first_column
+        down, across = self._tiling.to_next(scope.tile)
+        stored_size = layout.depth * layout.element.size
+        ahead = (down * (window.stride[0] * width) + across * window.stride[1]) * stored_size
         vector = I8 * scope.target.isa.vector_bytes
 
         with code.loop(0, images) as image:
@@ -96,14 +102,18 @@ class Patch:
                 pixel = (plane * height + row) * width + first_column
                 target = patch + (plane * self.rows + row - top) * self.row_size
                 self._copy(
-                    code,
-                    source + pixel * (layout.depth * layout.element.size),
+                    source + pixel * stored_size,
                     target + (first_column - left) * self.pixel_size,
                     columns * layout.depth,
+                    ahead,
                 )
 
-    def _copy(self, code: Function, source: Value, target: Value, count: Index) -> None:
-        """Copies and converts exactly `count` elements. The last vector overlaps the one before."""
+    def _copy(self, source: Value, target: Value, count: Index, ahead: Index) -> None:
+        """Copies and converts exactly `count` elements. The last vector overlaps the one before.
+
+        In a large map it prefetches the next tile's, which are `ahead` bytes on.
+        """
+        code = self._scope.code
         stored, count = self._source.layout.element, code.value(count, I64)
         widest = self._scope.target.isa.vector_bytes // self._element.size
         too_many: Value | None = None
@@ -112,5 +122,17 @@ class Patch:
             with code.when(fits), code.loop(0, count, lanes) as index:
                 start = minimum(index, count - lanes)
                 values = (source + start * stored.size).load(stored * lanes)
+                if lanes == widest and self._source.layout.size > _CACHED_BYTES:
+                    (source + start * stored.size + ahead).prefetch()
                 (target + start * self._element.size).store(values.to(self._element))
             too_many = code.value(lanes, I64)
+
+
+def _without_idle_strides(product: Product) -> Window:
+    """A stride that is never taken may be huge, and would stretch a tile's filling with it."""
+    window, (rows, columns) = (
+        product.window,
+        product.window.output_extent(product.source_type.extent),
+    )
+    down, across = window.stride
+    return replace(window, stride=(down if rows > 1 else 1, across if columns > 1 else 1))

@@ -41,11 +41,6 @@ class Tiling:
         row, column = self.first_window(tile)
         return row * self.pool.stride[0], column * self.pool.stride[1]
 
-    def to_next(self, tile: Index) -> tuple[Index, Index]:
-        """How many rows down and columns across the next tile starts."""
-        (y, x), (next_y, next_x) = self.first_pixel(tile), self.first_pixel(tile + 1)
-        return next_y - y, next_x - x
-
 
 def choose_tiling(
     stage: Stage, images: int, most_pixels: int, multiplied: Callable[[Pair], int]

@@ -84,6 +84,7 @@ class BroadcastMultiplier(Multiplier):
             weights = self._weights + (block * self.block + channel) * filter_size
             sums = self._sums + channel * self.raw_type.size
             with code.loop(0, whole, self._pixels) as pixel:
+                self._patch.prefetch_next(pixel // self._pixels, len(self._origins) // self._pixels)
                 self._register_tile(chunk, weights, sums, pixel, self._pixels)
             if isinstance(images, Value):
                 with code.loop(whole, images) as pixel:

@@ -18,7 +18,7 @@ from popcnn.backends.cpu.memory import ALIGNMENT, round_up
 from popcnn.backends.cpu.schedule import Place
 from popcnn.backends.cpu.scope import Scope
 from popcnn.backends.cpu.tiling import Tiling, covered_extent
-from popcnn.graph.tensor import Array
+from popcnn.graph.tensor import MAX_ELEMENTS, Array
 from popcnn.graph.window import Pair, Window
 from popcnn.plan.stage import Product
 
@@ -51,8 +51,8 @@ class Patch:
         extent: Pair,
         element: Type,
     ) -> None:
-        self._scope, self._product, self._source, self._tiling = scope, product, source, tiling
-        self._element = element
+        self._scope, self._source, self._tiling = scope, source, tiling
+        self._element, self._extent = element, product.source_type.extent
         self.window, self.planes = _without_idle_strides(product), source.layout.planes
         self.tile_extent = extent  # the tiling's, or more if the product fills it up
         self.rows, self.columns = covered_extent(self.window, extent)
@@ -79,53 +79,69 @@ class Patch:
 
     def gather(self, images: Index) -> None:
         scope, code, layout = self._scope, self._scope.code, self._source.layout
-        window, (height, width) = self.window, self._product.source_type.extent
-        y, x = self._tiling.first_pixel(scope.tile)
-        top = y * window.stride[0] - window.pad_before[0]
-        left = x * window.stride[1] - window.pad_before[1]
+        (height, width), (top, left) = self._extent, self._corner(scope.tile)
         first_row, end_row = maximum(top, 0), minimum(top + self.rows, height)
         first_column, end_column = maximum(left, 0), minimum(left + self.columns, width)
-        columns = end_column - first_column
-        down, across = self._tiling.to_next(scope.tile)
-        stored_size = layout.depth * layout.element.size
-        ahead = (down * (window.stride[0] * width) + across * window.stride[1]) * stored_size
+        columns = code.value(end_column - first_column, I64)
+        hangs_over = (columns < self.columns) | (end_row - first_row < self.rows)
         vector = I8 * scope.target.isa.vector_bytes
 
         with code.loop(0, images) as image:
             patch = self.start + image * self.size
-            inside = code.value((end_row - first_row) * columns, I64)
-            hangs_over = (inside < self.rows * self.columns) | (code.value(columns, I64) < 0)
             with code.when(hangs_over), code.loop(0, self.size, vector.size) as offset:
                 (patch + offset).store(code.value(0, vector))
-            source = scope.tensor(self._source, scope.image + image)
-            with code.loop(0, layout.planes) as plane, code.loop(first_row, end_row) as row:
-                pixel = (plane * height + row) * width + first_column
+            with code.loop(0, self.planes) as plane, code.loop(first_row, end_row) as row:
                 target = patch + (plane * self.rows + row - top) * self.row_size
                 self._copy(
-                    source + pixel * stored_size,
+                    self._in_source(image, plane, row, first_column),
                     target + (first_column - left) * self.pixel_size,
                     columns * layout.depth,
-                    ahead,
                 )
 
-    def _copy(self, source: Value, target: Value, count: Index, ahead: Index) -> None:
-        """Copies and converts exactly `count` elements. The last vector overlaps the one before.
+    def prefetch_next(self, lap: Index, laps: int) -> None:
+        """Fetches a few rows of the next tile's input, so that `laps` fetch all.
 
-        In a large map it prefetches the next tile's, which are `ahead` bytes on.
+        The caller's pictures come from main memory, in rows too short for hardware to foresee.
         """
-        code = self._scope.code
-        stored, count = self._source.layout.element, code.value(count, I64)
+        code, layout = self._scope.code, self._source.layout
+        if layout.size < _CACHED_BYTES or self._tiling.count == 1:
+            return
+        with code.at_entry():
+            corner = self._in_source(0, 0, *self._corner(self._scope.tile + 1))
+        (height, width), stored = self._extent, layout.depth * layout.element.size
+        share = -(-self.rows // laps)
+        with (
+            code.loop(lap * share, minimum((lap + 1) * share, self.rows)) as row,
+            code.loop(0, self.planes) as plane,
+            code.loop(0, self.columns * stored + ALIGNMENT - 1, ALIGNMENT) as offset,
+        ):
+            (corner + (plane * height + row) * (width * stored) + offset).prefetch()
+
+    def _corner(self, tile: Index) -> tuple[Index, Index]:
+        """The source's row and column at which a tile's patch starts."""
+        (y, x), stride, pad = (
+            self._tiling.first_pixel(tile),
+            self.window.stride,
+            self.window.pad_before,
+        )
+        return y * stride[0] - pad[0], x * stride[1] - pad[1]
+
+    def _in_source(self, image: Index, plane: Index, row: Index, column: Index) -> Value:
+        (height, width), layout = self._extent, self._source.layout
+        start = self._scope.tensor(self._source, self._scope.image + image)
+        pixel = (plane * height + row) * width + column
+        return start + pixel * (layout.depth * layout.element.size)
+
+    def _copy(self, source: Value, target: Value, count: Value) -> None:
+        """Copies and converts exactly `count` elements. The last vector overlaps the one before."""
+        code, stored = self._scope.code, self._source.layout.element
         widest = self._scope.target.isa.vector_bytes // self._element.size
-        too_many: Value | None = None
-        for lanes in (widest, widest // 4, 1) if widest > 4 else (widest, 1):
-            fits = count >= lanes if too_many is None else (count >= lanes) & (count < too_many)
-            with code.when(fits), code.loop(0, count, lanes) as index:
+        widths = sorted({widest, max(widest // 4, 1), 1}, reverse=True)
+        for lanes, wider in zip(widths, [MAX_ELEMENTS + 1, *widths], strict=False):
+            with code.when((count >= lanes) & (count < wider)), code.loop(0, count, lanes) as index:
                 start = minimum(index, count - lanes)
                 values = (source + start * stored.size).load(stored * lanes)
-                if lanes == widest and self._source.layout.size > _CACHED_BYTES:
-                    (source + start * stored.size + ahead).prefetch()
                 (target + start * self._element.size).store(values.to(self._element))
-            too_many = code.value(lanes, I64)
 
 
 def _without_idle_strides(product: Product) -> Window:

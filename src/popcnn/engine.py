@@ -44,7 +44,7 @@ class Engine:
         """
         outputs = self._run_ready(inputs[0]) if out is None and len(inputs) == 1 else None
         if outputs is None:
-            given = out if out is None or isinstance(out, tuple | list) else (out,)
+            given = out if out is None or isinstance(out, (tuple, list)) else (out,)
             outputs = self._run(inputs, self._outputs, given, stream)
         return outputs[0] if len(outputs) == 1 else tuple(outputs)
 
@@ -92,7 +92,8 @@ class Engine:
     def _run(
         self, inputs: Sequence[Any], names: tuple[str, ...], out: Sequence[Any] | None, stream: Any
     ) -> Sequence[Any]:
-        if inputs and type(inputs[0]) is not np.ndarray and _is_on_gpu(inputs[0]):
+        # PyTorch's attribute is far quicker than its answer to DLPack's question.
+        if inputs and (getattr(inputs[0], "is_cuda", False) or _exports_gpu_memory(inputs[0])):
             if self._gpu is None:
                 raise InputError(
                     f"the input is on a GPU, but the engine is on {self._backend.description}. "
@@ -150,9 +151,7 @@ def _host_input(x: Any) -> Array:
     return np.asarray(array, order="C")
 
 
-def _is_on_gpu(x: Any) -> bool:
-    # PyTorch's attribute is far quicker than its answer to DLPack's question.
-    on_gpu: bool | None = getattr(x, "is_cuda", None)
-    if on_gpu is not None:
-        return on_gpu
-    return hasattr(x, "__dlpack_device__") and x.__dlpack_device__()[0] in _DLPACK_GPU_MEMORY
+def _exports_gpu_memory(x: Any) -> bool:
+    if type(x) is np.ndarray or hasattr(x, "is_cuda") or not hasattr(x, "__dlpack_device__"):
+        return False
+    return x.__dlpack_device__()[0] in _DLPACK_GPU_MEMORY

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 import sys
-from collections.abc import Hashable
+from collections.abc import Hashable, Sequence
 from typing import Any
 
 import numpy as np
@@ -12,6 +12,8 @@ from cuda.core.utils import StridedMemoryView
 
 _NO_ORDERING = -1
 _LEGACY_STREAM = 1  # DLPack's name for the default stream
+
+Located = tuple[list[int], Hashable]
 
 
 class Library:
@@ -24,10 +26,11 @@ class Library:
         """The library makes `stream` wait for the work that gives this array."""
         return StridedMemoryView.from_dlpack(array, stream or _LEGACY_STREAM)
 
-    def locate(self, array: Any, stream: int) -> tuple[int, Hashable]:
-        """An array's address, and all else about it that a call must check."""
-        view = self.view(array, stream)
-        return view.ptr, (view.shape, view.dtype, view.strides, view.device_id, view.readonly)
+    def locate(self, arrays: Sequence[Any], stream: int) -> Located:
+        """The arrays' addresses, and all else about them that a call must check."""
+        views = [self.view(array, stream) for array in arrays]
+        forms = tuple((v.shape, v.dtype, v.strides, v.device_id, v.readonly) for v in views)
+        return [view.ptr for view in views], forms
 
     def empty(self, like: Any, shape: tuple[int, ...], dtype: np.dtype[Any]) -> Any:
         space = like.__array_namespace__()
@@ -45,15 +48,20 @@ class _Torch(Library):
         self._dtypes = {np.dtype(t): getattr(torch, t) for t in ("uint8", "int32", "float32")}
 
     def current_stream(self, like: Any) -> int | None:
-        return int(self._torch.cuda.current_stream(like.get_device()).cuda_stream)
+        # What Triton and PyTorch's own compiler call: `current_stream()` outlasts a launch.
+        return int(self._torch._C._cuda_getCurrentRawStream(like.get_device()))
 
     def view(self, array: Any, stream: int = 0) -> Any:
         return StridedMemoryView.from_dlpack(array.detach(), _NO_ORDERING)
 
-    def locate(self, array: Any, stream: int) -> tuple[int, Hashable]:
-        # Quicker than a view, which matters beside a small network's.
-        form = (array.shape, array.dtype, array.is_contiguous(), array.get_device())
-        return array.data_ptr(), form
+    def locate(self, arrays: Sequence[Any], stream: int) -> Located:
+        # Quicker than views, which matters beside a small network's time.
+        pointers = []
+        forms: tuple[Hashable, ...] = ()
+        for array in arrays:
+            pointers.append(array.data_ptr())
+            forms += (array.shape, array.dtype, array.is_contiguous(), array.get_device())
+        return pointers, forms
 
     def empty(self, like: Any, shape: tuple[int, ...], dtype: np.dtype[Any]) -> Any:
         return like.new_empty(shape, dtype=self._dtypes[dtype])

@@ -59,35 +59,37 @@ class Executor:
         if not self.gpu.is_current():
             with self.gpu:
                 self.enqueue(pointers, batch, stream)
-        elif batch > self.slice:
+            return
+        if batch > self.slice:
             sizes = self.blueprint.placement.caller_bytes
             for start in range(0, batch, self.slice):
                 moved = [at + start * size for at, size in zip(pointers, sizes, strict=True)]
                 self.enqueue(moved, min(self.slice, batch - start), stream)
-        else:
-            with self._lock:
-                self._launch(pointers, batch, stream)
-
-    def _launch(self, pointers: Sequence[int], batch: int, stream: int) -> None:
-        key = -threading.get_ident() if stream == _PER_THREAD_STREAM else stream
-        workspace = self._workspaces.get(key)
-        if checked(cuda.cuStreamIsCapturing(workspace.stream if workspace else stream)):
-            self._capture(pointers, batch, stream)
             return
-        if workspace is None or workspace.capacity < batch:
-            del workspace  # its memory is freed before more is taken
+        key = -threading.get_ident() if stream == _PER_THREAD_STREAM else stream
+        with self._lock:
+            workspace = self._workspaces.get(key)
+            if checked(cuda.cuStreamIsCapturing(workspace.stream if workspace else stream)):
+                self._capture(pointers, batch, stream)
+                return
+            if workspace is None or batch not in workspace.schedules:
+                del workspace  # so that its memory can be freed before more is taken
+                workspace = self._prepare(key, pointers, batch, stream)
+            workspace.schedules[batch].enqueue(pointers, workspace.stream)
+
+    def _prepare(self, key: int, pointers: Sequence[int], batch: int, stream: int) -> Workspace:
+        """Gives a stream the buffers and the schedule for a batch size that is new to it."""
+        if key not in self._workspaces or self._workspaces[key].capacity < batch:
             self._workspaces.pop(key, None)
             _make_room(self._workspaces, _MAX_STREAMS)
             capacity = min(2 ** (batch - 1).bit_length(), self.slice)
-            workspace = self._workspaces[key] = Workspace(self, capacity, stream)
-        schedule = workspace.schedules.get(batch)
-        if schedule is None:
-            _make_room(workspace.schedules, _MAX_BATCH_SIZES)
-            launches = self.blueprint.launches(batch)
-            arguments = Arguments(workspace.pointers, pointers, batch)
-            kind = GraphLaunch if len(launches) > 1 else DirectLaunches
-            schedule = workspace.schedules[batch] = kind(self.kernels, launches, arguments)
-        schedule.enqueue(pointers, workspace.stream)
+            self._workspaces[key] = Workspace(self, capacity, stream)
+        workspace, launches = self._workspaces[key], self.blueprint.launches(batch)
+        _make_room(workspace.schedules, _MAX_BATCH_SIZES)
+        arguments = Arguments(workspace.pointers, pointers, batch)
+        kind = GraphLaunch if len(launches) > 1 else DirectLaunches
+        workspace.schedules[batch] = kind(self.kernels, launches, arguments)
+        return workspace
 
     def _capture(self, pointers: Sequence[int], batch: int, stream: int) -> None:
         """The caller may replay its graph on any stream, so the graph gets buffers of its own."""

@@ -50,19 +50,15 @@ class GpuCalls:
         library = library_of(like.__class__)
         current = library.current_stream(like) if stream is None else None
         handle = (current or 0) if stream is None else _stream_handle(stream)
-        pointers = []
-        key: list[Hashable] = [names, len(inputs)]
         try:
-            for array in (*inputs, *out) if out else inputs:
-                pointer, form = library.locate(array, handle)
-                pointers.append(pointer)
-                key.append(form)
+            pointers, forms = library.locate((*inputs, *out) if out else inputs, handle)
         except _FOREIGN_ARRAY as error:
             raise _foreign_array(error) from None
-        if (call := self._checked.get(tuple(key))) is None:
+        key = (names, len(inputs), forms)
+        if (call := self._checked.get(key)) is None:
             if len(self._checked) >= _MAX_REMEMBERED:
                 self._checked.clear()
-            call = self._checked[tuple(key)] = self._check(select, names, library, inputs, out)
+            call = self._checked[key] = self._check(select, names, library, inputs, out)
 
         signature, executor = call.signature, call.executor
         if call.needs_copies or pointers[0] % 4:  # kernels read pixels a word at a time
@@ -78,7 +74,7 @@ class GpuCalls:
             return outputs
         if not out:
             out = [library.empty(like, (call.batch, *shape), t) for shape, t in signature.outputs]
-            pointers += [library.locate(y, handle)[0] for y in out]
+            pointers += library.locate(out, handle)[0]
         if call.batch:
             executor.enqueue(pointers, call.batch, handle)
         if stream is None and current is None:  # such a library cannot wait for the results itself

@@ -56,7 +56,8 @@ class _Twin:
         )
 
     def product(self, x: str, layer: Layer, arrays: Arrays) -> str:
-        size = np.float32(layer.fan_in**-0.5)
+        # He's scale, or less where a shortcut adds to the sums.
+        size = np.float32(((0.5 if layer.shortcut else 2) / layer.fan_in) ** 0.5)
         steps = np.random.default_rng(0).integers(-200, 200, layer.channels, np.int32)
         step = size / _WEIGHT_LEVEL
         if self._int8:

@@ -6,6 +6,7 @@ from popcnn.backends.cpu.ir import F32, I16, POINTER, Function, Module
 from popcnn.backends.cpu.jit import Library
 from popcnn.backends.cpu.layouts import WORD, Interleaved, Packed, Planar
 from popcnn.backends.cpu.products.lookup import make_tables
+from popcnn.backends.cpu.products.pairs import Pairing
 from popcnn.backends.cpu.products.weights import pack_panels, unpack_panels
 from popcnn.backends.cpu.target import host_target
 
@@ -53,6 +54,15 @@ def test_unpack_panels_inverts_pack_panels(filters):
     panels = pack_panels(entries, 32)
     assert panels[0, 4, 0] == entries[0, 4]
     np.testing.assert_array_equal(unpack_panels(panels, filters), entries)
+
+
+@pytest.mark.parametrize("together", [1, 2, 4])
+@pytest.mark.parametrize("tile", [(1, 1), (1, 9), (4, 4), (7, 7), (5, 2)])
+def test_each_pixel_of_a_tile_is_in_one_pair(tile, together):
+    pairing = Pairing(tile, together)
+    assert pairing.pixels().shape == (pairing.count, 2)
+    uses = np.bincount(pairing.pixels().flat, minlength=np.prod(pairing.extent))
+    assert (uses.reshape(pairing.extent)[:, : tile[1]] == 1).all()
 
 
 def test_lookup_tables_give_both_pixels_popcounts():

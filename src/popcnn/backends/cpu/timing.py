@@ -62,7 +62,7 @@ def ceiling(loop: InnerLoop) -> float:
     data = memory.aligned_copy(np.ones(2 * _LAP_BYTES // 4, np.float32))
     start = memory.address(data)
     macs = _LAPS * _STEPS * rows * _VECTORS * loop.vector.lanes * loop.macs
-    return macs / _least_seconds(lambda: probe(start, _LAPS))
+    return macs / least_seconds(lambda: probe(start, _LAPS))
 
 
 def _probe(loop: InnerLoop, rows: int) -> Function:
@@ -85,7 +85,7 @@ def _probe(loop: InnerLoop, rows: int) -> Function:
     return code
 
 
-def _least_seconds(call: Callable[[], object], repeats: int = 200) -> float:
+def least_seconds(call: Callable[[], object], repeats: int = 200) -> float:
     least = float("inf")
     for _ in range(repeats):
         start = time.perf_counter()

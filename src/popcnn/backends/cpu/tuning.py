@@ -10,6 +10,7 @@ from popcnn.backends.cache import compile_cached
 from popcnn.backends.cpu import idioms
 from popcnn.backends.cpu.program import CpuProgram
 from popcnn.backends.cpu.target import Target
+from popcnn.backends.cpu.timing import least_seconds
 from popcnn.graph.builder import GraphBuilder, build_graph
 from popcnn.plan.fusion import make_plan
 
@@ -40,7 +41,7 @@ def lookup_wins(target: Target, filters: int) -> bool:
 
 
 def _sample_seconds(target: Target, filters: int, use_lookup: bool) -> float:
-    """The time of a 3x3 layer from bits to bits."""
+    """The time of a 3x3 layer from bits to bits, with the stages that feed and drain it."""
     random, builder = np.random.default_rng(0), GraphBuilder()
     x = builder.sign(builder.input((filters, *_SAMPLE_EXTENT)))
     x = builder.sign(
@@ -49,4 +50,5 @@ def _sample_seconds(target: Target, filters: int, use_lookup: bool) -> float:
     graph = build_graph(builder, builder.binary_dense(x, np.ones((1, np.prod(x.shape)), bool)))
     program = CpuProgram(make_plan(graph), target, lambda _: use_lookup, team=None)
     floats = random.standard_normal((1, filters, *_SAMPLE_EXTENT), np.float32)
-    return program.profile([floats], [np.empty((1, 1), np.int32)])[1].seconds
+    sums = np.empty((1, 1), np.int32)
+    return least_seconds(lambda: program.run([floats], [sums]))

@@ -1,0 +1,51 @@
+"""LLVM's scalar and vector types."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+
+@dataclass(frozen=True)
+class Type:
+    """`I16 * 8` is a vector of eight 16-bit integers."""
+
+    element: str
+    bits: int  # of one element
+    lanes: int = 0  # 0 for a scalar
+
+    def __mul__(self, lanes: int) -> Type:
+        return Type(self.element, self.bits, lanes)
+
+    def __str__(self) -> str:
+        return f"<{self.lanes} x {self.element}>" if self.lanes else self.element
+
+    @property
+    def is_float(self) -> bool:
+        return self.element == "float"
+
+    @property
+    def size(self) -> int:
+        """In bytes."""
+        return self.bits * max(self.lanes, 1) // 8
+
+    @property
+    def dtype(self) -> np.dtype[Any]:
+        return np.dtype(f"{'f' if self.is_float else 'i'}{self.bits // 8}")
+
+    @property
+    def suffix(self) -> str:
+        """As the names of overloaded intrinsics spell it."""
+        return (f"v{self.lanes}" if self.lanes else "") + ("f32" if self.is_float else self.element)
+
+
+def integer(bits: int) -> Type:
+    return Type(f"i{bits}", bits)
+
+
+I1, I8, I16, I32, I64 = map(integer, (1, 8, 16, 32, 64))
+F32 = Type("float", 32)
+POINTER = Type("ptr", 64)
+VOID = Type("void", 0)

@@ -49,6 +49,12 @@ def overlapping_pools(b):
 
 
 @_case
+def windows_and_strides_far_past_the_map(b):
+    sums = b.conv(b.stem(), 9, stride=(1, 2**28))
+    return b.finish(b.max_pool(b.bits(sums), 2**27, ceil_mode=True), sums)
+
+
+@_case
 def pools_that_drop_the_edge(b):
     x = b.max_pool(b.stem(64, (13, 15)), 2)
     return b.finish(b.dense(b.bits(b.max_pool(b.conv(x, 130), (4, 3))), 10))

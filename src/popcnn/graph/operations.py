@@ -5,7 +5,6 @@ Arrays are NCHW or NC, of their kind's `dtype`. Class and field names are part o
 
 from __future__ import annotations
 
-import functools
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
@@ -51,7 +50,7 @@ class Conv(Operation):
         weights = self.weights.values()
         x = operands[0].astype(_summing_dtype(result))
         sums = np.zeros((len(x), *result.extent, result.channels), x.dtype)
-        for row, column, met in self.window.slide(x, fill=0):
+        for row, column, met in self.window.slide(x):
             sums += np.tensordot(met, weights[:, row, column].astype(x.dtype), axes=(1, 1))
         return sums.transpose(0, 3, 1, 2)
 
@@ -86,8 +85,14 @@ class MaxPool(Operation):
         return replace(x, shape=(x.channels, *self.window.output_extent(x.extent)))
 
     def evaluate(self, operands: Sequence[Array], result: TensorType) -> Array:
-        taps = self.window.slide(operands[0].astype(np.float64), fill=-np.inf)
-        return functools.reduce(np.maximum, (met for _, _, met in taps))
+        # An axis at a time, on slices of the map: a window may be far larger than the map.
+        x, window = operands[0], self.window
+        for axis in (0, 1):
+            lines = np.moveaxis(x, 2 + axis, 0)
+            starts = np.arange(result.extent[axis]) * window.stride[axis] - window.pad_before[axis]
+            maxima = [lines[max(at, 0) : at + window.size[axis]].max(axis=0) for at in starts]
+            x = np.stack(maxima, axis=2 + axis)
+        return x
 
 
 @dataclass(frozen=True, eq=False)

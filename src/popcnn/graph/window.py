@@ -53,11 +53,11 @@ class Window:
             )
         return height, width
 
-    def slide(self, x: Array, fill: float) -> Iterator[tuple[int, int, Array]]:
-        """For each tap: its row, its column, and the NCHW values that it meets."""
+    def slide(self, x: Array) -> Iterator[tuple[int, int, Array]]:
+        """For each tap: its row, its column, and the NCHW values that it meets. Padding is 0."""
         height, width = self.output_extent((x.shape[2], x.shape[3]))
         padding = [(0, 0), (0, 0), *zip(self.pad_before, self.pad_after, strict=True)]
-        padded = np.pad(x, padding, constant_values=fill)
+        padded = np.pad(x, padding)
         for row, column in np.ndindex(self.size):
             met = padded[:, :, row :: self.stride[0], column :: self.stride[1]]
             yield row, column, met[:, :, :height, :width]

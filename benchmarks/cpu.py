@@ -1,6 +1,6 @@
 """popcnn on the CPU beside ONNX Runtime and OpenVINO. Results are checked before they are timed.
 
-    python -m benchmarks.cpu [NETWORK ...] [--threads 1 2] [--batches 1 16] [--rounds 7]
+    python -m benchmarks.cpu [NETWORK ...] [--threads 1 2] [--batches 1 16] [--rounds 5]
     python -m benchmarks.cpu --scaling | --layers
 
 To time an AVX-512 CPU as AVX2, set POPCNN_ISA=avx2 and ONEDNN_MAX_CPU_ISA=AVX2. ONNX Runtime has no
@@ -52,7 +52,7 @@ def main() -> None:
     parser.add_argument("networks", nargs="*", default=["lenet", *NAMES])
     parser.add_argument("--threads", nargs="+", type=int, default=[1])
     parser.add_argument("--batches", nargs="+", type=int, default=[1, 16])
-    parser.add_argument("--rounds", type=int, default=7)
+    parser.add_argument("--rounds", type=int, default=5, help="the least number of turns")
     parser.add_argument("--scaling", action="store_true", help="threads, start-up and memory")
     parser.add_argument("--layers", action="store_true", help="single layers of many shapes")
     options = parser.parse_args()

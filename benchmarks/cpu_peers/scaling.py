@@ -58,7 +58,7 @@ def report(rounds: int) -> None:
         calls = {name: functools.partial(e, floats[:batch]) for name, e in engines.items()}
         for name, call in calls.items():
             np.testing.assert_array_equal(call(), expected[:batch], name)
-        times = least_seconds(calls, 3 * rounds)
+        times = least_seconds(calls, rounds)
         print(f"| Two threads against one, batch {batch} | {times['one'] / times['two']:.2f}x |")
         for name, how in (("asked", "asked for"), ("crowded", "really started")):
             cost = times[name] / times["all"] - 1

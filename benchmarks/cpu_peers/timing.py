@@ -6,6 +6,7 @@ import time
 from collections.abc import Callable, Mapping
 
 _TURN_SECONDS = 0.05
+_LEAST_SECONDS = 12  # in all: a shared machine's slow spells last for seconds
 
 
 def least_seconds(calls: Mapping[str, Callable[[], object]], rounds: int) -> dict[str, float]:
@@ -14,7 +15,8 @@ def least_seconds(calls: Mapping[str, Callable[[], object]], rounds: int) -> dic
     A turn repeats its call for a while, so the least is taken with warm caches.
     """
     least = dict.fromkeys(calls, float("inf"))
-    for _ in range(rounds):
+    deadline = time.perf_counter() + _LEAST_SECONDS
+    while (rounds := rounds - 1) >= 0 or time.perf_counter() < deadline:
         for name, call in calls.items():
             end = time.perf_counter() + _TURN_SECONDS
             while (start := time.perf_counter()) < end:

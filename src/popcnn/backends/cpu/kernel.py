@@ -39,9 +39,14 @@ class Kernel:
 
 
 def write_kernel(
-    plan: Plan, schedule: Schedule, number: int, target: Target, use_lookup: LookupRule
+    plan: Plan,
+    schedule: Schedule,
+    number: int,
+    target: Target,
+    use_lookup: LookupRule,
+    threads: int = 1,
 ) -> Kernel:
-    stage, scope = plan.stages[number], Scope(target)
+    stage, scope = plan.stages[number], Scope(target, threads)
     group = GROUP if number in schedule.tail else 1
     images = scope.images if group > 1 else 1
     multiplier = None

@@ -28,10 +28,10 @@ class CpuProgram:
         self, plan: Plan, target: Target, use_lookup: LookupRule, team: Team | None
     ) -> None:
         self.plan = plan
-        self._team = team
+        self._team, self._threads = team, team.threads if team else 1
         self._schedule = make_schedule(plan)
         self._kernels = [
-            write_kernel(plan, self._schedule, number, target, use_lookup)
+            write_kernel(plan, self._schedule, number, target, use_lookup, self._threads)
             for number in range(len(plan.stages))
         ]
         self.choices = [kernel.choice for kernel in self._kernels]
@@ -43,7 +43,7 @@ class CpuProgram:
         workspace, team = self._borrow_workspace(inputs, outputs), self._team
         if team is not None and (record := team.borrow()):
             try:
-                workspace.call[_TEAM], workspace.call[_THREADS] = record, team.threads
+                workspace.call[_TEAM], workspace.call[_THREADS] = record, self._threads
                 self._run(workspace.address, len(inputs[0]))
             finally:
                 team.give_back()
@@ -68,9 +68,8 @@ class CpuProgram:
         try:
             workspace = self._idle.pop()
         except IndexError:
-            team = self._team
-            workspace = Workspace(self._schedule, self._kernels, team.threads if team else 1)
-            workspace.call[Call.SHARE] = team.share if team else 0
+            workspace = Workspace(self._schedule, self._kernels, self._threads)
+            workspace.call[Call.SHARE] = self._team.share if self._team else 0
         call, field = workspace.call, _ARRAYS
         for array in (*inputs, *outputs):
             call[field] = id(array) + _DATA_FIELD

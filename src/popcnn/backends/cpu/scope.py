@@ -10,6 +10,8 @@ from popcnn.backends.cpu.schedule import Owner, Place
 from popcnn.backends.cpu.target import Target
 from popcnn.graph.tensor import Array
 
+_FEW_THREADS = 4  # up to here, all numbers of threads share their code
+
 
 class Scope:
     """A kernel is `(operands, arrays, scratch, image, images, tile, first block, end block)`.
@@ -18,8 +20,9 @@ class Scope:
     `arrays` are the caller's. Images count from the start of the round.
     """
 
-    def __init__(self, target: Target) -> None:
+    def __init__(self, target: Target, threads: int) -> None:
         self.target = target
+        self.tasks = 2 * max(threads, _FEW_THREADS)  # into which one image's stage should split
         self.code = Function(*[POINTER] * 3, *[I64] * 5)
         self._table, self._arrays, self._scratch, *counts = self.code.parameters
         self.image, self.images, self.tile, self.first_block, self.end_block = counts

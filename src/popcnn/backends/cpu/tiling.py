@@ -1,7 +1,8 @@
-"""Cuts a stage's map into tiles whose sums stay in the first-level cache."""
+"""Cuts a stage's map into tiles whose input and sums stay in cache."""
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Callable
 from dataclasses import dataclass
 
@@ -64,12 +65,14 @@ def choose_tiling(
         return tiling.count * each, rows
 
     most = max(most_pixels // (pool.stride[0] * pool.stride[1]), 1)
-    shapes = (
-        (rows, columns)
-        for rows in range(1, min(height, most) + 1)
-        for columns in range(1, min(width, most // rows) + 1)
-    )
-    return min((tiling(*shape) for shape in shapes), key=cost)
+    shapes = itertools.product(_lengths(height, most), _lengths(width, most))
+    return min((tiling(*shape) for shape in shapes if shape[0] * shape[1] <= most), key=cost)
+
+
+def _lengths(total: int, most: int) -> list[int]:
+    """The lengths of a tile that are the shortest for their number of tiles, or one more."""
+    shortest = {-(-total // -(-total // length)) for length in range(1, min(total, most) + 1)}
+    return sorted(shortest | {min(length + 1, total) for length in shortest})
 
 
 def covered_extent(window: Window, extent: Pair) -> Pair:

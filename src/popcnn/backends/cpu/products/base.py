@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from abc import ABC, abstractmethod
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -16,9 +17,10 @@ from popcnn.backends.cpu.products.patch import Windows
 from popcnn.backends.cpu.scope import Scope
 from popcnn.backends.cpu.tiling import Tiling
 from popcnn.graph.tensor import Array
+from popcnn.plan.stage import Stage
 
-# A tile's sums get half of a 32 kB first-level cache; the rest is for weights and input.
-SUMS_BYTES = 16 * 1024
+# A tile's sums stream through the second-level cache. Larger tiles gather less twice.
+_LEAST_SUMS_BYTES, _MOST_SUMS_BYTES = 16 * 1024, 64 * 1024
 
 
 class Multiplier(ABC):
@@ -102,6 +104,13 @@ class Reduction:
             parts = {at: part + (earlier + at).load(part.type) for at, part in parts.items()}
         for offset, part in parts.items():
             (sums + offset).store(part)
+
+
+def tile_pixels(scope: Scope, stage: Stage, block: int, pitch: int) -> int:
+    """The most pixels in a tile, if one's sums take `pitch` bytes and each thread wants tasks."""
+    blocks = -(-stage.domain.channels // block)
+    share = -(-math.prod(stage.domain.extent) * blocks // scope.tasks)
+    return min(max(share, _LEAST_SUMS_BYTES // pitch), _MOST_SUMS_BYTES // pitch)
 
 
 def index_table(scope: Scope, key: str, offsets: Array, index: Index) -> Value:

@@ -15,7 +15,7 @@ from popcnn.backends.cpu.ir import Index, Value
 from popcnn.backends.cpu.layouts import WORD
 from popcnn.backends.cpu.memory import ALIGNMENT, round_up
 from popcnn.backends.cpu.products.arithmetic import Arithmetic
-from popcnn.backends.cpu.products.base import SUMS_BYTES, Chunk, Multiplier, Reduction, index_table
+from popcnn.backends.cpu.products.base import Chunk, Multiplier, Reduction, index_table, tile_pixels
 from popcnn.backends.cpu.products.patch import Patch
 from popcnn.backends.cpu.products.weights import as_words, pack_panels, pad_last
 from popcnn.backends.cpu.schedule import Place
@@ -50,7 +50,7 @@ class BroadcastMultiplier(Multiplier):
         self.tiling = choose_tiling(
             stage,
             images,
-            SUMS_BYTES // self._pitch,
+            tile_pixels(scope, stage, self.block, self._pitch),
             lambda extent: round_up(extent[0] * extent[1], self._pixels),
         )
         rows, columns = self.tiling.extent

@@ -26,7 +26,7 @@ from popcnn.backends.cpu import idioms
 from popcnn.backends.cpu.ir import I8, I16, I32, I64, Function, Index, Type, Value
 from popcnn.backends.cpu.memory import even_share, round_up
 from popcnn.backends.cpu.products.arithmetic import InnerLoop
-from popcnn.backends.cpu.products.base import SUMS_BYTES, Chunk, Multiplier, Reduction, index_table
+from popcnn.backends.cpu.products.base import Chunk, Multiplier, Reduction, index_table, tile_pixels
 from popcnn.backends.cpu.products.pairs import EXPANSION, TABLE, PairedPatch, Pairing
 from popcnn.backends.cpu.products.patch import Patch, Windows
 from popcnn.backends.cpu.products.weights import pack_panels, pad_last
@@ -86,7 +86,10 @@ class LookupMultiplier(Multiplier):
         self._pitch = self.block * self.raw_type.size
 
         self.tiling = choose_tiling(
-            stage, 1, SUMS_BYTES // self._pitch, lambda tile: 2 * Pairing(tile, self._pairs).count
+            stage,
+            1,
+            tile_pixels(scope, stage, self.block, self._pitch),
+            lambda tile: 2 * Pairing(tile, self._pairs).count,
         )
         pairing = self._pairing = Pairing(self.tiling.extent, self._pairs)
         patch = self._patch = Patch(scope, product, source, self.tiling, pairing.extent, I8)

@@ -73,9 +73,14 @@ def report(rounds: int) -> None:
 
     with tempfile.TemporaryDirectory() as folder:
         model.save(saved := Path(folder, "model.popcnn"))
-        caches = [Path(folder, f"cache{number}") for number in range(3)]
+        _start(saved, Path(folder, "warm-up"))
+        caches = [Path(folder, f"cache{number}") for number in range(rounds)]
         for state in ("empty", "filled"):
-            compiling, total, peak, growth = np.median([_start(saved, c) for c in caches], axis=0)
+            starts = np.array([_start(saved, cache) for cache in caches])
+            (compiling, total), (peak, growth) = (
+                starts[:, :2].min(axis=0),
+                starts[:, 2:].max(axis=0),
+            )
             print(f"| `compile`, cache {state} | {compiling:.2f} s |")
             print(f"| From `import` to the first result, cache {state} | {total:.2f} s |")
             print(f"| Peak resident memory, cache {state} | {peak:.0f} MB |")
@@ -83,6 +88,8 @@ def report(rounds: int) -> None:
 
 
 def _start(model: Path, cache: Path) -> list[float]:
-    environment = os.environ | {"POPCNN_CACHE": str(cache)}
+    # Python's own bytecode is cached, as it is for an installed package.
+    bytecode = {"PYTHONPYCACHEPREFIX": str(cache.parent / "pyc"), "PYTHONDONTWRITEBYTECODE": ""}
+    environment = os.environ | bytecode | {"POPCNN_CACHE": str(cache)}
     output = subprocess.check_output([sys.executable, "-c", _START, model], env=environment)
     return [float(number) for number in output.split()]

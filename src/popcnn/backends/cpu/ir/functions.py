@@ -42,7 +42,8 @@ class Function:
         self._count = 0
 
     def emit(self, type: Type, instruction: str) -> Value:
-        name = f"%{self._fresh()}"
+        self._count += 1
+        name = f"%v{self._count}"
         self._lines.append(f"  {instruction}" if type is VOID else f"  {name} = {instruction}")
         return Value(self, type, name)
 

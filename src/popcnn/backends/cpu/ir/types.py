@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from dataclasses import dataclass
 from typing import Any
 
@@ -17,16 +18,20 @@ class Type:
     lanes: int = 0  # 0 for a scalar
 
     def __mul__(self, lanes: int) -> Type:
-        return Type(self.element, self.bits, lanes)
+        return _shared(self.element, self.bits, lanes)
 
     def __str__(self) -> str:
+        return self.text
+
+    @functools.cached_property
+    def text(self) -> str:
         return f"<{self.lanes} x {self.element}>" if self.lanes else self.element
 
-    @property
+    @functools.cached_property
     def is_float(self) -> bool:
         return self.element == "float"
 
-    @property
+    @functools.cached_property
     def size(self) -> int:
         """In bytes."""
         return self.bits * max(self.lanes, 1) // 8
@@ -41,8 +46,11 @@ class Type:
         return (f"v{self.lanes}" if self.lanes else "") + ("f32" if self.is_float else self.element)
 
 
+_shared = functools.cache(Type)  # so that each type works out its properties once
+
+
 def integer(bits: int) -> Type:
-    return Type(f"i{bits}", bits)
+    return _shared(f"i{bits}", bits, 0)
 
 
 I1, I8, I16, I32, I64 = map(integer, (1, 8, 16, 32, 64))

@@ -20,7 +20,7 @@ class Value:
         self.code, self.type, self.name = code, type, name
 
     def __str__(self) -> str:
-        return f"{self.type} {self.name}"
+        return f"{self.type.text} {self.name}"
 
     def __bool__(self) -> bool:
         raise TypeError("a run-time value has no truth while code is written: use `when`")
@@ -30,7 +30,7 @@ class Value:
             return self
         if self.type is POINTER:
             offset = self.code.value(other, I64)
-            return self.code.emit(POINTER, f"getelementptr i8, {self}, {offset}")
+            return self.code.emit(POINTER, f"getelementptr i8, ptr {self.name}, {offset}")
         return self.binary("fadd" if self.type.is_float else "add", other)
 
     def __sub__(self, other: Operand) -> Value:
@@ -89,7 +89,7 @@ class Value:
 
     def binary(self, opcode: str, other: Operand) -> Value:
         right = self.code.value(other, self.type)
-        return self.code.emit(self.type, f"{opcode} {self}, {right.name}")
+        return self.code.emit(self.type, f"{opcode} {self.type.text} {self.name}, {right.name}")
 
     def choose(self, if_true: Value, if_false: Operand) -> Value:
         other = self.code.value(if_false, if_true.type)

@@ -56,6 +56,11 @@ def write_driver(schedule: Schedule, kernels: Sequence[Kernel]) -> Module:
     return module
 
 
+def least_shared_batch(kernels: Sequence[Kernel]) -> int:
+    """Nothing of a smaller batch is handed over, so its call need not borrow the team."""
+    return -(-_SHARED_NANOSECONDS // max(sum(kernel.nanoseconds for kernel in kernels), 1))
+
+
 def _dispatch(names: Sequence[str], arrays: int) -> Function:
     """Calls a step's kernel on the buffers of `owner`, with the scratch of `worker`."""
     code = Function(POINTER, *[I64] * 8)

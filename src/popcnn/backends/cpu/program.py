@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from popcnn.backends.cpu.driver import Call, write_driver
+from popcnn.backends.cpu.driver import Call, least_shared_batch, write_driver
 from popcnn.backends.cpu.jit import Library
 from popcnn.backends.cpu.kernel import write_kernel
 from popcnn.backends.cpu.products.choice import LookupRule
@@ -37,19 +37,21 @@ class CpuProgram:
         self.choices = [kernel.choice for kernel in self._kernels]
         self._library = Library(write_driver(self._schedule, self._kernels), target)
         self._run = self._library.function("run", 2)
+        self._least_shared = least_shared_batch(self._kernels)
         self._idle: list[Workspace] = []
 
     def run(self, inputs: Sequence[Array], outputs: Sequence[Array]) -> None:
         workspace, team = self._borrow_workspace(inputs, outputs), self._team
-        if team is not None and (record := team.borrow()):
+        batch = len(inputs[0])
+        if team is not None and batch >= self._least_shared and (record := team.borrow()):
             try:
                 workspace.call[_TEAM], workspace.call[_THREADS] = record, self._threads
-                self._run(workspace.address, len(inputs[0]))
+                self._run(workspace.address, batch)
             finally:
                 team.give_back()
             workspace.call[_THREADS] = 1
         else:
-            self._run(workspace.address, len(inputs[0]))
+            self._run(workspace.address, batch)
         self._idle.append(workspace)
 
     def profile(self, inputs: Sequence[Array], outputs: Sequence[Array]) -> Sequence[StageTime]:

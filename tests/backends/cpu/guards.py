@@ -5,7 +5,7 @@ import mmap
 
 import numpy as np
 
-from popcnn.backends.cpu.memory import round_up
+from popcnn.backends.rounding import round_up
 
 _CANARY = 0xA5
 

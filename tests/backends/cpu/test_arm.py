@@ -19,6 +19,7 @@ from popcnn.backends.cpu.schedule import make_schedule
 from popcnn.backends.cpu.target import INSTRUCTION_SETS, Target
 from popcnn.backends.cpu.team_code import write_team
 from popcnn.backends.cpu.workspace import Workspace
+from popcnn.backends.rounding import round_up
 from popcnn.passes import optimize
 from popcnn.plan.fusion import make_plan
 from tests.support import (
@@ -47,7 +48,7 @@ class Emulator:
         self.arena = np.memmap(folder / "arena", np.uint8, "w+", shape=SIZE).view(np.ndarray)
 
     def allocate(self, size):
-        start, self.used = self.used, memory.round_up(self.used + size, memory.ALIGNMENT)
+        start, self.used = self.used, round_up(self.used + size, memory.ALIGNMENT)
         return self.arena[start : start + size]
 
     def address(self, array):

@@ -10,8 +10,8 @@ import numpy as np
 
 from popcnn.backends.cpu.ir import F32, I32, I64, Index, Type, Value, integer
 from popcnn.backends.cpu.layouts import WORD, number_type, register_lanes
-from popcnn.backends.cpu.products.weights import pad_last
 from popcnn.backends.cpu.scope import Scope
+from popcnn.backends.rounding import pad_last
 from popcnn.graph import operations as ops
 from popcnn.graph.tensor import Array, Kind, TensorType
 from popcnn.plan.raw_sums import integer_levels

@@ -11,11 +11,11 @@ import numpy as np
 from popcnn.backends.cpu.elementwise import ELEMENTWISE, Step, Word, larger, least
 from popcnn.backends.cpu.ir import F32, I1, I64, Index, Value, maximum, minimum
 from popcnn.backends.cpu.layouts import WORD, Packed, number_type
-from popcnn.backends.cpu.memory import round_up
 from popcnn.backends.cpu.products.base import Multiplier, index_table
 from popcnn.backends.cpu.schedule import Schedule
 from popcnn.backends.cpu.scope import Scope
 from popcnn.backends.cpu.tiling import Tiling
+from popcnn.backends.rounding import round_up
 from popcnn.graph.operations import Threshold
 from popcnn.graph.tensor import Kind
 from popcnn.plan.borders import border_classes

@@ -21,6 +21,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from popcnn.backends.cpu.ir import F32, I8, I16, I32, Index, Type, Value, integer
+from popcnn.backends.rounding import divide_up, round_up
 from popcnn.graph.tensor import Array, Kind, TensorType
 
 WORD = 32  # channels that the epilogue handles at once
@@ -81,14 +82,14 @@ class Packed(Layout):
 
     @property
     def depth(self) -> int:
-        return -(-self.channels // 8)
+        return divide_up(self.channels, 8)
 
     def load(self, image: Value, pixel: Index, channel: Index, count: int) -> Value:
-        stored = (image + pixel * self.depth + channel // 8).load(integer(-(-count // 8) * 8))
+        stored = (image + pixel * self.depth + channel // 8).load(integer(round_up(count, 8)))
         return stored.to(integer(register_lanes(count)), signed=False)
 
     def store(self, image: Value, pixel: Index, channel: Index, count: int, value: Value) -> None:
-        (image + pixel * self.depth + channel // 8).store(value.to(integer(-(-count // 8) * 8)))
+        (image + pixel * self.depth + channel // 8).store(value.to(integer(round_up(count, 8))))
 
     def pack(self, values: Array) -> Array:
         return np.packbits(values.T > 0, axis=1, bitorder="little").reshape(-1)

@@ -24,13 +24,3 @@ def aligned_copy(array: Array) -> Array:
 
 def address(array: Array) -> int:
     return int(array.ctypes.data)
-
-
-def round_up(count: int, multiple: int) -> int:
-    return -(-count // multiple) * multiple
-
-
-def even_share(count: int, most: int) -> int:
-    """The size of a part, when `count` is cut evenly into the fewest parts of at most `most`."""
-    parts = -(-count // most)
-    return -(-count // parts)

@@ -8,6 +8,7 @@ from popcnn.backends.cpu import memory
 from popcnn.backends.cpu.ir import I64, POINTER, Function, Index, Value
 from popcnn.backends.cpu.schedule import Owner, Place
 from popcnn.backends.cpu.target import Target
+from popcnn.backends.rounding import round_up
 from popcnn.graph.tensor import Array
 
 _FEW_THREADS = 4  # up to here, all numbers of threads share their code
@@ -50,7 +51,7 @@ class Scope:
         """A pointer to aligned bytes of this thread's, which hold anything at first."""
         with self.code.at_entry():
             start = self._scratch + self.scratch_size
-        self.scratch_size += memory.round_up(size, memory.ALIGNMENT)
+        self.scratch_size += round_up(size, memory.ALIGNMENT)
         return start
 
     def _add_operand(self, key: Hashable, operand: Array | Place) -> None:

@@ -7,6 +7,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 
 from popcnn.backends.cpu.ir import Index
+from popcnn.backends.rounding import divide_up, even_share
 from popcnn.graph.window import Pair, Window
 from popcnn.plan.stage import Stage
 
@@ -55,7 +56,7 @@ def choose_tiling(
             min(rows * pool.stride[0], stage.domain.extent[0]),
             min(columns * pool.stride[1], stage.domain.extent[1]),
         )
-        grid = (-(-height // rows), -(-width // columns))
+        grid = (divide_up(height, rows), divide_up(width, columns))
         return Tiling(pool, (rows, columns), extent, grid, images)
 
     def cost(tiling: Tiling) -> tuple[float, int]:
@@ -71,7 +72,7 @@ def choose_tiling(
 
 def _lengths(total: int, most: int) -> list[int]:
     """The lengths of a tile that are the shortest for their number of tiles, or one more."""
-    shortest = {-(-total // -(-total // length)) for length in range(1, min(total, most) + 1)}
+    shortest = {even_share(total, length) for length in range(1, min(total, most) + 1)}
     return sorted(shortest | {min(length + 1, total) for length in shortest})
 
 

@@ -2,8 +2,7 @@
 
 from __future__ import annotations
 
-import numpy as np
-
+from popcnn.backends.rounding import pad_last, round_up
 from popcnn.graph.tensor import Array
 
 # The widest tile. Filters and tables are filled up to it, so that no tile reads past them.
@@ -12,7 +11,7 @@ _ALIGNMENT = 256
 
 
 def padded_channels(channels: int) -> int:
-    return -(-channels // CHANNEL_GRAIN) * CHANNEL_GRAIN
+    return round_up(channels, CHANNEL_GRAIN)
 
 
 class Constants:
@@ -28,5 +27,4 @@ class Constants:
 
     def add_table(self, table: Array) -> int:
         """Appends a table whose last axis is the channel."""
-        rows = table.reshape(-1, table.shape[-1])
-        return self.add(np.pad(rows, [(0, 0), (0, -rows.shape[1] % CHANNEL_GRAIN)]))
+        return self.add(pad_last(table, CHANNEL_GRAIN))

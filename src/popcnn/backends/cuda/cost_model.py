@@ -9,7 +9,8 @@ import itertools
 from dataclasses import replace
 
 from popcnn.backends.cuda.target import Path, Target
-from popcnn.backends.cuda.tiles import ThreadTile, Tile, WarpgroupTile, WarpTile, Work, divide_up
+from popcnn.backends.cuda.tiles import ThreadTile, Tile, WarpgroupTile, WarpTile, Work
+from popcnn.backends.rounding import divide_up, even_share
 from popcnn.graph.tensor import Kind
 
 _REGISTERS = 65536
@@ -30,7 +31,7 @@ def throughput_tile(work: Work, target: Target) -> Tile:
 def latency_tile(work: Work, target: Target, threads: int) -> WarpTile:
     """The smallest tile, with a long window shared among warps that would otherwise idle."""
     candidates = [
-        WarpTile(work, threads, 16, 32, split, _even_depth(divide_up(work.blocks, split), 3))
+        WarpTile(work, threads, 16, 32, split, even_share(divide_up(work.blocks, split), 3))
         for split in (1, 2, 4, 8)
         if split <= work.blocks
     ]
@@ -47,10 +48,6 @@ def single_launch_cycles(tile: Tile, batch: int, target: Target) -> float:
     return _GRID_BARRIER + _cycles(tile, batch, target.multiprocessors)
 
 
-def _even_depth(blocks: int, most: int) -> int:
-    return divide_up(blocks, divide_up(blocks, most))
-
-
 def _warpgroup_tile(work: Work, target: Target) -> WarpgroupTile | None:
     if target.path is not Path.WGMMA:
         return None
@@ -58,7 +55,7 @@ def _warpgroup_tile(work: Work, target: Target) -> WarpgroupTile | None:
     # Over a very long window, the compiler runs out of registers for the deeper batches of loads.
     depths = (5, 3, 2) if work.blocks <= 10 else (3, 2)
     for width, most in itertools.product((128, 64, 32), depths):
-        tile = WarpgroupTile(work, width, 1, _even_depth(work.blocks, most))
+        tile = WarpgroupTile(work, width, 1, even_share(work.blocks, most))
         # Windows and tables take turns in the same registers; addresses take about 32.
         passing = max(8 * tile.depth, width * work.table_bytes // 16)
         registers = tile.columns // 2 + passing + width * work.held_bytes // 8 + 32

@@ -9,6 +9,7 @@ from typing import Any
 
 import numpy as np
 
+from popcnn.backends.rounding import divide_up, round_up
 from popcnn.graph.tensor import Array, Kind, TensorType
 from popcnn.graph.window import Pair, Window
 from popcnn.plan.buffers import halo
@@ -62,12 +63,12 @@ class Haloed:
     def serving(cls, kind: Kind, tensor: TensorType, readers: Sequence[Product]) -> Haloed:
         (top, left), (bottom, right) = halo(readers)
         if kind is Kind.PIXELS:  # rows start on 16 bytes, for `stage_pictures`
-            left, right = left + -left % 4, right + -right % 4
+            left, right = round_up(left, 4), round_up(right, 4)
         return cls(kind, tensor.channels, tensor.extent, (top, left), (bottom, right))
 
     @property
     def pixel_words(self) -> int:
-        words = -(-self.channels * BITS_PER_CHANNEL[self.kind] // 32)
+        words = divide_up(self.channels * BITS_PER_CHANNEL[self.kind], 32)
         # An even count lets a lane load two words at once.
         return words + words % 2 if self.kind is Kind.BITS and words > 1 else words
 
@@ -152,11 +153,11 @@ class Planes:
     @property
     def depth(self) -> int:
         """The channels in a plane. A narrow tensor has one plane, of fewer."""
-        return min(self.channels + -self.channels % 8, 32)
+        return min(round_up(self.channels, 8), 32)
 
     @property
     def image_bytes(self) -> int:
-        channels = -(-self.channels // 32) * self.depth
+        channels = divide_up(self.channels, 32) * self.depth
         return channels * self.extent[0] * self.extent[1] * self.dtype.itemsize
 
     def spell(self, slot: int) -> str:

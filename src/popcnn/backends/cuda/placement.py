@@ -44,6 +44,10 @@ class Placement:
     def destination(self, store: Store) -> Place:
         return self.tensors[store.name] if store.output is None else self.outputs[store.output]
 
+    def reads(self, stage: Stage) -> list[Place]:
+        loads = [self.tensors[name] for name in stage.loads]
+        return [*loads, self.source_of(stage)] if stage.product else loads
+
     def source_of(self, stage: Stage) -> Place:
         assert stage.product is not None
         place, tensor = self.tensors[stage.product.source], stage.product.source_type

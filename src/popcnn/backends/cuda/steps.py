@@ -10,7 +10,8 @@ from popcnn.backends.cuda.constants import Constants, padded_channels
 from popcnn.backends.cuda.epilogue import write_epilogue
 from popcnn.backends.cuda.layouts import Gathered, Haloed, instantiate
 from popcnn.backends.cuda.placement import Place, Placement
-from popcnn.backends.cuda.tiles import Work, divide_up
+from popcnn.backends.cuda.tiles import Work
+from popcnn.backends.rounding import divide_up
 from popcnn.graph.tensor import Kind, TensorType
 from popcnn.graph.window import Window
 from popcnn.plan.borders import border_classes
@@ -37,9 +38,7 @@ def make_steps(plan: Plan, placement: Placement, constants: Constants) -> Iterat
         if stage.product and stage in placement.staged:
             yield _staging(index, stage.product, placement.staged[stage], placement)
         # A stage starts where the writer of its largest input ended: that part is still in L2.
-        reads = [placement.tensors[name] for name in stage.loads]
-        reads += [placement.source_of(stage)] if stage.product else []
-        largest = max(reads, key=lambda place: place.layout.image_bytes)
+        largest = max(placement.reads(stage), key=lambda place: place.layout.image_bytes)
         backwards = bool(stage.product) and not written_backwards.get(largest.slot)
         written_backwards.update({placement.destination(s).slot: backwards for s in stage.stores})
         yield _stage(index, plan, placement, constants, backwards)
@@ -71,15 +70,13 @@ def _stage(
     pool = stage.pool or _NO_POOL
     lines = [f"  using Domain = {_domain(stage.domain, pool)};"]
     lines.append(f"  static constexpr bool BACKWARDS = {str(backwards).lower()};")
-    loads = [placement.tensors[name] for name in stage.loads]
-    touched = loads + [placement.destination(store) for store in stage.stores]
+    touched = placement.reads(stage) + [placement.destination(store) for store in stage.stores]
     steps = 0
     if stage.product:
         source = placement.source_of(stage)
         assert isinstance(source.layout, Gathered)
         lines.append(f"  using Product = {_product(stage.product, source, constants)};")
         steps = divide_up(filters.window_words(stage.product, source.layout), filters.STEP_WORDS)
-        touched.append(source)
     epilogue = write_epilogue(plan, stage, placement, constants)
     lines.append(epilogue.source)
     rows, columns = map(min, pool.size, stage.domain.extent)

@@ -6,11 +6,8 @@ from dataclasses import dataclass
 
 from popcnn.backends.cuda.layouts import instantiate
 from popcnn.backends.cuda.target import Target
+from popcnn.backends.rounding import divide_up
 from popcnn.graph.tensor import Kind
-
-
-def divide_up(count: int, size: int) -> int:
-    return -(-count // size)
 
 
 @dataclass(frozen=True)

@@ -12,6 +12,7 @@ from popcnn.backends.cpu.products.patch import Patch, Windows
 from popcnn.backends.cpu.products.weights import as_words
 from popcnn.backends.cpu.scope import Scope
 from popcnn.backends.cpu.target import Target
+from popcnn.backends.rounding import divide_up
 from popcnn.graph.tensor import Array
 from popcnn.plan.raw_sums import positive_counts
 from popcnn.plan.stage import Product
@@ -54,7 +55,7 @@ class Arithmetic(InnerLoop):
 
     def windows(self, scope: Scope, patch: Patch) -> Windows:
         """By default, a step takes the patch's next four bytes."""
-        origins, steps = patch.origins(), -(-patch.run_size // I32.size)
+        origins, steps = patch.origins(), divide_up(patch.run_size, I32.size)
         return Windows(patch.start, origins, patch.run_offsets(), steps, I32.size)
 
     @abstractmethod

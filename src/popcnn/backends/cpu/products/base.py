@@ -11,11 +11,12 @@ from dataclasses import dataclass
 import numpy as np
 
 from popcnn.backends.cpu.ir import I32, I64, Index, Type, Value, minimum
-from popcnn.backends.cpu.memory import ALIGNMENT, even_share
+from popcnn.backends.cpu.memory import ALIGNMENT
 from popcnn.backends.cpu.products.arithmetic import InnerLoop
 from popcnn.backends.cpu.products.patch import Windows
 from popcnn.backends.cpu.scope import Scope
 from popcnn.backends.cpu.tiling import Tiling
+from popcnn.backends.rounding import divide_up, even_share
 from popcnn.graph.tensor import Array
 from popcnn.plan.stage import Stage
 
@@ -108,7 +109,7 @@ class Reduction:
 
 def tile_pixels(scope: Scope, stage: Stage, block: int, pitch: int) -> int:
     """The most pixels in a tile, if one's sums take `pitch` bytes and each thread wants tasks."""
-    blocks = -(-stage.domain.channels // block)
+    blocks = divide_up(stage.domain.channels, block)
     share = -(-math.prod(stage.domain.extent) * blocks // scope.tasks)
     return min(max(share, _LEAST_SUMS_BYTES // pitch), _MOST_SUMS_BYTES // pitch)
 

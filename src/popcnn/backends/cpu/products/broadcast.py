@@ -13,14 +13,15 @@ import numpy as np
 
 from popcnn.backends.cpu.ir import Index, Value
 from popcnn.backends.cpu.layouts import WORD
-from popcnn.backends.cpu.memory import ALIGNMENT, round_up
+from popcnn.backends.cpu.memory import ALIGNMENT
 from popcnn.backends.cpu.products.arithmetic import Arithmetic
 from popcnn.backends.cpu.products.base import Chunk, Multiplier, Reduction, index_table, tile_pixels
 from popcnn.backends.cpu.products.patch import Patch
-from popcnn.backends.cpu.products.weights import as_words, pack_panels, pad_last
+from popcnn.backends.cpu.products.weights import as_words, pack_panels
 from popcnn.backends.cpu.schedule import Place
 from popcnn.backends.cpu.scope import Scope
 from popcnn.backends.cpu.tiling import choose_tiling
+from popcnn.backends.rounding import divide_up, pad_last, round_up
 from popcnn.plan.stage import Stage
 
 _MOST_VECTORS = 4
@@ -43,7 +44,7 @@ class BroadcastMultiplier(Multiplier):
         self.inner_loop = self._arithmetic = arithmetic
         self.raw_type, self.raw_offsets = arithmetic.total, arithmetic.raw_offsets(product)
 
-        self._vectors = min(-(-channels // lanes), _MOST_VECTORS, self.block // lanes)
+        self._vectors = min(divide_up(channels, lanes), _MOST_VECTORS, self.block // lanes)
         self._panel = self._vectors * lanes
         self._pixels = min(arithmetic.accumulators // self._vectors, _MOST_PIXELS)
         self._pitch = min(round_up(channels, WORD), self.block) * self.raw_type.size

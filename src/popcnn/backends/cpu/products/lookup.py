@@ -24,15 +24,15 @@ import numpy as np
 
 from popcnn.backends.cpu import idioms
 from popcnn.backends.cpu.ir import I8, I16, I32, I64, Function, Index, Type, Value
-from popcnn.backends.cpu.memory import even_share, round_up
 from popcnn.backends.cpu.products.arithmetic import InnerLoop
 from popcnn.backends.cpu.products.base import Chunk, Multiplier, Reduction, index_table, tile_pixels
 from popcnn.backends.cpu.products.pairs import EXPANSION, TABLE, PairedPatch, Pairing
 from popcnn.backends.cpu.products.patch import Patch, Windows
-from popcnn.backends.cpu.products.weights import pack_panels, pad_last
+from popcnn.backends.cpu.products.weights import pack_panels
 from popcnn.backends.cpu.schedule import Place
 from popcnn.backends.cpu.scope import Scope
 from popcnn.backends.cpu.tiling import choose_tiling
+from popcnn.backends.rounding import divide_up, even_share, pad_last, round_up
 from popcnn.graph.tensor import Array
 from popcnn.graph.window import Pair
 from popcnn.plan.raw_sums import positive_counts
@@ -78,7 +78,7 @@ class LookupMultiplier(Multiplier):
         assert product is not None
         self._scope, self.inner_loop = scope, NibbleLookup(scope.target)
         self._vector = self.inner_loop.vector
-        vectors = even_share(-(-stage.domain.channels // self._vector.lanes), _TILE_VECTORS)
+        vectors = even_share(divide_up(stage.domain.channels, self._vector.lanes), _TILE_VECTORS)
         self.block = vectors * self._vector.lanes
         self._pairs = min(_TILE_VECTORS // vectors, stage.domain.extent[1])
         self.raw_type = I16 if product.fan_in < 2**14 else I32
@@ -114,7 +114,7 @@ class LookupMultiplier(Multiplier):
         code = self._scope.code
         weights = self._weights + block * (self._reduction.steps * self.block)
         with self._reduction.chunks() as chunk, code.loop(0, len(self._origins)) as number:
-            self._register_tile(chunk, weights, number, -(-channels // self._vector.lanes))
+            self._register_tile(chunk, weights, number, divide_up(channels, self._vector.lanes))
 
     def raw(self, row: Index, column: Index, channel: int, lanes: int) -> Value:
         pixels, (rows, columns) = self._pairing.pixels().reshape(-1), self._pairing.extent
@@ -201,13 +201,13 @@ class _Counters:
 
 def _order_of_nibbles(product: Product, across: bool) -> Array:
     """One row of the window as (groups, steps). The last group may run past the row's end."""
-    columns, depth = product.window.size[1], 2 * -(-product.source_type.channels // 8)
+    columns, depth = product.window.size[1], 2 * divide_up(product.source_type.channels, 8)
     if across and 3 <= columns <= _LONGEST_GROUP:
         by_depth = np.arange(columns * depth).reshape(columns, depth).T
         return by_depth.reshape(-1, _LONGEST_GROUP // columns * columns)
     # A group costs about as much as one step more.
     steps = columns * depth
-    group = min(range(1, _LONGEST_GROUP + 1), key=lambda n: -(-steps // n) * (n + 1))
+    group = min(range(1, _LONGEST_GROUP + 1), key=lambda n: divide_up(steps, n) * (n + 1))
     return np.arange(round_up(steps, group)).reshape(-1, group)
 
 

@@ -17,9 +17,10 @@ from dataclasses import dataclass
 import numpy as np
 
 from popcnn.backends.cpu.ir import I8, I16, I64, Index, Type, Value, integer
-from popcnn.backends.cpu.memory import ALIGNMENT, round_up
+from popcnn.backends.cpu.memory import ALIGNMENT
 from popcnn.backends.cpu.products.patch import Patch
 from popcnn.backends.cpu.scope import Scope
+from popcnn.backends.rounding import divide_up, round_up
 from popcnn.graph.tensor import Array
 from popcnn.graph.window import Pair
 
@@ -42,7 +43,7 @@ class Pairing:
 
     @property
     def in_odd_row(self) -> int:
-        return self.tile[0] % 2 * round_up(-(-self.tile[1] // 2), self.together)
+        return self.tile[0] % 2 * round_up(divide_up(self.tile[1], 2), self.together)
 
     @property
     def count(self) -> int:

@@ -14,10 +14,11 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from popcnn.backends.cpu.ir import I8, I64, Index, Type, Value, maximum, minimum
-from popcnn.backends.cpu.memory import ALIGNMENT, round_up
+from popcnn.backends.cpu.memory import ALIGNMENT
 from popcnn.backends.cpu.schedule import Place
 from popcnn.backends.cpu.scope import Scope
 from popcnn.backends.cpu.tiling import Tiling, covered_extent
+from popcnn.backends.rounding import divide_up, round_up
 from popcnn.graph.tensor import MAX_ELEMENTS, Array
 from popcnn.graph.window import Pair, Window
 from popcnn.plan.stage import Product
@@ -109,7 +110,7 @@ class Patch:
         with code.at_entry():
             corner = self._in_source(0, 0, *self._corner(self._scope.tile + 1))
         (height, width), stored = self._extent, layout.depth * layout.element.size
-        share = -(-self.rows // laps)
+        share = divide_up(self.rows, laps)
         with (
             code.loop(lap * share, minimum((lap + 1) * share, self.rows)) as row,
             code.loop(0, self.planes) as plane,

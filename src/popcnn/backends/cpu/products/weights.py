@@ -12,7 +12,7 @@ from __future__ import annotations
 
 import numpy as np
 
-from popcnn.backends.cpu.memory import round_up
+from popcnn.backends.rounding import pad_last
 from popcnn.graph.tensor import Array
 
 
@@ -24,14 +24,6 @@ def pack_panels(entries: Array, width: int) -> Array:
 
 def unpack_panels(panels: Array, filters: int) -> Array:
     return panels.transpose(0, 2, 1).reshape(-1, panels.shape[1])[:filters]
-
-
-def pad_last(array: Array, multiple: int, fill: int = 0) -> Array:
-    """Lengthens the last axis to a multiple."""
-    extra = round_up(array.shape[-1], multiple) - array.shape[-1]
-    if not extra:
-        return array
-    return np.pad(array, [(0, 0)] * (array.ndim - 1) + [(0, extra)], constant_values=fill)
 
 
 def as_words(runs: Array) -> Array:

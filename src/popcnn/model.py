@@ -62,12 +62,15 @@ class Model:
         """Writes a `.popcnn` file. If that fails, an earlier file at `path` stays as it was."""
         write_network(self._network, Path(path))
 
-    def compile(self, device: str = "auto", threads: int | None = None) -> Engine:
+    def compile(
+        self, device: str = "auto", threads: int | None = None, *, precision: str = "float32"
+    ) -> Engine:
         """An engine on "cpu", "cuda", "cuda:N" or "reference"; "auto" takes a GPU if it can.
 
         `threads` is for the CPU, and defaults to the cores that this process may use.
+        `precision="fp16"` lets a GPU store and multiply the float layers' values as halves.
         """
-        return Engine(self._network, open_backend(device, threads))
+        return Engine(self._network, open_backend(device, threads, precision))
 
     def __repr__(self) -> str:
         return f"<popcnn.Model {self.input_shapes} -> {self.output_shapes}>"

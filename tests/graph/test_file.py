@@ -74,7 +74,8 @@ def test_every_truncation_is_named(path):
 
 
 def test_no_flipped_bit_changes_the_model(path):
-    content = SAMPLE.read_bytes()
+    popcnn.load(SAMPLE).save(path)
+    content = path.read_bytes()
     for position in range(0, len(content), 3):
         damaged = bytearray(content)
         damaged[position] ^= 1 << position % 8
@@ -104,7 +105,7 @@ def test_foreign_files(path, content, message):
 @pytest.mark.parametrize(
     ("edit", "message"),
     [
-        (lambda d: d.update(version=2), "version 2.*Upgrade popcnn"),
+        (lambda d: d.update(version=3), "version 3.*Upgrade popcnn"),
         (lambda d: d["network"]["nodes"][0].update(operation="eval"), "unknown operation 'eval'"),
         (lambda d: d["network"]["nodes"].reverse(), "no earlier layer gives"),
         (lambda d: d["network"]["nodes"][0].update(fields=[]), "malformed"),

@@ -6,7 +6,7 @@ from popcnn.graph.bits import Signs
 from popcnn.graph.tensor import Kind, TensorType
 from popcnn.graph.window import Window
 from popcnn.plan.borders import border_classes
-from popcnn.plan.stage import Product
+from popcnn.plan.products import SignProduct
 
 
 def test_each_position_has_the_class_of_its_taps():
@@ -17,7 +17,7 @@ def test_each_position_has_the_class_of_its_taps():
             window = Window((size, 1), (stride, 1), (before, 0), (after, 0))
             weights = Signs.from_positive(np.ones((1, size, 1, 1), bool))
             source = TensorType(Kind.BITS, (1, length, 3))
-            rows, columns = border_classes(Product("sums", "x", source, weights, window))
+            rows, columns = border_classes(SignProduct("sums", "x", source, weights, window))
             assert columns.count == 1
             for row in range(window.output_extent(source.extent)[0]):
                 inside = [0 <= row * stride - before + tap < length for tap in range(size)]

@@ -22,3 +22,22 @@ def assert_matches_reference(engine, model, inputs):
         for name, array in arrays:
             message = f"layer {name!r} ({graph.types[name]}) in the {how}"
             np.testing.assert_array_equal(array, expected[name], message, strict=True)
+
+
+def assert_close(array, expected, message="", tolerance=2e-6):
+    """Within a share of the tensor's largest value: float32 sums depend on their order."""
+    largest = np.abs(expected).max()
+    np.testing.assert_allclose(
+        array, expected, 0, tolerance * largest, err_msg=message, strict=True
+    )
+
+
+def assert_close_to_reference(engine, model, inputs, tolerance=5e-6):
+    """The outputs and every layer agree to float32 accuracy."""
+    expected = model.compile("reference").trace(*inputs)
+    for name, array in engine.trace(*inputs).items():
+        assert_close(array, expected[name], f"layer {name!r} in the trace", tolerance)
+    outputs = engine(*inputs)
+    outputs = outputs if isinstance(outputs, tuple) else (outputs,)
+    for name, array in zip(model._network.graph.outputs, outputs, strict=True):
+        assert_close(array, expected[name], f"output {name!r}", tolerance)

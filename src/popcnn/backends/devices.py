@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import re
+import warnings
 from dataclasses import dataclass
 
 from popcnn.backends.interface import Backend
@@ -17,14 +18,19 @@ class DeviceStatus:
     description: str  # what it is, or why it cannot be used
 
 
-def open_backend(device: str, threads: int | None = None) -> Backend:
-    name = str(device).strip().lower()
+def open_backend(device: str, threads: int | None = None, precision: str = "float32") -> Backend:
+    name, wanted = str(device).strip().lower(), str(precision).strip().lower()
+    if wanted not in ("float32", "fp32", "float16", "fp16"):
+        raise InputError(f"precision is 'float32' or 'fp16', not {precision!r}")
+    halves = wanted.endswith("16")
     if threads is not None and not (isinstance(threads, int) and 1 <= threads <= 1024):
         raise InputError(f"threads is a whole number from 1 to 1024, not {threads!r}")
     if name == "auto":
         from popcnn.backends.cuda.driver import gpu_count
 
         name = "cuda" if gpu_count() else "cpu"
+    if halves and name in ("cpu", "reference"):
+        warnings.warn(f"fp16 is for GPUs. On the device {name}, floats stay float32", stacklevel=3)
     if name == "reference":
         return ReferenceBackend()
     if name == "cpu":
@@ -38,7 +44,7 @@ def open_backend(device: str, threads: int | None = None) -> Backend:
         require_gpu(index)
         from popcnn.backends.cuda.backend import CudaBackend
 
-        return CudaBackend(index)
+        return CudaBackend(index, halves)
     raise InputError(f"unknown device {device!r}. Use auto, cpu, cuda, cuda:N or reference")
 
 

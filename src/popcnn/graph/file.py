@@ -22,7 +22,8 @@ from popcnn.graph.operations import OPERATIONS
 from popcnn.graph.preprocessing import Preprocessing
 from popcnn.graph.tensor import Array, Kind, TensorType
 
-FORMAT_VERSION = 1
+# Version 2 adds operations, and fields whose defaults are what version 1 meant.
+FORMAT_VERSION = 2
 _METADATA_KEY = "popcnn"
 
 
@@ -61,10 +62,10 @@ def read_network(path: Path) -> Network:
                 raise ModelError("it is a safetensors file, but popcnn did not write it")
             arrays = {key: file.get_tensor(key) for key in file.keys()}  # noqa: SIM118
         document = json.loads(text)
-        if document["version"] != FORMAT_VERSION:
+        if document["version"] not in range(1, FORMAT_VERSION + 1):
             raise ModelError(
                 f"it has format version {document['version']!r}, and this popcnn reads "
-                f"version {FORMAT_VERSION}. Upgrade popcnn"
+                f"versions 1 to {FORMAT_VERSION}. Upgrade popcnn"
             )
         if document["crc32"] != _checksum(document["network"], arrays):
             raise ModelError("it is damaged: its checksum does not match. Copy or convert it again")
@@ -77,7 +78,14 @@ def read_network(path: Path) -> Network:
         raise ModelError(
             f"{path} is truncated, or is not a popcnn model ({error}). Copy or convert it again"
         ) from None
-    except (AttributeError, LookupError, RecursionError, TypeError, ValueError) as error:
+    except (
+        ArithmeticError,
+        AttributeError,
+        LookupError,
+        RecursionError,
+        TypeError,
+        ValueError,
+    ) as error:
         raise ModelError(f"{path} is damaged: its graph is malformed ({error!r})") from None
 
 
@@ -113,6 +121,8 @@ def _decode(wanted: Any, value: Any, arrays: Mapping[str, Array]) -> Any:
     if isinstance(wanted, type) and dataclasses.is_dataclass(wanted):
         hints = typing.get_type_hints(wanted)
         return wanted(**{key: _decode(hints[key], item, arrays) for key, item in value.items()})
+    if wanted is float and type(value) is int:
+        return float(value)
     if type(value) is not wanted:
         raise TypeError(f"expected {wanted}, found {type(value).__name__}")
     return value

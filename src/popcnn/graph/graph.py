@@ -24,8 +24,9 @@ class Node:
         try:
             if self.name in types:
                 raise ModelError("an earlier layer has the same name. Rename one of them")
-            if len(self.operands) != self.operation.arity:
-                raise ModelError(f"it takes {self.operation.arity} inputs, not {self.operands}")
+            arity = self.operation.arity or max(len(self.operands), 1)
+            if len(self.operands) != arity:
+                raise ModelError(f"it takes {arity} inputs, not {self.operands}")
             for operand in self.operands:
                 if operand not in types:
                     raise ModelError(f"it reads {operand!r}, which no earlier layer gives")

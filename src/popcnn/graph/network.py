@@ -5,7 +5,8 @@ from __future__ import annotations
 from dataclasses import dataclass, field
 
 from popcnn.errors import ModelError
-from popcnn.graph.graph import Graph
+from popcnn.graph.graph import Graph, Node
+from popcnn.graph.operations.heads import BOX_FIELDS, DecodeBoxes
 from popcnn.graph.preprocessing import Preprocessing
 
 
@@ -19,7 +20,20 @@ class Network:
     def __post_init__(self) -> None:
         pixel_graph = self.preprocessing.prepend_to(self.graph) if self.preprocessing else None
         object.__setattr__(self, "pixel_graph", pixel_graph)
-        require_one_label_a_class(self.labels, self.graph.types[self.graph.outputs[0]].channels)
+        require_one_label_a_class(self.labels, self.classes)
+
+    @property
+    def heads(self) -> tuple[Node, ...]:
+        """The outputs that are boxes. A detector has at least one."""
+        outputs = (self.graph.producers[name] for name in dict.fromkeys(self.graph.outputs))
+        return tuple(node for node in outputs if isinstance(node.operation, DecodeBoxes))
+
+    @property
+    def classes(self) -> int:
+        types = self.graph.types
+        if self.heads:
+            return max(types[head.name].shape[-1] for head in self.heads) - BOX_FIELDS
+        return types[self.graph.outputs[0]].channels
 
 
 def require_one_label_a_class(labels: tuple[str, ...] | None, classes: int) -> None:

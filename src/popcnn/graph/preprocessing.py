@@ -13,7 +13,8 @@ from popcnn.graph.graph import Graph, Node
 from popcnn.graph.operations import Normalize
 from popcnn.graph.tensor import Kind, TensorType
 
-RESIZES = ("stretch", "crop")
+RESIZES = ("stretch", "crop", "letterbox")
+INTERPOLATIONS = ("antialiased", "half_pixel", "align_corners", "asymmetric")
 DEFAULT_SCALE = 1 / 255
 _LARGEST_FLOAT = float(np.finfo(np.float32).max)
 
@@ -29,6 +30,8 @@ class Preprocessing:
     mean: tuple[float, ...]
     scale: tuple[float, ...]
     resize: str | None = None
+    interpolation: str = "antialiased"
+    bgr: bool = False  # whether the network wants blue first
 
     def __post_init__(self) -> None:
         if self.resize is not None and self.resize not in RESIZES:

@@ -16,31 +16,34 @@ Array = NDArray[Any]
 
 # Kernels index within one image in 32 bits.
 MAX_ELEMENTS = 2**28
+MAX_RANK = 6
 
 
 class Kind(Enum):
     BITS = "bits"  # +1 or -1
     PIXELS = "uint8"
+    BYTES = "int8"  # quantised numbers, from 0 to 255; each reader knows their zero point
     INTEGER = "integer"
     FLOAT = "float32"
 
     @property
     def dtype(self) -> np.dtype[Any]:
         """The type of the arrays in which a caller passes or receives such values."""
-        return np.dtype({Kind.PIXELS: np.uint8, Kind.INTEGER: np.int32}.get(self, np.float32))
+        if self in (Kind.PIXELS, Kind.BYTES):
+            return np.dtype(np.uint8)
+        return np.dtype(np.int32 if self is Kind.INTEGER else np.float32)
 
 
 @dataclass(frozen=True)
 class TensorType:
     kind: Kind
-    shape: tuple[int, ...]  # (C, H, W) for a map, (C,) for a vector
+    shape: tuple[int, ...]  # (C, H, W) for a map, (C,) for a vector; channels always come first
     bound: int = 0  # of integers: no value is larger in magnitude
 
     def __post_init__(self) -> None:
-        if len(self.shape) not in (1, 3) or min(self.shape) < 1:
+        if not 1 <= len(self.shape) <= MAX_RANK or min(self.shape) < 1:
             raise ModelError(
-                f"a tensor's shape is (channels, height, width) or (channels,), "
-                f"all at least 1, not {self.shape}"
+                f"a tensor's shape is 1 to {MAX_RANK} lengths, all at least 1, not {self.shape}"
             )
         if self.size > MAX_ELEMENTS:
             raise ModelError(
@@ -55,8 +58,8 @@ class TensorType:
 
     @property
     def extent(self) -> tuple[int, int]:
-        """Height and width; a vector is a map of one pixel."""
-        return (self.shape[1], self.shape[2]) if len(self.shape) == 3 else (1, 1)
+        """Height and width; a vector is a map of one pixel, and middle axes count as rows."""
+        return (math.prod(self.shape[1:-1]), self.shape[-1]) if len(self.shape) > 1 else (1, 1)
 
     @property
     def size(self) -> int:

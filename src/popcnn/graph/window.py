@@ -12,6 +12,8 @@ from popcnn.graph.tensor import MAX_ELEMENTS, Array
 
 Pair = tuple[int, int]
 
+MAX_REACH = 1024  # of dilation, and of padding past the window
+
 
 @dataclass(frozen=True)
 class Window:
@@ -21,6 +23,7 @@ class Window:
     stride: Pair = (1, 1)
     pad_before: Pair = (0, 0)
     pad_after: Pair = (0, 0)
+    dilation: Pair = (1, 1)
 
     def __post_init__(self) -> None:
         if not all(1 <= length <= MAX_ELEMENTS for length in self.size + self.stride):
@@ -28,6 +31,21 @@ class Window:
                 f"a window's size and stride are from 1 to {MAX_ELEMENTS:,}, "
                 f"not {self.size} and {self.stride}"
             )
+        if not all(1 <= step <= MAX_REACH for step in self.dilation):
+            raise ModelError(f"dilation is from 1 to {MAX_REACH:,}, not {self.dilation}")
+        for padding in (self.pad_before, self.pad_after):
+            if not all(
+                0 <= pad < max(size, MAX_REACH)
+                for pad, size in zip(padding, self.size, strict=True)
+            ):
+                raise ModelError(
+                    f"padding is at least 0 and less than {MAX_REACH:,}, not {padding}"
+                )
+
+    def require_plain(self) -> None:
+        """For pools and +-1 filters: no dilation, and no window that lies wholly in the padding."""
+        if self.dilation != (1, 1):
+            raise ModelError(f"only float and int8 filters can be dilated, not by {self.dilation}")
         for padding in (self.pad_before, self.pad_after):
             if not all(0 <= pad < size for pad, size in zip(padding, self.size, strict=True)):
                 raise ModelError(
@@ -39,25 +57,32 @@ class Window:
     def taps(self) -> int:
         return self.size[0] * self.size[1]
 
+    @property
+    def span(self) -> Pair:
+        """How many pixels lie from its first tap to its last."""
+        height, width = ((self.size[axis] - 1) * self.dilation[axis] + 1 for axis in (0, 1))
+        return height, width
+
     def output_extent(self, extent: Pair) -> Pair:
         height, width = (
-            (extent[axis] + self.pad_before[axis] + self.pad_after[axis] - self.size[axis])
+            (extent[axis] + self.pad_before[axis] + self.pad_after[axis] - self.span[axis])
             // self.stride[axis]
             + 1
             for axis in (0, 1)
         )
         if min(height, width) < 1:
             raise ModelError(
-                f"its {self.size[0]}x{self.size[1]} window is larger than its "
+                f"its {self.span[0]}x{self.span[1]} window is larger than its "
                 f"{extent[0]}x{extent[1]} input. Use a smaller window, padding or a larger input"
             )
         return height, width
 
-    def slide(self, x: Array) -> Iterator[tuple[int, int, Array]]:
-        """For each tap: its row, its column, and the NCHW values that it meets. Padding is 0."""
+    def slide(self, x: Array, fill: int = 0) -> Iterator[tuple[int, int, Array]]:
+        """For each tap: its row, its column, and the NCHW values that it meets."""
         height, width = self.output_extent((x.shape[2], x.shape[3]))
         padding = [(0, 0), (0, 0), *zip(self.pad_before, self.pad_after, strict=True)]
-        padded = np.pad(x, padding)
+        padded = np.pad(x, padding, constant_values=fill)
         for row, column in np.ndindex(self.size):
-            met = padded[:, :, row :: self.stride[0], column :: self.stride[1]]
+            top, left = row * self.dilation[0], column * self.dilation[1]
+            met = padded[:, :, top :: self.stride[0], left :: self.stride[1]]
             yield row, column, met[:, :, :height, :width]

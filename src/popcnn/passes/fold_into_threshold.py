@@ -11,7 +11,7 @@ import numpy as np
 from popcnn.graph.bits import Signs
 from popcnn.graph.graph import Graph, Node
 from popcnn.graph.monotone import least_passing
-from popcnn.graph.operations import Affine, Conv, Dense, Normalize, Threshold
+from popcnn.graph.operations import Affine, Conv, Dense, Normalize, Operation, Threshold
 from popcnn.graph.tensor import Array, Kind, TensorType
 from popcnn.passes.drop_unused import drop_unused
 from popcnn.passes.magnitudes import magnitudes
@@ -73,7 +73,7 @@ def _fold(graph: Graph, threshold: Node, bounds: Mapping[str, float]) -> list[No
     # Otherwise -x >= level is the opposite of x >= 1 - level, and the readers can negate that bit.
     # NaN fails both tests, so it must not occur.
     readers = graph.readers[threshold.name]
-    products = all(isinstance(reader.operation, Conv | Dense) for reader in readers)
+    products = all(_can_negate_a_channel(reader.operation) for reader in readers)
     if threshold.name in graph.outputs or not products or not finite:
         return []
     opposite = folded(np.where(falling, 1 - levels, levels))
@@ -89,6 +89,11 @@ def _scalings_before(graph: Graph, threshold: Node) -> tuple[list[str], list[Aff
         scalings.insert(0, node.operation)
         node = graph.producers.get(chain[0])
     return chain, scalings
+
+
+def _can_negate_a_channel(reader: Operation) -> bool:
+    # A sign in the padding would not be negated with the map.
+    return isinstance(reader, Dense) or (isinstance(reader, Conv) and not reader.pad_value)
 
 
 def _negated(product: Node, where: Array) -> Node:

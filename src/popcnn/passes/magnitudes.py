@@ -7,7 +7,19 @@ import math
 import numpy as np
 
 from popcnn.graph.graph import Graph
-from popcnn.graph.operations import Add, Affine, Conv, Dense, MaxPool, Normalize, Operation
+from popcnn.graph.operations import (
+    Add,
+    Affine,
+    AsFloat,
+    Clip,
+    Conv,
+    Dense,
+    FloatProduct,
+    Leaky,
+    MaxPool,
+    Normalize,
+    Operation,
+)
 from popcnn.graph.tensor import Kind
 
 _ROUNDING_ALLOWANCE = 1.01
@@ -20,7 +32,9 @@ def magnitudes(graph: Graph) -> dict[str, float]:
     for name, tensor in graph.types.items():
         node = graph.producers.get(name)
         if tensor.kind is not Kind.FLOAT:
-            bounds[name] = {Kind.BITS: 1, Kind.PIXELS: 255}.get(tensor.kind, tensor.bound)
+            bounds[name] = {Kind.BITS: 1, Kind.PIXELS: 255, Kind.BYTES: 255}.get(
+                tensor.kind, tensor.bound
+            )
         elif node is None or math.inf in (operands := [bounds[x] for x in node.operands]):
             bounds[name] = math.inf
         else:
@@ -38,6 +52,13 @@ def _float_bound(operation: Operation, operands: list[float], pixels: bool) -> f
             return operands[0] * float(np.abs(scale).max()) + float(np.abs(bias).max())
         case Conv(weights) | Dense(weights):
             return operands[0] * math.prod(weights.shape[1:])
-        case Add() | MaxPool():
+        case FloatProduct(weights, bias):
+            heaviest = np.abs(weights).sum((1, 2, 3), np.float64).max()
+            return operands[0] * float(heaviest) + float(np.abs(bias).max())
+        case Leaky(slopes):
+            return operands[0] * max(float(np.abs(slopes).max()), 1)
+        case Add() | AsFloat() | MaxPool():
             return sum(operands)
+        case Clip(low, high):
+            return max(operands[0], abs(low or 0), abs(high or 0))
     return math.inf

@@ -13,7 +13,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from popcnn.graph.tensor import Array
-from popcnn.plan.stage import Product
+from popcnn.plan.products import Product
 
 
 @dataclass(frozen=True, eq=False)
@@ -39,10 +39,10 @@ def border_classes(product: Product) -> tuple[AxisClasses, AxisClasses]:
 
 def _axis_classes(product: Product, axis: int) -> AxisClasses:
     window, extent = product.window, product.source_type.extent
-    size, stride, pad = window.size[axis], window.stride[axis], window.pad_before[axis]
+    span, stride, pad = window.span[axis], window.stride[axis], window.pad_before[axis]
     last = window.output_extent(extent)[axis] - 1
     first_inner = min(-(-pad // stride), last)
-    last_inner = min(max((extent[axis] + pad - size) // stride, first_inner), last)
+    last_inner = min(max((extent[axis] + pad - span) // stride, first_inner), last)
     examples = np.r_[: first_inner + 1, last_inner + 1 : last + 1]
-    taps = examples[:, None] * stride - pad + np.arange(size)
+    taps = examples[:, None] * stride - pad + np.arange(0, span, window.dilation[axis])
     return AxisClasses(first_inner, last_inner, (taps >= 0) & (taps < extent[axis]))

@@ -7,7 +7,7 @@ from collections.abc import Hashable, Iterable, Mapping, Sequence
 from typing import TypeVar
 
 from popcnn.graph.window import Pair
-from popcnn.plan.stage import Product
+from popcnn.plan.products import Product
 
 Key = TypeVar("Key", bound=Hashable)
 

@@ -2,32 +2,41 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 from popcnn.graph.graph import Graph, Node
-from popcnn.graph.operations import Conv, Dense, MaxPool, Normalize
-from popcnn.graph.tensor import Kind, TensorType
-from popcnn.graph.window import Window
-from popcnn.plan.stage import Plan, Product, Stage, Store
+from popcnn.graph.operations import (
+    AsFloat,
+    Concatenate,
+    DecodeBoxes,
+    MaxPool,
+    Pool,
+    Rearrange,
+    Slice,
+    Softmax,
+    Upsample,
+)
+from popcnn.graph.tensor import TensorType
+from popcnn.plan.parts import Part, parts_of
+from popcnn.plan.products import NumberProduct, Product, product_of
+from popcnn.plan.stage import Plan, Stage, Store
 
-# Sums of this many pixels, or fewer, convert to float32 exactly.
-_MAX_PIXEL_FAN_IN = 2**24 // 255
+# A fused pool's taps are computed one after another. Past this many, that leaves a device idle.
+_MAX_FUSED_TAPS = 16
 
 
 @dataclass
 class _Draft:
     domain: TensorType
     product: Product | None = None
+    routine: Node | None = None
     epilogue: list[Node] = field(default_factory=list)
     pools: list[Node] = field(default_factory=list)
 
 
 def make_plan(graph: Graph) -> Plan:
-    products = {
-        node.name: _product(graph, node.name, node.operands[0], node.operation)
-        for node in graph.nodes
-        if isinstance(node.operation, Conv | Dense)
-    }
+    graph = _copy_inputs_into_glue(graph)
+    products = {node.name: product for node in graph.nodes if (product := product_of(graph, node))}
     # A normalisation that every reader has taken into its product needs no stage.
     needed = {
         *graph.outputs,
@@ -35,54 +44,61 @@ def make_plan(graph: Graph) -> Plan:
         *(name for node in graph.nodes if node.name not in products for name in node.operands),
     }
     drafts: list[_Draft] = []
+    parts: dict[str, list[Part]] = {}
     position: dict[str, int] = {}
-    for node in graph.nodes:
-        if node.name not in needed:
-            continue
+    for node in (node for node in graph.nodes if node.name in needed):
+        latest = len(drafts)
         if node.name in products:
-            position[node.name] = len(drafts)
             drafts.append(_Draft(graph.types[node.name], products[node.name]))
-            continue
-        # A node joins the stage that gives its last operand: the others are in memory by then.
-        latest = max(position.get(name, -1) for name in node.operands)
-        if latest < 0 or not _can_join(graph, drafts[latest], node):
-            latest = len(drafts)
-            drafts.append(_Draft(graph.types[node.operands[0]]))
-        draft = drafts[latest]
-        (draft.pools if isinstance(node.operation, MaxPool) else draft.epilogue).append(node)
+        elif found := parts_of(node, graph.types, parts):
+            parts[node.name] = found
+            latest = max(position[part.value] for part in found)
+        elif isinstance(node.operation, Rearrange | Softmax | DecodeBoxes):
+            drafts.append(_Draft(graph.types[node.name], routine=node))
+        else:
+            # A node joins the stage that gives its last operand: the others are in memory by then.
+            latest = max(position.get(name, -1) for name in node.operands)
+            unfinished = any(name in parts and position[name] == latest for name in node.operands)
+            if latest < 0 or unfinished or not _can_join(graph, drafts[latest], node):
+                latest = len(drafts)
+                drafts.append(_Draft(graph.types[node.operands[0]]))
+            draft = drafts[latest]
+            (draft.pools if isinstance(node.operation, Pool) else draft.epilogue).append(node)
         position[node.name] = latest
-    return Plan(tuple(graph.inputs), _with_stores(graph, drafts), graph.outputs, graph.types)
+    return Plan(tuple(graph.inputs), _with_stores(graph, drafts, parts), graph.outputs, graph.types)
 
 
-def _product(graph: Graph, name: str, source: str, operation: Conv | Dense) -> Product:
-    window = operation.window if isinstance(operation, Conv) else Window(graph.types[source].extent)
-    product = Product(name, source, graph.types[source], operation.weights, window)
-    producer = graph.producers.get(source)
-    if producer is None or not isinstance(normalize := producer.operation, Normalize):
-        return product
-    (pixels,) = producer.operands
-    one_scale = normalize.scale.min() == normalize.scale.max() > 0
-    if (
-        graph.types[pixels].kind is Kind.PIXELS
-        and one_scale
-        and product.fan_in <= _MAX_PIXEL_FAN_IN
-    ):
-        return Product(name, pixels, graph.types[pixels], operation.weights, window, normalize)
-    return product
+def _copy_inputs_into_glue(graph: Graph) -> Graph:
+    """A part is stored by the stage that computes it, and no stage computes an input."""
+    nodes: list[Node] = []
+    copies: dict[str, str] = {}
+    for node in graph.nodes:
+        is_glue = isinstance(node.operation, Concatenate | Slice | Upsample | Rearrange)
+        if is_glue and parts_of(node, graph.types, {}):
+            for name in node.operands:
+                if name in graph.inputs and name not in copies:
+                    copies[name] = graph.unused_name(f"{name}.copy")
+                    nodes.append(Node(copies[name], AsFloat(), (name,)))
+            node = replace(node, operands=tuple(copies.get(name, name) for name in node.operands))
+        nodes.append(node)
+    return replace(graph, nodes=tuple(nodes)) if copies else graph
 
 
 def _can_join(graph: Graph, draft: _Draft, node: Node) -> bool:
-    if any(pool.name in node.operands for pool in draft.pools):
+    if draft.routine or any(pool.name in node.operands for pool in draft.pools):
         return False
-    if not isinstance(node.operation, MaxPool):
+    if not isinstance(node.operation, Pool):
         return graph.types[node.name].shape == draft.domain.shape
     window = node.operation.window
     if draft.pools:
         first = draft.pools[0].operation
-        if not (isinstance(first, MaxPool) and first.window == window):
+        if not (isinstance(first, Pool) and first.window == window):
             return False
     if window.stride != window.size or window.pad_before != (0, 0):
         return False  # overlapping windows would compute sums twice
+    cheap = isinstance(node.operation, MaxPool) and not isinstance(draft.product, NumberProduct)
+    if window.taps > _MAX_FUSED_TAPS and not cheap:
+        return False
     extent = draft.domain.extent
     pooled = window.output_extent(extent)
     if all(pooled[axis] * window.size[axis] >= extent[axis] for axis in (0, 1)):
@@ -95,14 +111,18 @@ def _can_join(graph: Graph, draft: _Draft, node: Node) -> bool:
     )
 
 
-def _with_stores(graph: Graph, drafts: list[_Draft]) -> tuple[Stage, ...]:
-    bare = [Stage(d.domain, d.product, tuple(d.epilogue), tuple(d.pools), ()) for d in drafts]
+def _with_stores(
+    graph: Graph, drafts: list[_Draft], parts: dict[str, list[Part]]
+) -> tuple[Stage, ...]:
+    bare = [
+        Stage(d.domain, d.product, tuple(d.epilogue), tuple(d.pools), (), d.routine) for d in drafts
+    ]
     in_memory = {name for stage in bare for name in stage.reads}
-    stages = []
-    for stage in bare:
-        stores = [Store(name) for name in stage.values if name in in_memory]
-        stores += [Store(name, i) for i, name in enumerate(graph.outputs) if name in stage.values]
-        stages.append(
-            Stage(stage.domain, stage.product, stage.epilogue, stage.pools, tuple(stores))
-        )
-    return tuple(stages)
+    wanted = [Store(name) for name in graph.producers if name in in_memory]
+    wanted += [Store(name, number) for number, name in enumerate(graph.outputs)]
+    stores: dict[int, list[Store]] = {number: [] for number in range(len(bare))}
+    stage_of = {name: number for number, stage in enumerate(bare) for name in stage.values}
+    for whole in wanted:
+        for store in [replace(whole, part=part) for part in parts.get(whole.name, [])] or [whole]:
+            stores[stage_of[store.value]].append(store)
+    return tuple(replace(stage, stores=tuple(stores[number])) for number, stage in enumerate(bare))

@@ -6,6 +6,7 @@ in the padding. Either way the true value is `(stored - mean) * scale`, so with
 
     bits      sum = 2 raw - 2 centre                  in integers (mean 1/2, scale 2)
     pixels    sum = (float32(raw) - centre) * scale   in float32
+    bytes     sum = raw - centre                      in integers, with int8 filters
 
 Tables here are indexed [row class, column class, channel].
 """
@@ -18,28 +19,37 @@ from popcnn.graph.monotone import least_passing
 from popcnn.graph.operations import Threshold
 from popcnn.graph.tensor import Array, TensorType
 from popcnn.plan.borders import border_classes
-from popcnn.plan.stage import Product
+from popcnn.plan.products import NumberProduct, Product, SignProduct
 
 
-def weight_totals(product: Product) -> Array:
-    """For bits, `2 centre`: the int32 total of the weights inside the map."""
+def weight_totals(product: SignProduct) -> Array:
+    """For bits, `2 centre`: the int32 total of the weights inside, less what the padding adds."""
     ones = np.bitwise_count(product.weights.tap_bytes()).sum(axis=3, dtype=np.int64)
-    return _over_classes(product, 2 * ones - product.source_type.channels).astype(np.int32)
+    per_tap = 2 * ones - product.source_type.channels
+    inside = _over_classes(product, per_tap).astype(np.int32)
+    outside = per_tap.sum(axis=(1, 2), dtype=np.int32) - inside
+    return np.asarray(inside - product.pad_value * outside)
 
 
-def pixel_centres(product: Product) -> Array:
+def byte_centres(product: NumberProduct) -> Array:
+    """For bytes, `centre` as int32, if the padding holds byte 0."""
+    per_tap = product.weights.sum(axis=3, dtype=np.int64) * product.zero
+    return _over_classes(product, per_tap).astype(np.int32)
+
+
+def pixel_centres(product: SignProduct) -> Array:
     """For pixels, `centre` as float32."""
     assert product.normalize is not None
     per_tap = product.weights.values() @ product.normalize.mean.astype(np.float64)
     return _over_classes(product, per_tap).astype(np.float32)
 
 
-def raw_reach(product: Product) -> int:
+def raw_reach(product: SignProduct) -> int:
     """No raw sum is larger in magnitude, and no two raw sums of one channel differ by more."""
     return product.fan_in * (1 if product.normalize is None else 255)
 
 
-def raw_levels(product: Product, threshold: Threshold) -> Array:
+def raw_levels(product: SignProduct, threshold: Threshold) -> Array:
     """The int32 levels for which `raw >= level` is the threshold's bit.
 
     Each lies between its channel's least raw sum and one more than its greatest.
@@ -64,7 +74,7 @@ def raw_levels(product: Product, threshold: Threshold) -> Array:
     return least_passing(passes, greatest - raw_reach(product), greatest).astype(np.int32)
 
 
-def positive_counts(product: Product) -> Array:
+def positive_counts(product: SignProduct) -> Array:
     """How many of each filter's weights are +1: `popcount(a ^ w)` is this count less `raw`."""
     counts: Array = np.bitwise_count(product.weights.tap_bytes()).sum((1, 2, 3), dtype=np.int64)
     return counts

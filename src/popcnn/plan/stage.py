@@ -2,46 +2,31 @@
 
 from __future__ import annotations
 
-import math
 from collections.abc import Mapping
 from dataclasses import dataclass
 
-from popcnn.graph.bits import Signs
 from popcnn.graph.graph import Node
-from popcnn.graph.operations import MaxPool, Normalize, Threshold
-from popcnn.graph.tensor import Kind, TensorType
+from popcnn.graph.operations import Pool, Threshold
+from popcnn.graph.tensor import TensorType
 from popcnn.graph.window import Window
-
-
-@dataclass(frozen=True, eq=False)
-class Product:
-    """A convolution with +-1 filters. A dense layer is one whose window is its whole input."""
-
-    name: str  # of its sums
-    source: str  # bits, pixels, or numbers that count as float32
-    source_type: TensorType
-    weights: Signs  # (out, height, width, in)
-    window: Window
-    normalize: Normalize | None = None  # of pixels; its scale is positive and the same throughout
-
-    @property
-    def fan_in(self) -> int:
-        return math.prod(self.weights.shape[1:])
-
-    @property
-    def precision(self) -> Kind:
-        """BITS, PIXELS or FLOAT: what the filters multiply."""
-        if self.normalize is not None:
-            return Kind.PIXELS
-        return Kind.BITS if self.source_type.kind is Kind.BITS else Kind.FLOAT
+from popcnn.plan.parts import Part
+from popcnn.plan.products import Product
 
 
 @dataclass(frozen=True)
 class Store:
-    """Writes a value to memory: to the caller's array number `output`, or for later stages."""
+    """Writes a value to memory: to the caller's array number `output`, or for later stages.
+
+    With a `part`, the tensor `name` is filled by several stores, or is not of the value's shape.
+    """
 
     name: str
     output: int | None = None
+    part: Part | None = None
+
+    @property
+    def value(self) -> str:
+        return self.part.value if self.part else self.name
 
 
 @dataclass(frozen=True, eq=False)
@@ -51,7 +36,10 @@ class Stage:
     The epilogue's nodes are element-wise and in order. An operand is the product's sums, an earlier
     node's result, or else a tensor in memory. Pools read such operands too, and their results are
     only stored. All pools share one window; where unpooled values are stored as well, its
-    positions cover every pixel exactly once.
+    positions cover every pixel exactly once. A loaded tensor of one pixel serves all pixels.
+
+    A `routine` is an operation that reads its operand from memory in an order of its own: a
+    rearrangement, a softmax, or the decoding of boxes. Its stage has nothing else but stores.
     """
 
     domain: TensorType
@@ -59,17 +47,22 @@ class Stage:
     epilogue: tuple[Node, ...]
     pools: tuple[Node, ...]
     stores: tuple[Store, ...]
+    routine: Node | None = None
+
+    @property
+    def nodes(self) -> tuple[Node, ...]:
+        return (self.routine,) if self.routine else self.epilogue + self.pools
 
     @property
     def values(self) -> tuple[str, ...]:
         """Every value that this stage computes."""
         sums = (self.product.name,) if self.product else ()
-        return (*sums, *(node.name for node in self.epilogue + self.pools))
+        return (*sums, *(node.name for node in self.nodes))
 
     @property
     def loads(self) -> tuple[str, ...]:
-        """The tensors that the epilogue and the pools read from memory."""
-        operands = (name for node in self.epilogue + self.pools for name in node.operands)
+        """The tensors that its nodes read from memory."""
+        operands = (name for node in self.nodes for name in node.operands)
         return tuple(dict.fromkeys(name for name in operands if name not in self.values))
 
     @property
@@ -79,7 +72,7 @@ class Stage:
     @property
     def pool(self) -> Window | None:
         operation = self.pools[0].operation if self.pools else None
-        return operation.window if isinstance(operation, MaxPool) else None
+        return operation.window if isinstance(operation, Pool) else None
 
     @property
     def pooled_extent(self) -> tuple[int, int]:
@@ -88,9 +81,9 @@ class Stage:
     @property
     def direct_threshold(self) -> Node | None:
         """The threshold that alone uses the product's sums, so that they need never be formed."""
-        if self.product is None or any(store.name == self.product.name for store in self.stores):
+        if self.product is None or any(store.value == self.product.name for store in self.stores):
             return None
-        users = [n for n in self.epilogue + self.pools if self.product.name in n.operands]
+        users = [n for n in self.nodes if self.product.name in n.operands]
         return users[0] if len(users) == 1 and isinstance(users[0].operation, Threshold) else None
 
     @property

@@ -9,7 +9,9 @@ from typing import Any
 
 import numpy as np
 
+from popcnn.graph.operations import Clip, Curve, Operation
 from popcnn.graph.tensor import Kind
+from popcnn.plan.products import NumberProduct, Product, SignProduct
 from popcnn.plan.stage import Plan, Stage
 from popcnn.tables import format_table, printable
 
@@ -73,7 +75,7 @@ def summarize(plan: Plan, device: str, choices: Sequence[KernelChoice]) -> Summa
             name=stage_name(stage),
             steps=_steps(stage),
             shape=plan.types[stage.values[-1]].shape,
-            precision=f"{stage.product.precision.value} x bits" if stage.product else "-",
+            precision=_precision(stage.product),
             kernel=choice.kernel,
             macs=stage.macs,
             parameter_bytes=_parameter_bytes(stage),
@@ -89,22 +91,44 @@ def stage_name(stage: Stage) -> str:
     return stage.values[0].removesuffix(".sums")
 
 
+def _precision(product: Product | None) -> str:
+    if product is None:
+        return "-"
+    weights = Kind.BITS if isinstance(product, SignProduct) else product.precision
+    return f"{product.precision.value} x {weights.value}"
+
+
 def _steps(stage: Stage) -> tuple[str, ...]:
-    steps = [type(node.operation).__name__.lower() for node in stage.epilogue + stage.pools]
+    steps = [_step(node.operation) for node in stage.nodes]
     if stage.product is None:
         return tuple(steps)
     height, width = stage.product.window.size
-    return (f"conv{height}x{width}" if len(stage.domain.shape) == 3 else "dense", *steps)
+    depthwise = isinstance(stage.product, NumberProduct) and stage.product.is_depthwise
+    conv = f"{'depthwise' if depthwise else 'conv'}{height}x{width}"
+    return (conv if len(stage.domain.shape) == 3 else "dense", *steps)
+
+
+def _step(operation: Operation) -> str:
+    match operation:
+        case Clip(0, None):
+            return "relu"
+        case Curve(function):
+            return function
+    return type(operation).__name__.lower()
 
 
 def _parameter_bytes(stage: Stage) -> int:
-    fields = [value for node in stage.epilogue for value in vars(node.operation).values()]
-    if stage.product:
+    fields = [value for node in stage.nodes for value in vars(node.operation).values()]
+    if isinstance(stage.product, SignProduct):
         fields.append(stage.product.weights.packed)
+    elif stage.product:
+        fields += [stage.product.weights, stage.product.bias]
     return sum(value.nbytes for value in fields if isinstance(value, np.ndarray))
 
 
 def _why_not_binary(plan: Plan, stage: Stage) -> str:
+    if stage.routine or isinstance(stage.product, NumberProduct):
+        return ""
     if stage.product is None:
         return "" if set(stage.loads) <= set(plan.inputs) else "not fused with a product"
     if stage.product.precision is Kind.PIXELS:

@@ -6,7 +6,7 @@ from popcnn.backends.cuda.layouts import Haloed
 from popcnn.graph.bits import Signs
 from popcnn.graph.tensor import Kind, TensorType
 from popcnn.graph.window import Window
-from popcnn.plan.stage import Product
+from popcnn.plan.products import SignProduct
 
 
 def unpack_weight(packed, unit, pixel_words, out, tap, channel):
@@ -24,7 +24,7 @@ def unpack_weight(packed, unit, pixel_words, out, tap, channel):
 def test_unpacking_gives_the_weights_back(channels, unit):
     positive = np.random.default_rng(channels).random((37, 2, 3, channels)) < 0.5
     tensor = TensorType(Kind.BITS, (channels, 5, 5))
-    product = Product("sums", "x", tensor, Signs.from_positive(positive), Window((2, 3)))
+    product = SignProduct("sums", "x", tensor, Signs.from_positive(positive), Window((2, 3)))
     layout = Haloed.serving(Kind.BITS, tensor, [product])
     packed = pack_filters(product, layout)
     assert load_unit(product, layout) == unit

@@ -11,7 +11,7 @@ from popcnn.plan.fusion import make_plan
 
 
 class CudaBackend:
-    def __init__(self, index: int) -> None:
+    def __init__(self, index: int, halves: bool = False) -> None:
         self.gpu = open_gpu(index)
         self._target = self.gpu.target()
         self.call_on_gpu = GpuCalls(index).call

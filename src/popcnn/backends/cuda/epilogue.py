@@ -15,7 +15,8 @@ from popcnn.graph.graph import Node
 from popcnn.graph.operations import Add, Affine, Normalize, Threshold, Truncate
 from popcnn.graph.tensor import Array, Kind
 from popcnn.plan import raw_sums
-from popcnn.plan.stage import Plan, Product, Stage
+from popcnn.plan.products import SignProduct
+from popcnn.plan.stage import Plan, Stage
 
 _EPILOGUE = Template("""\
   template <int V>
@@ -99,7 +100,7 @@ class _Writer:
                 return f"truncate<{bound}, {int(self._magnitude(node.operands[0]) > bound)}>({x})"
         raise AssertionError(f"no CUDA epilogue for {type(node.operation).__name__}")
 
-    def _sums(self, product: Product) -> str:
+    def _sums(self, product: SignProduct) -> str:
         if product.normalize is not None:
             centres = self._table(raw_sums.pixel_centres(product))
             return (

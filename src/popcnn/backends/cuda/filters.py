@@ -25,29 +25,29 @@ from popcnn.backends.cuda.constants import padded_channels
 from popcnn.backends.cuda.layouts import Gathered, PictureWords
 from popcnn.graph.tensor import Array, Kind
 from popcnn.graph.window import Window
-from popcnn.plan.stage import Product
+from popcnn.plan.products import SignProduct
 
 STEP_WORDS = 8
 BLOCK_WORDS = 16
 _BFLOAT16_ONE, _BFLOAT16_MINUS_ONE = np.uint16(0x3F80), np.uint16(0xBF80)
 
 
-def gathered_window(product: Product, source: Gathered) -> Window:
+def gathered_window(product: SignProduct, source: Gathered) -> Window:
     return source.in_words(product.window) if isinstance(source, PictureWords) else product.window
 
 
-def window_words(product: Product, source: Gathered) -> int:
+def window_words(product: SignProduct, source: Gathered) -> int:
     return gathered_window(product, source).taps * source.pixel_words
 
 
-def load_unit(product: Product, source: Gathered) -> int:
+def load_unit(product: SignProduct, source: Gathered) -> int:
     """How many words a lane loads at once."""
     # Units of four spread a last half block over two steps, where one would do.
     half_block_left = 0 < window_words(product, source) % BLOCK_WORDS <= STEP_WORDS
     return math.gcd(source.pixel_words, 2 if half_block_left else 4)
 
 
-def pack_filters(product: Product, source: Gathered) -> Array:
+def pack_filters(product: SignProduct, source: Gathered) -> Array:
     words = _as_windows(product, source)
     filters, count = words.shape
     words = np.pad(words, [(0, padded_channels(filters) - filters), (0, -count % BLOCK_WORDS)])
@@ -57,7 +57,7 @@ def pack_filters(product: Product, source: Gathered) -> Array:
     return by_column.reshape(-1, len(words), 4, 4)
 
 
-def _as_windows(product: Product, source: Gathered) -> Array:
+def _as_windows(product: SignProduct, source: Gathered) -> Array:
     weights = product.weights
     if isinstance(source, PictureWords):
         rows = weights.values().reshape(*weights.shape[:2], -1)

@@ -13,7 +13,7 @@ from popcnn.backends.rounding import divide_up, round_up
 from popcnn.graph.tensor import Array, Kind, TensorType
 from popcnn.graph.window import Pair, Window
 from popcnn.plan.buffers import halo
-from popcnn.plan.stage import Product
+from popcnn.plan.products import SignProduct
 
 _C_TYPES = {
     "int8": "signed char",
@@ -60,7 +60,7 @@ class Haloed:
     after: Pair
 
     @classmethod
-    def serving(cls, kind: Kind, tensor: TensorType, readers: Sequence[Product]) -> Haloed:
+    def serving(cls, kind: Kind, tensor: TensorType, readers: Sequence[SignProduct]) -> Haloed:
         (top, left), (bottom, right) = halo(readers)
         if kind is Kind.PIXELS:  # rows start on 16 bytes, for `stage_pictures`
             left, right = round_up(left, 4), round_up(right, 4)
@@ -108,7 +108,7 @@ class PictureWords:
     pixel_words = 1
 
     @staticmethod
-    def can_serve(product: Product) -> bool:
+    def can_serve(product: SignProduct) -> bool:
         pixels = product.source_type
         whole_words = (
             math.gcd(pixels.extent[1], product.window.stride[1]) * pixels.channels % 4 == 0

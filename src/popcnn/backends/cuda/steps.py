@@ -15,7 +15,8 @@ from popcnn.backends.rounding import divide_up
 from popcnn.graph.tensor import Kind, TensorType
 from popcnn.graph.window import Window
 from popcnn.plan.borders import border_classes
-from popcnn.plan.stage import Plan, Product
+from popcnn.plan.products import SignProduct
+from popcnn.plan.stage import Plan
 
 _NO_POOL = Window((1, 1))
 
@@ -44,7 +45,7 @@ def make_steps(plan: Plan, placement: Placement, constants: Constants) -> Iterat
         yield _stage(index, plan, placement, constants, backwards)
 
 
-def _staging(index: int, product: Product, staged: Place, placement: Placement) -> Step:
+def _staging(index: int, product: SignProduct, staged: Place, placement: Placement) -> Step:
     tensor, source = product.source_type, placement.tensors[product.source]
     assert isinstance(staged.layout, Haloed)
     lines = [
@@ -107,7 +108,7 @@ def _domain(tensor: TensorType, pool: Window) -> str:
     return instantiate("::Domain", tensor.channels, *axes)
 
 
-def _product(product: Product, source: Place, constants: Constants) -> str:
+def _product(product: SignProduct, source: Place, constants: Constants) -> str:
     assert isinstance(source.layout, Gathered)
     return instantiate(
         "::Product",

@@ -14,8 +14,8 @@ from popcnn.backends.cpu.scope import Scope
 from popcnn.backends.cpu.target import Target
 from popcnn.backends.rounding import divide_up
 from popcnn.graph.tensor import Array
+from popcnn.plan.products import SignProduct
 from popcnn.plan.raw_sums import positive_counts
-from popcnn.plan.stage import Product
 
 # Few enough that a chunk's weights stay in the first-level cache.
 _CACHED_STEPS = 160
@@ -59,7 +59,7 @@ class Arithmetic(InnerLoop):
         return Windows(patch.start, origins, patch.run_offsets(), steps, I32.size)
 
     @abstractmethod
-    def entries(self, product: Product, planar: bool) -> Array:
+    def entries(self, product: SignProduct, planar: bool) -> Array:
         """The weights as (filters, steps), each as wide as a lane."""
 
     def widen(self, accumulator: Value) -> Value:
@@ -68,7 +68,7 @@ class Arithmetic(InnerLoop):
     def raw(self, total: Value) -> Value:
         return total
 
-    def raw_offsets(self, product: Product) -> Array:
+    def raw_offsets(self, product: SignProduct) -> Array:
         return np.zeros(product.weights.shape[0], np.int64)
 
 
@@ -82,7 +82,7 @@ class WordPopcount(Arithmetic):
     longest_group = 5
     needs_mask = True
 
-    def entries(self, product: Product, planar: bool) -> Array:
+    def entries(self, product: SignProduct, planar: bool) -> Array:
         taps = product.weights.tap_bytes()
         return as_words(taps.reshape(*taps.shape[:2], -1))
 
@@ -92,7 +92,7 @@ class WordPopcount(Arithmetic):
     def raw(self, total: Value) -> Value:
         return 0 - total
 
-    def raw_offsets(self, product: Product) -> Array:
+    def raw_offsets(self, product: SignProduct) -> Array:
         return positive_counts(product)
 
 
@@ -117,7 +117,7 @@ class PixelSums(Arithmetic):
     most_steps = (2**15 - 1) // (2 * 255)
     spare_registers = 8
 
-    def entries(self, product: Product, planar: bool) -> Array:
+    def entries(self, product: SignProduct, planar: bool) -> Array:
         values = product.weights.values()
         return as_words(values.reshape(*values.shape[:2], -1))
 
@@ -136,7 +136,7 @@ class FloatSums(Arithmetic):
     element = accumulator = total = F32
     spare_registers = 4
 
-    def entries(self, product: Product, planar: bool) -> Array:
+    def entries(self, product: SignProduct, planar: bool) -> Array:
         values = product.weights.values()
         ordered = values.transpose(0, 3, 1, 2) if planar else values
         return ordered.reshape(len(values), -1).astype(np.float32)

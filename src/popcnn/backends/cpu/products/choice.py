@@ -21,7 +21,8 @@ from popcnn.backends.cpu.schedule import Place
 from popcnn.backends.cpu.scope import Scope
 from popcnn.backends.cpu.target import Target
 from popcnn.graph.tensor import Kind, TensorType
-from popcnn.plan.stage import Product, Stage
+from popcnn.plan.products import SignProduct
+from popcnn.plan.stage import Stage
 
 LookupRule = Callable[[int], bool]  # for a binary convolution with so many filters
 
@@ -44,7 +45,7 @@ def choose_multiplier(
     return BroadcastMultiplier(scope, stage, source, images, arithmetic)
 
 
-def _arithmetic(target: Target, product: Product, sums: TensorType) -> Arithmetic:
+def _arithmetic(target: Target, product: SignProduct, sums: TensorType) -> Arithmetic:
     if product.precision is Kind.BITS:
         return WordPopcount(target) if target.counts_words else BytePopcount(target)
     overlap = product.window.taps / math.prod(product.window.stride)

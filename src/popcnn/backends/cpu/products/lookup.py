@@ -35,8 +35,9 @@ from popcnn.backends.cpu.tiling import choose_tiling
 from popcnn.backends.rounding import divide_up, even_share, pad_last, round_up
 from popcnn.graph.tensor import Array
 from popcnn.graph.window import Pair
+from popcnn.plan.products import SignProduct
 from popcnn.plan.raw_sums import positive_counts
-from popcnn.plan.stage import Product, Stage
+from popcnn.plan.stage import Stage
 
 _NEGATED = 256 * TABLE.size  # where the negated tables start
 _LONGEST_GROUP = 15 // 2
@@ -124,7 +125,7 @@ class LookupMultiplier(Multiplier):
         halves = (sums + channel * self.raw_type.size).load(self.raw_type * lanes)
         return self._paired.odds(row, column).broadcast(lanes) - (halves + halves)
 
-    def _pack_weights(self, product: Product, order: Array) -> Array:
+    def _pack_weights(self, product: SignProduct, order: Array) -> Array:
         taps = product.weights.tap_bytes()
         runs = np.stack([taps & 15, taps >> 4], axis=-1).reshape(*taps.shape[:2], -1)
         entries = pad_last(runs, order.size, idioms.NO_ENTRY).take(order, axis=2)
@@ -199,7 +200,7 @@ class _Counters:
         return [[both & 0xFF, both >> 8] for both in (a_c, b_d)]
 
 
-def _order_of_nibbles(product: Product, across: bool) -> Array:
+def _order_of_nibbles(product: SignProduct, across: bool) -> Array:
     """One row of the window as (groups, steps). The last group may run past the row's end."""
     columns, depth = product.window.size[1], 2 * divide_up(product.source_type.channels, 8)
     if across and 3 <= columns <= _LONGEST_GROUP:
@@ -211,7 +212,7 @@ def _order_of_nibbles(product: Product, across: bool) -> Array:
     return np.arange(round_up(steps, group)).reshape(-1, group)
 
 
-def _odd_nibbles_of_filters(product: Product) -> Array:
+def _odd_nibbles_of_filters(product: SignProduct) -> Array:
     taps = product.weights.tap_bytes()
     taps = taps ^ (taps >> 2)
     odd: Array = np.bitwise_count((taps ^ (taps >> 1)) & 0x11).sum(axis=(1, 2, 3), dtype=np.int64)

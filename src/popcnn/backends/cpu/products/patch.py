@@ -21,7 +21,7 @@ from popcnn.backends.cpu.tiling import Tiling, covered_extent
 from popcnn.backends.rounding import divide_up, round_up
 from popcnn.graph.tensor import MAX_ELEMENTS, Array
 from popcnn.graph.window import Pair, Window
-from popcnn.plan.stage import Product
+from popcnn.plan.products import SignProduct
 
 # Inner loops read whole vectors, so they may pass a patch's end by this much.
 SLACK = 2 * ALIGNMENT
@@ -46,7 +46,7 @@ class Patch:
     def __init__(
         self,
         scope: Scope,
-        product: Product,
+        product: SignProduct,
         source: Place,
         tiling: Tiling,
         extent: Pair,
@@ -145,7 +145,7 @@ class Patch:
                 (target + start * self._element.size).store(values.to(self._element))
 
 
-def _without_idle_strides(product: Product) -> Window:
+def _without_idle_strides(product: SignProduct) -> Window:
     """A stride that is never taken may be huge, and would stretch a tile's filling with it."""
     window, (rows, columns) = (
         product.window,

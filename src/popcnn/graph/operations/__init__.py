@@ -1,0 +1,60 @@
+"""Every operation, with its shape rule (`infer`) and its meaning in NumPy (`evaluate`).
+
+Arrays are NCHW or NC, of their kind's `dtype`. Class and field names are part of the model file.
+"""
+
+from __future__ import annotations
+
+import inspect
+
+from popcnn.graph.operations.activations import Clip, Curve, Leaky
+from popcnn.graph.operations.base import Operation
+from popcnn.graph.operations.elementwise import (
+    Add,
+    Affine,
+    AsFloat,
+    Multiply,
+    Normalize,
+    Quantize,
+    Threshold,
+    Truncate,
+)
+from popcnn.graph.operations.glue import Concatenate, Rearrange, Slice, Upsample
+from popcnn.graph.operations.heads import DecodeBoxes, Softmax
+from popcnn.graph.operations.pools import MaxPool, MeanPool, Pool
+from popcnn.graph.operations.products import ByteProduct, Conv, Dense, FloatProduct
+
+__all__ = [
+    "OPERATIONS",
+    "Add",
+    "Affine",
+    "AsFloat",
+    "ByteProduct",
+    "Clip",
+    "Concatenate",
+    "Conv",
+    "Curve",
+    "DecodeBoxes",
+    "Dense",
+    "FloatProduct",
+    "Leaky",
+    "MaxPool",
+    "MeanPool",
+    "Multiply",
+    "Normalize",
+    "Operation",
+    "Pool",
+    "Quantize",
+    "Rearrange",
+    "Slice",
+    "Softmax",
+    "Threshold",
+    "Truncate",
+    "Upsample",
+]
+
+OPERATIONS: tuple[type[Operation], ...] = tuple(
+    kind
+    for kind in (*Operation.__subclasses__(), *Pool.__subclasses__())
+    if not inspect.isabstract(kind)
+)

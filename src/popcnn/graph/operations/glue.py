@@ -1,0 +1,133 @@
+"""Operations that only move values."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from popcnn.errors import ModelError
+from popcnn.graph.operations.base import (
+    Operation,
+    require_kind,
+    require_map,
+)
+from popcnn.graph.tensor import MAX_ELEMENTS, Array, Kind, TensorType
+from popcnn.graph.window import Pair
+
+_MAX_AXES = 16
+
+
+@dataclass(frozen=True, eq=False)
+class Concatenate(Operation):
+    """Along the channels."""
+
+    arity = None
+
+    def infer(self, operands: Sequence[TensorType]) -> TensorType:
+        first = operands[0]
+        require_kind(first, Kind.FLOAT, Kind.BYTES)
+        for other in operands[1:]:
+            require_kind(other, first.kind)
+            if other.shape[1:] != first.shape[1:]:
+                raise ModelError(
+                    f"it joins a tensor of shape {first.shape} and one of shape {other.shape}. "
+                    f"Their heights and widths must be equal"
+                )
+        return replace(first, shape=(sum(x.channels for x in operands), *first.shape[1:]))
+
+    def evaluate(self, operands: Sequence[Array], result: TensorType) -> Array:
+        return np.concatenate(operands, axis=1)
+
+
+@dataclass(frozen=True, eq=False)
+class Slice(Operation):
+    """Channels `start` up to, but not including, `stop`."""
+
+    start: int
+    stop: int
+
+    def infer(self, operands: Sequence[TensorType]) -> TensorType:
+        (x,) = operands
+        require_kind(x, Kind.FLOAT, Kind.BYTES)
+        if not 0 <= self.start < self.stop <= x.channels:
+            raise ModelError(
+                f"it takes channels {self.start} up to {self.stop}, but its input has {x.channels}"
+            )
+        return replace(x, shape=(self.stop - self.start, *x.shape[1:]))
+
+    def evaluate(self, operands: Sequence[Array], result: TensorType) -> Array:
+        return operands[0][:, self.start : self.stop]
+
+
+@dataclass(frozen=True, eq=False)
+class Upsample(Operation):
+    """Repeats each pixel."""
+
+    factor: Pair
+
+    def infer(self, operands: Sequence[TensorType]) -> TensorType:
+        (x,) = operands
+        require_kind(x, Kind.FLOAT, Kind.BYTES)
+        require_map(x)
+        if min(self.factor) < 1:
+            raise ModelError(f"its factor must be at least 1, not {self.factor}")
+        height, width = (x.extent[axis] * self.factor[axis] for axis in (0, 1))
+        return replace(x, shape=(x.channels, height, width))
+
+    def evaluate(self, operands: Sequence[Array], result: TensorType) -> Array:
+        return operands[0].repeat(self.factor[0], axis=2).repeat(self.factor[1], axis=3)
+
+
+@dataclass(frozen=True, eq=False)
+class Rearrange(Operation):
+    """Any reshape, transpose or strided slice of one image, whose values count in C, H, W order.
+
+    As `index` runs over an array of shape `lengths`, the next result is value number
+    `offset + sum(index * strides)`. The results are then viewed as `shape`.
+    """
+
+    shape: tuple[int, ...]
+    lengths: tuple[int, ...]
+    strides: tuple[int, ...]
+    offset: int = 0
+
+    @classmethod
+    def transposing(
+        cls, view: Sequence[int], order: Sequence[int], shape: Sequence[int]
+    ) -> Rearrange:
+        """NumPy's `x.reshape(view).transpose(order).reshape(shape)`."""
+        strides = tuple(math.prod(view[axis + 1 :]) for axis in order)
+        return cls(tuple(shape), tuple(view[axis] for axis in order), strides)
+
+    @classmethod
+    def reshaping(cls, shape: Sequence[int]) -> Rearrange:
+        return cls(tuple(shape), (math.prod(shape),), (1,))
+
+    def sources(self) -> Array:
+        """For each result, the number of the value that it copies."""
+        axes = np.indices(self.lengths, sparse=True)
+        steps = (index * stride for index, stride in zip(axes, self.strides, strict=True))
+        return np.asarray(sum(steps, np.int64(self.offset))).reshape(self.shape)
+
+    def infer(self, operands: Sequence[TensorType]) -> TensorType:
+        (x,) = operands
+        require_kind(x, Kind.FLOAT, Kind.BYTES)
+        result = replace(x, shape=self.shape)
+        reaches = [(n - 1) * stride for n, stride in zip(self.lengths, self.strides, strict=False)]
+        if not (
+            1 <= len(self.lengths) == len(self.strides) <= _MAX_AXES
+            and min(self.lengths) >= 1
+            and max(map(abs, self.strides)) <= MAX_ELEMENTS
+            and math.prod(self.lengths) == result.size
+            and self.offset + sum(reach for reach in reaches if reach < 0) >= 0
+            and self.offset + sum(reach for reach in reaches if reach > 0) < x.size
+        ):
+            raise ModelError(f"it cannot arrange a tensor of shape {x.shape} as {self.shape}")
+        return result
+
+    def evaluate(self, operands: Sequence[Array], result: TensorType) -> Array:
+        (x,) = operands
+        return np.asarray(x.reshape(len(x), math.prod(x.shape[1:]))[:, self.sources()])

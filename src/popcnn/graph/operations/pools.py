@@ -1,0 +1,62 @@
+"""Maxima and means over windows."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from popcnn.graph.operations.base import (
+    Operation,
+    require_kind,
+    require_map,
+)
+from popcnn.graph.tensor import Array, Kind, TensorType
+from popcnn.graph.window import Window
+
+
+@dataclass(frozen=True, eq=False)
+class Pool(Operation):
+    window: Window
+
+    def infer(self, operands: Sequence[TensorType]) -> TensorType:
+        (x,) = operands
+        require_map(x)
+        self.window.require_plain()
+        return replace(x, shape=(x.channels, *self.window.output_extent(x.extent)))
+
+    def _reduce(self, x: Array, result: TensorType, reduction: Callable[..., Array]) -> Array:
+        # An axis at a time, on slices of the map: a window may be far larger than the map.
+        window = self.window
+        for axis in (0, 1):
+            lines = np.moveaxis(x, 2 + axis, 0)
+            starts = np.arange(result.extent[axis]) * window.stride[axis] - window.pad_before[axis]
+            spans = (lines[max(at, 0) : at + window.size[axis]] for at in starts)
+            x = np.stack([reduction(span, axis=0) for span in spans], axis=2 + axis)
+        return x
+
+
+@dataclass(frozen=True, eq=False)
+class MaxPool(Pool):
+    """The largest value under the window, which for bits is OR. Padding is ignored."""
+
+    def evaluate(self, operands: Sequence[Array], result: TensorType) -> Array:
+        return self._reduce(operands[0], result, np.max)
+
+
+@dataclass(frozen=True, eq=False)
+class MeanPool(Pool):
+    """The sum under the window, over the cells inside the map or over the whole window."""
+
+    counts_padding: bool = False
+
+    def infer(self, operands: Sequence[TensorType]) -> TensorType:
+        require_kind(operands[0], Kind.FLOAT)
+        return super().infer(operands)
+
+    def evaluate(self, operands: Sequence[Array], result: TensorType) -> Array:
+        x = operands[0].astype(np.float64)
+        if self.counts_padding:
+            return self._reduce(x, result, np.sum) / self.window.taps
+        return self._reduce(x, result, np.mean)

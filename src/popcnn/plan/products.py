@@ -1,0 +1,102 @@
+"""The products that a stage can start with. A dense layer's window is its whole input."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import dataclass
+
+from popcnn.graph.bits import Signs
+from popcnn.graph.graph import Graph, Node
+from popcnn.graph.operations import ByteProduct, Conv, Dense, FloatProduct, Normalize
+from popcnn.graph.tensor import Array, Kind, TensorType
+from popcnn.graph.window import Window
+
+# Sums of this many pixels, or fewer, convert to float32 exactly.
+_MAX_PIXEL_FAN_IN = 2**24 // 255
+
+
+@dataclass(frozen=True, eq=False)
+class SignProduct:
+    """A convolution with +-1 filters."""
+
+    name: str  # of its sums
+    source: str  # bits, pixels, or numbers that count as float32
+    source_type: TensorType
+    weights: Signs  # (out, height, width, in)
+    window: Window
+    normalize: Normalize | None = None  # of pixels; its scale is positive and the same throughout
+    pad_value: int = 0
+
+    @property
+    def fan_in(self) -> int:
+        return math.prod(self.weights.shape[1:])
+
+    @property
+    def precision(self) -> Kind:
+        """BITS, PIXELS or FLOAT: what the filters multiply."""
+        if self.normalize is not None:
+            return Kind.PIXELS
+        return Kind.BITS if self.source_type.kind is Kind.BITS else Kind.FLOAT
+
+
+@dataclass(frozen=True, eq=False)
+class NumberProduct:
+    """Floats by float32 filters, plus a bias; or bytes less their `zero` by int8 filters."""
+
+    name: str
+    source: str
+    source_type: TensorType
+    weights: Array  # (out, height, width, in / groups)
+    window: Window
+    groups: int = 1
+    bias: Array | None = None  # for floats
+    zero: int = 0  # for bytes
+    normalize: Normalize | None = None  # if set, the source is pixels, and this makes the floats
+
+    @property
+    def fan_in(self) -> int:
+        return math.prod(self.weights.shape[1:])
+
+    @property
+    def precision(self) -> Kind:
+        """FLOAT or BYTES."""
+        return Kind.BYTES if self.bias is None else Kind.FLOAT
+
+    @property
+    def is_depthwise(self) -> bool:
+        return 1 < self.groups == self.source_type.channels == len(self.weights)
+
+
+Product = SignProduct | NumberProduct
+
+
+def product_of(graph: Graph, node: Node) -> Product | None:
+    """A node's product, which reads pixels in place of their normalisation where it can."""
+    name, source, operation = node.name, node.operands[0], node.operation
+    tensor = graph.types[source]
+    whole = Window(tensor.extent)
+    pixels, normalize = _pixels_behind(graph, source)
+    match operation:
+        case ByteProduct(weights, zero, window, groups):
+            return NumberProduct(name, source, tensor, weights, window or whole, groups, zero=zero)
+        case FloatProduct(weights, bias, window, groups):
+            shape = (graph.types[pixels], weights, window or whole, groups)
+            return NumberProduct(name, pixels, *shape, bias, normalize=normalize)
+        case Conv(signs) | Dense(signs):
+            conv = operation if isinstance(operation, Conv) else Conv(signs, whole)
+            one_scale = normalize is not None and normalize.scale.min() == normalize.scale.max() > 0
+            if one_scale and math.prod(signs.shape[1:]) <= _MAX_PIXEL_FAN_IN:
+                return SignProduct(name, pixels, graph.types[pixels], signs, conv.window, normalize)
+            return SignProduct(name, source, tensor, signs, conv.window, None, conv.pad_value)
+    return None
+
+
+def _pixels_behind(graph: Graph, name: str) -> tuple[str, Normalize | None]:
+    node = graph.producers.get(name)
+    if (
+        node
+        and isinstance(node.operation, Normalize)
+        and graph.types[node.operands[0]].kind is Kind.PIXELS
+    ):
+        return node.operands[0], node.operation
+    return name, None

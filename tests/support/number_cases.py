@@ -1,0 +1,222 @@
+"""Small graphs with float32 and int8 weights. `FLOAT_CASES[name]()` is a `Case`.
+
+Back ends match the reference closely on `FLOAT_CASES`, and exactly on `EXACT_CASES`.
+"""
+
+import numpy as np
+
+import popcnn
+from popcnn.graph import operations as ops
+from popcnn.graph.builder import arguments
+from tests.support.cases import Case
+
+FLOAT_CASES, EXACT_CASES = {}, {}
+
+
+class NumberSketch(popcnn.Builder):
+    """A builder that draws the weights."""
+
+    def __init__(self, seed=0):
+        super().__init__()
+        self.random = np.random.default_rng(seed)
+
+    def floats(self, x, channels, size=3, groups=1, **options):
+        shape = (channels, x.shape[0] // groups, *np.broadcast_to(size, 2))
+        weights = self.random.normal(size=shape) / np.sqrt(np.prod(shape[1:]))
+        options.setdefault("padding", [length // 2 for length in shape[2:]])
+        return self.conv(x, weights, self.random.normal(size=channels), groups=groups, **options)
+
+    def depthwise(self, x, size=3, **options):
+        return self.floats(x, x.shape[0], size, groups=x.shape[0], **options)
+
+    def scores(self, x, channels=10):
+        weights = self.random.normal(size=(channels, np.prod(x.shape))) / np.sqrt(np.prod(x.shape))
+        return self.dense(x, weights, self.random.normal(size=channels))
+
+    def stem(self, channels=20, extent=(9, 11)):
+        return self.leaky_relu(self.floats(self.input((3, *extent)), channels))
+
+    def raw(self, operation, *operands):
+        return self._add(self._name(None, "raw"), lambda: operation, *operands)
+
+    def quantize(self, x, zero=100):
+        return self.raw(ops.Quantize(41.5, zero), x)
+
+    def sums(self, x, channels, size=3, zero=100, groups=1, stride=1, padding=None, dilation=1):
+        """An int8 convolution, or with no `size` a dense layer."""
+        taps = (size, size) if size else self._types[x.name].extent
+        weights = self.random.integers(-128, 128, (channels, *taps, x.shape[0] // groups), np.int8)
+        padding = taps[0] // 2 if padding is None else padding
+        window = arguments.window(size, stride, padding, dilation) if size else None
+        return self.raw(ops.ByteProduct(weights, zero, window, groups), x)
+
+    def scaled(self, sums):
+        bound, channels = self._types[sums.name].bound, sums.shape[0]
+        scales = self.random.uniform(10, 20, channels) / bound
+        return self.affine(sums, scales, self.random.normal(size=channels) / 4)
+
+    def requantized(self, x, channels, size=3, **options):
+        return self.quantize(self.leaky_relu(self.scaled(self.sums(x, channels, size, **options))))
+
+    def finish(self, *outputs):
+        return self.build(*outputs).with_preprocessing(mean=[128, 120, 99], scale=1 / 64)
+
+
+def _in(cases):
+    def register(sketch):
+        cases[sketch.__name__] = lambda: Case(sketch(NumberSketch()))
+        return sketch
+
+    return register
+
+
+@_in(FLOAT_CASES)
+def convolutions_with_pools(b):
+    x = b.max_pool(b.relu(b.floats(b.input((3, 18, 21)), 33, 5)), 2, ceil_mode=True)
+    y = b.sigmoid(b.floats(x, 64, flip=True))
+    x = b.mean_pool(y, 2, padding=(0, 0, 1, 1), count_padding=False)
+    return b.finish(b.softmax(b.scores(b.mean_pool(b.floats(x, 130, 1), 2))), y)
+
+
+@_in(FLOAT_CASES)
+def every_activation(b):
+    x = b.affine(b.floats(b.input((3, 5, 7)), 13), np.resize([1, 5, 40, 1e-3], 13))
+    curves = [b.sigmoid(x), b.tanh(x), b.swish(x), b.mish(x)]
+    slopes = b.random.normal(size=13)
+    return b.finish(*curves, b.clip(x, -1, 6), b.clip(x, high=0.5), b.leaky_relu(x, slopes))
+
+
+@_in(FLOAT_CASES)
+def strides_dilations_and_odd_padding(b):
+    x = b.floats(b.stem(32, (13, 12)), 24, dilation=(2, 3), padding=(2, 0, 1, 4))
+    return b.finish(b.floats(x, 7, (1, 5), stride=(2, 3)), b.floats(x, 40, 1, padding=2))
+
+
+@_in(FLOAT_CASES)
+def grouped_convolutions(b):
+    x = b.floats(b.floats(b.stem(48), 96, groups=3), 36, groups=12)
+    return b.finish(b.floats(b.floats(x, 72, groups=36), 10, 1, groups=2))
+
+
+@_in(FLOAT_CASES)
+def depthwise_blocks(b):
+    x = b.floats(b.leaky_relu(b.depthwise(b.stem(8, (19, 22)))), 4, 1)
+    y = b.depthwise(b.relu(b.floats(x, 136, 1)), 5)
+    x = b.add(b.floats(b.relu(y), 4, 1), x)
+    y = b.depthwise(b.floats(x, 64, 1), stride=2)
+    return b.finish(b.max_pool(b.depthwise(y, dilation=2, padding=2), 2), y)
+
+
+@_in(FLOAT_CASES)
+def depthwise_on_the_input(b):
+    return b.finish(b.depthwise(b.input((3, 9, 11)), (2, 7), stride=(3, 1)))
+
+
+@_in(FLOAT_CASES)
+def wide_and_grey_inputs(b):
+    wide, grey, vector = b.input((40, 6, 7)), b.input((1, 12, 13)), b.input((77,))
+    first = b.max_pool(b.relu(b.floats(grey, 6, 5, padding=0)), 2)
+    return b.build(b.floats(wide, 9), first, b.scores(b.tanh(b.scores(vector, 130))))
+
+
+@_in(FLOAT_CASES)
+def long_windows(b):
+    x = b.floats(b.stem(200, (5, 6)), 150)
+    return b.finish(b.scores(x, 70), b.floats(x, 300, 1))
+
+
+@_in(FLOAT_CASES)
+def gates_and_large_pools(b):
+    x = b.stem(24, (13, 10))
+    gate = b.sigmoid(b.floats(b.relu(b.floats(b.global_pool(x), 7, 1)), 24, 1))
+    y = b.multiply(x, gate)
+    pools = [b.max_pool(y, size, stride=1, padding=size // 2) for size in (3, 9)]
+    means = [b.mean_pool(y, 3, stride=1, padding=1, count_padding=count) for count in (0, 1)]
+    late = b.multiply(b.floats(b.concatenate(*pools, *means, y), 24, 1), b.reshape(gate, 24))
+    return b.finish(b.multiply(late, x), b.softmax(b.reshape(b.global_pool(late), 24)))
+
+
+@_in(FLOAT_CASES)
+def routes(b):
+    x = b.stem(32, (8, 12))
+    small = b.floats(b.max_pool(x, 2), 18, 1)
+    joined = b.concatenate(b.upsample(small), b.slice(x, 16, 32), b.floats(x, 5))
+    again = b.concatenate(b.slice(joined, 3, 29), b.relu(joined), x)
+    pooled = b.max_pool(b.concatenate(x, b.floats(again, 8)), 2)
+    return b.finish(b.floats(pooled, 9), joined, b.upsample(b.concatenate(small, pooled), (1, 3)))
+
+
+@_in(FLOAT_CASES)
+def detector_heads(b):
+    x = b.stem(16, (8, 12))
+    y = b.concatenate(b.reorg(x), b.floats(x, 9, stride=2), b.space_to_depth(x))
+    anchors = b.random.uniform(0.1, 0.9, (3, 2))
+    return b.finish(
+        b.decode_boxes(b.floats(y, 3 * 25, 1), anchors, class_scores="softmax"),
+        b.decode_boxes(b.floats(x, 3 * 6, 1), anchors, scale_xy=1.1),
+        b.decode_boxes(b.sigmoid(b.floats(y, 21)), anchors, class_scores="linear", squared=True),
+        b.softmax(b.floats(x, 11)),
+    )
+
+
+@_in(EXACT_CASES)
+def glue_on_the_input(b):
+    x = b.input((3, 4, 6))
+    joined = b.concatenate(x, b.slice(x, 1, 2), b.max_pool(b.upsample(x), 2))
+    mirrored = b.raw(ops.Rearrange((4, 3, 3), (4, 3, 3), (6, 24, -2), 5), x)
+    return b.finish(
+        joined, mirrored, b.reshape(joined, (2, 7, 3, 4)), b.reorg(b.slice(joined, 2, 6))
+    )
+
+
+@_in(EXACT_CASES)
+def signs_in_the_padding(b):
+    x = b.input((3, 7, 9))
+    for channels, pad_value in ((33, -1), (64, 1), (16, -1)):
+        weights = b.random.normal(size=(channels, x.shape[0], 3, 3))
+        sums = b.binary_conv(b.sign(x), weights, padding=1, pad_value=pad_value)
+        x = b.affine(sums, np.resize([0.5, -0.25], channels), 0.75)
+    return b.finish(b.leaky_relu(sums), x)
+
+
+@_in(EXACT_CASES)
+def floats_from_bits(b):
+    bits = b.sign(b.binary_conv(b.input((3, 5, 7)), b.random.normal(size=(40, 3, 3, 3))))
+    whole = b.random.integers(-9, 10, (12, 40, 2, 2))
+    sums = b.conv(b.max_pool(bits, 2, stride=1), whole)
+    return b.finish(b.binary_dense(b.sign(sums), b.random.normal(size=(5, 36))), b.relu(bits))
+
+
+@_in(EXACT_CASES)
+def int8_convolutions(b):
+    x = b.max_pool(b.requantized(b.quantize(b.input((3, 13, 15))), 16), 2, ceil_mode=True)
+    x = b.requantized(b.requantized(x, 70, 5, stride=2), 64, 1)
+    x = b.max_pool(b.requantized(x, 33, dilation=2, padding=(2, 1, 2, 3)), 2, stride=1)
+    return b.finish(b.scaled(b.sums(x, 10, None)), b.sums(x, 9, zero=0), b.sums(x, 9, zero=255))
+
+
+@_in(EXACT_CASES)
+def int8_groups_and_shortcuts(b):
+    x = b.requantized(b.quantize(b.input((3, 9, 11))), 24)
+    y = b.requantized(b.requantized(x, 24, 5, groups=24), 48, groups=3)
+    shortcut = b.raw(ops.Normalize(np.full(24, 100, "f"), np.full(24, 0.02, "f")), x)
+    total = b.quantize(b.relu(b.add(b.scaled(b.sums(y, 24, 1)), shortcut)), zero=0)
+    return b.finish(b.sums(total, 24, zero=0, groups=24, stride=2))
+
+
+@_in(EXACT_CASES)
+def int8_routes(b):
+    x = b.requantized(b.quantize(b.input((3, 8, 6))), 20)
+    small = b.requantized(b.max_pool(x, 2), 13, 1)
+    joined = b.raw(
+        ops.Concatenate(), b.raw(ops.Upsample((2, 2)), small), b.raw(ops.Slice(4, 20), x)
+    )
+    turned = b.raw(ops.Rearrange.transposing((29, 8, 6), (0, 2, 1), (29, 6, 8)), joined)
+    return b.finish(b.sums(joined, 40), b.sums(turned, 8), joined)
+
+
+@_in(EXACT_CASES)
+def int8_sums_that_would_saturate_in_pairs(b):
+    full = b.quantize(b.affine(b.input((64, 3, 3)), 0, 1000))
+    weights = np.repeat(np.int8([127, -128]), 64).reshape(2, 1, 1, 64)
+    return b.build(b.raw(ops.ByteProduct(weights, 0, arguments.window(1, 1, 0)), full))

@@ -3,12 +3,16 @@
 from __future__ import annotations
 
 import os
+from collections.abc import Sequence
 from pathlib import Path
 
 from popcnn.errors import ModelError
+from popcnn.formats import Progress
+from popcnn.formats.darknet import read_darknet
 from popcnn.formats.sbnn import NAMED_NETWORKS, read_sbnn
-from popcnn.formats.sbnn.flat_text import Progress
+from popcnn.graph.builder.arguments import integers
 from popcnn.graph.file import read_network
+from popcnn.graph.network import Network
 from popcnn.model import Model
 
 
@@ -16,30 +20,61 @@ def load(
     source: str | os.PathLike[str],
     *,
     weights: str | os.PathLike[str] | None = None,
+    input_shape: Sequence[int] | None = None,
+    pad_value: int | None = None,
     progress: Progress | None = None,
 ) -> Model:
-    """Reads a `.popcnn` file; or, with `weights`, an SBNN `.toml` file or a named network.
+    """Reads a `.popcnn` file; or, with `weights`, a Darknet `.cfg`, an SBNN `.toml` or a name.
 
+    For a cfg, `input_shape=(C, H, W)` replaces its own size, and `pad_value` is what `xnor=1`
+    layers pad with: -1 as Darknet's inference does (the default), or 0 as its training does.
     `progress(done, total)` is called with counts of bytes while `weights` is read.
     """
+    path, values = _find(source), None if weights is None else Path(weights)
+    shape = None if input_shape is None else integers(input_shape, "input_shape")
+    if path.suffix.lower() == ".cfg":
+        return Model(read_darknet(path, values, shape, pad_value, progress))
+    if pad_value is not None:
+        raise ModelError(f"{source} has its own padding. A pad value is only for a Darknet .cfg")
+    model = Model(_read_fixed(source, path, values, progress))
+    if shape is not None and model.input_shapes != (shape,):
+        raise ModelError(
+            f"{source} takes {' and '.join(map(str, model.input_shapes))}, not {shape}. "
+            f"Only a Darknet .cfg can be loaded at another size"
+        )
+    return model
+
+
+def _find(source: str | os.PathLike[str]) -> Path:
     path = Path(source)
     if not os.path.isfile(path):  # noqa: PTH113 (Path.is_file raises for some names)
         path = NAMED_NETWORKS.get(os.fspath(source).lower(), path)
     if not os.path.isfile(path):  # noqa: PTH113
         raise ModelError(
-            f"there is no file {source}. A model is a .popcnn file, an SBNN .toml file, "
-            f"or one of {', '.join(NAMED_NETWORKS)}"
+            f"there is no file {source}. A model is a .popcnn file, a Darknet .cfg file, "
+            f"an SBNN .toml file, or one of {', '.join(NAMED_NETWORKS)}"
         )
+    if path.suffix.lower() == ".weights":
+        raise ModelError(
+            f"{source} holds only weights. Name its .cfg file as the model, and this one with "
+            f"--weights, or weights= in Python"
+        )
+    return path
+
+
+def _read_fixed(
+    source: str | os.PathLike[str], path: Path, weights: Path | None, progress: Progress | None
+) -> Network:
     if path.suffix.lower() == ".toml":
         if weights is None:
             raise ModelError(
                 f"{source} is an architecture without weights. Name its weight file with "
                 f"--weights, or weights= in Python"
             )
-        return Model(read_sbnn(path, Path(weights), progress))
+        return read_sbnn(path, weights, progress)
     if weights is not None:
         raise ModelError(
-            f"{source} takes no weight file: only an SBNN architecture, whose name ends in .toml, "
-            f"does. A .popcnn file holds its own weights"
+            f"{source} takes no weight file: only an architecture, whose name ends in .cfg or "
+            f".toml, does. A .popcnn file holds its own weights"
         )
-    return Model(read_network(path))
+    return read_network(path)

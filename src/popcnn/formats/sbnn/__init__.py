@@ -4,8 +4,8 @@ from __future__ import annotations
 
 from pathlib import Path
 
+from popcnn.formats import Progress
 from popcnn.formats.sbnn.assembly import assemble
-from popcnn.formats.sbnn.flat_text import Progress
 from popcnn.formats.sbnn.toml_file import read_architecture
 from popcnn.formats.sbnn.weights import read_parameters
 from popcnn.graph.network import Network

@@ -6,15 +6,14 @@ import codecs
 import os
 import re
 import reprlib
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from typing import BinaryIO
 
 import numpy as np
 
 from popcnn.errors import ModelError
+from popcnn.formats import Progress
 from popcnn.graph.tensor import Array
-
-Progress = Callable[[int, int], object]  # bytes read so far, and in all
 
 _BLOCK_BYTES = 2**17  # with its index arrays, a block stays in the cache
 _LONGEST_NUMBER = 1024

@@ -9,8 +9,9 @@ from pathlib import Path
 import numpy as np
 
 from popcnn.errors import ModelError
+from popcnn.formats import Progress
 from popcnn.formats.sbnn.architecture import Layer
-from popcnn.formats.sbnn.flat_text import NumberStream, Progress
+from popcnn.formats.sbnn.flat_text import NumberStream
 from popcnn.graph.bits import Signs
 from popcnn.graph.tensor import Array
 

@@ -1,0 +1,74 @@
+"""Darknet networks: layers in a `.cfg` file, and their values in a `.weights` file."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from pathlib import Path
+
+from popcnn.errors import ModelError
+from popcnn.formats import Progress
+from popcnn.formats.darknet.assembly import Assembly
+from popcnn.formats.darknet.cfg import Section, locate, read_cfg
+from popcnn.formats.darknet.layers import RULES
+from popcnn.formats.darknet.weights import Weights, WeightsFile
+from popcnn.graph.graph import Graph
+from popcnn.graph.network import Network
+from popcnn.graph.preprocessing import DEFAULT_SCALE, Preprocessing
+from popcnn.graph.tensor import Kind, TensorType
+
+_PICTURE_CHANNELS = (1, 3)
+
+
+def read_darknet(
+    cfg: Path,
+    weights: Path | None,
+    input_shape: Sequence[int] | None = None,
+    pad_value: int | None = None,
+    progress: Progress | None = None,
+) -> Network:
+    net, layers = read_cfg(cfg)
+    if weights is None:
+        return build_network(net, layers, Weights(), input_shape, pad_value)
+    try:
+        with weights.open("rb") as file:
+            values = WeightsFile(file, progress)
+            network = build_network(net, layers, values, input_shape, pad_value)
+            values.finish(layers[-1])
+    except OSError as error:
+        raise ModelError(f"cannot read {weights}: {error.strerror or error}") from None
+    return network
+
+
+def build_network(
+    net: Section,
+    layers: Sequence[Section],
+    weights: Weights,
+    input_shape: Sequence[int] | None = None,
+    pad_value: int | None = None,
+) -> Network:
+    if pad_value not in (None, -1, 0):
+        raise ModelError(f"the pad value of xnor layers is -1 or 0, not {pad_value!r}")
+    if input_shape is not None and len(input_shape) != 3:
+        raise ModelError(f"the input shape is (channels, height, width), not {input_shape}")
+    shape, fill = input_shape or _input_shape(net), -1 if pad_value is None else pad_value
+    graph = Assembly(layers, shape, weights, fill).assemble(RULES)
+    return Network(graph, _preprocessing(net, graph))
+
+
+def _input_shape(net: Section) -> tuple[int, ...]:
+    try:
+        shape = tuple(map(net.integer, ("channels", "height", "width")))
+        return TensorType(Kind.FLOAT, shape).shape
+    except ModelError as error:
+        raise locate(error, net) from None
+
+
+def _preprocessing(net: Section, graph: Graph) -> Preprocessing | None:
+    if graph.types["input"].channels not in _PICTURE_CHANNELS:
+        return None
+    output = graph.types[graph.outputs[0]]
+    if output.size == output.channels and len(output.shape) <= 3:
+        resize = "crop"  # as `darknet classifier predict` does
+    else:
+        resize = "letterbox" if net.flag("letter_box") else "stretch"
+    return Preprocessing((0.0,), (DEFAULT_SCALE,), resize, "align_corners")

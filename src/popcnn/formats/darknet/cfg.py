@@ -1,0 +1,147 @@
+"""A `.cfg` file as sections, whose values know their lines."""
+
+from __future__ import annotations
+
+import difflib
+import math
+import re
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from popcnn.errors import ModelError
+from popcnn.formats.darknet.vocabulary import EVERY_LAYER, LAYERS, SYNONYMS
+from popcnn.formats.text import read_text
+
+MAX_SECTIONS = 2000
+_LARGEST_NUMBER = 2**31
+_COMMENT = re.compile(r"#|^;|\s;")
+
+
+@dataclass
+class Section:
+    path: Path
+    line: int
+    kind: str
+    index: int  # Darknet's number for the layer; -1 for [net]
+    values: dict[str, str] = field(default_factory=dict)
+    lines: dict[str, int] = field(default_factory=dict)
+
+    def __str__(self) -> str:
+        return f"layer {self.index} ([{self.kind}], line {self.line} of {self.path})"
+
+    def error(self, problem: str, key: str = "") -> ModelError:
+        """An error at the key's line, or else at the section's."""
+        line = self.lines.get(key, self.line)
+        return _CfgError(f"{self.path}, line {line}, in [{self.kind}]: {problem}")
+
+    def numbers(self, key: str) -> list[float]:
+        if key not in self.values:
+            raise self.error(f"{key} is missing. Add a line that starts with {key}=")
+        words = self.values[key].rstrip(",").split(",")
+        try:
+            numbers = [float(word) for word in words]
+        except ValueError:
+            numbers = [math.nan]
+        if not all(abs(number) < _LARGEST_NUMBER for number in numbers):
+            raise self._wrong(key, "numbers below 2**31, with a decimal point and commas between")
+        return numbers
+
+    def integers(self, key: str) -> list[int]:
+        numbers = self.numbers(key)
+        if not all(number.is_integer() for number in numbers):
+            raise self._wrong(key, "whole numbers")
+        return [int(number) for number in numbers]
+
+    def number(self, key: str, default: float | None = None) -> float:
+        if default is not None and key not in self.values:
+            return default
+        first, *others = self.numbers(key)
+        if others:
+            raise self._wrong(key, "one number, with a point as the decimal mark")
+        return first
+
+    def integer(self, key: str, default: int | None = None, least: int = 1) -> int:
+        number = self.number(key, default)
+        if number % 1 or number < least:
+            raise self._wrong(key, f"a whole number of at least {least}")
+        return int(number)
+
+    def flag(self, key: str) -> bool:
+        return bool(self.integer(key, 0, least=0))
+
+    def _wrong(self, key: str, wanted: str) -> ModelError:
+        return self.error(f"{key} takes {wanted}, not {_quoted(self.values[key])}", key)
+
+
+class _CfgError(ModelError):
+    """An error that names its line already."""
+
+
+def locate(error: ModelError, section: Section) -> ModelError:
+    return error if isinstance(error, _CfgError) else section.error(str(error))
+
+
+def read_cfg(path: Path) -> tuple[Section, list[Section]]:
+    """The [net] section, and the layers."""
+    sections: list[Section] = []
+    for number, written in enumerate(read_text(path).split("\n"), 1):
+        line = _COMMENT.split(written, maxsplit=1)[0].strip().lower()
+        key, equals, value = (part.strip() for part in line.partition("="))
+        if line.startswith("[") and line.endswith("]"):
+            sections.append(_open_section(path, number, line[1:-1].strip(), len(sections) - 1))
+        elif key and equals and sections:
+            # As in Darknet, the first of two equal keys counts.
+            sections[-1].values.setdefault(key, value)
+            sections[-1].lines.setdefault(key, number)
+        elif line:
+            wanted = "a [section] or key=value" if sections else "[net]"
+            raise ModelError(
+                f"{path}, line {number}: expected {wanted}, but found {_quoted(written.strip())}. "
+                f"Start a comment with #"
+            )
+    if len(sections) < 2:
+        raise ModelError(f"{path} has no layers. A Darknet cfg is [net], then a section a layer")
+    for section in sections[1:]:
+        _check_keys(section)
+    return sections[0], sections[1:]
+
+
+def _open_section(path: Path, line: int, name: str, index: int) -> Section:
+    kind, where = SYNONYMS.get(name, name), f"{path}, line {line}"
+    if (kind == "net") != (index < 0):
+        raise ModelError(f"{where}: a cfg has one [net] section, and it comes first")
+    if index >= 0 and kind not in LAYERS:
+        raise ModelError(
+            f"{where}: popcnn has no layer {_quoted(f'[{name}]')}.{_suggestion(name, LAYERS)} "
+            f"Its layers are {', '.join(LAYERS)}"
+        )
+    if index >= MAX_SECTIONS:
+        raise ModelError(f"{where}: it is past the limit of {MAX_SECTIONS:,} layers")
+    return Section(path, line, kind, index)
+
+
+def _check_keys(section: Section) -> None:
+    keys = LAYERS[section.kind]
+    fixed = {**EVERY_LAYER.fixed, **keys.fixed}
+    known = f"{keys.read} {keys.ignored} {EVERY_LAYER.ignored}".split()
+    for key, value in section.values.items():
+        if key in fixed and value != fixed[key]:
+            supported = f"only {key}={fixed[key]}" if fixed[key] else f"only layers without {key}"
+            problem = f"{_quoted(f'{key}={value}')} changes the result, and popcnn runs {supported}"
+            raise section.error(problem, key)
+        if key not in fixed and key not in known:
+            raise section.error(
+                f"the key {_quoted(key)} is unknown.{_suggestion(key, known)} "
+                f"If it only steers training, remove its line",
+                key,
+            )
+
+
+def _suggestion(word: str, known: Iterable[str]) -> str:
+    close = difflib.get_close_matches(word[:100], list(known), n=1, cutoff=0.75)
+    return f" Did you mean {close[0]}?" if close else ""
+
+
+def _quoted(text: str) -> str:
+    return repr(text if len(text) <= 60 else f"{text[:60]}...")

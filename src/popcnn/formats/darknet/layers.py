@@ -1,0 +1,199 @@
+"""What each kind of section computes. Each function adds steps, and returns the last one."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable
+
+import numpy as np
+
+from popcnn.formats.darknet.assembly import Assembly
+from popcnn.formats.darknet.cfg import Section
+from popcnn.graph.builder import Tensor
+from popcnn.graph.operations import Rearrange
+from popcnn.graph.operations.heads import BOX_FIELDS
+from popcnn.graph.window import Pair
+
+# Darknet's sign is +1 only above 0.
+_LEAST_POSITIVE = np.finfo(np.float32).smallest_subnormal
+
+
+def _convolutional(net: Assembly, section: Section) -> Tensor:
+    x, count, size = net.last_map(), section.integer("filters", 1), section.integer("size", 1)
+    stride, xnor = _strides(section), section.flag("xnor")
+    padding = size // 2 if section.flag("pad") else section.integer("padding", 0, least=0)
+    dilation = section.integer("dilation", 1) if size > 1 else 1
+    groups = 1 if xnor else max(section.integer("groups", 1, least=0), 1)
+    if x.shape[0] % groups or count % groups:
+        problem = f"{groups} groups do not divide {x.shape[0]} input channels and {count} filters"
+        raise section.error(problem, "groups")
+    if dilation > 1 and (xnor or 2 * padding != size - 1):
+        raise section.error("Darknet dilates only odd sizes, with pad=1 and no xnor", "dilation")
+    if xnor and stride[0] != stride[1]:
+        raise section.error("Darknet runs xnor=1 only with equal strides", "xnor")
+    depth, norm = x.shape[0] // groups, section.flag("batch_normalize") or section.flag("cbn")
+    weights, biases = net.weights.filters(section, count, depth * size**2, norm)
+    filters, sums = weights.reshape(count, depth, size, size), net.step("sums")
+    if not xnor:
+        padding *= dilation
+        x = net.conv(
+            x,
+            filters,
+            biases,
+            stride=stride,
+            padding=padding,
+            dilation=dilation,
+            groups=groups,
+            name=sums,
+        )
+        return net.activate(x, "logistic")
+    x = net.sign(x, _LEAST_POSITIVE, name=net.step("bits"))
+    x = net.binary_conv(
+        x, filters > 0, stride=stride, padding=padding, pad_value=net.pad_value, name=sums
+    )
+    x = net.affine(x, np.abs(weights).mean(1, np.float64), biases, name=net.step("scaled"))
+    # Darknet drops the activation where only a sign will see it.
+    only_signs = section.flag("bin_output") and section.index not in net.joined
+    return x if only_signs else net.activate(x, "logistic")
+
+
+def _connected(net: Assembly, section: Section) -> Tensor:
+    x, count, norm = net.last(), section.integer("output", 1), section.flag("batch_normalize")
+    weights, biases = net.weights.filters(section, count, math.prod(x.shape), norm)
+    return net.activate(net.dense(x, weights, biases, name=net.step("sums")), "logistic")
+
+
+def _batchnorm(net: Assembly, section: Section) -> Tensor:
+    x = net.last()
+    return net.affine(x, *net.weights.norm(section, x.shape[0]), name=net.step("scaled"))
+
+
+def _pool(net: Assembly, section: Section) -> Tensor:
+    size = section.integer("size", section.integer("stride", 1))
+    total = section.integer("padding", size - 1, least=0)
+    before, after = total // 2, total - total // 2
+    x, stride, name = net.last_map(), _strides(section), net.step("pooled")
+    padding = (before, before, after, after)
+    if section.kind == "maxpool":
+        return net.max_pool(x, size, stride=stride, padding=padding, name=name)
+    return net.mean_pool(x, size, stride=stride, padding=padding, count_padding=False, name=name)
+
+
+def _route(net: Assembly, section: Section) -> Tensor:
+    groups, group = section.integer("groups", 1), section.integer("group_id", 0, least=0)
+    if group >= groups:
+        raise section.error(f"group_id counts from 0, so it must be below {groups}", "group_id")
+    parts = net.sources("layers")
+    for number, x in enumerate(parts if groups > 1 else []):
+        count, left_over = divmod(x.shape[0], groups)
+        if left_over:
+            raise section.error(f"{groups} groups do not divide {x.shape[0]} channels", "groups")
+        name = net.step(f"part{number}")
+        parts[number] = net.slice(x, group * count, (group + 1) * count, name=name)
+    return net.concatenate(*parts, name=net.step("joined")) if len(parts) > 1 else parts[0]
+
+
+def _shortcut(net: Assembly, section: Section) -> Tensor:
+    x = net.last_map()
+    for number, source in enumerate(net.sources("from")):
+        step = source.shape[2] // x.shape[2]
+        # Darknet's ResNets were trained on every second pixel of a larger shortcut.
+        if step > 1 and source.shape[1:] == (x.shape[1] * step, x.shape[2] * step):
+            source = net.max_pool(source, 1, stride=step, name=net.step(f"sampled{number}"))
+        channels = min(x.shape[0], source.shape[0])
+        x = net.add(x, source, channels=channels, name=net.step(f"total{number or ''}"))
+    return net.activate(x)
+
+
+def _gate(net: Assembly, section: Section) -> Tensor:
+    source, *others = net.sources("from")
+    if others:
+        raise section.error("from takes one layer", "from")
+    return net.activate(net.multiply(source, net.last_map(), name=net.step("gated")))
+
+
+def _upsample(net: Assembly, section: Section) -> Tensor:
+    x, scale = net.last_map(), section.number("scale", 1.0)
+    x = x if scale == 1 else net.affine(x, scale, name=net.step("scaled"))
+    return net.upsample(x, section.integer("stride", 2), name=net.step("repeated"))
+
+
+def _reorg(net: Assembly, section: Section) -> Tensor:
+    move = net.reorg if section.kind == "reorg" else net.space_to_depth
+    return move(net.last_map(), section.integer("stride", 1), name=net.step("moved"))
+
+
+def _crop(net: Assembly, section: Section) -> Tensor:
+    x = net.last_map()
+    rows, columns = section.integer("crop_height", 1), section.integer("crop_width", 1)
+    channels, height, width = x.shape
+    if rows > height or columns > width:
+        raise section.error(f"it cannot cut {rows}x{columns} pixels from {height}x{width}")
+    shape, corner = (channels, rows, columns), (height - rows) // 2 * width + (width - columns) // 2
+    x = net.apply(Rearrange(shape, shape, (height * width, width, 1), corner), x, "centre")
+    return x if section.flag("noadjust") else net.affine(x, 2, -1, name=net.step("scaled"))
+
+
+def _softmax(net: Assembly, section: Section) -> Tensor:
+    x, temperature = net.last(), section.number("temperature", 1.0)
+    if temperature <= 0:
+        raise section.error(f"temperature must be positive, not {temperature}", "temperature")
+    x = x if temperature == 1 else net.affine(x, 1 / temperature, name=net.step("scaled"))
+    x = x if len(x.shape) == 1 else net.reshape(x, math.prod(x.shape), name=net.step("flat"))
+    return net.softmax(x, name=net.step("shares"))
+
+
+def _head(net: Assembly, section: Section) -> Tensor:
+    x, classes, total = net.last_map(), section.integer("classes", 20), section.integer("num", 1)
+    sizes = section.numbers("anchors")
+    mask = section.integers("mask") if "mask" in section.values else range(total)
+    if len(mask) * (BOX_FIELDS + classes) != x.shape[0]:
+        raise section.error(
+            f"{len(mask)} anchors x (5 + {classes} classes) need "
+            f"filters={len(mask) * (BOX_FIELDS + classes)} in the layer before, "
+            f"which has {x.shape[0]}",
+            "classes",
+        )
+    if min(mask) < 0 or max(mask) >= min(total, len(sizes) // 2):
+        raise section.error(
+            f"it uses anchors {min(mask)} to {max(mask)}, counted from 0, but num is {total} and "
+            f"anchors has {len(sizes) // 2} pairs",
+            "anchors",
+        )
+    # Anchors are in cells for [region], and in the input's pixels for [yolo].
+    if section.kind == "region":
+        units, scores = x.shape, "softmax" if section.flag("softmax") else "linear"
+    else:
+        units, scores = net.image.shape, "linear" if section.flag("new_coords") else "sigmoid"
+    return net.decode_boxes(
+        x,
+        [(sizes[2 * at] / units[2], sizes[2 * at + 1] / units[1]) for at in mask],
+        class_scores=scores,
+        scale_xy=section.number("scale_x_y", 1.0),
+        squared=section.flag("new_coords"),
+        name=net.step("boxes"),
+    )
+
+
+def _strides(section: Section) -> Pair:
+    stride = section.integer("stride", 1)
+    return section.integer("stride_y", stride), section.integer("stride_x", stride)
+
+
+RULES: dict[str, Callable[[Assembly, Section], Tensor]] = {
+    "convolutional": _convolutional,
+    "connected": _connected,
+    "batchnorm": _batchnorm,
+    "activation": lambda net, _: net.activate(net.last()),
+    "avgpool": lambda net, _: net.global_pool(net.last_map(), name=net.step("pooled")),
+    "route": _route,
+    "shortcut": _shortcut,
+    "upsample": _upsample,
+    "crop": _crop,
+    "softmax": _softmax,
+    **dict.fromkeys(("maxpool", "local_avgpool"), _pool),
+    **dict.fromkeys(("scale_channels", "sam"), _gate),
+    **dict.fromkeys(("reorg", "reorg3d"), _reorg),
+    **dict.fromkeys(("region", "yolo"), _head),
+    **dict.fromkeys(("dropout", "cost", "empty"), lambda net, _: net.last()),
+}

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 
-from popcnn.backends.cpu import cores, tuning
+from popcnn.backends.cpu import cores, pictures, tuning
 from popcnn.backends.cpu.program import CpuProgram
 from popcnn.backends.cpu.target import host_target
 from popcnn.backends.cpu.team import Team
@@ -16,6 +16,7 @@ from popcnn.plan.fusion import make_plan
 class CpuBackend:
     def __init__(self, threads: int | None = None) -> None:
         self._target = host_target()
+        self.for_pictures = functools.partial(pictures.picture_program, self._target)
         self._wanted = threads or cores.default_threads()
         # Threads beyond the cores could only take turns, and wait for each other.
         self._threads = min(self._wanted, cores.allowed_cores())

@@ -6,9 +6,8 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
-import numpy as np
-
-from popcnn.backends.cpu.ir import F32, I32, I64, Index, Type, Value, integer
+from popcnn.backends.cpu import curves
+from popcnn.backends.cpu.ir import F32, I1, I32, I64, Index, Type, Value, integer
 from popcnn.backends.cpu.layouts import WORD, number_type, register_lanes
 from popcnn.backends.cpu.scope import Scope
 from popcnn.backends.rounding import pad_last
@@ -19,11 +18,16 @@ from popcnn.plan.raw_sums import integer_levels
 
 @dataclass(frozen=True)
 class Word:
-    """Up to WORD channels, from `channel`."""
+    """Up to WORD channels, from `first + offset`. Neighbours share `first`, and so an address."""
 
     scope: Scope
-    channel: Index
+    first: Index
+    offset: int
     count: int
+
+    @property
+    def channel(self) -> Index:
+        return self.first + self.offset
 
     @property
     def lanes(self) -> int:
@@ -32,7 +36,8 @@ class Word:
     def table(self, key: object, make: Callable[[], Array], type: Type, row: Index = 0) -> Value:
         """These channels of a constant whose last axis is the channel. `row` is in elements."""
         table = self.scope.constant(key, lambda: pad_last(make().astype(type.dtype), WORD))
-        return (table + (row + self.channel) * type.size).load(type * self.lanes)
+        start = table + (row + self.first) * type.size
+        return (start + self.offset * type.size).load(type * self.lanes)
 
     def floats(self, values: Array) -> Value:
         return self.table(id(values), lambda: values, F32)
@@ -41,6 +46,16 @@ class Word:
         """Packs a comparison, with 0 for the lanes that hold no channel."""
         bits = passed.view(integer(self.lanes))
         return bits if self.count == self.lanes else bits & (1 << self.count) - 1
+
+
+def words_of(scope: Scope, first: Index, channels: int) -> list[Word]:
+    return [Word(scope, first, at, min(channels - at, WORD)) for at in range(0, channels, WORD)]
+
+
+def as_floats(x: Value, tensor: TensorType) -> Value:
+    if tensor.kind is not Kind.BITS:
+        return x.to(F32)
+    return x.view(I1 * x.type.bits).choose(x.code.value(1.0, F32 * x.type.bits), -1.0)
 
 
 @dataclass(frozen=True)
@@ -89,25 +104,32 @@ def _truncate(operation: ops.Truncate, step: Step) -> Value:
     return x.to(I32).to(number_type(step.result))
 
 
+def _leaky(operation: ops.Leaky, step: Step) -> Value:
+    (x,), slopes = step.operands, operation.slopes
+    is_uniform = slopes.min() == slopes.max()
+    scaled = x * (float(slopes[0]) if is_uniform else step.word.floats(slopes))
+    # For the usual slopes, the same values come from a maximum, which is one instruction.
+    return (x > (scaled if 0 < slopes.min() <= slopes.max() <= 1 else 0.0)).choose(x, scaled)
+
+
+def _quantize(operation: ops.Quantize, step: Step) -> Value:
+    low, high = float(-operation.zero), float(255 - operation.zero)
+    x = step.operands[0] * float(operation.factor)
+    x = (x > low).choose(x, low)
+    x = (x < high).choose(x, high)
+    return (x + curves.ROUNDER).as_lanes(I32).to(number_type(step.result)) + operation.zero
+
+
 ELEMENTWISE: dict[type[ops.Operation], Callable[[Any, Step], Value]] = {
     ops.Add: _add,
     ops.Affine: _affine,
+    ops.AsFloat: lambda _, step: as_floats(step.operands[0], step.source),
+    ops.Clip: lambda clip, step: curves.clip(step.operands[0], clip.low, clip.high),
+    ops.Curve: lambda curve, step: curves.CURVES[curve.function](step.operands[0]),
+    ops.Leaky: _leaky,
+    ops.Multiply: lambda _, step: step.operands[0] * step.operands[1],
     ops.Normalize: _normalize,
+    ops.Quantize: _quantize,
     ops.Threshold: _threshold,
     ops.Truncate: _truncate,
 }
-
-
-def least(word: Word, tensor: TensorType) -> Value:
-    """What a maximum starts from."""
-    if tensor.kind is Kind.BITS:
-        return word.scope.code.value(0, integer(word.lanes))
-    type = number_type(tensor)
-    return word.scope.code.value(-np.inf if type.is_float else -tensor.bound, type * word.lanes)
-
-
-def larger(tensor: TensorType, a: Value, b: Value) -> Value:
-    """As `np.maximum`, so NaN wins."""
-    if tensor.kind is Kind.BITS:
-        return a | b
-    return ((a > b) | a.differs(a) if tensor.kind is Kind.FLOAT else a > b).choose(a, b)

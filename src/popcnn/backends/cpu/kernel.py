@@ -5,15 +5,22 @@ from __future__ import annotations
 import math
 from dataclasses import dataclass
 
-from popcnn.backends.cpu.epilogue import Epilogue
+from popcnn.backends.cpu import routines
+from popcnn.backends.cpu.access import Access
+from popcnn.backends.cpu.boxes import BoxDecoder
+from popcnn.backends.cpu.epilogue import Epilogue, Source
 from popcnn.backends.cpu.ir import Function, Index, minimum
 from popcnn.backends.cpu.products.arithmetic import InnerLoop
-from popcnn.backends.cpu.products.choice import LookupRule, choose_multiplier
+from popcnn.backends.cpu.products.base import Multiplier
+from popcnn.backends.cpu.products.choice import LookupRule, number_multiplier, sign_multiplier
+from popcnn.backends.cpu.products.sign_sums import SignSums
 from popcnn.backends.cpu.schedule import GROUP, Place, Schedule
 from popcnn.backends.cpu.scope import Scope
 from popcnn.backends.cpu.target import Target
-from popcnn.backends.cpu.tiling import choose_tiling
+from popcnn.backends.cpu.tiling import Tiling, choose_tiling
+from popcnn.graph.operations import DecodeBoxes, Rearrange
 from popcnn.graph.tensor import Array, Kind
+from popcnn.plan.products import NumberProduct
 from popcnn.plan.stage import Plan, Stage
 from popcnn.plan.summary import KernelChoice
 
@@ -21,9 +28,13 @@ from popcnn.plan.summary import KernelChoice
 _BLOCK = 64
 _TILE_PIXELS = 256
 
+# An epilogue that runs on registers is written once for each of them, so it must be short.
+_MOST_UNROLLED_STEPS = 8
+
 # Rough rates, only to tell whether a stage is worth sharing among threads.
-_MACS_A_NANOSECOND = {Kind.BITS: 512, Kind.PIXELS: 128, Kind.FLOAT: 32}
+_MACS_A_NANOSECOND = {Kind.BITS: 512, Kind.PIXELS: 128, Kind.BYTES: 64, Kind.FLOAT: 32}
 _VALUES_A_NANOSECOND = 8
+_ROUTINE_VALUES_A_NANOSECOND = 1
 
 
 @dataclass(frozen=True, eq=False)
@@ -47,59 +58,100 @@ def write_kernel(
     threads: int = 1,
 ) -> Kernel:
     stage, scope = plan.stages[number], Scope(target, threads)
-    group = GROUP if number in schedule.tail else 1
-    images = scope.images if group > 1 else 1
-    multiplier = None
-    if stage.product is None:
-        tiling, block = choose_tiling(stage, group, _TILE_PIXELS, math.prod), _BLOCK
+    access = Access(scope, plan, schedule, stage)
+    inner_loop, reasons = None, []
+    if stage.routine and isinstance(head := stage.routine.operation, DecodeBoxes):
+        decoder = BoxDecoder(scope, access, stage.routine, head)
+        decoder.write()
+        name, tiles, blocks = "boxes", decoder.rows, 1
     else:
-        source = schedule.tensors[stage.product.source]
-        multiplier = choose_multiplier(scope, stage, source, group, use_lookup)
-        tiling, block = multiplier.tiling, multiplier.block
-        multiplier.gather(images)
-    epilogue = Epilogue(scope, plan, schedule, stage, tiling, multiplier)
-
-    def write_block(index: Index, channels: int) -> None:
-        if multiplier is not None:
-            multiplier.multiply(images, index, channels)
-        epilogue.write(images, index * block, channels)
-
-    whole, rest = divmod(stage.domain.channels, block)
-    if whole:
-        with scope.code.loop(scope.first_block, minimum(scope.end_block, whole)) as index:
-            write_block(index, block)
-    if rest:
-        with scope.code.when(scope.end_block > whole):
-            write_block(whole, rest)
-    inner_loop = multiplier.inner_loop if multiplier else None
-    name = inner_loop.name if inner_loop else "elementwise"
+        writer = _Writer(scope, stage, access, GROUP if number in schedule.tail else 1, use_lookup)
+        tiles, blocks = writer.tiling.count, writer.write()
+        name = type(stage.routine.operation).__name__.lower() if stage.routine else "elementwise"
+        if writer.multiplier is not None:
+            inner_loop, name = writer.multiplier.inner_loop, writer.multiplier.inner_loop.name
+            reasons = [*_slow_path(target), *writer.multiplier.handicaps]
+        if access.meets_planes:
+            reasons.append("it reads or writes an NCHW array value by value")
     return Kernel(
         inner_loop=inner_loop,
-        choice=KernelChoice(f"{target.isa.name} {name}", _why_slow(stage, schedule, target)),
+        choice=KernelChoice(f"{target.isa.name} {name}", "; ".join(reasons)),
         code=scope.code,
         operands=scope.operands,
         scratch_size=scope.scratch_size,
-        tiles=tiling.count,
-        blocks=whole + bool(rest),
+        tiles=tiles,
+        blocks=blocks,
         nanoseconds=_nanoseconds(stage),
     )
 
 
-def _why_slow(stage: Stage, schedule: Schedule, target: Target) -> str:
+class _Writer:
+    """Joins the epilogue to its source: a product, a routine, or nothing but memory."""
+
+    def __init__(
+        self, scope: Scope, stage: Stage, access: Access, group: int, use_lookup: LookupRule
+    ) -> None:
+        self._scope, self._stage, self._epilogue = scope, stage, Epilogue(scope, stage, access)
+        self._images = scope.images if group > 1 else 1
+        self._source: Source
+        self.multiplier: Multiplier | None = None
+        self.tiling: Tiling
+        product = stage.product
+        if product is None:
+            self.tiling = choose_tiling(stage, group, _TILE_PIXELS, math.prod)
+            self._source = self._routine(access)
+            return
+        place = access.place(product.source)
+        if isinstance(product, NumberProduct):
+            is_short = len(stage.epilogue) + len(stage.stores) <= _MOST_UNROLLED_STEPS
+            finish = (
+                self._epilogue.finish if is_short and access.is_plain and not stage.pools else None
+            )
+            numbers = number_multiplier(scope, stage, product, place, group, finish)
+            self.multiplier, self._source = numbers, numbers.sums
+        else:
+            signs = sign_multiplier(scope, stage, product, place, group, use_lookup)
+            self.multiplier, self._source = signs, SignSums(scope, stage, product, signs)
+        self.tiling = self.multiplier.tiling
+        self.multiplier.gather(self._images)
+
+    def write(self) -> int:
+        """Writes the loop over blocks of channels, and gives their number."""
+        scope, block = self._scope, self.multiplier.block if self.multiplier else _BLOCK
+        whole, rest = divmod(self._stage.domain.channels, block)
+        if whole:
+            with scope.code.loop(scope.first_block, minimum(scope.end_block, whole)) as index:
+                self._write_block(index if whole > 1 else 0, block, block)
+        if rest:
+            with scope.code.when(scope.end_block > whole):
+                self._write_block(whole, block, rest)
+        return whole + bool(rest)
+
+    def _write_block(self, index: Index, block: int, channels: int) -> None:
+        if self.multiplier is not None:
+            self.multiplier.multiply(self._images, index, channels)
+        if self.multiplier is None or not self.multiplier.finishes:
+            self._epilogue.write(self.tiling, self._source, self._images, index * block, channels)
+
+    def _routine(self, access: Access) -> Source:
+        node = self._stage.routine
+        if node is None:
+            return lambda pixel, word: {}
+        if isinstance(node.operation, Rearrange):
+            return routines.rearranged(self._scope, access, node, node.operation)
+        return routines.softmax(self._scope, access, node, self.tiling, self._images)
+
+
+def _slow_path(target: Target) -> list[str]:
     reasons = []
-    if stage.product and not target.is_native:
+    if not target.is_native:
         reasons.append(f"this CPU lacks {target.isa.name}, so its vectors are emulated")
-    if stage.product and target.isa.name == "generic":
+    if target.isa.name == "generic":
         reasons.append("portable code: the tuned kernels are for AVX2, AVX-512 and NEON")
-    places = [
-        *(schedule.tensors[name] for name in stage.loads),
-        *map(schedule.place_of, stage.stores),
-    ]
-    if any(place.layout.planes > 1 for place in places):
-        reasons.append("it reads or writes an NCHW array value by value")
-    return "; ".join(reasons)
+    return reasons
 
 
 def _nanoseconds(stage: Stage) -> int:
     product = stage.macs // _MACS_A_NANOSECOND[stage.product.precision] if stage.product else 0
-    return product + stage.domain.size // _VALUES_A_NANOSECOND
+    rate = _ROUTINE_VALUES_A_NANOSECOND if stage.routine else _VALUES_A_NANOSECOND
+    return product + stage.domain.size // rate

@@ -6,9 +6,13 @@
                   stages, and pixels    '---- pixel 0 ------'---- pixel 1 ----
     Planar        the caller's NCHW     | p0 | p1 | p2 | .. | p0 | p1 | p2 | ..
                                         '--- channel 0 -----'--- channel 1 ---
+    Framed        floats for a padded   0 0 0 0 0      Interleaved, inside zeros that no
+                  float32 product       0 a b c d      stage writes. A row's left margin is
+                                        0 e f g h      the right margin of the row above.
+                                        0 0 0 0 0 0
 
-Pixels are in row order, with no halo and no gaps. A byte's lowest bit is its first channel, a set
-bit is +1, and the spare bits of a pixel's last byte are 0.
+Pixels are in row order. A byte's lowest bit is its first channel, a set bit is +1, and the spare
+bits of a pixel's last byte are 0.
 
 In registers, up to 32 channels of one pixel are a vector; bits are one integer.
 """
@@ -17,12 +21,16 @@ from __future__ import annotations
 
 from abc import ABC, abstractmethod
 from dataclasses import dataclass
+from typing import TypeVar
 
 import numpy as np
 
 from popcnn.backends.cpu.ir import F32, I8, I16, I32, Index, Type, Value, integer
 from popcnn.backends.rounding import divide_up, round_up
 from popcnn.graph.tensor import Array, Kind, TensorType
+from popcnn.graph.window import Pair
+
+Position = TypeVar("Position", Index, Array)
 
 WORD = 32  # channels that the epilogue handles at once
 
@@ -59,9 +67,27 @@ class Layout(ABC):
         """In bytes."""
         return self.planes * self.pixels * self.depth * self.element.size
 
+    @property
+    def pixel_size(self) -> int:
+        """Bytes from a pixel to the next."""
+        return self.depth * self.element.size
+
+    @property
+    def channel_size(self) -> int:
+        """Bytes from a channel's number to the next channel's."""
+        return self.element.size
+
+    def index(self, y: Position, x: Position, width: int) -> Position:
+        """The number of a pixel in memory, on a map of this width."""
+        index: Position = y * width + x
+        return index
+
+    def address(self, image: Value, pixel: Index, channel: Index) -> Value:
+        return image + pixel * self.pixel_size + channel * self.channel_size
+
     @abstractmethod
     def load(self, image: Value, pixel: Index, channel: Index, count: int) -> Value:
-        """`count` channels from `channel`, which is a multiple of WORD. Other lanes are 0."""
+        """`count` channels from `channel`, for bits a multiple of 8. Other lanes are 0."""
 
     @abstractmethod
     def store(self, image: Value, pixel: Index, channel: Index, count: int, value: Value) -> None:
@@ -84,12 +110,15 @@ class Packed(Layout):
     def depth(self) -> int:
         return divide_up(self.channels, 8)
 
+    def address(self, image: Value, pixel: Index, channel: Index) -> Value:
+        return image + pixel * self.depth + channel // 8
+
     def load(self, image: Value, pixel: Index, channel: Index, count: int) -> Value:
-        stored = (image + pixel * self.depth + channel // 8).load(integer(round_up(count, 8)))
+        stored = self.address(image, pixel, channel).load(integer(round_up(count, 8)))
         return stored.to(integer(register_lanes(count)), signed=False)
 
     def store(self, image: Value, pixel: Index, channel: Index, count: int, value: Value) -> None:
-        (image + pixel * self.depth + channel // 8).store(value.to(integer(round_up(count, 8))))
+        self.address(image, pixel, channel).store(value.to(integer(round_up(count, 8))))
 
     def pack(self, values: Array) -> Array:
         return np.packbits(values.T > 0, axis=1, bitorder="little").reshape(-1)
@@ -104,11 +133,11 @@ class Packed(Layout):
 @dataclass(frozen=True)
 class Interleaved(Layout):
     def load(self, image: Value, pixel: Index, channel: Index, count: int) -> Value:
-        stored = self._address(image, pixel, channel).load(self.element * count)
+        stored = self.address(image, pixel, channel).load(self.element * count)
         return stored.resize(register_lanes(count))
 
     def store(self, image: Value, pixel: Index, channel: Index, count: int, value: Value) -> None:
-        self._address(image, pixel, channel).store(value.resize(count))
+        self.address(image, pixel, channel).store(value.resize(count))
 
     def pack(self, values: Array) -> Array:
         return values.T.astype(self.element.dtype).reshape(-1).view(np.uint8)
@@ -116,8 +145,37 @@ class Interleaved(Layout):
     def unpack(self, memory: Array) -> Array:
         return memory.view(self.element.dtype).reshape(self.pixels, self.channels).T
 
-    def _address(self, image: Value, pixel: Index, channel: Index) -> Value:
-        return image + (pixel * self.channels + channel) * self.element.size
+
+@dataclass(frozen=True)
+class Framed(Interleaved):
+    """`pixels` counts the frame too."""
+
+    extent: Pair
+    above: int
+    margin: int
+
+    @classmethod
+    def around(cls, tensor: TensorType, before: Pair, after: Pair) -> Framed:
+        (height, width), margin = tensor.extent, max(before[1], after[1])
+        pixels = (before[0] + height + after[0]) * (margin + width) + margin
+        return cls(tensor.channels, pixels, F32, tensor.extent, before[0], margin)
+
+    def index(self, y: Position, x: Position, width: int) -> Position:
+        pitch = self.margin + width
+        return super().index(y, x, pitch) + (self.above * pitch + self.margin)
+
+    def pack(self, values: Array) -> Array:
+        framed = np.zeros((self.channels, self.pixels))
+        framed[:, self._inside()] = values
+        return super().pack(framed)
+
+    def unpack(self, memory: Array) -> Array:
+        return super().unpack(memory)[:, self._inside()]
+
+    def _inside(self) -> Array:
+        y, x = np.indices(self.extent).reshape(2, -1)
+        inside: Array = self.index(y, x, self.extent[1])
+        return inside
 
 
 @dataclass(frozen=True)
@@ -125,6 +183,10 @@ class Planar(Layout):
     @property
     def planes(self) -> int:
         return self.channels
+
+    @property
+    def channel_size(self) -> int:
+        return self.pixels * self.element.size
 
     def load(self, image: Value, pixel: Index, channel: Index, count: int) -> Value:
         value = image.code.value(0, self.element * register_lanes(count))
@@ -143,21 +205,25 @@ class Planar(Layout):
         return memory.view(self.element.dtype).reshape(self.channels, self.pixels)
 
     def _addresses(self, image: Value, pixel: Index, channel: Index, count: int) -> list[Value]:
-        first = image + (channel * self.pixels + pixel) * self.element.size
-        return [first + lane * self.pixels * self.element.size for lane in range(count)]
+        first = self.address(image, pixel, channel)
+        return [first + lane * self.channel_size for lane in range(count)]
 
 
-def inner_layout(tensor: TensorType) -> Layout:
-    """For a tensor that one stage leaves for another."""
+def inner_layout(tensor: TensorType, before: Pair = (0, 0), after: Pair = (0, 0)) -> Layout:
+    """For a tensor that one stage leaves for another, which may want it padded."""
     pixels = tensor.size // tensor.channels
     if tensor.kind is Kind.BITS:
         return Packed(tensor.channels, pixels)
-    return Interleaved(tensor.channels, pixels, number_type(tensor))
+    if any(before + after):
+        return Framed.around(tensor, before, after)
+    element = I8 if tensor.kind is Kind.BYTES else number_type(tensor)
+    # Past three axes it is no map: such a tensor, as of decoded boxes, is written in order.
+    return (Planar if len(tensor.shape) > 3 else Interleaved)(tensor.channels, pixels, element)
 
 
 def caller_layout(tensor: TensorType) -> Layout:
     """For an input or an output. Bits are float32 there."""
     pixels = tensor.size // tensor.channels
-    element = {Kind.PIXELS: I8, Kind.INTEGER: I32}.get(tensor.kind, F32)
+    element = {Kind.PIXELS: I8, Kind.BYTES: I8, Kind.INTEGER: I32}.get(tensor.kind, F32)
     channels_last = tensor.kind is Kind.PIXELS or pixels == 1
     return (Interleaved if channels_last else Planar)(tensor.channels, pixels, element)

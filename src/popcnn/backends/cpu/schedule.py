@@ -15,8 +15,10 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from enum import Enum, auto
 
-from popcnn.backends.cpu.layouts import Layout, caller_layout, inner_layout
-from popcnn.plan.buffers import share_buffers
+from popcnn.backends.cpu.layouts import Framed, Layout, caller_layout, inner_layout
+from popcnn.graph.tensor import Kind
+from popcnn.plan.buffers import halo, share_buffers
+from popcnn.plan.products import NumberProduct
 from popcnn.plan.stage import Plan, Stage, Store
 
 GROUP = 16  # images that a tail stage multiplies at once
@@ -61,7 +63,8 @@ def make_schedule(plan: Plan) -> Schedule:
     tail: list[int] = []
     read_by_head: set[str] = set()
     for number, stage in reversed(list(enumerate(plan.stages))):
-        if stage.domain.extent == (1, 1) and read_by_head.isdisjoint(stage.values):
+        names = (store.name for store in stage.stores)
+        if stage.domain.extent == (1, 1) and read_by_head.isdisjoint(names):
             tail.insert(0, number)
         else:
             head.insert(0, number)
@@ -70,10 +73,11 @@ def make_schedule(plan: Plan) -> Schedule:
     stored = [[store.name for store in s.stores if store.output is None] for s in plan.stages]
     touched = [[*stage.reads, *names] for stage, names in zip(plan.stages, stored, strict=True)]
     in_tail = {name for number in tail for name in touched[number]}
-    layouts = {name: inner_layout(plan.types[name]) for names in stored for name in names}
+    layouts = {name: _layout(plan, name) for names in stored for name in names}
     # The next image's head runs before the tail does, so what the tail reads is never shared.
     private = {name: layout for name, layout in layouts.items() if name not in in_tail}
-    sizes = {name: layout.size for name, layout in private.items()}
+    # A frame stays 0 only among tensors of its own layout.
+    sizes = {n: x if isinstance(x, Framed) else x.size for n, x in private.items()}
     overwrites = _overwrites([plan.stages[number] for number in head], private)
     steps = [[overwrites.get(name, name) for name in touched[number]] for number in head]
     buffers = share_buffers(steps, sizes)
@@ -93,6 +97,12 @@ def make_schedule(plan: Plan) -> Schedule:
     return Schedule(tuple(head), tuple(tail), tensors, outputs)
 
 
+def _layout(plan: Plan, name: str) -> Layout:
+    """Float32 products read their input where it lies, so it has their padding around it."""
+    readers = (product for product in plan.products_of(name) if isinstance(product, NumberProduct))
+    return inner_layout(plan.types[name], *halo(p for p in readers if p.precision is Kind.FLOAT))
+
+
 def _overwrites(stages: list[Stage], layouts: Mapping[str, Layout]) -> dict[str, str]:
     """Tensors that take the place of one that their epilogue is the last to read.
 
@@ -101,6 +111,8 @@ def _overwrites(stages: list[Stage], layouts: Mapping[str, Layout]) -> dict[str,
     last_reader = {name: stage for stage in stages for name in stage.reads}
     overwrites: dict[str, str] = {}
     for stage in stages:
+        if isinstance(stage.product, NumberProduct):
+            continue  # it may compute a pixel twice
         source = stage.product.source if stage.product else None
         spent = [n for n in stage.loads if n in layouts and last_reader[n] is stage and n != source]
         for node in stage.epilogue:

@@ -45,7 +45,11 @@ class Tiling:
 
 
 def choose_tiling(
-    stage: Stage, images: int, most_pixels: int, multiplied: Callable[[Pair], int]
+    stage: Stage,
+    images: int,
+    most_pixels: int,
+    multiplied: Callable[[Pair], int],
+    row_cost: float = _ROW_COST,
 ) -> Tiling:
     """The cheapest tiling. `multiplied` gives the pixels that a tile costs, with its filling."""
     pool, (height, width) = stage.pool or Window((1, 1)), stage.pooled_extent
@@ -62,7 +66,7 @@ def choose_tiling(
     def cost(tiling: Tiling) -> tuple[float, int]:
         rows, columns = covered_extent(window, tiling.extent)
         each = multiplied(tiling.extent) + _GATHER_COST * rows * columns + _TILE_COST
-        each += _ROW_COST * rows
+        each += row_cost * rows
         return tiling.count * each, rows
 
     most = max(most_pixels // (pool.stride[0] * pool.stride[1]), 1)
@@ -79,6 +83,6 @@ def _lengths(total: int, most: int) -> list[int]:
 def covered_extent(window: Window, extent: Pair) -> Pair:
     """The rows and columns of input under so many positions of a window."""
     rows, columns = (
-        (extent[axis] - 1) * window.stride[axis] + window.size[axis] for axis in (0, 1)
+        (extent[axis] - 1) * window.stride[axis] + window.span[axis] for axis in (0, 1)
     )
     return rows, columns

@@ -4,7 +4,7 @@ It writes text directly. The text is the kernel cache's key, so every start pays
 and `llvmlite.ir`'s object tree is several times slower to build and print.
 """
 
-from popcnn.backends.cpu.ir.functions import Function, Module
+from popcnn.backends.cpu.ir.functions import Function, Module, Variable
 from popcnn.backends.cpu.ir.types import F32, I1, I8, I16, I32, I64, POINTER, VOID, Type, integer
 from popcnn.backends.cpu.ir.values import Index, Value, concatenate, maximum, minimum
 
@@ -22,6 +22,7 @@ __all__ = [
     "Module",
     "Type",
     "Value",
+    "Variable",
     "concatenate",
     "integer",
     "maximum",

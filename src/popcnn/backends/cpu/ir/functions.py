@@ -40,12 +40,19 @@ class Function:
         self._body: list[str] = []
         self._lines = self._body
         self._count = 0
+        self._computed: dict[str, Value] = {}  # in the block that is being written
 
     def emit(self, type: Type, instruction: str) -> Value:
         self._count += 1
         name = f"%v{self._count}"
         self._lines.append(f"  {instruction}" if type is VOID else f"  {name} = {instruction}")
         return Value(self, type, name)
+
+    def compute(self, type: Type, instruction: str) -> Value:
+        """As `emit`, for pure arithmetic: what this block has computed before is used again."""
+        if instruction not in self._computed:
+            self._computed[instruction] = self.emit(type, instruction)
+        return self._computed[instruction]
 
     def value(self, operand: Operand, type: Type) -> Value:
         """A number as a constant of `type`, in every lane. A value stays as it is."""
@@ -77,9 +84,10 @@ class Function:
     @contextmanager
     def at_entry(self) -> Iterator[None]:
         """What is written here runs first, so its values may be used anywhere."""
-        lines, self._lines = self._lines, self._entry
+        outer = self._lines, self._computed
+        self._lines, self._computed = self._entry, {}
         yield
-        self._lines = lines
+        self._lines, self._computed = outer
 
     @contextmanager
     def loop(self, start: Index, stop: Index, step: Index = 1) -> Iterator[Index]:
@@ -95,29 +103,42 @@ class Function:
             counter.set(index + step)
             again.set(counter.get() < stop)
 
+    def pieces(self, count: int, size: int) -> Iterator[tuple[Index, int]]:
+        """Starts and lengths: once inside a loop over the whole pieces, and once for the rest."""
+        whole = count - count % size
+        if whole:
+            with self.loop(0, whole, size) as start:
+                yield start, size
+        if count > whole:
+            yield whole, count - whole
+
     @contextmanager
     def repeat(self) -> Iterator[Variable]:
         """Runs its body until the body leaves the variable false."""
         again, top, end = self.variable(1, I1), self._fresh(), self._fresh()
-        self._lines += [f"  br label %{top}", f"{top}:"]
+        self._end_block(f"br label %{top}", top)
         yield again
-        self._lines += [f"  br {again.get()}, label %{top}, label %{end}", f"{end}:"]
+        self._end_block(f"br {again.get()}, label %{top}, label %{end}", end)
 
     @contextmanager
     def when(self, condition: Value | bool) -> Iterator[None]:
         inside, end = self._fresh(), self._fresh()
         test = self.value(condition, I1)
-        self._lines += [f"  br {test}, label %{inside}, label %{end}", f"{inside}:"]
+        self._end_block(f"br {test}, label %{inside}, label %{end}", inside)
         yield
-        self._lines += [f"  br label %{end}", f"{end}:"]
+        self._end_block(f"br label %{end}", end)
 
     def leave(self, result: Value | None = None) -> None:
-        self._lines += [f"  ret {'void' if result is None else result}", f"{self._fresh()}:"]
+        self._end_block(f"ret {'void' if result is None else result}", self._fresh())
 
     def text(self, name: str) -> str:
         head = f"define {self._returns} @{name}({', '.join(map(str, self.parameters))}) #0 {{"
         last = "  ret void" if self._returns is VOID else "  unreachable"
         return "\n".join([head, *self._entry, *self._body, last, "}"])
+
+    def _end_block(self, last: str, next_label: str) -> None:
+        self._lines += [f"  {last}", f"{next_label}:"]
+        self._computed = {}
 
     def _fresh(self) -> str:
         self._count += 1

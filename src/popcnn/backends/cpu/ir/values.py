@@ -30,10 +30,12 @@ class Value:
             return self
         if self.type is POINTER:
             offset = self.code.value(other, I64)
-            return self.code.emit(POINTER, f"getelementptr i8, ptr {self.name}, {offset}")
+            return self.code.compute(POINTER, f"getelementptr i8, ptr {self.name}, {offset}")
         return self.binary("fadd" if self.type.is_float else "add", other)
 
     def __sub__(self, other: Operand) -> Value:
+        if isinstance(other, int) and other == 0:
+            return self
         return self.binary("fsub" if self.type.is_float else "sub", other)
 
     def __rsub__(self, other: float) -> Value:
@@ -46,6 +48,12 @@ class Value:
 
     __radd__ = __add__
     __rmul__ = __mul__
+
+    def __truediv__(self, other: Operand) -> Value:
+        return self.binary("fdiv", other)
+
+    def __rtruediv__(self, other: float) -> Value:
+        return self.code.value(other, self.type) / self
 
     def __floordiv__(self, other: Operand) -> Value:
         return self.binary("udiv", other)
@@ -89,7 +97,7 @@ class Value:
 
     def binary(self, opcode: str, other: Operand) -> Value:
         right = self.code.value(other, self.type)
-        return self.code.emit(self.type, f"{opcode} {self.type.text} {self.name}, {right.name}")
+        return self.code.compute(self.type, f"{opcode} {self.type.text} {self.name}, {right.name}")
 
     def choose(self, if_true: Value, if_false: Operand) -> Value:
         other = self.code.value(if_false, if_true.type)
@@ -132,8 +140,10 @@ class Value:
     def broadcast(self, lanes: int) -> Value:
         return self.code.value(0, self.type * 1).with_lane(0, self).shuffle([0] * lanes)
 
-    def lane(self, index: int) -> Value:
-        return self.code.emit(self.type * 0, f"extractelement {self}, i32 {index}")
+    def lane(self, index: Index) -> Value:
+        return self.code.emit(
+            self.type * 0, f"extractelement {self}, {self.code.value(index, I64)}"
+        )
 
     def with_lane(self, index: int, value: Value) -> Value:
         return self.code.emit(self.type, f"insertelement {self}, {value}, i32 {index}")
@@ -142,7 +152,7 @@ class Value:
         return self.code.intrinsic(f"llvm.ctpop.{self.type.suffix}", self.type, self)
 
     def multiply_add(self, factor: Value, addend: Value) -> Value:
-        """Fused where the CPU can, so use it only where the product is exact."""
+        """Fused where the CPU can, so not for an epilogue that must round twice."""
         name = f"llvm.fmuladd.{self.type.suffix}"
         return self.code.intrinsic(name, self.type, self, factor, addend)
 

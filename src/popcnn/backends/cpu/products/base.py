@@ -13,7 +13,6 @@ import numpy as np
 from popcnn.backends.cpu.ir import I32, I64, Index, Type, Value, minimum
 from popcnn.backends.cpu.memory import ALIGNMENT
 from popcnn.backends.cpu.products.arithmetic import InnerLoop
-from popcnn.backends.cpu.products.patch import Windows
 from popcnn.backends.cpu.scope import Scope
 from popcnn.backends.cpu.tiling import Tiling
 from popcnn.backends.rounding import divide_up, even_share
@@ -30,8 +29,8 @@ class Multiplier(ABC):
     inner_loop: InnerLoop
     tiling: Tiling
     block: int  # channels
-    raw_type: Type
-    raw_offsets: Array  # for each channel, what `raw` leaves out of the raw sum
+    finishes = False  # whether `multiply` runs the epilogue itself
+    handicaps: tuple[str, ...] = ()  # why it is slower than its inner loop could be
 
     @abstractmethod
     def gather(self, images: Index) -> None:
@@ -40,6 +39,13 @@ class Multiplier(ABC):
     @abstractmethod
     def multiply(self, images: Index, block: Index, channels: int) -> None:
         """Sums the first `channels` channels of a block for every pixel of the tile."""
+
+
+class SignMultiplier(Multiplier):
+    """For +-1 filters."""
+
+    raw_type: Type
+    raw_offsets: Array  # for each channel, what `raw` leaves out of the raw sum
 
     @abstractmethod
     def raw(self, row: Index, column: Index, channel: int, lanes: int) -> Value:
@@ -64,10 +70,9 @@ class Reduction:
     A chunk's weights stay in the first-level cache while every pixel of the tile meets them.
     """
 
-    def __init__(self, scope: Scope, windows: Windows, group: int, most_steps: int) -> None:
-        self._scope = scope
-        in_run = np.arange(0, windows.run_steps, group) * windows.step_size
-        self._offsets = (windows.runs[:, None] + in_run).reshape(-1)
+    def __init__(self, scope: Scope, offsets: Array, group: int, most_steps: int) -> None:
+        """Each group of `group` steps has an offset: the bytes from the window's origin."""
+        self._scope, self._offsets = scope, offsets
         self.group = group
         self.groups = len(self._offsets)
         self.steps = self.groups * group
@@ -96,8 +101,8 @@ class Reduction:
         for line in range(lines):
             (start + line * ALIGNMENT).prefetch()
 
-    def add_to_sums(self, chunk: Chunk, sums: Value, parts: dict[int, Value]) -> None:
-        """Adds vectors to the sums at their offsets. The first chunk adds them to zeros."""
+    def add_to_sums(self, chunk: Chunk, sums: Value, parts: dict[int, Value]) -> dict[int, Value]:
+        """Adds vectors to the sums at their offsets, which start as 0, and gives the results."""
         if chunk.is_first is not None:
             size = max(offset + part.type.size for offset, part in parts.items())
             zeros = self._scope.constant(("zeros", size), lambda: np.zeros(size, np.uint8))
@@ -105,6 +110,7 @@ class Reduction:
             parts = {at: part + (earlier + at).load(part.type) for at, part in parts.items()}
         for offset, part in parts.items():
             (sums + offset).store(part)
+        return parts
 
 
 def tile_pixels(scope: Scope, stage: Stage, block: int, pitch: int) -> int:

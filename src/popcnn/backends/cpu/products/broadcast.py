@@ -15,13 +15,20 @@ from popcnn.backends.cpu.ir import Index, Value
 from popcnn.backends.cpu.layouts import WORD
 from popcnn.backends.cpu.memory import ALIGNMENT
 from popcnn.backends.cpu.products.arithmetic import Arithmetic
-from popcnn.backends.cpu.products.base import Chunk, Multiplier, Reduction, index_table, tile_pixels
+from popcnn.backends.cpu.products.base import (
+    Chunk,
+    Reduction,
+    SignMultiplier,
+    index_table,
+    tile_pixels,
+)
 from popcnn.backends.cpu.products.patch import Patch
 from popcnn.backends.cpu.products.weights import as_words, pack_panels
 from popcnn.backends.cpu.schedule import Place
 from popcnn.backends.cpu.scope import Scope
 from popcnn.backends.cpu.tiling import choose_tiling
 from popcnn.backends.rounding import divide_up, pad_last, round_up
+from popcnn.plan.products import SignProduct
 from popcnn.plan.stage import Stage
 
 _MOST_VECTORS = 4
@@ -32,14 +39,14 @@ _CACHED_WEIGHTS = 256 * 1024
 _PREFETCH_DISTANCE = 4096
 
 
-class BroadcastMultiplier(Multiplier):
+class BroadcastMultiplier(SignMultiplier):
     block = 64
 
     def __init__(
         self, scope: Scope, stage: Stage, source: Place, images: int, arithmetic: Arithmetic
     ) -> None:
         product, channels, lanes = stage.product, stage.domain.channels, arithmetic.vector.lanes
-        assert product is not None
+        assert isinstance(product, SignProduct)
         self._scope = scope
         self.inner_loop = self._arithmetic = arithmetic
         self.raw_type, self.raw_offsets = arithmetic.total, arithmetic.raw_offsets(product)
@@ -64,7 +71,9 @@ class BroadcastMultiplier(Multiplier):
         self._origins = pad_last(windows.origins, self._pixels)
         self._sums = scope.scratch(len(self._origins) * self._pitch)
         group = max(n for n in range(1, arithmetic.longest_group + 1) if windows.run_steps % n == 0)
-        self._reduction = Reduction(scope, windows, group, arithmetic.most_steps)
+        in_run = np.arange(0, windows.run_steps, group) * windows.step_size
+        offsets = (windows.runs[:, None] + in_run).reshape(-1)
+        self._reduction = Reduction(scope, offsets, group, arithmetic.most_steps)
         entries = arithmetic.entries(product, planar=patch.planes > 1)
         self._weights = scope.constant("weights", lambda: pack_panels(entries, self._panel))
         self._streams_weights = rows * columns == 1 and entries.nbytes > _CACHED_WEIGHTS

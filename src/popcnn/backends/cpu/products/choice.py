@@ -13,15 +13,27 @@ from popcnn.backends.cpu.products.arithmetic import (
     PixelSums,
     WordPopcount,
 )
-from popcnn.backends.cpu.products.base import Multiplier
+from popcnn.backends.cpu.products.base import SignMultiplier
 from popcnn.backends.cpu.products.broadcast import BroadcastMultiplier
 from popcnn.backends.cpu.products.colours import COLOURS, FloatLookup, PixelLookup
+from popcnn.backends.cpu.products.depthwise import (
+    LARGEST_EXACT_SUM,
+    ChannelProducts,
+    DepthwiseMultiplier,
+)
 from popcnn.backends.cpu.products.lookup import LookupMultiplier
+from popcnn.backends.cpu.products.number_loops import (
+    ByteQuads,
+    FloatProducts,
+    NumberLoop,
+    ShortPairs,
+)
+from popcnn.backends.cpu.products.numbers import Finish, NumberMultiplier
 from popcnn.backends.cpu.schedule import Place
 from popcnn.backends.cpu.scope import Scope
 from popcnn.backends.cpu.target import Target
 from popcnn.graph.tensor import Kind, TensorType
-from popcnn.plan.products import SignProduct
+from popcnn.plan.products import NumberProduct, SignProduct
 from popcnn.plan.stage import Stage
 
 LookupRule = Callable[[int], bool]  # for a binary convolution with so many filters
@@ -30,18 +42,38 @@ LookupRule = Callable[[int], bool]  # for a binary convolution with so many filt
 _USES_OF_A_TABLE = 96
 
 
-def choose_multiplier(
-    scope: Scope, stage: Stage, source: Place, images: int, use_lookup: LookupRule
-) -> Multiplier:
-    assert stage.product is not None
-    precision = stage.product.precision
+def number_multiplier(
+    scope: Scope,
+    stage: Stage,
+    product: NumberProduct,
+    source: Place,
+    images: int,
+    finish: Finish | None,
+) -> NumberMultiplier:
+    target = scope.target
+    if product.is_depthwise and stage.domain.bound <= LARGEST_EXACT_SUM:
+        return DepthwiseMultiplier(scope, stage, source, images, ChannelProducts(target), finish)
+    loop: NumberLoop = FloatProducts(target)
+    if product.precision is Kind.BYTES:
+        loop = ByteQuads(target) if idioms.has_byte_quads(target) else ShortPairs(target)
+    return NumberMultiplier(scope, stage, source, images, loop, finish)
+
+
+def sign_multiplier(
+    scope: Scope,
+    stage: Stage,
+    product: SignProduct,
+    source: Place,
+    images: int,
+    use_lookup: LookupRule,
+) -> SignMultiplier:
     if (
-        precision is Kind.BITS
+        product.precision is Kind.BITS
         and stage.domain.extent != (1, 1)
         and use_lookup(stage.domain.channels)
     ):
         return LookupMultiplier(scope, stage, source)
-    arithmetic = _arithmetic(scope.target, stage.product, stage.domain)
+    arithmetic = _arithmetic(scope.target, product, stage.domain)
     return BroadcastMultiplier(scope, stage, source, images, arithmetic)
 
 

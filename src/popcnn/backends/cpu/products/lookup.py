@@ -25,9 +25,15 @@ import numpy as np
 from popcnn.backends.cpu import idioms
 from popcnn.backends.cpu.ir import I8, I16, I32, I64, Function, Index, Type, Value
 from popcnn.backends.cpu.products.arithmetic import InnerLoop
-from popcnn.backends.cpu.products.base import Chunk, Multiplier, Reduction, index_table, tile_pixels
+from popcnn.backends.cpu.products.base import (
+    Chunk,
+    Reduction,
+    SignMultiplier,
+    index_table,
+    tile_pixels,
+)
 from popcnn.backends.cpu.products.pairs import EXPANSION, TABLE, PairedPatch, Pairing
-from popcnn.backends.cpu.products.patch import Patch, Windows
+from popcnn.backends.cpu.products.patch import Patch
 from popcnn.backends.cpu.products.weights import pack_panels
 from popcnn.backends.cpu.schedule import Place
 from popcnn.backends.cpu.scope import Scope
@@ -68,7 +74,7 @@ class NibbleLookup(InnerLoop):
         return accumulator - idioms.look_up(self.target, x, w)
 
 
-class LookupMultiplier(Multiplier):
+class LookupMultiplier(SignMultiplier):
     """A register tile is one pair of pixels by four vectors, or with fewer filters, several
     neighbouring pairs. Their windows overlap, so a group then runs across the window's columns and
     the pairs share most of their tables.
@@ -76,7 +82,7 @@ class LookupMultiplier(Multiplier):
 
     def __init__(self, scope: Scope, stage: Stage, source: Place) -> None:
         product = stage.product
-        assert product is not None
+        assert isinstance(product, SignProduct)
         self._scope, self.inner_loop = scope, NibbleLookup(scope.target)
         self._vector = self.inner_loop.vector
         vectors = even_share(divide_up(stage.domain.channels, self._vector.lanes), _TILE_VECTORS)
@@ -102,9 +108,7 @@ class LookupMultiplier(Multiplier):
         order = _order_of_nibbles(product, across=self._pairs > 1)
         self._step_offsets: list[int] = (order[0] * I16.size).tolist()
         groups = patch.run_offsets()[:, None] * EXPANSION + order[:, 0] * I16.size
-        group = len(self._step_offsets)
-        windows = Windows(self._paired.offsets, self._origins, groups.reshape(-1), group, I16.size)
-        self._reduction = Reduction(scope, windows, group, _MOST_STEPS)
+        self._reduction = Reduction(scope, groups.reshape(-1), order.shape[1], _MOST_STEPS)
         self._weights = scope.constant("weights", lambda: self._pack_weights(product, order))
 
     def gather(self, images: Index) -> None:

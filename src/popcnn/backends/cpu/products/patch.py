@@ -21,7 +21,7 @@ from popcnn.backends.cpu.tiling import Tiling, covered_extent
 from popcnn.backends.rounding import divide_up, round_up
 from popcnn.graph.tensor import MAX_ELEMENTS, Array
 from popcnn.graph.window import Pair, Window
-from popcnn.plan.products import SignProduct
+from popcnn.plan.products import Product
 
 # Inner loops read whole vectors, so they may pass a patch's end by this much.
 SLACK = 2 * ALIGNMENT
@@ -41,26 +41,30 @@ class Windows:
 
 
 class Patch:
-    """It keeps the source's order of planes, rows, columns and channels."""
+    """It keeps the source's order of planes, rows and columns, unless it `interleaves`."""
+
+    padding = 0  # each byte of it
 
     def __init__(
         self,
         scope: Scope,
-        product: SignProduct,
+        product: Product,
         source: Place,
         tiling: Tiling,
         extent: Pair,
         element: Type,
+        interleaves: bool = False,
     ) -> None:
         self._scope, self._source, self._tiling = scope, source, tiling
-        self._element, self._extent = element, product.source_type.extent
-        self.window, self.planes = _without_idle_strides(product), source.layout.planes
+        self.element, self._extent = element, product.source_type.extent
+        self.window = _without_idle_strides(product)
+        self.planes = 1 if interleaves else source.layout.planes
         self.tile_extent = extent  # the tiling's, or more if the product fills it up
         self.rows, self.columns = covered_extent(self.window, extent)
-        self.pixel_size = source.layout.depth * element.size
+        self.pixel_size = source.layout.planes // self.planes * source.layout.depth * element.size
         self.row_size = self.columns * self.pixel_size
         self.run_size = product.window.size[1] * self.pixel_size
-        self.size = round_up(source.layout.planes * self.rows * self.row_size, ALIGNMENT)
+        self.size = round_up(self.planes * self.rows * self.row_size, ALIGNMENT)
         self.start = scope.scratch(tiling.images * self.size + SLACK)
 
     def run_offsets(self) -> Array:
@@ -90,14 +94,19 @@ class Patch:
         with code.loop(0, images) as image:
             patch = self.start + image * self.size
             with code.when(hangs_over), code.loop(0, self.size, vector.size) as offset:
-                (patch + offset).store(code.value(0, vector))
-            with code.loop(0, self.planes) as plane, code.loop(first_row, end_row) as row:
-                target = patch + (plane * self.rows + row - top) * self.row_size
-                self._copy(
-                    self._in_source(image, plane, row, first_column),
-                    target + (first_column - left) * self.pixel_size,
-                    columns * layout.depth,
-                )
+                (patch + offset).store(code.value(self.padding, vector))
+            with code.loop(0, layout.planes) as plane, code.loop(first_row, end_row) as row:
+                source = self._in_source(image, plane, row, first_column)
+                corner = (row - top) * self.row_size + (first_column - left) * self.pixel_size
+                if self.planes == layout.planes:
+                    target = patch + plane * (self.rows * self.row_size) + corner
+                    self._copy(source, target, columns * layout.depth)
+                else:
+                    self._spread(source, patch + plane * self.element.size + corner, columns)
+
+    def convert(self, values: Value, index: Index) -> Value:
+        """What the patch holds for a row's stored values, from number `index` on."""
+        return values.to(self.element, signed=values.type.bits > 8)
 
     def prefetch_next(self, lap: Index, laps: int) -> None:
         """Fetches a few rows of the next tile's input, so that `laps` fetch all.
@@ -113,7 +122,7 @@ class Patch:
         share = divide_up(self.rows, laps)
         with (
             code.loop(lap * share, minimum((lap + 1) * share, self.rows)) as row,
-            code.loop(0, self.planes) as plane,
+            code.loop(0, layout.planes) as plane,
             code.loop(0, self.columns * stored + ALIGNMENT - 1, ALIGNMENT) as offset,
         ):
             (corner + (plane * height + row) * (width * stored) + offset).prefetch()
@@ -128,24 +137,28 @@ class Patch:
         return y * stride[0] - pad[0], x * stride[1] - pad[1]
 
     def _in_source(self, image: Index, plane: Index, row: Index, column: Index) -> Value:
-        (height, width), layout = self._extent, self._source.layout
+        width, layout = self._extent[1], self._source.layout
         start = self._scope.tensor(self._source, self._scope.image + image)
-        pixel = (plane * height + row) * width + column
-        return start + pixel * (layout.depth * layout.element.size)
+        return layout.address(start, layout.index(row, column, width), plane)
+
+    def _spread(self, source: Value, target: Value, count: Value) -> None:
+        """Copies a row of one plane into a channel of the patch's pixels."""
+        with self._scope.code.loop(0, count) as index:
+            (target + index * self.pixel_size).store(source.item(index, self.element))
 
     def _copy(self, source: Value, target: Value, count: Value) -> None:
         """Copies and converts exactly `count` elements. The last vector overlaps the one before."""
         code, stored = self._scope.code, self._source.layout.element
-        widest = self._scope.target.isa.vector_bytes // self._element.size
+        widest = self._scope.target.isa.vector_bytes // self.element.size
         widths = sorted({widest, max(widest // 4, 1), 1}, reverse=True)
         for lanes, wider in zip(widths, [MAX_ELEMENTS + 1, *widths], strict=False):
             with code.when((count >= lanes) & (count < wider)), code.loop(0, count, lanes) as index:
                 start = minimum(index, count - lanes)
                 values = (source + start * stored.size).load(stored * lanes)
-                (target + start * self._element.size).store(values.to(self._element))
+                (target + start * self.element.size).store(self.convert(values, start))
 
 
-def _without_idle_strides(product: SignProduct) -> Window:
+def _without_idle_strides(product: Product) -> Window:
     """A stride that is never taken may be huge, and would stretch a tile's filling with it."""
     window, (rows, columns) = (
         product.window,

@@ -1,0 +1,64 @@
+"""A pool's running result for one word of channels, while the epilogue goes through its window."""
+
+from __future__ import annotations
+
+import numpy as np
+
+from popcnn.backends.cpu.elementwise import Word
+from popcnn.backends.cpu.ir import F32, I64, Index, Value, integer
+from popcnn.backends.cpu.layouts import number_type
+from popcnn.graph.operations import MeanPool, Operation
+from popcnn.graph.tensor import Kind, TensorType
+
+
+class Maximum:
+    """As `np.maximum`, so NaN wins."""
+
+    def __init__(self, word: Word, tensor: TensorType) -> None:
+        self._kind, code, type = tensor.kind, word.scope.code, number_type(tensor)
+        if tensor.kind is Kind.BITS:
+            self._most = code.variable(0, integer(word.lanes))
+        else:
+            least = -np.inf if type.is_float else -tensor.bound
+            self._most = code.variable(least, type * word.lanes)
+
+    def meet(self, value: Value) -> None:
+        most = self._most.get()
+        if self._kind is Kind.BITS:
+            self._most.set(most | value)
+            return
+        larger = (most > value).choose(most, value)
+        self._most.set(most.differs(most).choose(most, larger) if most.type.is_float else larger)
+
+    def end_row(self) -> None:
+        pass
+
+    def result(self, cells: Index) -> Value:
+        return self._most.get()
+
+
+class Mean:
+    """It sums row by row, so that a global pool's rounding error stays small."""
+
+    def __init__(self, word: Word, pool: MeanPool) -> None:
+        self._pool = pool
+        self._row, self._total = (word.scope.code.variable(0, F32 * word.lanes) for _ in range(2))
+
+    def meet(self, value: Value) -> None:
+        self._row.set(self._row.get() + value)
+
+    def end_row(self) -> None:
+        self._total.set(self._total.get() + self._row.get())
+        self._row.set(0)
+
+    def result(self, cells: Index) -> Value:
+        """`cells` of the window lay on the map."""
+        total = self._total.get()
+        count = total.code.value(
+            self._pool.window.taps if self._pool.counts_padding else cells, I64
+        )
+        return total / count.to(F32).broadcast(total.type.lanes)
+
+
+def start_pool(pool: Operation, word: Word, tensor: TensorType) -> Maximum | Mean:
+    return Mean(word, pool) if isinstance(pool, MeanPool) else Maximum(word, tensor)

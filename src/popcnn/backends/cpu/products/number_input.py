@@ -1,0 +1,115 @@
+"""Where a float32 or int8 product finds its input: in the tensor itself, or else in a patch."""
+
+from __future__ import annotations
+
+import numpy as np
+
+from popcnn.backends.cpu.access import Pixel
+from popcnn.backends.cpu.ir import F32, I32, Index, Value
+from popcnn.backends.cpu.layouts import Framed, Interleaved
+from popcnn.backends.cpu.products.number_loops import NumberLoop
+from popcnn.backends.cpu.products.patch import Patch
+from popcnn.backends.cpu.schedule import Place
+from popcnn.backends.cpu.scope import Scope
+from popcnn.backends.cpu.tiling import Tiling
+from popcnn.graph.tensor import Array, Kind
+from popcnn.plan.products import NumberProduct
+
+
+def reads_in_place(product: NumberProduct, source: Place) -> bool:
+    is_padded = any(product.window.pad_before + product.window.pad_after)
+    wanted = Framed if is_padded else Interleaved
+    return product.source_type.kind is Kind.FLOAT and isinstance(source.layout, wanted)
+
+
+class NumberInput:
+    """Sizes are the bytes from one row, pixel or channel to the next."""
+
+    def __init__(
+        self, scope: Scope, product: NumberProduct, source: Place, tiling: Tiling, loop: NumberLoop
+    ) -> None:
+        self._scope, self._product, self._source, self._loop = scope, product, source, loop
+        self._patch: Patch | None = None
+        self._tiling, layout = tiling, source.layout
+        if reads_in_place(product, source):
+            width = product.source_type.extent[1]
+            self._pixel_size, self.channel_size = layout.pixel_size, layout.channel_size
+            self._row_size = (
+                layout.index(1, 0, width) - layout.index(0, 0, width)
+            ) * layout.pixel_size
+            return
+        patch = self._patch = _NumberPatch(scope, product, source, tiling, loop)
+        self._row_size, self._pixel_size = patch.row_size, patch.pixel_size
+        self.channel_size = patch.rows * patch.row_size if patch.planes > 1 else loop.element.size
+
+    def gather(self, images: Index) -> None:
+        if self._patch is not None:
+            self._patch.gather(images)
+
+    def prefetch_next(self, lap: Index, laps: int) -> None:
+        if self._patch is not None and self._source.layout.planes > 1:
+            self._patch.prefetch_next(lap, laps)
+
+    def origin(self, pixel: Pixel) -> tuple[Value, int]:
+        """Where a pixel's window starts: a pointer that its neighbours share, and an offset."""
+        scope, window = self._scope, self._product.window
+        (down, across), (above, before) = window.stride, window.pad_before
+        offset = pixel.right * across * self._pixel_size
+        if self._patch is None:
+            layout, width = self._source.layout, self._product.source_type.extent[1]
+            index = layout.index(pixel.y * down + -above, pixel.x * across + -before, width)
+            image = scope.tensor(self._source, scope.image + pixel.image)
+            return layout.address(image, index, 0), offset
+        top, left = self._tiling.first_pixel(scope.tile)
+        rows, columns = (pixel.y - top) * down, (pixel.x - left) * across
+        image = self._patch.start + pixel.image * self._patch.size
+        return image + (rows * self._row_size + columns * self._pixel_size), offset
+
+    def steps(self) -> tuple[Array, Array]:
+        """Each step's offset from a window's origin, and its weights as (filters, steps)."""
+        weights, (down, across) = self._product.weights, self._product.window.dilation
+        filters, (width, depth) = len(weights), weights.shape[2:]
+        row, column, channel = np.indices((weights.shape[1], width, depth))
+        offsets = row * down * self._row_size + column * across * self._pixel_size
+        offsets = offsets + channel * self.channel_size
+        is_unbroken = across * self._pixel_size == depth * self.channel_size
+        run = width * depth if is_unbroken else depth
+        firsts = offsets.reshape(-1, run)[:, :: self._loop.macs]
+        return firsts.reshape(-1), self._loop.entries(weights.reshape(filters, -1, run))
+
+    def initial_sums(self) -> Array:
+        """The bias; or for bytes, what cancels the zero point that is left in the patch."""
+        product = self._product
+        if product.bias is not None:
+            return product.bias
+        left = product.zero - self._loop.shift(product.zero)
+        sums: Array = -left * product.weights.sum(axis=(1, 2, 3), dtype=np.int64)
+        return sums.astype(self._loop.accumulator.dtype)  # the total fits, so wrapping is harmless
+
+
+class _NumberPatch(Patch):
+    """It normalises pixels, and shifts and widens bytes. Their padding is the zero point."""
+
+    def __init__(
+        self, scope: Scope, product: NumberProduct, source: Place, tiling: Tiling, loop: NumberLoop
+    ) -> None:
+        extent, element = tiling.extent, loop.element
+        super().__init__(scope, product, source, tiling, extent, element, product.is_depthwise)
+        self._product, self._shift = product, loop.shift(product.zero)
+        if product.precision is Kind.BYTES:
+            self.padding = product.zero - self._shift
+
+    def convert(self, values: Value, index: Index) -> Value:
+        normalize = self._product.normalize
+        if normalize is not None:
+            means, scales = (
+                self._along_row(v, index, values) for v in (normalize.mean, normalize.scale)
+            )
+            return (values.to(I32, signed=False).to(F32) - means) * scales
+        if self._product.precision is Kind.BYTES:
+            return values.to(self.element, signed=False) - self._shift
+        return values
+
+    def _along_row(self, by_channel: Array, index: Index, like: Value) -> Value:
+        table = self._scope.constant(id(by_channel), lambda: np.tile(by_channel, self.columns))
+        return (table + index * F32.size).load(F32 * like.type.lanes)

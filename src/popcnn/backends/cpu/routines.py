@@ -1,0 +1,107 @@
+"""Rearrangements and the softmax, as sources for the epilogue, which only stores their values."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator
+
+import numpy as np
+
+from popcnn.backends.cpu import curves
+from popcnn.backends.cpu.access import Access, Pixel
+from popcnn.backends.cpu.elementwise import Word
+from popcnn.backends.cpu.epilogue import Source
+from popcnn.backends.cpu.ir import F32, I32, Index, Value, minimum
+from popcnn.backends.cpu.layouts import WORD, number_type
+from popcnn.backends.cpu.products.base import index_table
+from popcnn.backends.cpu.scope import Scope
+from popcnn.backends.cpu.tiling import Tiling
+from popcnn.graph.graph import Node
+from popcnn.graph.operations import Rearrange
+
+
+def rearranged(scope: Scope, access: Access, node: Node, operation: Rearrange) -> Source:
+    """Each value is fetched from the offset that a table gives."""
+    tensor, result = access.types[node.operands[0]], access.types[node.name]
+    place = access.place(node.operands[0])
+    layout, (height, width) = place.layout, tensor.extent
+    channel, y, x = np.unravel_index(operation.sources(), (tensor.channels, height, width))
+    offsets = layout.index(y, x, width) * layout.pixel_size + channel * layout.channel_size
+    by_pixel = offsets.reshape(result.channels, -1).T
+
+    def source(pixel: Pixel, word: Word) -> dict[str, Value]:
+        image = access.image(place, pixel.image)
+        first = (pixel.y * result.extent[1] + pixel.x) * result.channels + word.channel
+        lanes = scope.scratch(WORD * layout.element.size)
+        with scope.code.loop(0, word.count) as lane:
+            value = (image + index_table(scope, "sources", by_pixel, first + lane)).load(
+                layout.element
+            )
+            (lanes + lane * layout.element.size).store(value)
+        values = lanes.load(layout.element * word.lanes)
+        return {node.name: values.to(number_type(result), signed=False)}
+
+    return source
+
+
+def softmax(scope: Scope, access: Access, node: Node, tiling: Tiling, images: Index) -> Source:
+    """A first pass over the tile finds each pixel's largest value and its total."""
+    code, name = scope.code, node.operands[0]
+    tensor, (rows, columns) = access.types[name], tiling.extent
+    pair = F32 * 2
+    totals = scope.scratch(tiling.images * rows * columns * pair.size)
+    top, left = tiling.first_pixel(scope.tile)
+
+    def slot(pixel: Pixel) -> Value:
+        return totals + ((pixel.image + pixel.y - top) * columns + pixel.x - left) * pair.size
+
+    with (
+        code.loop(0, images) as image,
+        code.loop(top, minimum(top + rows, tensor.extent[0])) as y,
+        code.loop(left, minimum(left + columns, tensor.extent[1])) as x,
+    ):
+        pixel = Pixel(image, y, x)
+        both = softmax_totals(scope, lambda word: access.read(name, pixel, word), tensor.channels)
+        slot(pixel).store(code.value(0, pair).with_lane(0, both[0]).with_lane(1, both[1]))
+
+    def source(pixel: Pixel, word: Word) -> dict[str, Value]:
+        most, total = (slot(pixel).item(i, F32).broadcast(word.lanes) for i in (0, 1))
+        return {node.name: curves.exp(access.read(name, pixel, word) - most) / total}
+
+    return source
+
+
+def softmax_totals(scope: Scope, read: Callable[[Word], Value], count: int) -> tuple[Value, Value]:
+    """The largest of `count` values, and the sum of `exp(value - largest)`."""
+    code, lanes = scope.code, vector_lanes(scope)
+
+    def vectors() -> Iterator[Value]:
+        for word in vector_words(scope, count):
+            is_value = code.vector(I32, range(lanes)) < word.count
+            yield is_value.choose(read(word).resize(lanes), -np.inf)
+
+    def larger(a: Value, b: Value) -> Value:
+        return (a > b).choose(a, b)
+
+    maxima, sums = code.variable(-np.inf, F32 * lanes), code.variable(0, F32 * lanes)
+    for vector in vectors():
+        maxima.set(larger(vector, maxima.get()))
+    most = _across_lanes(maxima.get(), larger)
+    for vector in vectors():
+        sums.set(sums.get() + curves.exp(vector - most.broadcast(lanes)))
+    return most, _across_lanes(sums.get(), Value.__add__)
+
+
+def vector_lanes(scope: Scope) -> int:
+    return max(scope.target.isa.vector_bytes // F32.size, 8)
+
+
+def vector_words(scope: Scope, count: int) -> Iterator[Word]:
+    """Goes through `count` floats: once in a loop over whole vectors, and once for the rest."""
+    for first, lanes in scope.code.pieces(count, vector_lanes(scope)):
+        yield Word(scope, first, 0, lanes)
+
+
+def _across_lanes(vector: Value, combine: Callable[[Value, Value], Value]) -> Value:
+    while (half := vector.type.lanes // 2) > 0:
+        vector = combine(vector.shuffle(range(half)), vector.shuffle(range(half, 2 * half)))
+    return vector.lane(0)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import threading
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
@@ -9,22 +10,24 @@ from typing import Any
 
 import numpy as np
 
-from popcnn.backends.interface import Backend, GpuBackend, Variant
+from popcnn.backends.interface import Backend, GpuBackend, PictureProgram, Variant, gpu_array_error
 from popcnn.errors import InputError
+from popcnn.graph.arrays import exports_gpu_memory, host_input
 from popcnn.graph.network import Network
+from popcnn.graph.pictures import Pictures
+from popcnn.graph.resizing import Fitting, fitting_of
 from popcnn.graph.signature import Signature
 from popcnn.graph.tensor import Array
 from popcnn.plan.profile import StageProfile, profile_stages
 from popcnn.plan.summary import Summary, summarize
 
 _UINT8 = np.dtype(np.uint8)
-_DLPACK_GPU_MEMORY = (2, 13)  # kDLCUDA, kDLCUDAManaged
 
 
 class Engine:
     """A model compiled for a device, from `Model.compile`. Several threads may call it at once."""
 
-    def __init__(self, network: Network, backend: Backend) -> None:
+    def __init__(self, network: Network, backend: Backend, for_pictures: bool = False) -> None:
         self._network = network
         self._backend = backend
         self._gpu = backend if isinstance(backend, GpuBackend) else None
@@ -33,7 +36,10 @@ class Engine:
         self._compiling = threading.Lock()
         self._outputs = network.graph.outputs
         # The other form of input, and traces, are compiled when they are first used.
-        self._variant(network.pixel_graph is not None, self._outputs)
+        if for_pictures and not self._fitting.is_antialiased:
+            self._picture_program  # noqa: B018
+        else:
+            self._variant(network.pixel_graph is not None, self._outputs)
 
     def __call__(self, *inputs: Any, out: Any = None, stream: Any = None) -> Any:
         """Runs a batch of any size. Several outputs come back as a tuple.
@@ -46,6 +52,15 @@ class Engine:
         if outputs is None:
             given = out if out is None or isinstance(out, (tuple, list)) else (out,)
             outputs = self._run(inputs, self._outputs, given, stream)
+        return outputs[0] if len(outputs) == 1 else tuple(outputs)
+
+    def run_pictures(self, pictures: Any, *, bgr: bool = False) -> Any:
+        """Fits a list of (H, W, C) pictures of any sizes to the input, and runs them as a batch.
+
+        They are `uint8`, or floats from 0 to 255; RGB, or with `bgr` as OpenCV has them. One array
+        of shape (batch, H, W, C) will do too. The results are those of a call.
+        """
+        outputs = self._run_pictures(Pictures.checked(pictures, self._fitting.channels, bgr))
         return outputs[0] if len(outputs) == 1 else tuple(outputs)
 
     def trace(self, *inputs: Any, layers: Iterable[str] | None = None) -> dict[str, Any]:
@@ -76,6 +91,30 @@ class Engine:
     def __repr__(self) -> str:
         return f"<popcnn.Engine on {self._backend.description}>"
 
+    @functools.cached_property
+    def _fitting(self) -> Fitting:
+        return fitting_of(self._network)
+
+    @functools.cached_property
+    def _picture_program(self) -> PictureProgram:
+        return self._backend.for_pictures(self._variant(False, self._outputs), self._fitting, ())
+
+    def _run_pictures(self, pictures: Pictures) -> Sequence[Any]:
+        fitting = self._fitting
+        if pictures.on_gpu:
+            if self._gpu is None:
+                raise gpu_array_error(self._backend)
+            return self._picture_program.run(pictures)
+        if fitting.is_antialiased:
+            from popcnn.backends.antialiased import stack_antialiased
+
+            pictures = stack_antialiased(pictures, fitting)
+            if pictures.arrays[0].dtype == _UINT8:
+                return self._run(pictures.arrays, self._outputs, None, None)
+        parts = map(self._picture_program.run, pictures.split(fitting.largest_batch))
+        nothing = self._variant(False, self._outputs).signature.new_outputs(0)
+        return [np.concatenate(pieces) for pieces in zip(nothing, *parts, strict=True)]
+
     def _run_ready(self, x: Any) -> Sequence[Any] | None:
         """Runs an array like one that has passed the checks. They cost as much as a small layer."""
         if type(x) is not np.ndarray or not x.flags.carray or not x.size:
@@ -92,13 +131,9 @@ class Engine:
     def _run(
         self, inputs: Sequence[Any], names: tuple[str, ...], out: Sequence[Any] | None, stream: Any
     ) -> Sequence[Any]:
-        # PyTorch's attribute is far quicker than its answer to DLPack's question.
-        if inputs and (getattr(inputs[0], "is_cuda", False) or _exports_gpu_memory(inputs[0])):
+        if inputs and (getattr(inputs[0], "is_cuda", False) or exports_gpu_memory(inputs[0])):
             if self._gpu is None:
-                raise InputError(
-                    f"the input is on a GPU, but the engine is on {self._backend.description}. "
-                    f"Compile with device='cuda', or copy the input to the host"
-                )
+                raise gpu_array_error(self._backend)
             return self._gpu.call_on_gpu(self._variant, names, inputs, out, stream)
         variant, arrays, outputs = self._host_arrays(inputs, names, out)
         if len(arrays[0]):
@@ -108,7 +143,7 @@ class Engine:
     def _host_arrays(
         self, inputs: Sequence[Any], names: tuple[str, ...], out: Sequence[Any] | None
     ) -> tuple[Variant, list[Array], Sequence[Array]]:
-        arrays = [_host_input(x) for x in inputs]
+        arrays = [host_input(x) for x in inputs]
         variant = self._variant(len(arrays) == 1 and arrays[0].dtype == _UINT8, names)
         for array in arrays:
             variant.signature.check_input_type(array.dtype)
@@ -116,7 +151,7 @@ class Engine:
         if len(arrays) == 1 and names is self._outputs:
             self._checked[arrays[0].dtype, arrays[0].shape[1:]] = variant
         if out is None:
-            out = [np.empty((batch, *shape), dtype) for shape, dtype in variant.signature.outputs]
+            out = variant.signature.new_outputs(batch)
         elif not all(isinstance(y, np.ndarray) and y.flags.carray for y in out):
             raise InputError("for NumPy input, out must be a writable, contiguous NumPy array")
         else:
@@ -138,20 +173,3 @@ class Engine:
                 graph = replace(graph, outputs=names)
                 self._variants[key] = Variant(Signature(graph), self._backend.compile(graph))
             return self._variants[key]
-
-
-def _host_input(x: Any) -> Array:
-    try:
-        array = np.asarray(x)
-    except (TypeError, ValueError, RuntimeError) as error:
-        raise InputError(f"the input is not an array that NumPy can read: {error}") from None
-    if array.dtype.kind == "f":
-        array = np.asarray(array, np.float32, order="C")
-        return array if array.flags.aligned else array.copy()
-    return np.asarray(array, order="C")
-
-
-def _exports_gpu_memory(x: Any) -> bool:
-    if type(x) is np.ndarray or hasattr(x, "is_cuda") or not hasattr(x, "__dlpack_device__"):
-        return False
-    return x.__dlpack_device__()[0] in _DLPACK_GPU_MEMORY

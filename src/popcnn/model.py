@@ -42,14 +42,22 @@ class Model:
         return self._network.labels
 
     def with_preprocessing(
-        self, *, mean: ArrayLike = 0.0, scale: ArrayLike = DEFAULT_SCALE, resize: str | None = None
+        self,
+        *,
+        mean: ArrayLike = 0.0,
+        scale: ArrayLike = DEFAULT_SCALE,
+        resize: str | None = None,
+        interpolation: str = "antialiased",
+        bgr: bool = False,
     ) -> Model:
         """A model that also takes `uint8` NHWC pixels, as `(pixel - mean) * scale`.
 
-        `mean` and `scale` are one number, or one a channel. `resize` is how picture files of
-        another size are fitted: "stretch", or "crop" to fit the short side and keep the centre.
+        `mean` and `scale` are one number, or one a channel in RGB order. `resize` is how pictures
+        of another size are fitted: "stretch", "crop" or "letterbox". `interpolation` is Pillow's
+        "antialiased", or the bilinear "half_pixel", "align_corners" or "asymmetric". `bgr` says
+        that the network wants blue first; the caller's pixels stay RGB.
         """
-        preprocessing = Preprocessing.from_arguments(mean, scale, resize)
+        preprocessing = Preprocessing.from_arguments(mean, scale, resize, interpolation, bgr)
         return Model(replace(self._network, preprocessing=preprocessing))
 
     def with_labels(self, labels: Iterable[str]) -> Model:

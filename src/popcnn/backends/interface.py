@@ -6,7 +6,11 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, Protocol, runtime_checkable
 
+from popcnn.errors import InputError
+from popcnn.graph.boxes import Head, Selection
 from popcnn.graph.graph import Graph
+from popcnn.graph.pictures import Pictures
+from popcnn.graph.resizing import Fitting
 from popcnn.graph.signature import Signature
 from popcnn.graph.tensor import Array
 from popcnn.plan.profile import StageTime
@@ -31,6 +35,16 @@ class Program(Protocol):
         """Times each stage alone."""
 
 
+class PictureProgram(Protocol):
+    """A program behind the kernel that resizes pictures. Several threads may call it at once."""
+
+    def run(self, pictures: Pictures) -> Sequence[Any]:
+        """The outputs, where the pictures are. On the host there is at least one picture."""
+
+    def find_boxes(self, pictures: Pictures, selection: Selection) -> tuple[Array, list[int]]:
+        """A new array of shape (pictures, most boxes, ROW), and how many rows of each count."""
+
+
 class Backend(Protocol):
     @property
     def description(self) -> str:
@@ -38,6 +52,11 @@ class Backend(Protocol):
 
     def compile(self, graph: Graph) -> Program:
         """Rewrites and plans the graph, then generates its code."""
+
+    def for_pictures(
+        self, variant: Variant, fitting: Fitting, heads: Sequence[Head]
+    ) -> PictureProgram:
+        """`variant` takes floats. If there are `heads`, its outputs are what they read."""
 
 
 @dataclass(frozen=True)
@@ -59,3 +78,10 @@ class GpuBackend(Backend, Protocol):
         stream: Any,
     ) -> Sequence[Any]:
         """Checks GPU arrays and queues a call. `select(pixels, names)` gives the variant."""
+
+
+def gpu_array_error(backend: Backend) -> InputError:
+    return InputError(
+        f"the input is on a GPU, but the engine is on {backend.description}. "
+        f"Compile with device='cuda', or copy the input to the host"
+    )

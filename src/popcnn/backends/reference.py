@@ -6,8 +6,12 @@ from collections.abc import Sequence
 
 import numpy as np
 
+from popcnn.backends.host_pictures import HostPictures
+from popcnn.backends.interface import Variant
 from popcnn.errors import InputError
+from popcnn.graph.boxes import Head
 from popcnn.graph.graph import Graph
+from popcnn.graph.resizing import Fitting
 from popcnn.graph.tensor import Array, Kind, TensorType
 from popcnn.plan.fusion import make_plan
 from popcnn.plan.profile import StageTime
@@ -19,6 +23,11 @@ class ReferenceBackend:
 
     def compile(self, graph: Graph) -> ReferenceProgram:
         return ReferenceProgram(graph)
+
+    def for_pictures(
+        self, variant: Variant, fitting: Fitting, heads: Sequence[Head]
+    ) -> HostPictures:
+        return HostPictures(variant, fitting, heads, fitting.fit)
 
 
 class ReferenceProgram:

@@ -13,6 +13,7 @@ import numpy as np
 
 from popcnn import InputError, Model
 from popcnn.cli.terminal import report_error
+from popcnn.graph.resizing import fitting_of
 from popcnn.graph.tensor import Array
 
 _BATCH_VALUES, _LARGEST_BATCH = 2**21, 256
@@ -66,9 +67,9 @@ class InputFiles:
     def _feed_pictures(
         self, files: list[Path], use: Callable[[list[Origin], Array], object]
     ) -> None:
-        from popcnn.vision.pictures import picture_form, read_picture
+        from popcnn.vision.pictures import read_picture
 
-        picture_form(self._model)  # a model that takes no pictures is one error, not one a file
+        fitting_of(self._model._network)  # a model that takes none is one error, not one a file
         origins, pictures = [], []
         for path in files:
             try:

@@ -2,15 +2,17 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
-from dataclasses import dataclass
+import math
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
 
 import numpy as np
 from numpy.typing import ArrayLike
 
 from popcnn.errors import ModelError
+from popcnn.graph.bits import Signs
 from popcnn.graph.graph import Graph, Node
-from popcnn.graph.operations import Normalize
+from popcnn.graph.operations import Conv, Dense, FloatProduct, Normalize, Rearrange
 from popcnn.graph.tensor import Kind, TensorType
 
 RESIZES = ("stretch", "crop", "letterbox")
@@ -23,8 +25,9 @@ _LARGEST_FLOAT = float(np.finfo(np.float32).max)
 class Preprocessing:
     """`(pixel - mean) * scale`, each with one value or one a channel.
 
-    `resize` says how a picture file of another size is fitted: "stretch", "crop" (the short side
-    is fitted and the centre kept), or None, which makes such a picture an error.
+    `resize` says how a picture of another size is fitted: "stretch", "crop" (the short side is
+    fitted and the centre kept), "letterbox" (the long side is fitted, between grey bars), or None,
+    which makes such a picture an error. `mean` and `scale` are in RGB order, even with `bgr`.
     """
 
     mean: tuple[float, ...]
@@ -36,23 +39,37 @@ class Preprocessing:
     def __post_init__(self) -> None:
         if self.resize is not None and self.resize not in RESIZES:
             raise ModelError(f"resize is {' or '.join(map(repr, RESIZES))}, not {self.resize!r}")
+        if self.interpolation not in INTERPOLATIONS:
+            raise ModelError(
+                f"interpolation is one of {', '.join(INTERPOLATIONS)}, not {self.interpolation!r}"
+            )
         for what, values in (("mean", self.mean), ("scale", self.scale)):
             if not all(abs(value) <= _LARGEST_FLOAT for value in values):
                 raise ModelError(f"{what} must be finite in float32, not {values}")
 
     @classmethod
     def from_arguments(
-        cls, mean: ArrayLike = 0.0, scale: ArrayLike = DEFAULT_SCALE, resize: str | None = None
+        cls,
+        mean: ArrayLike = 0.0,
+        scale: ArrayLike = DEFAULT_SCALE,
+        resize: str | None = None,
+        interpolation: str = "antialiased",
+        bgr: bool = False,
     ) -> Preprocessing:
         """From values as people give them."""
         fit = None if resize is None else str(resize).strip().lower()
-        return cls(_floats(mean, "mean"), _floats(scale, "scale"), fit)
+        blend = str(interpolation).strip().lower().replace("-", "_")
+        if bgr not in (False, True):
+            raise ModelError(f"bgr is True or False, not {bgr!r}")
+        return cls(_floats(mean, "mean"), _floats(scale, "scale"), fit, blend, bool(bgr))
 
     def normalize(self, inputs: Sequence[TensorType]) -> Normalize:
         """The operation for a model with these inputs; a `ModelError` if they do not suit."""
         if len(inputs) != 1 or len(inputs[0].shape) != 3:
             raise ModelError("preprocessing needs a model with one input of shape (C, H, W)")
         channels = inputs[0].channels
+        if self.bgr and channels != 3:
+            raise ModelError(f"bgr needs a model with 3 input channels, and this has {channels}")
         for what, values in (("mean", self.mean), ("scale", self.scale)):
             if len(values) not in (1, channels):
                 raise ModelError(
@@ -69,7 +86,31 @@ class Preprocessing:
         ((name, floats),) = graph.inputs.items()
         pixels = graph.unused_name("pixels")
         inputs = {pixels: TensorType(Kind.PIXELS, floats.shape)}
-        return Graph(inputs, (Node(name, normalize, (pixels,)), *graph.nodes), graph.outputs)
+        nodes = _reading_rgb(graph, name) if self.bgr else graph.nodes
+        return Graph(inputs, (Node(name, normalize, (pixels,)), *nodes), graph.outputs)
+
+
+def _reading_rgb(graph: Graph, source: str) -> Iterator[Node]:
+    """The nodes of a BGR network, for an RGB `source`. Products just reverse their filters."""
+    shape, mirrored = graph.types[source].shape, graph.unused_name("bgr")
+    plane = math.prod(shape[1:])
+    mirror = Rearrange(shape, (3, plane), (-plane, 1), 2 * plane)
+    pending = [Node(mirrored, mirror, (source,))]
+    for node in graph.nodes:
+        operation = node.operation
+        if source not in node.operands:
+            yield node
+        elif isinstance(operation, (Conv, Dense)):
+            signs = Signs.from_positive(operation.weights.positive()[..., ::-1])
+            yield replace(node, operation=replace(operation, weights=signs))
+        elif isinstance(operation, FloatProduct) and operation.groups == 1:
+            filters = np.ascontiguousarray(operation.weights[..., ::-1])
+            yield replace(node, operation=replace(operation, weights=filters))
+        else:
+            yield from pending
+            pending = []
+            operands = tuple(mirrored if name == source else name for name in node.operands)
+            yield replace(node, operands=operands)
 
 
 def _floats(values: ArrayLike, what: str) -> tuple[float, ...]:

@@ -9,7 +9,7 @@ import numpy as np
 
 from popcnn.errors import InputError
 from popcnn.graph.graph import Graph
-from popcnn.graph.tensor import Kind
+from popcnn.graph.tensor import Array, Kind
 
 Shape = tuple[int, ...]
 
@@ -48,6 +48,9 @@ class Signature:
                 )
         batch: int = inputs[0].shape[0]
         return batch
+
+    def new_outputs(self, batch: int) -> list[Array]:
+        return [np.empty((batch, *shape), dtype) for shape, dtype in self.outputs]
 
     def check_outputs(self, outputs: Sequence[Any], batch: int) -> None:
         if len(outputs) != len(self.outputs):

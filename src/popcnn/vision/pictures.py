@@ -10,7 +10,9 @@ from pathlib import Path
 import numpy as np
 from PIL import Image, ImageOps, UnidentifiedImageError
 
+from popcnn.backends.antialiased import resize_antialiased
 from popcnn.errors import InputError
+from popcnn.graph.resizing import Fitting, fitting_of
 from popcnn.graph.tensor import Array
 from popcnn.model import Model
 
@@ -21,44 +23,37 @@ _MODES = {1: "L", 2: "LA", 3: "RGB", 4: "RGBA"}
 
 def read_picture(path: str | os.PathLike[str], model: Model) -> Array:
     """A picture's `uint8` pixels, (H, W, C), upright and fitted to the model's input."""
-    mode, size, resize = picture_form(model)
+    fitting = fitting_of(model._network)
+    pixels = picture_pixels(path, fitting)
+    if fitting.is_antialiased:
+        return resize_antialiased(pixels, fitting)
+    return np.asarray(np.rint(fitting.resize(pixels)), np.uint8)
+
+
+def picture_pixels(source: str | os.PathLike[str] | Image.Image, fitting: Fitting) -> Array:
+    """At the picture's own size, which the model must be able to fit."""
+    pixels = upright_pixels(source, fitting.channels)
+    fitting.require_resize(pixels.shape[:2], _name(source))
+    return pixels
+
+
+def upright_pixels(source: str | os.PathLike[str] | Image.Image, channels: int) -> Array:
+    """`uint8` pixels, (H, W, channels), from a file or a Pillow image."""
     formats = list(dict.fromkeys(picture_formats().values()))
     try:
+        if isinstance(source, Image.Image):
+            return _pixels(ImageOps.exif_transpose(source), channels)
         # Given a path, Pillow maps an uncompressed TIFF into memory, and garbles a rotated one.
-        with Path(path).open("rb") as stream, Image.open(stream, formats=formats) as file:
+        with Path(source).open("rb") as stream, Image.open(stream, formats=formats) as file:
             ImageOps.exif_transpose(file, in_place=True)
-            picture = _to_mode(_to_8_bits(file), mode)
+            return _pixels(file, channels)
     except UnidentifiedImageError:
         raise InputError(
-            f"{path} is not a picture that popcnn can read. It reads {', '.join(_FORMATS)}"
+            f"{source} is not a picture that popcnn can read. It reads {', '.join(_FORMATS)}"
         ) from None
     except Exception as error:  # for a damaged file, Pillow's decoders raise many kinds
         reason = getattr(error, "strerror", None) or error
-        raise InputError(f"cannot read {path}: {reason}") from None
-    if picture.size != size:
-        if resize is None:
-            raise InputError(
-                f"{path} is {picture.width}x{picture.height} pixels, but the model takes "
-                f"{size[0]}x{size[1]}. Say how to fit it: --resize stretch or --resize crop "
-                f"(in Python, with_preprocessing(resize=...))"
-            )
-        fit = ImageOps.fit if resize == "crop" else Image.Image.resize
-        picture = fit(picture, size, Image.Resampling.BILINEAR)
-    return np.atleast_3d(np.array(picture))
-
-
-def picture_form(model: Model) -> tuple[str, tuple[int, int], str | None]:
-    """Pillow's mode and size for the model's pictures, and how to fit those of another size."""
-    if model.preprocessing is None:
-        raise InputError(
-            "the model does not say how pictures become its input. Give the --mean and --scale "
-            "that it was trained with, and --resize for other sizes "
-            "(in Python, model.with_preprocessing)"
-        )
-    ((channels, height, width),) = model.input_shapes
-    if channels not in _MODES:
-        raise InputError(f"the model takes {channels} channels, which no picture has. Use arrays")
-    return _MODES[channels], (width, height), model.preprocessing.resize
+        raise InputError(f"cannot read {_name(source)}: {reason}") from None
 
 
 @functools.cache
@@ -66,6 +61,14 @@ def picture_formats() -> Mapping[str, str]:
     """The readable formats, by lower-case suffix."""
     known = Image.registered_extensions()
     return {suffix: name for suffix, name in known.items() if name in _FORMATS}
+
+
+def _name(source: str | os.PathLike[str] | Image.Image) -> str:
+    return "a picture" if isinstance(source, Image.Image) else os.fspath(source)
+
+
+def _pixels(picture: Image.Image, channels: int) -> Array:
+    return np.atleast_3d(np.array(_to_mode(_to_8_bits(picture), _MODES[channels])))
 
 
 def _to_8_bits(picture: Image.Image) -> Image.Image:
@@ -80,7 +83,7 @@ def _to_8_bits(picture: Image.Image) -> Image.Image:
 
 def _to_mode(picture: Image.Image, mode: str) -> Image.Image:
     if not picture.has_transparency_data:
-        return picture.convert("RGB").convert(mode)
+        return picture if picture.mode == mode else picture.convert("RGB").convert(mode)
     picture = picture.convert("RGBA")
     if not mode.endswith("A"):
         # As a viewer shows it: the colours under transparent pixels are arbitrary.

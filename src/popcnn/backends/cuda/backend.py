@@ -2,8 +2,11 @@
 
 from __future__ import annotations
 
+import functools
+
 from popcnn.backends.cuda.gpu import open_gpu
 from popcnn.backends.cuda.gpu_arrays import GpuCalls
+from popcnn.backends.cuda.pictures import CudaPictures
 from popcnn.backends.cuda.program import CudaProgram
 from popcnn.graph.graph import Graph
 from popcnn.passes import optimize
@@ -15,6 +18,7 @@ class CudaBackend:
         self.gpu = open_gpu(index)
         self._target = self.gpu.target()
         self.call_on_gpu = GpuCalls(index).call
+        self.for_pictures = functools.partial(CudaPictures, self._target)
         self.description = f"cuda:{index} ({self.gpu.name}, {self._target.path.value})"
 
     def compile(self, graph: Graph) -> CudaProgram:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass
-from typing import Any, cast
+from typing import Any, NamedTuple, cast
 
 import numpy as np
 from cuda.bindings import driver as cuda
@@ -15,6 +15,7 @@ from popcnn.backends.cuda.executor import Executor
 from popcnn.backends.cuda.program import CudaProgram
 from popcnn.backends.interface import Variant
 from popcnn.errors import InputError
+from popcnn.graph.pictures import check_picture_type
 from popcnn.graph.signature import Signature
 
 _MAX_REMEMBERED = 1024
@@ -89,30 +90,71 @@ class GpuCalls:
         inputs: Sequence[Any],
         out: Sequence[Any] | None,
     ) -> _CheckedCall:
-        views = [self._view(library, x) for x in inputs]
+        views = [_view(library, x, self._gpu_index) for x in inputs]
         variant = select(len(views) == 1 and views[0].dtype == np.uint8, names)
         signature, executor = variant.signature, cast(CudaProgram, variant.program).executor
         for view in views:
             signature.check_input_type(view.dtype)
         batch = signature.batch_of(views)
         if out:
-            results = [self._view(library, y) for y in out]
+            results = [_view(library, y, self._gpu_index) for y in out]
             signature.check_outputs(results, batch)
             if not all(_is_dense(view) and not view.readonly for view in results):
                 raise InputError("out must be writable and contiguous")
         as_wanted = all(view.dtype == signature.input_dtype and _is_dense(view) for view in views)
         return _CheckedCall(signature, executor, batch, needs_copies=not as_wanted)
 
-    def _view(self, library: Library, array: Any) -> Any:
+
+class LocatedPictures(NamedTuple):
+    arrays: Sequence[Any]  # which may be copies, and must live as long as the work on them
+    addresses: list[int]
+    are_floats: list[bool]
+    library: Library
+    stream: int
+
+
+class GpuPictures:
+    """Finds pictures as dense `uint8` or float32. It too checks each combination once."""
+
+    def __init__(self, gpu_index: int) -> None:
+        self._gpu_index = gpu_index
+        self._are_floats: dict[Hashable, list[bool]] = {}
+
+    def locate(self, arrays: Sequence[Any]) -> LocatedPictures:
+        library = library_of(arrays[0].__class__)
+        stream = library.current_stream(arrays[0]) or 0
         try:
-            view = library.view(array)
-            view.dtype  # noqa: B018 (it fails for a type that NumPy lacks)
+            addresses, forms = library.locate(arrays, stream)
         except _FOREIGN_ARRAY as error:
             raise _foreign_array(error) from None
-        if view.device_id != self._gpu_index:
-            where = "the host" if view.device_id < 0 else f"cuda:{view.device_id}"
-            raise InputError(f"an array is on {where}, but the engine is on cuda:{self._gpu_index}")
-        return view
+        if (are_floats := self._are_floats.get(forms)) is None:
+            usable = [self._usable(library, array) for array in arrays]
+            if any(copy is not array for copy, array in zip(usable, arrays, strict=True)):
+                return self.locate(usable)
+            if len(self._are_floats) >= _MAX_REMEMBERED:
+                self._are_floats.clear()
+            are_floats = [library.view(array).dtype == np.float32 for array in arrays]
+            self._are_floats[forms] = are_floats
+        return LocatedPictures(arrays, addresses, are_floats, library, stream)
+
+    def _usable(self, library: Library, array: Any) -> Any:
+        view = _view(library, array, self._gpu_index)
+        check_picture_type(view.dtype)
+        wanted = np.dtype(np.uint8 if view.dtype == np.uint8 else np.float32)
+        is_ready = view.dtype == wanted and _is_dense(view)
+        return array if is_ready else library.dense_copy(array, wanted)
+
+
+def _view(library: Library, array: Any, gpu_index: int) -> Any:
+    try:
+        view = library.view(array)
+        view.dtype  # noqa: B018 (it fails for a type that NumPy lacks)
+    except _FOREIGN_ARRAY as error:
+        raise _foreign_array(error) from None
+    if view.device_id != gpu_index:
+        where = "the host" if view.device_id < 0 else f"cuda:{view.device_id}"
+        raise InputError(f"an array is on {where}, but the engine is on cuda:{gpu_index}")
+    return view
 
 
 def _foreign_array(error: Exception) -> InputError:

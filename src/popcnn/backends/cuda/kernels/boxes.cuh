@@ -1,0 +1,197 @@
+// From a detector's raw heads to its boxes. graph/boxes.py defines it. The source before this gives
+// ANCHORS, BOXES (of one image), ROW, LARGEST_CORNER, DISTANCE_POWER, SHARED_CANDIDATES and the threads.
+
+enum ClassScores { SIGMOID, SOFTMAX, LINEAR };
+enum Field { X, Y, WIDTH, HEIGHT, OBJECTNESS, FIRST_CLASS };
+
+// One anchor of one head: a plane of `rows * columns` values for each field.
+struct Anchor {
+  const float* values;  // of the first image
+  u32 image_values, first_box, rows, columns, classes, class_scores, squared;
+  float scale_xy, width, height;
+};
+
+struct alignas(16) Candidate {
+  float x0, y0, x1, y1, score;
+  u32 class_id, box;
+  u32 group;  // What it is sorted by first: its class; later, whether it is dropped.
+};
+
+constexpr u32 DROPPED = ~0u;
+
+struct Call {
+  Anchor anchors[ANCHORS];
+  u32* found;             // For each image; 0 between calls.
+  Candidate* candidates;  // `capacity` for each image.
+  int* counts;            // On the host. If an image lacks room, minus the room that it needs.
+  float* rows;            // On the host; `capacity` for each image.
+  long long capacity;
+  float threshold, iou;
+  long long distance_iou, batch;
+};
+
+// ---- Selection: a warp for each box. Nearly all leave after one load.
+
+INLINE float sigmoid(float x) { return 1.0f / (1.0f + expf(-x)); }
+
+INLINE float from_lane(float value, int lane) {
+  return __uint_as_float(__shfl_sync(~0u, __float_as_uint(value), lane));
+}
+
+struct RawBox {
+  const Anchor& anchor;
+  const float* values;
+  u32 cell;
+
+  INLINE float operator[](u32 field) const { return __ldg(values + field * (anchor.rows * anchor.columns)); }
+  INLINE float share(Field field) const { return anchor.squared ? (*this)[field] : sigmoid((*this)[field]); }
+
+  INLINE float centre(Field field, u32 index, u32 cells) const {
+    return (index + share(field) * anchor.scale_xy - (anchor.scale_xy - 1.0f) / 2) / cells;
+  }
+
+  INLINE float size(Field field) const {
+    const float raw = (*this)[field];
+    return anchor.squared ? 4 * raw * raw : expf(raw);
+  }
+
+  INLINE Candidate corners() const {
+    const float x = centre(X, cell % anchor.columns, anchor.columns), y = centre(Y, cell / anchor.columns, anchor.rows);
+    const float across = size(WIDTH) * anchor.width / 2, down = size(HEIGHT) * anchor.height / 2;
+    return {x - across, y - down, x + across, y + down};
+  }
+};
+
+// The whole warp makes one together.
+struct Softmax {
+  float largest, total = 0.0f;
+
+  INLINE Softmax(const RawBox& raw, int lane) : largest(raw[FIRST_CLASS]) {
+    if (raw.anchor.class_scores != SOFTMAX) return;
+    for (u32 c = lane; c < raw.anchor.classes; c += 32) largest = fmaxf(largest, raw[FIRST_CLASS + c]);
+    for (int apart = 16; apart; apart /= 2) largest = fmaxf(largest, from_lane(largest, lane ^ apart));
+    for (u32 c = lane; c < raw.anchor.classes; c += 32) total += expf(raw[FIRST_CLASS + c] - largest);
+    for (int apart = 16; apart; apart /= 2) total += from_lane(total, lane ^ apart);
+  }
+
+  INLINE float operator()(float x) const { return expf(x - largest) / total; }
+};
+
+INLINE bool is_sane(const Candidate& box) {
+  return fabsf(box.x0) < LARGEST_CORNER && fabsf(box.y0) < LARGEST_CORNER && fabsf(box.x1) < LARGEST_CORNER &&
+         fabsf(box.y1) < LARGEST_CORNER;
+}
+
+KERNEL(select_boxes, SELECT_THREADS) {
+  release_next_kernel();
+  const u32 warp = blockIdx.x * (SELECT_THREADS / 32) + threadIdx.x / 32, lane = threadIdx.x % 32;
+  const u32 image = warp / BOXES, box = warp % BOXES;
+  if (image >= call.batch) return;
+  int number = 0;
+  for (int next = 1; next < ANCHORS; ++next) number += box >= call.anchors[next].first_box;
+  const Anchor& anchor = call.anchors[number];
+  const u32 cell = box - anchor.first_box;
+  const RawBox raw{anchor, anchor.values + static_cast<long long>(image) * anchor.image_values + cell, cell};
+
+  const float objectness = raw.share(OBJECTNESS);
+  if (!(objectness > call.threshold)) return;
+  Candidate candidate = raw.corners();
+  if (!is_sane(candidate)) return;
+  const Softmax softmax(raw, lane);
+  for (u32 c = lane; c < anchor.classes; c += 32) {
+    const float x = raw[FIRST_CLASS + c];
+    const float chance = anchor.class_scores == SIGMOID ? sigmoid(x) : anchor.class_scores == SOFTMAX ? softmax(x) : x;
+    candidate.score = objectness * chance, candidate.class_id = candidate.group = c, candidate.box = box;
+    if (candidate.score > call.threshold && isfinite(candidate.score)) {
+      const u32 slot = atomicAdd(call.found + image, 1u);
+      if (slot < call.capacity) call.candidates[image * call.capacity + slot] = candidate;
+    }
+  }
+}
+
+// ---- Suppression: a block for each image.
+
+// No two candidates tie, so the order in which they were found leaves no trace.
+INLINE bool comes_before(const Candidate& a, const Candidate& b) {
+  if (a.group != b.group) return a.group < b.group;
+  if (a.score != b.score) return a.score > b.score;
+  return a.box != b.box ? a.box < b.box : a.class_id < b.class_id;
+}
+
+// A bitonic sort in which every comparison points the same way, so that any count will do.
+INLINE void sort_candidates(Candidate* list, u32 count) {
+  for (u32 half = 1; half < count; half *= 2) {
+    for (u32 apart = half; apart; apart /= 2) {
+      for (u32 i = threadIdx.x; i < count; i += SUPPRESS_THREADS) {
+        const u32 j = i ^ (apart == half ? 2 * half - 1 : apart);
+        if (i >= j || j >= count) continue;
+        const Candidate first = list[i], second = list[j];
+        if (comes_before(second, first)) list[i] = second, list[j] = first;
+      }
+      __syncthreads();
+    }
+  }
+}
+
+INLINE float squared_length(float x, float y) { return x * x + y * y; }
+
+INLINE float overlap(const Candidate& a, const Candidate& b, bool with_distance) {
+  const float shared = fmaxf(fminf(a.x1, b.x1) - fmaxf(a.x0, b.x0), 0.0f) * fmaxf(fminf(a.y1, b.y1) - fmaxf(a.y0, b.y0), 0.0f);
+  if (shared == 0.0f) return 0.0f;
+  const float iou = shared / ((a.x1 - a.x0) * (a.y1 - a.y0) + (b.x1 - b.x0) * (b.y1 - b.y0) - shared);
+  if (!with_distance) return iou;
+  const float apart = squared_length(((a.x0 + a.x1) - (b.x0 + b.x1)) / 2, ((a.y0 + a.y1) - (b.y0 + b.y1)) / 2);
+  const float around = squared_length(fmaxf(a.x1, b.x1) - fminf(a.x0, b.x0), fmaxf(a.y1, b.y1) - fminf(a.y0, b.y0));
+  return iou - powf(apart / around, DISTANCE_POWER);
+}
+
+// One warp goes through the class that starts at `first`, best first.
+INLINE void suppress_class(const Call& call, Candidate* list, u32 first, u32 count) {
+  const u32 class_id = list[first].class_id;
+  for (u32 i = first; i < count && list[i].class_id == class_id; ++i) {
+    const Candidate best = list[i];
+    if (best.group == DROPPED) continue;
+    for (u32 j = i + 1 + threadIdx.x % 32; j < count && list[j].class_id == class_id; j += 32)
+      if (overlap(best, list[j], call.distance_iou) > call.iou) list[j].group = DROPPED;
+    __syncwarp();
+  }
+}
+
+INLINE void suppress_image(const Call& call, Candidate* list, u32 count) {
+  sort_candidates(list, count);
+  for (u32 i = threadIdx.x / 32; i < count; i += SUPPRESS_THREADS / 32)
+    if (i == 0 || list[i - 1].class_id != list[i].class_id) suppress_class(call, list, i, count);
+  __syncthreads();
+  for (u32 i = threadIdx.x; i < count; i += SUPPRESS_THREADS)
+    if (list[i].group != DROPPED) list[i].group = 0;
+  __syncthreads();
+  sort_candidates(list, count);
+
+  // A thread a value, so that the writes to the host are few and wide.
+  float* rows = call.rows + blockIdx.x * call.capacity * ROW;
+  for (u32 value = threadIdx.x; value < count * ROW; value += SUPPRESS_THREADS) {
+    const u32 i = value / ROW, field = value % ROW;
+    if (list[i].group == DROPPED) break;
+    rows[value] = field == ROW - 1 ? float(list[i].class_id) : reinterpret_cast<const float*>(list + i)[field];
+    if (field == 0 && (i + 1 == count || list[i + 1].group == DROPPED)) call.counts[blockIdx.x] = i + 1;
+  }
+}
+
+KERNEL(suppress_boxes, SUPPRESS_THREADS) {
+  await_previous_kernel();
+  const u32 count = call.found[blockIdx.x];
+  Candidate* list = call.candidates + blockIdx.x * call.capacity;
+  Candidate* shared = reinterpret_cast<Candidate*>(shared_memory());
+  const bool has_room = count <= call.capacity, is_short = count <= SHARED_CANDIDATES;
+  if (has_room && is_short)
+    for (u32 i = threadIdx.x; i < count; i += SUPPRESS_THREADS) shared[i] = list[i];
+  __syncthreads();
+  if (threadIdx.x == 0) call.found[blockIdx.x] = 0;
+  if (count == 0 || !has_room) {
+    if (threadIdx.x == 0) call.counts[blockIdx.x] = -int(count);
+  } else if (is_short) {
+    suppress_image(call, shared, count);  // A copy of its own, so that it has shared memory's instructions.
+  } else {
+    suppress_image(call, list, count);
+  }
+}

@@ -1,0 +1,76 @@
+"""Launches `resize.cuh`."""
+
+from __future__ import annotations
+
+import ctypes
+import math
+import struct
+from collections.abc import Sequence
+from typing import Any
+
+from cuda.bindings import driver as cuda
+
+from popcnn.backends.cuda.blueprint import Launch
+from popcnn.backends.cuda.driver import checked
+from popcnn.backends.cuda.launching import Kernels
+from popcnn.backends.rounding import divide_up, pad_last
+from popcnn.graph.pictures import Pictures
+from popcnn.graph.resizing import GREY, MAX_CHANNELS, Fitting
+
+HEADER = "resize"
+_THREADS = 256
+_PICTURES = 32  # of different sizes, in one launch
+# The parts of the kernel's `Call`.
+_CONSTANTS, _BATCH, _PICTURE = map(struct.Struct, ("<8f", "<Qq4i", "<Q3i3f3i3fi4x"))
+_FIRST_PICTURE = _CONSTANTS.size + _BATCH.size
+
+
+def resize_settings(fitting: Fitting) -> dict[str, float]:
+    shape = dict(zip(("CHANNELS", "HEIGHT", "WIDTH"), fitting.shape, strict=True))
+    return {**shape, "GREY": GREY, "PICTURES": _PICTURES, "THREADS": _THREADS}
+
+
+class Resizer:
+    """For one thread at a time."""
+
+    def __init__(self, kernels: Kernels, fitting: Fitting) -> None:
+        self._fitting = fitting
+        self._image_bytes = 4 * math.prod(fitting.shape)
+        self._blocks = divide_up(math.prod(fitting.extent), _THREADS)
+        self._sources = [[*fitting.channel_order(bgr), 0, 0, 0][:4] for bgr in (False, True)]
+        self._function = kernels.function(Launch(HEADER, "resize", self._blocks, _THREADS, 0))
+        self._config = config = cuda.CUlaunchConfig()
+        config.gridDimY = config.gridDimZ = config.blockDimY = config.blockDimZ = 1
+        config.blockDimX = _THREADS
+        self._call = (ctypes.c_uint64 * ((_FIRST_PICTURE + _PICTURES * _PICTURE.size) // 8))()
+        self._pointer = ctypes.c_void_p(ctypes.addressof(self._call))
+        self._arguments = ctypes.addressof(self._pointer)
+        mean, scale = (pad_last(x, MAX_CHANNELS) for x in (fitting.mean, fitting.scale))
+        _CONSTANTS.pack_into(self._call, 0, *mean, *scale)
+
+    def enqueue(
+        self,
+        pictures: Pictures,
+        addresses: Sequence[int],
+        are_floats: Sequence[bool],
+        destination: int,
+        stream: Any,
+    ) -> None:
+        """`addresses` and `are_floats` are those of the pictures' arrays, on the GPU."""
+        call, config, sizes = self._call, self._config, pictures.sizes
+        config.hStream = stream
+        for start in range(0, len(sizes), _PICTURES):
+            count, stride = min(_PICTURES, len(sizes) - start), 0
+            for index in range(start, start + count):
+                rows, columns = self._fitting.axes(sizes[index])
+                place = _FIRST_PICTURE + (index - start) * _PICTURE.size
+                _PICTURE.pack_into(
+                    call, place, addresses[index], *rows, *columns, are_floats[index]
+                )
+            if pictures.is_stack:
+                samples = rows.length * columns.length * self._fitting.channels
+                count, stride = pictures.count, samples * (4 if are_floats[0] else 1)
+            first = destination + start * self._image_bytes
+            _BATCH.pack_into(call, _CONSTANTS.size, first, stride, *self._sources[pictures.bgr])
+            config.gridDimX = count * self._blocks
+            checked(cuda.cuLaunchKernelEx(config, self._function, self._arguments, 0))

@@ -1,0 +1,42 @@
+"""Pictures to outputs or to boxes, for the back ends that work in the host's memory."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+
+import numpy as np
+
+from popcnn.backends.interface import Variant
+from popcnn.graph.boxes import ROW, Head, Selection, find_boxes
+from popcnn.graph.pictures import Pictures
+from popcnn.graph.resizing import Fitting
+from popcnn.graph.tensor import Array
+
+
+class HostPictures:
+    def __init__(
+        self,
+        variant: Variant,
+        fitting: Fitting,
+        heads: Sequence[Head],
+        fit: Callable[[Array, bool, Array], None],
+    ) -> None:
+        """`fit` does what `Fitting.fit` does."""
+        self._variant, self._shape, self._heads, self._fit = variant, fitting.shape, heads, fit
+
+    def run(self, pictures: Pictures) -> Sequence[Array]:
+        x = np.empty((pictures.count, *self._shape), np.float32)
+        for picture, image in zip(pictures, x, strict=True):
+            self._fit(picture, pictures.bgr, image)
+        outputs = self._variant.signature.new_outputs(len(x))
+        self._variant.program.run([x], outputs)
+        return outputs
+
+    def find_boxes(self, pictures: Pictures, selection: Selection) -> tuple[Array, list[int]]:
+        each = zip(*self.run(pictures), strict=True)
+        found = [find_boxes(self._heads, raws, selection) for raws in each]
+        counts = [len(boxes) for boxes in found]
+        rows = np.zeros((len(found), max(counts), ROW), np.float32)
+        for place, boxes in zip(rows, found, strict=True):
+            place[: len(boxes)] = boxes
+        return rows, counts

@@ -1,0 +1,130 @@
+"""From a detector's raw heads to its boxes, in NumPy: selection, then greedy suppression.
+
+A box is a float32 row: x0, y0, x1 and y1 as shares of the network's input, its score and its class.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from popcnn.errors import InputError
+from popcnn.graph.graph import Graph, Node
+from popcnn.graph.network import Network
+from popcnn.graph.operations import Affine, DecodeBoxes
+from popcnn.graph.operations.heads import BOX_FIELDS
+from popcnn.graph.tensor import Array, Kind, TensorType
+
+SCORE, CLASS, ROW = 4, 5, 6
+LARGEST_CORNER = 2.0**40  # past this lie only the boxes of a diverged network, whose areas overflow
+DISTANCE_POWER = 0.6  # Darknet's
+_OBJECTNESS = 4
+_ROUNDING = 1e-6
+_BLOCK = 128  # boxes whose overlaps are worked out together
+
+
+@dataclass(frozen=True)
+class Selection:
+    """Which boxes count."""
+
+    threshold: float
+    iou: float
+    distance_iou: bool = False
+
+    def __post_init__(self) -> None:
+        for what, value in (("threshold", self.threshold), ("iou", self.iou)):
+            if not (isinstance(value, (int, float, np.floating)) and 0 <= value <= 1):
+                raise InputError(f"{what} is a number from 0 to 1, not {value!r}")
+
+
+@dataclass(frozen=True, eq=False)
+class Head:
+    decoding: DecodeBoxes
+    raw: TensorType
+
+    @property
+    def fields(self) -> int:
+        return self.raw.channels // len(self.decoding.anchors)
+
+
+def without_decoding(network: Network) -> tuple[Graph, list[Head]]:
+    """The graph whose outputs are what the heads read. Only a few boxes are worth decoding."""
+    graph, outputs, heads = network.graph, [], []
+    for node in network.heads:
+        assert isinstance(node.operation, DecodeBoxes)
+        (name,), raw = node.operands, graph.types[node.operands[0]]
+        if name in graph.inputs:  # an output must be a layer
+            ones = np.ones(raw.channels, np.float32)
+            copy = Node(graph.unused_name(name), Affine(ones, 0 * ones), (name,))
+            graph, name = replace(graph, nodes=(*graph.nodes, copy)), copy.name
+        outputs.append(name)
+        heads.append(Head(node.operation, raw))
+    return replace(graph, outputs=tuple(outputs)), heads
+
+
+def find_boxes(heads: Sequence[Head], raws: Sequence[Array], selection: Selection) -> Array:
+    """One picture's boxes, best first. Ties go by head, anchor, cell and class."""
+    threshold = selection.threshold
+    with np.errstate(all="ignore"):
+        pairs = zip(heads, raws, strict=True)
+        boxes = np.concatenate([_candidates(head, raw, threshold) for head, raw in pairs])
+        boxes = boxes[np.argsort(-boxes[:, SCORE], kind="stable")]
+        by_class = np.argsort(boxes[:, CLASS], kind="stable")
+        return np.asarray(boxes[np.sort(by_class[_survivors(boxes[by_class], selection)])])
+
+
+def _candidates(head: Head, raw: Array, threshold: float) -> Array:
+    """A row for each class of each box whose objectness and score pass the threshold."""
+    decoding, (height, width) = head.decoding, head.raw.extent
+    values = raw.reshape(-1, head.fields, height * width)
+    least = threshold - _ROUNDING
+    if not decoding.squared:
+        least = math.log(least / (1 - least)) if least > 0 else -math.inf
+    anchors, cells = np.nonzero(values[:, _OBJECTNESS] > least)
+    if not len(cells):
+        return np.empty((0, ROW), np.float32)
+    # They are decoded as the anchors of a map of one cell, and then moved to their own cells.
+    one_cell = TensorType(Kind.FLOAT, (1, 1, len(cells), head.fields))
+    decoded = replace(decoding, anchors=decoding.anchors[anchors]).evaluate(
+        [values[anchors, :, cells].reshape(1, -1, 1, 1)], one_cell
+    )[0, 0, 0]
+    centres = (decoded[:, :2] + np.column_stack([cells % width, cells // width])) / (width, height)
+    corners = np.hstack([centres - decoded[:, 2:4] / 2, centres + decoded[:, 2:4] / 2])
+    objectness, level = decoded[:, _OBJECTNESS, None], np.float32(threshold)
+    scores = (objectness * decoded[:, BOX_FIELDS:]).astype(np.float32)
+    is_sane = (np.abs(corners) < LARGEST_CORNER).all(axis=1, keepdims=True)
+    is_object = is_sane & (objectness.astype(np.float32) > level)
+    boxes, classes = np.nonzero(is_object & (scores > level) & (scores < np.inf))
+    return np.column_stack([corners[boxes], scores[boxes, classes], classes]).astype(np.float32)
+
+
+def _survivors(boxes: Array, selection: Selection) -> Array:
+    """Whether each box stays. They come class by class, and best first within a class."""
+    kept, classes = np.ones(len(boxes), bool), boxes[:, CLASS]
+    for start in range(0, len(boxes), _BLOCK):
+        block = start + np.flatnonzero(kept[start : start + _BLOCK])
+        if not len(block):
+            continue
+        rivals = np.arange(start, np.searchsorted(classes, classes[block[-1]], "right"))
+        overlaps = _overlaps(boxes[block].T[..., None], boxes[rivals].T, selection.distance_iou)
+        beats = (overlaps > np.float32(selection.iou)) & (block[:, None] < rivals)
+        beats &= classes[block, None] == classes[rivals]
+        for row in np.flatnonzero(beats.any(axis=1)):
+            if kept[block[row]]:
+                kept[rivals[beats[row]]] = False
+    return kept
+
+
+def _overlaps(a: Array, b: Array, with_distance: bool) -> Array:
+    """Intersection over union. The first axis of each is that of a row's fields."""
+    a_low, a_high, b_low, b_high = a[:2], a[2:4], b[:2, None], b[2:4, None]
+    shared = np.maximum(np.minimum(a_high, b_high) - np.maximum(a_low, b_low), 0).prod(axis=0)
+    overlaps = shared / ((a_high - a_low).prod(axis=0) + (b_high - b_low).prod(axis=0) - shared)
+    if with_distance:
+        apart = ((a_low + a_high) - (b_low + b_high)) / 2
+        around = np.maximum(a_high, b_high) - np.minimum(a_low, b_low)
+        overlaps -= ((apart**2).sum(axis=0) / (around**2).sum(axis=0)) ** DISTANCE_POWER
+    return np.asarray(overlaps)

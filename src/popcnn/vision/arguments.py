@@ -1,0 +1,65 @@
+"""What `Detector` and `Classifier` take: a model with its labels, and pictures in any form."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Iterable
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from PIL import Image
+
+from popcnn.errors import InputError
+from popcnn.graph.network import Network
+from popcnn.graph.resizing import Fitting
+from popcnn.graph.tensor import Array
+from popcnn.model import Model
+from popcnn.vision.labels import with_labels_from
+from popcnn.vision.pictures import picture_pixels
+
+Labels = Iterable[str] | str | os.PathLike[str] | None
+
+
+def labelled_network(model: Model, labels: Labels) -> Network:
+    if not isinstance(model, Model):
+        raise InputError(f"the model is one from popcnn.load or a Builder, not {model!r}")
+    if isinstance(labels, (str, os.PathLike)):
+        return with_labels_from(model, Path(labels))._network
+    return (model if labels is None else model.with_labels(labels))._network
+
+
+def as_arrays(given: Any, fitting: Fitting, bgr: bool) -> tuple[Any, bool]:
+    """A list of (H, W, C) arrays or one (N, H, W, C) array; and whether a batch was given."""
+    rank = getattr(given, "ndim", None)
+    if rank == 4:
+        return given, True
+    if rank is None and isinstance(given, Iterable) and not isinstance(given, (str, bytes)):
+        return [_as_array(picture, fitting, bgr) for picture in given], True
+    return [_as_array(given, fitting, bgr)], False
+
+
+def _as_array(picture: Any, fitting: Fitting, bgr: bool) -> Any:
+    if type(picture) is np.ndarray and _has_other_channels(picture, fitting.channels):
+        pixels = _swapped(np.atleast_3d(picture), bgr)
+        picture = Image.fromarray(pixels[..., 0] if pixels.shape[2] == 1 else pixels)
+    if hasattr(picture, "ndim"):
+        return picture
+    if not isinstance(picture, (str, os.PathLike, Image.Image)):
+        raise InputError(
+            f"a picture is a path, a Pillow image or an array, not {type(picture).__name__}"
+        )
+    return _swapped(picture_pixels(picture, fitting), bgr)
+
+
+def _has_other_channels(array: Array, channels: int) -> bool:
+    """Whether it is a picture that Pillow can give the model's channels, such as a grey one."""
+    has = array.shape[2] if array.ndim == 3 else 1
+    is_picture = array.ndim in (2, 3) and array.size > 0 and has <= 4
+    return has != channels and is_picture and array.dtype == np.uint8
+
+
+def _swapped(pixels: Array, bgr: bool) -> Array:
+    """Between RGB and the caller's order."""
+    channels = pixels.shape[2]
+    return pixels[..., [2, 1, 0, 3][:channels]] if bgr and channels >= 3 else pixels

@@ -1,0 +1,101 @@
+"""The public `Detector`."""
+
+from __future__ import annotations
+
+import functools
+from typing import Any
+
+import numpy as np
+
+from popcnn.backends.antialiased import stack_antialiased
+from popcnn.backends.devices import open_backend
+from popcnn.backends.interface import GpuBackend, Variant, gpu_array_error
+from popcnn.errors import InputError
+from popcnn.graph.boxes import Selection, without_decoding
+from popcnn.graph.pictures import Pictures
+from popcnn.graph.resizing import Fitting, fitting_of
+from popcnn.graph.signature import Signature
+from popcnn.graph.tensor import Array
+from popcnn.graph.window import Pair
+from popcnn.model import Model
+from popcnn.vision.arguments import Labels, as_arrays, labelled_network
+from popcnn.vision.detections import Detections
+
+
+class Detector:
+    """From pictures to boxes. Several threads may call it at once.
+
+    `labels` is a list of names or the path of a file of them; by default, the model's own. A box
+    counts for each class whose score is above `threshold`, unless a better box of that class
+    overlaps it by more than `iou`. `distance_iou` takes Darknet's term for the distance between
+    their centres off that overlap. The other arguments are those of `Model.compile`.
+    """
+
+    def __init__(
+        self,
+        model: Model,
+        labels: Labels = None,
+        threshold: float = 0.25,
+        iou: float = 0.45,
+        *,
+        distance_iou: bool = False,
+        device: str = "auto",
+        threads: int | None = None,
+        precision: str = "float32",
+    ) -> None:
+        network = labelled_network(model, labels)
+        if not network.heads:
+            raise InputError(
+                "the model is not a detector: no output of it is a head of boxes, such as "
+                "Darknet's [yolo] or [region]. For a classifier, use Classifier"
+            )
+        self._labels, self._fitting = network.labels, fitting_of(network)
+        self._selection = Selection(threshold, iou, bool(distance_iou))
+        self._backend = backend = open_backend(device, threads, precision)
+        self._takes_gpu_arrays = isinstance(backend, GpuBackend)
+        graph, heads = without_decoding(network)
+        variant = Variant(Signature(graph), backend.compile(graph))
+        self._program = backend.for_pictures(variant, self._fitting, heads)
+
+    def __call__(self, picture: Any, *, bgr: bool = False, threshold: float | None = None) -> Any:
+        """The `Detections` of a path, a Pillow image or an (H, W, C) array, which may be on a GPU.
+
+        A list of pictures, or an array of shape (batch, H, W, C), gives a list of them. Arrays are
+        RGB unless `bgr` is set. `threshold` replaces the detector's for this call.
+        """
+        fitting, selection = self._fitting, self._selection
+        if threshold is not None:
+            selection = Selection(threshold, selection.iou, selection.distance_iou)
+        arrays, is_batch = as_arrays(picture, fitting, bgr)
+        pictures = Pictures.checked(arrays, fitting.channels, bgr)
+        if pictures.on_gpu and not self._takes_gpu_arrays:
+            raise gpu_array_error(self._backend)
+        found = []
+        for part in pictures.split(fitting.largest_batch):
+            found += self._detect(part, selection)
+        return found if is_batch else found[0]
+
+    def __repr__(self) -> str:
+        return f"<popcnn.vision.Detector on {self._backend.description}>"
+
+    def _detect(self, pictures: Pictures, selection: Selection) -> list[Detections]:
+        fitting, labels = self._fitting, self._labels
+        scales, shifts = _to_pixels(fitting, tuple(pictures.sizes))
+        if fitting.is_antialiased and not pictures.on_gpu:
+            pictures = stack_antialiased(pictures, fitting)
+        rows, counts = self._program.find_boxes(pictures, selection)
+        rows *= scales
+        rows += shifts
+        return [Detections(rows[index, :count], labels) for index, count in enumerate(counts)]
+
+
+@functools.lru_cache(maxsize=256)
+def _to_pixels(fitting: Fitting, sizes: tuple[Pair, ...]) -> tuple[Array, Array]:
+    """What takes rows of boxes from shares of the input to the pixels of pictures of each size."""
+    scales, shifts = [], []
+    for height, width in sizes:
+        rows, columns = fitting.spans((height, width))
+        down, across = height / rows.length, width / columns.length
+        scales.append([*[fitting.extent[1] * across, fitting.extent[0] * down] * 2, 1, 1])
+        shifts.append([*[-columns.start * across, -rows.start * down] * 2, 0, 0])
+    return np.array(scales, np.float32)[:, None], np.array(shifts, np.float32)[:, None]

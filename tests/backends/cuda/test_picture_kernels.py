@@ -1,0 +1,25 @@
+"""They compile for every generation. The tests of `popcnn.vision` run them."""
+
+import pytest
+
+from popcnn.backends.cuda import boxes, resizing
+from popcnn.backends.cuda.compiler import compile_cubin
+from popcnn.backends.cuda.standalone import write_source
+from popcnn.backends.cuda.target import Target, choose_path
+from popcnn.graph.boxes import without_decoding
+from popcnn.graph.resizing import fitting_of
+from tests.support.detectors import toy_detector
+
+
+@pytest.mark.parametrize("capability", [75, 80, 90, 120])
+def test_the_kernels_for_pictures_and_boxes_compile(capability, capfd):
+    network, target = (
+        toy_detector()._network,
+        Target(capability, 40, 2**16, choose_path(capability, "")),
+    )
+    for source in (
+        write_source(resizing.HEADER, resizing.resize_settings(fitting_of(network))),
+        write_source(boxes.HEADER, boxes.box_settings(without_decoding(network)[1])),
+    ):
+        assert compile_cubin(source, target).startswith(b"\x7fELF")
+    assert capfd.readouterr() == ("", "")

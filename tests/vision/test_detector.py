@@ -1,0 +1,175 @@
+import gc
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
+import pytest
+from PIL import Image
+
+import popcnn
+from popcnn import InputError, ModelError
+from popcnn.vision import Detection, Detector
+from tests.support.detectors import (
+    CLASSES,
+    assert_same_boxes,
+    plain_boxes,
+    random_picture,
+    rows_of,
+    toy_detector,
+)
+
+MODEL = toy_detector()
+LABELS = [f"thing {number}" for number in range(CLASSES)]
+PICTURE = random_picture(9, 14)
+PICTURES = [random_picture(7 + seed, 17 - seed, seed=seed) for seed in range(3)]
+
+
+@pytest.fixture(scope="module")
+def detector(device):
+    return Detector(MODEL, LABELS, threshold=0.7, device=device)
+
+
+def mirror(resize="stretch", interpolation="half_pixel", classes=1):
+    """Its raw head is one box, whatever the picture: 0.5 x 0.25 of the input, in the middle."""
+    b = popcnn.Builder()
+    raw = b.conv(
+        b.input((3, 8, 16)), np.zeros((5 + classes, 3, 8, 16)), [0] * 4 + [9] * (1 + classes)
+    )
+    model = b.build(b.decode_boxes(raw, [(0.5, 0.25)]))
+    return model.with_preprocessing(resize=resize, interpolation=interpolation)
+
+
+@pytest.mark.parametrize("threshold", [0.9, 0.5, 0.0, 1.0, 0.7])
+def test_boxes_are_those_of_plain_greedy_suppression(detector, threshold):
+    """At 0, all 1,908 candidates count, which is more than the GPU's first buffers hold."""
+    expected = plain_boxes(MODEL, PICTURE, threshold, 0.45)
+    assert (len(expected) == 0) == (threshold == 1)
+    assert_same_boxes(detector(PICTURE, threshold=threshold), expected)
+
+
+def test_distance_keeps_more_boxes(device):
+    found = Detector(MODEL, threshold=0.5, iou=0.2, distance_iou=True, device=device)(PICTURE)
+    assert_same_boxes(found, plain_boxes(MODEL, PICTURE, 0.5, 0.2, with_distance=True))
+    assert len(found) > len(plain_boxes(MODEL, PICTURE, 0.5, 0.2))
+
+
+def test_a_batch_gives_each_pictures_boxes(detector):
+    stack = np.stack([random_picture(seed=seed) for seed in range(5)])
+    for batch in (PICTURES, stack, PICTURES[:1], iter(PICTURES[:0]), stack[:0]):
+        for found, picture in zip(detector(batch), batch, strict=True):
+            assert_same_boxes(found, plain_boxes(MODEL, picture, 0.7, 0.45))
+
+
+def test_a_large_batch_runs_in_parts(detector, monkeypatch):
+    monkeypatch.setattr(detector._fitting, "largest_batch", 2)
+    for batch in (PICTURES, np.stack([PICTURE, PICTURE[::-1], PICTURE[:, ::-1]])):
+        for found, picture in zip(detector(batch), batch, strict=True):
+            assert_same_boxes(found, rows_of(detector(picture)))
+
+
+def test_every_form_of_a_picture_gives_the_same(detector, tmp_path):
+    expected, image = detector(PICTURE), Image.fromarray(PICTURE)
+    image.save(tmp_path / "a.png")
+    opaque = np.asarray(image.convert("RGBA"))
+    for picture in (tmp_path / "a.png", str(tmp_path / "a.png"), image, opaque, PICTURE / 1.0):
+        assert detector(picture) == expected
+    for picture in (PICTURE[..., ::-1], opaque[..., [2, 1, 0, 3]], image):
+        assert detector(picture, bgr=True) == expected
+    assert detector(PICTURE[..., 0]) == detector(PICTURE[..., [0, 0, 0]])
+
+
+def test_gpu_arrays_give_what_host_arrays_do(detector, to_device):
+    expected, x = detector(PICTURE), to_device(PICTURE)
+    strided = to_device(np.ascontiguousarray(PICTURE.transpose(2, 0, 1))).permute(1, 2, 0)
+    for picture in (x, x.float(), x.half(), strided, x):
+        assert detector(picture) == expected
+    assert detector([to_device(picture) for picture in PICTURES]) == detector(PICTURES)
+    stack = np.stack([PICTURE, PICTURE[::-1]])
+    assert detector(to_device(stack), bgr=True) == detector(stack, bgr=True)
+    for bad, message in ([x, PICTURE], "some pictures are on a GPU"), (x.int(), "not of int32"):
+        with pytest.raises(InputError, match=message):
+            detector(bad)
+    with pytest.raises(InputError, match="the engine is on reference"):
+        Detector(MODEL, device="reference")(x)
+
+
+def test_threads_share_a_detector(detector):
+    expected = [detector(picture) for picture in PICTURES]
+    with ThreadPoolExecutor(4) as pool:
+        assert list(pool.map(detector, PICTURES * 4)) == expected * 4
+
+
+def test_results_outlive_later_calls_and_the_detector(device):
+    detector = Detector(MODEL, threshold=0.7, device=device)
+    found = detector(PICTURE)
+    rows = rows_of(found)
+    detector(PICTURES[0])
+    del detector
+    gc.collect()
+    np.testing.assert_array_equal(rows_of(found), rows)
+
+
+def test_a_picture_of_nan_has_no_boxes(detector):
+    assert detector(np.full((5, 5, 3), np.nan)) == []
+
+
+@pytest.mark.parametrize(
+    ("resize", "interpolation", "size", "box"),
+    [
+        ("stretch", "asymmetric", (40, 20), (5, 15, 15, 25)),
+        ("letterbox", "align_corners", (40, 20), (-10, 15, 30, 25)),
+        ("letterbox", "antialiased", (16, 64), (16, 4, 48, 12)),
+        ("crop", "half_pixel", (40, 20), (5, 18.75, 15, 21.25)),
+    ],
+)
+def test_boxes_are_in_the_pictures_own_pixels(device, resize, interpolation, size, box):
+    (found,) = Detector(mirror(resize, interpolation), device=device)(random_picture(*size))
+    assert found.box == pytest.approx(box, abs=1e-4)
+
+
+def test_equal_scores_come_in_the_order_of_their_classes(device):
+    found = Detector(mirror(classes=40), device=device)(PICTURE)
+    assert found.class_ids.tolist() == list(range(40))
+
+
+def test_detections_are_a_sequence_with_arrays(tmp_path):
+    (tmp_path / "names.txt").write_text("\n".join(["# things", *LABELS]))
+    found = Detector(MODEL, tmp_path / "names.txt", device="reference")(PICTURE)
+    best = found[0]
+    assert best == Detection(tuple(found.boxes[0]), found.scores[0], best.class_id, best.label)
+    assert [one.label for one in found] == [LABELS[number] for number in found.class_ids]
+    assert (found[:2], found[-1]) == ([best, found[1]], list(found)[-1])
+    assert repr(found[:1]) == repr([best])
+    assert Detector(MODEL, device="reference")(PICTURE)[0].label is None
+
+
+@pytest.mark.parametrize(
+    ("picture", "message"),
+    [
+        (None, "a path, a Pillow image or an array, not NoneType"),
+        ("missing.jpg", "cannot read missing.jpg"),
+        (PICTURE.astype(np.int64), "not of int64"),
+        (PICTURE.transpose(2, 0, 1), "its channels come last"),
+        (PICTURE[:0], "sides are 1 to"),
+        (PICTURE[0, 0], r"shape \(height, width, 3\)"),
+        ([PICTURE[None]], r"shape \(height, width, 3\)"),
+        (PICTURE.tolist(), "not list"),
+    ],
+)
+def test_a_bad_picture_is_named(picture, message):
+    with pytest.raises(InputError, match=message):
+        Detector(MODEL, device="reference")(picture)
+
+
+def test_bad_arguments_are_named():
+    b = popcnn.Builder()
+    for arguments, message in (
+        ((MODEL, None, 25), "threshold is a number from 0 to 1, not 25"),
+        ((MODEL, None, 0.2, np.nan), "iou is a number from 0 to 1"),
+        ((MODEL, ["cat"]), "1 labels for 35 classes"),
+        (("yolo.cfg",), "popcnn.load"),
+        ((b.build(b.relu(b.input((3, 2, 2)))),), "not a detector"),
+    ):
+        with pytest.raises((InputError, ModelError), match=message):
+            Detector(*arguments, device="reference")
+    with pytest.raises(InputError, match="14x9 pixels, but the model takes 12x8"):
+        Detector(toy_detector(resize=None), device="reference")(PICTURE)

@@ -6,17 +6,19 @@ from dataclasses import dataclass, field, replace
 
 from popcnn.graph.graph import Graph, Node
 from popcnn.graph.operations import (
+    Add,
     AsFloat,
     Concatenate,
     DecodeBoxes,
     MaxPool,
+    Normalize,
     Pool,
     Rearrange,
     Slice,
     Softmax,
     Upsample,
 )
-from popcnn.graph.tensor import TensorType
+from popcnn.graph.tensor import Kind, TensorType
 from popcnn.plan.parts import Part, parts_of
 from popcnn.plan.products import NumberProduct, Product, product_of
 from popcnn.plan.stage import Plan, Stage, Store
@@ -46,7 +48,8 @@ def make_plan(graph: Graph) -> Plan:
     drafts: list[_Draft] = []
     parts: dict[str, list[Part]] = {}
     position: dict[str, int] = {}
-    for node in (node for node in graph.nodes if node.name in needed):
+    deferred = {node.name: node for node in graph.nodes if _widens_a_shortcut(graph, node)}
+    for node in (n for n in graph.nodes if n.name in needed and n.name not in deferred):
         latest = len(drafts)
         if node.name in products:
             drafts.append(_Draft(graph.types[node.name], products[node.name]))
@@ -57,15 +60,30 @@ def make_plan(graph: Graph) -> Plan:
             drafts.append(_Draft(graph.types[node.name], routine=node))
         else:
             # A node joins the stage that gives its last operand: the others are in memory by then.
-            latest = max(position.get(name, -1) for name in node.operands)
-            unfinished = any(name in parts and position[name] == latest for name in node.operands)
-            if latest < 0 or unfinished or not _can_join(graph, drafts[latest], node):
+            reads = tuple(deferred[x].operands[0] if x in deferred else x for x in node.operands)
+            latest = max(position.get(name, -1) for name in reads)
+            unfinished = any(name in parts and position[name] == latest for name in reads)
+            reader = replace(node, operands=reads)
+            if latest < 0 or unfinished or not _can_join(graph, drafts[latest], reader):
                 latest = len(drafts)
                 drafts.append(_Draft(graph.types[node.operands[0]]))
             draft = drafts[latest]
+            draft.epilogue += [deferred[name] for name in node.operands if name in deferred]
             (draft.pools if isinstance(node.operation, Pool) else draft.epilogue).append(node)
         position[node.name] = latest
     return Plan(tuple(graph.inputs), _with_stores(graph, drafts, parts), graph.outputs, graph.types)
+
+
+def _widens_a_shortcut(graph: Graph, node: Node) -> bool:
+    """Such a node runs in its reader's stage, so that the shortcut waits in memory as bytes."""
+    reader = graph.only_reader(node.name)
+    return (
+        isinstance(node.operation, Normalize)
+        and graph.types[node.operands[0]].kind is Kind.BYTES
+        and reader is not None
+        and isinstance(reader.operation, Add)
+        and graph.types[reader.name].shape == graph.types[node.name].shape
+    )
 
 
 def _copy_inputs_into_glue(graph: Graph) -> Graph:

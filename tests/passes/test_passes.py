@@ -8,14 +8,19 @@ from popcnn.backends.reference import evaluate
 from popcnn.graph.tensor import Kind
 from popcnn.passes import PASSES, optimize
 from popcnn.passes.bound_truncation import bound_truncation
+from popcnn.passes.drop_identities import drop_identities
 from popcnn.passes.drop_unused import drop_unused
 from popcnn.passes.flatten_input import flatten_input
 from popcnn.passes.fold_into_threshold import fold_into_threshold
 from popcnn.passes.magnitudes import magnitudes
-from popcnn.passes.pool_after_threshold import pool_after_threshold
-from tests.support import HAND_MADE, Case
+from popcnn.passes.pool_last import pool_last
+from popcnn.plan.fusion import make_plan
+from tests.support import EXACT_CASES, FLOAT_CASES, HAND_MADE, Case, darknet
 from tests.support.every_case import EVERY_CASE, graphs_and_inputs
 from tests.support.hand_made import Sketch
+from tests.support.number_cases import NumberSketch
+
+CASES = EVERY_CASE | FLOAT_CASES | EXACT_CASES
 
 
 def run(graph, inputs):
@@ -37,16 +42,16 @@ def operations(graph):
     return " ".join(type(node.operation).__name__ for node in graph.nodes)
 
 
-@pytest.mark.parametrize("name", EVERY_CASE)
+@pytest.mark.parametrize("name", CASES)
 def test_each_pass_and_all_together_keep_the_outputs(name):
-    for graph, inputs in graphs_and_inputs(EVERY_CASE[name]()):
+    for graph, inputs in graphs_and_inputs(CASES[name]()):
         for rewrite in (*dict.fromkeys(PASSES), optimize):
             assert_same_outputs(graph, rewrite(graph), inputs)
 
 
-@pytest.mark.parametrize("name", EVERY_CASE)
+@pytest.mark.parametrize("name", CASES)
 def test_no_value_exceeds_its_magnitude(name):
-    for graph, inputs in graphs_and_inputs(EVERY_CASE[name]()):
+    for graph, inputs in graphs_and_inputs(CASES[name]()):
         traced, bounds = replace(graph, outputs=tuple(graph.producers)), magnitudes(graph)
         for layer, values in zip(traced.outputs, run(traced, inputs), strict=True):
             assert np.abs(values).max() <= bounds[layer]
@@ -130,9 +135,9 @@ def test_a_threshold_climbs_a_chain_of_pools_but_not_past_an_output():
     b = Sketch()
     once = b.max_pool(b.conv(b.stem(), 4), 2)
     bits = b.sign(b.max_pool(once, 2))
-    climbed = pool_after_threshold(b.build(bits)._network.graph)
+    climbed = pool_last(b.build(bits)._network.graph)
     assert operations(climbed).endswith("Conv Threshold MaxPool MaxPool")
-    stopped = pool_after_threshold(b.build(bits, once)._network.graph)
+    stopped = pool_last(b.build(bits, once)._network.graph)
     assert operations(stopped).endswith("Conv MaxPool Threshold MaxPool")
 
 
@@ -148,3 +153,78 @@ def test_an_input_for_a_dense_layer_is_read_as_a_vector():
         flat = flatten_input(fold_into_threshold(graph))
         assert [source.shape for source in flat.inputs.values()] == [(60,)]
         assert_same_outputs(graph, flat, inputs)
+
+
+def lone_stages(graph):
+    return [stage.values for stage in make_plan(graph).stages if not stage.product]
+
+
+@pytest.mark.parametrize("activation", ["relu", "leaky_relu"])
+def test_an_activation_after_a_pool_joins_the_product(activation):
+    b = NumberSketch()
+    case = Case(b.finish(getattr(b, activation)(b.max_pool(b.floats(b.stem(), 6), 2))))
+    for graph, inputs in graphs_and_inputs(case):
+        assert lone_stages(graph)
+        assert not lone_stages(optimize(graph))
+        assert_same_outputs(graph, optimize(graph), inputs)
+
+
+def test_an_activation_that_falls_stays_after_its_pool():
+    b = NumberSketch()
+    graph = b.finish(b.leaky_relu(b.max_pool(b.stem(2), 2), [0.1, -0.1]))._network.graph
+    assert operations(optimize(graph)).endswith("MaxPool Leaky")
+
+
+def test_floats_that_may_be_nan_are_rounded_after_their_pool():
+    b = NumberSketch()
+    network = b.finish(b.quantize(b.max_pool(b.stem(), 2)))._network
+    assert operations(optimize(network.graph)).endswith("MaxPool Quantize")
+    assert operations(optimize(network.pixel_graph)).endswith("Quantize MaxPool")
+
+
+@pytest.mark.parametrize("activation", ["relu", "leaky_relu"])
+def test_an_activation_folds_into_a_threshold(activation):
+    b = Sketch()
+    x = getattr(b, activation)(b.mixed_affine(b.conv(b.stem(), 40)))
+    case = Case(b.finish(b.sign(x, np.linspace(-0.5, 2, 40))))
+    for graph, inputs in graphs_and_inputs(case):
+        assert operations(optimize(graph)).endswith("Conv Threshold")
+        assert_same_outputs(graph, optimize(graph), inputs)
+
+
+def test_layers_that_change_nothing_are_read_past():
+    b = NumberSketch()
+    x = b.stem(8)
+    same = b.upsample(b.concatenate(b.slice(b.max_pool(b.mean_pool(x, 1), 1), 0, 8)), 1)
+    changed = b.max_pool(same, 1, stride=2), b.max_pool(same, 3, stride=1, padding=1)
+    case = Case(b.finish(same, *changed))
+    for graph, inputs in graphs_and_inputs(case):
+        assert operations(drop_identities(graph)).endswith("Leaky Upsample MaxPool MaxPool")
+        assert_same_outputs(graph, drop_identities(graph), inputs)
+
+
+def test_work_on_a_concatenation_joins_the_stages_of_its_parts():
+    b = NumberSketch()
+    x = b.stem(5, (8, 10))
+    joined = b.concatenate(x, b.floats(x, 7))
+    normed = b.affine(joined, b.random.normal(size=12), b.random.normal(size=12))
+    case = Case(b.finish(b.max_pool(b.mish(b.leaky_relu(normed, np.arange(12))), 2), joined))
+    for graph, inputs in graphs_and_inputs(case):
+        assert lone_stages(graph)
+        assert not lone_stages(optimize(graph))
+        assert_same_outputs(graph, optimize(graph), inputs)
+
+
+def test_a_pool_that_cannot_fuse_stays_one_stage():
+    b = NumberSketch()
+    x = b.stem(5, (8, 10))
+    graph = b.finish(b.max_pool(b.concatenate(x, b.floats(x, 7)), 3, stride=2))._network.graph
+    assert len(lone_stages(optimize(graph))) == 1
+
+
+@pytest.mark.parametrize(("name", "lone"), [("yolov4-tiny", []), ("tiny-yolo_xnor", [Kind.BITS])])
+def test_darknet_networks_fuse_all_but_overlapping_pools(shared, name, lone):
+    model = darknet.seeded(darknet.shared_cfg(shared, name), input_shape=(3, 64, 64))
+    stages = make_plan(optimize(model._network.pixel_graph)).stages
+    assert [s.domain.kind for s in stages if not (s.product or s.routine)] == lone
+    assert all(s.direct_threshold for s in stages[:6] if name.endswith("xnor"))

@@ -4,17 +4,21 @@ from __future__ import annotations
 
 from popcnn.graph.graph import Graph
 from popcnn.passes.bound_truncation import bound_truncation
+from popcnn.passes.concatenate_last import concatenate_last
+from popcnn.passes.drop_identities import drop_identities
 from popcnn.passes.drop_unused import drop_unused
 from popcnn.passes.flatten_input import flatten_input
 from popcnn.passes.fold_into_threshold import fold_into_threshold
-from popcnn.passes.pool_after_threshold import pool_after_threshold
+from popcnn.passes.pool_last import pool_last
 
 PASSES = (
+    drop_identities,
     drop_unused,
     bound_truncation,
-    pool_after_threshold,  # norm, pool, sign: the sign comes up to the norm
+    pool_last,  # norm, pool, sign: the sign comes up to the norm
     fold_into_threshold,
-    pool_after_threshold,  # pool, norm, sign: the norm has gone
+    pool_last,  # pool, norm, sign: the norm has gone
+    concatenate_last,
     flatten_input,
 )
 

@@ -1,4 +1,4 @@
-"""Folds a batch norm, or the pixels' normalisation, into the threshold that follows it."""
+"""Folds a batch norm, an activation or the pixels' normalisation into the next threshold."""
 
 from __future__ import annotations
 
@@ -15,6 +15,7 @@ from popcnn.graph.operations import Affine, Conv, Dense, Normalize, Operation, T
 from popcnn.graph.tensor import Array, Kind, TensorType
 from popcnn.passes.drop_unused import drop_unused
 from popcnn.passes.magnitudes import magnitudes
+from popcnn.passes.pool_last import keeps_order
 
 # Thresholds are float32, which holds every integer up to here.
 _EXACT_INTEGERS = 2**24
@@ -33,7 +34,9 @@ def _fold(graph: Graph, threshold: Node, bounds: Mapping[str, float]) -> list[No
     if not scalings:
         return []
     source, finite = chain[0], math.isfinite(bounds[chain[-1]])
-    slopes = np.prod([np.sign(scaling.scale) for scaling in scalings], axis=0)
+    slopes = np.ones(graph.types[source].channels)
+    for scaling in scalings:
+        slopes *= np.sign(scaling.scale) if isinstance(scaling, Affine | Normalize) else 1
     if not finite and not slopes.all():
         return []  # infinity times 0 is NaN, so that bit is not monotone
     # The search is over ranks: an integer is its own, and floats are counted from 0 in order.
@@ -80,11 +83,11 @@ def _fold(graph: Graph, threshold: Node, bounds: Mapping[str, float]) -> list[No
     return [opposite, *(_negated(reader, falling) for reader in readers)]
 
 
-def _scalings_before(graph: Graph, threshold: Node) -> tuple[list[str], list[Affine | Normalize]]:
+def _scalings_before(graph: Graph, threshold: Node) -> tuple[list[str], list[Operation]]:
     """The run of scalings that ends at a threshold, such as a bias and a norm, and its tensors."""
-    chain, scalings = list(threshold.operands), list[Affine | Normalize]()
+    chain, scalings = list(threshold.operands), list[Operation]()
     node = graph.producers.get(chain[0])
-    while node and isinstance(node.operation, Affine | Normalize):
+    while node and (isinstance(node.operation, Affine | Normalize) or keeps_order(node.operation)):
         chain.insert(0, node.operands[0])
         scalings.insert(0, node.operation)
         node = graph.producers.get(chain[0])

@@ -12,13 +12,19 @@ from popcnn.graph.operations import (
     Affine,
     AsFloat,
     Clip,
+    Concatenate,
     Conv,
+    Curve,
     Dense,
     FloatProduct,
     Leaky,
     MaxPool,
+    Multiply,
     Normalize,
     Operation,
+    Rearrange,
+    Slice,
+    Upsample,
 )
 from popcnn.graph.tensor import Kind
 
@@ -48,6 +54,14 @@ def _float_bound(operation: Operation, operands: list[float], pixels: bool) -> f
     match operation:
         case Normalize() if pixels:
             return operation.pixel_magnitude
+        case Normalize(mean, scale):
+            # The difference is rounded to float32 too, and may overflow before it is scaled.
+            difference = operands[0] + float(np.abs(mean).max())
+            return (
+                difference * float(np.abs(scale).max())
+                if difference <= _LARGEST_FLOAT
+                else math.inf
+            )
         case Affine(scale, bias):
             return operands[0] * float(np.abs(scale).max()) + float(np.abs(bias).max())
         case Conv(weights) | Dense(weights):
@@ -59,6 +73,12 @@ def _float_bound(operation: Operation, operands: list[float], pixels: bool) -> f
             return operands[0] * max(float(np.abs(slopes).max()), 1)
         case Add() | AsFloat() | MaxPool():
             return sum(operands)
+        case Concatenate() | Rearrange() | Slice() | Upsample():
+            return max(operands)
+        case Multiply():
+            return math.prod(operands)
+        case Curve():
+            return max(operands[0], 1)
         case Clip(low, high):
             return max(operands[0], abs(low or 0), abs(high or 0))
     return math.inf

@@ -1,0 +1,66 @@
+"""Work on a concatenation needs a stage of its own. Work on its parts joins their stages."""
+
+from __future__ import annotations
+
+import itertools
+from dataclasses import replace
+
+import numpy as np
+
+from popcnn.graph import operations as ops
+from popcnn.graph.graph import Graph, Node
+from popcnn.passes.drop_unused import drop_unused
+
+_VALUE_BY_VALUE = (ops.Affine, ops.Clip, ops.Curve, ops.Leaky, ops.Normalize, ops.Quantize)
+_PRODUCTS = (ops.ByteProduct, ops.Conv, ops.Dense, ops.FloatProduct)
+_OPEN_ENDED = (*_PRODUCTS, *_VALUE_BY_VALUE, ops.Add, ops.Multiply)
+_MOST_TAPS = 16  # a larger pool gets its own stage, and one is better than one a part
+
+
+def concatenate_last(graph: Graph) -> Graph:
+    """Pools or activates the parts of a concatenation, and joins the results."""
+    for name in list(graph.producers):
+        node = graph.producers[name]
+        joined = graph.producers.get(node.operands[0])
+        if not (joined and isinstance(joined.operation, ops.Concatenate)):
+            continue
+        sources = [graph.producers.get(part) for part in joined.operands]
+        if _would_fuse(graph, node) and all(
+            x and isinstance(x.operation, _OPEN_ENDED) for x in sources
+        ):
+            at = graph.nodes.index(node)
+            nodes = (*graph.nodes[:at], *_on_parts(graph, node, joined), *graph.nodes[at + 1 :])
+            graph = replace(graph, nodes=nodes)
+    return drop_unused(graph)
+
+
+def _would_fuse(graph: Graph, node: Node) -> bool:
+    if not isinstance(node.operation, ops.Pool):
+        return isinstance(node.operation, _VALUE_BY_VALUE)
+    window, extent = node.operation.window, graph.types[node.operands[0]].extent
+    pooled = graph.types[node.name].extent
+    covers = all(pooled[axis] * window.size[axis] >= extent[axis] for axis in (0, 1))
+    tiles = window.stride == window.size and window.pad_before == (0, 0)
+    return covers and tiles and window.taps <= _MOST_TAPS
+
+
+def _on_parts(graph: Graph, node: Node, joined: Node) -> list[Node]:
+    edges = itertools.accumulate((graph.types[x].channels for x in joined.operands), initial=0)
+    parts = [
+        Node(graph.unused_name(f"{node.name}.part{number}"), _narrowed(node, *channels), (name,))
+        for number, (name, channels) in enumerate(
+            zip(joined.operands, itertools.pairwise(edges), strict=True)
+        )
+    ]
+    return [*parts, Node(node.name, joined.operation, tuple(part.name for part in parts))]
+
+
+def _narrowed(node: Node, start: int, stop: int) -> ops.Operation:
+    """The operation for these channels alone."""
+    fields = vars(node.operation).items()
+    return type(node.operation)(
+        **{
+            key: value[start:stop] if isinstance(value, np.ndarray) else value
+            for key, value in fields
+        }
+    )

@@ -121,8 +121,9 @@ class CudaPictures:
         try:
             return self._idle.pop()
         except IndexError:
-            with beside_capture():
-                return _Lane(self._gpu, resizing.Resizer(self._resize, self._fitting))
+            pass
+        with beside_capture():
+            return _Lane(self._gpu, resizing.Resizer(self._resize, self._fitting))
 
     def _tensors(self, lane: _Lane, count: int) -> _Memory:
         if lane.tensors is None or lane.tensors.capacity < count:

@@ -24,4 +24,4 @@ def write_source(header: str, settings: Mapping[str, float]) -> str:
 def load_kernels(gpu: Gpu, target: Target, header: str, settings: Mapping[str, float]) -> Kernels:
     cubin = compile_cubin(write_source(header, settings), target)
     with gpu, beside_capture():
-        return Kernels(gpu, {header: cubin}, target.overlaps_kernels)
+        return Kernels(gpu, {(header, 0): cubin}, target.overlaps_kernels)

@@ -101,6 +101,11 @@ u32 __popc(u32 word) { return __builtin_popcount(word); }
 u32 __funnelshift_l(u32 low, u32 high, u32 shift) { return (uint64_t(high) << 32 | low) << shift >> 32; }
 u32 __vmaxs2(u32 a, u32 b) { return uint16_t(max<short>(a, b)) | u32(max<short>(a >> 16, b >> 16)) << 16; }
 u32 __shfl_sync(u32, u32 value, int lane) { return emulation::exchange({value})[lane][0]; }
+u32 __shfl_xor_sync(u32, u32 value, int mask) { return emulation::exchange({value})[threadIdx.x % 32 ^ mask][0]; }
+u32 __vmaxu2(u32 a, u32 b) { return max<uint16_t>(a, b) | max(a >> 16, b >> 16) << 16; }
+int __float2int_rn(float x) { return __float2int_rz(std::nearbyint(x)); }
+float __fdividef(float a, float b) { return a / b; }
+#define __expf expf
 void __syncthreads() { emulation::sync(emulation::blocks[blockIdx.x].barriers[0], blockDim.x); }
 
 u32 __byte_perm(u32 low, u32 high, u32 selectors) {
@@ -124,6 +129,26 @@ uint4* shared_memory() { return emulation::blocks[blockIdx.x].shared.data(); }
 
 u32 spread_half_signs(u32 low, u32 high) {
   return 255 * ((low >> 15 & 1) | low >> 31 << 8 | (high >> 15 & 1) << 16 | high >> 31 << 24);
+}
+
+float max_or_nan(float a, float b) { return a > b || a != a ? a : b; }
+float half_to_float(unsigned short bits) { return __builtin_bit_cast(_Float16, bits); }
+
+u32 pack_halves(float low, float high) {
+  const auto bits = [](float x) { return u32(__builtin_bit_cast(uint16_t, _Float16(x))); };
+  return bits(low) | bits(high) << 16;
+}
+
+void start_copy(uint4* to, const uint4* from) { emulation::blocks[blockIdx.x].shared.at(to - shared_memory()) = *from; }
+void finish_copies() {}
+
+void load_matrices(u32 (&words)[4], const uint4* first) {
+  for (int i = 0; i < 4; ++i) words[i] = reinterpret_cast<const u32*>(first)[32 * i + threadIdx.x % 32];
+}
+
+u32 dot_f16(u32 a, u32 b, u32 sum) {
+  const float low = half_to_float(a) * half_to_float(b), high = half_to_float(a >> 16) * half_to_float(b >> 16);
+  return __float_as_uint(double(__uint_as_float(sum)) + low + high);
 }
 
 u32 dot_u8_s8(u32 a, u32 b, u32 sum) { return dot_bytes<uint8_t>(a, b, sum); }
@@ -161,6 +186,8 @@ void mma_8x8(u32& d0, u32& d1, u32 a, u32 b) {
 }
 
 constexpr auto mma_and = mma_16x8<dot_and>, mma_u8_s8 = mma_16x8<dot_u8_s8>, mma_bf16 = mma_16x8<dot_bf16>;
+constexpr auto mma_f16 = mma_16x8<dot_f16>;
+void mma_f16_half_step(u32 (&d)[4], u32 upper, u32 lower, u32 b) { mma_f16(d, {upper, lower, 0, 0}, {b, 0}); }
 constexpr auto mma_8x8_xor = mma_8x8<dot_xor>, mma_8x8_u8_s8 = mma_8x8<dot_u8_s8>;
 
 unsigned long long matrix_descriptor(const void* start) { return static_cast<const uint4*>(start) - shared_memory(); }
@@ -179,6 +206,7 @@ unsigned long long matrix_descriptor(const void* start) { return static_cast<con
 WGMMA(wgmma_and, dot_and)
 WGMMA(wgmma_u8_s8, dot_u8_s8)
 WGMMA(wgmma_bf16, dot_bf16)
+WGMMA(wgmma_f16, dot_f16)
 
 void pin(u32&) {}
 uint4 load_with_line(const char* address) { return *reinterpret_cast<const uint4*>(address); }

@@ -6,8 +6,8 @@ from pathlib import Path
 
 import numpy as np
 
+from popcnn.backends.cuda import source
 from popcnn.backends.cuda.blueprint import Family
-from popcnn.backends.cuda.source import HEADERS
 
 # Misaligned vectors, which fault on a GPU, stop the test too.
 COMPILE = (
@@ -17,22 +17,23 @@ COMPILE = (
 
 
 class Emulation:
-    """The kernels of all families, in one library: they differ only after their common start."""
+    """The kernels of several families, in one library."""
 
-    def __init__(self, blueprint, folder):
+    def __init__(self, blueprint, folder, families=tuple(Family)):
         self._blueprint = blueprint
-        sources = {
-            f.value: blueprint.write_source(f, HEADERS[1:]).partition("KERNEL(") for f in Family
-        }
-        kernels = [
-            (keyword + rest).replace("KERNEL(", f"KERNEL({module}_")
-            for module, (_, keyword, rest) in sources.items()
+        prelude = source.prelude(blueprint.target, blueprint.placement.slots, source.HEADERS[1:])
+        units = [
+            f"namespace {family.value} {{ {unit.removeprefix(prelude)} }}".replace(
+                "KERNEL(", f"KERNEL({family.value}_"
+            )
+            for family in families
+            for unit in blueprint.write_units(family, source.HEADERS[1:])
         ]
         stand_in = Path(__file__).with_name("emulated_ptx.h").read_text()
-        source = "\n".join([stand_in, sources["single"][0], *kernels])
+        text = "\n".join([stand_in, prelude, *units])
         library = folder / "kernels.so"
         define = f"-DEMULATED_ARCHITECTURE={blueprint.target.capability}"
-        subprocess.run([*COMPILE.split(), define, "-o", library], input=source.encode(), check=True)
+        subprocess.run([*COMPILE.split(), define, "-o", library], input=text.encode(), check=True)
         self._library = ctypes.CDLL(str(library))
         self._library.launch.restype = ctypes.c_bool
 

@@ -42,13 +42,14 @@ def test_every_kernel_compiles(graph, capability, name, path, capfd):
     assert choose_path(capability, name) is path
     target = Target(capability, 40, 2**16, path)
     blueprint = blueprint_of(graph, target)
-    for source in [*map(blueprint.write_source, Family), ceiling_source(target)]:
+    units = [unit for family in Family for unit in blueprint.write_units(family)]
+    for source in [*units, ceiling_source(target)]:
         assert compile_cubin(source, target).startswith(ELF)
     assert capfd.readouterr() == ("", "")
 
 
 def test_layer_names_stay_out_of_the_source(graph):
-    assert "#error" not in blueprint_of(graph).write_source(Family.SINGLE)
+    assert "#error" not in blueprint_of(graph).write_units(Family.SINGLE)[0]
 
 
 def test_the_dump_holds_the_source(tmp_path, monkeypatch):

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+from dataclasses import replace
 
 from popcnn.backends.cuda.gpu import open_gpu
 from popcnn.backends.cuda.gpu_arrays import GpuCalls
@@ -16,10 +17,11 @@ from popcnn.plan.fusion import make_plan
 class CudaBackend:
     def __init__(self, index: int, halves: bool = False) -> None:
         self.gpu = open_gpu(index)
-        self._target = self.gpu.target()
+        self._target = replace(self.gpu.target(), halves=halves)
         self.call_on_gpu = GpuCalls(index).call
         self.for_pictures = functools.partial(CudaPictures, self._target)
-        self.description = f"cuda:{index} ({self.gpu.name}, {self._target.path.value})"
+        path = self._target.path.value + (", fp16" if halves else "")
+        self.description = f"cuda:{index} ({self.gpu.name}, {path})"
 
     def compile(self, graph: Graph) -> CudaProgram:
         return CudaProgram(self.gpu, self._target, make_plan(optimize(graph)))

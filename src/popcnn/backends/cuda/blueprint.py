@@ -2,18 +2,21 @@
 
 from __future__ import annotations
 
+import functools
 import os
 from collections.abc import Sequence
 from dataclasses import dataclass
 from enum import Enum
 
-from popcnn.backends.cuda import cost_model, source
+from popcnn.backends.cuda import cost_model, number_costs, source
 from popcnn.backends.cuda.choices import describe
 from popcnn.backends.cuda.constants import Constants
 from popcnn.backends.cuda.placement import place_tensors
-from popcnn.backends.cuda.steps import Step, make_steps
+from popcnn.backends.cuda.steps import make_steps
 from popcnn.backends.cuda.target import Target
-from popcnn.backends.cuda.tiles import ThreadTile, Tile
+from popcnn.backends.cuda.tiles import Tile
+from popcnn.backends.cuda.work import DepthwiseWork, NumberWork, SignWork, ThreadWork, Work
+from popcnn.backends.rounding import divide_up
 from popcnn.errors import DeviceError, ModelError
 from popcnn.plan.stage import Plan
 from popcnn.plan.summary import KernelChoice
@@ -22,6 +25,8 @@ from popcnn.plan.summary import KernelChoice
 MAX_ARRAY_BYTES = 2**31
 MAX_SLOTS = 4000
 _THREADS = 256
+_UNIT_STEPS = 6  # to a translation unit, so that a long network compiles on all cores
+_FULL_LOAD_PIXELS = 2**20
 
 
 @dataclass(frozen=True)
@@ -33,6 +38,7 @@ class Launch:
     shared_bytes: int
     caller_slots: tuple[int, ...] = ()  # which a CUDA graph must update when those arrays move
     is_cooperative: bool = False
+    unit: int = 0  # the part of its module that is compiled apart
 
 
 class Family(Enum):
@@ -46,9 +52,9 @@ class Family(Enum):
 class Blueprint:
     def __init__(self, plan: Plan, target: Target) -> None:
         self.target = target
-        self.placement = place_tensors(plan)
+        self.placement = place_tensors(plan, target.halves)
         constants = Constants()
-        self.steps = list(make_steps(plan, self.placement, constants))
+        self.steps = list(make_steps(plan, self.placement, constants, target.halves))
         self.constants = constants.content
         largest = max(self.placement.buffer_bytes + self.placement.caller_bytes)
         if max(largest, len(self.constants)) > MAX_ARRAY_BYTES:
@@ -62,9 +68,8 @@ class Blueprint:
                 f"Trace fewer layers at a time, or use the device cpu"
             )
         self.max_batch = MAX_ARRAY_BYTES // largest
-        self.tiles = {
-            family: [_tile(step, family, target) for step in self.steps] for family in Family
-        }
+        tile = functools.cache(_tile)
+        self.tiles = {f: [tile(step.work, f, target) for step in self.steps] for f in Family}
         self._forced = _forced_family()
 
     @property
@@ -96,9 +101,8 @@ class Blueprint:
     def step_launch(self, index: int, family: Family, batch: int) -> Launch:
         tile = self.tiles[family][index]
         shape = (tile.grid(batch, self.target), tile.threads, tile.shared_bytes)
-        return Launch(
-            family.value, source.step_kernel_name(index), *shape, self.steps[index].caller_slots
-        )
+        kernel, slots = source.step_kernel_name(index), self.steps[index].caller_slots
+        return Launch(family.value, kernel, *shape, slots, unit=index // _UNIT_STEPS)
 
     def choices(self) -> list[KernelChoice]:
         """The kernels for a large batch. A stage's last step is the stage itself."""
@@ -109,10 +113,13 @@ class Blueprint:
         }
         return list(by_stage.values())
 
-    def write_source(self, family: Family, headers: Sequence[str] = source.HEADERS) -> str:
-        kernels = source.network_kernel if family is Family.SINGLE else source.step_kernels
+    def write_units(self, family: Family, headers: Sequence[str] = source.HEADERS) -> list[str]:
         prelude = source.prelude(self.target, self.placement.slots, headers)
-        return "\n".join([prelude, source.step_structs(self.steps), kernels(self.tiles[family])])
+        steps = list(zip(range(len(self.steps)), self.steps, self.tiles[family], strict=True))
+        if family is Family.SINGLE:
+            return [prelude + source.network_kernel(steps)]
+        starts = range(0, len(steps), _UNIT_STEPS)
+        return [prelude + source.step_kernels(steps[at : at + _UNIT_STEPS]) for at in starts]
 
     def _best_family(self, index: int, batch: int) -> tuple[Family, float]:
         cycles = {
@@ -123,6 +130,8 @@ class Blueprint:
         return min(cycles.items(), key=lambda item: item[1])
 
     def _prefers_single_launch(self, batch: int) -> bool:
+        if any(isinstance(step.work, NumberWork | DepthwiseWork) for step in self.steps):
+            return False  # their kernels want blocks of different sizes
         together = sum(
             cost_model.single_launch_cycles(tile, batch, self.target)
             for tile in self.tiles[Family.SINGLE]
@@ -138,11 +147,19 @@ def _forced_family() -> Family | None:
     return Family(name) if name else None
 
 
-def _tile(step: Step, family: Family, target: Target) -> Tile:
-    if step.work.operand is None:
-        each = 4 if family is Family.THROUGHPUT else 1
-        return ThreadTile(step.work, step.function, _THREADS, step.items, each)
-    if family is Family.THROUGHPUT:
-        return cost_model.throughput_tile(step.work, target)
-    threads = _THREADS if family is Family.SINGLE else 2 * _THREADS
-    return cost_model.latency_tile(step.work, target, threads)
+def _tile(work: Work, family: Family, target: Target) -> Tile:
+    throughput, single = family is Family.THROUGHPUT, family is Family.SINGLE
+    match work:
+        case SignWork() if throughput:
+            return cost_model.throughput_tile(work, target)
+        case SignWork():
+            return cost_model.latency_tile(work, target, _THREADS if single else 2 * _THREADS)
+        case NumberWork():
+            batch = min(divide_up(_FULL_LOAD_PIXELS, work.pixels), 256) if throughput else 1
+            return number_costs.product_tile(work, target, batch, _THREADS if single else None)
+        case DepthwiseWork():
+            return number_costs.depthwise_tile(
+                work, _THREADS if single else _THREADS // 2, throughput
+            )
+    assert isinstance(work, ThreadWork)
+    return cost_model.thread_tile(work, _THREADS, throughput)

@@ -3,17 +3,28 @@
 from __future__ import annotations
 
 from popcnn.backends.cuda.target import Path, Target
-from popcnn.backends.cuda.tiles import ThreadTile, Tile, WarpgroupTile
+from popcnn.backends.cuda.tiles import DepthwiseTile, NumberTile, ThreadTile, Tile, WarpgroupTile
 from popcnn.graph.tensor import Kind
 from popcnn.plan.summary import KernelChoice
 
 _OPERANDS = {Kind.BITS: "b1", Kind.PIXELS: "u8", Kind.FLOAT: "bf16x3"}
+_STORED = {1: "u8", 2: "f16", 4: "f32"}
+_NUMBERS = {1: "u8", 2: "f16", 4: "f16x2"}
 
 
 def describe(tile: Tile, target: Target, small_tiles_forced: bool) -> KernelChoice:
+    if isinstance(tile, ThreadTile):
+        return KernelChoice(tile.work.function)
+    if isinstance(tile, DepthwiseTile):
+        return KernelChoice(f"depthwise {_STORED[tile.work.value_bytes]}")
+    if isinstance(tile, NumberTile):
+        instruction = f"{'wgmma' if tile.on_wgmma else 'mma'} {_NUMBERS[tile.work.value_bytes]}"
+        zeros = 1 - tile.work.useful_share
+        reason = f"its groups are narrower than a tile: {zeros:.0%} of its work is on zeros"
+        return KernelChoice(
+            f"{instruction} {tile.rows}x{tile.width}", reason if zeros > 0.3 else ""
+        )
     kind = tile.work.operand
-    if isinstance(tile, ThreadTile) or kind is None:
-        return KernelChoice("elementwise")
     if isinstance(tile, WarpgroupTile):
         return KernelChoice(f"wgmma {_OPERANDS[kind]} 64x{tile.width}")
     shape = f"{_OPERANDS[kind]} {tile.rows}x{tile.width}"

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import numpy as np
+
 from popcnn.backends.rounding import pad_last, round_up
 from popcnn.graph.tensor import Array
 
@@ -12,6 +14,11 @@ _ALIGNMENT = 256
 
 def padded_channels(channels: int) -> int:
     return round_up(channels, CHANNEL_GRAIN)
+
+
+def constant(value: float) -> str:
+    """The C++ type that holds this float32 at every index."""
+    return f"Constant<{np.float32(value).view(np.uint32):#x}>"
 
 
 class Constants:

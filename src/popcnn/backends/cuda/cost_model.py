@@ -8,8 +8,17 @@ from __future__ import annotations
 import itertools
 from dataclasses import replace
 
+from popcnn.backends.cuda import number_costs
 from popcnn.backends.cuda.target import Path, Target
-from popcnn.backends.cuda.tiles import ThreadTile, Tile, WarpgroupTile, WarpTile, Work
+from popcnn.backends.cuda.tiles import (
+    DepthwiseTile,
+    NumberTile,
+    ThreadTile,
+    Tile,
+    WarpgroupTile,
+    WarpTile,
+)
+from popcnn.backends.cuda.work import SignWork, ThreadWork
 from popcnn.backends.rounding import divide_up, even_share
 from popcnn.graph.tensor import Kind
 
@@ -24,11 +33,11 @@ _OVERLAPPED_KERNELS = 1300
 _SEPARATE_KERNELS = 3000
 
 
-def throughput_tile(work: Work, target: Target) -> Tile:
+def throughput_tile(work: SignWork, target: Target) -> Tile:
     return _warpgroup_tile(work, target) or _wide_warp_tile(work)
 
 
-def latency_tile(work: Work, target: Target, threads: int) -> WarpTile:
+def latency_tile(work: SignWork, target: Target, threads: int) -> WarpTile:
     """The smallest tile, with a long window shared among warps that would otherwise idle."""
     candidates = [
         WarpTile(work, threads, 16, 32, split, even_share(divide_up(work.blocks, split), 3))
@@ -36,6 +45,13 @@ def latency_tile(work: Work, target: Target, threads: int) -> WarpTile:
         if split <= work.blocks
     ]
     return min(candidates, key=lambda tile: _warp_cycles(tile, 1, target.multiprocessors))
+
+
+def thread_tile(work: ThreadWork, threads: int, for_throughput: bool) -> ThreadTile:
+    """A team is as large as leaves each member a few values, or the GPU enough threads."""
+    each_member = 16 if for_throughput and work.items >= 4096 else 9 if work.taps > 1 else 2
+    team = min(2 ** (divide_up(work.shared_values, each_member) - 1).bit_length(), 32)
+    return ThreadTile(work, threads, 4 if for_throughput and work.shared_values == 1 else 1, team)
 
 
 def kernel_cycles(tile: Tile, batch: int, target: Target) -> float:
@@ -48,7 +64,7 @@ def single_launch_cycles(tile: Tile, batch: int, target: Target) -> float:
     return _GRID_BARRIER + _cycles(tile, batch, target.multiprocessors)
 
 
-def _warpgroup_tile(work: Work, target: Target) -> WarpgroupTile | None:
+def _warpgroup_tile(work: SignWork, target: Target) -> WarpgroupTile | None:
     if target.path is not Path.WGMMA:
         return None
     candidates = []
@@ -75,7 +91,7 @@ def _warpgroup_tile(work: Work, target: Target) -> WarpgroupTile | None:
     return min(candidates, key=busy, default=None)
 
 
-def _wide_warp_tile(work: Work) -> WarpTile:
+def _wide_warp_tile(work: SignWork) -> WarpTile:
     width = 32 if work.channels <= 32 or work.held_bytes > 4 else 64
     depth = min(work.blocks, 2)
     return WarpTile(work, 384 if depth == 1 else 256, rows=32, width=width, split=1, depth=depth)
@@ -91,9 +107,14 @@ def _cycles(tile: Tile, batch: int, blocks: int) -> float:
             return _WARPGROUP_SETUP + tile.shared_bytes / _CACHE_BYTES_PER_CYCLE + max(busy, memory)
         case WarpTile():
             return max(_warp_cycles(tile, batch, blocks), memory)
+        case NumberTile():
+            return max(number_costs.product_cycles(tile, batch, blocks), memory)
+        case DepthwiseTile():
+            return max(number_costs.depthwise_cycles(tile, batch, blocks), memory)
         case ThreadTile():
-            items = divide_up(batch * tile.items, blocks * tile.threads)
-            return max(tile.work.taps * (_LOAD_LATENCY + 100 * max(items, tile.each)), memory)
+            items = divide_up(batch * tile.work.items * tile.team, blocks * tile.threads)
+            rounds = divide_up(tile.work.shared_values, tile.team)
+            return max(rounds * (_LOAD_LATENCY + 100 * max(items, tile.each)), memory)
 
 
 def _issue_cycles(tile: WarpgroupTile) -> float:

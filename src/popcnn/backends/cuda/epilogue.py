@@ -8,14 +8,27 @@ from typing import Any
 
 import numpy as np
 
-from popcnn.backends.cuda.constants import Constants, padded_channels
+from popcnn.backends.cuda.constants import Constants, constant, padded_channels
 from popcnn.backends.cuda.layouts import Gathered, Planes, c_type, instantiate
 from popcnn.backends.cuda.placement import Placement
 from popcnn.graph.graph import Node
-from popcnn.graph.operations import Add, Affine, Normalize, Threshold, Truncate
+from popcnn.graph.operations import (
+    Add,
+    Affine,
+    AsFloat,
+    Clip,
+    Curve,
+    Leaky,
+    MeanPool,
+    Multiply,
+    Normalize,
+    Quantize,
+    Threshold,
+    Truncate,
+)
 from popcnn.graph.tensor import Array, Kind
 from popcnn.plan import raw_sums
-from popcnn.plan.products import SignProduct
+from popcnn.plan.products import NumberProduct, SignProduct
 from popcnn.plan.stage import Plan, Stage
 
 _EPILOGUE = Template("""\
@@ -35,11 +48,22 @@ _EPILOGUE = Template("""\
     INLINE void apply(const Call& call, Site at, bool first_tap, const Sums& raw) {
       $apply
     }
+    INLINE void merge(int mask) {
+      $merge
+    }
     INLINE void finish(const Call& call, Site at) {
       $finish
     }
   };""")
-_PARTS = ("members", "fetch_tables", "fetch_tensors", "prefetch_tensors", "apply", "finish")
+_PARTS = (
+    "members",
+    "fetch_tables",
+    "fetch_tensors",
+    "prefetch_tensors",
+    "apply",
+    "merge",
+    "finish",
+)
 # `raw - level` must fit 16 signed bits.
 _MAX_REACH_IN_PAIRS = 2**15 - 2
 
@@ -52,9 +76,14 @@ class Epilogue:
 
 
 def write_epilogue(
-    plan: Plan, stage: Stage, placement: Placement, constants: Constants
+    plan: Plan,
+    stage: Stage,
+    placement: Placement,
+    constants: Constants,
+    unscales: Array | None = None,
 ) -> Epilogue:
-    return _Writer(plan, stage, placement, constants).write()
+    """`unscales` undo the scaling of float filters, if they were scaled."""
+    return _Writer(plan, stage, placement, constants).write(unscales)
 
 
 class _Writer:
@@ -67,11 +96,13 @@ class _Writer:
         self._variables: dict[str, str] = {}
         self._held_bytes = self._table_bytes = 0
 
-    def write(self) -> Epilogue:
+    def write(self, unscales: Array | None) -> Epilogue:
         stage, product = self._stage, self._stage.product
         for name in stage.loads:
             self._define(name, self._load(name))
-        if product and (product.precision is Kind.FLOAT or not stage.direct_threshold):
+        if isinstance(product, NumberProduct):
+            self._define(product.name, self._sums_of_numbers(product, unscales))
+        elif product and (product.precision is Kind.FLOAT or not stage.direct_threshold):
             self._define(product.name, self._sums(product))
         for node in stage.epilogue:
             self._define(node.name, self._compare_raw(node) or self._step(node))
@@ -91,13 +122,27 @@ class _Writer:
                 levels = _narrow(raw_sums.integer_levels(threshold, operand))
                 return f"threshold({x}, {self._table(levels)})"
             case Affine(scale, bias):
-                return f"affine({x}, {self._table(scale)}, {self._table(bias)})"
+                return f"affine({x}, {self._floats(scale)}, {self._floats(bias)})"
             case Normalize(mean, scale):
-                return f"normalize({x}, {self._table(mean)}, {self._table(scale)})"
+                return f"normalize({x}, {self._floats(mean)}, {self._floats(scale)})"
             case Add(channels):
                 return f"add<{channels}, {operand.channels}>(at, {x}, {others[0]})"
             case Truncate(bound):
                 return f"truncate<{bound}, {int(self._magnitude(node.operands[0]) > bound)}>({x})"
+            case Multiply():
+                return f"multiply({x}, {others[0]})"
+            case AsFloat():
+                return f"as_float({x})"
+            case Quantize(factor, zero):
+                return f"quantize<{zero}>({x}, {constant(factor)}())"
+            case Clip(low, high):
+                x = x if low is None else f"at_least({x}, {constant(low)}())"
+                return x if high is None else f"at_most({x}, {constant(high)}())"
+            case Leaky(slopes):
+                gentle = 0 < slopes.min() <= slopes.max() <= 1
+                return f"leaky<{int(gentle)}>({x}, {self._floats(slopes)})"
+            case Curve(function):
+                return f"curve<{function}_of>({x})"
         raise AssertionError(f"no CUDA epilogue for {type(node.operation).__name__}")
 
     def _sums(self, product: SignProduct) -> str:
@@ -110,17 +155,25 @@ class _Writer:
             return f"sums_of_bits(raw, {self._table(_narrow(raw_sums.weight_totals(product)))})"
         return "sums_of_floats(raw)"
 
+    def _sums_of_numbers(self, product: NumberProduct, unscales: Array | None) -> str:
+        if product.bias is not None:
+            scales = self._floats(np.ones(1, np.float32) if unscales is None else unscales)
+            return f"biased_sums(raw, {scales}, {self._floats(product.bias)})"
+        if product.zero == 0:
+            return "raw_sums(raw)"
+        return f"sums_of_bytes(raw, {self._table(raw_sums.byte_centres(product))})"
+
     def _magnitude(self, name: str) -> float:
         """A bound on a float value, which is known only for sums of pixels."""
         product = self._stage.product
-        if product is None or product.name != name or product.normalize is None:
+        if not isinstance(product, SignProduct) or product.name != name or not product.normalize:
             return np.inf
         return product.fan_in * product.normalize.pixel_magnitude
 
     def _compare_raw(self, node: Node) -> str | None:
         """A threshold on sums of bits or pixels, straight from the accumulators."""
         product = self._stage.product
-        if product is None or product.precision is Kind.FLOAT:
+        if not isinstance(product, SignProduct) or product.precision is Kind.FLOAT:
             return None
         if node.operands != (product.name,) or not isinstance(node.operation, Threshold):
             return None
@@ -132,8 +185,10 @@ class _Writer:
     def _load(self, name: str) -> str:
         place = self._placement.tensors[name]
         member = self._held(None if isinstance(place.layout, Gathered) else place.layout.dtype)
-        self._lines["fetch_tensors"].append(f"{place}::load(call, at, {member});")
-        if isinstance(place.layout, Planes):
+        is_gate = self._types[name].extent != self._stage.domain.extent
+        site = "Site{at.image, 0, 0, at.channel}" if is_gate else "at"
+        self._lines["fetch_tensors"].append(f"{place}::load(call, {site}, {member});")
+        if isinstance(place.layout, Planes) and not is_gate:
             self._lines["prefetch_tensors"].append(f"{place}::prefetch<V>(call, at);")
         return f"widen({member})"
 
@@ -142,20 +197,31 @@ class _Writer:
         dtype = np.promote_types(tensor.narrowest_dtype, np.int16)
         best = self._held(None if tensor.kind is Kind.BITS else dtype)
         operand = self._variables[node.operands[0]]
-        self._lines["apply"].append(f"pool(first_tap, {best}, {operand});")
-        self._store(node.name, f"widen({best})", "finish")
+        if isinstance(pool := node.operation, MeanPool):
+            cells = f"{pool.window.taps}.f" if pool.counts_padding else "Domain::cells(at)"
+            self._lines["apply"].append(f"add_up(first_tap, at.repeated, {best}, {operand});")
+            self._lines["merge"].append(f"add_up(false, false, {best}, of_partner({best}, mask));")
+            self._store(node.name, f"mean({best}, {cells})", "finish")
+        else:
+            self._lines["apply"].append(f"pool(first_tap, {best}, {operand});")
+            self._lines["merge"].append(f"pool(false, {best}, of_partner({best}, mask));")
+            self._store(node.name, f"widen({best})", "finish")
 
     def _held(self, dtype: np.dtype[Any] | None) -> str:
         """A member for numbers of this type, or for bits."""
         self._held_bytes += 0 if dtype is None else dtype.itemsize
         return self._member("Bits<V>" if dtype is None else f"Stored<{c_type(dtype)}, V>")
 
+    def _floats(self, values: Array) -> str:
+        same = len(np.unique(values.view(np.uint32))) == 1
+        return f"{constant(values[0])}()" if same else self._table(values)
+
     def _table(self, values: Array) -> str:
         """Values by channel, or by border class and channel."""
         self._table_bytes += values.itemsize
         offset = self._constants.add_table(values)
         table = instantiate("Table", offset, padded_channels(values.shape[-1]))
-        row = "Product::border_class(at)" if values.ndim > 1 else "0"
+        row = "Borders::class_of(at)" if values.ndim > 1 else "0"
         member = self._member(f"Stored<{c_type(values.dtype)}, V>")
         self._lines["fetch_tables"].append(f"{table}::load(call, at, {row}, {member});")
         return member
@@ -172,8 +238,8 @@ class _Writer:
 
     def _store(self, name: str, variable: str, part: str) -> None:
         for store in self._stage.stores:
-            if store.name == name:
-                place = self._placement.destination(store)
+            if store.value == name:
+                place = self._placement.spell_destination(store)
                 self._lines[part].append(f"{place}::store(call, at, {variable});")
 
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 import threading
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -14,6 +15,7 @@ from popcnn.backends.cuda.compiler import compile_cubin
 from popcnn.backends.cuda.driver import checked
 from popcnn.backends.cuda.gpu import Gpu, beside_capture
 from popcnn.backends.cuda.launching import Arguments, DirectLaunches, GraphLaunch, Kernels
+from popcnn.backends.rounding import even_share
 
 # A batch whose buffers would take more runs in slices, which are large enough to fill any GPU.
 WORKSPACE_BYTES = 2**31
@@ -38,12 +40,13 @@ class Executor:
     def __init__(self, gpu: Gpu, blueprint: Blueprint) -> None:
         self.gpu, self.blueprint = gpu, blueprint
         target = blueprint.target
-        with ThreadPoolExecutor() as pool:  # NVRTC releases the interpreter's lock
+        with ThreadPoolExecutor(os.cpu_count()) as pool:  # NVRTC releases the interpreter's lock
             jobs = {
-                f: pool.submit(compile_cubin, blueprint.write_source(f), target)
-                for f in blueprint.families
+                (family.value, unit): pool.submit(compile_cubin, source, target)
+                for family in blueprint.families
+                for unit, source in enumerate(blueprint.write_units(family))
             }
-        cubins = {family.value: job.result() for family, job in jobs.items()}
+        cubins = {key: job.result() for key, job in jobs.items()}
         with gpu, beside_capture():
             self.kernels = Kernels(gpu, cubins, target.overlaps_kernels)
             self.constants = gpu.allocate(self, len(blueprint.constants), blueprint.constants)
@@ -61,10 +64,10 @@ class Executor:
                 self.enqueue(pointers, batch, stream)
             return
         if batch > self.slice:
-            sizes = self.blueprint.placement.caller_bytes
-            for start in range(0, batch, self.slice):
+            sizes, share = self.blueprint.placement.caller_bytes, even_share(batch, self.slice)
+            for start in range(0, batch, share):
                 moved = [at + start * size for at, size in zip(pointers, sizes, strict=True)]
-                self.enqueue(moved, min(self.slice, batch - start), stream)
+                self.enqueue(moved, min(share, batch - start), stream)
             return
         key = -threading.get_ident() if stream == _PER_THREAD_STREAM else stream
         with self._lock:

@@ -36,9 +36,9 @@ class Arguments:
 
 
 class Kernels:
-    """Loaded cubins, by the names that launches give their modules."""
+    """Loaded cubins, by the modules and units that launches name."""
 
-    def __init__(self, gpu: Gpu, cubins: Mapping[str, bytes], overlap: bool) -> None:
+    def __init__(self, gpu: Gpu, cubins: Mapping[tuple[str, int], bytes], overlap: bool) -> None:
         self.gpu = gpu
         self.overlap = overlap
         self._modules = {
@@ -47,7 +47,7 @@ class Kernels:
         }
 
     def function(self, launch: Launch) -> Any:
-        module = self._modules[launch.module]
+        module = self._modules[launch.module, launch.unit]
         function = checked(cuda.cuModuleGetFunction(module, launch.kernel.encode()))
         shared = cuda.CUfunction_attribute.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
         checked(cuda.cuFuncSetAttribute(function, shared, launch.shared_bytes))

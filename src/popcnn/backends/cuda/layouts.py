@@ -13,7 +13,7 @@ from popcnn.backends.rounding import divide_up, round_up
 from popcnn.graph.tensor import Array, Kind, TensorType
 from popcnn.graph.window import Pair, Window
 from popcnn.plan.buffers import halo
-from popcnn.plan.products import SignProduct
+from popcnn.plan.products import Product
 
 _C_TYPES = {
     "int8": "signed char",
@@ -21,6 +21,7 @@ _C_TYPES = {
     "int16": "short",
     "uint16": "unsigned short",
     "int32": "int",
+    "float16": "Half",
     "float32": "float",
 }
 # A float is three bfloat16 terms, whose sum is exact.
@@ -60,7 +61,7 @@ class Haloed:
     after: Pair
 
     @classmethod
-    def serving(cls, kind: Kind, tensor: TensorType, readers: Sequence[SignProduct]) -> Haloed:
+    def serving(cls, kind: Kind, tensor: TensorType, readers: Sequence[Product]) -> Haloed:
         (top, left), (bottom, right) = halo(readers)
         if kind is Kind.PIXELS:  # rows start on 16 bytes, for `stage_pictures`
             left, right = round_up(left, 4), round_up(right, 4)
@@ -108,7 +109,7 @@ class PictureWords:
     pixel_words = 1
 
     @staticmethod
-    def can_serve(product: SignProduct) -> bool:
+    def can_serve(product: Product) -> bool:
         pixels = product.source_type
         whole_words = (
             math.gcd(pixels.extent[1], product.window.stride[1]) * pixels.channels % 4 == 0
@@ -143,7 +144,13 @@ class Planes:
     """Numbers between stages: [image][channel // 32][row][column][channel % 32].
 
     A quad of lanes holds 32 channels and the next quad the next pixel, so a warp moves whole cache
-    lines whatever its tile.
+    lines whatever its tile. The last plane has only the octets of channels that are left. A lane
+    moves at most 16 bytes at once, so four-byte numbers cut each plane in two:
+
+        first piece     0 1 2 3   8  9 10 11   16 ... 27 | the next pixel ...
+        second piece    4 5 6 7  12 13 14 15   20 ... 31 | the next pixel ...
+
+    What lies past the last channel is undefined.
     """
 
     dtype: np.dtype[Any]
@@ -151,17 +158,12 @@ class Planes:
     extent: Pair
 
     @property
-    def depth(self) -> int:
-        """The channels in a plane. A narrow tensor has one plane, of fewer."""
-        return min(round_up(self.channels, 8), 32)
-
-    @property
     def image_bytes(self) -> int:
-        channels = divide_up(self.channels, 32) * self.depth
+        channels = round_up(self.channels, 8)
         return channels * self.extent[0] * self.extent[1] * self.dtype.itemsize
 
     def spell(self, slot: int) -> str:
-        shape = (self.channels, self.depth, *self.extent)
+        shape = (self.channels, *self.extent)
         return instantiate("Planes", slot, c_type(self.dtype), *shape)
 
 

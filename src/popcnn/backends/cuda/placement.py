@@ -5,9 +5,19 @@ from __future__ import annotations
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 
-from popcnn.backends.cuda.layouts import CallerArray, Haloed, Layout, PictureWords, Planes
+import numpy as np
+
+from popcnn.backends.cuda.layouts import (
+    CallerArray,
+    Haloed,
+    Layout,
+    PictureWords,
+    Planes,
+    instantiate,
+)
 from popcnn.graph.tensor import Kind
 from popcnn.plan.buffers import share_buffers
+from popcnn.plan.products import SignProduct
 from popcnn.plan.stage import Plan, Stage, Store
 
 FIRST_BUFFER_SLOT = 2  # after the constants and the grid barrier
@@ -44,6 +54,15 @@ class Placement:
     def destination(self, store: Store) -> Place:
         return self.tensors[store.name] if store.output is None else self.outputs[store.output]
 
+    def spell_destination(self, store: Store) -> str:
+        whole, part = self.destination(store), store.part
+        if part is None:
+            return str(whole)
+        return instantiate("PartOf", whole, part.first, part.count, part.offset, *part.repeat)
+
+    def touched(self, stage: Stage) -> list[Place]:
+        return self.reads(stage) + [self.destination(store) for store in stage.stores]
+
     def reads(self, stage: Stage) -> list[Place]:
         loads = [self.tensors[name] for name in stage.loads]
         return [*loads, self.source_of(stage)] if stage.product else loads
@@ -56,19 +75,26 @@ class Placement:
         return self.staged.get(stage, place)
 
 
-def place_tensors(plan: Plan) -> Placement:
+def place_tensors(plan: Plan, halves: bool) -> Placement:
     layouts: dict[str | Stage, Layout] = {}
     touched: list[list[str | Stage]] = []
     for stage in plan.stages:
         product = stage.product
-        if product and product.precision is not Kind.BITS and not PictureWords.can_serve(product):
+        if (
+            isinstance(product, SignProduct)
+            and product.precision is not Kind.BITS
+            and not PictureWords.can_serve(product)
+        ):
             layouts[stage] = Haloed.serving(product.precision, product.source_type, [product])
         stored = [store.name for store in stage.stores if store.output is None]
-        layouts.update({name: _layout(plan, name) for name in stored})
+        layouts.update({name: _layout(plan, name, halves) for name in stored})
         touched.append([stage, *stage.reads, *stored])
-    buffers = share_buffers(touched, layouts)
+    # Planes have no halo to keep, so any two may share.
+    kinds = {key: Planes if isinstance(form, Planes) else form for key, form in layouts.items()}
+    buffers = share_buffers(touched, kinds)
     places = {key: Place(layouts[key], FIRST_BUFFER_SLOT + n) for key, n in buffers.items()}
-    sizes = {place.slot: place.layout.image_bytes for place in places.values()}
+    smallest_first = sorted(places.values(), key=lambda place: place.layout.image_bytes)
+    sizes = {place.slot: place.layout.image_bytes for place in smallest_first}
     callers = [
         Place(CallerArray(plan.types[name]), slot)
         for slot, name in enumerate(plan.inputs + plan.outputs, FIRST_BUFFER_SLOT + len(sizes))
@@ -83,8 +109,9 @@ def place_tensors(plan: Plan) -> Placement:
     )
 
 
-def _layout(plan: Plan, name: str) -> Layout:
+def _layout(plan: Plan, name: str, halves: bool) -> Layout:
     tensor = plan.types[name]
     if tensor.kind is Kind.BITS:
         return Haloed.serving(Kind.BITS, tensor, plan.products_of(name))
-    return Planes(tensor.narrowest_dtype, tensor.channels, tensor.extent)
+    dtype = np.dtype(np.float16) if halves and tensor.kind is Kind.FLOAT else tensor.narrowest_dtype
+    return Planes(dtype, tensor.channels, tensor.extent)

@@ -17,6 +17,7 @@ from popcnn.backends.cuda.launching import Arguments, GraphLaunch, Kernels
 from popcnn.backends.cuda.layouts import BITS_PER_CHANNEL
 from popcnn.backends.cuda.source import HEADERS, prelude
 from popcnn.backends.cuda.target import Target
+from popcnn.backends.cuda.work import NumberWork, SignWork, Work
 from popcnn.errors import InputError
 from popcnn.graph.tensor import Array, Kind
 from popcnn.plan.profile import StageTime
@@ -45,10 +46,20 @@ def profile_stages(executor: Executor, plan: Plan, inputs: Sequence[Array]) -> l
             seconds[step.stage] += time_launch(executor.kernels, launch, arguments)
         ceilings = _ceilings(gpu, blueprint.target)
     scale = len(inputs[0]) / batch
+    works = {step.stage: step.work for step in blueprint.steps}
     return [
-        StageTime(time * scale, ceilings[stage.product.precision] if stage.product else None)
-        for stage, time in zip(plan.stages, seconds, strict=True)
+        StageTime(time * scale, _ceiling_of(works[stage], ceilings))
+        for stage, time in enumerate(seconds)
     ]
+
+
+def _ceiling_of(work: Work, ceilings: dict[Kind, float]) -> float | None:
+    if isinstance(work, SignWork):
+        return ceilings[work.operand]
+    if isinstance(work, NumberWork):  # a split float takes three instructions, as bfloat16 terms do
+        floats = ceilings[Kind.FLOAT]
+        return {1: ceilings[Kind.PIXELS], 2: 3 * floats, 4: floats}[work.value_bytes]
+    return None
 
 
 def time_launch(kernels: Kernels, launch: Launch, arguments: Arguments) -> float:
@@ -73,7 +84,7 @@ def ceiling_source(target: Target) -> str:
 
 @functools.cache
 def _ceilings(gpu: Gpu, target: Target) -> dict[Kind, float]:
-    kernels = Kernels(gpu, {"": compile_cubin(ceiling_source(target), target)}, overlap=False)
+    kernels = Kernels(gpu, {("", 0): compile_cubin(ceiling_source(target), target)}, overlap=False)
     warps = target.multiprocessors * _CEILING_THREADS // 32
     ceilings = {}
     for kind, bits in BITS_PER_CHANNEL.items():

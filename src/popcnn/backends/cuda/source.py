@@ -14,14 +14,22 @@ HEADERS = (
     "values",
     "layouts",
     "epilogue",
+    "pools",
     "geometry",
     "barriers",
     "warp_sums",
     "warp_product",
     "warpgroup_product",
+    "number_windows",
+    "number_sums",
+    "number_product",
+    "depthwise",
     "elementwise",
+    "routines",
 )
 NETWORK_KERNEL = "network"
+
+Numbered = tuple[int, Step, Tile]
 
 
 def prelude(target: Target, slots: int, headers: Sequence[str]) -> str:
@@ -31,25 +39,25 @@ def prelude(target: Target, slots: int, headers: Sequence[str]) -> str:
     return "\n".join([settings, *((folder / f"{name}.cuh").read_text() for name in headers)])
 
 
-def step_structs(steps: Sequence[Step]) -> str:
-    return "\n".join(f"struct Step{i} {{\n{step.body}\n}};\n" for i, step in enumerate(steps))
-
-
 def step_kernel_name(index: int) -> str:
     return f"step{index}"
 
 
-def step_kernels(tiles: Sequence[Tile]) -> str:
-    return "\n".join(
+def step_kernels(steps: Sequence[Numbered]) -> str:
+    return _structs(steps) + "\n".join(
         _kernel(step_kernel_name(i), tile.threads, ["KernelBoundary barrier;", _run(tile, i)])
-        for i, tile in enumerate(tiles)
+        for i, _, tile in steps
     )
 
 
-def network_kernel(tiles: Sequence[Tile]) -> str:
-    steps = "\n  barrier.arrive();\n  ".join(_run(tile, i) for i, tile in enumerate(tiles))
-    lines = ["GridBarrier barrier(call);", steps, "barrier.wait();"]
-    return _kernel(NETWORK_KERNEL, tiles[0].threads, lines)
+def network_kernel(steps: Sequence[Numbered]) -> str:
+    runs = "\n  barrier.arrive();\n  ".join(_run(tile, i) for i, _, tile in steps)
+    lines = ["GridBarrier barrier(call);", runs, "barrier.wait();"]
+    return _structs(steps) + _kernel(NETWORK_KERNEL, steps[0][2].threads, lines)
+
+
+def _structs(steps: Sequence[Numbered]) -> str:
+    return "".join(f"\nstruct Step{i} {{\n{step.body}\n}};\n" for i, step, _ in steps)
 
 
 def _run(tile: Tile, index: int) -> str:

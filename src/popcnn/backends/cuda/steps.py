@@ -3,22 +3,20 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass, replace
 
-from popcnn.backends.cuda import filters
-from popcnn.backends.cuda.constants import Constants, padded_channels
+from popcnn.backends.cuda import spelling
+from popcnn.backends.cuda.constants import Constants
 from popcnn.backends.cuda.epilogue import write_epilogue
-from popcnn.backends.cuda.layouts import Gathered, Haloed, instantiate
+from popcnn.backends.cuda.layouts import Haloed
 from popcnn.backends.cuda.placement import Place, Placement
-from popcnn.backends.cuda.tiles import Work
-from popcnn.backends.rounding import divide_up
-from popcnn.graph.tensor import Kind, TensorType
-from popcnn.graph.window import Window
-from popcnn.plan.borders import border_classes
-from popcnn.plan.products import SignProduct
-from popcnn.plan.stage import Plan
-
-_NO_POOL = Window((1, 1))
+from popcnn.backends.cuda.product_steps import describe_product
+from popcnn.backends.cuda.routine_steps import describe_routine
+from popcnn.backends.cuda.work import ThreadWork, Work
+from popcnn.backends.rounding import divide_up, round_up
+from popcnn.graph.tensor import Kind
+from popcnn.plan.products import Product
+from popcnn.plan.stage import Plan, Stage
 
 
 @dataclass(frozen=True)
@@ -29,11 +27,11 @@ class Step:
     body: str  # of its struct
     work: Work
     caller_slots: tuple[int, ...]  # of the inputs and outputs that it touches
-    function: str = ""  # its template, if it has no product
-    items: int = 0  # that this template hands to threads, for one image
 
 
-def make_steps(plan: Plan, placement: Placement, constants: Constants) -> Iterator[Step]:
+def make_steps(
+    plan: Plan, placement: Placement, constants: Constants, halves: bool
+) -> Iterator[Step]:
     written_backwards: dict[int, bool] = {}
     for index, stage in enumerate(plan.stages):
         if stage.product and stage in placement.staged:
@@ -42,84 +40,64 @@ def make_steps(plan: Plan, placement: Placement, constants: Constants) -> Iterat
         largest = max(placement.reads(stage), key=lambda place: place.layout.image_bytes)
         backwards = bool(stage.product) and not written_backwards.get(largest.slot)
         written_backwards.update({placement.destination(s).slot: backwards for s in stage.stores})
-        yield _stage(index, plan, placement, constants, backwards)
+        lines, work = _describe(plan, stage, placement, constants, halves)
+        domain = spelling.domain(stage.domain, stage.pool or spelling.NO_POOL)
+        head = [
+            f"  using Domain = {domain};",
+            f"  static constexpr bool BACKWARDS = {int(backwards)};",
+        ]
+        yield Step(
+            index, "\n".join(head + lines), work, placement.caller_slots(placement.touched(stage))
+        )
 
 
-def _staging(index: int, product: SignProduct, staged: Place, placement: Placement) -> Step:
+def _staging(index: int, product: Product, staged: Place, placement: Placement) -> Step:
     tensor, source = product.source_type, placement.tensors[product.source]
     assert isinstance(staged.layout, Haloed)
     lines = [
         f"  static constexpr Operand KIND = Operand::{product.precision.name};",
-        f"  using Domain = {_domain(tensor, _NO_POOL)};",
+        f"  using Domain = {spelling.domain(tensor)};",
         f"  using From = {source};",
         f"  using To = {staged};",
     ]
     pixels = tensor.size // tensor.channels
-    traffic = source.layout.image_bytes + staged.layout.image_bytes
-    work = Work(tensor.channels, pixels, traffic_bytes=traffic)
-    caller_slots = placement.caller_slots([source])
-    if staged.layout.kind is Kind.PIXELS and tensor.channels <= 4 and tensor.extent[1] % 4 == 0:
-        return Step(index, "\n".join(lines), work, caller_slots, "stage_pictures", pixels // 4)
-    words = pixels * staged.layout.pixel_words
-    return Step(index, "\n".join(lines), work, caller_slots, "stage_input", words)
+    in_fours = (
+        staged.layout.kind is Kind.PIXELS and tensor.channels <= 4 and tensor.extent[1] % 4 == 0
+    )
+    work = ThreadWork(
+        channels=tensor.channels,
+        extent=tensor.extent,
+        traffic_bytes=source.layout.image_bytes + staged.layout.image_bytes,
+        function="stage_pictures" if in_fours else "stage_input",
+        items=pixels // 4 if in_fours else pixels * staged.layout.pixel_words,
+    )
+    return Step(index, "\n".join(lines), work, placement.caller_slots([source]))
 
 
-def _stage(
-    index: int, plan: Plan, placement: Placement, constants: Constants, backwards: bool
-) -> Step:
-    stage = plan.stages[index]
-    pool = stage.pool or _NO_POOL
-    lines = [f"  using Domain = {_domain(stage.domain, pool)};"]
-    lines.append(f"  static constexpr bool BACKWARDS = {str(backwards).lower()};")
-    touched = placement.reads(stage) + [placement.destination(store) for store in stage.stores]
-    steps = 0
-    if stage.product:
-        source = placement.source_of(stage)
-        assert isinstance(source.layout, Gathered)
-        lines.append(f"  using Product = {_product(stage.product, source, constants)};")
-        steps = divide_up(filters.window_words(stage.product, source.layout), filters.STEP_WORDS)
-    epilogue = write_epilogue(plan, stage, placement, constants)
-    lines.append(epilogue.source)
-    rows, columns = map(min, pool.size, stage.domain.extent)
+def _describe(
+    plan: Plan, stage: Stage, placement: Placement, constants: Constants, halves: bool
+) -> tuple[list[str], Work]:
+    rows, columns = map(min, (stage.pool or spelling.NO_POOL).size, stage.domain.extent)
     work = Work(
         channels=stage.domain.channels,
-        pixels=stage.pooled_extent[0] * stage.pooled_extent[1],
+        extent=stage.pooled_extent,
         taps=rows * columns,
-        operand=stage.product.precision if stage.product else None,
-        steps=steps,
-        held_bytes=epilogue.held_bytes,
-        table_bytes=epilogue.table_bytes,
-        traffic_bytes=sum(place.layout.image_bytes for place in touched),
+        traffic_bytes=sum(place.layout.image_bytes for place in placement.touched(stage)),
     )
-    caller_slots = placement.caller_slots(touched)
+    if stage.routine:
+        return describe_routine(stage, work, placement, constants)
+    lines, unscales = [], None
     if stage.product:
-        return Step(index, "\n".join(lines), work, caller_slots)
-    items = work.pixels * divide_up(work.channels, 8)
-    return Step(index, "\n".join(lines), work, caller_slots, "elementwise", items)
-
-
-def _slide(window: Window, axis: int) -> str:
-    return instantiate("Slide", window.size[axis], window.stride[axis], window.pad_before[axis])
-
-
-def _domain(tensor: TensorType, pool: Window) -> str:
-    pooled = pool.output_extent(tensor.extent)
-    axes = [instantiate("Axis", tensor.extent[i], pooled[i], _slide(pool, i)) for i in (0, 1)]
-    return instantiate("::Domain", tensor.channels, *axes)
-
-
-def _product(product: SignProduct, source: Place, constants: Constants) -> str:
-    assert isinstance(source.layout, Gathered)
-    return instantiate(
-        "::Product",
-        f"Operand::{product.precision.name}",
-        source,
-        *(_slide(filters.gathered_window(product, source.layout), axis) for axis in (0, 1)),
-        *(
-            instantiate("Classes", axis.first_inner, axis.last_inner, axis.count)
-            for axis in border_classes(product)
-        ),
-        filters.load_unit(product, source.layout),
-        constants.add(filters.pack_filters(product, source.layout)),
-        padded_channels(product.weights.shape[0]),
-    )
+        step = describe_product(stage.product, placement.source_of(stage), work, constants, halves)
+        lines.append(f"  using Product = {step.cuda_type};")
+        lines.append(f"  using Borders = {spelling.borders(stage.product)};")
+        work, unscales = step.work, step.unscales
+    else:
+        octets = divide_up(work.channels, 8)
+        items = work.pixels * (octets if octets < 4 else round_up(octets, 4))
+        work = ThreadWork(
+            **asdict(work), function="elementwise", items=items, shared_values=work.taps
+        )
+    epilogue = write_epilogue(plan, stage, placement, constants, unscales)
+    work = replace(work, held_bytes=epilogue.held_bytes, table_bytes=epilogue.table_bytes)
+    return [*lines, epilogue.source], work

@@ -6,33 +6,16 @@ from dataclasses import dataclass
 
 from popcnn.backends.cuda.layouts import instantiate
 from popcnn.backends.cuda.target import Target
-from popcnn.backends.rounding import divide_up
+from popcnn.backends.cuda.work import DepthwiseWork, NumberWork, SignWork, ThreadWork
+from popcnn.backends.rounding import divide_up, even_share
 from popcnn.graph.tensor import Kind
-
-
-@dataclass(frozen=True)
-class Work:
-    """What one image asks of a step."""
-
-    channels: int
-    pixels: int  # after the pool: the rows of the matrix product
-    taps: int = 1  # of the pool
-    operand: Kind | None = None  # None if there is no product
-    steps: int = 0  # matrix instructions along one window
-    held_bytes: int = 0  # that the epilogue keeps in registers for each value, across the product
-    table_bytes: int = 0  # that it loads for each value
-    traffic_bytes: int = 0
-
-    @property
-    def blocks(self) -> int:
-        return divide_up(self.steps, 2)
 
 
 @dataclass(frozen=True)
 class WarpgroupTile:
     """64 rows by `width` channels on wgmma."""
 
-    work: Work
+    work: SignWork
     width: int
     warpgroups: int
     depth: int
@@ -67,7 +50,7 @@ class WarpgroupTile:
 class WarpTile:
     """`rows` by `width` channels on one warp, or on `split` warps that share out the window."""
 
-    work: Work
+    work: SignWork
     threads: int
     rows: int
     width: int
@@ -100,21 +83,108 @@ class WarpTile:
 
 
 @dataclass(frozen=True)
-class ThreadTile:
-    """A step with no product, in which a thread takes `each` items at a time."""
+class NumberTile:
+    """Float or int8 filters: `width` of them in shared memory, `chunk` steps at a time.
 
-    work: Work
-    function: str
+    Each of `teams` teams of `split` warps takes `warp_rows` rows, `depth` steps to a pass.
+    """
+
+    work: NumberWork
+    width: int
+    teams: int
+    warp_rows: int
+    split: int
+    depth: int
+    chunk: int
+    on_wgmma: bool
+    blocks_each: int = 1  # for each multiprocessor
+
+    @property
+    def threads(self) -> int:
+        return 32 * self.teams * self.split
+
+    @property
+    def rows(self) -> int:
+        return self.teams * self.warp_rows
+
+    @property
+    def groups(self) -> int:
+        return divide_up(self.work.channels, self.width)
+
+    @property
+    def passes(self) -> int:
+        return divide_up(self.work.steps, self.split * self.depth)
+
+    @property
+    def streams(self) -> bool:
+        """Whether the filters pass through shared memory again for every tile."""
+        return self.chunk < self.passes * self.split * self.depth
+
+    @property
+    def step_bytes(self) -> int:
+        return self.width * 32 * self.work.value_bytes
+
+    @property
+    def scratch_bytes(self) -> int:
+        return self.split * self.rows * self.width * 4 if self.split > 1 else 0
+
+    @property
+    def shared_bytes(self) -> int:
+        return (2 if self.streams else 1) * self.chunk * self.step_bytes + self.scratch_bytes
+
+    def tiles(self, batch: int) -> int:
+        return divide_up(batch * self.work.pixels, self.rows)
+
+    def grid(self, batch: int, target: Target) -> int:
+        room = target.multiprocessors * self.blocks_each // self.groups
+        return self.groups * even_share(self.tiles(batch), max(room, 1))
+
+    def spell(self, step: str) -> str:
+        shape = (self.warp_rows // 16, self.width // 4, self.split, self.depth, self.chunk)
+        return instantiate("number_product", step, self.threads, *shape, int(self.on_wgmma))
+
+
+@dataclass(frozen=True)
+class DepthwiseTile:
+    """A thread takes eight channels of a column of `strip` pixels, and `each` such items."""
+
+    work: DepthwiseWork
     threads: int
-    items: int  # of one image
+    strip: int
     each: int = 1
+
+    @property
+    def shared_bytes(self) -> int:
+        return self.work.window.taps * 128
+
+    def items(self, batch: int) -> int:
+        """For one plane of channels."""
+        (height, width), lanes = self.work.extent, min(divide_up(self.work.channels, 8), 4)
+        return batch * divide_up(height, self.strip) * width * lanes
+
+    def grid(self, batch: int, target: Target) -> int:
+        planes = divide_up(self.work.channels, 32)
+        return planes * divide_up(self.items(batch), self.threads * self.each)
+
+    def spell(self, step: str) -> str:
+        return instantiate("depthwise", step, self.threads, self.strip)
+
+
+@dataclass(frozen=True)
+class ThreadTile:
+    """A step with no product, in which a `team` of threads takes `each` items at a time."""
+
+    work: ThreadWork
+    threads: int
+    each: int = 1
+    team: int = 1
     shared_bytes = 0
 
     def grid(self, batch: int, target: Target) -> int:
-        return divide_up(batch * self.items, self.threads * self.each)
+        return divide_up(batch * self.work.items * self.team, self.threads * self.each)
 
     def spell(self, step: str) -> str:
-        return instantiate(self.function, step, self.threads, self.each)
+        return instantiate(self.work.function, step, self.threads, self.each, self.team)
 
 
-Tile = WarpgroupTile | WarpTile | ThreadTile
+Tile = WarpgroupTile | WarpTile | NumberTile | DepthwiseTile | ThreadTile

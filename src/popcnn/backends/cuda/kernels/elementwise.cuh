@@ -1,22 +1,34 @@
 // The steps that have no product.
 
-// A stage that is only an epilogue and a pool. A thread takes eight channels of a pixel.
-template <class Stage, int THREADS, int EACH, class Barrier>
+// A stage that is only an epilogue and a pool. A thread takes eight channels of a pixel, and TEAM
+// neighbouring threads share out a large pool's taps.
+template <class Stage, int THREADS, int EACH, int TEAM, class Barrier>
 INLINE void elementwise(const Call& call, Barrier& barrier) {
   using Domain = typename Stage::Domain;
-  constexpr u32 PLANES = (Domain::CHANNELS + 7) / 8, PIXELS = Domain::PIXELS;
+  constexpr u32 OCTETS = (Domain::CHANNELS + 7) / 8, LANES = OCTETS < 4 ? OCTETS : 4, PLANES = (OCTETS + 3) / 4;
+  constexpr u32 PIXELS = Domain::PIXELS, ROUNDS = (Domain::TAPS + TEAM - 1) / TEAM;
+  constexpr int ITEMS_UNROLLED = Domain::TAPS > 1 ? 1 : EACH, TAPS_UNROLLED = ROUNDS <= 9 ? ROUNDS : 4;
+  const u32 member = threadIdx.x % TEAM, items = call.batch * PLANES * PIXELS * LANES;
+  const u32 end = TEAM == 1 ? items : (items * TEAM + 31) / 32 * 32 / TEAM;  // whole warps shuffle
   barrier.wait();
-#pragma unroll EACH
-  for (u32 i = blockIdx.x * THREADS + threadIdx.x; i < call.batch * PLANES * PIXELS; i += gridDim.x * THREADS) {
-    const u32 plane = i / PIXELS;
-    const Site pooled = Domain::pooled_site(call, plane / PLANES * PIXELS + i % PIXELS, plane % PLANES * 8);
+#pragma unroll ITEMS_UNROLLED
+  for (u32 i = (blockIdx.x * THREADS + threadIdx.x) / TEAM; i < end; i += gridDim.x * (THREADS / TEAM)) {
+    const u32 plane = i / LANES / PIXELS, octet = plane % PLANES * 4 + i % LANES;
+    Site pooled = Domain::pooled_site(call, plane / PLANES * PIXELS + i / LANES % PIXELS, min(octet, OCTETS - 1) * 8);
+    pooled.live &= octet < OCTETS;
     typename Stage::template Epilogue<8> epilogue;
-    _Pragma("unroll 1") for (u32 tap = 0; tap < Domain::TAPS; ++tap) {
-      const Site at = Domain::site(pooled, tap);
+#pragma unroll TAPS_UNROLLED
+    for (u32 round = 0; round < ROUNDS; ++round) {
+      const u32 tap = round * TEAM + member;
+      Site at = Domain::site(pooled, min(tap, Domain::TAPS - 1));
+      at.repeated |= tap >= Domain::TAPS;
+      at.live &= !at.repeated;
       epilogue.fetch_tensors(call, at);
       epilogue.fetch_tables(call, at);
-      epilogue.apply(call, at, tap == 0, 0);
+      epilogue.apply(call, at, round == 0, 0);
     }
+    UNROLL for (int mask = 1; mask < TEAM; mask *= 2) epilogue.merge(mask);
+    pooled.live &= member == 0;
     epilogue.finish(call, pooled);
   }
 }
@@ -31,7 +43,7 @@ INLINE u32 bfloat16_term(float x, u32 term) {
 }
 
 // Copies pixels or floats into the haloed form that a product reads. A thread takes a few words.
-template <class Step, int THREADS, int WORDS_EACH, class Barrier>
+template <class Step, int THREADS, int WORDS_EACH, int TEAM, class Barrier>
 INLINE void stage_input(const Call& call, Barrier& barrier) {
   using Domain = typename Step::Domain;
   using From = typename Step::From;
@@ -49,7 +61,7 @@ INLINE void stage_input(const Call& call, Barrier& barrier) {
       at[i] = Domain::pooled_site(call, index / To::PIXEL_WORDS, word);
       UNROLL for (u32 j = 0; j < PER_WORD; ++j) {
         const u32 slot = word * PER_WORD + j;
-        if constexpr (KIND == Operand::PIXELS) words[i] |= slot < C ? From::element(call, at[i], slot) << 8 * j : 0;
+        if constexpr (KIND == Operand::PIXELS) words[i] |= slot < C ? u32(From::element(call, at[i], slot)) << 8 * j : 0;
         else if (slot < 3 * C) words[i] |= bfloat16_term(From::element(call, at[i], slot / 3), slot % 3) << 16 * j;
       }
     }
@@ -61,7 +73,7 @@ INLINE void stage_input(const Call& call, Barrier& barrier) {
 
 // The same for pictures of up to four channels whose width is a multiple of four: four pixels
 // come in as whole words, and go out as one vector.
-template <class Step, int THREADS, int EACH, class Barrier>
+template <class Step, int THREADS, int EACH, int TEAM, class Barrier>
 INLINE void stage_pictures(const Call& call, Barrier& barrier) {
   using Domain = typename Step::Domain;
   using From = typename Step::From;

@@ -15,8 +15,8 @@ INLINE Numbers<int, V> sums_of_bits(const Raw<V, GAIN>& raw, const Totals& total
   FOR_CHANNELS(int, 2 * GAIN * raw.part[j] + 2 * raw.base - totals[j]);
 }
 
-template <int V>
-INLINE Numbers<float, V> sums_of_pixels(const Raw<V>& raw, const Stored<float, V>& centres, u32 scale) {
+template <int V, class Centres>
+INLINE Numbers<float, V> sums_of_pixels(const Raw<V>& raw, const Centres& centres, u32 scale) {
   FOR_CHANNELS(float, __fmul_rn(float(int(raw.part[j])) - centres[j], __uint_as_float(scale)));
 }
 
@@ -40,6 +40,17 @@ INLINE Numbers<float, V> sums_of_floats(const Raw<V>& raw) {
   FOR_CHANNELS(float, __uint_as_float(raw.part[j]));
 }
 
+// Filters were scaled by powers of two, to suit half precision.
+template <int V, class Unscales, class Biases>
+INLINE Numbers<float, V> biased_sums(const Raw<V>& raw, const Unscales& unscales, const Biases& biases) {
+  FOR_CHANNELS(float, __fmaf_rn(__uint_as_float(raw.part[j]), unscales[j], biases[j]));
+}
+
+template <int V, class Centres>
+INLINE Numbers<int, V> sums_of_bytes(const Raw<V>& raw, const Centres& centres) {
+  FOR_CHANNELS(int, raw.part[j] - centres[j]);
+}
+
 template <class T, int V>
 INLINE auto widen(const Stored<T, V>& x) {
   FOR_CHANNELS(decltype(x[0]), x[j]);
@@ -55,20 +66,20 @@ INLINE Bits<V> threshold(const Numbers<int, V>& x, const Levels& levels) {
   return {~failed};
 }
 
-template <int V>
-INLINE Bits<V> threshold(const Numbers<float, V>& x, const Stored<float, V>& levels) {
+template <int V, class Levels>
+INLINE Bits<V> threshold(const Numbers<float, V>& x, const Levels& levels) {
   u32 word = 0;
   UNROLL for (int j = 0; j < V; ++j) word |= x[j] >= levels[j] ? 1u << j : 0;
   return {word};
 }
 
-template <class T, int V>
-INLINE auto affine(const Numbers<T, V>& x, const Stored<float, V>& scale, const Stored<float, V>& bias) {
+template <class T, int V, class Scales, class Biases>
+INLINE auto affine(const Numbers<T, V>& x, const Scales& scale, const Biases& bias) {
   FOR_CHANNELS(float, __fadd_rn(__fmul_rn(x[j], scale[j]), bias[j]));
 }
 
-template <class T, int V>
-INLINE auto normalize(const Numbers<T, V>& x, const Stored<float, V>& mean, const Stored<float, V>& scale) {
+template <class T, int V, class Means, class Scales>
+INLINE auto normalize(const Numbers<T, V>& x, const Means& mean, const Scales& scale) {
   FOR_CHANNELS(float, __fmul_rn(float(x[j]) - mean[j], scale[j]));
 }
 
@@ -86,23 +97,54 @@ INLINE auto truncate(const Numbers<float, V>& x) {
 }
 
 template <int V>
-INLINE void pool(bool first, Bits<V>& best, Bits<V> x) {
-  best.word = first ? x.word : best.word | x.word;
-}
-
-// Two maxima to a register leave room for more warps.
-template <int V>
-INLINE void pool(bool first, Stored<short, V>& best, const Numbers<int, V>& x) {
-  UNROLL for (int j = 0; j < V; j += 2) {
-    const u32 pair = __byte_perm(x[j], x[j + 1], 0x5410);
-    best.words[j / 2] = __vmaxs2(first ? 0x80008000 : best.words[j / 2], pair);
-  }
+INLINE auto multiply(const Numbers<float, V>& x, const Numbers<float, V>& factor) {
+  FOR_CHANNELS(float, x[j] * factor[j]);
 }
 
 template <class T, int V>
-INLINE void pool(bool first, Stored<T, V>& best, const Numbers<T, V>& x) {
-  UNROLL for (int j = 0; j < V; ++j) {
-    const bool is_nan = x[j] != x[j];
-    best.set(j, first || is_nan || x[j] > best[j] ? x[j] : best[j]);
-  }
+INLINE auto as_float(const Numbers<T, V>& x) {
+  FOR_CHANNELS(float, x[j]);
+}
+
+template <int V>
+INLINE auto as_float(Bits<V> x) {
+  FOR_CHANNELS(float, x.word >> j & 1 ? 1.f : -1.f);
+}
+
+// Adding 1.5 * 2**23 rounds to an integer, ties to even, which then lies in the low bits.
+template <int ZERO, int V, class Factor>
+INLINE auto quantize(const Numbers<float, V>& x, Factor factor) {
+  const auto limited = [&](int j) { return fminf(fmaxf(x[j] * factor[j], -ZERO), 255 - ZERO); };
+  FOR_CHANNELS(int, __float_as_uint(limited(j) + 0x1.8p23f) - (0x4B400000 - ZERO));
+}
+
+template <int V, class Limit>
+INLINE auto at_least(const Numbers<float, V>& x, Limit low) {
+  FOR_CHANNELS(float, max_or_nan(x[j], low[j]));
+}
+
+template <int V, class Limit>
+INLINE auto at_most(const Numbers<float, V>& x, Limit high) {
+  FOR_CHANNELS(float, -max_or_nan(-x[j], -high[j]));
+}
+
+// GENTLE: every slope is above 0 and at most 1.
+template <bool GENTLE, int V, class Slopes>
+INLINE auto leaky(const Numbers<float, V>& x, const Slopes& slopes) {
+  FOR_CHANNELS(float, GENTLE ? fmaxf(x[j], x[j] * slopes[j]) : x[j] > 0 ? x[j] : x[j] * slopes[j]);
+}
+
+INLINE float sigmoid_of(float x) { return __fdividef(1, 1 + __expf(-x)); }
+INLINE float swish_of(float x) { return x * sigmoid_of(x); }
+INLINE float tanh_of(float x) { return tanhf(x); }
+
+// tanh(log(1 + e)) is n / (n + 2), with n = e (e + 2). From 20 on, that rounds to 1.
+INLINE float mish_of(float x) {
+  const float e = __expf(fminf(x, 20)), n = e * (e + 2);
+  return x * __fdividef(n, n + 2);
+}
+
+template <float FUNCTION(float), int V>
+INLINE auto curve(const Numbers<float, V>& x) {
+  FOR_CHANNELS(float, FUNCTION(x[j]));
 }

@@ -1,19 +1,24 @@
 // From a row of the matrix product to the pixels and filters that it multiplies.
 
-template <u32 SIZE_, u32 STRIDE_, u32 PAD_>
+template <u32 SIZE_, u32 STRIDE_, u32 PAD_, u32 DILATION_>
 struct Slide {
-  static constexpr u32 SIZE = SIZE_, STRIDE = STRIDE_, PAD = PAD_;
+  static constexpr u32 SIZE = SIZE_, STRIDE = STRIDE_, PAD = PAD_, DILATION = DILATION_;
 };
 
 // One axis of a stage's map, and the pool that slides along it.
-template <u32 LENGTH, u32 POOLED_, class Pool>
+template <u32 LENGTH_, u32 POOLED_, class Pool>
 struct Axis {
-  static constexpr u32 POOLED = POOLED_, TAPS = Pool::SIZE < LENGTH ? Pool::SIZE : LENGTH;
+  static constexpr u32 LENGTH = LENGTH_, POOLED = POOLED_, TAPS = Pool::SIZE < LENGTH ? Pool::SIZE : LENGTH;
+  static constexpr bool ALL_INSIDE = Pool::PAD == 0 && (POOLED - 1) * Pool::STRIDE + Pool::SIZE <= LENGTH;
+
+  static INLINE u32 taps_inside(u32 pooled) {
+    const int start = pooled * Pool::STRIDE - Pool::PAD;
+    return ALL_INSIDE ? TAPS : min(start + int(Pool::SIZE), int(LENGTH)) - max(start, 0);
+  }
 
   // A tap outside the map repeats one inside, which changes no maximum.
   static INLINE u32 position(u32 pooled, u32 tap) {
-    if constexpr (Pool::PAD == 0 && (POOLED - 1) * Pool::STRIDE + Pool::SIZE <= LENGTH)
-      return pooled * Pool::STRIDE + tap;
+    if constexpr (ALL_INSIDE) return pooled * Pool::STRIDE + tap;
     const int start = pooled * Pool::STRIDE - Pool::PAD;
     return min(max(start, 0) + int(tap), min(start + int(Pool::SIZE), int(LENGTH)) - 1);
   }
@@ -21,8 +26,10 @@ struct Axis {
 
 // A row is one pooled pixel of one image. Its thread visits the pool's taps in turn, so a pool of
 // any size needs no exchange between threads, and a map of any size fills whole tiles.
-template <u32 C, class Y, class X>
+template <u32 C, class Y_, class X_>
 struct Domain {
+  using Y = Y_;
+  using X = X_;
   static constexpr u32 CHANNELS = C, PIXELS = Y::POOLED * X::POOLED, TAPS = Y::TAPS * X::TAPS;
 
   static INLINE Site pooled_site(const Call& call, u32 row, u32 channel) {
@@ -30,7 +37,11 @@ struct Domain {
     return {line / Y::POOLED, line % Y::POOLED, inside % X::POOLED, channel, row < rows};
   }
 
+  static INLINE float cells(Site pooled) { return Y::taps_inside(pooled.y) * X::taps_inside(pooled.x); }
+
   static INLINE Site site(Site at, u32 tap) {
+    at.repeated = (!Y::ALL_INSIDE && tap / X::TAPS >= Y::taps_inside(at.y)) ||
+                  (!X::ALL_INSIDE && tap % X::TAPS >= X::taps_inside(at.x));
     at.y = Y::position(at.y, tap / X::TAPS), at.x = X::position(at.x, tap % X::TAPS);
     return at;
   }
@@ -45,16 +56,18 @@ struct Classes {
   }
 };
 
+template <class Rows, class Columns>
+struct Borders {
+  static INLINE u32 class_of(Site at) { return Rows::of(at.y) * Columns::COUNT + Columns::of(at.x); }
+};
+
 // Bits, pixels and split floats look alike here: a step of any matrix instruction takes 8 words of
 // a window, 2 from each lane of a quad. A block is two steps. filters.py has the order of words.
-template <Operand KIND_, class Source, class Y, class X, class Rows, class Columns, u32 UNIT, u32 FILTERS,
-          u32 CHANNELS>
+template <Operand KIND_, class Source, class Y, class X, u32 UNIT, u32 FILTERS, u32 CHANNELS>
 struct Product {
   static constexpr Operand KIND = KIND_;
   static constexpr u32 RUN = X::SIZE * Source::PIXEL_WORDS, WORDS = Y::SIZE * RUN;
   static constexpr u32 STEPS = (WORDS + 7) / 8, BLOCKS = (STEPS + 1) / 2;
-
-  static INLINE u32 border_class(Site at) { return Rows::of(at.y) * Columns::COUNT + Columns::of(at.x); }
 
   struct Window {
     const char* start;  // of this lane's words

@@ -54,54 +54,80 @@ struct PictureWords {
   static INLINE bool holds(u32 y, u32 x) { return y < ROWS && x < PITCH; }
 };
 
-template <int SLOT, class T, int C, u32 DEPTH, u32 H, u32 W>
+template <int SLOT, class T, int C, u32 H, u32 W>
 struct Planes {
-  static constexpr u32 PLANES = (C + 31) / 32, PLANE_BYTES = H * W * DEPTH * sizeof(T), WORDS = 2 * sizeof(T);
+  using Type = T;
+  static constexpr u32 CHANNELS = C, HEIGHT = H, WIDTH = W, OCTETS = (C + 7) / 8;
+  static constexpr u32 PIECES = sizeof(T) == 4 ? 2 : 1, PIECE_WORDS = 2 * sizeof(T) / PIECES;
 
-  static INLINE char* address(const Call& call, Site at, u32 channel) {
-    const u32 pixel = ((at.image * PLANES + channel / 32) * H + at.y) * W + at.x;
-    return call.pointers[SLOT] + (pixel * DEPTH + channel % 32) * u32(sizeof(T));
+  // `y` and `x` may be negative, for a load that is then not made.
+  static INLINE char* address(const Call& call, Site at, u32 octet, u32 piece) {
+    const u32 lanes = OCTETS < 4 ? OCTETS : OCTETS % 4 == 0 || octet / 4 < OCTETS / 4 ? 4 : OCTETS % 4;
+    const u32 plane = (at.image * OCTETS + octet / 4 * 4) * PIECES * H * W;
+    const u32 first = (plane + (at.y * W + at.x) * lanes + octet % 4) * PIECE_WORDS * 4;
+    return call.pointers[SLOT] + first + piece * (H * W * lanes * PIECE_WORDS * 4);
   }
 
-  static INLINE T element(const Call& call, Site at, u32 channel) {
-    return *reinterpret_cast<const T*>(address(call, at, channel));
+  static INLINE T& element(const Call& call, Site at, u32 channel) {
+    constexpr u32 PER_PIECE = 8 / PIECES;
+    return reinterpret_cast<T*>(address(call, at, channel / 8, channel % 8 / PER_PIECE))[channel % PER_PIECE];
   }
+
+  template <class Number>
+  static INLINE void put(const Call& call, Site at, Number value) { element(call, at, at.channel) = value; }
 
   template <int V>
   static INLINE void load(const Call& call, Site at, Stored<T, V>& values) {
-    const char* from = address(call, at, at.channel);
     values = {};
-    UNROLL for (int plane = 0; plane < V / 8; ++plane)
-      if (at.channel_of(8 * plane) < C)
-        load_words<WORDS, Load::WHOLE_LINE>(values.words + plane * WORDS, from + plane * PLANE_BYTES);
+    UNROLL for (int i = 0; i < V / 8 * PIECES; ++i) {
+      const u32 octet = at.channel / 8 + i / PIECES * 4;
+      if (octet < OCTETS)
+        load_words<PIECE_WORDS, Load::WHOLE_LINE>(values.words + i * PIECE_WORDS, address(call, at, octet, i % PIECES));
+    }
+  }
+
+  // For a caller that has checked the channel.
+  static INLINE void load_octet(const Call& call, Site at, Stored<T, 8>& values) {
+    UNROLL for (int i = 0; i < PIECES; ++i)
+      load_words<PIECE_WORDS>(values.words + i * PIECE_WORDS, address(call, at, at.channel / 8, i));
   }
 
   template <int V>
   static INLINE void prefetch(const Call& call, Site at) {
-    UNROLL for (int plane = 0; plane < V / 8; ++plane)
-      if (at.channel_of(8 * plane) < C) prefetch_to_l2(address(call, at, at.channel) + plane * PLANE_BYTES);
+    UNROLL for (int i = 0; i < V / 8 * PIECES; ++i) {
+      const u32 octet = at.channel / 8 + i / PIECES * 4;
+      if (octet < OCTETS) prefetch_to_l2(address(call, at, octet, i % PIECES));
+    }
   }
 
   template <class Number, int V>
   static INLINE void store(const Call& call, Site at, const Numbers<Number, V>& values) {
-    char* to = address(call, at, at.channel);
     UNROLL for (int plane = 0; plane < V / 8; ++plane) {
+      const u32 octet = at.channel / 8 + 4 * plane;
       Stored<T, 8> stored;
       UNROLL for (int j = 0; j < 8; ++j) stored.set(j, values[8 * plane + j]);
-      if (at.live && (C % (4 * V) == 0 || at.channel_of(8 * plane) < C))
-        store_words<WORDS>(to + plane * PLANE_BYTES, stored.words);
+      if (at.live && (C % (4 * V) == 0 || octet < OCTETS))
+        UNROLL for (int i = 0; i < PIECES; ++i)
+          store_words<PIECE_WORDS>(address(call, at, octet, i), stored.words + i * PIECE_WORDS);
     }
   }
 };
 
 template <int SLOT, class T, int C, u32 H, u32 W, bool CHANNELS_LAST>
 struct CallerArray {
+  using Type = T;
+  static constexpr u32 CHANNELS = C, HEIGHT = H, WIDTH = W;
   static constexpr u32 CHANNEL_STEP = CHANNELS_LAST ? 1 : H * W, PIXEL_STEP = CHANNELS_LAST ? C : 1;
 
   static INLINE T& element(const Call& call, Site at, u32 channel) {
     const u32 index = at.image * C * H * W + (at.y * W + at.x) * PIXEL_STEP + channel * CHANNEL_STEP;
     return reinterpret_cast<T*>(call.pointers[SLOT])[index];
   }
+
+  template <class Number>
+  static INLINE void put(const Call& call, Site at, Number value) { element(call, at, at.channel) = value; }
+
+  static INLINE void load_octet(const Call& call, Site at, Stored<T, 8>& values) { load(call, at, values); }
 
   static INLINE bool has_vectors(const Call& call) {
     return CHANNEL_STEP == 1 && C % 8 == 0 && reinterpret_cast<size_t>(call.pointers[SLOT]) % 16 == 0;
@@ -123,7 +149,8 @@ struct CallerArray {
       UNROLL for (int j = 0; j < V; ++j) stored.set(j, values[j]);
       UNROLL for (int j = 0; j < V; j += 8)
         if (at.channel_of(j) < C)
-          store_words<8>(reinterpret_cast<char*>(&element(call, at, at.channel_of(j))), stored.words + j);
+          store_words<2 * sizeof(T)>(reinterpret_cast<char*>(&element(call, at, at.channel_of(j))),
+                                     stored.words + j * sizeof(T) / 4);
     } else {
       UNROLL for (int j = 0; j < V; ++j)
         if (at.channel_of(j) < C) element(call, at, at.channel_of(j)) = values[j];
@@ -135,6 +162,55 @@ struct CallerArray {
     Numbers<float, V> signs;
     UNROLL for (int j = 0; j < V; ++j) signs.at[j] = bits.word >> j & 1 ? 1.f : -1.f;
     store(call, at, signs);
+  }
+};
+
+// The caller's pixels as a float product reads them. MEANS and SCALES are offsets of constants.
+template <class Pixels, u32 MEANS, u32 SCALES>
+struct Normalized {
+  using Type = float;
+  static constexpr u32 CHANNELS = Pixels::CHANNELS, HEIGHT = Pixels::HEIGHT, WIDTH = Pixels::WIDTH;
+
+  static INLINE float element(const Call& call, Site at, u32 channel) {
+    const auto table = [&](u32 offset) { return read<float, Load::CONSTANT>(call.pointers[0] + offset + 4 * channel); };
+    return (float(Pixels::element(call, at, channel)) - table(MEANS)) * table(SCALES);
+  }
+
+  static INLINE void load_octet(const Call& call, Site at, Stored<float, 8>& values) {
+    UNROLL for (int j = 0; j < 8; ++j) values.set(j, at.channel + j < CHANNELS ? element(call, at, at.channel + j) : 0);
+  }
+};
+
+// Stores a value's channels from FIRST on as those of `Whole` from OFFSET on: see plan/parts.py.
+template <class Whole, u32 FIRST, u32 COUNT, u32 OFFSET, u32 DOWN, u32 ACROSS>
+struct PartOf {
+  template <class Write>
+  static INLINE void each_copy(Site at, u32 channel, Write write) {
+    constexpr int UNROLLED = DOWN * ACROSS <= 4 ? 4 : 1;
+#pragma unroll UNROLLED
+    for (u32 i = 0; i < DOWN * ACROSS; ++i)
+      write(Site{at.image, at.y * DOWN + i / ACROSS, at.x * ACROSS + i % ACROSS, channel - FIRST + OFFSET, true});
+  }
+
+  template <class Number>
+  static INLINE void put(const Call& call, Site at, Number value) {
+    if (at.channel - FIRST < COUNT) each_copy(at, at.channel, [&](Site to) { Whole::put(call, to, value); });
+  }
+
+  template <class Number, int V>
+  static INLINE void store(const Call& call, Site at, const Numbers<Number, V>& values) {
+    constexpr bool ALIGNED = FIRST % 8 == 0 && OFFSET % 8 == 0;
+    constexpr bool WHOLE_OCTETS = ALIGNED && (COUNT % 8 == 0 || OFFSET + COUNT == Whole::CHANNELS);
+    if (!at.live) return;
+    UNROLL for (int j = 0; j < V; j += 8) {
+      const u32 channel = at.channel_of(j);
+      Numbers<Number, 8> octet;
+      UNROLL for (int i = 0; i < 8; ++i) octet.at[i] = values[j + i];
+      if (ALIGNED && channel - FIRST < (WHOLE_OCTETS ? COUNT : COUNT / 8 * 8))
+        each_copy(at, channel, [&](Site to) { Whole::store(call, to, octet); });
+      else if (!WHOLE_OCTETS)
+        UNROLL for (int i = 0; i < 8; ++i) put(call, Site{at.image, at.y, at.x, channel + i, true}, octet[i]);
+    }
   }
 };
 

@@ -25,6 +25,46 @@ INLINE u32 dot_u8_s8(u32 a, u32 b, u32 sum) {
   return sum;
 }
 
+// It gives NaN if either is NaN, as NumPy's maximum does.
+INLINE float max_or_nan(float a, float b) {
+  if constexpr (ARCHITECTURE < 80) return a > b || a != a ? a : b;
+  else asm("max.NaN.f32 %0, %0, %1;" : "+f"(a) : "f"(b));
+  return a;
+}
+
+INLINE u32 pack_halves(float low, float high) {
+  u32 pair;
+  if constexpr (ARCHITECTURE >= 80) asm("cvt.rn.f16x2.f32 %0, %2, %1;" : "=r"(pair) : "f"(low), "f"(high));
+  else asm("{.reg .b16 l, h; cvt.rn.f16.f32 l, %1; cvt.rn.f16.f32 h, %2; mov.b32 %0, {l, h};}"
+           : "=r"(pair) : "f"(low), "f"(high));
+  return pair;
+}
+
+INLINE float half_to_float(unsigned short bits) {
+  float value;
+  asm("cvt.f32.f16 %0, %1;" : "=f"(value) : "h"(bits));
+  return value;
+}
+
+INLINE u32 shared_address(const void* pointer) { return static_cast<u32>(__cvta_generic_to_shared(pointer)); }
+
+// The copy may still be under way until `finish_copies`.
+INLINE void start_copy(uint4* to, const uint4* from) {
+  if constexpr (ARCHITECTURE < 80) *to = __ldg(from);
+  else asm volatile("cp.async.cg.shared.global [%0], [%1], 16;" ::"r"(shared_address(to)), "l"(from) : "memory");
+}
+
+INLINE void finish_copies() {
+  if constexpr (ARCHITECTURE >= 80) asm volatile("cp.async.wait_all;" ::: "memory");
+}
+
+// Word `lane` of each of four neighbouring 128-byte matrices in shared memory.
+INLINE void load_matrices(u32 (&words)[4], const uint4* first) {
+  asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0, %1, %2, %3}, [%4];"
+               : "=r"(words[0]), "=r"(words[1]), "=r"(words[2]), "=r"(words[3])
+               : "r"(shared_address(first + threadIdx.x % 32)));
+}
+
 INLINE void prefetch_to_l2(const void* address) { asm volatile("prefetch.global.L2 [%0];" ::"l"(address)); }
 
 // It asks L2 for the whole cache line, whose other half a pool's next tap will want.
@@ -47,6 +87,13 @@ INLINE uint4 load_with_line(const char* address) {
 MMA_16X8(mma_and, "mma.sync.aligned.m16n8k256.row.col.s32.b1.b1.s32.and.popc")
 MMA_16X8(mma_u8_s8, "mma.sync.aligned.m16n8k32.row.col.s32.u8.s8.s32")
 MMA_16X8(mma_bf16, "mma.sync.aligned.m16n8k16.row.col.f32.bf16.bf16.f32")
+MMA_16X8(mma_f16, "mma.sync.aligned.m16n8k16.row.col.f32.f16.f16.f32")
+
+INLINE void mma_f16_half_step(u32 (&d)[4], u32 upper, u32 lower, u32 b) {
+  asm("mma.sync.aligned.m16n8k8.row.col.f32.f16.f16.f32 {%0, %1, %2, %3}, {%4, %5}, {%6}, {%0, %1, %2, %3};"
+      : "+r"(d[0]), "+r"(d[1]), "+r"(d[2]), "+r"(d[3])
+      : "r"(upper), "r"(lower), "r"(b));
+}
 
 #define MMA_8X8(NAME, INSTRUCTION)                                                           \
   INLINE void NAME(u32& d0, u32& d1, u32 a, u32 b) {                                         \
@@ -59,8 +106,7 @@ MMA_8X8(mma_8x8_u8_s8, "mma.sync.aligned.m8n8k16.row.col.s32.u8.s8.s32")
 
 // B is K-major without swizzle: 8 x 16-byte core matrices, 128 bytes apart along K, 256 along N.
 INLINE unsigned long long matrix_descriptor(const void* start) {
-  const u32 address = static_cast<u32>(__cvta_generic_to_shared(start));
-  return (256ull >> 4) << 32 | (128u >> 4) << 16 | (address & 0x3FFFF) >> 4;
+  return (256ull >> 4) << 32 | (128u >> 4) << 16 | (shared_address(start) & 0x3FFFF) >> 4;
 }
 
 #define D8(i) \
@@ -103,6 +149,9 @@ WGMMA(wgmma_u8_s8, 64, "m64n128k32.s32.u8.s8", "")
 WGMMA(wgmma_bf16, 16, "m64n32k16.f32.bf16.bf16", ", 1, 1, 0")
 WGMMA(wgmma_bf16, 32, "m64n64k16.f32.bf16.bf16", ", 1, 1, 0")
 WGMMA(wgmma_bf16, 64, "m64n128k16.f32.bf16.bf16", ", 1, 1, 0")
+WGMMA(wgmma_f16, 16, "m64n32k16.f32.f16.f16", ", 1, 1, 0")
+WGMMA(wgmma_f16, 32, "m64n64k16.f32.f16.f16", ", 1, 1, 0")
+WGMMA(wgmma_f16, 64, "m64n128k16.f32.f16.f16", ", 1, 1, 0")
 
 // Keeps the compiler from moving what reads or writes a register across this point.
 INLINE void pin(u32& value) { asm volatile("" : "+r"(value)::"memory"); }

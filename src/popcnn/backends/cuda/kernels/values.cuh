@@ -15,6 +15,7 @@ struct Call {
 struct Site {
   u32 image, y, x, channel;
   bool live;  // false in the rows that fill up the last tile: they compute, but never store
+  bool repeated = false;  // a pool's tap outside the map, moved onto one inside
 
   INLINE u32 channel_of(int j) const { return channel + j / 8 * 32 + j % 8; }
 };
@@ -38,8 +39,23 @@ struct Raw {
   u32 base = 0;
 };
 
-template <class T> constexpr bool IS_FLOAT = false;
-template <> constexpr bool IS_FLOAT<float> = true;
+// Only a form in memory: values are floats while a thread works on them.
+struct Half {
+  unsigned short bits;
+  INLINE Half(float value) : bits(pack_halves(value, 0)) {}
+  INLINE operator float() const { return half_to_float(bits); }
+};
+
+template <class A, class B> constexpr bool IS_SAME = false;
+template <class A> constexpr bool IS_SAME<A, A> = true;
+template <class T> constexpr bool IS_FLOAT = IS_SAME<T, float>;
+template <class T> constexpr bool IS_HALF = IS_SAME<T, Half>;
+
+// Stands in for a table of floats that are all equal.
+template <u32 BITS>
+struct Constant {
+  INLINE float operator[](int) const { return __uint_as_float(BITS); }
+};
 
 // Numbers as they lie in memory. They stay packed, in few registers, until each is used.
 template <class T, int V>
@@ -49,6 +65,7 @@ struct Stored {
 
   INLINE auto operator[](int j) const {
     if constexpr (IS_FLOAT<T>) return __uint_as_float(words[j]);
+    else if constexpr (IS_HALF<T>) return half_to_float(words[j / 2] >> j % 2 * 16);
     else return int(T(words[j / PER_WORD] >> j % PER_WORD * WIDTH));
   }
 
@@ -56,6 +73,8 @@ struct Stored {
   template <class Number>
   INLINE void set(int j, Number value) {
     if constexpr (IS_FLOAT<T>) words[j] = __float_as_uint(value);
+    else if constexpr (IS_HALF<T>)
+      words[j / 2] = j % 2 ? pack_halves(__uint_as_float(words[j / 2]), value) : __float_as_uint(value);
     else if (j % PER_WORD == 0) words[j / PER_WORD] = value;
     else {
       const u32 insert = WIDTH == 16 ? 0x5410 : j % 4 == 1 ? 0x3240 : j % 4 == 2 ? 0x3410 : 0x4210;

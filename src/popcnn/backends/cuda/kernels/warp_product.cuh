@@ -2,11 +2,11 @@
 // set-up, so it serves the single launch, every GPU without wgmma, and filters too large for it.
 
 // Adds the sums of a team of SPLIT warps into those of its first.
-template <Operand KIND, int SPLIT, int ROWS, int V>
-INLINE void reduce_team(Raw<V> (&raw)[ROWS]) {
+template <bool FLOATS, int SPLIT, int ROWS, int V>
+INLINE void reduce_team(Raw<V> (&raw)[ROWS], uint4* scratch) {
   constexpr int VECTORS = ROWS * V / 4;
   const int warp = threadIdx.x / 32;
-  char* mine = reinterpret_cast<char*>(shared_memory() + warp * VECTORS * 32 + threadIdx.x % 32);
+  char* mine = reinterpret_cast<char*>(scratch + warp * VECTORS * 32 + threadIdx.x % 32);
   if (warp % SPLIT)
     UNROLL for (int i = 0; i < VECTORS; ++i) store_words<4>(mine + i * 512, &raw[4 * i / V].part[4 * i % V]);
   sync_team(1 + warp / SPLIT, 32 * SPLIT);
@@ -16,7 +16,7 @@ INLINE void reduce_team(Raw<V> (&raw)[ROWS]) {
       load_words<4>(others, mine + i * 512);
       UNROLL for (int j = 0; j < 4; ++j) {
         u32& sum = raw[4 * i / V % ROWS].part[4 * i % V + j];
-        if constexpr (KIND != Operand::FLOAT) sum += others[j];
+        if constexpr (!FLOATS) sum += others[j];
         else sum = __float_as_uint(__uint_as_float(sum) + __uint_as_float(others[j]));
       }
     }
@@ -56,7 +56,7 @@ INLINE void warp_multiply(Raw<V> (&raw)[2 * M], const Call& call, const Site (&a
     }
   }
   UNROLL for (int row = 0; row < 2 * M; ++row) raw[row] = sums.raw(row);
-  if constexpr (SPLIT > 1) reduce_team<Product::KIND, SPLIT>(raw);
+  if constexpr (SPLIT > 1) reduce_team<Product::KIND == Operand::FLOAT, SPLIT>(raw, shared_memory());
 }
 
 // A task is 16 M rows by 4 V channels. Tasks go to different blocks first, to use every SM.

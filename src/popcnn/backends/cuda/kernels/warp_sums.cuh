@@ -1,11 +1,16 @@
 // One warp's tile of sums, 16 M rows by 8 N channels, on each path's instructions.
 
 constexpr Path PATH = Path(PATH_NUMBER);
+constexpr bool TURING = PATH == Path::XOR || ARCHITECTURE < 80;
+
+INLINE void multiply_bytes(u32 (&d)[4], const u32 (&a)[4], const u32 (&b)[2]) {
+  if constexpr (!TURING) mma_u8_s8(d, a, b);
+  else UNROLL for (int i = 0; i < 4; ++i) mma_8x8_u8_s8(d[i % 2 * 2], d[i % 2 * 2 + 1], a[i], b[i / 2]);
+}
 
 template <Operand KIND, int M, int N>
 struct WarpSums {
   static constexpr bool BITS = KIND == Operand::BITS;
-  static constexpr bool TURING = PATH == Path::XOR || ARCHITECTURE < 80;
   static constexpr bool ON_ALU = PATH == Path::POPC || (TURING && KIND == Operand::FLOAT);
   static constexpr bool BY_AND = BITS && (PATH == Path::WGMMA || PATH == Path::MMA);
   static constexpr bool BY_XOR = BITS && PATH == Path::XOR;
@@ -42,14 +47,11 @@ struct WarpSums {
  private:
   template <bool OF_BITS>
   static INLINE void multiply_tile(u32 (&d)[4], const u32 (&a)[4], const u32 (&b)[2]) {
-    if constexpr (TURING) {
-      UNROLL for (int i = 0; i < 4; ++i) {
-        if constexpr (OF_BITS) mma_8x8_xor(d[i % 2 * 2], d[i % 2 * 2 + 1], a[i], b[i / 2]);
-        else mma_8x8_u8_s8(d[i % 2 * 2], d[i % 2 * 2 + 1], a[i], b[i / 2]);
-      }
-    } else if constexpr (OF_BITS) mma_and(d, a, b);
+    if constexpr (OF_BITS && TURING)
+      UNROLL for (int i = 0; i < 4; ++i) mma_8x8_xor(d[i % 2 * 2], d[i % 2 * 2 + 1], a[i], b[i / 2]);
+    else if constexpr (OF_BITS) mma_and(d, a, b);
     else if constexpr (KIND == Operand::FLOAT) mma_bf16(d, a, b);
-    else mma_u8_s8(d, a, b);
+    else multiply_bytes(d, a, b);
   }
 
   // Bit k of every byte at a time: activations become 0 or 1, and weights -1 or +1.

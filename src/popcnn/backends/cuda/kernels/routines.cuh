@@ -1,0 +1,96 @@
+// Stages that read their operand in an order of their own, and give single values to `Stage::put`.
+
+// Calls `work(item, member, live)` on TEAM neighbouring lanes for each item. Warps stay whole.
+template <int THREADS, int TEAM, class Work>
+INLINE void for_teams(u32 items, Work work) {
+  const u32 end = (items + 32 / TEAM - 1) / (32 / TEAM) * (32 / TEAM);
+  for (u32 i = blockIdx.x * (THREADS / TEAM) + threadIdx.x / TEAM; i < end; i += gridDim.x * (THREADS / TEAM))
+    work(min(i, items - 1), threadIdx.x % TEAM, i < items);
+}
+
+template <u32 LENGTH, int STRIDE>
+struct Run {};
+
+INLINE int source_number(u32) { return 0; }
+
+// The runs are a rearrangement's axes, the innermost first.
+template <u32 LENGTH, int STRIDE, class... Outer>
+INLINE int source_number(u32 number, Run<LENGTH, STRIDE>, Outer... outer) {
+  return int(number % LENGTH) * STRIDE + source_number(number / LENGTH, outer...);
+}
+
+template <class Stage, int THREADS, int EACH, int TEAM, class Barrier>
+INLINE void rearrange(const Call& call, Barrier& barrier) {
+  using Domain = typename Stage::Domain;
+  using From = typename Stage::From;
+  // Four channels at a time suit both planes and the caller's arrays.
+  constexpr u32 C = Domain::CHANNELS, LANES = C < 4 ? C : 4, BANDS = (C + 3) / 4, PIXELS = Domain::PIXELS;
+  barrier.wait();
+  for_teams<THREADS, 1>(call.batch * BANDS * PIXELS * LANES, [&](u32 i, u32, bool live) {
+    const u32 pixel = i / LANES % PIXELS, band = i / LANES / PIXELS, channel = band % BANDS * 4 + i % LANES;
+    if (!live || channel >= C) return;
+    const Site at = Domain::pooled_site(call, band / BANDS * PIXELS + pixel, channel);
+    const u32 number = Stage::source_of(channel * PIXELS + pixel), line = number / From::WIDTH;
+    const Site from{at.image, line % From::HEIGHT, number % From::WIDTH};
+    Stage::put(call, at, From::element(call, from, line / From::HEIGHT));
+  });
+}
+
+// The softmax of COUNT values, which a team shares out.
+template <u32 COUNT, int TEAM>
+struct Softmax {
+  float largest = -3.4028235e38f, total = 0;
+
+  template <class Value>
+  INLINE Softmax(u32 member, Value value) {
+    const auto partner = [](float x, int mask) { return __uint_as_float(__shfl_xor_sync(~0u, __float_as_uint(x), mask)); };
+    _Pragma("unroll 4") for (u32 i = member; i < COUNT; i += TEAM) largest = fmaxf(largest, value(i));
+    UNROLL for (int mask = 1; mask < TEAM; mask *= 2) largest = fmaxf(largest, partner(largest, mask));
+    _Pragma("unroll 4") for (u32 i = member; i < COUNT; i += TEAM) total += expf(value(i) - largest);
+    UNROLL for (int mask = 1; mask < TEAM; mask *= 2) total += partner(total, mask);
+  }
+
+  INLINE float of(float x) const { return expf(x - largest) / total; }
+};
+
+template <class Stage, int THREADS, int EACH, int TEAM, class Barrier>
+INLINE void softmax(const Call& call, Barrier& barrier) {
+  using Domain = typename Stage::Domain;
+  barrier.wait();
+  for_teams<THREADS, TEAM>(call.batch * Domain::PIXELS, [&](u32 pixel, u32 member, bool live) {
+    Site at = Domain::pooled_site(call, pixel, 0);
+    const auto value = [&](u32 channel) -> float { return Stage::From::element(call, at, channel); };
+    const Softmax<Domain::CHANNELS, TEAM> shares(member, value);
+    for (at.channel = member; live && at.channel < Domain::CHANNELS; at.channel += TEAM)
+      Stage::put(call, at, shares.of(value(at.channel)));
+  });
+}
+
+enum class ClassScores { SIGMOID, SOFTMAX, LINEAR };
+
+// A team takes a box. As a map, the result has a channel for each row of cells, a row for each box
+// of those cells, and a column for each field.
+template <class Stage, int THREADS, int EACH, int TEAM, class Barrier>
+INLINE void decode_boxes(const Call& call, Barrier& barrier) {
+  using From = typename Stage::From;
+  constexpr u32 FIELDS = Stage::Domain::X::LENGTH, ANCHORS = From::CHANNELS / FIELDS, H = From::HEIGHT, W = From::WIDTH;
+  constexpr bool SOFTMAX = Stage::CLASS_SCORES == ClassScores::SOFTMAX;
+  const float scale = typename Stage::ScaleXY()[0];
+  barrier.wait();
+  for_teams<THREADS, TEAM>(call.batch * H * W * ANCHORS, [&](u32 box, u32 member, bool live) {
+    const u32 anchor = box % ANCHORS, line = box / ANCHORS / W;
+    const Site cell{line / H, line % H, box / ANCHORS % W};
+    const auto raw = [&](u32 field) -> float { return From::element(call, cell, anchor * FIELDS + field); };
+    const Softmax<SOFTMAX ? FIELDS - 5 : 0, SOFTMAX ? TEAM : 1> shares(member, [&](u32 i) { return raw(5 + i); });
+    for (u32 field = member; live && field < FIELDS; field += TEAM) {
+      const float x = raw(field);
+      float y = (field < 5 ? Stage::SQUARED : Stage::CLASS_SCORES == ClassScores::LINEAR) ? x : sigmoid_of(x);
+      if (field < 2) y = ((field ? cell.y : cell.x) + y * scale - (scale - 1) / 2) / (field ? H : W);
+      else if (field < 4)
+        y = (Stage::SQUARED ? 4 * x * x : expf(x)) *
+            read<float, Load::CONSTANT>(call.pointers[0] + Stage::ANCHORS + 8 * anchor + 4 * (field - 2));
+      else if (SOFTMAX && field > 4) y = shares.of(x);
+      Stage::put(call, Site{cell.image, box % (W * ANCHORS), field, cell.y, true}, y);
+    }
+  });
+}

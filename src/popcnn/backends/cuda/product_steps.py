@@ -1,0 +1,100 @@
+"""Describes a stage's product to the kernel templates, and packs its filters."""
+
+from __future__ import annotations
+
+from dataclasses import asdict, dataclass
+from typing import Any
+
+import numpy as np
+
+from popcnn.backends.cuda import filters, number_filters
+from popcnn.backends.cuda.constants import Constants, padded_channels
+from popcnn.backends.cuda.layouts import Gathered, c_type, instantiate
+from popcnn.backends.cuda.placement import Place
+from popcnn.backends.cuda.spelling import slides
+from popcnn.backends.cuda.work import DepthwiseWork, NumberWork, SignWork, Work
+from popcnn.backends.rounding import divide_up
+from popcnn.graph.tensor import Array, Kind
+from popcnn.plan.products import NumberProduct, Product, SignProduct
+
+# A thread holds a column of a depthwise window in registers.
+MAX_DEPTHWISE_SIZE = 13
+
+
+@dataclass(frozen=True)
+class ProductStep:
+    cuda_type: str
+    work: Work
+    unscales: Array | None = None  # by which its sums must be multiplied
+
+
+def describe_product(
+    product: Product, source: Place, work: Work, constants: Constants, halves: bool
+) -> ProductStep:
+    if isinstance(product, SignProduct):
+        return _signs(product, source, work, constants)
+    floats = np.dtype(np.float16 if halves else np.float32)
+    dtype = floats if product.precision is Kind.FLOAT else product.precision.dtype
+    window = instantiate("Sliding", _numbers(product, source, constants), *slides(product.window))
+    if product.is_depthwise and max(product.window.size) <= MAX_DEPTHWISE_SIZE:
+        offset = constants.add(number_filters.pack_depthwise_filters(product.weights))
+        work = DepthwiseWork(**asdict(work), value_bytes=dtype.itemsize, window=product.window)
+        return ProductStep(instantiate("Depthwise", window, offset), work)
+    how = number_filters.Gathering.choose(product, source.layout)
+    return _matrix_product(product, window, how, dtype, work, constants)
+
+
+def _signs(product: SignProduct, source: Place, work: Work, constants: Constants) -> ProductStep:
+    layout = source.layout
+    assert isinstance(layout, Gathered)
+    cuda_type = instantiate(
+        "::Product",
+        f"Operand::{product.precision.name}",
+        source,
+        *slides(filters.gathered_window(product, layout)),
+        filters.load_unit(product, layout),
+        constants.add(filters.pack_filters(product, layout)),
+        padded_channels(work.channels),
+    )
+    steps = divide_up(filters.window_words(product, layout), filters.STEP_WORDS)
+    return ProductStep(cuda_type, SignWork(**asdict(work), operand=product.precision, steps=steps))
+
+
+def _numbers(product: NumberProduct, source: Place, constants: Constants) -> str:
+    if product.normalize is None:
+        return str(source)
+    tables = map(constants.add, (product.normalize.mean, product.normalize.scale))
+    return instantiate("Normalized", source, *tables)
+
+
+def _matrix_product(
+    product: NumberProduct,
+    window: str,
+    how: number_filters.Gathering,
+    dtype: np.dtype[Any],
+    work: Work,
+    constants: Constants,
+) -> ProductStep:
+    weights, unscales = product.weights, None
+    if dtype.kind == "f":
+        unscales = number_filters.filter_unscales(weights)
+        weights = weights / unscales[:, None, None, None]
+    cuda_type = instantiate(
+        "NumberProduct",
+        c_type(dtype),
+        window,
+        int(any(product.window.pad_before + product.window.pad_after)),
+        *(how.unit, how.span, how.band),
+        *(work.channels // product.groups, weights.shape[3]),
+        constants.add(number_filters.pack_number_filters(weights, product.groups, how, dtype)),
+        padded_channels(work.channels),
+    )
+    work = NumberWork(
+        **asdict(work),
+        value_bytes=dtype.itemsize,
+        steps=how.steps,
+        unit=how.unit,
+        band=how.band,
+        useful_share=weights.shape[3] / (how.span * how.unit) if product.groups > 1 else 1,
+    )
+    return ProductStep(cuda_type, work, unscales)

@@ -1,0 +1,58 @@
+"""What one image asks of a step: all that the choice of a tile depends on."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+from popcnn.backends.rounding import divide_up
+from popcnn.graph.tensor import Kind
+from popcnn.graph.window import Pair, Window
+
+
+@dataclass(frozen=True, kw_only=True)
+class Work:
+    channels: int
+    extent: Pair  # after the pool
+    taps: int = 1  # of the pool
+    held_bytes: int = 0  # that the epilogue keeps in registers for each value, across the product
+    table_bytes: int = 0  # that it loads for each value
+    traffic_bytes: int = 0
+
+    @property
+    def pixels(self) -> int:
+        """The rows of the matrix product."""
+        return self.extent[0] * self.extent[1]
+
+
+@dataclass(frozen=True, kw_only=True)
+class ThreadWork(Work):
+    """A step with no product."""
+
+    function: str  # its template
+    items: int  # that the template hands to threads
+    shared_values: int = 1  # of each item, which a team of threads may share out
+
+
+@dataclass(frozen=True, kw_only=True)
+class SignWork(Work):
+    operand: Kind
+    steps: int  # matrix instructions along one window
+
+    @property
+    def blocks(self) -> int:
+        return divide_up(self.steps, 2)
+
+
+@dataclass(frozen=True, kw_only=True)
+class NumberWork(Work):
+    value_bytes: int  # 4 for floats, 2 for halves, 1 for int8
+    steps: int  # of 32 values, along one window
+    unit: int  # channels that a lane loads at once
+    band: int  # the widest tile
+    useful_share: float  # of the weights that are multiplied; the rest are zeros between groups
+
+
+@dataclass(frozen=True, kw_only=True)
+class DepthwiseWork(Work):
+    value_bytes: int
+    window: Window

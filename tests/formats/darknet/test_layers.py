@@ -1,0 +1,178 @@
+"""What the recorded outputs leave out, against PyTorch and Darknet's formulas."""
+
+import struct
+
+import numpy as np
+import pytest
+import torch
+from torch.nn import functional
+
+from tests.support import assert_close
+
+CONV = "[convolutional] activation=linear"
+
+
+def draw(*shape, seed=0):
+    return np.random.default_rng([seed, *shape]).normal(size=shape).astype(np.float32)
+
+
+X = draw(3, 2, 4, 6)
+
+
+def run(model, x=X):
+    return model.compile("reference")(x)
+
+
+def convolve(x, weights, bias=None, **options):
+    tensors = (None if array is None else torch.tensor(array) for array in (x, weights, bias))
+    return functional.conv2d(*tensors, **options).numpy()
+
+
+def sigmoid(x):
+    return 1 / (1 + np.exp(-x))
+
+
+@pytest.mark.parametrize(
+    "header", [struct.pack("<4i", 0, 1, 0, 7), struct.pack("<3iQ", 0, 2, 5, 7)], ids=len
+)
+def test_both_headers_load(load_text, header):
+    model = load_text(CONV, [[3], [1, -2]], header=header)
+    assert_close(run(model), 3 + X[:, :1] - 2 * X[:, 1:])
+
+
+@pytest.mark.parametrize(
+    ("keys", "options"),
+    [
+        ("pad=1 padding=5", {"padding": 1}),
+        ("padding=2 stride=2", {"padding": 2, "stride": 2}),
+        ("stride=2 stride_y=1", {"stride": (1, 2)}),
+        ("pad=1 dilation=2", {"padding": 2, "dilation": 2}),
+    ],
+)
+def test_a_convolutions_geometry(load_text, keys, options):
+    bias, weights = draw(5), draw(5, 2, 3, 3)
+    model = load_text(f"{CONV} filters=5 size=3 {keys}", [bias, weights])
+    assert_close(run(model), convolve(X, weights, bias, **options))
+
+
+def test_the_default_activation_is_logistic(load_text):
+    assert_close(run(load_text("[conv]", [[0], [1, 0]])), sigmoid(X[:, :1]))
+
+
+@pytest.mark.parametrize(
+    ("name", "function"),
+    [
+        ("relu6", functional.relu6),
+        ("relie", functional.leaky_relu),
+        ("hardtan", functional.hardtanh),
+        ("tanh", torch.tanh),
+        ("swish", functional.silu),
+    ],
+)
+def test_activations(load_text, name, function):
+    model = load_text(f"[activation] activation={name}")
+    assert_close(run(model, 5 * X), function(torch.tensor(5 * X)).numpy())
+
+
+@pytest.mark.parametrize("kind", ["convolutional", "connected", "batchnorm"])
+def test_a_norm_whose_variance_is_near_zero(load_text, kind):
+    bias, weights, x = draw(2), np.eye(2), draw(3, 2, 1, 1)
+    norm = scale, mean, variance = [2, -3], [0.5, 0.25], np.array([0, 1e-7])
+    keys, values = {
+        "convolutional": ("filters=2", [bias, *norm, weights]),
+        "connected": ("output=2", [bias, weights, *norm]),
+        "batchnorm": ("", [bias, *norm]),
+    }[kind]
+    keys += " activation=linear batch_normalize=1" * bool(keys)
+    expected = (x[:, :, 0, 0] - mean) / np.sqrt(variance + 1e-5) * scale + bias
+    output = run(load_text(f"[{kind}] {keys}", values, (2, 1, 1)), x)
+    assert_close(output.reshape(3, 2), expected.astype(np.float32))
+
+
+@pytest.mark.parametrize("pad_value", [None, -1, 0])
+def test_xnor_takes_zero_as_negative_and_pads_as_asked(load_text, pad_value):
+    bias, weights, x = draw(4), draw(4, 2, 3, 3).round(), X.round()
+    model = load_text(f"{CONV} xnor=1 filters=4 size=3 pad=1", [bias, weights], pad_value=pad_value)
+    fill = -1 if pad_value is None else pad_value
+    signs = np.pad(np.where(x > 0, 1, -1), [(0,), (0,), (1,), (1,)], constant_values=fill)
+    filters = np.where(weights > 0, 1, -1) * np.abs(weights).mean((1, 2, 3), keepdims=True)
+    assert_close(run(model, x), convolve(signs.astype("f"), filters.astype("f"), bias))
+    assert "bits x bits" in [s.precision for s in model.compile("reference").summary().stages]
+
+
+@pytest.mark.parametrize(("after", "activated"), [("", False), ("[route] layers=0", True)])
+def test_bin_output_drops_the_activation_unless_a_route_reads_it(load_text, after, activated):
+    model = load_text(f"[conv] xnor=1 bin_output=1 activation=relu {after}", [[0], [1, 1]])
+    assert run(model).min() == (0 if activated else -2)
+
+
+def test_a_shortcut_takes_every_second_pixel_of_a_larger_map(load_text):
+    layers = "[dropout] [maxpool] stride=2 [route] layers=1,1 [shortcut] from=0,-3,1"
+    pooled = functional.max_pool2d(torch.tensor(X), 2).numpy()
+    expected = np.concatenate([2 * (pooled + X[..., ::2, ::2]), pooled], axis=1)
+    assert_close(run(load_text(layers)), expected)
+
+
+@pytest.mark.parametrize(
+    ("layers", "expected"),
+    [
+        ("[reorg3d] stride=2", np.hstack([X[..., i::2, j::2] for i in (0, 1) for j in (0, 1)])),
+        ("[crop] crop_height=2 crop_width=3", 2 * X[..., 1:3, 1:4] - 1),
+        ("[crop] crop_height=4 crop_width=2 noadjust=1 flip=1", X[..., 2:4]),
+        ("[upsample] stride=3 scale=.5", X.repeat(3, 2).repeat(3, 3) / 2),
+        ("[empty] [activation] activation=logistic [sam] from=0", X * sigmoid(X)),
+        ("[maxpool] size=1 stride_x=2", X[..., ::2]),
+        ("[local_avgpool] size=3", functional.avg_pool2d(torch.tensor(X), 3, 1, 1, False, False)),
+        ("[softmax] temperature=2 [cost] type=sse", (torch.tensor(X).flatten(1) / 2).softmax(1)),
+    ],
+    ids=lambda value: value if isinstance(value, str) else "",
+)
+def test_layers_without_weights(load_text, layers, expected):
+    assert_close(run(load_text(layers)), np.asarray(expected))
+
+
+def test_a_convolution_may_follow_a_connected_layer(load_text):
+    matrix = draw(3, 48)
+    layers = f"[connected] output=3 activation=linear [dropout] {CONV}"
+    model = load_text(layers, [np.zeros(3), matrix, [0], np.ones(3)])
+    assert_close(run(model), (X.reshape(3, -1) @ matrix.sum(0)).reshape(3, 1, 1, 1))
+
+
+def test_new_coords_and_anchors_on_an_input_that_is_not_square(load_text):
+    head = "[yolo] classes=1 num=2 mask=1 anchors=9,9,3,2, new_coords=1 scale_x_y=2"
+    x = sigmoid(draw(1, 6, 4, 6))
+    across, down, width, height, objectness, score = x[0]
+    rows, columns = np.indices((4, 6))
+    expected = [
+        (columns + 2 * across - 0.5) / 6,
+        (rows + 2 * down - 0.5) / 4,
+        4 * width**2 * 3 / 6,
+        4 * height**2 * 2 / 4,
+        objectness,
+        score,
+    ]
+    boxes = run(load_text(head, shape=(6, 4, 6)), x)
+    assert_close(boxes[0, :, :, 0], np.stack(expected, -1).astype("f"))
+
+
+def test_every_layer_has_its_number_in_a_trace(load_text):
+    layers = "[conv] activation=leaky [dropout] [route] layers=-1 [maxpool] stride=2"
+    traced = load_text(layers, [[0], [1, 0]]).compile("reference").trace(X)
+    assert list(traced) == ["layer0.sums", "layer0", "layer1", "layer2", "layer3"]
+    np.testing.assert_array_equal(traced["layer2"], np.maximum(X, X * np.float32(0.1))[:, :1])
+
+
+@pytest.mark.parametrize(
+    ("net", "last", "resize"),
+    [
+        ("", "[region] classes=1 anchors=1,1", "stretch"),
+        ("letter_box=1", "[region] classes=1 anchors=1,1", "letterbox"),
+        ("", "[avgpool] [softmax]", "crop"),
+    ],
+)
+def test_the_model_carries_its_preprocessing(load_text, net, last, resize):
+    model = load_text(f"[conv] filters=6 {last}", [draw(24)], (3, 4, 6), net=net)
+    settings = model.preprocessing
+    assert (settings.resize, settings.interpolation) == (resize, "align_corners")
+    pixels = np.random.default_rng(0).integers(0, 256, (2, 4, 6, 3), np.uint8)
+    assert_close(run(model, pixels), run(model, pixels.transpose(0, 3, 1, 2) / 255))

@@ -9,7 +9,9 @@ import safetensors.numpy
 import popcnn
 from popcnn import ModelError
 from popcnn.graph.file import _checksum
-from tests.support import HAND_MADE, assert_matches_reference
+from popcnn.graph.operations import OPERATIONS
+from popcnn.graph.preprocessing import Preprocessing
+from tests.support import EXACT_CASES, FLOAT_CASES, HAND_MADE, assert_matches_reference
 
 SAMPLE = Path(__file__).with_name("samples") / "version1.popcnn"
 
@@ -46,6 +48,27 @@ def test_format_version_1_still_reads():
     assert (model.preprocessing.mean, model.preprocessing.resize) == ((125, 123, 114), "crop")
     pixels = (np.arange(90) * 37 % 256).astype(np.uint8).reshape(1, 5, 6, 3)
     assert model.compile("reference")(pixels).tolist() == [[1.75, -10.75, -1.75]]
+
+
+def test_format_version_2_still_reads_and_its_sample_holds_every_operation():
+    model = popcnn.load(SAMPLE.with_name("version2.popcnn"))
+    assert {type(node.operation) for node in model._network.graph.nodes} == set(OPERATIONS)
+    assert model.preprocessing == Preprocessing(
+        (128, 120, 99), (1 / 64,), "letterbox", "align_corners", True
+    )
+    pixels = (np.arange(72) * 37 % 256).astype(np.uint8).reshape(1, 4, 6, 3)
+    boxes, shares, sums = model.compile("reference")(pixels)
+    last_box = [0.831915, 0.753838, 0.427593, 0.231663, 0.634652, 0.624264, 0.375736]
+    np.testing.assert_allclose(boxes[0, -1, -1, 0], last_box, atol=1e-6)
+    np.testing.assert_allclose(shares, [[0.045741, 0.059695, 0.894564]], atol=1e-6)
+    assert sums.tolist() == [[12, 12]]
+
+
+@pytest.mark.parametrize("name", [*FLOAT_CASES, *EXACT_CASES])
+def test_float_and_int8_models_are_saved_whole(name, path):
+    case = (FLOAT_CASES | EXACT_CASES)[name]()
+    case.model.save(path)
+    assert_matches_reference(popcnn.load(path).compile("reference"), case.model, case.inputs(1)[0])
 
 
 def test_a_weight_takes_one_bit(path):

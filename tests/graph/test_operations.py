@@ -8,10 +8,15 @@ import torch
 from torch.nn import functional
 
 import popcnn
+from popcnn.graph import operations as ops
+from popcnn.graph.tensor import Kind, TensorType
+from popcnn.graph.window import Window
+from tests.support import assert_close
+from tests.support.number_cases import NumberSketch
 
 
 def apply(make, *arrays):
-    b = popcnn.Builder()
+    b = NumberSketch()
     arrays = [np.asarray(x, np.float32) for x in arrays]
     model = b.build(make(b, *(b.input(x.shape[1:]) for x in arrays)))
     return model.compile("reference")(*arrays)
@@ -81,3 +86,157 @@ def test_pixels_are_normalised_by_channel():
     model = b.build(b.affine(b.input((2, 1, 2)))).with_preprocessing(mean=[1, 2], scale=[2, -1])
     floats = model.compile("reference")(np.uint8([[[[0, 10], [255, 20]]]]))
     assert floats.tolist() == [[[[-2, 508]], [[-8, -18]]]]
+
+
+def draw(*shape):
+    return torch.tensor(np.random.default_rng(shape).normal(0, 3, shape), dtype=torch.float32)
+
+
+def rows_first(x):
+    """From PyTorch's pixel_unshuffle, whose channel is the slowest axis of a block."""
+    return x.unflatten(1, (-1, 4)).transpose(1, 2).flatten(1, 2)
+
+
+def darknet_reorg(x):
+    _, channels, height, width = x.shape
+    source, groups = x.reshape(len(x), channels // 4, 2 * height, 2 * width), channels // 4
+    c, h, w = np.indices(x.shape[1:])
+    moved = source[:, c % groups, 2 * h + c // groups // 2, 2 * w + c // groups % 2]
+    return moved.reshape(len(x), 4 * channels, height // 2, width // 2)
+
+
+FILTERS, BIAS, SLOPES, MATRIX = draw(6, 8, 3, 2), draw(6), draw(8), draw(6, 8 * 6 * 10)
+EACH = draw(8, 1, 5, 3)
+LAYERS = {
+    "conv": (
+        lambda b, x: b.conv(x, FILTERS, BIAS, stride=(2, 1), padding=(0, 1, 4, 3), dilation=(1, 2)),
+        lambda x: functional.conv2d(
+            functional.pad(x, (1, 3, 0, 4)), FILTERS, BIAS, (2, 1), 0, (1, 2)
+        ),
+    ),
+    "true convolution": (
+        lambda b, x: b.conv(x, FILTERS, padding=(2, 1), flip=True),
+        lambda x: functional.conv_transpose2d(x, FILTERS.transpose(0, 1)),
+    ),
+    "groups": (
+        lambda b, x: b.conv(x, FILTERS[:, :4], groups=2),
+        lambda x: functional.conv2d(x, FILTERS[:, :4], groups=2),
+    ),
+    "depthwise": (
+        lambda b, x: b.depthwise_conv(x, EACH[:, 0], SLOPES, stride=2, dilation=2),
+        lambda x: functional.conv2d(x, EACH, SLOPES, 2, (4, 2), 2, 8),
+    ),
+    "dense": (
+        lambda b, x: b.dense(x, MATRIX, BIAS),
+        lambda x: functional.linear(x.flatten(1), MATRIX, BIAS),
+    ),
+    "signs in the padding": (
+        lambda b, x: b.relu(b.binary_conv(b.sign(x), FILTERS, padding=1, pad_value=1)),
+        lambda x: functional.conv2d(
+            functional.pad(x.sign(), [1] * 4, value=1), FILTERS.sign()
+        ).relu(),
+    ),
+    "relu": (lambda b, x: b.relu(x), torch.relu),
+    "clip": (lambda b, x: b.clip(x, -1, 2), lambda x: x.clamp(-1, 2)),
+    "clip above": (lambda b, x: b.clip(x, high=2), lambda x: x.clamp(max=2)),
+    "leaky": (lambda b, x: b.leaky_relu(x), lambda x: functional.leaky_relu(x, 0.1)),
+    "prelu": (lambda b, x: b.leaky_relu(x, SLOPES), lambda x: functional.prelu(x, SLOPES)),
+    "sigmoid": (lambda b, x: b.sigmoid(x), torch.sigmoid),
+    "tanh": (lambda b, x: b.tanh(x), torch.tanh),
+    "swish": (lambda b, x: b.swish(x), functional.silu),
+    "mish": (lambda b, x: b.mish(x), functional.mish),
+    "multiply": (lambda b, x: b.multiply(x, b.sign(x)), torch.abs),
+    "gate": (lambda b, x: b.multiply(x, b.global_pool(x)), lambda x: x * x.mean((2, 3), True)),
+    "padded max pool": (
+        lambda b, x: b.max_pool(x, 3, stride=2, padding=1, ceil_mode=True),
+        lambda x: functional.max_pool2d(x, 3, 2, 1, ceil_mode=True),
+    ),
+    "mean pool": (
+        lambda b, x: b.mean_pool(x, (3, 4), padding=1),
+        lambda x: functional.avg_pool2d(x, (3, 4), padding=1),
+    ),
+    "mean of the inside": (
+        lambda b, x: b.mean_pool(x, 3, stride=1, padding=1, count_padding=False),
+        lambda x: functional.avg_pool2d(x, 3, 1, 1, count_include_pad=False),
+    ),
+    "slice and concatenate": (
+        lambda b, x: b.concatenate(b.slice(x, 5, 7), x),
+        lambda x: torch.cat([x[:, 5:7], x], 1),
+    ),
+    "upsample": (
+        lambda b, x: b.upsample(x, (2, 3)),
+        lambda x: functional.interpolate(x, scale_factor=(2, 3)),
+    ),
+    "reshape": (lambda b, x: b.reshape(x, (4, 3, 40)), lambda x: x.reshape(-1, 4, 3, 40)),
+    "space to depth": (
+        lambda b, x: b.space_to_depth(x),
+        lambda x: rows_first(functional.pixel_unshuffle(x, 2)),
+    ),
+    "reorg": (lambda b, x: b.reorg(x), darknet_reorg),
+    "softmax": (lambda b, x: b.softmax(b.affine(x, 64)), lambda x: (64 * x).softmax(1)),
+}
+
+
+@pytest.mark.parametrize("name", LAYERS)
+def test_float_layers(name):
+    (make, expected), x = LAYERS[name], draw(2, 8, 6, 10)
+    assert_close(apply(make, x), expected(x).numpy())
+
+
+@pytest.mark.parametrize("scores", ["sigmoid", "softmax"])
+def test_decoded_boxes(scores):
+    x, anchors = draw(2, 2 * 8, 3, 5), torch.tensor([[0.1, 0.2], [0.5, 0.3]])
+    boxes = apply(lambda b, x: b.decode_boxes(x, anchors, class_scores=scores, scale_xy=1.2), x)
+    assert boxes.shape == (2, 3, 5, 2, 8)
+    for image, row, column, anchor in np.ndindex(boxes.shape[:-1]):
+        raw = x[image, 8 * anchor : 8 * anchor + 8, row, column]
+        centre = (torch.tensor([column, row]) + 1.2 * raw[:2].sigmoid() - 0.1) / torch.tensor(
+            [5, 3]
+        )
+        classes = raw[5:].softmax(0) if scores == "softmax" else raw[5:].sigmoid()
+        box = torch.cat([centre, raw[2:4].exp() * anchors[anchor], raw[4:5].sigmoid(), classes])
+        np.testing.assert_allclose(boxes[image, row, column, anchor], box, 1e-5, 1e-7)
+
+
+def test_bytes_round_to_even_and_saturate():
+    x = [[0.25, 0.75, -0.25, -5.3, 122.5, 122.76, np.inf, -np.inf, np.nan]]
+    quantized = apply(lambda b, x: b.raw(ops.Quantize(2.0, 10), x), x)
+    assert quantized.dtype == np.uint8
+    assert quantized.tolist() == [[10, 12, 10, 0, 255, 255, 255, 0, 0]]
+
+
+@pytest.mark.parametrize("groups", [1, 2, 4])
+def test_int8_sums_leave_out_the_zero_point_and_the_padding(groups):
+    random = np.random.default_rng(groups)
+    x = random.integers(0, 256, (2, 4, 5, 7))
+    weights = random.integers(-128, 128, (8, 3, 3, 4 // groups), np.int8)
+    product = ops.ByteProduct(weights, 77, Window((3, 3), (1, 2), (1, 1), (1, 1)), groups)
+    sums = apply(lambda b, x: b.raw(product, b.raw(ops.Quantize(1.0, 0), x)), x)
+    filters = torch.tensor(weights).permute(0, 3, 1, 2).long()
+    expected = functional.conv2d(torch.tensor(x - 77), filters, None, (1, 2), 1, 1, groups)
+    np.testing.assert_array_equal(sums, expected.int().numpy(), strict=True)
+
+
+HEAVY = np.full((1, 200, 200, 1), 127, np.int8)
+
+
+@pytest.mark.parametrize(
+    ("operation", "kind", "message"),
+    [
+        (ops.Quantize(0.0, 0), Kind.FLOAT, "factor must be positive"),
+        (ops.Quantize(1e39, 0), Kind.FLOAT, "factor must be finite"),
+        (ops.Quantize(1.0, 256), Kind.FLOAT, "zero point is from 0 to 255"),
+        (ops.Quantize(1.0, 0), Kind.BITS, "needs float32, but its input is bits"),
+        (ops.ByteProduct(HEAVY, 0, None), Kind.FLOAT, "needs int8"),
+        (ops.ByteProduct(HEAVY.astype("f"), 0, None), Kind.BYTES, "weights must be int8"),
+        (ops.ByteProduct(HEAVY, 0, None), Kind.BYTES, "sums can reach 1,295,400,000"),
+        (ops.Curve("gelu"), Kind.FLOAT, "unknown function 'gelu'"),
+        (ops.MeanPool(Window((2, 2))), Kind.BYTES, "needs float32"),
+        (ops.MaxPool(Window((2, 2), dilation=(2, 2))), Kind.FLOAT, "can be dilated"),
+        (ops.Rearrange((2,), (2,), (40_000,)), Kind.FLOAT, "cannot arrange"),
+        (ops.Rearrange((2,), (2,), (-1,)), Kind.FLOAT, "cannot arrange"),
+    ],
+)
+def test_operations_that_no_builder_method_makes_are_checked_too(operation, kind, message):
+    with pytest.raises(popcnn.ModelError, match=message):
+        operation.infer([TensorType(kind, (1, 200, 200))])

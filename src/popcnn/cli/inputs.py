@@ -8,6 +8,7 @@ import os
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
@@ -17,6 +18,7 @@ from popcnn.graph.resizing import fitting_of
 from popcnn.graph.tensor import Array
 
 _BATCH_VALUES, _LARGEST_BATCH = 2**21, 256
+_LARGEST_UNFITTED_BATCH = 16  # of pictures, which may each take many megabytes
 
 
 @dataclass(frozen=True)
@@ -28,28 +30,35 @@ class Origin:
         return str(self.path) if self.index is None else f"{self.path}[{self.index}]"
 
 
+Use = Callable[[list[Origin], Any], object]
+
+
 class InputFiles:
     """Pictures, folders of pictures and `.npy` files. A bad one is reported, and the rest go on."""
 
-    def __init__(self, paths: Sequence[Path], model: Model) -> None:
-        self.failures = 0
+    def __init__(
+        self, paths: Sequence[Path], model: Model, skipped_folder: Path | None = None
+    ) -> None:
+        self.failures = self.fed = 0
+        self._skipped_folder = skipped_folder
         self._model = model
         self._batch = min(_BATCH_VALUES // math.prod(model.input_shapes[0]) + 1, _LARGEST_BATCH)
-        self._files = [file for path in paths for file in self._expand(path)]
+        self.paths = [file for path in paths for file in self._expand(path)]
 
-    def feed(
-        self, use: Callable[[list[Origin], Array], object], show: Callable[[int, int], object]
-    ) -> None:
-        """Calls `use` with each batch in order, and `show` with the progress."""
-        done = 0
-        for is_array, group in itertools.groupby(self._files, _is_array):
-            while files := list(itertools.islice(group, 1 if is_array else self._batch)):
+    def feed(self, use: Use, show: Callable[[int, int], object], unfitted: bool = False) -> None:
+        """Calls `use` with each batch in order, and `show` with the progress.
+
+        A batch is an array for the engine; but `unfitted` pictures are a list, at their own sizes.
+        """
+        done, most = 0, min(self._batch, _LARGEST_UNFITTED_BATCH) if unfitted else self._batch
+        for is_array, group in itertools.groupby(self.paths, _is_array):
+            while files := list(itertools.islice(group, 1 if is_array else most)):
                 if is_array:
                     self._feed_array(files[0], use, show)
                 else:
-                    self._feed_pictures(files, use)
+                    self._feed_pictures(files, use, unfitted)
                 done += len(files)
-                show(done, len(self._files))
+                show(done, len(self.paths))
 
     def _expand(self, path: Path) -> list[Path]:
         if not os.path.exists(path):  # noqa: PTH110 (Path.exists raises for some names)
@@ -59,53 +68,55 @@ class InputFiles:
             return [path]
         from popcnn.vision.folders import find_pictures
 
-        pictures = list(find_pictures(path, lambda error: self._fail(str(error))))
+        pictures = list(
+            find_pictures(path, lambda error: self._fail(str(error)), self._skipped_folder)
+        )
         if not pictures:
             self._fail(f"there are no pictures in {path}")
         return pictures
 
-    def _feed_pictures(
-        self, files: list[Path], use: Callable[[list[Origin], Array], object]
-    ) -> None:
-        from popcnn.vision.pictures import read_picture
+    def _feed_pictures(self, files: list[Path], use: Use, unfitted: bool) -> None:
+        from popcnn.vision.pictures import picture_pixels, read_picture
 
-        fitting_of(self._model._network)  # a model that takes none is one error, not one a file
+        # A model that takes no pictures is one error, not one a file.
+        fitting = fitting_of(self._model._network)
         origins, pictures = [], []
         for path in files:
             try:
-                pictures.append(read_picture(path, self._model))
+                pictures.append(
+                    picture_pixels(path, fitting) if unfitted else read_picture(path, self._model)
+                )
                 origins.append(Origin(path))
             except InputError as error:
                 self._fail(str(error))
         if pictures:
-            use(origins, np.stack(pictures))
+            use(origins, pictures if unfitted else np.stack(pictures))
+            self.fed += len(pictures)
 
-    def _feed_array(
-        self,
-        path: Path,
-        use: Callable[[list[Origin], Array], object],
-        show: Callable[[int, int], object],
-    ) -> None:
+    def _feed_array(self, path: Path, use: Use, show: Callable[[int, int], object]) -> None:
         try:
             array = np.lib.format.open_memmap(path, mode="r")
         except Exception as error:  # NumPy lets its header parser's errors through as they are
             self._fail(f"cannot read {path} as a NumPy array of numbers: {error}")
             return
-        batch = array[None] if array.shape in self._single_shapes(array) else np.atleast_1d(array)
+        batch = array[None] if self._is_single(array) else np.atleast_1d(array)
         try:
             for start in range(0, max(len(batch), 1), self._batch):
                 part = batch[start : start + self._batch]
                 use([Origin(path, start + offset) for offset in range(len(part))], part)
+                self.fed += len(part)
                 show(start + len(part), len(batch))
         except InputError as error:
             self._fail(f"{path} holds {array.dtype} of shape {array.shape}: {error}")
 
-    def _single_shapes(self, array: Array) -> list[tuple[int, ...]]:
-        """The shapes of one input that has no batch axis."""
+    def _is_single(self, array: Array) -> bool:
+        """Whether it is one input, with no batch axis. A detector's pictures have any size."""
         channels, *extent = self._model.input_shapes[0]
         if array.dtype != np.uint8:
-            return [(channels, *extent)]
-        return [(*extent, channels), *([tuple(extent)] if channels == 1 else [])]
+            return array.shape == (channels, *extent)
+        if self._model._network.heads:
+            extent = list(array.shape[:2])
+        return array.shape in [(*extent, channels), *([tuple(extent)] if channels == 1 else [])]
 
     def _fail(self, message: str) -> None:
         self.failures += 1

@@ -4,52 +4,82 @@ from __future__ import annotations
 
 import dataclasses
 import re
+import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager
 from enum import Enum
 from pathlib import Path
 from typing import Annotated, Any
 
 import typer
 
-from popcnn import Engine, InputError, Model, ModelError, load
-from popcnn.cli.terminal import progress_bar
+from popcnn import Engine, InputError, Model, load
+from popcnn.cli.terminal import progress_bar, report_warning
 
 
 class Fit(str, Enum):
     STRETCH = "stretch"
     CROP = "crop"
+    LETTERBOX = "letterbox"
 
 
-def _option(name: str, metavar: str | None, text: str, **settings: Any) -> Any:
+class Blend(str, Enum):
+    ANTIALIASED = "antialiased"
+    HALF_PIXEL = "half_pixel"
+    ALIGN_CORNERS = "align_corners"
+    ASYMMETRIC = "asymmetric"
+
+
+def option(name: str, metavar: str | None, text: str, **settings: Any) -> Any:
     return typer.Option(name, metavar=metavar, help=text, **settings)
 
 
 Source = Annotated[
     str,
     typer.Argument(
-        metavar="MODEL", help="A .popcnn file; or an SBNN .toml file or name, with --weights."
+        metavar="MODEL",
+        help="A .popcnn file; or, with --weights, a Darknet .cfg or an SBNN .toml file or name.",
     ),
 ]
 Weights = Annotated[
-    Path | None, _option("--weights", "FILE", "An SBNN network's flat text.", readable=False)
+    Path | None,
+    option("--weights", "FILE", "Darknet's .weights, or SBNN's flat text.", readable=False),
+]
+InputShape = Annotated[
+    str | None, option("--input-shape", "C,H,W", "Another input size than the cfg's.")
+]
+PadValue = Annotated[
+    int | None,
+    option("--pad-value", "-1|0", "What a cfg's xnor layers pad with.", min=-1, max=0),
 ]
 Mean = Annotated[
     str | None,
-    _option("--mean", "M", "The input is (pixel - mean) * scale. One number, or R,G,B."),
+    option("--mean", "M", "The input is (pixel - mean) * scale. One number, or R,G,B."),
 ]
-Scale = Annotated[str | None, _option("--scale", "S", "Such as 0.017 or 1/255, or R,G,B.")]
+Scale = Annotated[str | None, option("--scale", "S", "Such as 0.017 or 1/255, or R,G,B.")]
 Resize = Annotated[
     Fit | None,
-    _option("--resize", None, "How pictures of another size are fitted.", case_sensitive=False),
+    option("--resize", None, "How pictures of another size are fitted.", case_sensitive=False),
+]
+Interpolation = Annotated[
+    Blend | None,
+    option("--interpolation", None, "The resize that the model knows.", case_sensitive=False),
+]
+Bgr = Annotated[
+    bool | None, option("--bgr/--rgb", None, "The order of channels that the network wants.")
 ]
 Labels = Annotated[
-    Path | None, _option("--labels", "FILE", "Class names, one a line.", readable=False)
+    Path | None, option("--labels", "FILE", "Class names, one a line.", readable=False)
 ]
-Device = Annotated[str, _option("--device", "NAME", "auto, cpu, cuda, cuda:N or reference.")]
+Device = Annotated[str, option("--device", "NAME", "auto, cpu, cuda, cuda:N or reference.")]
 Threads = Annotated[
-    int | None, _option("--threads", "N", "CPU threads; by default, one a core.", min=1)
+    int | None, option("--threads", "N", "CPU threads; by default, one a core.", min=1)
 ]
-Batch = Annotated[int, _option("--batch", "N", "How many random inputs.", min=1, max=2**20)]
-Json = Annotated[bool, _option("--json", None, "Print JSON.")]
+Precision = Annotated[
+    str, option("--precision", "NAME", "float32; or fp16, for a GPU's float layers.")
+]
+Batch = Annotated[int, option("--batch", "N", "How many random inputs.", min=1, max=2**20)]
+Json = Annotated[bool, option("--json", None, "Print JSON.")]
 
 
 def open_model(
@@ -59,38 +89,65 @@ def open_model(
     scale: str | None,
     resize: Fit | None = None,
     labels: Path | None = None,
+    *,
+    interpolation: Blend | None = None,
+    bgr: bool | None = None,
+    input_shape: str | None = None,
+    pad_value: int | None = None,
 ) -> Model:
     """Each flag replaces its own part of the model's preprocessing, and keeps the rest."""
-    changes: dict[str, Any] = {"resize": resize.value} if resize else {}
-    for name, text in (("mean", mean), ("scale", scale)):
-        if text is not None:
-            changes[name] = _numbers(text, f"--{name}")
+    given = {
+        "resize": resize and resize.value,
+        "interpolation": interpolation and interpolation.value,
+        "bgr": bgr,
+        "mean": None if mean is None else _numbers(mean, "--mean"),
+        "scale": None if scale is None else _numbers(scale, "--scale"),
+    }
+    changes: dict[str, Any] = {name: value for name, value in given.items() if value is not None}
+    shape = None if input_shape is None else _shape(input_shape)
     with progress_bar("Reading weights") as show:
-        model = load(source, weights=weights, progress=show)
+        model = load(source, weights=weights, progress=show, input_shape=shape, pad_value=pad_value)
     if model.preprocessing:
         model = model.with_preprocessing(**dataclasses.asdict(model.preprocessing) | changes)
     elif mean is not None or scale is not None:
         model = model.with_preprocessing(**changes)
-    elif resize:
-        raise InputError(f"{source} has no preprocessing, so --resize needs --mean or --scale too")
-    return _with_labels(model, labels) if labels else model
+    elif changes:
+        flag = "--rgb" if changes == {"bgr": False} else f"--{next(iter(changes))}"
+        raise InputError(f"{source} has no preprocessing, so {flag} needs --mean or --scale too")
+    if labels is None:
+        return model
+    from popcnn.vision.labels import with_labels_from
+
+    return with_labels_from(model, labels)
 
 
-def compile_model(model: Model, device: str, threads: int | None) -> Engine:
-    try:
-        return model.compile(device, threads)
-    except InputError as error:
-        raise typer.BadParameter(str(error)) from None
+def compile_model(
+    model: Model, device: str, threads: int | None, precision: str = "float32"
+) -> Engine:
+    with opening_device():
+        return model.compile(device, threads, precision=precision)
 
 
-def _with_labels(model: Model, path: Path) -> Model:
-    from popcnn.vision.labels import read_labels
+@contextmanager
+def opening_device() -> Iterator[None]:
+    """A bad setting is bad usage, and a warning is one plain line."""
+    with warnings.catch_warnings():
+        warnings.simplefilter("always", UserWarning)
+        warnings.showwarning = lambda message, *details, **more: report_warning(str(message))
+        try:
+            yield
+        except InputError as error:
+            raise typer.BadParameter(str(error)) from None
 
-    labels = read_labels(path)
-    try:
-        return model.with_labels(labels)
-    except ModelError as error:
-        raise ModelError(f"{path}: {error}, each on its own line, with no header") from None
+
+def _shape(text: str) -> tuple[int, ...]:
+    lengths = re.split(r"[\s,;xX]+", text.strip("[]() "))
+    if len(lengths) != 3 or not all(re.fullmatch("[0-9]{1,9}", length) for length in lengths):
+        raise typer.BadParameter(
+            f"{text!r} is not channels, height and width, such as 3,416,416",
+            param_hint="--input-shape",
+        )
+    return tuple(map(int, lengths))
 
 
 def _numbers(text: str, flag: str) -> list[float]:

@@ -3,17 +3,33 @@
 from __future__ import annotations
 
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated
 
-import numpy as np
 import typer
 
-from popcnn import Model
 from popcnn.cli import options
-from popcnn.cli.inputs import InputFiles, Origin
-from popcnn.cli.terminal import print_json, progress_bar
-from popcnn.graph.tensor import Array
-from popcnn.tables import printable
+from popcnn.cli.classify import classify
+from popcnn.cli.inputs import InputFiles
+
+Threshold = Annotated[
+    float | None,
+    options.option("--threshold", "T", "Least score of a box; by default, 0.25.", min=0, max=1),
+]
+Iou = Annotated[
+    float | None,
+    options.option("--iou", "X", "Most overlap with a better box; by default, 0.45.", min=0, max=1),
+]
+DistanceIou = Annotated[
+    bool | None, options.option("--distance-iou", None, "Suppress as Darknet's greedynms does.")
+]
+Coco = Annotated[
+    Path | None,
+    options.option("--coco", "FILE", "Write the boxes as COCO results.", readable=False),
+]
+Draw = Annotated[
+    Path | None,
+    options.option("--draw", "DIR", "Write each picture with its boxes drawn.", readable=False),
+]
 
 
 def run(
@@ -23,53 +39,47 @@ def run(
         typer.Argument(help="Pictures, folders of pictures, or .npy files.", readable=False),
     ],
     weights: options.Weights = None,
+    input_shape: options.InputShape = None,
+    pad_value: options.PadValue = None,
     mean: options.Mean = None,
     scale: options.Scale = None,
     resize: options.Resize = None,
+    interpolation: options.Interpolation = None,
+    bgr: options.Bgr = None,
     labels: options.Labels = None,
+    threshold: Threshold = None,
+    iou: Iou = None,
+    distance_iou: DistanceIou = None,
     device: options.Device = "auto",
     threads: options.Threads = None,
+    precision: options.Precision = "float32",
     json: options.Json = False,
+    coco: Coco = None,
+    draw: Draw = None,
 ) -> None:
-    """Classify pictures or arrays, and print a line for each."""
-    model = options.open_model(source, weights, mean, scale, resize, labels)
-    engine = options.compile_model(model, device, threads)
-
-    def answer(origins: list[Origin], batch: Array) -> None:
-        results = engine(batch)
-        results = results if isinstance(results, tuple) else (results,)
-        for origin, *outputs in zip(origins, *results, strict=True):
-            if json:
-                print_json(_record(model, origin, outputs))
-            else:
-                print(printable(f"{origin}: {_describe(model, outputs)}"))
-
-    files = InputFiles(inputs, model)
-    with progress_bar("Running") as show:
-        files.feed(answer, show)
-    raise typer.Exit(1 if files.failures else 0)
-
-
-def _best_class(model: Model, output: Array) -> dict[str, Any]:
-    """Empty unless the output has one finite score a class."""
-    if output.size != len(output) or not np.isfinite(output).all():
-        return {}
-    class_id = int(output.argmax())
-    label = model.labels[class_id] if model.labels else None
-    return {"class_id": class_id, "label": label, "score": output.item(class_id)}
-
-
-def _record(model: Model, origin: Origin, outputs: list[Array]) -> dict[str, Any]:
-    # JSON has no NaN and no infinity.
-    values = [np.where(np.isfinite(x), x.astype(object), np.array(None)).tolist() for x in outputs]
-    best = _best_class(model, outputs[0])
-    return {"path": str(origin.path), "index": origin.index, **best, "outputs": values}
-
-
-def _describe(model: Model, outputs: list[Array]) -> str:
-    if best := _best_class(model, outputs[0]):
-        name = best["label"] or f"class {best['class_id']}"
-        return f"{name} (score {best['score']:.4g})"
-    return "; ".join(
-        f"{'x'.join(map(str, x.shape))} values from {x.min():.4g} to {x.max():.4g}" for x in outputs
+    """Classify pictures or arrays, or find the objects in them."""
+    model = options.open_model(
+        *(source, weights, mean, scale, resize, labels),
+        interpolation=interpolation,
+        bgr=bgr,
+        input_shape=input_shape,
+        pad_value=pad_value,
     )
+    given = {"threshold": threshold, "iou": iou, "distance_iou": distance_iou}
+    selection = {name: value for name, value in given.items() if value is not None}
+    finds_boxes = bool(model._network.heads and model.preprocessing)
+    if not finds_boxes and (selection or coco or draw):
+        flag = next(iter(selection), "coco" if coco else "draw").replace("_", "-")
+        raise typer.BadParameter(
+            f"it is for detectors that take pictures, and {source} is not one",
+            param_hint=f"--{flag}",
+        )
+    files = InputFiles(inputs, model, skipped_folder=draw)
+    if finds_boxes:
+        from popcnn.cli.detect import detect
+
+        settings = {"device": device, "threads": threads, "precision": precision, **selection}
+        detect(model, files, settings, json, coco, draw)
+    else:
+        classify(model, files, device, threads, precision, json)
+    raise typer.Exit(1 if files.failures else 0)

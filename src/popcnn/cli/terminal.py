@@ -18,6 +18,10 @@ def report_error(message: str) -> None:
     print(f"error: {printable(message)}", file=sys.stderr)
 
 
+def report_warning(message: str) -> None:
+    print(f"warning: {printable(message)}", file=sys.stderr)
+
+
 @contextmanager
 def progress_bar(title: str) -> Iterator[Callable[[int, int], None]]:
     """Gives `show(done, total)`. Only a terminal gets a bar, and it is erased at the end."""

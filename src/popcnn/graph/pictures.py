@@ -31,7 +31,8 @@ class Pictures:
     def checked(cls, pictures: Any, channels: int, bgr: bool) -> Pictures:
         """From a list or tuple of pictures, or an array of them."""
         is_stack = not isinstance(pictures, (list, tuple))
-        arrays, sizes, on_gpu = [], [], False
+        arrays: list[Any] = []
+        sizes, on_gpu = [], False
         for array in (pictures,) if is_stack else pictures:
             is_there = getattr(array, "is_cuda", False) or exports_gpu_memory(array)
             if arrays and is_there != on_gpu:

@@ -1,0 +1,181 @@
+import json
+from pathlib import Path
+
+import numpy as np
+import pytest
+from PIL import Image
+
+import popcnn
+from popcnn.demo.samples import MODEL as CLASSIFIER
+from popcnn.vision import Detector
+from popcnn.vision.box_drawing import draw_boxes
+from tests.support import coco
+from tests.support.darknet import trained_files
+from tests.support.detectors import CLASSES, random_picture, toy_detector
+
+MODEL = toy_detector()
+PICTURES = {"7.png": random_picture(90, 140), "b.png": random_picture(60, 50, seed=1)}
+
+
+@pytest.fixture
+def run(popcnn_command):
+    Path("photos").mkdir()
+    for name, picture in PICTURES.items():
+        Image.fromarray(picture).save(f"photos/{name}")
+    MODEL.save("toy.popcnn")
+    return lambda *arguments, model="toy.popcnn": popcnn_command(
+        "run", model, "--device=reference", *arguments
+    )
+
+
+def records(result):
+    return [json.loads(line) for line in result.out.splitlines()]
+
+
+def assert_gives(record, detections):
+    assert [found["class_id"] for found in record["detections"]] == detections.class_ids.tolist()
+    boxes = [found["box"] for found in record["detections"]]
+    np.testing.assert_allclose(boxes, detections.boxes, atol=0.006)
+
+
+def test_boxes_are_printed_for_people(run):
+    result = run("photos/7.png", "--threshold=0.6")
+    found = Detector(MODEL, threshold=0.6, device="reference")(PICTURES["7.png"])
+    title, first, *rest = result.out.splitlines()
+    assert (result.status, result.err, len(rest)) == (0, "", len(found) - 1)
+    assert title == f"{Path('photos/7.png')}: {len(found)} objects"
+    best = f"class {found[0].class_id} {found[0].score:.3f} box"
+    assert first.split() == [*best.split(), *(str(round(at)) for at in found[0].box)]
+    assert run("photos/7.png", "--threshold=1").out.endswith(": no objects\n")
+
+
+def test_each_flag_changes_only_what_it_names(run):
+    flags = ("--resize=letterbox", "--bgr", "--threshold=0.4", "--iou=0.1", "--distance-iou")
+    settings = vars(MODEL.preprocessing) | {"resize": "letterbox", "bgr": True}
+    model = MODEL.with_preprocessing(**settings)
+    detector = Detector(model, None, 0.4, 0.1, distance_iou=True, device="reference")
+    result = run("photos", "--json", *flags)
+    for record, picture in zip(records(result), PICTURES.values(), strict=True):
+        assert (record["height"], record["width"]) == picture.shape[:2]
+        assert_gives(record, detector(picture))
+
+    model.save("bgr.popcnn")
+    result = run(
+        "photos/7.png", "--json", "--rgb", "--interpolation=ASYMMETRIC", model="bgr.popcnn"
+    )
+    model = MODEL.with_preprocessing(**settings | {"bgr": False, "interpolation": "asymmetric"})
+    assert_gives(*records(result), Detector(model, device="reference")(PICTURES["7.png"]))
+
+
+def test_arrays_of_any_size_are_pictures(run):
+    picture = PICTURES["b.png"]
+    np.save("one.npy", picture)
+    np.save("two.npy", [picture, picture])
+    np.save("floats.npy", np.zeros((1, 3, 8, 12)))
+    result = run("floats.npy", "one.npy", "two.npy", "--json", "--draw=out")
+    assert (result.status, [record["index"] for record in records(result)]) == (1, [0, 0, 1])
+    assert_gives(records(result)[2], Detector(MODEL, device="reference")(picture))
+    assert "floats.npy holds float64" in result.err
+    assert {path.name for path in Path("out").iterdir()} == {"one-0.png", "two-0.png", "two-1.png"}
+
+
+def test_an_unreadable_file_is_reported_and_the_rest_are_drawn(run):
+    Path("photos/a.jpg").write_text("not a picture")
+    Path("photos/more").mkdir()
+    Image.fromarray(PICTURES["7.png"]).convert("CMYK").save("photos/more/b.tiff")
+    Image.fromarray(PICTURES["7.png"]).save("photos/more/c.JPG")
+    for _ in range(2):  # the first run's drawings are not the second's pictures
+        result = run("photos", "--draw=photos/out", "--threshold=0.6")
+        assert (result.status, result.err.count("error"), "a.jpg" in result.err) == (1, 1, True)
+        names = {path.name for path in Path("photos/out").iterdir()}
+        assert names == {"7.png", "b.png", "b-2.png", "c.JPG"}
+    found = Detector(MODEL, threshold=0.6, device="reference")(PICTURES["7.png"])
+    expected = draw_boxes(PICTURES["7.png"], found)
+    np.testing.assert_array_equal(Image.open("photos/out/7.png"), expected)
+
+
+def test_no_picture_is_overwritten(run):
+    before = Path("photos/7.png").read_bytes()
+    assert "Give --draw another folder" in run("photos", "--draw=photos/../photos").err
+    assert run("--coco", "photos/7.png", "photos/b.png").status == 2
+    assert "cannot make the folder" in run("photos", "--draw=toy.popcnn").err
+    assert Path("photos/7.png").read_bytes() == before
+
+
+def test_other_labels_keep_their_numbers_in_coco_results(run):
+    Path("labels.txt").write_text("[bold]\x1b[2J 猫\n" * CLASSES, encoding="utf-8")
+    result = run("photos", "--labels=labels.txt", "--coco=out.json", "--draw=out", "--iou=0")
+    assert r"[bold]\x1b[2J" in result.out
+    assert "category ids in out.json count from 0" in result.err
+    results = json.loads(Path("out.json").read_text())
+    assert {entry["image_id"] for entry in results} == {7, "b"}
+    best = Detector(MODEL, device="reference")(PICTURES["7.png"])[0]
+    (x0, y0, x1, y1), first = best.box, results[0]
+    assert first["bbox"] == pytest.approx([x0, y0, x1 - x0, y1 - y0], abs=0.006)
+    assert (first["category_id"], first["score"]) == (best.class_id, round(best.score, 6))
+
+
+def test_a_run_that_reads_nothing_keeps_earlier_results(run):
+    Path("out.json").write_text("earlier")
+    assert run("missing.jpg", "--coco=out.json").status == 1
+    assert Path("out.json").read_text() == "earlier"
+    assert "there is no folder" in run("photos", "--coco=missing/out.json").err
+
+
+def test_bad_usage_is_named(run):
+    for flag in ("--threshold=25", "--iou=nan", "--precision=int4", "--input-shape=416"):
+        assert run("photos", flag).status == 2
+    for flag in ("--threshold=0", "--distance-iou", "--draw=out"):
+        result = run("photos", flag, model=CLASSIFIER)
+        assert (result.status, flag.partition("=")[0] in result.err) == (2, True)
+    assert run("photos", "--precision=fp16").err.startswith("warning: fp16 is for GPUs")
+
+
+def test_a_classifier_resizes_on_the_device_too(run):
+    flags = ("--json", "--resize=letterbox", "--interpolation=half_pixel")
+    (record,) = records(run("photos/7.png", *flags, model=CLASSIFIER))
+    model = popcnn.load(CLASSIFIER)
+    changes = {"resize": "letterbox", "interpolation": "half_pixel"}
+    engine = model.with_preprocessing(**vars(model.preprocessing) | changes).compile("reference")
+    grey = np.asarray(Image.open("photos/7.png").convert("L"))
+    assert record["outputs"] == engine.run_pictures([grey]).tolist()
+
+
+def test_pycocotools_scores_the_results_of_darknet_files(popcnn_command, shared):
+    """It has COCO's own category ids, and also checks the scorer that the other tests use."""
+    dataset, evaluation = map(pytest.importorskip, ("pycocotools.coco", "pycocotools.cocoeval"))
+    cfg, weights = trained_files(shared, "yolo-fastest-1.1")
+    names, photographs = shared / "data/darknet/coco.names", coco.photographs(shared)
+    flags = ("--weights", weights, "--labels", names, f"--threshold={coco.THRESHOLD}")
+    result = popcnn_command("run", cfg, *flags, photographs[0].parent, "--coco=out.json")
+    assert (result.status, result.err) == (0, "")
+
+    gaps = np.array([11, 24, 26, 26, 40, 60, 61, 61, 62, 73])
+    objects = [
+        {
+            "image_id": int(path.stem),
+            "category_id": int(1 + class_id + (gaps <= class_id).sum()),
+            "bbox": [x0, y0, x1 - x0, y1 - y0],
+            "area": (x1 - x0) * (y1 - y0),
+            "iscrowd": 0,
+        }
+        for path in photographs
+        for x0, y0, x1, y1, class_id in coco.true_boxes(path)
+    ]
+    truth = dataset.COCO()
+    truth.dataset = {
+        "info": {},
+        "images": [{"id": int(path.stem)} for path in photographs],
+        "categories": [{"id": number} for number in range(1, 91)],
+        "annotations": [entry | {"id": number} for number, entry in enumerate(objects, 1)],
+    }
+    truth.createIndex()
+    scorer = evaluation.COCOeval(truth, truth.loadRes("out.json"), "bbox")
+    scorer.evaluate()
+    scorer.accumulate()
+    scorer.summarize()
+    found = Detector(popcnn.load(cfg, weights=weights), threshold=coco.THRESHOLD)(photographs)
+    assert coco.mean_average_precision(shared, found) == pytest.approx(
+        scorer.stats[1::-1], abs=5e-4
+    )
+    assert scorer.stats[1] == pytest.approx(coco.recorded_map50(shared), abs=0.02)

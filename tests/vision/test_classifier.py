@@ -1,0 +1,40 @@
+import numpy as np
+import pytest
+from PIL import Image
+
+import popcnn
+from popcnn import InputError
+from popcnn.demo.samples import MODEL, read_samples
+from popcnn.vision import Classification, Classifier
+from tests.support.detectors import toy_detector
+
+COLOURS = ["red", "green", "blue"]
+
+
+def test_the_best_classes_come_first(tmp_path):
+    model, pixels = popcnn.load(MODEL), read_samples()[0][:3]
+    classifier, scores = Classifier(model, device="cpu"), model.compile("reference")(pixels)
+    for found, row in zip(classifier(pixels), scores, strict=True):
+        best = np.argsort(-row, kind="stable")[:5]
+        assert found == [Classification(row[i], i, model.labels[i]) for i in best]
+    Image.fromarray(pixels[0, ..., 0]).resize((84, 56)).convert("RGB").save(tmp_path / "boot.jpg")
+    assert classifier(tmp_path / "boot.jpg")[0].label == "Ankle boot"
+
+
+def test_pictures_of_any_size_are_resized_on_the_device(device, to_device):
+    b = popcnn.Builder()
+    model = b.build(b.global_pool(b.input((3, 4, 6))))
+    model = model.with_preprocessing(resize="crop", interpolation="half_pixel")
+    classifier = Classifier(model, COLOURS, top=9, device=device)
+    orange = np.full((30, 20, 3), (255, 102, 0), np.uint8)
+    for picture in (orange, to_device(orange)):
+        assert [found.label for found in classifier(picture)] == COLOURS
+        assert [found.score for found in classifier(picture)] == pytest.approx([1, 0.4, 0])
+        assert classifier([picture, picture], bgr=True)[1][0].label == "blue"
+
+
+def test_what_is_not_a_classifier_is_named():
+    with pytest.raises(InputError, match="use Detector"):
+        Classifier(toy_detector(), device="reference")
+    with pytest.raises(InputError, match="top is a whole number"):
+        Classifier(popcnn.load(MODEL), top=0, device="reference")

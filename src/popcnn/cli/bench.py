@@ -18,17 +18,22 @@ from popcnn.timing import median_seconds
 def bench(
     source: options.Source,
     weights: options.Weights = None,
+    input_shape: options.InputShape = None,
+    pad_value: options.PadValue = None,
     mean: options.Mean = None,
     scale: options.Scale = None,
     device: options.Device = "auto",
     threads: options.Threads = None,
+    precision: options.Precision = "float32",
     batch: options.Batch = 1,
     profile: Annotated[bool, typer.Option("--profile", help="Also time each stage.")] = False,
     json: options.Json = False,
 ) -> None:
     """Time a model on random input, from NumPy array to NumPy array."""
-    model = options.open_model(source, weights, mean, scale)
-    engine = options.compile_model(model, device, threads)
+    model = options.open_model(
+        source, weights, mean, scale, input_shape=input_shape, pad_value=pad_value
+    )
+    engine = options.compile_model(model, device, threads, precision)
     inputs = random_inputs(model, batch, pixels=model.preprocessing is not None)
     stages = engine.profile(*inputs) if profile else []
     seconds, summary = median_seconds(lambda: engine(*inputs)), engine.summary()

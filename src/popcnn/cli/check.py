@@ -10,10 +10,9 @@ import typer
 
 from popcnn import InputError
 from popcnn.cli import options
-from popcnn.cli.comparison import Difference, first_difference
+from popcnn.cli.comparison import FLOAT_TOLERANCE, HALF_TOLERANCE, Comparison, Difference
 from popcnn.cli.inputs import InputFiles, random_inputs
 from popcnn.cli.terminal import print_json, progress_bar
-from popcnn.graph.tensor import Array
 
 
 def check(
@@ -23,42 +22,58 @@ def check(
         typer.Argument(help="As for run; by default, random inputs.", readable=False),
     ] = None,
     weights: options.Weights = None,
+    input_shape: options.InputShape = None,
+    pad_value: options.PadValue = None,
     mean: options.Mean = None,
     scale: options.Scale = None,
     resize: options.Resize = None,
+    interpolation: options.Interpolation = None,
+    bgr: options.Bgr = None,
     device: options.Device = "auto",
     threads: options.Threads = None,
+    precision: options.Precision = "float32",
     batch: options.Batch = 4,
     json: options.Json = False,
 ) -> None:
     """Compare every layer on a device with the NumPy reference."""
-    model = options.open_model(source, weights, mean, scale, resize)
-    engine = options.compile_model(model, device, threads)
-    checked, difference = 0, None
-
-    def compare(*arrays: Array) -> None:
-        nonlocal checked, difference
-        if difference is None:
-            difference = first_difference(model, engine, arrays)
-            checked += len(arrays[0])
-
+    model = options.open_model(
+        source,
+        weights,
+        mean,
+        scale,
+        resize,
+        interpolation=interpolation,
+        bgr=bgr,
+        input_shape=input_shape,
+        pad_value=pad_value,
+    )
+    engine = options.compile_model(model, device, threads, precision)
+    halves = precision.strip().endswith("16")
+    comparison = Comparison(model, engine, HALF_TOLERANCE if halves else FLOAT_TOLERANCE)
     files = InputFiles(inputs or [], model)
     with progress_bar("Checking") as show:
-        files.feed(lambda origins, array: compare(array), show)
+        files.feed(lambda origins, array: comparison.include([array]), show)
     if not inputs:
-        compare(*random_inputs(model, batch, pixels=False))
+        comparison.include(random_inputs(model, batch, pixels=False))
         if model.preprocessing:
-            compare(*random_inputs(model, batch, pixels=True))
+            comparison.include(random_inputs(model, batch, pixels=True))
+    checked, difference = comparison.inputs, comparison.difference
     if not checked:
         raise InputError("there was no input to check")
     where = engine.summary().device
     if json:
         found = dataclasses.asdict(difference) if difference else None
-        print_json({"device": where, "inputs": checked, "difference": found})
+        floats = {"float_error": comparison.float_error, "tolerance": comparison.tolerance}
+        print_json({"device": where, "inputs": checked, "difference": found, **floats})
     elif difference:
         print(f"{where} differs from the reference. {_explain(difference)}")
     else:
         print(f"{where} agrees with the reference at every layer, on {checked:,} input(s)")
+        if comparison.float_error:
+            print(
+                f"Floats differ by at most {comparison.float_error:.2g} of their layer's largest "
+                f"value, and {comparison.tolerance:g} is allowed"
+            )
     raise typer.Exit(1 if difference or files.failures else 0)
 
 

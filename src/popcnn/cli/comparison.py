@@ -8,12 +8,15 @@ from dataclasses import dataclass
 import numpy as np
 
 from popcnn import Engine, Model
-from popcnn.graph.graph import Node
-from popcnn.graph.operations import Threshold
+from popcnn.backends.reference import evaluate
+from popcnn.graph.graph import Graph, Node
+from popcnn.graph.operations import Curve, FloatProduct, MeanPool, Quantize, Threshold
+from popcnn.graph.operations.base import along_channels
 from popcnn.graph.tensor import Array, Kind
 
-# Float sums depend on their order. This share of a layer's largest value allows for that.
-FLOAT_TOLERANCE = 1e-4
+# Shares of a layer's largest value. Float sums depend on their order, and a half has 11 bits.
+FLOAT_TOLERANCE, HALF_TOLERANCE = 1e-4, 1e-2
+_ROUNDED_BY_THE_DEVICE = (Curve, FloatProduct, MeanPool)
 
 
 @dataclass(frozen=True)
@@ -22,43 +25,90 @@ class Difference:
     count: int
     total: int
     largest: float | None  # None if it is not finite
-    margin: float | None  # of a sign: how far from its threshold the farthest flipped value lies
+    margin: float | None  # of a sign or a byte: how far from a step the farthest flipped value lies
     within_rounding: bool  # whether the order of a float sum can explain that margin
 
 
-def first_difference(model: Model, engine: Engine, inputs: Sequence[Array]) -> Difference | None:
-    graph = model._network.graph
-    expected = model.compile("reference").trace(*inputs)
-    outputs = engine(*inputs)
-    outputs = outputs if isinstance(outputs, tuple) else (outputs,)
-    results = [engine.trace(*inputs), dict(zip(graph.outputs, outputs, strict=True))]
-    # Asking for sums takes a stage off its fastest path, so the bits are also traced alone.
-    if bits := [name for name in graph.producers if graph.types[name].kind is Kind.BITS]:
-        results.append(engine.trace(*inputs, layers=bits))
-    for node in graph.nodes:
-        for actual in (result[node.name] for result in results if node.name in result):
-            wanted = expected[node.name]
-            tolerance = _tolerance(wanted) if graph.types[node.name].kind is Kind.FLOAT else 0
-            wrong = ~np.isclose(actual, wanted, rtol=0, atol=tolerance, equal_nan=True)
-            if wrong.any():
-                largest = _finite(np.abs(actual[wrong].astype(np.float64) - wanted[wrong]).max())
-                margin, rounding = _margin(node, expected, wrong)
-                count = int(wrong.sum())
-                return Difference(node.name, count, wrong.size, largest, margin, rounding)
-    return None
+class Comparison:
+    """Bits, bytes and integers must be equal; floats, within a share of their largest value."""
+
+    def __init__(self, model: Model, engine: Engine, tolerance: float) -> None:
+        self.tolerance = tolerance
+        self.inputs = 0
+        self.float_error = 0.0  # the largest share that was tolerated
+        self.difference: Difference | None = None
+        self._graph, self._engine = model._network.graph, engine
+        self._reference = model.compile("reference")
+
+    def include(self, inputs: Sequence[Array]) -> None:
+        if self.difference is None:
+            self.difference = self._first_difference(inputs)
+            self.inputs += len(inputs[0])
+
+    def _first_difference(self, inputs: Sequence[Array]) -> Difference | None:
+        graph, engine = self._graph, self._engine
+        outputs, traced = engine(*inputs), engine.trace(*inputs)
+        outputs = outputs if isinstance(outputs, tuple) else (outputs,)
+        results = [traced, dict(zip(graph.outputs, outputs, strict=True))]
+        # Asking for sums takes a stage off its fastest path, so bits and bytes also go alone.
+        if narrow := [x for x in graph.producers if graph.types[x].kind in (Kind.BITS, Kind.BYTES)]:
+            results.append(engine.trace(*inputs, layers=narrow))
+        expected = self._expected(inputs, traced)
+        for node in graph.nodes:
+            for actual in (result[node.name] for result in results if node.name in result):
+                if difference := self._compare(node, actual, expected):
+                    return difference
+        return None
+
+    def _expected(self, inputs: Sequence[Array], traced: Mapping[str, Array]) -> dict[str, Array]:
+        """Where there are float layers, each is given the device's own values to work on.
+
+        Otherwise one last bit of a float would move a byte, and with it every layer that follows.
+        """
+        graph = self._graph
+        if not any(isinstance(node.operation, _ROUNDED_BY_THE_DEVICE) for node in graph.nodes):
+            return self._reference.trace(*inputs)
+        first = [node.name for node in graph.nodes if graph.inputs.keys() & node.operands]
+        expected = self._reference.trace(*inputs, layers=first)
+        for node in (node for node in graph.nodes if node.name not in first):
+            alone = Graph({x: graph.types[x] for x in node.operands}, (node,), (node.name,))
+            (expected[node.name],) = evaluate(alone, [traced[x] for x in alone.inputs])
+        return expected
+
+    def _compare(
+        self, node: Node, actual: Array, expected: Mapping[str, Array]
+    ) -> Difference | None:
+        wanted = expected[node.name]
+        size = _largest(wanted) if self._graph.types[node.name].kind is Kind.FLOAT else 0
+        wrong = ~np.isclose(actual, wanted, rtol=0, atol=self.tolerance * size, equal_nan=True)
+        if not wrong.any():
+            if size:
+                with np.errstate(invalid="ignore"):
+                    self.float_error = max(self.float_error, _largest(actual - wanted) / size)
+            return None
+        largest = _finite(np.abs(actual[wrong].astype(np.float64) - wanted[wrong]).max())
+        margin, operand = None, expected.get(node.operands[0])
+        if operand is not None and isinstance(node.operation, Threshold | Quantize):
+            margin = _finite(_distances(node.operation, operand)[wrong].max())
+        rounding = (
+            operand is not None
+            and margin is not None
+            and operand.dtype.kind == "f"
+            and margin <= self.tolerance * _largest(operand)
+        )
+        return Difference(node.name, int(wrong.sum()), wrong.size, largest, margin, rounding)
 
 
-def _margin(node: Node, expected: Mapping[str, Array], wrong: Array) -> tuple[float | None, bool]:
-    operand = expected.get(node.operands[0])
-    if operand is None or not isinstance(node.operation, Threshold):
-        return None, False
-    distances = np.abs(np.moveaxis(operand, 1, -1).astype(np.float64) - node.operation.levels)
-    margin = distances[np.moveaxis(wrong, 1, -1)].max()
-    return _finite(margin), operand.dtype.kind == "f" and bool(margin <= _tolerance(operand))
+def _distances(operation: Threshold | Quantize, operand: Array) -> Array:
+    """From each value to the nearest at which the result steps."""
+    values = operand.astype(np.float64)
+    if isinstance(operation, Threshold):
+        return np.asarray(np.abs(values - along_channels(operation.levels, values)))
+    return np.abs(values * operation.factor % 1 - 0.5) / operation.factor
 
 
-def _tolerance(values: Array) -> float:
-    return FLOAT_TOLERANCE * float(np.abs(values).max(initial=0, where=np.isfinite(values)))
+def _largest(values: Array) -> float:
+    return float(np.abs(values).max(initial=0, where=np.isfinite(values)))
 
 
 def _finite(value: float) -> float | None:

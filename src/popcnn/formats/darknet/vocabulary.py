@@ -34,7 +34,13 @@ EVERY_LAYER = Keys(
 )
 
 _POOL = "size stride stride_x stride_y padding"
-_HEAD = "focal_loss jitter map max random resize"
+_HEAD = """
+    absolute beta_nms bias_match class_scale cls_normalizer coord_scale counters_per_class
+    delta_normalizer dets_for_show dets_for_track embedding_layer focal_loss ignore_thresh iou_loss
+    iou_normalizer iou_thresh iou_thresh_kind jitter label_smooth_eps log map mask_scale max
+    max_delta nms_kind noobject_scale obj_normalizer object_scale objectness_smooth random rescore
+    resize show_details sim_thresh sqrt thresh track_ciou_norm track_history_size truth_thresh
+"""
 
 LAYERS = {
     "convolutional": Keys(
@@ -66,16 +72,7 @@ LAYERS = {
     "empty": Keys(),
     "softmax": Keys("temperature", "noloss", {"groups": "1", "spatial": "0", "tree": None}),
     "region": Keys(
-        "anchors classes num softmax",
-        f"{_HEAD} absolute bias_match class_scale coord_scale log mask_scale noobject_scale "
-        "object_scale rescore sqrt thresh",
-        {"classfix": "0", "coords": "4", "tree": None},
+        "anchors classes num softmax", _HEAD, {"classfix": "0", "coords": "4", "tree": None}
     ),
-    "yolo": Keys(
-        "anchors classes mask new_coords num scale_x_y",
-        f"{_HEAD} beta_nms cls_normalizer counters_per_class delta_normalizer dets_for_show "
-        "dets_for_track embedding_layer ignore_thresh iou_loss iou_normalizer iou_thresh "
-        "iou_thresh_kind label_smooth_eps max_delta nms_kind obj_normalizer objectness_smooth "
-        "show_details sim_thresh track_ciou_norm track_history_size truth_thresh",
-    ),
+    "yolo": Keys("anchors classes mask new_coords num scale_x_y", _HEAD),
 }

@@ -16,7 +16,7 @@ import os
 import numpy as np
 
 from benchmarks.cpu_peers import binary, layers, runtimes, scaling, twins
-from benchmarks.cpu_peers.timing import least_seconds
+from benchmarks.cpu_peers.timing import least_seconds, table_row
 from benchmarks.networks import NAMES, SeededNetwork, named_network, seeded_network
 from popcnn.formats.sbnn.architecture import Architecture
 from popcnn.formats.sbnn.options import Conv, Dense, Output
@@ -63,12 +63,12 @@ def main() -> None:
     for threads in options.threads:
         print(seeded_network(LENET).model.compile("cpu", threads), runtimes.VERSIONS, sep="\n")
         print("Milliseconds an image. A speed-up is over the better peer.\n")
-        print(_row(_HEADINGS), _row(["---"] * len(_HEADINGS)), sep="\n")
+        print(table_row(_HEADINGS), table_row(["---"] * len(_HEADINGS)), sep="\n")
         for name in options.networks:
             network = seeded_network(LENET) if name == "lenet" else named_network(name)
             for batch in options.batches:
                 seconds = least_seconds(_checked_calls(network, batch, threads), options.rounds)
-                print(_row([name, str(batch), *_cells(seconds, batch)]), flush=True)
+                print(table_row([name, str(batch), *_cells(seconds, batch)]), flush=True)
         print()
 
 
@@ -107,10 +107,6 @@ def _cells(seconds: dict[str, float], batch: int) -> list[str]:
     best = [min(peers) for peers in groups[1:] if peers]
     ratios = [", ".join(f"{peer / ours:.1f}x" for peer in best) for ours in groups[0]]
     return [*times, *ratios]
-
-
-def _row(cells) -> str:
-    return f"| {' | '.join(cells)} |"
 
 
 if __name__ == "__main__":

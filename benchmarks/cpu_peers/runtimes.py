@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 import numpy as np
 import onnxruntime
 import openvino as ov
 
-Call = Callable[[], np.ndarray]
+Call = Callable[[], np.ndarray | Sequence[np.ndarray]]  # several outputs come as a sequence
 
 VERSIONS = f"ONNX Runtime {onnxruntime.__version__}, OpenVINO {ov.__version__.split('-')[0]}"
 
@@ -22,6 +22,8 @@ def onnx_runtime_call(model: bytes, x: np.ndarray, threads: int) -> Call:
     options.add_session_config_entry("session.force_spinning_stop", "1")
     session = onnxruntime.InferenceSession(model, options, ["CPUExecutionProvider"])
     feed = {"x": x}
+    if len(session.get_outputs()) > 1:
+        return lambda: session.run(None, feed)
     return lambda: session.run(None, feed)[0]
 
 
@@ -49,11 +51,12 @@ def openvino_call(model: bytes | ov.Model, x: np.ndarray, threads: int, binary: 
 
     request = compiled.create_infer_request()
     request.set_input_tensor(ov.Tensor(x, shared_memory=True))
-    output = request.get_output_tensor().data
+    outputs = [tensor.data for tensor in request.output_tensors]
+    output = outputs if len(outputs) > 1 else outputs[0]
     infer = super(ov.InferRequest, request).infer  # skips the Python wrapper's argument handling
     nothing: dict = {}
 
-    def call() -> np.ndarray:
+    def call():
         infer(nothing, True, False)
         return output
 

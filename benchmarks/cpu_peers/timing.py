@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 
 _TURN_SECONDS = 0.05
 _LEAST_SECONDS = 12  # in all: a shared machine's slow spells last for seconds
@@ -23,3 +23,7 @@ def least_seconds(calls: Mapping[str, Callable[[], object]], rounds: int) -> dic
                 call()
                 least[name] = min(least[name], time.perf_counter() - start)
     return least
+
+
+def table_row(cells: Iterable[str]) -> str:
+    return f"| {' | '.join(cells)} |"

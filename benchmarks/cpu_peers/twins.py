@@ -8,6 +8,7 @@ import numpy as np
 import onnx
 from onnx import TensorProto, helper, numpy_helper
 
+from benchmarks.cpu_peers.onnx_export import geometry
 from benchmarks.networks import Arrays, SeededNetwork
 from popcnn.formats.sbnn.architecture import Layer
 from popcnn.graph.window import Window
@@ -67,7 +68,7 @@ class _Twin:
         else:
             weights, bias = arrays.weights * size, steps.astype(np.float32) * step * _STEP
         if layer.window:
-            return self.node("Conv", x, weights, bias, **_geometry(layer.window))
+            return self.node("Conv", x, weights, bias, **geometry(layer.window))
         if len(layer.input_shape) == 3:
             x = self.quantised(self.node("Flatten", x), signed=arrays.reads_input)
         return self.node("Gemm", x, weights, bias, transB=1)
@@ -82,7 +83,7 @@ class _Twin:
         return self.node("Add", self.quantised(x, signed=True), shortcut)
 
     def max_pool(self, x: str, window: Window) -> str:
-        return self.node("MaxPool", x, **_geometry(window))
+        return self.node("MaxPool", x, **geometry(window))
 
     def model(self, input_shape: tuple[int, ...], output: str) -> onnx.ModelProto:
         x = helper.make_tensor_value_info("x", TensorProto.FLOAT, ["batch", *input_shape])
@@ -93,8 +94,3 @@ class _Twin:
     def _constant(self, array: np.ndarray | np.generic) -> str:
         self._constants.append(numpy_helper.from_array(np.asarray(array), next(self._names)))
         return self._constants[-1].name
-
-
-def _geometry(window: Window) -> dict[str, tuple[int, ...]]:
-    pads = (*window.pad_before, *window.pad_after)
-    return {"kernel_shape": window.size, "strides": window.stride, "pads": pads}

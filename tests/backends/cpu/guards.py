@@ -7,7 +7,7 @@ import numpy as np
 
 from popcnn.backends.rounding import round_up
 
-_CANARY = 0xA5
+_CANARY = 0xFF  # as a float, NaN
 
 
 class Guards:

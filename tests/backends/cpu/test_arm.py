@@ -6,6 +6,7 @@ Everything that the kernels touch is laid out in one file, which the emulated pr
 import os
 import shutil
 import subprocess
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -23,7 +24,10 @@ from popcnn.backends.rounding import round_up
 from popcnn.passes import optimize
 from popcnn.plan.fusion import make_plan
 from tests.support import (
+    EXACT_CASES,
+    FLOAT_CASES,
     HAND_MADE,
+    assert_close_to_reference,
     assert_matches_reference,
     random_graph,
     random_sbnn,
@@ -34,6 +38,8 @@ from tests.support import (
 ARM = Target(
     INSTRUCTION_SETS["neon"], "aarch64-unknown-linux-gnu", "cortex-a53", frozenset({"neon"})
 )
+# A Raspberry Pi 5's, which has dot products.
+ARM_WITH_DOT = replace(ARM, cpu="cortex-a76", features=ARM.features | {"dotprod"})
 QEMU, ASSEMBLER, LINKER = "qemu-aarch64", "aarch64-linux-gnu-as", "aarch64-linux-gnu-ld"
 ARENA, SIZE = 0x20_0000_0000, 2**28
 
@@ -44,7 +50,7 @@ class Emulator:
     description = "qemu"
 
     def __init__(self, folder):
-        self.folder, self.used = folder, 0
+        self.folder, self.used, self.target = folder, 0, ARM
         self.arena = np.memmap(folder / "arena", np.uint8, "w+", shape=SIZE).view(np.ndarray)
 
     def allocate(self, size):
@@ -65,7 +71,7 @@ class Emulator:
             for command in (
                 [ASSEMBLER, *defined, Path(__file__).with_name("start.s"), "-o", "start.o"],
                 [LINKER, "start.o", "kernels.o", "-o", "program"],
-                [QEMU, "-cpu", ARM.cpu, "program"],
+                [QEMU, "-cpu", self.target.cpu, "program"],
             ):
                 subprocess.run(command, cwd=self.folder, stdin=arena, check=True, timeout=300)
 
@@ -75,7 +81,7 @@ class EmulatedProgram:
         self.plan, self._emulator, self._schedule = plan, emulator, make_schedule(plan)
         numbers = range(len(plan.stages))
         self._kernels = [
-            write_kernel(plan, self._schedule, i, ARM, lambda _: False) for i in numbers
+            write_kernel(plan, self._schedule, i, emulator.target, lambda _: False) for i in numbers
         ]
 
     def run(self, inputs, outputs):
@@ -84,7 +90,9 @@ class EmulatedProgram:
         for field, copy in enumerate(copies, Call.ARRAYS):
             cell = memory.aligned_copy(np.array([memory.address(copy)], np.uint64))
             workspace.call[field] = memory.address(cell)
-        code = jit.object_code(str(write_driver(self._schedule, self._kernels)), ARM)
+        code = jit.object_code(
+            str(write_driver(self._schedule, self._kernels)), self._emulator.target
+        )
         self._emulator.execute(code, workspace.address, len(inputs[0]))
         for output, copy in zip(outputs, copies[len(inputs) :], strict=True):
             output[...] = copy
@@ -98,7 +106,12 @@ def emulate(tmp_path, monkeypatch):
     emulator = Emulator(tmp_path)
     monkeypatch.setattr(memory, "allocate", emulator.allocate)
     monkeypatch.setattr(memory, "address", emulator.address)
-    return lambda model: popcnn.Engine(model._network, emulator)
+
+    def engine(model, target=ARM):
+        emulator.target = target
+        return popcnn.Engine(model._network, emulator)
+
+    return engine
 
 
 CASES = {
@@ -113,6 +126,19 @@ def test_every_layer(name, emulate):
     case = CASES[name]()
     for inputs in case.inputs(batch=7):
         assert_matches_reference(emulate(case.model), case.model, inputs)
+
+
+@pytest.mark.parametrize("target", [ARM, ARM_WITH_DOT], ids=lambda target: target.cpu)
+@pytest.mark.parametrize("name", ["int8_convolutions", "int8_sums_that_would_saturate_in_pairs"])
+def test_int8(name, target, emulate):
+    case = EXACT_CASES[name]()
+    assert_matches_reference(emulate(case.model, target), case.model, case.inputs()[-1])
+
+
+@pytest.mark.parametrize("name", ["depthwise_blocks", "detector_heads"])
+def test_float32(name, emulate):
+    case = FLOAT_CASES[name]()
+    assert_close_to_reference(emulate(case.model), case.model, case.inputs()[-1])
 
 
 def test_recorded_logits(emulate, tmp_path_factory):

@@ -4,11 +4,12 @@ import pytest
 from popcnn.backends.cpu import memory
 from popcnn.backends.cpu.ir import F32, I16, POINTER, Function, Module
 from popcnn.backends.cpu.jit import Library
-from popcnn.backends.cpu.layouts import WORD, Interleaved, Packed, Planar
+from popcnn.backends.cpu.layouts import WORD, Framed, Interleaved, Packed, Planar
 from popcnn.backends.cpu.products.lookup import make_tables
 from popcnn.backends.cpu.products.pairs import Pairing
 from popcnn.backends.cpu.products.weights import pack_panels, unpack_panels
 from popcnn.backends.cpu.target import host_target
+from popcnn.graph.tensor import Kind, TensorType
 
 PIXELS = 5
 LAYOUTS = [
@@ -17,6 +18,7 @@ LAYOUTS = [
     for layout in (
         Packed(channels, PIXELS),
         Interleaved(channels, PIXELS, I16),
+        Interleaved(channels, PIXELS, F32, spare=16),
         Planar(channels, PIXELS, F32),
     )
 ]
@@ -46,6 +48,24 @@ def test_kernels_find_values_where_pack_puts_them(layout, guards):
     before, after = guards.copy(layout.pack(signs(layout))), guards.allocate(layout.size)
     Library(module, host_target()).function("mirror", 2)(*map(memory.address, (before, after)))
     np.testing.assert_array_equal(layout.unpack(after), signs(layout)[:, ::-1])
+
+
+@pytest.mark.parametrize(("before", "after"), [((1, 1), (1, 1)), ((0, 3), (2, 0))])
+def test_a_frame_is_cleared_and_holds_every_window(before, after, guards):
+    values = np.arange(1.0, 1 + 35 * 3 * 4).reshape(35, 3, 4)
+    layout = Framed.around(TensorType(Kind.FLOAT, values.shape), before, after)
+    packed = layout.pack(values.reshape(35, -1))
+    np.testing.assert_array_equal(layout.unpack(packed), values.reshape(35, -1))
+
+    code, module = Function(POINTER), Module()
+    with code.loop(0, 4) as row:
+        layout.clear_gap(code.parameters[0], row)
+    module.add("clear", code)
+    floats = guards.copy(np.where(packed.view(np.float32), packed.view(np.float32), np.nan))
+    Library(module, host_target()).function("clear", 1)(memory.address(floats))
+    y, x = np.mgrid[-before[0] : 3 + after[0], -before[1] : 4 + after[1]]
+    padded = np.pad(values, [(0, 0), *zip(before, after, strict=True)])
+    np.testing.assert_array_equal(floats.reshape(-1, 35).T[:, layout.index(y, x, 4)], padded)
 
 
 @pytest.mark.parametrize("filters", [1, 32, 70])

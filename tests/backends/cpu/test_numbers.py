@@ -1,23 +1,144 @@
 """Float32 and int8 stages, glue and heads: on every path, in guarded memory."""
 
+import os
+
+import numpy as np
 import pytest
 
-from popcnn.backends.cpu.target import INSTRUCTION_SETS
+import popcnn
+from popcnn.backends.cpu import jit
+from popcnn.backends.cpu.driver import write_driver
+from popcnn.backends.cpu.kernel import write_kernel
+from popcnn.backends.cpu.schedule import make_schedule
+from popcnn.backends.cpu.target import INSTRUCTION_SETS, Target
+from popcnn.graph.operations.activations import CURVES
+from popcnn.plan.fusion import make_plan
 from tests.support import (
     EXACT_CASES,
     FLOAT_CASES,
+    Case,
+    assert_close,
     assert_close_to_reference,
     assert_matches_reference,
 )
+from tests.support.number_cases import NumberSketch
+from tests.support.random_number_graphs import check_number_graph, random_number_graph
 
+CASES = FLOAT_CASES | EXACT_CASES
 PATHS = list(INSTRUCTION_SETS)
+SEEDS = int(os.environ.get("POPCNN_TEST_SEEDS", 4))
+BATCHES = (5, 19)
 
 pytestmark = pytest.mark.usefixtures("always_shared")
 
 
-@pytest.mark.parametrize("name", [*FLOAT_CASES, *EXACT_CASES])
-def test_hand_made_graphs(name, guards):
-    case = (FLOAT_CASES | EXACT_CASES)[name]()
+@pytest.mark.parametrize("name", CASES)
+def test_hand_made_graphs(name, guards, monkeypatch):
+    number, case = list(CASES).index(name), CASES[name]()
+    monkeypatch.setenv("POPCNN_ISA", PATHS[number % len(PATHS)])
+    guards.at_start = number % 5 == 4
     check = assert_matches_reference if name in EXACT_CASES else assert_close_to_reference
-    for inputs in case.inputs(5):
-        check(case.model.compile("cpu", 2), case.model, inputs)
+    inputs = case.inputs(BATCHES[number % 2])[-(number // 2 % 2)]
+    check(case.model.compile("cpu", 1 + number % 3), case.model, inputs)
+
+
+@pytest.mark.parametrize("number", range(SEEDS))
+def test_random_graphs(number, isa, guards):
+    case = random_number_graph(1000 * PATHS.index(isa) + number)
+    guards.at_start = number % 4 == 3
+    inputs = case.inputs(BATCHES[number // 2 % 2])[number // 2 % 2]
+    check_number_graph(case.model.compile("cpu", 1 + number % 3), case, inputs)
+
+
+@pytest.mark.parametrize("int8", [False, True])
+def test_maps_of_many_tiles_give_the_same_on_any_threads(int8, guards):
+    b = NumberSketch()
+    x = b.input((3, 61, 75))
+    x, layer = (b.quantize(x), b.requantized) if int8 else (x, b.floats)
+    x = layer(b.max_pool(layer(x, 40), 2, ceil_mode=True), 256, 1)
+    x = layer(layer(x, 256, groups=256), 56, stride=2)
+    model = b.finish(b.sums(x, 9, 1) if int8 else b.floats(x, 9, 1))
+    pixels = Case(model).pixels(1)
+    one, three = (model.compile("cpu", threads)(pixels) for threads in (1, 3))
+    np.testing.assert_array_equal(one, three)
+    assert_close(one, model.compile("reference")(pixels), tolerance=0 if int8 else 5e-6)
+
+
+def test_int8_sums_do_not_saturate(isa):
+    case = EXACT_CASES["int8_sums_that_would_saturate_in_pairs"]()
+    sums = case.model.compile("cpu", 1)(*case.floats(1))
+    assert sums[0, :, 1, 1].tolist() == [64 * 255 * 127, 64 * 255 * -128]
+
+
+def test_depthwise_sums_past_float32_stay_exact():
+    b = NumberSketch()
+    model = b.build(b.sums(b.quantize(b.input((2, 40, 40)), 255), 2, 39, zero=0, groups=2))
+    assert model._network.graph.types[model._network.graph.outputs[0]].bound > 2**24
+    assert_matches_reference(model.compile("cpu", 1), model, Case(model).floats(1))
+
+
+def test_nan_and_infinity_reach_only_the_windows_over_them(guards):
+    """And none is left in a shared buffer or a frame for the next image."""
+    b = NumberSketch()
+    x = b.floats(b.depthwise(b.floats(b.input((6, 9, 9)), 12, 1, groups=3)), 15, groups=3)
+    model = b.build(b.floats(b.floats(x, 30, 1, groups=3, stride=2), 9, groups=3))
+    (floats,) = Case(model).floats(3)
+    floats[0, :2], floats[1, 5, 0, 0] = np.nan, np.inf
+    result, expected = (model.compile(device, 1)(floats) for device in ("cpu", "reference"))
+    is_finite = np.isfinite(expected)
+    np.testing.assert_array_equal(np.isfinite(result), is_finite)
+    assert_close(result[is_finite], expected[is_finite])
+
+
+def test_exact_epilogues_at_their_edges(isa):
+    b = NumberSketch()
+    ties = (np.arange(-110, 170) + 0.5) / 41.5
+    values = np.float32([[*ties, np.nan, np.inf, -np.inf, 0, 1e-44, -1e-44, 3e38, -3e38]])
+    x = b.input(values.shape[1:])
+    leaky = [b.leaky_relu(x, slope) for slope in (0.1, 0, 1, -0.5, 2)]
+    model = b.build(b.quantize(x), b.quantize(x, 3), b.relu(x), b.clip(x, -1, 0.3), *leaky)
+    assert_matches_reference(model.compile("cpu", 1), model, values)
+
+
+@pytest.mark.parametrize("name", CURVES)
+def test_curves_are_accurate_at_every_magnitude(name, isa):
+    magnitudes = np.geomspace(1e-30, 1e30, 2000).tolist() + np.linspace(0, 100, 2000).tolist()
+    values = np.float32([[*magnitudes, *np.negative(magnitudes), np.nan, np.inf]]).reshape(-1, 2)
+    builder = popcnn.Builder()
+    model = builder.build(getattr(builder, name)(builder.input((2,))))
+    result, expected = (model.compile(device, 1)(values) for device in ("cpu", "reference"))
+    np.testing.assert_allclose(result, expected, rtol=5e-7, atol=1e-35)
+
+
+@pytest.mark.parametrize(
+    ("path", "cpu", "feature", "instruction", "register"),
+    [
+        ("avx512", "cascadelake", "avx512vnni", "vpdpbusd", "zmm"),
+        ("avx512", "skylake-avx512", "avx512bw", "vpmaddwd", "zmm"),
+        ("avx2", "alderlake", "avxvnni", "vpdpbusd", "ymm"),
+        ("neon", "cortex-a76", "dotprod", "sdot", ".4s"),
+    ],
+)
+def test_int8_compiles_to_each_cpus_own_instruction(path, cpu, feature, instruction, register):
+    isa, machine = INSTRUCTION_SETS[path], "aarch64" if path == "neon" else "x86_64"
+    target = Target(isa, f"{machine}-unknown-linux-gnu", cpu, isa.needs | {feature})
+    plan = make_plan(EXACT_CASES["int8_sums_that_would_saturate_in_pairs"]().model._network.graph)
+    schedule, numbers = make_schedule(plan), range(len(plan.stages))
+    kernels = [write_kernel(plan, schedule, i, target, lambda _: False) for i in numbers]
+    lines = jit.assembly(str(write_driver(schedule, kernels)), target).splitlines()
+    assert any(instruction in line and register in line for line in lines)
+
+
+def test_the_profile_names_each_kernel_and_the_summary_what_is_slow(monkeypatch):
+    monkeypatch.setenv("POPCNN_ISA", "generic")
+    b = NumberSketch()
+    x = b.floats(b.depthwise(b.stem(16, (8, 8))), 16, groups=8)
+    boxes = b.decode_boxes(b.scaled(b.sums(b.quantize(b.softmax(b.reorg(x))), 6)), [(0.5, 0.5)])
+    engine = b.build(boxes).compile("cpu", 1)
+    stages, profiles = engine.summary().stages, engine.profile(np.ones((1, 3, 8, 8)))
+    assert [profile.kernel.removeprefix("generic ") for profile in profiles] == [
+        *("float32", "depthwise", "float32", "rearrange", "softmax", "elementwise"),
+        *("int8 pairs", "boxes"),
+    ]
+    assert [bool(p.share_of_ceiling) for p in profiles] == [s.macs > 0 for s in stages]
+    assert ["fill 2 of 4 lanes" in stage.note for stage in stages[:3]] == [False, False, True]

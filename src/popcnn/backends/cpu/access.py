@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 
 from popcnn.backends.cpu.elementwise import Word, as_floats
 from popcnn.backends.cpu.ir import I64, Index, Value, maximum, minimum
-from popcnn.backends.cpu.layouts import WORD, Packed, number_type
+from popcnn.backends.cpu.layouts import WORD, Framed, Packed, number_type
 from popcnn.backends.cpu.schedule import Place, Schedule
 from popcnn.backends.cpu.scope import Scope
 from popcnn.graph.tensor import Kind
@@ -98,6 +98,25 @@ class Access:
             with code.loop(0, down) as row, code.loop(0, across) as column:
                 y, x = pixel.y * down + row, (pixel.x + pixel.right) * across + column
                 self._store_part(store, part, Pixel(pixel.image, y, x), word, value)
+
+    def prefetch(self, pixel: Pixel, channel: Index) -> None:
+        """Asks for the lines that a plain stage will load and store there."""
+        width = self._stage.domain.extent[1]
+        loaded = [(self.place(name), 0) for name in self._stage.loads]
+        for place, offset in loaded + [(place, part.offset) for place, part in self.destinations]:
+            start = self._address(place, width, pixel, channel + offset)
+            place.layout.address(start, pixel.right, 0).prefetch()
+
+    def clear_frames(self, images: Index, tiles: int) -> None:
+        """Zeros the tile's share of each frame, since other tensors use the same memory."""
+        for place in dict.fromkeys(place for place, _ in self.destinations):
+            if isinstance(layout := place.layout, Framed):
+                gaps, tile = layout.extent[0] + 1, self._scope.tile
+                with (
+                    self._scope.code.loop(0, images) as image,
+                    self._scope.code.loop(tile * gaps // tiles, (tile + 1) * gaps // tiles) as gap,
+                ):
+                    layout.clear_gap(self.image(place, image), gap)
 
     @property
     def _parts(self) -> list[Part]:

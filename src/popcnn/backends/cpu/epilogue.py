@@ -34,6 +34,9 @@ class Epilogue:
         self._access.store(values, pixel, word)
         return values
 
+    def prefetch(self, pixel: Pixel, channel: Index) -> None:
+        self._access.prefetch(pixel, channel)
+
     def write(
         self, tiling: Tiling, source: Source, images: Index, first_channel: Index, channels: int
     ) -> None:

@@ -93,6 +93,7 @@ class _Writer:
     ) -> None:
         self._scope, self._stage, self._epilogue = scope, stage, Epilogue(scope, stage, access)
         self._images = scope.images if group > 1 else 1
+        self._access = access
         self._source: Source
         self.multiplier: Multiplier | None = None
         self.tiling: Tiling
@@ -104,10 +105,8 @@ class _Writer:
         place = access.place(product.source)
         if isinstance(product, NumberProduct):
             is_short = len(stage.epilogue) + len(stage.stores) <= _MOST_UNROLLED_STEPS
-            finish = (
-                self._epilogue.finish if is_short and access.is_plain and not stage.pools else None
-            )
-            numbers = number_multiplier(scope, stage, product, place, group, finish)
+            fused = self._epilogue if is_short and access.is_plain and not stage.pools else None
+            numbers = number_multiplier(scope, stage, product, place, group, fused)
             self.multiplier, self._source = numbers, numbers.sums
         else:
             signs = sign_multiplier(scope, stage, product, place, group, use_lookup)
@@ -118,6 +117,8 @@ class _Writer:
     def write(self) -> int:
         """Writes the loop over blocks of channels, and gives their number."""
         scope, block = self._scope, self.multiplier.block if self.multiplier else _BLOCK
+        with scope.code.when(scope.first_block.equals(0)):
+            self._access.clear_frames(self._images, self.tiling.count)
         whole, rest = divmod(self._stage.domain.channels, block)
         if whole:
             with scope.code.loop(scope.first_block, minimum(scope.end_block, whole)) as index:

@@ -6,8 +6,8 @@
                   stages, and pixels    '---- pixel 0 ------'---- pixel 1 ----
     Planar        the caller's NCHW     | p0 | p1 | p2 | .. | p0 | p1 | p2 | ..
                                         '--- channel 0 -----'--- channel 1 ---
-    Framed        floats for a padded   0 0 0 0 0      Interleaved, inside zeros that no
-                  float32 product       0 a b c d      stage writes. A row's left margin is
+    Framed        floats for a padded   0 0 0 0 0      Interleaved, inside a frame of
+                  float32 product       0 a b c d      zeros. A row's left margin is
                                         0 e f g h      the right margin of the row above.
                                         0 0 0 0 0 0
 
@@ -20,12 +20,13 @@ In registers, up to 32 channels of one pixel are a vector; bits are one integer.
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from typing import TypeVar
 
 import numpy as np
 
-from popcnn.backends.cpu.ir import F32, I8, I16, I32, Index, Type, Value, integer
+from popcnn.backends.cpu.ir import F32, I8, I16, I32, I64, Index, Type, Value, integer
+from popcnn.backends.cpu.memory import ALIGNMENT
 from popcnn.backends.rounding import divide_up, round_up
 from popcnn.graph.tensor import Array, Kind, TensorType
 from popcnn.graph.window import Pair
@@ -33,6 +34,8 @@ from popcnn.graph.window import Pair
 Position = TypeVar("Position", Index, Array)
 
 WORD = 32  # channels that the epilogue handles at once
+LEAST_LANES = 8  # of a word in registers, so that its bits fill a byte
+_ALIASING = 1024  # bytes
 
 
 def number_type(tensor: TensorType) -> Type:
@@ -44,7 +47,7 @@ def number_type(tensor: TensorType) -> Type:
 
 def register_lanes(channels: int) -> int:
     """The lanes of the vector that holds so many channels of a word."""
-    return next(lanes for lanes in (8, 16, WORD) if lanes >= channels)
+    return next(lanes for lanes in (LEAST_LANES, 16, WORD) if lanes >= channels)
 
 
 @dataclass(frozen=True)
@@ -132,6 +135,12 @@ class Packed(Layout):
 
 @dataclass(frozen=True)
 class Interleaved(Layout):
+    spare: int = field(default=0, kw_only=True)  # unused elements after each pixel
+
+    @property
+    def depth(self) -> int:
+        return self.channels + self.spare
+
     def load(self, image: Value, pixel: Index, channel: Index, count: int) -> Value:
         stored = self.address(image, pixel, channel).load(self.element * count)
         return stored.resize(register_lanes(count))
@@ -140,10 +149,11 @@ class Interleaved(Layout):
         self.address(image, pixel, channel).store(value.resize(count))
 
     def pack(self, values: Array) -> Array:
-        return values.T.astype(self.element.dtype).reshape(-1).view(np.uint8)
+        rows = np.pad(values.T, [(0, 0), (0, self.spare)])
+        return rows.astype(self.element.dtype).reshape(-1).view(np.uint8)
 
     def unpack(self, memory: Array) -> Array:
-        return memory.view(self.element.dtype).reshape(self.pixels, self.channels).T
+        return memory.view(self.element.dtype).reshape(self.pixels, self.depth).T[: self.channels]
 
 
 @dataclass(frozen=True)
@@ -163,6 +173,16 @@ class Framed(Interleaved):
     def index(self, y: Position, x: Position, width: int) -> Position:
         pitch = self.margin + width
         return super().index(y, x, pitch) + (self.above * pitch + self.margin)
+
+    def clear_gap(self, image: Value, row: Index) -> None:
+        """Zeros the frame between a row and the one above. The row may be one past the last."""
+        code, (height, width) = image.code, self.extent
+        number = code.value(row, I64)
+        start = code.value(self.index(row, 0, width), I64)
+        first = (number > 0).choose(start - self.margin, 0)
+        with code.loop(first, (number < height).choose(start, self.pixels)) as pixel:
+            for channel, count in code.pieces(self.channels, WORD):
+                self.address(image, pixel, channel).store(code.value(0, self.element * count))
 
     def pack(self, values: Array) -> Array:
         framed = np.zeros((self.channels, self.pixels))
@@ -219,6 +239,13 @@ def inner_layout(tensor: TensorType, before: Pair = (0, 0), after: Pair = (0, 0)
     element = I8 if tensor.kind is Kind.BYTES else number_type(tensor)
     # Past three axes it is no map: such a tensor, as of decoded boxes, is written in order.
     return (Planar if len(tensor.shape) > 3 else Interleaved)(tensor.channels, pixels, element)
+
+
+def staggered(layout: Layout) -> Layout:
+    """Pixels a large power of two apart would all meet in a few sets of the cache."""
+    if isinstance(layout, Interleaved) and layout.pixels > 1 and not layout.pixel_size % _ALIASING:
+        return replace(layout, spare=ALIGNMENT // layout.element.size)
+    return layout
 
 
 def caller_layout(tensor: TensorType) -> Layout:

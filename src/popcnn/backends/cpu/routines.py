@@ -11,7 +11,7 @@ from popcnn.backends.cpu.access import Access, Pixel
 from popcnn.backends.cpu.elementwise import Word
 from popcnn.backends.cpu.epilogue import Source
 from popcnn.backends.cpu.ir import F32, I32, Index, Value, minimum
-from popcnn.backends.cpu.layouts import WORD, number_type
+from popcnn.backends.cpu.layouts import LEAST_LANES, WORD, number_type
 from popcnn.backends.cpu.products.base import index_table
 from popcnn.backends.cpu.scope import Scope
 from popcnn.backends.cpu.tiling import Tiling
@@ -92,7 +92,7 @@ def softmax_totals(scope: Scope, read: Callable[[Word], Value], count: int) -> t
 
 
 def vector_lanes(scope: Scope) -> int:
-    return max(scope.target.isa.vector_bytes // F32.size, 8)
+    return max(scope.target.isa.vector_bytes // F32.size, LEAST_LANES)
 
 
 def vector_words(scope: Scope, count: int) -> Iterator[Word]:

@@ -15,7 +15,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from enum import Enum, auto
 
-from popcnn.backends.cpu.layouts import Framed, Layout, caller_layout, inner_layout
+from popcnn.backends.cpu.layouts import Layout, caller_layout, inner_layout, staggered
 from popcnn.graph.tensor import Kind
 from popcnn.plan.buffers import halo, share_buffers
 from popcnn.plan.products import NumberProduct
@@ -76,8 +76,9 @@ def make_schedule(plan: Plan) -> Schedule:
     layouts = {name: _layout(plan, name) for names in stored for name in names}
     # The next image's head runs before the tail does, so what the tail reads is never shared.
     private = {name: layout for name, layout in layouts.items() if name not in in_tail}
-    # A frame stays 0 only among tensors of its own layout.
-    sizes = {n: x if isinstance(x, Framed) else x.size for n, x in private.items()}
+    # Floats and bytes are large, so any two share: the fewer buffers, the more stays in cache.
+    large = (Kind.FLOAT, Kind.BYTES)
+    sizes = {n: None if plan.types[n].kind in large else x.size for n, x in private.items()}
     overwrites = _overwrites([plan.stages[number] for number in head], private)
     steps = [[overwrites.get(name, name) for name in touched[number]] for number in head]
     buffers = share_buffers(steps, sizes)
@@ -99,8 +100,11 @@ def make_schedule(plan: Plan) -> Schedule:
 
 def _layout(plan: Plan, name: str) -> Layout:
     """Float32 products read their input where it lies, so it has their padding around it."""
-    readers = (product for product in plan.products_of(name) if isinstance(product, NumberProduct))
-    return inner_layout(plan.types[name], *halo(p for p in readers if p.precision is Kind.FLOAT))
+    tensor, readers = plan.types[name], plan.products_of(name)
+    in_place = [p for p in readers if isinstance(p, NumberProduct) and tensor.kind is Kind.FLOAT]
+    layout = inner_layout(tensor, *halo(in_place))
+    # Other products copy whole rows.
+    return staggered(layout) if in_place and in_place == readers else layout
 
 
 def _overwrites(stages: list[Stage], layouts: Mapping[str, Layout]) -> dict[str, str]:

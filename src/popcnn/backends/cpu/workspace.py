@@ -9,7 +9,6 @@ import numpy as np
 from popcnn.backends.cpu import memory
 from popcnn.backends.cpu.driver import Call
 from popcnn.backends.cpu.kernel import Kernel
-from popcnn.backends.cpu.layouts import Framed
 from popcnn.backends.cpu.schedule import GROUP, Owner, Place, Schedule
 from popcnn.graph.tensor import Array
 
@@ -35,9 +34,9 @@ class Workspace:
 
     def _buffers(self, owner: Owner, images: int) -> dict[Place, int]:
         places = [place for place in self._schedule.tensors.values() if place.owner is owner]
+        places.sort(key=lambda place: place.layout.size)  # so that a buffer's largest tensor wins
         sizes = {place.number: images * place.layout.size for place in places}
-        framed = {place.number for place in places if isinstance(place.layout, Framed)}
-        addresses = {n: self._allocate(size, clear=n in framed) for n, size in sizes.items()}
+        addresses = {n: self._allocate(size) for n, size in sizes.items()}
         return {place: addresses[place.number] for place in places}
 
     def _lane(self, buffers: dict[Place, int]) -> int:
@@ -51,10 +50,8 @@ class Workspace:
         ]
         return self._table([scratch, *tables])
 
-    def _allocate(self, size: int, clear: bool = False) -> int:
+    def _allocate(self, size: int) -> int:
         self._owned.append(memory.allocate(size))
-        if clear:
-            self._owned[-1].fill(0)
         return memory.address(self._owned[-1])
 
     def _table(self, numbers: Iterable[int]) -> int:

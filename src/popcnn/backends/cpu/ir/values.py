@@ -159,12 +159,16 @@ class Value:
     def load(self, type: Type) -> Value:
         return self.code.emit(type, f"load {type}, {self}, align 1")
 
+    def load_here(self, type: Type) -> Value:
+        """A load that LLVM neither merges nor moves past another: that could spill the sums."""
+        return self.code.emit(type, f"load volatile {type}, {self}, align 1")
+
     def store(self, value: Value) -> None:
         self.code.emit(VOID, f"store {value}, {self}, align 1")
 
-    def prefetch(self) -> None:
-        """Asks for this line in the second-level cache. Any address will do: it never faults."""
-        read, locality, data = (self.code.value(number, I32) for number in (0, 2, 1))
+    def prefetch(self, level: int = 2) -> None:
+        """Asks for this line in a level of the cache. Any address will do: it never faults."""
+        read, locality, data = (self.code.value(number, I32) for number in (0, 4 - level, 1))
         self.code.intrinsic("llvm.prefetch.p0", VOID, self, read, locality, data)
 
     def item(self, index: Index, type: Type = I64) -> Value:

@@ -6,6 +6,7 @@ import math
 from collections.abc import Callable
 
 from popcnn.backends.cpu import idioms
+from popcnn.backends.cpu.epilogue import Epilogue
 from popcnn.backends.cpu.products.arithmetic import (
     Arithmetic,
     BytePopcount,
@@ -28,7 +29,7 @@ from popcnn.backends.cpu.products.number_loops import (
     NumberLoop,
     ShortPairs,
 )
-from popcnn.backends.cpu.products.numbers import Finish, NumberMultiplier
+from popcnn.backends.cpu.products.numbers import NumberMultiplier
 from popcnn.backends.cpu.schedule import Place
 from popcnn.backends.cpu.scope import Scope
 from popcnn.backends.cpu.target import Target
@@ -48,15 +49,15 @@ def number_multiplier(
     product: NumberProduct,
     source: Place,
     images: int,
-    finish: Finish | None,
+    epilogue: Epilogue | None,
 ) -> NumberMultiplier:
     target = scope.target
     if product.is_depthwise and stage.domain.bound <= LARGEST_EXACT_SUM:
-        return DepthwiseMultiplier(scope, stage, source, images, ChannelProducts(target), finish)
+        return DepthwiseMultiplier(scope, stage, source, images, ChannelProducts(target), epilogue)
     loop: NumberLoop = FloatProducts(target)
     if product.precision is Kind.BYTES:
         loop = ByteQuads(target) if idioms.has_byte_quads(target) else ShortPairs(target)
-    return NumberMultiplier(scope, stage, source, images, loop, finish)
+    return NumberMultiplier(scope, stage, source, images, loop, epilogue)
 
 
 def sign_multiplier(

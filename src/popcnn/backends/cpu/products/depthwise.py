@@ -12,29 +12,48 @@ from __future__ import annotations
 
 import functools
 
-from popcnn.backends.cpu.ir import F32, Value, Variable
+from popcnn.backends.cpu.ir import F32, Index, Value, Variable
+from popcnn.backends.cpu.memory import ALIGNMENT
+from popcnn.backends.cpu.products.laps import Lap
+from popcnn.backends.cpu.products.number_input import Origin
 from popcnn.backends.cpu.products.number_loops import FloatProducts
 from popcnn.backends.cpu.products.numbers import NumberMultiplier
+from popcnn.backends.cpu.products.panels import Panel
 
 LARGEST_EXACT_SUM = 2**24
+_CACHED_BYTES = 1024 * 1024
 
 
 class ChannelProducts(FloatProducts):
     name = "depthwise"
+    is_depthwise = True
 
     def input(self, address: Value) -> Value:
         return address.load(self.vector)
 
 
 class DepthwiseMultiplier(NumberMultiplier):
-    is_depthwise = True
+    def first_channel(self, panel: Panel) -> Index:
+        return panel.first
+
+    def prefetch(self, lap: Lap, panel: Panel) -> None:
+        """Fetches a share of the next lap's input, from the rows that no lap above has read."""
+        if self._product.source_type.size * F32.size < _CACHED_BYTES:
+            return
+        window, input = self._product.window, self._input
+        pixels = len(lap.pixels) * min(window.stride[1], window.size[1])
+        share = pixels * self._step_size
+        start = input.origin(lap.pixels[0])[0] + panel.number * share
+        for row in range(window.span[0])[-min(window.stride[0], window.size[0]) :]:
+            for line in range(0, share, ALIGNMENT):
+                (start + (row * input.row_size + pixels * input.pixel_size + line)).prefetch()
 
     def accumulate(
         self,
         tile: list[list[Variable]],
-        inputs: list[tuple[Value, int]],
+        inputs: list[Origin],
         weights: Value,
-        count: int,
+        filters: int,
     ) -> None:
         loop, lanes = self._loop, self._loop.vector.lanes
         uses: dict[tuple[int, str], list[tuple[int, int]]] = {}
@@ -48,7 +67,7 @@ class DepthwiseMultiplier(NumberMultiplier):
             return (weights + step * self._step_size).item(column, loop.vector)
 
         for column in range(len(tile[0])):
-            channels = F32 * min(count - column * lanes, lanes)
+            channels = F32 * min(filters - column * lanes, lanes)
             for (offset, name), users in sorted(uses.items()):
                 x = (
                     (starts[name] + (offset + column * loop.vector.size))

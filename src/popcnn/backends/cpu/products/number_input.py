@@ -15,6 +15,10 @@ from popcnn.backends.cpu.tiling import Tiling
 from popcnn.graph.tensor import Array, Kind
 from popcnn.plan.products import NumberProduct
 
+Origin = tuple[Value, int]  # a pointer that neighbouring pixels share, and an offset from it
+
+_SHORT_PIXEL_BYTES = 1536
+
 
 def reads_in_place(product: NumberProduct, source: Place) -> bool:
     is_padded = any(product.window.pad_before + product.window.pad_after)
@@ -33,28 +37,35 @@ class NumberInput:
         self._tiling, layout = tiling, source.layout
         if reads_in_place(product, source):
             width = product.source_type.extent[1]
-            self._pixel_size, self.channel_size = layout.pixel_size, layout.channel_size
-            self._row_size = (
+            self.pixel_size, self.channel_size = layout.pixel_size, layout.channel_size
+            self.row_size = (
                 layout.index(1, 0, width) - layout.index(0, 0, width)
             ) * layout.pixel_size
             return
         patch = self._patch = _NumberPatch(scope, product, source, tiling, loop)
-        self._row_size, self._pixel_size = patch.row_size, patch.pixel_size
+        self.row_size, self.pixel_size = patch.row_size, patch.pixel_size
         self.channel_size = patch.rows * patch.row_size if patch.planes > 1 else loop.element.size
 
     def gather(self, images: Index) -> None:
         if self._patch is not None:
             self._patch.gather(images)
 
-    def prefetch_next(self, lap: Index, laps: int) -> None:
+    def prefetch_next_lap(self, inputs: list[Origin]) -> None:
+        """Pixels that are short give hardware no time to see that each is read in order."""
+        if self.pixel_size <= _SHORT_PIXEL_BYTES:
+            ahead = len(inputs) * self.pixel_size * self._product.window.stride[1]
+            for start, right in inputs:
+                (start + (right + ahead)).prefetch(level=1)
+
+    def prefetch_next_tile(self, lap: Index, laps: int) -> None:
         if self._patch is not None and self._source.layout.planes > 1:
             self._patch.prefetch_next(lap, laps)
 
-    def origin(self, pixel: Pixel) -> tuple[Value, int]:
-        """Where a pixel's window starts: a pointer that its neighbours share, and an offset."""
+    def origin(self, pixel: Pixel) -> Origin:
+        """Where a pixel's window starts."""
         scope, window = self._scope, self._product.window
         (down, across), (above, before) = window.stride, window.pad_before
-        offset = pixel.right * across * self._pixel_size
+        offset = pixel.right * across * self.pixel_size
         if self._patch is None:
             layout, width = self._source.layout, self._product.source_type.extent[1]
             index = layout.index(pixel.y * down + -above, pixel.x * across + -before, width)
@@ -63,16 +74,16 @@ class NumberInput:
         top, left = self._tiling.first_pixel(scope.tile)
         rows, columns = (pixel.y - top) * down, (pixel.x - left) * across
         image = self._patch.start + pixel.image * self._patch.size
-        return image + (rows * self._row_size + columns * self._pixel_size), offset
+        return image + (rows * self.row_size + columns * self.pixel_size), offset
 
     def steps(self) -> tuple[Array, Array]:
         """Each step's offset from a window's origin, and its weights as (filters, steps)."""
         weights, (down, across) = self._product.weights, self._product.window.dilation
         filters, (width, depth) = len(weights), weights.shape[2:]
         row, column, channel = np.indices((weights.shape[1], width, depth))
-        offsets = row * down * self._row_size + column * across * self._pixel_size
+        offsets = row * down * self.row_size + column * across * self.pixel_size
         offsets = offsets + channel * self.channel_size
-        is_unbroken = across * self._pixel_size == depth * self.channel_size
+        is_unbroken = across * self.pixel_size == depth * self.channel_size
         run = width * depth if is_unbroken else depth
         firsts = offsets.reshape(-1, run)[:, :: self._loop.macs]
         return firsts.reshape(-1), self._loop.entries(weights.reshape(filters, -1, run))

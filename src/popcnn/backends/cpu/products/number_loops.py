@@ -14,7 +14,11 @@ from popcnn.graph.tensor import Array
 class NumberLoop(InnerLoop):
     element: Type  # of input and weights; `macs` of them fill a lane
     spare_registers = 4
+    is_depthwise = False
     temporaries = 0  # registers that a step needs beside its input and weights
+
+    def input(self, address: Value) -> Value:
+        return address.load_here(self.lane).broadcast(self.vector.lanes)
 
     def shift(self, zero: int) -> int:
         """What is taken from each byte of input on its way into the patch."""
@@ -30,9 +34,6 @@ class FloatProducts(NumberLoop):
     name = "float32"
     macs = 1
     lane = element = accumulator = F32
-
-    def input(self, address: Value) -> Value:
-        return address.load(F32).broadcast(self.vector.lanes)
 
     def step(self, accumulator: Value, x: Value, w: Value) -> Value:
         return x.multiply_add(w, accumulator)

@@ -5,12 +5,12 @@ from __future__ import annotations
 from collections.abc import Iterator
 from dataclasses import dataclass
 
+from popcnn.backends.cpu.layouts import LEAST_LANES
 from popcnn.backends.cpu.products.number_loops import NumberLoop
 from popcnn.backends.rounding import divide_up
 from popcnn.graph.window import Pair
 from popcnn.plan.products import NumberProduct
 
-_LEAST_LANES = 8  # of a panel, so that its bits fill bytes
 _MOST_SCATTERED = 6  # pixels that each take an address register
 _MOST_IN_ROW = 12
 
@@ -36,9 +36,9 @@ class RegisterTile:
 
 
 def choose_register_tile(
-    product: NumberProduct, extent: Pair, images: int, loop: NumberLoop, depthwise: bool
+    product: NumberProduct, extent: Pair, images: int, loop: NumberLoop
 ) -> RegisterTile:
-    lanes, window = loop.vector.lanes, product.window
+    lanes, window, depthwise = loop.vector.lanes, product.window, loop.is_depthwise
     filters = len(product.weights) // (1 if depthwise else product.groups)
     steps = divide_up(product.fan_in, loop.macs)
     covered = (images, 1) if images > 1 else extent
@@ -68,7 +68,7 @@ def _candidates(loop: NumberLoop, extent: Pair, images: int, held: int) -> Itera
     """`held` steps' weights are in registers at once."""
     lanes, registers = loop.vector.lanes, loop.target.isa.registers - 1 - loop.temporaries
     for vectors in (1, 2, 3, 4, 6, 8):
-        if vectors * lanes % _LEAST_LANES:
+        if vectors * lanes % LEAST_LANES:
             continue
         most = max(registers // vectors - held, 1)
         for pixels in range(1, min(most, _MOST_IN_ROW, extent[1]) + 1) if images == 1 else ():

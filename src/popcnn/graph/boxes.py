@@ -103,16 +103,17 @@ def _candidates(head: Head, raw: Array, threshold: float) -> Array:
 
 def _survivors(boxes: Array, selection: Selection) -> Array:
     """Whether each box stays. They come class by class, and best first within a class."""
-    kept, classes = np.ones(len(boxes), bool), boxes[:, CLASS]
+    kept, fields = np.ones(len(boxes), bool), np.ascontiguousarray(boxes.T)
     for start in range(0, len(boxes), _BLOCK):
-        block = start + np.flatnonzero(kept[start : start + _BLOCK])
+        block = start + kept[start : start + _BLOCK].nonzero()[0]
         if not len(block):
             continue
-        rivals = np.arange(start, np.searchsorted(classes, classes[block[-1]], "right"))
-        overlaps = _overlaps(boxes[block].T[..., None], boxes[rivals].T, selection.distance_iou)
-        beats = (overlaps > np.float32(selection.iou)) & (block[:, None] < rivals)
-        beats &= classes[block, None] == classes[rivals]
-        for row in np.flatnonzero(beats.any(axis=1)):
+        end = fields[CLASS].searchsorted(fields[CLASS, block[-1]], "right")
+        rivals = start + kept[start:end].nonzero()[0]
+        a, b = fields.take(block, axis=1)[:, :, None], fields.take(rivals, axis=1)[:, None]
+        beats = _overlaps(a, b, selection.distance_iou) > np.float32(selection.iou)
+        beats &= (block[:, None] < rivals) & (a[CLASS] == b[CLASS])
+        for row in np.flatnonzero(beats.any(axis=1)).tolist():
             if kept[block[row]]:
                 kept[rivals[beats[row]]] = False
     return kept
@@ -120,11 +121,12 @@ def _survivors(boxes: Array, selection: Selection) -> Array:
 
 def _overlaps(a: Array, b: Array, with_distance: bool) -> Array:
     """Intersection over union. The first axis of each is that of a row's fields."""
-    a_low, a_high, b_low, b_high = a[:2], a[2:4], b[:2, None], b[2:4, None]
-    shared = np.maximum(np.minimum(a_high, b_high) - np.maximum(a_low, b_low), 0).prod(axis=0)
-    overlaps = shared / ((a_high - a_low).prod(axis=0) + (b_high - b_low).prod(axis=0) - shared)
+    a_low, a_high, b_low, b_high = a[:2], a[2:4], b[:2], b[2:4]
+    inner = np.maximum(np.minimum(a_high, b_high) - np.maximum(a_low, b_low), 0)
+    shared, a_area, b_area = (x * y for x, y in (inner, a_high - a_low, b_high - b_low))
+    overlaps: Array = shared / (a_area + b_area - shared)
     if with_distance:
         apart = ((a_low + a_high) - (b_low + b_high)) / 2
         around = np.maximum(a_high, b_high) - np.minimum(a_low, b_low)
         overlaps -= ((apart**2).sum(axis=0) / (around**2).sum(axis=0)) ** DISTANCE_POWER
-    return np.asarray(overlaps)
+    return overlaps

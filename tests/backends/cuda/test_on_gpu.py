@@ -3,10 +3,13 @@
 import numpy as np
 import pytest
 
+import popcnn
 from popcnn.backends.cuda.blueprint import Family
 from popcnn.backends.cuda.target import Path
 from popcnn.errors import DeviceError
-from tests.support.compare import assert_matches_reference
+from tests.support.compare import assert_close_to_reference, assert_matches_reference
+from tests.support.number_cases import EXACT_CASES, FLOAT_CASES
+from tests.support.random_number_graphs import check_number_graph, random_number_graph
 from tests.support.hand_made import HAND_MADE
 from tests.support.random_graphs import random_graph
 from tests.support.random_networks import random_sbnn
@@ -57,6 +60,52 @@ def test_random_graphs(seed, monkeypatch):
 @pytest.mark.parametrize("name", HAND_MADE)
 def test_hand_made_graphs(name, monkeypatch):
     check(HAND_MADE[name](), monkeypatch, pixels=True)
+
+
+@pytest.mark.parametrize("name", EXACT_CASES)
+def test_int8_and_glue(name, monkeypatch):
+    check(EXACT_CASES[name](), monkeypatch, pixels=True)
+
+
+def check_floats(case, monkeypatch, pixels):
+    inputs = case.inputs(batch=5)[-1 if pixels else 0]
+    for engine in engines_for_each_schedule(case.model, monkeypatch):
+        assert_close_to_reference(engine, case.model, inputs, tolerance=1e-5)
+
+
+@pytest.mark.parametrize(("number", "name"), [*enumerate(FLOAT_CASES)])
+def test_floats(number, name, monkeypatch):
+    check_floats(FLOAT_CASES[name](), monkeypatch, pixels=number % 2)
+
+
+@pytest.mark.parametrize("seed", range(12))
+def test_random_float_and_int8_graphs(seed, monkeypatch):
+    case = random_number_graph(seed)
+    monkeypatch.setenv("POPCNN_CUDA_SCHEDULE", list(Family)[seed % 3].value)
+    check_number_graph(case.model.compile("cuda"), case, case.inputs(batch=7)[-(seed // 6)])
+
+
+@pytest.mark.parametrize("name", ["convolutions_with_pools", "depthwise_blocks", "routes"])
+def test_floats_in_half_precision(name):
+    case = FLOAT_CASES[name]()
+    engine = case.model.compile("cuda", precision="fp16")
+    assert "fp16" in engine.summary().device
+    assert_close_to_reference(engine, case.model, case.inputs(batch=5)[-1], tolerance=5e-3)
+
+
+def test_floats_and_int8_on_every_path(path):
+    floats, exact = FLOAT_CASES["long_windows"](), EXACT_CASES["int8_convolutions"]()
+    assert_close_to_reference(floats.model.compile("cuda"), floats.model, floats.floats(40))
+    assert_matches_reference(exact.model.compile("cuda"), exact.model, exact.pixels(40))
+
+
+@pytest.mark.parametrize("scale", [1e-25, 1, 1e25])
+def test_long_sums_keep_float32_accuracy_at_any_magnitude(scale):
+    random, b = np.random.default_rng(0), popcnn.Builder()
+    weights = random.uniform(0, 1, (70, 1024, 3, 3)) * np.logspace(-8, 3, 70)[:, None, None, None]
+    model = b.build(b.conv(b.relu(b.input((1024, 6, 6))), weights))
+    x = np.float32(random.uniform(0, scale, (9, 1024, 6, 6)))
+    np.testing.assert_allclose(model.compile("cuda")(x), model.compile("reference")(x), rtol=2e-6)
 
 
 @pytest.mark.parametrize("name", NAMES)

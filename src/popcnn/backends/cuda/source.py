@@ -7,7 +7,7 @@ from importlib import resources
 
 from popcnn.backends.cuda.steps import Step
 from popcnn.backends.cuda.target import Path, Target
-from popcnn.backends.cuda.tiles import Tile
+from popcnn.backends.cuda.tiles import DepthwiseTile, NumberTile, Tile
 
 HEADERS = (
     "ptx",
@@ -45,7 +45,7 @@ def step_kernel_name(index: int) -> str:
 
 def step_kernels(steps: Sequence[Numbered]) -> str:
     return _structs(steps) + "\n".join(
-        _kernel(step_kernel_name(i), tile.threads, ["KernelBoundary barrier;", _run(tile, i)])
+        _kernel(step_kernel_name(i), _resident(tile), ["KernelBoundary barrier;", _run(tile, i)])
         for i, _, tile in steps
     )
 
@@ -54,6 +54,11 @@ def network_kernel(steps: Sequence[Numbered]) -> str:
     runs = "\n  barrier.arrive();\n  ".join(_run(tile, i) for i, _, tile in steps)
     lines = ["GridBarrier barrier(call);", runs, "barrier.wait();"]
     return _structs(steps) + _kernel(NETWORK_KERNEL, steps[0][2].threads, lines)
+
+
+def _resident(tile: Tile) -> int:
+    """The threads among which a multiprocessor's registers must go round."""
+    return tile.threads * (tile.blocks_each if isinstance(tile, NumberTile | DepthwiseTile) else 1)
 
 
 def _structs(steps: Sequence[Numbered]) -> str:

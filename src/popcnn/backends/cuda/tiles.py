@@ -152,6 +152,7 @@ class DepthwiseTile:
     threads: int
     strip: int
     each: int = 1
+    blocks_each: int = 1  # for each multiprocessor
 
     @property
     def shared_bytes(self) -> int:

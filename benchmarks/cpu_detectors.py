@@ -23,6 +23,7 @@ from benchmarks.cpu_peers.onnx_export import to_onnx
 from benchmarks.cpu_peers.timing import least_seconds, table_row
 from popcnn.graph.graph import Graph
 from popcnn.graph.operations import DecodeBoxes
+from popcnn.graph.tensor import Kind
 from tests.support import assert_close, darknet
 from tests.support.number_cases import NumberSketch
 
@@ -126,11 +127,18 @@ def _checked_calls(
 def _checked_int8_call(model: popcnn.Model, x: np.ndarray, threads: int) -> runtimes.Call:
     samples = np.random.default_rng(1).random((_CALIBRATION_PICTURES, *x.shape[1:]), np.float32)
     quantized = popcnn.quantize(model, samples, device="cpu").model
-    call = functools.partial(quantized.compile("cpu", threads), x)
-    expected = _as_list(quantized.compile("reference")(x))
-    for array, wanted in zip(_as_list(call()), expected, strict=True):
-        assert_close(array, wanted, "int8", _TOLERANCE)
-    return call
+    engine, graph = quantized.compile("cpu", threads), quantized._network.graph
+    # A float32 layer's last bit can move a byte by one, which later layers magnify. So each layer
+    # is held to its definition on the engine's own operands, and integers exactly.
+    values = dict.fromkeys(graph.inputs, x) | engine.trace(x)
+    for node in graph.nodes:
+        result, operands = graph.types[node.name], [values[name] for name in node.operands]
+        expected = node.operation.evaluate(operands, result).astype(result.kind.dtype)
+        tolerance = _TOLERANCE if result.kind is Kind.FLOAT else 0
+        assert_close(values[node.name], expected, f"int8, layer {node.name}", tolerance)
+    for layer, array in zip(graph.outputs, _as_list(engine(x)), strict=True):
+        assert_close(array, values[layer], f"int8, output {layer}", _TOLERANCE)
+    return functools.partial(engine, x)
 
 
 def _opencv_call(cfg: bytes, weights: bytes, x: np.ndarray, threads: int) -> runtimes.Call:

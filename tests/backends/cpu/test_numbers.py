@@ -90,6 +90,17 @@ def test_nan_and_infinity_reach_only_the_windows_over_them(guards):
     assert_close(result[is_finite], expected[is_finite])
 
 
+@pytest.mark.parametrize("scale", [0.5, -0.5, 0])
+def test_pooling_sums_before_the_epilogue_changes_no_bit(scale, isa):
+    b = NumberSketch()
+    x, weights = b.input((1, 7, 9)), b.random.integers(-3, 4, (11, 1, 2, 2)) + 0.5
+    floats = [b.leaky_relu(b.affine(b.conv(x, weights), scale, 0.3)) for _ in range(2)]
+    model = b.build(b.max_pool(floats[0], 2), b.max_pool(b.quantize(floats[1]), 2))
+    (inputs,) = Case(model).floats(2)
+    inputs[0, 0, 2, 2], inputs[1, 0, 4, 0], inputs[1, 0, :4, 4:] = np.nan, np.inf, np.nan
+    assert_matches_reference(model.compile("cpu", 1), model, inputs)
+
+
 def test_exact_epilogues_at_their_edges(isa):
     b = NumberSketch()
     ties = (np.arange(-110, 170) + 0.5) / 41.5

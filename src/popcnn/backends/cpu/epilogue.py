@@ -2,15 +2,16 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 
 from popcnn.backends.cpu.access import Access, Pixel
 from popcnn.backends.cpu.elementwise import ELEMENTWISE, Step, Word, words_of
 from popcnn.backends.cpu.ir import Index, Value, maximum, minimum
-from popcnn.backends.cpu.pooling import start_pool
+from popcnn.backends.cpu.pooling import Maximum, Mean, pools_sums, start_pool
 from popcnn.backends.cpu.scope import Scope
 from popcnn.backends.cpu.tiling import Tiling
+from popcnn.graph.operations import Quantize
 from popcnn.plan.stage import Stage
 
 # The values that a product or a routine has for a word of a pixel, by name.
@@ -23,14 +24,7 @@ class Epilogue:
 
     def finish(self, pixel: Pixel, word: Word, known: Mapping[str, Value]) -> dict[str, Value]:
         """Computes and stores a word's element-wise values, given those that are `known`."""
-        types = self._access.types
-        values = {name: self._access.load(name, pixel, word) for name in self._loads}
-        values |= known
-        for node in self._stage.epilogue:
-            if node.name not in values:
-                operands = [values[name] for name in node.operands]
-                step = Step(word, operands, types[node.operands[0]], types[node.name])
-                values[node.name] = ELEMENTWISE[type(node.operation)](node.operation, step)
+        values = self._evaluate(pixel, word, known)
         self._access.store(values, pixel, word)
         return values
 
@@ -42,39 +36,68 @@ class Epilogue:
     ) -> None:
         """The code for one block of channels of the tile."""
         words = words_of(self._scope, first_channel, channels)
+        write_window = self._write_window_of_sums if pools_sums(self._stage) else self._write_window
         with (
             self._scope.code.loop(0, images) as image,
             self._windows(tiling, 0) as row,
             self._windows(tiling, 1) as column,
         ):
-            self._write_window(tiling, source, Pixel(image, row, column), words)
+            write_window(tiling, source, Pixel(image, row, column), words)
 
-    @property
-    def _loads(self) -> tuple[str, ...]:
-        return () if self._stage.routine else self._stage.loads
+    def _evaluate(self, pixel: Pixel, word: Word, known: Mapping[str, Value]) -> dict[str, Value]:
+        types, loads = self._access.types, () if self._stage.routine else self._stage.loads
+        values = {name: self._access.load(name, pixel, word) for name in loads} | dict(known)
+        for node in self._stage.epilogue:
+            if node.name not in values:
+                operands = [values[name] for name in node.operands]
+                step = Step(word, operands, types[node.operands[0]], types[node.name])
+                values[node.name] = ELEMENTWISE[type(node.operation)](node.operation, step)
+        return values
 
     def _write_window(
         self, tiling: Tiling, source: Source, window: Pixel, words: list[Word]
     ) -> None:
-        code, pools, types = self._scope.code, self._stage.pools, self._access.types
+        pools, types = self._stage.pools, self._access.types
         running = [[start_pool(p.operation, w, types[p.name]) for p in pools] for w in words]
-        (top, rows), (left, columns) = (
-            self._taps(tiling, 0, window.y),
-            self._taps(tiling, 1, window.x),
-        )
-        with code.loop(0, rows) as row:
-            with code.loop(0, columns) as column:
-                pixel = Pixel(window.image, top + row, left + column)
-                for word, results in zip(words, running, strict=True):
-                    values = self.finish(pixel, word, source(pixel, word))
-                    for pool, result in zip(pools, results, strict=True):
-                        result.meet(values[pool.operands[0]])
-            for results in running:
-                for result in results:
-                    result.end_row()
+        with self._pixels(tiling, window, [r for results in running for r in results]) as (
+            pixel,
+            cells,
+        ):
+            for word, results in zip(words, running, strict=True):
+                values = self.finish(pixel, word, source(pixel, word))
+                for pool, result in zip(pools, results, strict=True):
+                    result.meet(values[pool.operands[0]])
         for word, results in zip(words, running, strict=True):
-            pooled = {p.name: r.result(rows * columns) for p, r in zip(pools, results, strict=True)}
+            pooled = {p.name: r.result(cells) for p, r in zip(pools, results, strict=True)}
             self._access.store(pooled, window, word)
+
+    def _write_window_of_sums(
+        self, tiling: Tiling, source: Source, window: Pixel, words: list[Word]
+    ) -> None:
+        stage, (pool,), sums = self._stage, self._stage.pools, self._stage.values[0]
+        # Quantised, NaN is the least byte.
+        skips_nan = any(isinstance(node.operation, Quantize) for node in stage.epilogue)
+        maxima = [Maximum(word, stage.domain, skips_nan) for word in words]
+        with self._pixels(tiling, window, maxima) as (pixel, cells):
+            for word, most in zip(words, maxima, strict=True):
+                most.meet(source(pixel, word)[sums])
+        for word, most in zip(words, maxima, strict=True):
+            values = self._evaluate(window, word, {sums: most.result(cells)})
+            self._access.store({pool.name: values[pool.operands[0]]}, window, word)
+
+    @contextmanager
+    def _pixels(
+        self, tiling: Tiling, window: Pixel, running: Sequence[Maximum | Mean]
+    ) -> Iterator[tuple[Pixel, Index]]:
+        """Loops over the pixels of a pool's window that lie on the map, and gives their number."""
+        top, rows = self._taps(tiling, 0, window.y)
+        left, columns = self._taps(tiling, 1, window.x)
+        cells = rows * columns
+        with self._scope.code.loop(0, rows) as row:
+            with self._scope.code.loop(0, columns) as column:
+                yield Pixel(window.image, top + row, left + column), cells
+            for result in running:
+                result.end_row()
 
     @contextmanager
     def _windows(self, tiling: Tiling, axis: int) -> Iterator[Index]:

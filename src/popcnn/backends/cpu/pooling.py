@@ -5,16 +5,19 @@ from __future__ import annotations
 import numpy as np
 
 from popcnn.backends.cpu.elementwise import Word
-from popcnn.backends.cpu.ir import F32, I64, Index, Value, integer
+from popcnn.backends.cpu.ir import F32, I32, I64, Index, Value, integer
 from popcnn.backends.cpu.layouts import number_type
-from popcnn.graph.operations import MeanPool, Operation
+from popcnn.graph.operations import Affine, Clip, Leaky, MaxPool, MeanPool, Operation, Quantize
 from popcnn.graph.tensor import Kind, TensorType
+from popcnn.plan.products import NumberProduct
+from popcnn.plan.stage import Stage
 
 
 class Maximum:
-    """As `np.maximum`, so NaN wins."""
+    """As `np.maximum`, so NaN wins, unless it `skips_nan`."""
 
-    def __init__(self, word: Word, tensor: TensorType) -> None:
+    def __init__(self, word: Word, tensor: TensorType, skips_nan: bool = False) -> None:
+        self._keeps_nan = tensor.kind is Kind.FLOAT and not skips_nan
         self._kind, code, type = tensor.kind, word.scope.code, number_type(tensor)
         if tensor.kind is Kind.BITS:
             self._most = code.variable(0, integer(word.lanes))
@@ -27,8 +30,11 @@ class Maximum:
         if self._kind is Kind.BITS:
             self._most.set(most | value)
             return
-        larger = (most > value).choose(most, value)
-        self._most.set(most.differs(most).choose(most, larger) if most.type.is_float else larger)
+        larger = (value > most).choose(value, most)
+        if self._keeps_nan:  # all bits set is a NaN, and no value is larger than one
+            is_nan = value.differs(value).to(I32)
+            larger = (larger.as_lanes(I32) | is_nan).as_lanes(F32)
+        self._most.set(larger)
 
     def end_row(self) -> None:
         pass
@@ -62,3 +68,26 @@ class Mean:
 
 def start_pool(pool: Operation, word: Word, tensor: TensorType) -> Maximum | Mean:
     return Mean(word, pool) if isinstance(pool, MeanPool) else Maximum(word, tensor)
+
+
+def pools_sums(stage: Stage) -> bool:
+    """Whether the maximum of the sums gives the same bits, so that the epilogue need run once.
+
+    It does where only the pool is stored, after a chain of steps that never fall.
+    """
+    if not isinstance(stage.product, NumberProduct) or len(stage.pools) != 1:
+        return False
+    chain = zip(stage.values, stage.nodes, strict=False)
+    return (
+        isinstance(stage.pools[0].operation, MaxPool)
+        and all(store.value == stage.pools[0].name for store in stage.stores)
+        and all(node.operands == (before,) for before, node in chain)
+        and all(_never_falls(node.operation) for node in stage.epilogue)
+    )
+
+
+def _never_falls(operation: Operation) -> bool:
+    match operation:
+        case Affine(factors) | Leaky(factors):
+            return bool(factors.min() > 0)
+    return isinstance(operation, Clip | Quantize)

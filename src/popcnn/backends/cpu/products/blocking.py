@@ -23,7 +23,7 @@ CHUNK_BYTES = 16 * 1024  # of a panel's weights: half of a first-level cache
 _LIGHT_BYTES = 24 * 1024
 _INPUT_BYTES = 192 * 1024  # of a tile, which all panels read from the second-level cache
 _STREAMED_BYTES = 32 * 1024  # of a tile's patch and sums, if they are read once
-_LEAST_PIXELS, _MOST_PIXELS = 48, 192  # in a tile, to repay bringing in heavy weights
+_LEAST_PIXELS, _MOST_PIXELS = 64, 192  # in a tile, to repay bringing in heavy weights
 _LEAST_LIGHT_PIXELS = 12
 _STREAMED_ROW_COST = 4.0  # in pixels, to start a row that is read once
 

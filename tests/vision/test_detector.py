@@ -38,7 +38,7 @@ def mirror(resize="stretch", interpolation="half_pixel", classes=1):
     return model.with_preprocessing(resize=resize, interpolation=interpolation)
 
 
-@pytest.mark.parametrize("threshold", [0.9, 0.5, 0.0, 1.0, 0.7])
+@pytest.mark.parametrize("threshold", [0.9, 0.6, 0.5, 0.0, 1.0, 0.7])
 def test_boxes_are_those_of_plain_greedy_suppression(detector, threshold):
     """At 0, all 1,908 candidates count, which is more than the GPU's first buffers hold."""
     expected = plain_boxes(MODEL, PICTURE, threshold, 0.45)
@@ -90,6 +90,22 @@ def test_gpu_arrays_give_what_host_arrays_do(detector, to_device):
             detector(bad)
     with pytest.raises(InputError, match="the engine is on reference"):
         Detector(MODEL, device="reference")(x)
+
+
+def test_a_stream_of_like_gpu_arrays_gives_each_ones_boxes(detector, to_device):
+    """Such an array is started before it is checked. Other calls come between."""
+    pictures = [random_picture(seed=seed) for seed in range(3)]
+    calls = [(picture, bgr) for bgr in (False, True) for picture in (*pictures, PICTURE)]
+    calls += [(np.stack(pictures[start:][:2]), False) for start in (0, 1, 2)]
+    expected = [detector(picture, bgr=bgr) for picture, bgr in calls]
+    arrays = [to_device(picture) for picture, _ in calls]
+    assert [detector(x, bgr=bgr) for x, (_, bgr) in zip(arrays, calls, strict=True)] == expected
+    for between in (PICTURE, [arrays[1], arrays[2]], arrays[0]):
+        assert detector(arrays[0]) == expected[0]
+        detector(between)
+    with pytest.raises(InputError, match="threshold"):
+        detector(arrays[0], threshold=2)
+    assert detector(arrays[1]) == expected[1]
 
 
 def test_threads_share_a_detector(detector):

@@ -32,7 +32,12 @@ class HostPictures:
         self._variant.program.run([x], outputs)
         return outputs
 
-    def find_boxes(self, pictures: Pictures, selection: Selection) -> tuple[Array, list[int]]:
+    def start_early(self, array: object, bgr: bool) -> None:
+        """The host has no queue."""
+
+    def find_boxes(
+        self, pictures: Pictures, selection: Selection, started: None
+    ) -> tuple[Array, list[int]]:
         each = zip(*self.run(pictures), strict=True)
         found = [find_boxes(self._heads, raws, selection) for raws in each]
         counts = [len(boxes) for boxes in found]

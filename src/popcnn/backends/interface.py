@@ -41,7 +41,15 @@ class PictureProgram(Protocol):
     def run(self, pictures: Pictures) -> Sequence[Any]:
         """The outputs, where the pictures are. On the host there is at least one picture."""
 
-    def find_boxes(self, pictures: Pictures, selection: Selection) -> tuple[Array, list[int]]:
+    def start_early(self, array: Any, bgr: bool) -> Any:
+        """Queues the network on a GPU array like the last call's, for `find_boxes`; or gives None.
+
+        The caller's checks then cost no time, since the GPU works meanwhile.
+        """
+
+    def find_boxes(
+        self, pictures: Pictures, selection: Selection, started: Any
+    ) -> tuple[Array, list[int]]:
         """A new array of shape (pictures, most boxes, ROW), and how many rows of each count."""
 
 

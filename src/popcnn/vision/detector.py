@@ -11,6 +11,7 @@ from popcnn.backends.antialiased import stack_antialiased
 from popcnn.backends.devices import open_backend
 from popcnn.backends.interface import GpuBackend, Variant, gpu_array_error
 from popcnn.errors import InputError
+from popcnn.graph.arrays import exports_gpu_memory
 from popcnn.graph.boxes import Selection, without_decoding
 from popcnn.graph.pictures import Pictures
 from popcnn.graph.resizing import Fitting, fitting_of
@@ -63,6 +64,8 @@ class Detector:
         A list of pictures, or an array of shape (batch, H, W, C), gives a list of them. Arrays are
         RGB unless `bgr` is set. `threshold` replaces the detector's for this call.
         """
+        on_gpu = getattr(picture, "is_cuda", False) or exports_gpu_memory(picture)
+        started = self._program.start_early(picture, bgr) if on_gpu else None
         fitting, selection = self._fitting, self._selection
         if threshold is not None:
             selection = Selection(threshold, selection.iou, selection.distance_iou)
@@ -72,25 +75,26 @@ class Detector:
             raise gpu_array_error(self._backend)
         found = []
         for part in pictures.split(fitting.largest_batch):
-            found += self._detect(part, selection)
+            found += self._detect(part, selection, started)
         return found if is_batch else found[0]
 
     def __repr__(self) -> str:
         return f"<popcnn.vision.Detector on {self._backend.description}>"
 
-    def _detect(self, pictures: Pictures, selection: Selection) -> list[Detections]:
+    def _detect(self, pictures: Pictures, selection: Selection, started: Any) -> list[Detections]:
         fitting, labels = self._fitting, self._labels
         scales, shifts = _to_pixels(fitting, tuple(pictures.sizes))
         if fitting.is_antialiased and not pictures.on_gpu:
             pictures = stack_antialiased(pictures, fitting)
-        rows, counts = self._program.find_boxes(pictures, selection)
+        rows, counts = self._program.find_boxes(pictures, selection, started)
         rows *= scales
-        rows += shifts
+        if shifts is not None:
+            rows += shifts
         return [Detections(rows[index, :count], labels) for index, count in enumerate(counts)]
 
 
 @functools.lru_cache(maxsize=256)
-def _to_pixels(fitting: Fitting, sizes: tuple[Pair, ...]) -> tuple[Array, Array]:
+def _to_pixels(fitting: Fitting, sizes: tuple[Pair, ...]) -> tuple[Array, Array | None]:
     """What takes rows of boxes from shares of the input to the pixels of pictures of each size."""
     scales, shifts = [], []
     for height, width in sizes:
@@ -98,4 +102,5 @@ def _to_pixels(fitting: Fitting, sizes: tuple[Pair, ...]) -> tuple[Array, Array]
         down, across = height / rows.length, width / columns.length
         scales.append([*[fitting.extent[1] * across, fitting.extent[0] * down] * 2, 1, 1])
         shifts.append([*[-columns.start * across, -rows.start * down] * 2, 0, 0])
-    return np.array(scales, np.float32)[:, None], np.array(shifts, np.float32)[:, None]
+    scale, shift = np.array([scales, shifts], np.float32)[:, :, None]
+    return scale, shift if shift.any() else None

@@ -40,6 +40,9 @@ class EmulatedGpu:
     def __exit__(self, *exception):
         pass
 
+    def is_current(self):
+        return True
+
     def own(self, owner, handle, release):
         return handle
 

@@ -4,3 +4,10 @@ using std::isfinite;
 
 #define atomicAdd(COUNTER, AMOUNT) ((*(COUNTER) += (AMOUNT)) - (AMOUNT))
 #define __syncwarp() emulation::exchange({})
+
+u32 __ballot_sync(u32, bool vote) {
+  const auto& lanes = emulation::exchange({vote});
+  u32 bits = 0;
+  for (int lane = 0; lane < 32; ++lane) bits |= lanes[lane][0] << lane;
+  return bits;
+}

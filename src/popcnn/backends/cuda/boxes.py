@@ -21,9 +21,9 @@ from popcnn.graph.operations.heads import BOX_FIELDS, CLASS_SCORES
 from popcnn.graph.tensor import Array
 
 HEADER = "boxes"
-_SELECT_THREADS, _SUPPRESS_THREADS = 256, 256
-_CANDIDATE_BYTES, _SHARED_CANDIDATES = 32, 1024
-_FIRST_CAPACITY = 256
+_SELECT_THREADS, _SUPPRESS_THREADS = 256, 512
+_CANDIDATE_BYTES, _SHARED_BYTES = 32, 26 * 1024
+_SHORT_LIST = 256  # the most candidates that are suppressed in shared memory
 _ANCHOR = struct.Struct("<Q7I3f")
 _MAX_ANCHORS = 512  # they travel in the kernels' one argument
 
@@ -41,7 +41,8 @@ def box_settings(heads: Sequence[Head]) -> dict[str, float]:
         "ROW": ROW,
         "LARGEST_CORNER": LARGEST_CORNER,
         "DISTANCE_POWER": DISTANCE_POWER,
-        "SHARED_CANDIDATES": _SHARED_CANDIDATES,
+        "SHORT_LIST": _SHORT_LIST,
+        "SHARED_BYTES": _SHARED_BYTES,
         "SELECT_THREADS": _SELECT_THREADS,
         "SUPPRESS_THREADS": _SUPPRESS_THREADS,
     }
@@ -55,7 +56,7 @@ class BoxFinder:
     ) -> None:
         self._kernels, self._boxes = kernels, _boxes_of(heads)
         self._anchors = _words(_anchor_table(heads, addresses))
-        self._room = _Room(kernels, images, _FIRST_CAPACITY)
+        self._room = _Room(kernels, images, _SHORT_LIST)
 
     def find(self, batch: int, selection: Selection, stream: Any) -> tuple[Array, list[int]]:
         """Waits for the stream. If a picture has more candidates than room, it makes room."""
@@ -74,10 +75,9 @@ class BoxFinder:
 
     def _shapes(self, batch: int) -> list[Launch]:
         blocks = divide_up(batch * self._boxes, _SELECT_THREADS // 32)
-        shared_bytes = _SHARED_CANDIDATES * _CANDIDATE_BYTES
         return [
             Launch(HEADER, "select_boxes", blocks, _SELECT_THREADS, 0),
-            Launch(HEADER, "suppress_boxes", batch, _SUPPRESS_THREADS, shared_bytes),
+            Launch(HEADER, "suppress_boxes", batch, _SUPPRESS_THREADS, _SHARED_BYTES),
         ]
 
 

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple, cast
 import numpy as np
 from cuda.bindings import driver as cuda
 
-from popcnn.backends.cuda.array_libraries import Library, library_of
+from popcnn.backends.cuda.array_libraries import Library, Located, library_of
 from popcnn.backends.cuda.driver import checked
 from popcnn.backends.cuda.executor import Executor
 from popcnn.backends.cuda.program import CudaProgram
@@ -111,6 +111,7 @@ class LocatedPictures(NamedTuple):
     are_floats: list[bool]
     library: Library
     stream: int
+    forms: Hashable
 
 
 class GpuPictures:
@@ -121,12 +122,7 @@ class GpuPictures:
         self._are_floats: dict[Hashable, list[bool]] = {}
 
     def locate(self, arrays: Sequence[Any]) -> LocatedPictures:
-        library = library_of(arrays[0].__class__)
-        stream = library.current_stream(arrays[0]) or 0
-        try:
-            addresses, forms = library.locate(arrays, stream)
-        except _FOREIGN_ARRAY as error:
-            raise _foreign_array(error) from None
+        library, stream, (addresses, forms) = locate_unchecked(arrays)
         if (are_floats := self._are_floats.get(forms)) is None:
             usable = [self._usable(library, array) for array in arrays]
             if any(copy is not array for copy, array in zip(usable, arrays, strict=True)):
@@ -135,7 +131,7 @@ class GpuPictures:
                 self._are_floats.clear()
             are_floats = [library.view(array).dtype == np.float32 for array in arrays]
             self._are_floats[forms] = are_floats
-        return LocatedPictures(arrays, addresses, are_floats, library, stream)
+        return LocatedPictures(arrays, addresses, are_floats, library, stream, forms)
 
     def _usable(self, library: Library, array: Any) -> Any:
         view = _view(library, array, self._gpu_index)
@@ -143,6 +139,16 @@ class GpuPictures:
         wanted = np.dtype(np.uint8 if view.dtype == np.uint8 else np.float32)
         is_ready = view.dtype == wanted and _is_dense(view)
         return array if is_ready else library.dense_copy(array, wanted)
+
+
+def locate_unchecked(arrays: Sequence[Any]) -> tuple[Library, int, Located]:
+    """The arrays' library, its current stream, and their addresses and forms."""
+    library = library_of(arrays[0].__class__)
+    stream = library.current_stream(arrays[0]) or 0
+    try:
+        return library, stream, library.locate(arrays, stream)
+    except _FOREIGN_ARRAY as error:
+        raise _foreign_array(error) from None
 
 
 def _view(library: Library, array: Any, gpu_index: int) -> Any:

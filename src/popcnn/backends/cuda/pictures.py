@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 from typing import Any, cast
 
 import numpy as np
@@ -12,7 +12,7 @@ from cuda.bindings import driver as cuda
 from popcnn.backends.cuda import boxes, resizing
 from popcnn.backends.cuda.driver import checked
 from popcnn.backends.cuda.gpu import Gpu, beside_capture
-from popcnn.backends.cuda.gpu_arrays import GpuPictures
+from popcnn.backends.cuda.gpu_arrays import GpuPictures, locate_unchecked
 from popcnn.backends.cuda.program import CudaProgram
 from popcnn.backends.cuda.standalone import load_kernels
 from popcnn.backends.cuda.target import Target
@@ -43,6 +43,12 @@ class _Lane:
         self.uploads: _Memory | None = None
         self.tensors: _Memory | None = None  # the network's input, then its outputs
         self.finder: boxes.BoxFinder | None = None
+        # If its last call read one GPU array: the array's form, `bgr`, and its count of pictures.
+        self.repeatable: tuple[Hashable, bool] | None = None
+        self.count = 0
+
+
+_Started = tuple[_Lane, int, object]  # with the stream, and what must live until that is done
 
 
 class CudaPictures:
@@ -66,22 +72,43 @@ class CudaPictures:
         self._idle.append(lane)
         return outputs
 
-    def find_boxes(self, pictures: Pictures, selection: Selection) -> tuple[Array, list[int]]:
+    def start_early(self, array: Any, bgr: bool) -> _Started | None:
+        if not self._gpu.is_current():
+            return None
+        _, stream, (addresses, forms) = locate_unchecked((array,))
+        lane = self._borrow_lane()
+        if lane.repeatable != (forms, bgr) or lane.tensors is None:
+            self._idle.append(lane)
+            return None
+        lane.resizer.repeat(addresses[0], stream)
+        self._executor.enqueue(lane.tensors.addresses, lane.count, stream)
+        return lane, stream, array
+
+    def find_boxes(
+        self, pictures: Pictures, selection: Selection, started: _Started | None
+    ) -> tuple[Array, list[int]]:
         with self._gpu:
-            lane = self._borrow_lane()
-            tensors = self._tensors(lane, pictures.count)
-            if pictures.on_gpu:
-                located = self._locate(pictures.arrays)
-                sources, stream = (located.addresses, located.are_floats), located.stream
-            else:
-                sources, stream = self._upload(lane, pictures), lane.stream
-            self._enqueue(lane, pictures, sources, tensors.addresses, stream)
+            lane, stream, _in_use = started or self._start(pictures)
             if lane.finder is None:
+                tensors = self._tensors(lane, pictures.count)
                 raws = tensors.addresses[1:]
                 lane.finder = boxes.BoxFinder(self._boxes, self._heads, raws, tensors.capacity)
             found = lane.finder.find(pictures.count, selection, stream)
         self._idle.append(lane)
         return found
+
+    def _start(self, pictures: Pictures) -> _Started:
+        lane = self._borrow_lane()
+        tensors = self._tensors(lane, pictures.count).addresses
+        if not pictures.on_gpu:
+            self._enqueue(lane, pictures, self._upload(lane, pictures), tensors, lane.stream)
+            return lane, lane.stream, pictures
+        located = self._locate(pictures.arrays)
+        sources = (located.addresses, located.are_floats)
+        self._enqueue(lane, pictures, sources, tensors, located.stream)
+        if len(pictures.arrays) == 1:
+            lane.repeatable, lane.count = (located.forms, pictures.bgr), pictures.count
+        return lane, located.stream, located.arrays
 
     def _run_from_host(self, lane: _Lane, pictures: Pictures) -> Sequence[Array]:
         tensors = self._tensors(lane, pictures.count).addresses
@@ -113,6 +140,7 @@ class CudaPictures:
         tensors: Sequence[int],
         stream: int,
     ) -> None:
+        lane.repeatable = None
         lane.resizer.enqueue(pictures, *sources, tensors[0], stream)
         self._executor.enqueue(tensors, pictures.count, stream)
 

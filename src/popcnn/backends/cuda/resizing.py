@@ -6,7 +6,6 @@ import ctypes
 import math
 import struct
 from collections.abc import Sequence
-from typing import Any
 
 from cuda.bindings import driver as cuda
 
@@ -19,7 +18,7 @@ from popcnn.graph.resizing import GREY, MAX_CHANNELS, Fitting
 
 HEADER = "resize"
 _THREADS = 256
-_PICTURES = 32  # of different sizes, in one launch
+_PICTURES = 8  # of different sizes, in one launch
 # The parts of the kernel's `Call`.
 _CONSTANTS, _BATCH, _PICTURE = map(struct.Struct, ("<8f", "<Qq4i", "<Q3i3f3i3fi4x"))
 _FIRST_PICTURE = _CONSTANTS.size + _BATCH.size
@@ -43,6 +42,7 @@ class Resizer:
         config.gridDimY = config.gridDimZ = config.blockDimY = config.blockDimZ = 1
         config.blockDimX = _THREADS
         self._call = (ctypes.c_uint64 * ((_FIRST_PICTURE + _PICTURES * _PICTURE.size) // 8))()
+        self._stream = 0
         self._pointer = ctypes.c_void_p(ctypes.addressof(self._call))
         self._arguments = ctypes.addressof(self._pointer)
         mean, scale = (pad_last(x, MAX_CHANNELS) for x in (fitting.mean, fitting.scale))
@@ -54,11 +54,11 @@ class Resizer:
         addresses: Sequence[int],
         are_floats: Sequence[bool],
         destination: int,
-        stream: Any,
+        stream: int,
     ) -> None:
         """`addresses` and `are_floats` are those of the pictures' arrays, on the GPU."""
         call, config, sizes = self._call, self._config, pictures.sizes
-        config.hStream = stream
+        config.hStream = self._stream = stream
         for start in range(0, len(sizes), _PICTURES):
             count, stride = min(_PICTURES, len(sizes) - start), 0
             for index in range(start, start + count):
@@ -74,3 +74,10 @@ class Resizer:
             _BATCH.pack_into(call, _CONSTANTS.size, first, stride, *self._sources[pictures.bgr])
             config.gridDimX = count * self._blocks
             checked(cuda.cuLaunchKernelEx(config, self._function, self._arguments, 0))
+
+    def repeat(self, address: int, stream: int) -> None:
+        """The last launch again, for one array like its one."""
+        self._call[_FIRST_PICTURE // 8] = address
+        if stream != self._stream:
+            self._config.hStream = self._stream = stream
+        checked(cuda.cuLaunchKernelEx(self._config, self._function, self._arguments, 0))

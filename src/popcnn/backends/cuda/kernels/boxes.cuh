@@ -1,5 +1,6 @@
 // From a detector's raw heads to its boxes. graph/boxes.py defines it. The source before this gives
-// ANCHORS, BOXES (of one image), ROW, LARGEST_CORNER, DISTANCE_POWER, SHARED_CANDIDATES and the threads.
+// ANCHORS, BOXES (of one image), ROW, LARGEST_CORNER, DISTANCE_POWER, SHORT_LIST, SHARED_BYTES
+// and the threads.
 
 enum ClassScores { SIGMOID, SOFTMAX, LINEAR };
 enum Field { X, Y, WIDTH, HEIGHT, OBJECTNESS, FIRST_CLASS };
@@ -112,10 +113,13 @@ KERNEL(select_boxes, SELECT_THREADS) {
 // ---- Suppression: a block for each image.
 
 // No two candidates tie, so the order in which they were found leaves no trace.
-INLINE bool comes_before(const Candidate& a, const Candidate& b) {
-  if (a.group != b.group) return a.group < b.group;
+INLINE bool scores_higher(const Candidate& a, const Candidate& b) {
   if (a.score != b.score) return a.score > b.score;
   return a.box != b.box ? a.box < b.box : a.class_id < b.class_id;
+}
+
+INLINE bool comes_before(const Candidate& a, const Candidate& b) {
+  return a.group != b.group ? a.group < b.group : scores_higher(a, b);
 }
 
 // A bitonic sort in which every comparison points the same way, so that any count will do.
@@ -157,41 +161,104 @@ INLINE void suppress_class(const Call& call, Candidate* list, u32 first, u32 cou
   }
 }
 
-INLINE void suppress_image(const Call& call, Candidate* list, u32 count) {
+// A thread a value, so that the writes to the host are few and wide.
+template <class Survivor>
+INLINE void write_rows(const Call& call, u32 count, Survivor survivor) {
+  float* rows = call.rows + blockIdx.x * call.capacity * ROW;
+  for (u32 value = threadIdx.x; value < count * ROW; value += SUPPRESS_THREADS) {
+    const Candidate& box = survivor(value / ROW);
+    rows[value] = value % ROW == ROW - 1 ? float(box.class_id) : reinterpret_cast<const float*>(&box)[value % ROW];
+  }
+  if (threadIdx.x == 0) call.counts[blockIdx.x] = count;
+}
+
+// A long list is sorted by class, suppressed a class a warp, and sorted again with the dropped last.
+INLINE void suppress_long_list(const Call& call, Candidate* list, u32 count, u32& survivors) {
   sort_candidates(list, count);
   for (u32 i = threadIdx.x / 32; i < count; i += SUPPRESS_THREADS / 32)
     if (i == 0 || list[i - 1].class_id != list[i].class_id) suppress_class(call, list, i, count);
   __syncthreads();
   for (u32 i = threadIdx.x; i < count; i += SUPPRESS_THREADS)
-    if (list[i].group != DROPPED) list[i].group = 0;
+    if (list[i].group != DROPPED) list[i].group = 0, atomicAdd(&survivors, 1u);
   __syncthreads();
   sort_candidates(list, count);
-
-  // A thread a value, so that the writes to the host are few and wide.
-  float* rows = call.rows + blockIdx.x * call.capacity * ROW;
-  for (u32 value = threadIdx.x; value < count * ROW; value += SUPPRESS_THREADS) {
-    const u32 i = value / ROW, field = value % ROW;
-    if (list[i].group == DROPPED) break;
-    rows[value] = field == ROW - 1 ? float(list[i].class_id) : reinterpret_cast<const float*>(list + i)[field];
-    if (field == 0 && (i + 1 == count || list[i + 1].group == DROPPED)) call.counts[blockIdx.x] = i + 1;
-  }
+  write_rows(call, survivors, [&](u32 place) -> const Candidate& { return list[place]; });
 }
 
+// A short list needs no sort, and far fewer steps in turn. Bit j of a set stands for candidate j.
+struct ShortList {
+  static constexpr u32 WORDS = SHORT_LIST / 32;
+  Candidate list[SHORT_LIST];
+  u32 better[WORDS][SHORT_LIST], rivals[WORDS][SHORT_LIST];  // Its rivals drop it if they stay.
+  u32 kept[WORDS], order[SHORT_LIST], survivors;
+
+  INLINE void compare_all_pairs(const Call& call, u32 count, u32 words) {
+    for (u32 word = 0; word < words; ++word) {
+      const u32 j = 32 * word + threadIdx.x % 32;
+      const Candidate other = list[j];
+      for (u32 i = threadIdx.x / 32; i < count; i += SUPPRESS_THREADS / 32) {
+        const Candidate box = list[i];
+        const bool is_better = j < count && scores_higher(other, box);
+        const bool is_rival = is_better && other.class_id == box.class_id && overlap(other, box, call.distance_iou) > call.iou;
+        const u32 better_bits = __ballot_sync(~0u, is_better), rival_bits = __ballot_sync(~0u, is_rival);
+        if (threadIdx.x % 32 == 0) better[word][i] = better_bits, rivals[word][i] = rival_bits;
+      }
+    }
+  }
+
+  // By one warp. Rivals are always better, so the only set that a round leaves as it is is the greedy one.
+  INLINE void settle(u32 count, u32 words) {
+    for (bool changed = true; changed;) {
+      changed = false;
+      for (u32 word = 0; word < words; ++word) {
+        const u32 i = 32 * word + threadIdx.x, before = kept[word];
+        u32 kept_rivals = 0;
+        for (u32 other = 0; other < words; ++other) kept_rivals |= rivals[other][i] & kept[other];
+        const u32 bits = __ballot_sync(~0u, i < count && !kept_rivals);
+        __syncwarp();
+        if (threadIdx.x == 0) kept[word] = bits;
+        __syncwarp();
+        changed |= bits != before;
+      }
+    }
+  }
+
+  INLINE void suppress(const Call& call, u32 count) {
+    const u32 words = (count + 31) / 32, i = threadIdx.x;
+    compare_all_pairs(call, count, words);
+    __syncthreads();
+    if (i < 32) settle(count, words);
+    __syncthreads();
+    u32 total = 0;
+    for (u32 word = 0; word < words; ++word) total += __popc(kept[word]);
+    if (i < count && kept[i / 32] >> i % 32 & 1) {
+      u32 place = 0;
+      for (u32 word = 0; word < words; ++word) place += __popc(better[word][i] & kept[word]);
+      order[place] = i;
+    }
+    __syncthreads();
+    write_rows(call, total, [&](u32 place) -> const Candidate& { return list[order[place]]; });
+  }
+};
+
+static_assert(sizeof(ShortList) <= SHARED_BYTES && SHORT_LIST <= SUPPRESS_THREADS);
+
 KERNEL(suppress_boxes, SUPPRESS_THREADS) {
-  await_previous_kernel();
-  const u32 count = call.found[blockIdx.x];
+  ShortList& shared = *reinterpret_cast<ShortList*>(shared_memory());
   Candidate* list = call.candidates + blockIdx.x * call.capacity;
-  Candidate* shared = reinterpret_cast<Candidate*>(shared_memory());
-  const bool has_room = count <= call.capacity, is_short = count <= SHARED_CANDIDATES;
-  if (has_room && is_short)
-    for (u32 i = threadIdx.x; i < count; i += SUPPRESS_THREADS) shared[i] = list[i];
+  if (threadIdx.x < ShortList::WORDS) shared.kept[threadIdx.x] = ~0u;
+  if (threadIdx.x == 0) shared.survivors = 0;
+  await_previous_kernel();
+  // The list is fetched beside its count, not after it. There is always room for a short one.
+  const u32 count = call.found[blockIdx.x];
+  if (threadIdx.x < SHORT_LIST) shared.list[threadIdx.x] = list[threadIdx.x];
   __syncthreads();
   if (threadIdx.x == 0) call.found[blockIdx.x] = 0;
-  if (count == 0 || !has_room) {
-    if (threadIdx.x == 0) call.counts[blockIdx.x] = -int(count);
-  } else if (is_short) {
-    suppress_image(call, shared, count);  // A copy of its own, so that it has shared memory's instructions.
-  } else {
-    suppress_image(call, list, count);
+  if (count <= SHORT_LIST) {
+    shared.suppress(call, count);
+  } else if (count <= call.capacity) {
+    suppress_long_list(call, list, count, shared.survivors);
+  } else if (threadIdx.x == 0) {
+    call.counts[blockIdx.x] = -int(count);
   }
 }

@@ -21,7 +21,7 @@ _TILE_COST = 3.0  # to start a tile and bring the weights in again
 class Tiling:
     """A tile is a rectangle of whole pool windows. With no pool, a window is one pixel.
 
-    Tiles at the map's edge are multiplied in full, and the epilogue skips what hangs over.
+    Tiles at the map's edge may be multiplied in full: the epilogue skips what hangs over.
     """
 
     pool: Window
@@ -50,8 +50,12 @@ def choose_tiling(
     most_pixels: int,
     multiplied: Callable[[Pair], int],
     row_cost: float = _ROW_COST,
+    stops_at_edge: bool = False,
 ) -> Tiling:
-    """The cheapest tiling. `multiplied` gives the pixels that a tile costs, with its filling."""
+    """The cheapest tiling. `multiplied` gives the pixels that a tile costs, with its filling.
+
+    A product that `stops_at_edge` leaves out a tile's rows below the map.
+    """
     pool, (height, width) = stage.pool or Window((1, 1)), stage.pooled_extent
     window = stage.product.window if stage.product else Window((1, 1))
 
@@ -67,7 +71,12 @@ def choose_tiling(
         rows, columns = covered_extent(window, tiling.extent)
         each = multiplied(tiling.extent) + _GATHER_COST * rows * columns + _TILE_COST
         each += row_cost * rows
-        return tiling.count * each, rows
+        total = tiling.count * each
+        if stops_at_edge:
+            left = stage.domain.extent[0] - (tiling.grid[0] - 1) * tiling.extent[0]
+            last = multiplied((min(left, tiling.extent[0]), tiling.extent[1]))
+            total -= tiling.grid[1] * (multiplied(tiling.extent) - last)
+        return total, rows
 
     most = max(most_pixels // (pool.stride[0] * pool.stride[1]), 1)
     shapes = itertools.product(_lengths(height, most), _lengths(width, most))

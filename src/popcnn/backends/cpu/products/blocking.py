@@ -21,9 +21,9 @@ from popcnn.plan.stage import Stage
 
 CHUNK_BYTES = 16 * 1024  # of a panel's weights: half of a first-level cache
 _LIGHT_BYTES = 24 * 1024
-_INPUT_BYTES = 192 * 1024  # of a tile, which all panels read from the second-level cache
+_INPUT_BYTES = 384 * 1024  # of a tile, which all panels read from the second-level cache
 _STREAMED_BYTES = 32 * 1024  # of a tile's patch and sums, if they are read once
-_LEAST_PIXELS, _MOST_PIXELS = 64, 192  # in a tile, to repay bringing in heavy weights
+_LEAST_PIXELS, _MOST_PIXELS = 64, 256  # in a tile, to repay bringing in heavy weights
 _LEAST_LIGHT_PIXELS = 12
 _STREAMED_ROW_COST = 4.0  # in pixels, to start a row that is read once
 
@@ -64,6 +64,6 @@ def choose_blocking(
         tiling = choose_tiling(stage, images, most, shape.multiplied, _STREAMED_ROW_COST)
     else:
         most = max(min(most, _INPUT_BYTES // depth, _MOST_PIXELS), _LEAST_PIXELS)
-        tiling = choose_tiling(stage, images, most, shape.multiplied)
+        tiling = choose_tiling(stage, images, most, shape.multiplied, stops_at_edge=True)
     panels = Panels(width, groups, channels // groups)
     return Blocking(is_light, shape, panels, block, margin, pitch, tiling)

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
 from popcnn.backends.cpu.access import Pixel
-from popcnn.backends.cpu.ir import Index, Value, minimum
+from popcnn.backends.cpu.ir import I64, Index, Value, minimum
 from popcnn.backends.cpu.products.register_tile import RegisterTile
 from popcnn.backends.cpu.scope import Scope
 from popcnn.backends.cpu.tiling import Tiling
@@ -29,6 +29,20 @@ class Laps:
         self.pixels = self._shape.pixels  # in one lap
         covered = (tiling.images, 1) if tiling.images > 1 else tiling.extent
         self.count = self._shape.multiplied(covered) // self.pixels
+        self._has_places = not shape.in_row and tiling.images == 1
+        self._places = scope.scratch(self._has_places * self.count * self.pixels * 2 * I64.size)
+
+    def prepare(self) -> None:
+        """Lists each pixel's row and column, so that a lap across rows need not divide."""
+        if not self._has_places:
+            return
+        code, (top, left), columns = self._scope.code, self._corner(), self._tiling.extent[1]
+        last = self._pixel_count() - 1
+        with code.loop(0, self.count * self.pixels) as index:
+            number = minimum(index, last)
+            place = top + number // columns, minimum(left + number % columns, self._extent[1] - 1)
+            for axis, position in enumerate(place):
+                (self._places + (2 * index + axis) * I64.size).store(code.value(position, I64))
 
     def __call__(self, images: Index) -> Iterator[Lap]:
         """Yields inside each loop that it writes."""
@@ -51,12 +65,13 @@ class Laps:
             yield Lap([Pixel(0, y, x, i) for i in range(self.pixels)], row * in_a_row + column)
 
     def _across_rows(self) -> Iterator[Lap]:
-        (top, left), columns = self._corner(), self._tiling.extent[1]
-        end = self._size()[0] * columns
-        with self._scope.code.loop(0, end, self.pixels) as first:
-            numbers = [minimum(first + i, end - 1) for i in range(self.pixels)]
-            places = [(top + n // columns, left + n % columns) for n in numbers]
-            yield Lap([Pixel(0, y, minimum(x, self._extent[1] - 1)) for y, x in places], first)
+        with self._scope.code.loop(0, self._pixel_count(), self.pixels) as first:
+            start = self._places + first * (2 * I64.size)
+            places = [(start.item(2 * i), start.item(2 * i + 1)) for i in range(self.pixels)]
+            yield Lap([Pixel(0, y, x) for y, x in places], first)
+
+    def _pixel_count(self) -> Index:
+        return self._size()[0] * self._tiling.extent[1]
 
     def _corner(self) -> tuple[Index, Index]:
         with self._scope.code.at_entry():

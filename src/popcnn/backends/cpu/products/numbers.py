@@ -75,6 +75,7 @@ class NumberMultiplier(Multiplier):
 
     def gather(self, images: Index) -> None:
         self._input.gather(images)
+        self._laps.prepare()
 
     def multiply(self, images: Index, block: Index, channels: int) -> None:
         first, reduction, laps = block * self.block, self._reduction, self._laps

@@ -132,7 +132,11 @@ u32 spread_half_signs(u32 low, u32 high) {
 }
 
 float max_or_nan(float a, float b) { return a > b || a != a ? a : b; }
-float half_to_float(unsigned short bits) { return __builtin_bit_cast(_Float16, bits); }
+// The compiler's own conversion is a slow call on a CPU without half precision.
+float half_to_float(unsigned short bits) {
+  if ((bits & 0x7C00) == 0x7C00) return __builtin_bit_cast(_Float16, bits);
+  return __uint_as_float((bits & 0x8000) << 16 | (bits & 0x7FFF) << 13) * 0x1p112f;
+}
 
 u32 pack_halves(float low, float high) {
   const auto bits = [](float x) { return u32(__builtin_bit_cast(uint16_t, _Float16(x))); };

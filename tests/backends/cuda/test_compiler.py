@@ -16,14 +16,16 @@ NAME = "*/ #error \n"
 
 @pytest.fixture(scope="module")
 def graph():
-    """Pixels, floats and bits into products, and every step of an epilogue."""
+    """Pixels, floats and bits into products, and each kind of kernel."""
     random, b = np.random.default_rng(0), popcnn.Builder()
     x = b.input((3, 9, 12), name=NAME + "input")
     first = b.binary_conv(x, random.normal(size=(70, 3, 3, 3)), padding=1, name=NAME)
     sums = b.binary_conv(b.sign(first), random.normal(size=(130, 70, 3, 3)), padding=1)
     total = b.add(sums, b.truncate(first))
     floats = b.binary_conv(b.affine(b.max_pool(total, 2), 0.5), random.normal(size=(8, 130, 1, 1)))
-    model = b.build(b.binary_dense(b.sign(floats), random.normal(size=(10, 8 * 24))))
+    scores = b.binary_dense(b.sign(floats), random.normal(size=(10, 8 * 24)))
+    mixed = b.mish(b.conv(b.depthwise_conv(floats, np.ones((8, 3, 3))), np.ones((7, 8, 1, 1))))
+    model = b.build(scores, b.softmax(b.mean_pool(mixed, 2)))
     return model.with_preprocessing()._network.pixel_graph
 
 

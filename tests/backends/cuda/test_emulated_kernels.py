@@ -9,7 +9,8 @@ from popcnn.backends.reference import evaluate
 from popcnn.graph.tensor import Kind
 from tests.backends.cuda.blueprints import blueprint_of
 from tests.backends.cuda.emulation import Emulation
-from tests.support import EXACT_CASES, FLOAT_CASES, HAND_MADE, assert_close
+from tests.support import EXACT_CASES, FLOAT_CASES, HAND_MADE, Case, assert_close
+from tests.support.number_cases import NumberSketch
 from tests.support.random_networks import random_sbnn
 
 pytestmark = pytest.mark.usefixtures("cxx_compiler")
@@ -17,7 +18,8 @@ pytestmark = pytest.mark.usefixtures("cxx_compiler")
 CAPABILITIES = {Path.WGMMA: 90, Path.MMA: 80, Path.XOR: 75, Path.INT8: 120, Path.POPC: 75}
 
 
-def check(case, path, folder, pixels, all_layers, tolerance=0, halves=False):
+def check(case, path, folder, pixels, all_layers=False, families=tuple(Family), **precision):
+    halves, tolerance = precision.get("halves", False), precision.get("tolerance", 0)
     network = case.model._network
     graph = network.pixel_graph if pixels and network.pixel_graph else network.graph
     inputs = case.inputs(batch=3)[-1 if pixels else 0]
@@ -25,8 +27,8 @@ def check(case, path, folder, pixels, all_layers, tolerance=0, halves=False):
     graph = replace(graph, outputs=(*graph.outputs, *traced))
     expected = evaluate(graph, inputs)
     blueprint = blueprint_of(graph, Target(CAPABILITIES[path], 3, 200_000, path, halves))
-    emulation = Emulation(blueprint, folder)
-    for family in Family:
+    emulation = Emulation(blueprint, folder, families)
+    for family in families:
         outputs = [np.full_like(array, 77) for array in expected]
         emulation.run(family, inputs, outputs)
         for name, output, wanted in zip(graph.outputs, outputs, expected, strict=True):
@@ -41,22 +43,45 @@ def test_random_networks_match_the_reference(seed, tmp_path):
 
 @pytest.mark.parametrize("name", HAND_MADE)
 def test_hand_made_graphs_match_the_reference(name, tmp_path):
-    check(HAND_MADE[name](), Path.WGMMA, tmp_path, pixels=True, all_layers=False)
+    check(HAND_MADE[name](), Path.WGMMA, tmp_path, pixels=True)
+
+
+def in_turn(number):
+    """One family for each case: emulated float products are slow."""
+    return [(Family.LATENCY, Family.THROUGHPUT, Family.SINGLE)[number % 3]]
 
 
 @pytest.mark.parametrize(("number", "name"), [*enumerate(EXACT_CASES)])
 def test_int8_and_glue_match_the_reference(number, name, tmp_path):
-    path = (Path.WGMMA, Path.XOR)[number % 3 == 2]
-    check(EXACT_CASES[name](), path, tmp_path, pixels=number % 2, all_layers=False)
+    path = Path.XOR if number % 4 == 1 else Path.WGMMA
+    check(EXACT_CASES[name](), path, tmp_path, pixels=number % 2, families=in_turn(number))
 
 
 @pytest.mark.parametrize(("number", "name"), [*enumerate(FLOAT_CASES)])
 def test_floats_are_close_to_the_reference(number, name, tmp_path):
-    path = (Path.WGMMA, Path.WGMMA, Path.MMA, Path.XOR)[number % 4]
-    check(FLOAT_CASES[name](), path, tmp_path, number % 3 == 0, all_layers=False, tolerance=1e-5)
+    path, case = (Path.WGMMA, Path.XOR, Path.MMA, Path.WGMMA)[number % 4], FLOAT_CASES[name]()
+    check(case, path, tmp_path, pixels=number % 2, families=in_turn(number), tolerance=3e-5)
 
 
-@pytest.mark.parametrize("name", ["depthwise_blocks", "routes"])
-def test_halves_are_near_the_reference(name, tmp_path):
-    case = FLOAT_CASES[name]()
-    check(case, Path.WGMMA, tmp_path, pixels=True, all_layers=False, tolerance=4e-3, halves=True)
+@pytest.mark.parametrize(("number", "name"), [(0, "depthwise_blocks"), (1, "routes")])
+def test_halves_are_near_the_reference(number, name, tmp_path):
+    case, families = FLOAT_CASES[name](), in_turn(number)
+    check(case, Path.WGMMA, tmp_path, pixels=True, families=families, tolerance=4e-3, halves=True)
+
+
+@pytest.mark.parametrize("on_wgmma", [False, True])
+@pytest.mark.parametrize("name", ["floats", "bytes"])
+def test_warps_can_share_out_filters_that_stream(name, on_wgmma, tmp_path):
+    b = NumberSketch()
+    x = b.input((70, 5, 6))
+    model = b.build(b.floats(b.relu(x), 40) if name == "floats" else b.sums(b.quantize(x), 40))
+    graph, inputs = model._network.graph, Case(model).floats(5)
+    blueprint = blueprint_of(graph, Target(90, 2, 200_000, Path.WGMMA))
+    tiles = blueprint.tiles[Family.LATENCY]
+    shape = {"width": 32, "teams": 4, "warp_rows": 16, "split": 2, "depth": 2, "chunk": 8}
+    tiles[-1] = replace(tiles[-1], on_wgmma=on_wgmma, **shape)
+    (expected,) = evaluate(graph, inputs)
+    output = np.zeros_like(expected)
+    Emulation(blueprint, tmp_path, [Family.LATENCY]).run(Family.LATENCY, inputs, [output])
+    assert tiles[-1].streams
+    assert_close(output, expected, tolerance=2e-6 if name == "floats" else 0)

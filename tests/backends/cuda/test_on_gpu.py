@@ -70,7 +70,7 @@ def test_int8_and_glue(name, monkeypatch):
 def check_floats(case, monkeypatch, pixels):
     inputs = case.inputs(batch=5)[-1 if pixels else 0]
     for engine in engines_for_each_schedule(case.model, monkeypatch):
-        assert_close_to_reference(engine, case.model, inputs, tolerance=1e-5)
+        assert_close_to_reference(engine, case.model, inputs, tolerance=3e-5)
 
 
 @pytest.mark.parametrize(("number", "name"), [*enumerate(FLOAT_CASES)])

@@ -158,8 +158,6 @@ def _tile(work: Work, family: Family, target: Target) -> Tile:
             batch = min(divide_up(_FULL_LOAD_PIXELS, work.pixels), 256) if throughput else 1
             return number_costs.product_tile(work, target, batch, _THREADS if single else None)
         case DepthwiseWork():
-            return number_costs.depthwise_tile(
-                work, _THREADS if single else _THREADS // 2, throughput
-            )
+            return number_costs.depthwise_tile(work, _THREADS if single else None, throughput)
     assert isinstance(work, ThreadWork)
     return cost_model.thread_tile(work, _THREADS, throughput)

@@ -13,6 +13,7 @@ from popcnn.backends.rounding import divide_up, even_share
 
 _REGISTERS = 65536
 _CHUNK_BYTES = 2**16
+_FILLS_A_GPU = 2**19  # values
 
 
 def product_tile(work: NumberWork, target: Target, batch: int, threads: int | None) -> NumberTile:
@@ -34,6 +35,7 @@ def candidates(work: NumberWork, target: Target) -> Iterator[NumberTile]:
     ]
     if target.path is Path.WGMMA:
         shapes += [(4 * warpgroups, 16, 1, True) for warpgroups in (1, 2, 3, 4, 6)]
+        shapes += [(4, 16, split, True) for split in (2, 3, 4) if split <= work.steps]
     for width, (teams, rows, split, on_wgmma) in itertools.product(widths, shapes):
         for depth in {even_share(divide_up(work.steps, split), most) for most in (1, 2, 4)}:
             tile = NumberTile(work, width, teams, rows, split, depth, 0, on_wgmma)
@@ -46,9 +48,8 @@ def _with_chunk(tile: NumberTile, target: Target) -> Iterator[NumberTile]:
     room, each_pass = target.shared_bytes - tile.scratch_bytes, tile.split * tile.depth
     if tile.passes * each_pass * tile.step_bytes <= room:
         yield replace(tile, chunk=tile.passes * each_pass)
-    elif most := min(room // 2, _CHUNK_BYTES) // (each_pass * tile.step_bytes):
-        if most > 0:
-            yield replace(tile, chunk=even_share(tile.passes, most) * each_pass)
+    elif (most := min(room // 2, _CHUNK_BYTES) // (each_pass * tile.step_bytes)) > 0:
+        yield replace(tile, chunk=even_share(tile.passes, most) * each_pass)
 
 
 def _registers(tile: NumberTile) -> int:
@@ -59,30 +60,46 @@ def _registers(tile: NumberTile) -> int:
 
 
 def product_cycles(tile: NumberTile, batch: int, blocks: int) -> float:
-    work, warps = tile.work, tile.threads // 32
-    steps, values = tile.passes * tile.depth, tile.warp_rows * tile.width / 32
-    instructions = {1: 1, 2: 2, 4: 6}[work.value_bytes] * steps * values / 4
-    tensor = warps * instructions * (1 if tile.on_wgmma else 1.55)
-    each_step = (
-        tile.warp_rows / 8 * (15 + (80 if work.unit == 1 else 0) + 45 * (work.value_bytes == 4))
-    )
-    alone = steps * each_step + tile.passes * (30 + values) + 8 * values + 150
-    alone += 0 if tile.on_wgmma else 1.5 * instructions
-    filter_bytes = work.steps * tile.step_bytes
-    loads = (tile.rows * work.steps * 32 * work.value_bytes + tile.streams * filter_bytes) / 40
-    serial = max(tile.passes * 500, 2 * alone + 4 * tensor / warps)
+    """The constants were fitted to the times of some 1,500 tiles on an H100."""
+    work, warps, splits_floats = tile.work, tile.threads // 32, tile.work.value_bytes == 4
+    steps, sums = tile.passes * tile.depth, tile.warp_rows * tile.width / 32
+    # Of one warp, for one tile: products of 16 rows by 8 channels, then other instructions.
+    products = (6 if splits_floats else work.value_bytes) * steps * sums / 4
+    each_gather = 20 + (15 if work.unit == 1 else 0) + (60 if splits_floats else 0)
+    others = steps * tile.warp_rows / 8 * each_gather + 19 * sums + 45
+    others += tile.passes * (35 + (2.5 * sums if splits_floats else 0))
+    others += 0 if tile.on_wgmma else products / 2
+    tensor = products * (1 if tile.on_wgmma else 1.55)
+    streamed = 2 * work.steps * tile.step_bytes if tile.streams else 0
+    loads = (tile.rows * work.steps * 32 * work.value_bytes + streamed) / 40
+    alone = 570 * tile.passes + 0.85 * others + 4 * tensor + 20 * (tile.split - 1)
     rounds = divide_up(tile.tiles(batch) * tile.groups, blocks) * work.taps
-    return 800 + tile.shared_bytes / 100 + rounds * max(tensor, warps * alone / 3, loads, serial)
+    busy = rounds * _overlapped(warps * tensor, warps * others / 3.7, loads, alone)
+    memory = batch * work.traffic_bytes / blocks / 16 if batch > 1 else 0
+    # A block that leaves room for the previous kernel's fetches its filters while that one runs.
+    starts_early = rounds == work.taps and _registers(tile) * tile.threads <= _REGISTERS * 2 // 3
+    filters = tile.chunk * tile.step_bytes / (150 if starts_early else 50)
+    return 400 + filters + _overlapped(busy, memory)
 
 
-def depthwise_tile(work: DepthwiseWork, threads: int, for_throughput: bool) -> DepthwiseTile:
-    window = work.window
+def _overlapped(*cycles: float) -> float:
+    """A little more than the longest: they never overlap perfectly."""
+    return float(sum(each**3 for each in cycles) ** (1 / 3))
+
+
+def depthwise_tile(work: DepthwiseWork, threads: int | None, throughput: bool) -> DepthwiseTile:
+    """`threads` is given where all steps must have the same."""
+    window, height = work.window, work.extent[0]
     shares_rows = work.taps == 1 and window.dilation[0] == 1 and window.stride[0] < window.size[0]
-    if not (for_throughput and shares_rows):
-        return DepthwiseTile(work, threads, 1)
-    return DepthwiseTile(
-        work, threads, even_share(work.extent[0], 4 if window.stride[0] == 1 else 2)
-    )
+    if threads:
+        return DepthwiseTile(work, threads, strip=1)
+    if throughput and shares_rows and window.stride[0] == 1:
+        return DepthwiseTile(work, 128, even_share(height, 4), each=2, blocks_each=4)
+    if throughput:
+        return DepthwiseTile(work, 128, 2 if shares_rows else 1)
+    if shares_rows and window.stride[0] == 1 and work.pixels * work.channels > _FILLS_A_GPU:
+        return DepthwiseTile(work, 128, strip=3, blocks_each=4)
+    return DepthwiseTile(work, 64, strip=1, blocks_each=8)
 
 
 def depthwise_cycles(tile: DepthwiseTile, batch: int, blocks: int) -> float:

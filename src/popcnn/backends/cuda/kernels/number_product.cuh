@@ -40,10 +40,12 @@ INLINE void number_product(const Call& call, Barrier& barrier) {
   using Domain = typename Stage::Domain;
   using Product = typename Stage::Product;
   using T = typename Product::Type;
-  constexpr u32 ROWS = THREADS / 32 / SPLIT * 16 * M, PASS = SPLIT * DEPTH;
+  constexpr u32 TEAMS = THREADS / 32 / SPLIT, ROWS = TEAMS * 16 * M, PASS = SPLIT * DEPTH;
   constexpr u32 PASSES = (Product::STEPS + PASS - 1) / PASS, CHUNKS = (PASSES * PASS + CHUNK - 1) / CHUNK;
   using Filters = SharedFilters<Product, THREADS, V, CHUNK, CHUNKS>;
-  const u32 member = threadIdx.x / 32 % SPLIT, my_row = threadIdx.x / 32 / SPLIT * 16 * M + threadIdx.x % 32 / 4;
+  // Neighbouring warps take the same steps, as wgmma needs. The shuffle tells the compiler so.
+  const u32 member = SPLIT == 1 ? 0 : __shfl_sync(~0u, threadIdx.x / 32 / TEAMS, 0);
+  const u32 team = threadIdx.x / 32 % TEAMS, my_row = team * 16 * M + threadIdx.x % 32 / 4;
   const u32 tiles = (call.batch * Domain::PIXELS + ROWS - 1) / ROWS;
 
   for_filter_groups<(Domain::CHANNELS + 4 * V - 1) / (4 * V)>([&](u32 group, u32 tile, u32 stride) {
@@ -96,7 +98,8 @@ INLINE void number_product(const Call& call, Barrier& barrier) {
         }
         Raw<V> raw[2 * M];
         UNROLL for (int row = 0; row < 2 * M; ++row) raw[row] = sums.raw(row);
-        if constexpr (SPLIT > 1) reduce_team<(sizeof(T) > 1), SPLIT>(raw, shared_memory() + Filters::VECTORS);
+        if constexpr (SPLIT > 1)
+          reduce_team<(sizeof(T) > 1), SPLIT>(raw, shared_memory() + Filters::VECTORS, team, member);
         if (member) continue;
         UNROLL for (int row = 0; row < 2 * M; ++row) {
           if (!EARLY) fetch(row);

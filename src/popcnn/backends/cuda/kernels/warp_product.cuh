@@ -3,14 +3,13 @@
 
 // Adds the sums of a team of SPLIT warps into those of its first.
 template <bool FLOATS, int SPLIT, int ROWS, int V>
-INLINE void reduce_team(Raw<V> (&raw)[ROWS], uint4* scratch) {
+INLINE void reduce_team(Raw<V> (&raw)[ROWS], uint4* scratch, u32 team, u32 member) {
   constexpr int VECTORS = ROWS * V / 4;
-  const int warp = threadIdx.x / 32;
-  char* mine = reinterpret_cast<char*>(scratch + warp * VECTORS * 32 + threadIdx.x % 32);
-  if (warp % SPLIT)
+  char* mine = reinterpret_cast<char*>(scratch + (team * SPLIT + member) * VECTORS * 32 + threadIdx.x % 32);
+  if (member)
     UNROLL for (int i = 0; i < VECTORS; ++i) store_words<4>(mine + i * 512, &raw[4 * i / V].part[4 * i % V]);
-  sync_team(1 + warp / SPLIT, 32 * SPLIT);
-  if (warp % SPLIT == 0) {
+  sync_team(1 + team, 32 * SPLIT);
+  if (member == 0) {
     UNROLL for (int i = VECTORS; i < SPLIT * VECTORS; ++i) {
       u32 others[4];
       load_words<4>(others, mine + i * 512);
@@ -21,7 +20,7 @@ INLINE void reduce_team(Raw<V> (&raw)[ROWS], uint4* scratch) {
       }
     }
   }
-  sync_team(1 + warp / SPLIT, 32 * SPLIT);
+  sync_team(1 + team, 32 * SPLIT);
 }
 
 // Every SPLIT-th block of the windows, from `member` on. DEPTH blocks are in flight at once.
@@ -56,7 +55,8 @@ INLINE void warp_multiply(Raw<V> (&raw)[2 * M], const Call& call, const Site (&a
     }
   }
   UNROLL for (int row = 0; row < 2 * M; ++row) raw[row] = sums.raw(row);
-  if constexpr (SPLIT > 1) reduce_team<Product::KIND == Operand::FLOAT, SPLIT>(raw, shared_memory());
+  if constexpr (SPLIT > 1)
+    reduce_team<Product::KIND == Operand::FLOAT, SPLIT>(raw, shared_memory(), threadIdx.x / 32 / SPLIT, member);
 }
 
 // A task is 16 M rows by 4 V channels. Tasks go to different blocks first, to use every SM.

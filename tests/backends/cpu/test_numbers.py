@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 import popcnn
-from popcnn.backends.cpu import jit
+from popcnn.backends.cpu import chaining, jit
 from popcnn.backends.cpu.driver import write_driver
 from popcnn.backends.cpu.kernel import write_kernel
 from popcnn.backends.cpu.schedule import make_schedule
@@ -62,6 +62,26 @@ def test_maps_of_many_tiles_give_the_same_on_any_threads(int8, guards):
     one, three = (model.compile("cpu", threads)(pixels) for threads in (1, 3))
     np.testing.assert_array_equal(one, three)
     assert_close(one, model.compile("reference")(pixels), tolerance=0 if int8 else 5e-6)
+
+
+@pytest.mark.parametrize(("extent", "stride", "filters"), [((37, 29), 1, 7), ((9, 700), 2, 200)])
+def test_a_chained_depthwise_stage(extent, stride, filters, guards, monkeypatch):
+    monkeypatch.setattr(chaining, "UNCACHED_BYTES", 0)
+    b = NumberSketch()
+    x = b.floats(b.relu(b.depthwise(b.stem(43, extent), stride=stride)), filters, 1)
+    x = b.floats(b.depthwise(b.add(b.floats(b.depthwise(x), filters, 1), x), 5), 9, 1)
+    model = b.finish(b.max_pool(x, 2))
+    engine, pixels = model.compile("cpu", 3), Case(model).pixels(4)
+    assert_close(engine(pixels), model.compile("reference")(pixels), tolerance=5e-6)
+    kernels = [profile.kernel for profile in engine.profile(pixels[:1])]
+    assert [kernel.endswith("chained") for kernel in kernels] == [False, *[True, False] * 3]
+
+
+def test_dense_layers_read_tensors_of_any_rank(guards):
+    b = NumberSketch()
+    x = b.reshape(b.input((3, 4, 10)), (5, 2, 3, 4))
+    model = b.finish(b.sums(b.quantize(x), 7, None), b.dense(x, b.random.integers(-9, 9, (4, 120))))
+    assert_matches_reference(model.compile("cpu", 2), model, Case(model).floats(19))
 
 
 def test_int8_sums_do_not_saturate(isa):

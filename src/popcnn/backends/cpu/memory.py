@@ -7,6 +7,7 @@ import numpy as np
 from popcnn.graph.tensor import Array
 
 ALIGNMENT = 64  # a cache line, and the widest vector
+UNCACHED_BYTES = 1024 * 1024  # a tensor this large has left the second-level cache when it is read
 
 
 def allocate(size: int) -> Array:

@@ -59,6 +59,10 @@ class CpuProgram:
         workspace = self._borrow_workspace(inputs, outputs)
         seconds = time_stages(self._library, self._schedule, workspace, len(inputs[0]))
         self._idle.append(workspace)
+        for number in self._schedule.chained:  # one kernel runs both, so they share by their MACs
+            first, second = (stage.macs for stage in self.plan.stages[number : number + 2])
+            each = (seconds[number] + seconds[number + 1]) / (first + second)
+            seconds[number : number + 2] = each * first, each * second
         loops = {k.inner_loop.name: k.inner_loop for k in self._kernels if k.inner_loop}
         ceilings = {name: ceiling(loop) for name, loop in loops.items()}
         return [

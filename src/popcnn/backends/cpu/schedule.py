@@ -15,6 +15,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from enum import Enum, auto
 
+from popcnn.backends.cpu.chaining import chained_stages
 from popcnn.backends.cpu.layouts import Layout, caller_layout, inner_layout, staggered
 from popcnn.graph.tensor import Kind
 from popcnn.plan.buffers import halo, share_buffers
@@ -28,6 +29,7 @@ class Owner(Enum):
     CALLER = auto()
     THREAD = auto()
     ROUND = auto()
+    TILE = auto()  # the result of a chained stage, of which one tile is in scratch at a time
 
 
 @dataclass(frozen=True)
@@ -43,6 +45,7 @@ class Place:
 class Schedule:
     head: tuple[int, ...]  # numbers of stages
     tail: tuple[int, ...]
+    chained: frozenset[int]  # stages that run inside the next one's kernel
     tensors: Mapping[str, Place]  # the inputs, and what stages leave for each other
     outputs: tuple[Place, ...]
 
@@ -72,10 +75,14 @@ def make_schedule(plan: Plan) -> Schedule:
 
     stored = [[store.name for store in s.stores if store.output is None] for s in plan.stages]
     touched = [[*stage.reads, *names] for stage, names in zip(plan.stages, stored, strict=True)]
+    chained = chained_stages(plan)
+    in_tiles = {name for number in chained for name in stored[number]}
+    for number in chained:
+        touched[number + 1] += touched[number]
     in_tail = {name for number in tail for name in touched[number]}
     layouts = {name: _layout(plan, name) for names in stored for name in names}
     # The next image's head runs before the tail does, so what the tail reads is never shared.
-    private = {name: layout for name, layout in layouts.items() if name not in in_tail}
+    private = {name: layout for name, layout in layouts.items() if name not in in_tail | in_tiles}
     # Floats and bytes are large, so any two share: the fewer buffers, the more stays in cache.
     large = (Kind.FLOAT, Kind.BYTES)
     sizes = {n: None if plan.types[n].kind in large else x.size for n, x in private.items()}
@@ -89,13 +96,14 @@ def make_schedule(plan: Plan) -> Schedule:
         for number, name in enumerate(plan.inputs)
     }
     for number, (name, layout) in enumerate(layouts.items()):
-        where = (Owner.THREAD, buffers[name]) if name in private else (Owner.ROUND, number)
+        other = Owner.TILE if name in in_tiles else Owner.ROUND
+        where = (Owner.THREAD, buffers[name]) if name in private else (other, number)
         tensors[name] = Place(*where, layout)
     outputs = tuple(
         Place(Owner.CALLER, number, caller_layout(plan.types[name]))
         for number, name in enumerate(plan.outputs, len(plan.inputs))
     )
-    return Schedule(tuple(head), tuple(tail), tensors, outputs)
+    return Schedule(tuple(head), tuple(tail), chained, tensors, outputs)
 
 
 def _layout(plan: Plan, name: str) -> Layout:

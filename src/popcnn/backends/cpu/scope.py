@@ -45,7 +45,13 @@ class Scope:
         elif place not in self._pointers:
             self._add_operand(place, place)
         start = self._pointers[place]
-        return start if place.owner is Owner.THREAD else start + image * place.layout.size
+        is_one_image = place.owner in (Owner.THREAD, Owner.TILE)
+        return start if is_one_image else start + image * place.layout.size
+
+    def keep_in_scratch(self, place: Place, first_pixel: Index, pixels: int) -> None:
+        """Gives a tensor room for so many of its pixels, from the first on."""
+        size = place.layout.pixel_size
+        self._pointers[place] = self.scratch(pixels * size) + first_pixel * -size
 
     def scratch(self, size: int) -> Value:
         """A pointer to aligned bytes of this thread's, which hold anything at first."""

@@ -77,6 +77,7 @@ class Reduction:
         self.groups = len(self._offsets)
         self.steps = self.groups * group
         self._chunk = even_share(self.groups, most_steps // group)
+        self.chunk_count = divide_up(self.groups, self._chunk)
 
     @contextmanager
     def chunks(self) -> Iterator[Chunk]:
@@ -89,7 +90,7 @@ class Reduction:
         stride = int(self._offsets[min(1, self.groups - 1)])
         if np.array_equal(self._offsets, np.arange(self.groups) * stride):
             return group * stride
-        return self._scope.constant("groups", lambda: self._offsets.astype(np.int64)).item(group)
+        return self._scope.constant(self, lambda: self._offsets.astype(np.int64)).item(group)
 
     def prefetch_next(
         self, chunk: Chunk, weights: Value, step_size: int, lap: Index, laps: int

@@ -11,9 +11,11 @@ import math
 from dataclasses import dataclass
 
 from popcnn.backends.cpu.layouts import WORD
+from popcnn.backends.cpu.products.number_input import reads_in_place
 from popcnn.backends.cpu.products.number_loops import NumberLoop
 from popcnn.backends.cpu.products.panels import Panels
 from popcnn.backends.cpu.products.register_tile import RegisterTile, choose_register_tile
+from popcnn.backends.cpu.schedule import Owner, Place
 from popcnn.backends.cpu.tiling import Tiling, choose_tiling
 from popcnn.backends.rounding import divide_up, round_up
 from popcnn.plan.products import NumberProduct
@@ -40,9 +42,9 @@ class Blocking:
 
 
 def choose_blocking(
-    stage: Stage, loop: NumberLoop, images: int, tasks: int, gathers: bool, finishes: bool
+    stage: Stage, loop: NumberLoop, source: Place, images: int, tasks: int, finishes: bool
 ) -> Blocking:
-    """The product `gathers` a patch or reads in place, and `finishes` in registers or not."""
+    """A product that `finishes` runs the epilogue on its registers."""
     product, (channels, extent) = stage.product, (stage.domain.channels, stage.domain.extent)
     assert isinstance(product, NumberProduct)
     shape = choose_register_tile(product, extent, images, loop)
@@ -56,8 +58,10 @@ def choose_blocking(
     pitch = sums * loop.lane.size
 
     depth = product.source_type.channels * loop.element.size * math.prod(product.window.stride)
-    most = divide_up(math.prod(extent) * divide_up(channels, block), tasks)
+    is_chained = source.owner is Owner.TILE  # then threads share only tiles, not blocks
+    most = divide_up(math.prod(extent) * (1 if is_chained else divide_up(channels, block)), tasks)
     if is_light:
+        gathers = is_chained or not reads_in_place(product, source)
         if streamed := depth * gathers + pitch:
             most = min(most, max(_STREAMED_BYTES // streamed, _LEAST_PIXELS))
         most = max(most, _LEAST_LIGHT_PIXELS)

@@ -12,8 +12,9 @@ from __future__ import annotations
 
 import functools
 
+from popcnn.backends.cpu.access import Pixel
 from popcnn.backends.cpu.ir import F32, Index, Value, Variable
-from popcnn.backends.cpu.memory import ALIGNMENT
+from popcnn.backends.cpu.memory import ALIGNMENT, UNCACHED_BYTES
 from popcnn.backends.cpu.products.laps import Lap
 from popcnn.backends.cpu.products.number_input import Origin
 from popcnn.backends.cpu.products.number_loops import FloatProducts
@@ -21,7 +22,7 @@ from popcnn.backends.cpu.products.numbers import NumberMultiplier
 from popcnn.backends.cpu.products.panels import Panel
 
 LARGEST_EXACT_SUM = 2**24
-_CACHED_BYTES = 1024 * 1024
+_LONGEST_STRIDE = 2  # that is prefetched
 
 
 class ChannelProducts(FloatProducts):
@@ -33,18 +34,25 @@ class ChannelProducts(FloatProducts):
 
 
 class DepthwiseMultiplier(NumberMultiplier):
+    def input_of_next_tile(self) -> tuple[Value, int]:
+        """Where the rows start that only the tile below reads, and their size in bytes."""
+        window, rows = self._product.window, self.tiling.extent[0]
+        below = Pixel(0, self.tiling.first_pixel(self._scope.tile)[0] + rows, 0)
+        shared = max(window.span[0] - window.stride[0], 0) * self._input.row_size
+        return self._input.origin(below)[0] + shared, rows * window.stride[0] * self._input.row_size
+
     def first_channel(self, panel: Panel) -> Index:
         return panel.first
 
     def prefetch(self, lap: Lap, panel: Panel) -> None:
         """Fetches a share of the next lap's input, from the rows that no lap above has read."""
-        if self._product.source_type.size * F32.size < _CACHED_BYTES:
+        window, input, size = self._product.window, self._input, self._product.source_type.size
+        if size * F32.size < UNCACHED_BYTES or max(window.stride) > _LONGEST_STRIDE:
             return
-        window, input = self._product.window, self._input
-        pixels = len(lap.pixels) * min(window.stride[1], window.size[1])
+        pixels = len(lap.pixels) * window.stride[1]
         share = pixels * self._step_size
         start = input.origin(lap.pixels[0])[0] + panel.number * share
-        for row in range(window.span[0])[-min(window.stride[0], window.size[0]) :]:
+        for row in range(window.span[0])[-window.stride[0] :]:
             for line in range(0, share, ALIGNMENT):
                 (start + (row * input.row_size + pixels * input.pixel_size + line)).prefetch()
 

@@ -36,11 +36,9 @@ class NumberInput:
         self._patch: Patch | None = None
         self._tiling, layout = tiling, source.layout
         if reads_in_place(product, source):
-            width = product.source_type.extent[1]
+            margin = layout.margin if isinstance(layout, Framed) else 0
             self.pixel_size, self.channel_size = layout.pixel_size, layout.channel_size
-            self.row_size = (
-                layout.index(1, 0, width) - layout.index(0, 0, width)
-            ) * layout.pixel_size
+            self.row_size = (margin + product.source_type.extent[1]) * layout.pixel_size
             return
         patch = self._patch = _NumberPatch(scope, product, source, tiling, loop)
         self.row_size, self.pixel_size = patch.row_size, patch.pixel_size
@@ -104,8 +102,8 @@ class _NumberPatch(Patch):
     def __init__(
         self, scope: Scope, product: NumberProduct, source: Place, tiling: Tiling, loop: NumberLoop
     ) -> None:
-        extent, element = tiling.extent, loop.element
-        super().__init__(scope, product, source, tiling, extent, element, product.is_depthwise)
+        interleaves = loop.is_depthwise or loop.macs > 1  # their steps take several channels
+        super().__init__(scope, product, source, tiling, tiling.extent, loop.element, interleaves)
         self._product, self._shift = product, loop.shift(product.zero)
         if product.precision is Kind.BYTES:
             self.padding = product.zero - self._shift

@@ -20,12 +20,13 @@ from popcnn.backends.cpu.memory import ALIGNMENT
 from popcnn.backends.cpu.products.base import Chunk, Multiplier, Reduction
 from popcnn.backends.cpu.products.blocking import CHUNK_BYTES, choose_blocking
 from popcnn.backends.cpu.products.laps import Lap, Laps
-from popcnn.backends.cpu.products.number_input import NumberInput, Origin, reads_in_place
+from popcnn.backends.cpu.products.number_input import NumberInput, Origin
 from popcnn.backends.cpu.products.number_loops import NumberLoop
 from popcnn.backends.cpu.products.panels import Panel
 from popcnn.backends.cpu.schedule import Place
 from popcnn.backends.cpu.scope import Scope
-from popcnn.backends.rounding import divide_up
+from popcnn.backends.cpu.tiling import Tiling
+from popcnn.backends.rounding import divide_up, round_up
 from popcnn.graph.tensor import Array
 from popcnn.plan.products import NumberProduct
 from popcnn.plan.stage import Stage
@@ -44,6 +45,7 @@ class NumberMultiplier(Multiplier):
         images: int,
         loop: NumberLoop,
         epilogue: Epilogue | None,
+        tiling: Tiling | None = None,
     ) -> None:
         product = stage.product
         assert isinstance(product, NumberProduct)
@@ -51,10 +53,10 @@ class NumberMultiplier(Multiplier):
         self.inner_loop = self._loop = loop
         # A group's panels may start anywhere in a word, so their sums are put in line in scratch.
         self._epilogue = epilogue if product.groups == 1 or loop.is_depthwise else None
-        self.finishes, gathers = self._epilogue is not None, not reads_in_place(product, source)
-        blocking = choose_blocking(stage, loop, images, scope.tasks, gathers, self.finishes)
+        self.finishes = self._epilogue is not None
+        blocking = choose_blocking(stage, loop, source, images, scope.tasks, self.finishes)
         self._blocking, panels = blocking, blocking.panels
-        self.tiling, self.block = blocking.tiling, blocking.block
+        self.tiling, self.block = tiling or blocking.tiling, blocking.block
         if panels.groups > 1 and panels.filters < (lanes := loop.vector.lanes):
             self.handicaps = (f"a group's filters fill {panels.filters} of {lanes} lanes",)
         self._laps = Laps(scope, self.tiling, stage.domain.extent, blocking.register_tile)
@@ -66,12 +68,20 @@ class NumberMultiplier(Multiplier):
         self._step_size = panels.width * loop.lane.size
         chunk = len(offsets) if blocking.is_light else max(CHUNK_BYTES // self._step_size, group)
         self._reduction = Reduction(scope, offsets[::group], group, chunk)
-        self._weights = scope.constant("weights", lambda: panels.pack(entries))
+        self._weights = scope.constant((self, "weights"), lambda: panels.pack(entries))
         initial = self._input.initial_sums()[:, None]
-        self._initial = scope.constant("initial", lambda: panels.pack(initial))
-        chunked = self._laps.count * self._laps.pixels if chunk < len(offsets) else 0
+        self._initial = scope.constant((self, "initial"), lambda: panels.pack(initial))
+        chunked = self._laps.count * self._laps.pixels if self._reduction.chunk_count > 1 else 0
         self._partial = scope.scratch(chunked * self._step_size)
         self._sums = scope.scratch(images * math.prod(self.tiling.extent) * blocking.pitch)
+        self._stream: tuple[Variable, int] | None = None
+
+    def fetch_meanwhile(self, start: Value, size: int) -> None:
+        """Has each register tile prefetch its share of these bytes, for the next tile."""
+        panels = divide_up(self._domain.channels, self._blocking.panels.width)
+        tiles = self._laps.count * panels * self._reduction.chunk_count
+        share = round_up(divide_up(size, tiles), ALIGNMENT)
+        self._stream = self._scope.code.variable(start), share
 
     def gather(self, images: Index) -> None:
         self._input.gather(images)
@@ -138,6 +148,11 @@ class NumberMultiplier(Multiplier):
         origins = [(start + channel, right) for start, right in map(self._input.origin, lap.pixels)]
         weights, group_size = self._start(panel), reduction.group * self._step_size
         self.prefetch(lap, panel)
+        if self._stream is not None:
+            cursor, size = self._stream
+            with code.loop(0, size, ALIGNMENT) as line:
+                (cursor.get() + line).prefetch()
+            cursor.set(cursor.get() + size)
         with code.loop(chunk.first, chunk.end) as group:
             offset = reduction.offset(group)
             inputs = [(start + offset, right) for start, right in origins]

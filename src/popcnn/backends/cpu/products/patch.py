@@ -144,7 +144,8 @@ class Patch:
     def _spread(self, source: Value, target: Value, count: Value) -> None:
         """Copies a row of one plane into a channel of the patch's pixels."""
         with self._scope.code.loop(0, count) as index:
-            (target + index * self.pixel_size).store(source.item(index, self.element))
+            value = source.item(index, self._source.layout.element * 1)
+            (target + index * self.pixel_size).store(self.convert(value, index))
 
     def _copy(self, source: Value, target: Value, count: Value) -> None:
         """Copies and converts exactly `count` elements. The last vector overlaps the one before."""

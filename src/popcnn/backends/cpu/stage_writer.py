@@ -1,0 +1,103 @@
+"""A stage's code: gather a tile, then multiply it and run the epilogue, block by block."""
+
+from __future__ import annotations
+
+import math
+
+from popcnn.backends.cpu import routines
+from popcnn.backends.cpu.access import Access
+from popcnn.backends.cpu.epilogue import Epilogue, Source
+from popcnn.backends.cpu.ir import I64, Index, minimum
+from popcnn.backends.cpu.products.base import Multiplier
+from popcnn.backends.cpu.products.choice import LookupRule, number_multiplier, sign_multiplier
+from popcnn.backends.cpu.products.depthwise import ChannelProducts, DepthwiseMultiplier
+from popcnn.backends.cpu.products.numbers import NumberMultiplier
+from popcnn.backends.cpu.products.sign_sums import SignSums
+from popcnn.backends.cpu.scope import Scope
+from popcnn.backends.cpu.tiling import Tiling, choose_tiling
+from popcnn.graph.operations import Rearrange
+from popcnn.plan.products import NumberProduct
+from popcnn.plan.stage import Stage
+
+# For a stage with no product.
+_BLOCK = 64
+_TILE_PIXELS = 256
+
+# An epilogue that runs on registers is written once for each of them, so it must be short.
+_MOST_UNROLLED_STEPS = 8
+
+
+class StageWriter:
+    """Joins the epilogue to its source: a product, a routine, or nothing but memory."""
+
+    def __init__(
+        self, scope: Scope, stage: Stage, access: Access, group: int, use_lookup: LookupRule
+    ) -> None:
+        self._scope, self._stage, self._epilogue = scope, stage, Epilogue(scope, stage, access)
+        self._images = scope.images if group > 1 else 1
+        self._access, self._shares_blocks = access, True
+        self._source: Source
+        self.multiplier: Multiplier | None = None
+        self.tiling: Tiling
+        product = stage.product
+        if product is None:
+            self.tiling = choose_tiling(stage, group, _TILE_PIXELS, math.prod)
+            self._source = self._routine(access)
+            return
+        place = access.place(product.source)
+        if isinstance(product, NumberProduct):
+            is_short = len(stage.epilogue) + len(stage.stores) <= _MOST_UNROLLED_STEPS
+            fused = self._epilogue if is_short and access.is_plain and not stage.pools else None
+            numbers = number_multiplier(scope, stage, product, place, group, fused)
+            self.multiplier, self._source = numbers, numbers.sums
+        else:
+            signs = sign_multiplier(scope, stage, product, place, group, use_lookup)
+            self.multiplier, self._source = signs, SignSums(scope, stage, product, signs)
+        self.tiling = self.multiplier.tiling
+        self.multiplier.gather(self._images)
+
+    def chain(self, stage: Stage, access: Access) -> None:
+        """Computes the tile of a depthwise stage that this stage's product is about to read."""
+        host, scope, tiling = self.multiplier, self._scope, self.tiling
+        assert stage.product is not None
+        assert isinstance(host, NumberMultiplier)
+        (top, left), (rows, columns) = tiling.first_pixel(scope.tile), tiling.extent
+        ((result, _),), width = access.destinations, stage.domain.extent[1]
+        scope.keep_in_scratch(result, top * width + left, (rows - 1) * width + columns)
+        source, loop = access.place(stage.product.source), ChannelProducts(scope.target)
+        epilogue = Epilogue(scope, stage, access)
+        depthwise = DepthwiseMultiplier(scope, stage, source, 1, loop, epilogue, tiling)
+        depthwise.gather(1)
+        depthwise.multiply(1, 0, stage.domain.channels)
+        if columns == width and tiling.grid[0] > 1:
+            host.fetch_meanwhile(*depthwise.input_of_next_tile())
+        self._shares_blocks = False  # or each thread would compute the tile again
+
+    def write(self) -> int:
+        """Writes the loop over blocks of channels, and gives the number that threads may share."""
+        scope, block = self._scope, self.multiplier.block if self.multiplier else _BLOCK
+        with scope.code.when(scope.first_block.equals(0)):
+            self._access.clear_frames(self._images, self.tiling.count)
+        whole, rest = divmod(self._stage.domain.channels, block)
+        end = scope.end_block if self._shares_blocks else scope.code.value(whole + 1, I64)
+        if whole:
+            with scope.code.loop(scope.first_block, minimum(end, whole)) as index:
+                self._write_block(index if whole > 1 else 0, block, block)
+        if rest:
+            with scope.code.when(end > whole):
+                self._write_block(whole, block, rest)
+        return whole + bool(rest) if self._shares_blocks else 1
+
+    def _write_block(self, index: Index, block: int, channels: int) -> None:
+        if self.multiplier is not None:
+            self.multiplier.multiply(self._images, index, channels)
+        if self.multiplier is None or not self.multiplier.finishes:
+            self._epilogue.write(self.tiling, self._source, self._images, index * block, channels)
+
+    def _routine(self, access: Access) -> Source:
+        node = self._stage.routine
+        if node is None:
+            return lambda pixel, word: {}
+        if isinstance(node.operation, Rearrange):
+            return routines.rearranged(self._scope, access, node, node.operation)
+        return routines.softmax(self._scope, access, node, self.tiling, self._images)

@@ -87,12 +87,13 @@ def test_shortcuts_wait_in_memory_as_bytes(binary):
 
 @every_device
 @pytest.mark.parametrize("binary", [False, True])
-def test_devices_calibrate_alike_and_run_the_result_exactly(binary, device):
+def test_devices_calibrate_alike_and_run_the_result_alike(binary, device):
     model = residual_model(binary)
     pixels = Case(model).pixels(4)
     there, here = popcnn.quantize(model, pixels, device=device).model, quantize(model, pixels).model
     (expected,) = outputs(there, [pixels])
-    np.testing.assert_array_equal(*outputs(there, [pixels], device), expected)
+    # Where the stem stays float, the order of its sums can move a byte by a step.
+    assert relative_error(*outputs(there, [pixels], device), expected) <= (0 if binary else 0.005)
     assert relative_error(*outputs(here, [pixels]), expected) < 0.02
 
 

@@ -84,6 +84,22 @@ def test_dense_layers_read_tensors_of_any_rank(guards):
     assert_matches_reference(model.compile("cpu", 2), model, Case(model).floats(19))
 
 
+@pytest.mark.parametrize("extent", [(1, 37), (37, 1), (1, 1)])
+@pytest.mark.parametrize(
+    "options", [{"stride": 2**28}, {"stride": 9, "padding": 30}, {"dilation": 40, "padding": 40}]
+)
+def test_thin_maps_and_windows_far_off_them(extent, options, guards):
+    b = NumberSketch()
+    x = b.input((3, *extent))
+    sources = (x, b.relu(x))
+    floats = [layer(y, 3, **options) for y in sources for layer in (b.floats, b.depthwise)]
+    model = b.build(*floats, *(b.sums(b.quantize(x), 3, groups=n, **options) for n in (1, 3)))
+    (inputs,) = Case(model).floats(2)
+    results = (model.compile(device, 1)(inputs) for device in ("cpu", "reference"))
+    for result, expected in zip(*results, strict=True):
+        assert_close(result, expected)
+
+
 def test_int8_sums_do_not_saturate(isa):
     case = EXACT_CASES["int8_sums_that_would_saturate_in_pairs"]()
     sums = case.model.compile("cpu", 1)(*case.floats(1))

@@ -52,7 +52,7 @@ def evaluate(graph: Graph, inputs: Sequence[Array]) -> list[Array]:
     }
     for node in graph.nodes:
         result = graph.types[node.name]
-        with np.errstate(over="ignore", invalid="ignore"):
+        with np.errstate(all="ignore"):
             array = node.operation.evaluate([values[name] for name in node.operands], result)
             values[node.name] = np.ascontiguousarray(array, result.kind.dtype)
         for name in set(node.operands) - set(graph.outputs):

@@ -43,13 +43,17 @@ class Window:
                 )
 
     def require_plain(self) -> None:
-        """For pools and +-1 filters: no dilation, and no window that lies wholly in the padding."""
+        """For pools."""
         if self.dilation != (1, 1):
-            raise ModelError(f"only float and int8 filters can be dilated, not by {self.dilation}")
+            raise ModelError(f"only filters can be dilated, not a pool by {self.dilation}")
+        self.require_overlap()
+
+    def require_overlap(self) -> None:
+        """For pools and +-1 filters: no window may lie wholly in the padding."""
         for padding in (self.pad_before, self.pad_after):
-            if not all(0 <= pad < size for pad, size in zip(padding, self.size, strict=True)):
+            if not all(0 <= pad < size for pad, size in zip(padding, self.span, strict=True)):
                 raise ModelError(
-                    f"padding is at least 0 and less than the window's size {self.size}, "
+                    f"padding is at least 0 and less than the window's size {self.span}, "
                     f"not {padding}"
                 )
 

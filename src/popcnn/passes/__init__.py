@@ -10,6 +10,7 @@ from popcnn.passes.drop_unused import drop_unused
 from popcnn.passes.flatten_input import flatten_input
 from popcnn.passes.fold_into_threshold import fold_into_threshold
 from popcnn.passes.pool_last import pool_last
+from popcnn.passes.widen_signs import RunsBinary, widen_signs
 
 PASSES = (
     drop_identities,
@@ -23,7 +24,7 @@ PASSES = (
 )
 
 
-def optimize(graph: Graph) -> Graph:
+def optimize(graph: Graph, runs_binary: RunsBinary = lambda _: False) -> Graph:
     for rewrite in PASSES:
         graph = rewrite(graph)
-    return graph
+    return widen_signs(graph, runs_binary)

@@ -96,7 +96,9 @@ def _scalings_before(graph: Graph, threshold: Node) -> tuple[list[str], list[Ope
 
 def _can_negate_a_channel(reader: Operation) -> bool:
     # A sign in the padding would not be negated with the map.
-    return isinstance(reader, Dense) or (isinstance(reader, Conv) and not reader.pad_value)
+    return isinstance(reader, Dense) or (
+        isinstance(reader, Conv) and not reader.pad_value and reader.groups == 1
+    )
 
 
 def _negated(product: Node, where: Array) -> Node:

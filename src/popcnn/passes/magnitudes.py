@@ -77,7 +77,7 @@ def _float_bound(operation: Operation, operands: list[float], pixels: bool) -> f
             return max(operands)
         case Multiply():
             return math.prod(operands)
-        case Curve():
+        case Curve("sigmoid" | "tanh" | "swish" | "mish"):
             return max(operands[0], 1)
         case Clip(low, high):
             return max(operands[0], abs(low or 0), abs(high or 0))

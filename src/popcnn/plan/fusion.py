@@ -14,8 +14,10 @@ from popcnn.graph.operations import (
     Normalize,
     Pool,
     Rearrange,
+    Resample,
     Slice,
     Softmax,
+    TopK,
     Upsample,
 )
 from popcnn.graph.tensor import Kind, TensorType
@@ -56,7 +58,7 @@ def make_plan(graph: Graph) -> Plan:
         elif found := parts_of(node, graph.types, parts):
             parts[node.name] = found
             latest = max(position[part.value] for part in found)
-        elif isinstance(node.operation, Rearrange | Softmax | DecodeBoxes):
+        elif isinstance(node.operation, Rearrange | Resample | TopK | Softmax | DecodeBoxes):
             drafts.append(_Draft(graph.types[node.name], routine=node))
         else:
             # A node joins the stage that gives its last operand: the others are in memory by then.

@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from popcnn.graph.bits import Signs
 from popcnn.graph.graph import Graph, Node
 from popcnn.graph.operations import ByteProduct, Conv, Dense, FloatProduct, Normalize
+from popcnn.graph.operations.products import WidenedSigns
 from popcnn.graph.tensor import Array, Kind, TensorType
 from popcnn.graph.window import Window
 
@@ -22,10 +23,11 @@ class SignProduct:
     name: str  # of its sums
     source: str  # bits, pixels, or numbers that count as float32
     source_type: TensorType
-    weights: Signs  # (out, height, width, in)
+    weights: Signs  # (out, height, width, in / groups)
     window: Window
     normalize: Normalize | None = None  # of pixels; its scale is positive and the same throughout
     pad_value: int = 0
+    groups: int = 1
 
     @property
     def fan_in(self) -> int:
@@ -52,6 +54,7 @@ class NumberProduct:
     bias: Array | None = None  # for floats
     zero: int = 0  # for bytes
     normalize: Normalize | None = None  # if set, the source is pixels, and this makes the floats
+    from_signs: bool = False  # the model holds +-1 filters, for which the device has no kernel
 
     @property
     def fan_in(self) -> int:
@@ -76,18 +79,24 @@ def product_of(graph: Graph, node: Node) -> Product | None:
     tensor = graph.types[source]
     whole = Window(tensor.extent)
     pixels, normalize = _pixels_behind(graph, source)
+    from_signs = isinstance(operation, WidenedSigns)
     match operation:
         case ByteProduct(weights, zero, window, groups):
-            return NumberProduct(name, source, tensor, weights, window or whole, groups, zero=zero)
+            shape = (tensor, weights, window or whole, groups)
+            return NumberProduct(name, source, *shape, zero=zero, from_signs=from_signs)
         case FloatProduct(weights, bias, window, groups):
             shape = (graph.types[pixels], weights, window or whole, groups)
-            return NumberProduct(name, pixels, *shape, bias, normalize=normalize)
+            return NumberProduct(
+                name, pixels, *shape, bias, normalize=normalize, from_signs=from_signs
+            )
         case Conv(signs) | Dense(signs):
             conv = operation if isinstance(operation, Conv) else Conv(signs, whole)
             one_scale = normalize is not None and normalize.scale.min() == normalize.scale.max() > 0
             if one_scale and math.prod(signs.shape[1:]) <= _MAX_PIXEL_FAN_IN:
                 return SignProduct(name, pixels, graph.types[pixels], signs, conv.window, normalize)
-            return SignProduct(name, source, tensor, signs, conv.window, None, conv.pad_value)
+            return SignProduct(
+                name, source, tensor, signs, conv.window, None, conv.pad_value, conv.groups
+            )
     return None
 
 

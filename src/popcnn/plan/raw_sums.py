@@ -25,7 +25,7 @@ from popcnn.plan.products import NumberProduct, Product, SignProduct
 def weight_totals(product: SignProduct) -> Array:
     """For bits, `2 centre`: the int32 total of the weights inside, less what the padding adds."""
     ones = np.bitwise_count(product.weights.tap_bytes()).sum(axis=3, dtype=np.int64)
-    per_tap = 2 * ones - product.source_type.channels
+    per_tap = 2 * ones - product.weights.shape[3]
     inside = _over_classes(product, per_tap).astype(np.int32)
     outside = per_tap.sum(axis=(1, 2), dtype=np.int32) - inside
     return np.asarray(inside - product.pad_value * outside)

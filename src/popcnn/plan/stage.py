@@ -39,7 +39,7 @@ class Stage:
     positions cover every pixel exactly once. A loaded tensor of one pixel serves all pixels.
 
     A `routine` is an operation that reads its operand from memory in an order of its own: a
-    rearrangement, a softmax, or the decoding of boxes. Its stage has nothing else but stores.
+    rearrangement or a softmax, say. Its stage has nothing else but stores.
     """
 
     domain: TensorType

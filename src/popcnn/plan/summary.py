@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from popcnn.graph.operations import Clip, Curve, Operation
+from popcnn.graph.operations import Clip, Combine, Curve, Operation, WithConstant
 from popcnn.graph.tensor import Kind
 from popcnn.plan.products import NumberProduct, Product, SignProduct
 from popcnn.plan.stage import Plan, Stage
@@ -112,7 +112,7 @@ def _step(operation: Operation) -> str:
     match operation:
         case Clip(0, None):
             return "relu"
-        case Curve(function):
+        case Curve(function) | Combine(function) | WithConstant(function):
             return function
     return type(operation).__name__.lower()
 
@@ -121,13 +121,18 @@ def _parameter_bytes(stage: Stage) -> int:
     fields = [value for node in stage.nodes for value in vars(node.operation).values()]
     if isinstance(stage.product, SignProduct):
         fields.append(stage.product.weights.packed)
+    elif stage.product and stage.product.from_signs:
+        fields.append(np.packbits(stage.product.weights > 0))
     elif stage.product:
         fields += [stage.product.weights, stage.product.bias]
     return sum(value.nbytes for value in fields if isinstance(value, np.ndarray))
 
 
 def _why_not_binary(plan: Plan, stage: Stage) -> str:
-    if stage.routine or isinstance(stage.product, NumberProduct):
+    if isinstance(stage.product, NumberProduct):
+        widened = "not binary: the +-1 kernels lack this dilation, or groups of this size"
+        return widened if stage.product.from_signs else ""
+    if stage.routine:
         return ""
     if stage.product is None:
         return "" if set(stage.loads) <= set(plan.inputs) else "not fused with a product"

@@ -22,9 +22,11 @@ class Products(Core):
         stride: Size = 1,
         padding: Size = 0,
         pad_value: int = 0,
+        dilation: Size = 1,
+        groups: int = 1,
         name: str | None = None,
     ) -> Tensor:
-        """Convolves with the signs of `weights`, which are (out, in, height, width).
+        """Convolves with the signs of `weights`, which are (out, in / groups, height, width).
 
         `padding` is one number, (vertical, horizontal) or (top, left, bottom, right). It holds
         `pad_value`: 0, or for bits also -1 or 1. Bits give exact integer sums, and floats floats.
@@ -32,9 +34,11 @@ class Products(Core):
 
         def make() -> ops.Conv:
             filters = arguments.filters(weights)
-            window = arguments.window(filters.shape[1:3], stride, padding)
+            window = arguments.window(filters.shape[1:3], stride, padding, dilation)
             fill = arguments.integer(pad_value, "pad_value")
-            return ops.Conv(arguments.signs(filters), window, fill)
+            return ops.Conv(
+                arguments.signs(filters), window, fill, arguments.integer(groups, "groups")
+            )
 
         return self._add(self._name(name, "conv"), make, x)
 

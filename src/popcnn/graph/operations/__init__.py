@@ -8,6 +8,8 @@ from __future__ import annotations
 import inspect
 
 from popcnn.graph.operations.activations import Clip, Curve, Leaky
+from popcnn.graph.operations.arithmetic import Combine, Select, WithConstant
+from popcnn.graph.operations.axes import Resample, TopK
 from popcnn.graph.operations.base import Operation
 from popcnn.graph.operations.elementwise import (
     Add,
@@ -31,6 +33,7 @@ __all__ = [
     "AsFloat",
     "ByteProduct",
     "Clip",
+    "Combine",
     "Concatenate",
     "Conv",
     "Curve",
@@ -46,11 +49,15 @@ __all__ = [
     "Pool",
     "Quantize",
     "Rearrange",
+    "Resample",
+    "Select",
     "Slice",
     "Softmax",
     "Threshold",
+    "TopK",
     "Truncate",
     "Upsample",
+    "WithConstant",
 ]
 
 OPERATIONS: tuple[type[Operation], ...] = tuple(

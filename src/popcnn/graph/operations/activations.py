@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
@@ -22,7 +23,18 @@ CURVES: dict[str, Callable[[Array], Array]] = {
     "tanh": np.tanh,
     "swish": lambda x: x / (1 + np.exp(-x)),
     "mish": lambda x: x * np.tanh(np.logaddexp(0, x)),
+    "softplus": lambda x: np.logaddexp(0, x),
+    "exp": np.exp,
+    "log": np.log,
+    "erf": np.vectorize(math.erf, otypes=[np.float64]),
+    "sqrt": np.sqrt,
+    "abs": np.abs,
+    "floor": np.floor,
+    "ceil": np.ceil,
+    "round": np.rint,
+    "sign": np.sign,
 }
+EXACT_CURVES = ("sqrt", "abs", "floor", "ceil", "round", "sign")
 
 
 @dataclass(frozen=True, eq=False)
@@ -63,7 +75,7 @@ class Leaky(Operation):
 
 @dataclass(frozen=True, eq=False)
 class Curve(Operation):
-    """One of `CURVES`. Back ends agree on these to float32 accuracy, not to the bit."""
+    """One of `CURVES`. Back ends agree to the bit on `EXACT_CURVES`, and closely on the rest."""
 
     function: str
 

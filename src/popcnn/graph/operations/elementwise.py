@@ -8,6 +8,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from popcnn.errors import ModelError
+from popcnn.graph.operations.arithmetic import require_alike, spread_gate
 from popcnn.graph.operations.base import (
     Operation,
     along_channels,
@@ -124,21 +125,11 @@ class Multiply(Operation):
     arity = 2
 
     def infer(self, operands: Sequence[TensorType]) -> TensorType:
-        x, factor = operands
-        require_kind(x, Kind.FLOAT)
-        require_kind(factor, Kind.FLOAT)
-        if factor.shape != x.shape and not factor.size == factor.channels == x.channels:
-            raise ModelError(
-                f"it multiplies a tensor of shape {x.shape} by one of shape {factor.shape}. "
-                f"The second must have the same shape, or one value a channel"
-            )
-        return x
+        return require_alike(operands, allow_gates=True)
 
     def evaluate(self, operands: Sequence[Array], result: TensorType) -> Array:
         x, factor = operands
-        if factor.shape != x.shape:
-            factor = factor.reshape(*x.shape[:2], *[1] * (x.ndim - 2))
-        return np.asarray(x * factor)
+        return np.asarray(x * spread_gate(factor, x))
 
 
 @dataclass(frozen=True, eq=False)

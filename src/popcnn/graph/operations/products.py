@@ -29,29 +29,26 @@ MAX_FAN_IN = 2**24
 class Conv(Operation):
     """Cross-correlation with +-1 filters. Outside the map lies `pad_value`: 0, or a sign."""
 
-    weights: Signs  # (out, height, width, in)
+    weights: Signs  # (out, height, width, in / groups)
     window: Window
     pad_value: int = 0
+    groups: int = 1
 
     def infer(self, operands: Sequence[TensorType]) -> TensorType:
         (x,) = operands
         require_map(x)
-        self.window.require_plain()
+        self.window.require_overlap()
         if self.pad_value not in ((-1, 0, 1) if x.kind is Kind.BITS else (0,)):
             raise ModelError(
                 f"it pads {x.kind.value} with {self.pad_value}. Bits can be padded with "
                 f"-1, 0 or 1, and numbers with 0"
             )
-        shape = _result_shape(x, self.weights.shape, self.window)
+        shape = _result_shape(x, self.weights.shape, self.window, self.groups)
         return _signed_sums(x, self.weights, shape)
 
     def evaluate(self, operands: Sequence[Array], result: TensorType) -> Array:
-        weights = self.weights.values()
-        x = operands[0].astype(_summing_dtype(result))
-        sums = np.zeros((len(x), *result.extent, result.channels), x.dtype)
-        for row, column, met in self.window.slide(x, self.pad_value):
-            sums += np.tensordot(met, weights[:, row, column].astype(x.dtype), axes=(1, 1))
-        return sums.transpose(0, 3, 1, 2)
+        x, weights = operands[0].astype(_summing_dtype(result)), self.weights.values()
+        return _correlate(x, weights, self.window, self.groups, result, self.pad_value)
 
 
 @dataclass(frozen=True, eq=False)
@@ -95,7 +92,9 @@ class FloatProduct(Operation):
         return sums
 
     def evaluate(self, operands: Sequence[Array], result: TensorType) -> Array:
-        sums = _correlate(operands[0].astype(np.float64), self, result)
+        sums = _correlate(
+            operands[0].astype(np.float64), self.weights, self.window, self.groups, result
+        )
         sums += along_channels(self.bias, sums)
         return sums
 
@@ -122,18 +121,33 @@ class ByteProduct(Operation):
         return TensorType(Kind.INTEGER, shape, heaviest * max(self.zero, 255 - self.zero))
 
     def evaluate(self, operands: Sequence[Array], result: TensorType) -> Array:
-        return _correlate(operands[0].astype(np.float64) - self.zero, self, result)
+        x = operands[0].astype(np.float64) - self.zero
+        return _correlate(x, self.weights, self.window, self.groups, result)
 
 
-def _correlate(x: Array, product: FloatProduct | ByteProduct, result: TensorType) -> Array:
-    batch, groups, (out, *_, depth) = len(x), product.groups, product.weights.shape
-    if product.window is None:
-        rows = np.moveaxis(x, 1, -1).reshape(batch, product.weights[0].size)
-        return np.asarray(rows @ product.weights.reshape(out, -1).T.astype(x.dtype))
+class WidenedSigns:
+    """Marks a product that a pass made of a `Conv`. It is never in a model file."""
+
+
+class SignsAsFloats(FloatProduct, WidenedSigns):
+    pass
+
+
+class SignsAsBytes(ByteProduct, WidenedSigns):
+    pass
+
+
+def _correlate(
+    x: Array, weights: Array, window: Window | None, groups: int, result: TensorType, fill: int = 0
+) -> Array:
+    batch, (out, *_, depth) = len(x), weights.shape
+    if window is None:
+        rows = np.moveaxis(x, 1, -1).reshape(batch, weights[0].size)
+        return np.asarray(rows @ weights.reshape(out, -1).T.astype(x.dtype))
     pixels = math.prod(result.extent)
-    sums = np.zeros((batch, groups, out // groups, pixels))
-    for row, column, met in product.window.slide(x):
-        filters = product.weights[:, row, column].reshape(groups, -1, depth).astype(x.dtype)
+    sums = np.zeros((batch, groups, out // groups, pixels), x.dtype)
+    for row, column, met in window.slide(x, fill):
+        filters = weights[:, row, column].reshape(groups, -1, depth).astype(x.dtype)
         values = met.reshape(batch, groups, depth, pixels)
         sums += filters * values if depth == 1 else filters @ values
     return sums.reshape(batch, *result.shape)

@@ -8,7 +8,17 @@ except ModuleNotFoundError as error:
         name=error.name,
     ) from error
 
+from popcnn.nn.binarizing import binarize
 from popcnn.nn.conversion import to_model
-from popcnn.nn.layers import BinaryConv2d, BinaryLinear, Sign
+from popcnn.nn.layers import BinaryConv2d, BinaryLinear, RPReLU, RSign, Sign, clip_weights
 
-__all__ = ["BinaryConv2d", "BinaryLinear", "Sign", "to_model"]
+__all__ = [
+    "BinaryConv2d",
+    "BinaryLinear",
+    "RPReLU",
+    "RSign",
+    "Sign",
+    "binarize",
+    "clip_weights",
+    "to_model",
+]

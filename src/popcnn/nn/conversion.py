@@ -13,7 +13,7 @@ from popcnn.errors import ModelError
 from popcnn.graph.builder import Tensor
 from popcnn.graph.tensor import Array
 from popcnn.model import Model
-from popcnn.nn.layers import BinaryConv2d, BinaryLinear, Sign
+from popcnn.nn.layers import BinaryConv2d, BinaryLinear, Sign, filter_scales
 
 _NO_EFFECT = (nn.Identity, nn.Dropout, nn.Dropout2d)
 _NORMS = (nn.BatchNorm1d, nn.BatchNorm2d)
@@ -30,7 +30,8 @@ def to_model(module: nn.Sequential, input_shape: Sequence[int]) -> Model:
     if unknown := [f"{n!r} ({type(m).__name__})" for n, m in layers if type(m) not in _SUPPORTED]:
         raise ModelError(
             f"cannot convert {', '.join(unknown)}. to_model takes a Sequential of "
-            f"{', '.join(layer.__name__ for layer in _SUPPORTED)}"
+            f"{', '.join(layer.__name__ for layer in _SUPPORTED)}. "
+            f"popcnn.from_torch takes any module"
         )
     builder = Builder()
     x = builder.input(input_shape)
@@ -85,15 +86,25 @@ def _spatial(builder: Builder, name: str, layer: nn.Module, x: Tensor) -> Tensor
 
 
 def _product(builder: Builder, name: str, layer: BinaryConv2d | BinaryLinear, x: Tensor) -> Tensor:
-    sums = name if layer.bias is None else f"{name}.sums"
+    only_sums = layer.bias is None and not layer.scaled
+    sums = name if only_sums else f"{name}.sums"
     if isinstance(layer, BinaryLinear):
         x = builder.binary_dense(x, _array(layer.weight), name=sums)
     else:
         plain = layer.groups == 1 and layer.dilation == (1, 1) and layer.padding_mode == "zeros"
         _require(name, plain, "have one group, no dilation and zero padding")
-        weights = _array(layer.weight)
-        x = builder.binary_conv(x, weights, stride=layer.stride, padding=_padding(layer), name=sums)
-    return x if layer.bias is None else builder.affine(x, bias=_array(layer.bias), name=name)
+        x = builder.binary_conv(
+            x,
+            _array(layer.weight),
+            stride=layer.stride,
+            padding=_padding(layer),
+            pad_value=layer.pad_value,
+            name=sums,
+        )
+    if only_sums:
+        return x
+    scale = _array(filter_scales(layer.weight)) if layer.scaled else 1
+    return builder.affine(x, scale, 0 if layer.bias is None else _array(layer.bias), name=name)
 
 
 def _padding(conv: BinaryConv2d) -> Sequence[int]:

@@ -2,35 +2,146 @@
 
 from __future__ import annotations
 
+from typing import Any
+
+import torch
 from torch import Tensor, nn
 
-
-def straight_through_sign(x: Tensor) -> Tensor:
-    """+1 where `x >= 0`, else -1, with the gradient of `x` clipped to [-1, 1]."""
-    signs = (x >= 0).to(x.dtype).mul_(2).sub_(1)
-    if not x.requires_grad:
-        return signs
-    clipped = x.clamp(-1, 1)
-    return signs + (clipped - clipped.detach())  # adds exactly 0, but carries the gradient
+from popcnn.nn.signs import (
+    Estimator,
+    clipped,
+    find_estimator,
+    needs_gradient,
+    signs_of,
+    straight_through_sign,
+    with_gradient_of,
+)
 
 
 class Sign(nn.Module):
-    """+1 where the input is `>= 0`, else -1. Gradients pass where it is from -1 to 1."""
+    """+1 where the input is `>= 0`, else -1.
+
+    The gradient is that of `estimator`: "clipped" (1 from -1 to 1), "identity", "polynomial"
+    (2 - 2|x| from -1 to 1), "tanh", or a function of a tensor.
+    """
+
+    def __init__(self, estimator: str | Estimator = "clipped") -> None:
+        super().__init__()
+        self.estimator = find_estimator(estimator)
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__({"estimator": clipped} | state)  # type: ignore[no-untyped-call]
 
     def forward(self, x: Tensor) -> Tensor:
-        return straight_through_sign(x)
+        signs = signs_of(x)
+        return with_gradient_of(signs, self.estimator(x)) if needs_gradient(x) else signs
+
+
+class RSign(nn.Module):
+    """ReActNet's sign: +1 where the input is at least its channel's learnt threshold, else -1."""
+
+    def __init__(self, channels: int, estimator: str | Estimator = "polynomial") -> None:
+        super().__init__()
+        self.threshold = nn.Parameter(torch.zeros(channels))
+        self.sign = Sign(estimator)
+
+    def forward(self, x: Tensor) -> Tensor:
+        signs: Tensor = self.sign(x - _along_channels(self.threshold, x))
+        return signs
+
+
+class RPReLU(nn.Module):
+    """ReActNet's activation: `prelu(x - threshold, slope) + shift`, each learnt per channel."""
+
+    def __init__(self, channels: int) -> None:
+        super().__init__()
+        self.threshold = nn.Parameter(torch.zeros(channels))
+        self.slope = nn.Parameter(torch.full((channels,), 0.25))
+        self.shift = nn.Parameter(torch.zeros(channels))
+
+    def forward(self, x: Tensor) -> Tensor:
+        bent = torch.prelu(x - _along_channels(self.threshold, x), self.slope.to(x.dtype))
+        return bent + _along_channels(self.shift, bent)
 
 
 class BinaryConv2d(nn.Conv2d):
-    """A `Conv2d` that uses the signs of its weights. Put a `Sign` before it for binary input."""
+    """A `Conv2d` that uses the signs of its weights. Put a `Sign` before it for binary input.
+
+    `pad_value` is 0, +1 or -1. With `scaled`, each filter's sums are multiplied by the mean
+    magnitude of its weights.
+    """
+
+    # For modules that were pickled without them.
+    pad_value = 0
+    scaled = False
+
+    def __init__(
+        self, *arguments: Any, pad_value: int = 0, scaled: bool = False, **options: Any
+    ) -> None:
+        super().__init__(*arguments, **options)
+        if pad_value not in (0, 1, -1):
+            raise ValueError(f"pad_value is 0, 1 or -1, not {pad_value!r}")
+        if pad_value and self.padding_mode != "zeros":
+            raise ValueError(f"give a pad_value or padding_mode={self.padding_mode!r}, not both")
+        self.pad_value, self.scaled = int(pad_value), scaled
 
     def forward(self, input: Tensor) -> Tensor:
-        sums: Tensor = self._conv_forward(input, straight_through_sign(self.weight), self.bias)
-        return sums
+        signs, bias = straight_through_sign(self.weight), None if self.scaled else self.bias
+        if self.pad_value == 0:
+            sums: Tensor = self._conv_forward(input, signs, bias)
+        else:
+            border = self._reversed_padding_repeated_twice
+            padded = nn.functional.pad(input, border, value=float(self.pad_value))
+            sums = torch.conv2d(padded, signs, bias, self.stride, 0, self.dilation, self.groups)
+        return _rescaled(sums, self.weight, self.bias) if self.scaled else sums
+
+    def extra_repr(self) -> str:
+        usual: str = super().extra_repr()  # type: ignore[no-untyped-call]
+        return f"{usual}, pad_value={self.pad_value}, scaled={self.scaled}"
 
 
 class BinaryLinear(nn.Linear):
-    """A `Linear` that uses the signs of its weights. Put a `Sign` before it for binary input."""
+    """A `Linear` that uses the signs of its weights. Put a `Sign` before it for binary input.
+
+    With `scaled`, each output's sums are multiplied by the mean magnitude of its weights.
+    """
+
+    scaled = False  # for modules that were pickled without it
+
+    def __init__(self, *arguments: Any, scaled: bool = False, **options: Any) -> None:
+        super().__init__(*arguments, **options)
+        self.scaled = scaled
 
     def forward(self, input: Tensor) -> Tensor:
-        return nn.functional.linear(input, straight_through_sign(self.weight), self.bias)
+        signs, bias = straight_through_sign(self.weight), None if self.scaled else self.bias
+        sums = nn.functional.linear(input, signs, bias)
+        return _rescaled(sums, self.weight, self.bias) if self.scaled else sums
+
+    def extra_repr(self) -> str:
+        return f"{super().extra_repr()}, scaled={self.scaled}"
+
+
+def clip_weights(module: nn.Module) -> None:
+    """Clamps the binary layers' weights to [-1, 1], past which they would get no gradient.
+
+    Call it after each step of the optimiser.
+    """
+    for layer in module.modules():
+        if isinstance(layer, BinaryConv2d | BinaryLinear):
+            layer.weight.detach().clamp_(-1, 1)
+
+
+def filter_scales(weight: Tensor) -> Tensor:
+    return weight.detach().flatten(1).abs().mean(1)
+
+
+def _rescaled(sums: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+    """Scaling the sums, not the weights, keeps them whole numbers in any order of adding."""
+    shape = [-1] + [1] * (weight.dim() - 2)
+    scaled = sums * filter_scales(weight).to(sums.dtype).reshape(shape)
+    return scaled if bias is None else scaled + bias.to(sums.dtype).reshape(shape)
+
+
+def _along_channels(values: Tensor, x: Tensor) -> Tensor:
+    """In the type of `x`, since float32 parameters would undo autocast."""
+    return values.to(x.dtype).reshape([-1] + [1] * (x.dim() - 2))

@@ -1,0 +1,71 @@
+"""From a float network to a binary one that is ready to train."""
+
+from __future__ import annotations
+
+import copy
+from collections.abc import Iterable
+from typing import TypeVar
+
+from torch import Tensor, nn
+
+from popcnn.errors import ModelError
+from popcnn.nn.layers import BinaryConv2d, BinaryLinear
+from popcnn.nn.signs import straight_through_sign
+
+Module = TypeVar("Module", bound=nn.Module)
+
+
+class BinarizedConv2d(BinaryConv2d):
+    def forward(self, input: Tensor) -> Tensor:
+        return super().forward(_positive_or_not(input))
+
+
+class BinarizedLinear(BinaryLinear):
+    def forward(self, input: Tensor) -> Tensor:
+        return super().forward(_positive_or_not(input))
+
+
+def binarize(module: Module, keep: Iterable[str] | None = None) -> Module:
+    """A copy whose `Conv2d` and `Linear` layers multiply signs by scaled signs. Train it next.
+
+    The layers and blocks named in `keep` stay as they are; by default, the first and the last
+    product, and depthwise convolutions. `ReLU` and `ReLU6` layers become `Hardtanh`, which keeps
+    the negative values that a sign needs. The `state_dict` has the same keys and values.
+    """
+    binary = copy.deepcopy(module)
+    layers = dict(binary.named_modules(remove_duplicate=False))
+    names = _sensitive(layers) if keep is None else [keep] if isinstance(keep, str) else list(keep)
+    if unknown := [name for name in names if name not in layers]:
+        raise ModelError(f"keep names {unknown}, which are not among the module's named_modules()")
+    kept = {layer for name in names for layer in layers[name].modules()}
+    # Exact types, since a subclass may compute anything.
+    chosen = {n: m for n, m in layers.items() if m not in kept}
+    products = {layer for layer in chosen.values() if type(layer) in (nn.Conv2d, nn.Linear)}
+    if not products:
+        raise ModelError(
+            f"there is no Conv2d or Linear to binarize, apart from those kept: {names}. "
+            f"Name fewer with keep="
+        )
+    for name, layer in chosen.items():
+        if type(layer) in (nn.ReLU, nn.ReLU6):
+            binary.set_submodule(name, nn.Hardtanh().train(layer.training))
+    for layer in products:
+        # In place, so that hooks, tied weights and every reference to the layer stay.
+        layer.__class__ = BinarizedConv2d if isinstance(layer, nn.Conv2d) else BinarizedLinear
+        vars(layer).update(pad_value=0, scaled=True)
+    return binary
+
+
+def _sensitive(layers: dict[str, nn.Module]) -> list[str]:
+    products = {n: m for n, m in layers.items() if isinstance(m, nn.Conv2d | nn.Linear)}
+    depthwise = [
+        name
+        for name, layer in products.items()
+        if isinstance(layer, nn.Conv2d) and layer.groups == layer.in_channels > 1
+    ]
+    return list(dict.fromkeys([*list(products)[:1], *depthwise, *list(products)[-1:]]))
+
+
+def _positive_or_not(x: Tensor) -> Tensor:
+    """0 gives -1, since after a call of `relu` every value would otherwise give +1."""
+    return -straight_through_sign(-x)

@@ -8,7 +8,7 @@ from typing import Annotated
 
 import typer
 
-from popcnn.cli import bench, check, convert, devices, run, summary
+from popcnn.cli import bench, check, convert, devices, export, run, summary
 from popcnn.cli.terminal import report_error
 from popcnn.errors import PopcnnError
 
@@ -23,6 +23,7 @@ app = typer.Typer(
 )
 app.command()(run.run)
 app.command()(convert.convert)
+app.command()(export.export)
 app.command()(summary.summary)
 app.command()(check.check)
 app.command()(bench.bench)

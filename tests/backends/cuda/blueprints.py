@@ -1,4 +1,5 @@
 from popcnn.backends.cuda.blueprint import Blueprint
+from popcnn.backends.cuda.filters import runs_binary
 from popcnn.backends.cuda.target import Path, Target
 from popcnn.passes import optimize
 from popcnn.plan.fusion import make_plan
@@ -8,4 +9,4 @@ A100 = Target(80, 108, 166_912, Path.MMA)
 
 
 def blueprint_of(graph, target=H100):
-    return Blueprint(make_plan(optimize(graph)), target)
+    return Blueprint(make_plan(optimize(graph, runs_binary)), target)

@@ -8,11 +8,11 @@ from popcnn.backends.cuda.blueprint import Family
 from popcnn.backends.cuda.target import Path
 from popcnn.errors import DeviceError
 from tests.support.compare import assert_close_to_reference, assert_matches_reference
-from tests.support.number_cases import EXACT_CASES, FLOAT_CASES
-from tests.support.random_number_graphs import check_number_graph, random_number_graph
 from tests.support.hand_made import HAND_MADE
+from tests.support.number_cases import EXACT_CASES, FLOAT_CASES
 from tests.support.random_graphs import random_graph
 from tests.support.random_networks import random_sbnn
+from tests.support.random_number_graphs import check_number_graph, random_number_graph
 from tests.support.recorded import NAMES, six_network, xilinx_cnv
 
 pytestmark = pytest.mark.gpu

@@ -5,6 +5,7 @@ from __future__ import annotations
 import functools
 from dataclasses import replace
 
+from popcnn.backends.cuda.filters import runs_binary
 from popcnn.backends.cuda.gpu import open_gpu
 from popcnn.backends.cuda.gpu_arrays import GpuCalls
 from popcnn.backends.cuda.pictures import CudaPictures
@@ -24,4 +25,4 @@ class CudaBackend:
         self.description = f"cuda:{index} ({self.gpu.name}, {path})"
 
     def compile(self, graph: Graph) -> CudaProgram:
-        return CudaProgram(self.gpu, self._target, make_plan(optimize(graph)))
+        return CudaProgram(self.gpu, self._target, make_plan(optimize(graph, runs_binary)))

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import math
+
 import numpy as np
 
 from popcnn.backends.rounding import pad_last, round_up
@@ -14,6 +16,11 @@ _ALIGNMENT = 256
 
 def padded_channels(channels: int) -> int:
     return round_up(channels, CHANNEL_GRAIN)
+
+
+def band_of(filters: int, groups: int) -> int:
+    """How many neighbouring filters read the same channels. No tile is wider."""
+    return CHANNEL_GRAIN if groups == 1 else max(math.gcd(filters // groups, CHANNEL_GRAIN), 32)
 
 
 def constant(value: float) -> str:

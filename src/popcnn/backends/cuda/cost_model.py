@@ -78,7 +78,7 @@ def _warpgroup_tile(work: SignWork, target: Target) -> WarpgroupTile | None:
         registers += work.steps if work.operand is Kind.PIXELS else 0  # each lane's offsets
         most_that_pay = 4 if work.held_bytes else 6 if work.blocks == 1 else 5
         warpgroups = min(_REGISTERS // 128 // registers, most_that_pay)
-        if warpgroups >= 3 and tile.shared_bytes <= target.shared_bytes:
+        if warpgroups >= 3 and width <= work.band and tile.shared_bytes <= target.shared_bytes:
             candidates.append(replace(tile, warpgroups=warpgroups))
 
     def busy(tile: WarpgroupTile) -> float:
@@ -92,7 +92,7 @@ def _warpgroup_tile(work: SignWork, target: Target) -> WarpgroupTile | None:
 
 
 def _wide_warp_tile(work: SignWork) -> WarpTile:
-    width = 32 if work.channels <= 32 or work.held_bytes > 4 else 64
+    width = 32 if min(work.channels, work.band) <= 32 or work.held_bytes > 4 else 64
     depth = min(work.blocks, 2)
     return WarpTile(work, 384 if depth == 1 else 256, rows=32, width=width, split=1, depth=depth)
 

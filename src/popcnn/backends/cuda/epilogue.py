@@ -17,14 +17,17 @@ from popcnn.graph.operations import (
     Affine,
     AsFloat,
     Clip,
+    Combine,
     Curve,
     Leaky,
     MeanPool,
     Multiply,
     Normalize,
     Quantize,
+    Select,
     Threshold,
     Truncate,
+    WithConstant,
 )
 from popcnn.graph.tensor import Array, Kind
 from popcnn.plan import raw_sums
@@ -130,14 +133,21 @@ class _Writer:
             case Truncate(bound):
                 return f"truncate<{bound}, {int(self._magnitude(node.operands[0]) > bound)}>({x})"
             case Multiply():
-                return f"multiply({x}, {others[0]})"
+                return _combine("multiply", x, others[0])
+            case Combine(function):
+                return _combine(function, x, others[0])
+            case WithConstant(function, values, value_first):
+                pair = [x, self._floats(values)]
+                return _combine(function, *(pair[::-1] if value_first else pair))
+            case Select():
+                return f"choose({x}, {others[0]}, {others[1]})"
             case AsFloat():
                 return f"as_float({x})"
             case Quantize(factor, zero):
                 return f"quantize<{zero}>({x}, {constant(factor)}())"
             case Clip(low, high):
-                x = x if low is None else f"at_least({x}, {constant(low)}())"
-                return x if high is None else f"at_most({x}, {constant(high)}())"
+                x = x if low is None else _combine("maximum", x, f"{constant(low)}()")
+                return x if high is None else _combine("minimum", x, f"{constant(high)}()")
             case Leaky(slopes):
                 gentle = 0 < slopes.min() <= slopes.max() <= 1
                 return f"leaky<{int(gentle)}>({x}, {self._floats(slopes)})"
@@ -241,6 +251,10 @@ class _Writer:
             if store.value == name:
                 place = self._placement.spell_destination(store)
                 self._lines[part].append(f"{place}::store(call, at, {variable});")
+
+
+def _combine(function: str, x: str, y: str) -> str:
+    return f"combine<{function}_of, V>({x}, {y})"
 
 
 def _narrow(integers: Array) -> Array:

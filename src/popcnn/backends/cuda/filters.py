@@ -23,6 +23,7 @@ import numpy as np
 
 from popcnn.backends.cuda.constants import padded_channels
 from popcnn.backends.cuda.layouts import Gathered, PictureWords
+from popcnn.graph.operations import Conv
 from popcnn.graph.tensor import Array, Kind
 from popcnn.graph.window import Window
 from popcnn.plan.products import SignProduct
@@ -36,15 +37,25 @@ def gathered_window(product: SignProduct, source: Gathered) -> Window:
     return source.in_words(product.window) if isinstance(source, PictureWords) else product.window
 
 
+def runs_binary(conv: Conv) -> bool:
+    """A group must fill whole words of a pixel, and whole tiles of filters."""
+    filters, *_, depth = conv.weights.shape
+    return conv.groups == 1 or (depth % 32 == 0 and filters // conv.groups % 32 == 0)
+
+
+def tap_words(product: SignProduct, source: Gathered) -> int:
+    return source.pixel_words if product.groups == 1 else product.weights.shape[3] // 32
+
+
 def window_words(product: SignProduct, source: Gathered) -> int:
-    return gathered_window(product, source).taps * source.pixel_words
+    return gathered_window(product, source).taps * tap_words(product, source)
 
 
 def load_unit(product: SignProduct, source: Gathered) -> int:
     """How many words a lane loads at once."""
     # Units of four spread a last half block over two steps, where one would do.
     half_block_left = 0 < window_words(product, source) % BLOCK_WORDS <= STEP_WORDS
-    return math.gcd(source.pixel_words, 2 if half_block_left else 4)
+    return math.gcd(source.pixel_words, tap_words(product, source), 2 if half_block_left else 4)
 
 
 def pack_filters(product: SignProduct, source: Gathered) -> Array:
@@ -69,7 +80,8 @@ def _as_windows(product: SignProduct, source: Gathered) -> Array:
         taps = np.where(weights.positive(), _BFLOAT16_ONE, _BFLOAT16_MINUS_ONE).repeat(3, axis=-1)
     else:
         taps = weights.tap_bytes()
-    padded = np.zeros((*taps.shape[:-1], source.pixel_words * 4 // taps.itemsize), taps.dtype)
+    tap_bytes = 4 * tap_words(product, source)
+    padded = np.zeros((*taps.shape[:-1], tap_bytes // taps.itemsize), taps.dtype)
     padded[..., : taps.shape[-1]] = taps
     if source.kind is Kind.BITS:
         padded = source.interleave(padded)

@@ -59,13 +59,16 @@ class Haloed:
     extent: Pair
     before: Pair
     after: Pair
+    most_interleaved: int = 4  # words; a grouped product's share of a pixel must be whole groups
 
     @classmethod
     def serving(cls, kind: Kind, tensor: TensorType, readers: Sequence[Product]) -> Haloed:
         (top, left), (bottom, right) = halo(readers)
         if kind is Kind.PIXELS:  # rows start on 16 bytes, for `stage_pictures`
             left, right = round_up(left, 4), round_up(right, 4)
-        return cls(kind, tensor.channels, tensor.extent, (top, left), (bottom, right))
+        shares = (tensor.channels // reader.groups // 32 for reader in readers if reader.groups > 1)
+        sides = (top, left), (bottom, right)
+        return cls(kind, tensor.channels, tensor.extent, *sides, math.gcd(4, *shares))
 
     @property
     def pixel_words(self) -> int:
@@ -73,9 +76,13 @@ class Haloed:
         # An even count lets a lane load two words at once.
         return words + words % 2 if self.kind is Kind.BITS and words > 1 else words
 
+    @property
+    def interleaved_words(self) -> int:
+        return math.gcd(self.pixel_words, self.most_interleaved)
+
     def interleave(self, pixel_bytes: Array) -> Array:
         """From bytes of bits in the order of their channels to their order in memory."""
-        group = math.gcd(self.pixel_words, 4)
+        group = self.interleaved_words
         return pixel_bytes.reshape(-1, group, 4).transpose(0, 2, 1).reshape(pixel_bytes.shape)
 
     @property
@@ -89,7 +96,7 @@ class Haloed:
 
     def spell(self, slot: int) -> str:
         shape = (self.channels, self.pixel_words, *self.padded_extent)
-        return instantiate("Haloed", slot, *shape, *self.before)
+        return instantiate("Haloed", slot, *shape, *self.before, self.interleaved_words)
 
 
 @dataclass(frozen=True)

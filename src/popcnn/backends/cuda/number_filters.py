@@ -16,13 +16,12 @@ A grouped product is dense over a band of filters, with zeros between the band's
 
 from __future__ import annotations
 
-import math
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
-from popcnn.backends.cuda.constants import CHANNEL_GRAIN, padded_channels
+from popcnn.backends.cuda.constants import band_of, padded_channels
 from popcnn.backends.cuda.layouts import Layout, Planes
 from popcnn.backends.rounding import divide_up, pad_last
 from popcnn.graph.tensor import Array
@@ -56,7 +55,7 @@ class Gathering:
     def _in_units(cls, product: NumberProduct, unit: int) -> Gathering:
         filters, depth = len(product.weights), product.weights.shape[3]
         each = filters // product.groups
-        band = CHANNEL_GRAIN if product.groups == 1 else max(math.gcd(each, CHANNEL_GRAIN), 32)
+        band = band_of(filters, product.groups)
         starts = range(0, filters, band)
         firsts = [start // each * depth // unit for start in starts]
         ends = [divide_up(divide_up(min(s + band, filters), each) * depth, unit) for s in starts]

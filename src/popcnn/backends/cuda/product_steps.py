@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from popcnn.backends.cuda import filters, number_filters
-from popcnn.backends.cuda.constants import Constants, padded_channels
+from popcnn.backends.cuda.constants import Constants, band_of, padded_channels
 from popcnn.backends.cuda.layouts import Gathered, c_type, instantiate
 from popcnn.backends.cuda.placement import Place
 from popcnn.backends.cuda.spelling import slides
@@ -52,12 +52,17 @@ def _signs(product: SignProduct, source: Place, work: Work, constants: Constants
         f"Operand::{product.precision.name}",
         source,
         *slides(filters.gathered_window(product, layout)),
+        filters.tap_words(product, layout),
+        work.channels // product.groups,
         filters.load_unit(product, layout),
         constants.add(filters.pack_filters(product, layout)),
         padded_channels(work.channels),
     )
     steps = divide_up(filters.window_words(product, layout), filters.STEP_WORDS)
-    return ProductStep(cuda_type, SignWork(**asdict(work), operand=product.precision, steps=steps))
+    band = band_of(work.channels, product.groups)
+    return ProductStep(
+        cuda_type, SignWork(**asdict(work), operand=product.precision, steps=steps, band=band)
+    )
 
 
 def _numbers(product: NumberProduct, source: Place, constants: Constants) -> str:

@@ -13,6 +13,7 @@ HEADERS = (
     "ptx",
     "values",
     "layouts",
+    "functions",
     "epilogue",
     "pools",
     "geometry",

@@ -85,7 +85,7 @@ def _describe(
         traffic_bytes=sum(place.layout.image_bytes for place in placement.touched(stage)),
     )
     if stage.routine:
-        return describe_routine(stage, work, placement, constants)
+        return describe_routine(stage, plan.types[stage.loads[0]], work, placement, constants)
     lines, unscales = [], None
     if stage.product:
         step = describe_product(stage.product, placement.source_of(stage), work, constants, halves)

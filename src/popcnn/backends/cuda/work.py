@@ -37,6 +37,7 @@ class ThreadWork(Work):
 class SignWork(Work):
     operand: Kind
     steps: int  # matrix instructions along one window
+    band: int  # the widest tile
 
     @property
     def blocks(self) -> int:

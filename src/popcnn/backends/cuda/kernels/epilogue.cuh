@@ -96,9 +96,15 @@ INLINE auto truncate(const Numbers<float, V>& x) {
   FOR_CHANNELS(int, CAN_SATURATE ? max(-BOUND, min(BOUND, __float2int_rz(x[j]))) : __float2int_rz(x[j]));
 }
 
+// Either operand may be a table.
+template <float FUNCTION(float, float), int V, class X, class Y>
+INLINE auto combine(const X& x, const Y& y) {
+  FOR_CHANNELS(float, FUNCTION(x[j], y[j]));
+}
+
 template <int V>
-INLINE auto multiply(const Numbers<float, V>& x, const Numbers<float, V>& factor) {
-  FOR_CHANNELS(float, x[j] * factor[j]);
+INLINE auto choose(const Numbers<float, V>& test, const Numbers<float, V>& x, const Numbers<float, V>& y) {
+  FOR_CHANNELS(float, test[j] != 0 ? x[j] : y[j]);
 }
 
 template <class T, int V>
@@ -118,30 +124,10 @@ INLINE auto quantize(const Numbers<float, V>& x, Factor factor) {
   FOR_CHANNELS(int, __float_as_uint(limited(j) + 0x1.8p23f) - (0x4B400000 - ZERO));
 }
 
-template <int V, class Limit>
-INLINE auto at_least(const Numbers<float, V>& x, Limit low) {
-  FOR_CHANNELS(float, max_or_nan(x[j], low[j]));
-}
-
-template <int V, class Limit>
-INLINE auto at_most(const Numbers<float, V>& x, Limit high) {
-  FOR_CHANNELS(float, -max_or_nan(-x[j], -high[j]));
-}
-
 // GENTLE: every slope is above 0 and at most 1.
 template <bool GENTLE, int V, class Slopes>
 INLINE auto leaky(const Numbers<float, V>& x, const Slopes& slopes) {
   FOR_CHANNELS(float, GENTLE ? fmaxf(x[j], x[j] * slopes[j]) : x[j] > 0 ? x[j] : x[j] * slopes[j]);
-}
-
-INLINE float sigmoid_of(float x) { return __fdividef(1, 1 + __expf(-x)); }
-INLINE float swish_of(float x) { return x * sigmoid_of(x); }
-INLINE float tanh_of(float x) { return tanhf(x); }
-
-// tanh(log(1 + e)) is n / (n + 2), with n = e (e + 2). From 20 on, that rounds to 1.
-INLINE float mish_of(float x) {
-  const float e = __expf(fminf(x, 20)), n = e * (e + 2);
-  return x * __fdividef(n, n + 2);
 }
 
 template <float FUNCTION(float), int V>

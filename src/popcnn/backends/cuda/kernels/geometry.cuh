@@ -63,10 +63,14 @@ struct Borders {
 
 // Bits, pixels and split floats look alike here: a step of any matrix instruction takes 8 words of
 // a window, 2 from each lane of a quad. A block is two steps. filters.py has the order of words.
-template <Operand KIND_, class Source, class Y, class X, u32 UNIT, u32 FILTERS, u32 CHANNELS>
+template <Operand KIND_, class Source, class Y, class X, u32 TAP_WORDS, u32 GROUP_FILTERS, u32 UNIT,
+          u32 FILTERS, u32 CHANNELS>
 struct Product {
   static constexpr Operand KIND = KIND_;
-  static constexpr u32 RUN = X::SIZE * Source::PIXEL_WORDS, WORDS = Y::SIZE * RUN;
+  static constexpr bool GROUPED = TAP_WORDS < Source::PIXEL_WORDS;
+  // A run is words that are neighbours in memory: a row of the window, or else one tap.
+  static constexpr u32 ROW_RUNS = GROUPED || X::DILATION > 1 ? X::SIZE : 1, RUN = X::SIZE / ROW_RUNS * TAP_WORDS;
+  static constexpr u32 WORDS = Y::SIZE * X::SIZE * TAP_WORDS;
   static constexpr u32 STEPS = (WORDS + 7) / 8, BLOCKS = (STEPS + 1) / 2;
 
   struct Window {
@@ -76,18 +80,22 @@ struct Product {
 
   static INLINE Window window(const Call& call, Site at) {
     const u32 y = at.y * Y::STRIDE - Y::PAD, x = at.x * X::STRIDE - X::PAD;
-    return {Source::address(call, at.image, y, x, threadIdx.x % 4 * UNIT * 4), y, x};
+    const u32 group_start = GROUPED ? at.channel / GROUP_FILTERS * TAP_WORDS : 0;
+    return {Source::address(call, at.image, y, x, (group_start + threadIdx.x % 4 * UNIT) * 4), y, x};
   }
 
   // This lane's four words of a block. Past the window's end, and outside a picture, they are zero.
   static INLINE void gather(u32 (&words)[4], Window window, u32 block) {
     UNROLL for (u32 i = 0; i < 4; i += UNIT) {
       const u32 first = 16 * block + 4 * i, last = first + 3 * UNIT, mine = first + threadIdx.x % 4 * UNIT;
-      // Most loads lie in one row for the whole quad, and then their offset is a constant.
-      const u32 row = first / RUN == last / RUN ? first / RUN : mine / RUN;
+      // Most loads lie in one run for the whole quad, and then their offset is a constant.
+      const u32 run = first / RUN == last / RUN ? first / RUN : mine / RUN;
+      const u32 gaps = ROW_RUNS == 1 ? run * (Y::DILATION * Source::ROW_WORDS - RUN)
+                                     : run / ROW_RUNS * Y::DILATION * Source::ROW_WORDS +
+                                           run % ROW_RUNS * X::DILATION * Source::PIXEL_WORDS - run * RUN;
       UNROLL for (u32 j = 0; j < UNIT; ++j) words[i + j] = 0;
-      if ((last < WORDS || mine < WORDS) && Source::holds(window.y + row, window.x + mine - row * RUN))
-        load_words<UNIT>(words + i, window.start + int(4 * (first + row * (Source::ROW_WORDS - RUN))));
+      if ((last < WORDS || mine < WORDS) && Source::holds(window.y + run, window.x + mine - run * RUN))
+        load_words<UNIT>(words + i, window.start + int(4 * (first + gaps)));
     }
   }
 

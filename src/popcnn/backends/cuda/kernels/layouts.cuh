@@ -1,7 +1,7 @@
 // Loads and stores for each layout. layouts.py has their diagrams.
 // Offsets are 32-bit: the host slices a batch so that no array passes 2 GiB.
 
-template <int SLOT, int C, u32 WORDS, u32 ROWS, u32 PITCH, u32 TOP, u32 LEFT>
+template <int SLOT, int C, u32 WORDS, u32 ROWS, u32 PITCH, u32 TOP, u32 LEFT, u32 GROUP>
 struct Haloed {
   static constexpr u32 PIXEL_WORDS = WORDS, ROW_WORDS = PITCH * WORDS;
 
@@ -13,8 +13,6 @@ struct Haloed {
   static INLINE bool holds(u32 y, u32 x) { return true; }
 
   // Words come in groups, whose bytes are interleaved so that each lane's are neighbours.
-  static constexpr u32 GROUP = WORDS % 4 == 0 ? 4 : WORDS % 2 == 0 ? 2 : 1;
-
   static INLINE char* byte_of(const Call& call, Site at, u32 channel) {
     const u32 word = channel / 32, lane = channel / 8 % 4;
     return address(call, at.image, at.y, at.x, word / GROUP * GROUP * 4 + lane * GROUP + word % GROUP);

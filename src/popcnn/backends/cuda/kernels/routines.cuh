@@ -19,6 +19,33 @@ INLINE int source_number(u32 number, Run<LENGTH, STRIDE>, Outer... outer) {
   return int(number % LENGTH) * STRIDE + source_number(number / LENGTH, outer...);
 }
 
+template <u32 OFFSET, class... Runs>
+struct Rearranged {
+  template <class Source>
+  static INLINE auto pick(const Call&, u32 number, Source source) {
+    return source(OFFSET + source_number(number, Runs()...));
+  }
+};
+
+// An axis of LENGTH values, each INNER apart, becomes one of RESULTS. WEIGHTS is 0 for a maximum.
+template <u32 LENGTH, u32 RESULTS, u32 INNER, u32 TAPS, u32 POSITIONS, u32 WEIGHTS, class Fill>
+struct Resampled {
+  template <class Source>
+  static INLINE float pick(const Call& call, u32 number, Source source) {
+    const u32 first = number / INNER / RESULTS * LENGTH * INNER + number % INNER;
+    const char* row = call.pointers[0] + number / INNER % RESULTS * TAPS * 4;
+    float total = 0;
+    _Pragma("unroll 4") for (u32 tap = 0; tap < TAPS; ++tap) {
+      const int position = read<int, Load::CONSTANT>(row + POSITIONS + 4 * tap);
+      float x = position < 0 ? Fill()[0] : float(source(first + position * INNER));
+      if constexpr (WEIGHTS != 0) x *= read<float, Load::CONSTANT>(row + WEIGHTS + 4 * tap);
+      total = tap == 0 ? x : WEIGHTS ? total + x : max_or_nan(total, x);
+    }
+    return total;
+  }
+};
+
+// Values are numbered in C, H, W order.
 template <class Stage, int THREADS, int EACH, int TEAM, class Barrier>
 INLINE void rearrange(const Call& call, Barrier& barrier) {
   using Domain = typename Stage::Domain;
@@ -30,9 +57,36 @@ INLINE void rearrange(const Call& call, Barrier& barrier) {
     const u32 pixel = i / LANES % PIXELS, band = i / LANES / PIXELS, channel = band % BANDS * 4 + i % LANES;
     if (!live || channel >= C) return;
     const Site at = Domain::pooled_site(call, band / BANDS * PIXELS + pixel, channel);
-    const u32 number = Stage::source_of(channel * PIXELS + pixel), line = number / From::WIDTH;
-    const Site from{at.image, line % From::HEIGHT, number % From::WIDTH};
-    Stage::put(call, at, From::element(call, from, line / From::HEIGHT));
+    Stage::put(call, at, Stage::Picker::pick(call, channel * PIXELS + pixel, [&](u32 number) {
+      const u32 line = number / From::WIDTH;
+      return From::element(call, Site{at.image, line % From::HEIGHT, number % From::WIDTH}, line / From::HEIGHT);
+    }));
+  });
+}
+
+// A team takes a pixel, and looks through its channels once for each result.
+template <class Stage, int THREADS, int EACH, int TEAM, class Barrier>
+INLINE void top_k(const Call& call, Barrier& barrier) {
+  using Domain = typename Stage::Domain;
+  using From = typename Stage::From;
+  using Rank = unsigned long long;  // larger for a larger value, and then for an earlier channel
+  barrier.wait();
+  for_teams<THREADS, TEAM>(call.batch * Domain::PIXELS, [&](u32 pixel, u32 member, bool live) {
+    Site at = Domain::pooled_site(call, pixel, 0);
+    for (Rank previous = ~Rank(0); at.channel < Domain::CHANNELS; ++at.channel) {
+      Rank best = 0;
+      _Pragma("unroll 4") for (u32 channel = member; channel < From::CHANNELS; channel += TEAM) {
+        const u32 bits = __float_as_uint(fmaxf(From::element(call, at, channel), __uint_as_float(0xFF800000)) + 0.f);
+        const Rank rank = Rank(bits >> 31 ? ~bits : bits | 1u << 31) << 32 | ~channel;
+        if (rank < previous && rank > best) best = rank;
+      }
+      UNROLL for (int mask = 1; mask < TEAM; mask *= 2)
+        best = max(best, Rank(__shfl_xor_sync(~0u, u32(best >> 32), mask)) << 32 | __shfl_xor_sync(~0u, u32(best), mask));
+      previous = best;
+      if (!live || member) continue;
+      if constexpr (Stage::NUMBERS) Stage::put(call, at, int(~u32(best)));
+      else Stage::put(call, at, From::element(call, at, ~u32(best)));
+    }
   });
 }
 

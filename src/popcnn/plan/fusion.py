@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 
 from popcnn.graph.graph import Graph, Node
@@ -27,6 +28,16 @@ from popcnn.plan.stage import Plan, Stage, Store
 
 # A fused pool's taps are computed one after another. Past this many, that leaves a device idle.
 _MAX_FUSED_TAPS = 16
+_MAX_RECOMPUTING = 2.25  # as for a 3x3 pool of stride 2
+
+
+@dataclass(frozen=True)
+class Fusing:
+    """What a back end can fuse beyond the rest."""
+
+    after_pools: bool = False
+    # Whether a product is so cheap that overlapping windows of a pool had better compute it again.
+    recomputes: Callable[[Product], bool] = lambda _: False
 
 
 @dataclass
@@ -36,9 +47,11 @@ class _Draft:
     routine: Node | None = None
     epilogue: list[Node] = field(default_factory=list)
     pools: list[Node] = field(default_factory=list)
+    after_pools: list[Node] = field(default_factory=list)
 
 
-def make_plan(graph: Graph) -> Plan:
+def make_plan(graph: Graph, fusing: Fusing | None = None) -> Plan:
+    fusing = fusing or Fusing()
     graph = _copy_inputs_into_glue(graph)
     products = {node.name: product for node in graph.nodes if (product := product_of(graph, node))}
     # A normalisation that every reader has taken into its product needs no stage.
@@ -60,13 +73,16 @@ def make_plan(graph: Graph) -> Plan:
             latest = max(position[part.value] for part in found)
         elif isinstance(node.operation, Rearrange | Resample | TopK | Softmax | DecodeBoxes):
             drafts.append(_Draft(graph.types[node.name], routine=node))
+        elif fusing.after_pools and (pooling := _follows_a_pool(drafts, node)) is not None:
+            latest = pooling
+            drafts[latest].after_pools.append(node)
         else:
             # A node joins the stage that gives its last operand: the others are in memory by then.
             reads = tuple(deferred[x].operands[0] if x in deferred else x for x in node.operands)
             latest = max(position.get(name, -1) for name in reads)
             unfinished = any(name in parts and position[name] == latest for name in reads)
             reader = replace(node, operands=reads)
-            if latest < 0 or unfinished or not _can_join(graph, drafts[latest], reader):
+            if latest < 0 or unfinished or not _can_join(graph, drafts[latest], reader, fusing):
                 latest = len(drafts)
                 drafts.append(_Draft(graph.types[node.operands[0]]))
             draft = drafts[latest]
@@ -104,8 +120,18 @@ def _copy_inputs_into_glue(graph: Graph) -> Graph:
     return replace(graph, nodes=tuple(nodes)) if copies else graph
 
 
-def _can_join(graph: Graph, draft: _Draft, node: Node) -> bool:
-    if draft.routine or any(pool.name in node.operands for pool in draft.pools):
+def _follows_a_pool(drafts: list[_Draft], node: Node) -> int | None:
+    """The stage whose pooled values are all that an element-wise node reads."""
+    if isinstance(node.operation, Pool):
+        return None
+    for number, draft in enumerate(drafts):
+        if draft.pools and {n.name for n in draft.pools + draft.after_pools} >= set(node.operands):
+            return number
+    return None
+
+
+def _can_join(graph: Graph, draft: _Draft, node: Node, fusing: Fusing) -> bool:
+    if draft.routine or any(n.name in node.operands for n in draft.pools + draft.after_pools):
         return False
     if not isinstance(node.operation, Pool):
         return graph.types[node.name].shape == draft.domain.shape
@@ -115,7 +141,10 @@ def _can_join(graph: Graph, draft: _Draft, node: Node) -> bool:
         if not (isinstance(first, Pool) and first.window == window):
             return False
     if window.stride != window.size or window.pad_before != (0, 0):
-        return False  # overlapping windows would compute sums twice
+        overlap = window.taps / (window.stride[0] * window.stride[1])
+        bearable = window.taps <= _MAX_FUSED_TAPS and overlap <= _MAX_RECOMPUTING
+        worth_it = bearable and draft.product is not None and fusing.recomputes(draft.product)
+        return worth_it and _is_only_use(graph, draft, node)
     cheap = isinstance(node.operation, MaxPool) and not isinstance(draft.product, NumberProduct)
     if window.taps > _MAX_FUSED_TAPS and not cheap:
         return False
@@ -123,7 +152,11 @@ def _can_join(graph: Graph, draft: _Draft, node: Node) -> bool:
     pooled = window.output_extent(extent)
     if all(pooled[axis] * window.size[axis] >= extent[axis] for axis in (0, 1)):
         return True
-    # The pool drops the last rows or columns, so nothing else may want them.
+    return _is_only_use(graph, draft, node)  # the pool drops the last rows or columns
+
+
+def _is_only_use(graph: Graph, draft: _Draft, node: Node) -> bool:
+    """Whether nothing but this pool wants any of the stage's values."""
     chain = [*([draft.product.name] if draft.product else []), *(n.name for n in draft.epilogue)]
     return chain[-1:] == [node.operands[0]] and all(
         (reader := graph.only_reader(name)) is not None and reader.name == following
@@ -135,7 +168,16 @@ def _with_stores(
     graph: Graph, drafts: list[_Draft], parts: dict[str, list[Part]]
 ) -> tuple[Stage, ...]:
     bare = [
-        Stage(d.domain, d.product, tuple(d.epilogue), tuple(d.pools), (), d.routine) for d in drafts
+        Stage(
+            d.domain,
+            d.product,
+            tuple(d.epilogue),
+            tuple(d.pools),
+            (),
+            d.routine,
+            tuple(d.after_pools),
+        )
+        for d in drafts
     ]
     in_memory = {name for stage in bare for name in stage.reads}
     wanted = [Store(name) for name in graph.producers if name in in_memory]

@@ -26,7 +26,7 @@ def weight_totals(product: SignProduct) -> Array:
     """For bits, `2 centre`: the int32 total of the weights inside, less what the padding adds."""
     ones = np.bitwise_count(product.weights.tap_bytes()).sum(axis=3, dtype=np.int64)
     per_tap = 2 * ones - product.weights.shape[3]
-    inside = _over_classes(product, per_tap).astype(np.int32)
+    inside = over_classes(product, per_tap).astype(np.int32)
     outside = per_tap.sum(axis=(1, 2), dtype=np.int32) - inside
     return np.asarray(inside - product.pad_value * outside)
 
@@ -34,14 +34,14 @@ def weight_totals(product: SignProduct) -> Array:
 def byte_centres(product: NumberProduct) -> Array:
     """For bytes, `centre` as int32, if the padding holds byte 0."""
     per_tap = product.weights.sum(axis=3, dtype=np.int64) * product.zero
-    return _over_classes(product, per_tap).astype(np.int32)
+    return over_classes(product, per_tap).astype(np.int32)
 
 
 def pixel_centres(product: SignProduct) -> Array:
     """For pixels, `centre` as float32."""
     assert product.normalize is not None
     per_tap = product.weights.values() @ product.normalize.mean.astype(np.float64)
-    return _over_classes(product, per_tap).astype(np.float32)
+    return over_classes(product, per_tap).astype(np.float32)
 
 
 def raw_reach(product: SignProduct) -> int:
@@ -87,7 +87,8 @@ def integer_levels(threshold: Threshold, operand: TensorType) -> Array:
     return levels.astype(np.int32)
 
 
-def _over_classes(product: Product, per_tap: Array) -> Array:
+def over_classes(product: Product, per_tap: Array) -> Array:
+    """The totals over the taps inside the map of `per_tap`, (filters, height, width)."""
     rows, columns = border_classes(product)
     by_row = np.tensordot(rows.inside.astype(np.float64), per_tap, axes=(1, 1))
     table: Array = columns.inside.astype(np.float64) @ by_row.transpose(0, 2, 1)

@@ -35,8 +35,9 @@ class Stage:
 
     The epilogue's nodes are element-wise and in order. An operand is the product's sums, an earlier
     node's result, or else a tensor in memory. Pools read such operands too, and their results are
-    only stored. All pools share one window; where unpooled values are stored as well, its
-    positions cover every pixel exactly once. A loaded tensor of one pixel serves all pixels.
+    only stored, or go through `after_pools`. All pools share one window; where unpooled values are
+    stored as well, its positions cover every pixel exactly once. A loaded tensor of one pixel
+    serves all pixels.
 
     A `routine` is an operation that reads its operand from memory in an order of its own: a
     rearrangement or a softmax, say. Its stage has nothing else but stores.
@@ -48,10 +49,11 @@ class Stage:
     pools: tuple[Node, ...]
     stores: tuple[Store, ...]
     routine: Node | None = None
+    after_pools: tuple[Node, ...] = ()  # element-wise, on one pool's result or an earlier one's
 
     @property
     def nodes(self) -> tuple[Node, ...]:
-        return (self.routine,) if self.routine else self.epilogue + self.pools
+        return (self.routine,) if self.routine else self.epilogue + self.pools + self.after_pools
 
     @property
     def values(self) -> tuple[str, ...]:

@@ -143,6 +143,10 @@ u32 pack_halves(float low, float high) {
   return bits(low) | bits(high) << 16;
 }
 
+u32 subtract_halves(u32 a, u32 b) {
+  return pack_halves(half_to_float(a) - half_to_float(b), half_to_float(a >> 16) - half_to_float(b >> 16));
+}
+
 void start_copy(uint4* to, const uint4* from) { emulation::blocks[blockIdx.x].shared.at(to - shared_memory()) = *from; }
 void finish_copies() {}
 

@@ -5,14 +5,12 @@ from __future__ import annotations
 import functools
 from dataclasses import replace
 
-from popcnn.backends.cuda.filters import runs_binary
+from popcnn.backends.cuda.blueprint import plan_for_gpu
 from popcnn.backends.cuda.gpu import open_gpu
 from popcnn.backends.cuda.gpu_arrays import GpuCalls
 from popcnn.backends.cuda.pictures import CudaPictures
 from popcnn.backends.cuda.program import CudaProgram
 from popcnn.graph.graph import Graph
-from popcnn.passes import optimize
-from popcnn.plan.fusion import make_plan
 
 
 class CudaBackend:
@@ -25,4 +23,4 @@ class CudaBackend:
         self.description = f"cuda:{index} ({self.gpu.name}, {path})"
 
     def compile(self, graph: Graph) -> CudaProgram:
-        return CudaProgram(self.gpu, self._target, make_plan(optimize(graph, runs_binary)))
+        return CudaProgram(self.gpu, self._target, plan_for_gpu(graph))

@@ -11,6 +11,8 @@ from enum import Enum
 from popcnn.backends.cuda import cost_model, number_costs, source
 from popcnn.backends.cuda.choices import describe
 from popcnn.backends.cuda.constants import Constants
+from popcnn.backends.cuda.filters import runs_binary
+from popcnn.backends.cuda.number_filters import reads_whole_pixels
 from popcnn.backends.cuda.placement import place_tensors
 from popcnn.backends.cuda.steps import make_steps
 from popcnn.backends.cuda.target import Target
@@ -18,6 +20,9 @@ from popcnn.backends.cuda.tiles import Tile
 from popcnn.backends.cuda.work import DepthwiseWork, NumberWork, SignWork, ThreadWork, Work
 from popcnn.backends.rounding import divide_up
 from popcnn.errors import DeviceError, ModelError
+from popcnn.graph.graph import Graph
+from popcnn.passes import optimize
+from popcnn.plan.fusion import Fusing, make_plan
 from popcnn.plan.stage import Plan
 from popcnn.plan.summary import KernelChoice
 
@@ -47,6 +52,11 @@ class Family(Enum):
     THROUGHPUT = "throughput"  # a kernel for each step, with large tiles
     LATENCY = "latency"  # the same, with small tiles
     SINGLE = "single"  # one kernel for all steps, with the small tiles and grid barriers
+
+
+def plan_for_gpu(graph: Graph) -> Plan:
+    fusing = Fusing(after_pools=True, recomputes=reads_whole_pixels)
+    return make_plan(optimize(graph, runs_binary), fusing)
 
 
 class Blueprint:

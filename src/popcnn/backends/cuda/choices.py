@@ -18,7 +18,7 @@ def describe(tile: Tile, target: Target, small_tiles_forced: bool) -> KernelChoi
     if isinstance(tile, DepthwiseTile):
         return KernelChoice(f"depthwise {_STORED[tile.work.value_bytes]}")
     if isinstance(tile, NumberTile):
-        instruction = f"{'wgmma' if tile.on_wgmma else 'mma'} {_NUMBERS[tile.work.value_bytes]}"
+        instruction = f"{'wgmma' if tile.on_wgmma else 'mma'} {_NUMBERS[tile.work.slices]}"
         zeros = 1 - tile.work.useful_share
         reason = f"its groups are narrower than a tile: {zeros:.0%} of its work is on zeros"
         return KernelChoice(

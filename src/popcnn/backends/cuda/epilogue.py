@@ -10,6 +10,7 @@ import numpy as np
 
 from popcnn.backends.cuda.constants import Constants, constant, padded_channels
 from popcnn.backends.cuda.layouts import Gathered, Planes, c_type, instantiate
+from popcnn.backends.cuda.number_filters import Rescaling
 from popcnn.backends.cuda.placement import Placement
 from popcnn.graph.graph import Node
 from popcnn.graph.operations import (
@@ -83,10 +84,10 @@ def write_epilogue(
     stage: Stage,
     placement: Placement,
     constants: Constants,
-    unscales: Array | None = None,
+    rescaling: Rescaling | None = None,
 ) -> Epilogue:
-    """`unscales` undo the scaling of float filters, if they were scaled."""
-    return _Writer(plan, stage, placement, constants).write(unscales)
+    """`rescaling` is for a product with float filters."""
+    return _Writer(plan, stage, placement, constants).write(rescaling)
 
 
 class _Writer:
@@ -98,19 +99,23 @@ class _Writer:
         self._lines: dict[str, list[str]] = {part: [] for part in _PARTS}
         self._variables: dict[str, str] = {}
         self._held_bytes = self._table_bytes = 0
+        self._computing, self._fetching = "apply", "fetch_tables"
 
-    def write(self, unscales: Array | None) -> Epilogue:
+    def write(self, rescaling: Rescaling | None) -> Epilogue:
         stage, product = self._stage, self._stage.product
         for name in stage.loads:
             self._define(name, self._load(name))
         if isinstance(product, NumberProduct):
-            self._define(product.name, self._sums_of_numbers(product, unscales))
+            self._define(product.name, self._sums_of_numbers(product, rescaling))
         elif product and (product.precision is Kind.FLOAT or not stage.direct_threshold):
             self._define(product.name, self._sums(product))
         for node in stage.epilogue:
             self._define(node.name, self._compare_raw(node) or self._step(node))
         for node in stage.pools:
             self._pool(node)
+        self._computing = self._fetching = "finish"
+        for node in stage.after_pools:
+            self._define(node.name, self._step(node))
         indent = {part: "\n" + " " * (4 if part == "members" else 6) for part in _PARTS}
         source = _EPILOGUE.substitute({p: indent[p].join(self._lines[p]) for p in _PARTS})
         return Epilogue(source, self._held_bytes, self._table_bytes)
@@ -165,10 +170,10 @@ class _Writer:
             return f"sums_of_bits(raw, {self._table(_narrow(raw_sums.weight_totals(product)))})"
         return "sums_of_floats(raw)"
 
-    def _sums_of_numbers(self, product: NumberProduct, unscales: Array | None) -> str:
-        if product.bias is not None:
-            scales = self._floats(np.ones(1, np.float32) if unscales is None else unscales)
-            return f"biased_sums(raw, {scales}, {self._floats(product.bias)})"
+    def _sums_of_numbers(self, product: NumberProduct, rescaling: Rescaling | None) -> str:
+        if rescaling:
+            scales, biases = map(self._floats, rescaling)
+            return f"biased_sums(raw, {scales}, {biases})"
         if product.zero == 0:
             return "raw_sums(raw)"
         return f"sums_of_bytes(raw, {self._table(raw_sums.byte_centres(product))})"
@@ -211,11 +216,11 @@ class _Writer:
             cells = f"{pool.window.taps}.f" if pool.counts_padding else "Domain::cells(at)"
             self._lines["apply"].append(f"add_up(first_tap, at.repeated, {best}, {operand});")
             self._lines["merge"].append(f"add_up(false, false, {best}, of_partner({best}, mask));")
-            self._store(node.name, f"mean({best}, {cells})", "finish")
+            self._define(node.name, f"mean({best}, {cells})", "finish")
         else:
             self._lines["apply"].append(f"pool(first_tap, {best}, {operand});")
             self._lines["merge"].append(f"pool(false, {best}, of_partner({best}, mask));")
-            self._store(node.name, f"widen({best})", "finish")
+            self._define(node.name, f"widen({best})", "finish")
 
     def _held(self, dtype: np.dtype[Any] | None) -> str:
         """A member for numbers of this type, or for bits."""
@@ -224,7 +229,7 @@ class _Writer:
 
     def _floats(self, values: Array) -> str:
         same = len(np.unique(values.view(np.uint32))) == 1
-        return f"{constant(values[0])}()" if same else self._table(values)
+        return f"{constant(values.flat[0])}()" if same else self._table(values)
 
     def _table(self, values: Array) -> str:
         """Values by channel, or by border class and channel."""
@@ -233,7 +238,7 @@ class _Writer:
         table = instantiate("Table", offset, padded_channels(values.shape[-1]))
         row = "Borders::class_of(at)" if values.ndim > 1 else "0"
         member = self._member(f"Stored<{c_type(values.dtype)}, V>")
-        self._lines["fetch_tables"].append(f"{table}::load(call, at, {row}, {member});")
+        self._lines[self._fetching].append(f"{table}::load(call, at, {row}, {member});")
         return member
 
     def _member(self, cuda_type: str) -> str:
@@ -241,16 +246,14 @@ class _Writer:
         self._lines["members"].append(f"{cuda_type} {member};")
         return member
 
-    def _define(self, name: str, expression: str) -> None:
+    def _define(self, name: str, expression: str, part: str | None = None) -> None:
+        lines = self._lines[part or self._computing]
         variable = self._variables[name] = f"v{len(self._variables)}"
-        self._lines["apply"].append(f"const auto {variable} = {expression};")
-        self._store(name, variable, "apply")
-
-    def _store(self, name: str, variable: str, part: str) -> None:
+        lines.append(f"const auto {variable} = {expression};")
         for store in self._stage.stores:
             if store.value == name:
                 place = self._placement.spell_destination(store)
-                self._lines[part].append(f"{place}::store(call, at, {variable});")
+                lines.append(f"{place}::store(call, at, {variable});")
 
 
 def _combine(function: str, x: str, y: str) -> str:

@@ -28,6 +28,7 @@ def product_tile(work: NumberWork, target: Target, batch: int, threads: int | No
 
 def candidates(work: NumberWork, target: Target) -> Iterator[NumberTile]:
     widths = [w for w in (32, 64, 128) if w == 32 or (w <= work.band and w < 2 * work.channels)]
+    depths = (1, 2, 4, 8) if work.unit == 4 else (1, 2, 4)
     shapes = [
         (teams, rows, split, False)
         for teams, rows, split in itertools.product((1, 2, 3, 4, 8, 16), (16, 32), (1, 2, 4, 8))
@@ -37,7 +38,7 @@ def candidates(work: NumberWork, target: Target) -> Iterator[NumberTile]:
         shapes += [(4 * warpgroups, 16, 1, True) for warpgroups in (1, 2, 3, 4, 6)]
         shapes += [(4, 16, split, True) for split in (2, 3, 4) if split <= work.steps]
     for width, (teams, rows, split, on_wgmma) in itertools.product(widths, shapes):
-        for depth in {even_share(divide_up(work.steps, split), most) for most in (1, 2, 4)}:
+        for depth in {even_share(divide_up(work.steps, split), most) for most in depths}:
             tile = NumberTile(work, width, teams, rows, split, depth, 0, on_wgmma)
             smallest = (width, rows, depth) == (32, 16, 1) and tile.threads <= 256
             if smallest or _registers(tile) <= min(_REGISTERS // tile.threads, 255):
@@ -55,7 +56,10 @@ def _with_chunk(tile: NumberTile, target: Target) -> Iterator[NumberTile]:
 def _registers(tile: NumberTile) -> int:
     work, rows = tile.work, tile.warp_rows // 8
     sums = rows * tile.width // 4 * (2 if work.value_bytes == 4 else 1)
-    windows = 2 * rows * tile.depth * 2 * work.value_bytes
+    windows = (
+        rows * tile.depth * 2 * (work.value_bytes + max(work.value_bytes, min(work.slices, 2)))
+    )
+    windows += 2 * tile.depth if work.unit == 4 else 0  # each lane's offsets
     return sums + windows + rows * tile.width * work.held_bytes // 16 + 24 + 6 * rows
 
 
@@ -64,7 +68,7 @@ def product_cycles(tile: NumberTile, batch: int, blocks: int) -> float:
     work, warps, splits_floats = tile.work, tile.threads // 32, tile.work.value_bytes == 4
     steps, sums = tile.passes * tile.depth, tile.warp_rows * tile.width / 32
     # Of one warp, for one tile: products of 16 rows by 8 channels, then other instructions.
-    products = (6 if splits_floats else work.value_bytes) * steps * sums / 4
+    products = work.instructions * steps * sums / 4
     each_gather = 20 + (15 if work.unit == 1 else 0) + (60 if splits_floats else 0)
     others = steps * tile.warp_rows / 8 * each_gather + 19 * sums + 45
     others += tile.passes * (35 + (2.5 * sums if splits_floats else 0))

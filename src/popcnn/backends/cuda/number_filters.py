@@ -1,10 +1,11 @@
 """Float and int8 filters as `number_product` reads them: [step][slice][column / 8][matrix].
 
-A window is a row of units, tap by tap: octets of channels, or single channels where the source has
-too few or does not keep them together. A step is the next 32 values:
+A window is a row of units, tap by tap: octets of channels, whole pixels of four bytes, or single
+channels where the source has too few or does not keep them together. A step is the next 32 values:
 
     value of the step        0 1 2 3 4 5 6 7 8 9 a b ...
     lane, for octets         0 0 0 0 0 0 0 0 1 1 1 1
+    lane, for pixels         0 0 0 0 1 1 1 1 2 2 2 2
     lane, for single ones    0 1 2 3 0 1 2 3 0 1 2 3
 
 A slice is what one matrix instruction takes, two words from each lane. Bytes have one slice to a
@@ -17,20 +18,54 @@ A grouped product is dense over a band of filters, with zeros between the band's
 from __future__ import annotations
 
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from popcnn.backends.cuda.constants import band_of, padded_channels
+from popcnn.backends.cuda.constants import CHANNEL_GRAIN, band_of, padded_channels
 from popcnn.backends.cuda.layouts import Layout, Planes
 from popcnn.backends.rounding import divide_up, pad_last
 from popcnn.graph.tensor import Array
-from popcnn.plan.products import NumberProduct
+from popcnn.plan.products import NumberProduct, Product
+from popcnn.plan.raw_sums import over_classes
 
 STEP_VALUES = 32
 _TOP_EXPONENT = 14  # of a scaled filter's largest weight; halves end at 2**16
 # A filter this many octaves below the largest still keeps 22 bits under the same scale.
 _SHARED_SCALE_OCTAVES = 10
+
+
+# What the kernel takes off each pixel, as it makes it a half.
+_PIXEL_CENTRE = 128
+# Sums of pixels stay in the tensor cores, whose truncation tells in a longer window.
+_MAX_PIXEL_TAPS = 128
+
+
+class Rescaling(NamedTuple):
+    """A float product's result is `raw * scales + biases`."""
+
+    scales: Array
+    biases: Array  # by channel, or by border class and channel
+
+
+def reads_whole_pixels(product: Product) -> bool:
+    """Whether float filters meet the pixels themselves, four bytes to a word, as exact halves."""
+    return (
+        isinstance(product, NumberProduct)
+        and product.normalize is not None
+        and product.source_type.channels <= 4
+        and product.groups == 1
+        and product.window.taps <= _MAX_PIXEL_TAPS
+    )
+
+
+def filters_for_pixels(product: NumberProduct) -> tuple[Array, Array]:
+    """Filters for four channels with the normalisation folded in, and biases by border class."""
+    assert product.normalize is not None and product.bias is not None
+    weights = product.weights.astype(np.float64) * product.normalize.scale
+    means = over_classes(product, weights @ product.normalize.mean)
+    biases = product.bias + _PIXEL_CENTRE * weights.sum(axis=(1, 2, 3)) - means
+    return pad_last(weights, 4), biases.astype(np.float32)
 
 
 @dataclass(frozen=True)
@@ -45,6 +80,8 @@ class Gathering:
 
     @classmethod
     def choose(cls, product: NumberProduct, source: Layout) -> Gathering:
+        if reads_whole_pixels(product):
+            return cls(4, CHANNEL_GRAIN, (0,), 1, divide_up(4 * product.window.taps, STEP_VALUES))
         singles = cls._in_units(product, 1)
         if not isinstance(source, Planes):
             return singles
@@ -70,7 +107,7 @@ def filter_unscales(weights: Array) -> Array:
     exponents = np.frexp(np.where(largest > 0, largest, largest.max()))[1]
     if np.ptp(exponents) <= _SHARED_SCALE_OCTAVES:
         exponents[:] = exponents.max()
-    return np.asarray(np.ldexp(np.float32(1), (exponents - 1 - _TOP_EXPONENT).clip(-126)))
+    return np.asarray(np.ldexp(np.float32(1), (exponents - 1 - _TOP_EXPONENT).clip(-126, 127)))
 
 
 def pack_number_filters(weights: Array, groups: int, how: Gathering, dtype: np.dtype[Any]) -> Array:
@@ -78,10 +115,8 @@ def pack_number_filters(weights: Array, groups: int, how: Gathering, dtype: np.d
     rows = pad_last(_as_windows(weights, groups, how), STEP_VALUES)
     rows = np.pad(rows, [(0, padded_channels(len(rows)) - len(rows)), (0, 0)])
     columns = rows.reshape(-1, 4, 4, 2, rows.shape[1]).swapaxes(1, 2).reshape(rows.shape)
-    if how.unit == 8:
-        by_lane = columns.reshape(-1, 8, how.steps, 4, 8)
-    else:
-        by_lane = columns.reshape(-1, 8, how.steps, 8, 4).swapaxes(3, 4)
+    by_load = columns.reshape(-1, 8, how.steps, 8 // how.unit, 4, how.unit)
+    by_lane = by_load.swapaxes(3, 4).reshape(-1, 8, how.steps, 4, 8)
     if dtype.kind == "f":
         high = by_lane.astype(np.float16)
         terms = [high] if dtype == np.float16 else [high, (by_lane - high).astype(np.float16)]

@@ -15,6 +15,7 @@ from popcnn.backends.cuda.layouts import (
     Planes,
     instantiate,
 )
+from popcnn.backends.cuda.number_filters import reads_whole_pixels
 from popcnn.graph.tensor import Kind
 from popcnn.plan.buffers import share_buffers
 from popcnn.plan.products import SignProduct
@@ -86,6 +87,8 @@ def place_tensors(plan: Plan, halves: bool) -> Placement:
             and not PictureWords.can_serve(product)
         ):
             layouts[stage] = Haloed.serving(product.precision, product.source_type, [product])
+        elif product and reads_whole_pixels(product):
+            layouts[stage] = Haloed.serving(Kind.PIXELS, product.source_type, [product])
         stored = [store.name for store in stage.stores if store.output is None]
         layouts.update({name: _layout(plan, name, halves) for name in stored})
         touched.append([stage, *stage.reads, *stored])

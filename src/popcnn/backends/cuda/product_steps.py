@@ -10,11 +10,12 @@ import numpy as np
 from popcnn.backends.cuda import filters, number_filters
 from popcnn.backends.cuda.constants import Constants, band_of, padded_channels
 from popcnn.backends.cuda.layouts import Gathered, c_type, instantiate
+from popcnn.backends.cuda.number_filters import Rescaling
 from popcnn.backends.cuda.placement import Place
 from popcnn.backends.cuda.spelling import slides
 from popcnn.backends.cuda.work import DepthwiseWork, NumberWork, SignWork, Work
 from popcnn.backends.rounding import divide_up
-from popcnn.graph.tensor import Array, Kind
+from popcnn.graph.tensor import Kind
 from popcnn.plan.products import NumberProduct, Product, SignProduct
 
 # A thread holds a column of a depthwise window in registers.
@@ -25,7 +26,7 @@ MAX_DEPTHWISE_SIZE = 13
 class ProductStep:
     cuda_type: str
     work: Work
-    unscales: Array | None = None  # by which its sums must be multiplied
+    rescaling: Rescaling | None = None
 
 
 def describe_product(
@@ -39,7 +40,9 @@ def describe_product(
     if product.is_depthwise and max(product.window.size) <= MAX_DEPTHWISE_SIZE:
         offset = constants.add(number_filters.pack_depthwise_filters(product.weights))
         work = DepthwiseWork(**asdict(work), value_bytes=dtype.itemsize, window=product.window)
-        return ProductStep(instantiate("Depthwise", window, offset), work)
+        bias = product.bias
+        rescaling = None if bias is None else Rescaling(np.ones_like(bias), bias)
+        return ProductStep(instantiate("Depthwise", window, offset), work, rescaling)
     how = number_filters.Gathering.choose(product, source.layout)
     return _matrix_product(product, window, how, dtype, work, constants)
 
@@ -66,7 +69,7 @@ def _signs(product: SignProduct, source: Place, work: Work, constants: Constants
 
 
 def _numbers(product: NumberProduct, source: Place, constants: Constants) -> str:
-    if product.normalize is None:
+    if product.normalize is None or number_filters.reads_whole_pixels(product):
         return str(source)
     tables = map(constants.add, (product.normalize.mean, product.normalize.scale))
     return instantiate("Normalized", source, *tables)
@@ -80,13 +83,15 @@ def _matrix_product(
     work: Work,
     constants: Constants,
 ) -> ProductStep:
-    weights, unscales = product.weights, None
-    if dtype.kind == "f":
-        unscales = number_filters.filter_unscales(weights)
-        weights = weights / unscales[:, None, None, None]
+    weights, biases, rescaling, stored = product.weights, product.bias, None, dtype
+    if number_filters.reads_whole_pixels(product):
+        (weights, biases), stored = number_filters.filters_for_pixels(product), Kind.PIXELS.dtype
+    if biases is not None:
+        rescaling = Rescaling(number_filters.filter_unscales(weights), biases)
+        weights = weights / rescaling.scales[:, None, None, None]
     cuda_type = instantiate(
         "NumberProduct",
-        c_type(dtype),
+        *(c_type(stored), dtype.itemsize),
         window,
         int(any(product.window.pad_before + product.window.pad_after)),
         *(how.unit, how.span, how.band),
@@ -96,10 +101,11 @@ def _matrix_product(
     )
     work = NumberWork(
         **asdict(work),
-        value_bytes=dtype.itemsize,
+        value_bytes=stored.itemsize,
+        slices=dtype.itemsize,
         steps=how.steps,
         unit=how.unit,
         band=how.band,
         useful_share=weights.shape[3] / (how.span * how.unit) if product.groups > 1 else 1,
     )
-    return ProductStep(cuda_type, work, unscales)
+    return ProductStep(cuda_type, work, rescaling)

@@ -56,9 +56,12 @@ def profile_stages(executor: Executor, plan: Plan, inputs: Sequence[Array]) -> l
 def _ceiling_of(work: Work, ceilings: dict[Kind, float]) -> float | None:
     if isinstance(work, SignWork):
         return ceilings[work.operand]
-    if isinstance(work, NumberWork):  # a split float takes three instructions, as bfloat16 terms do
-        floats = ceilings[Kind.FLOAT]
-        return {1: ceilings[Kind.PIXELS], 2: 3 * floats, 4: floats}[work.value_bytes]
+    if isinstance(work, NumberWork):  # the ceiling for floats is that of six instructions a step
+        return (
+            ceilings[Kind.PIXELS]
+            if work.slices == 1
+            else ceilings[Kind.FLOAT] * 6 / work.instructions
+        )
     return None
 
 

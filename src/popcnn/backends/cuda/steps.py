@@ -55,7 +55,7 @@ def _staging(index: int, product: Product, staged: Place, placement: Placement) 
     tensor, source = product.source_type, placement.tensors[product.source]
     assert isinstance(staged.layout, Haloed)
     lines = [
-        f"  static constexpr Operand KIND = Operand::{product.precision.name};",
+        f"  static constexpr Operand KIND = Operand::{staged.layout.kind.name};",
         f"  using Domain = {spelling.domain(tensor)};",
         f"  using From = {source};",
         f"  using To = {staged};",
@@ -86,18 +86,18 @@ def _describe(
     )
     if stage.routine:
         return describe_routine(stage, plan.types[stage.loads[0]], work, placement, constants)
-    lines, unscales = [], None
+    lines, rescaling = [], None
     if stage.product:
         step = describe_product(stage.product, placement.source_of(stage), work, constants, halves)
         lines.append(f"  using Product = {step.cuda_type};")
         lines.append(f"  using Borders = {spelling.borders(stage.product)};")
-        work, unscales = step.work, step.unscales
+        work, rescaling = step.work, step.rescaling
     else:
         octets = divide_up(work.channels, 8)
         items = work.pixels * (octets if octets < 4 else round_up(octets, 4))
         work = ThreadWork(
             **asdict(work), function="elementwise", items=items, shared_values=work.taps
         )
-    epilogue = write_epilogue(plan, stage, placement, constants, unscales)
+    epilogue = write_epilogue(plan, stage, placement, constants, rescaling)
     work = replace(work, held_bytes=epilogue.held_bytes, table_bytes=epilogue.table_bytes)
     return [*lines, epilogue.source], work

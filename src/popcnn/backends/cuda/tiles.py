@@ -122,7 +122,7 @@ class NumberTile:
 
     @property
     def step_bytes(self) -> int:
-        return self.width * 32 * self.work.value_bytes
+        return self.width * 32 * self.work.slices
 
     @property
     def scratch_bytes(self) -> int:

@@ -46,11 +46,17 @@ class SignWork(Work):
 
 @dataclass(frozen=True, kw_only=True)
 class NumberWork(Work):
-    value_bytes: int  # 4 for floats, 2 for halves, 1 for int8
+    value_bytes: int  # 4 for floats, 2 for halves, 1 for int8 and pixels
+    slices: int  # bytes of a weight: 4 for two halves, 2 for one, 1 for int8
     steps: int  # of 32 values, along one window
     unit: int  # channels that a lane loads at once
     band: int  # the widest tile
     useful_share: float  # of the weights that are multiplied; the rest are zeros between groups
+
+    @property
+    def instructions(self) -> int:
+        """Matrix instructions in a step. Split floats meet the high slices twice."""
+        return 6 if self.value_bytes == 4 else self.slices
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -3,7 +3,7 @@
 
 template <int SLOT, int C, u32 WORDS, u32 ROWS, u32 PITCH, u32 TOP, u32 LEFT, u32 GROUP>
 struct Haloed {
-  static constexpr u32 PIXEL_WORDS = WORDS, ROW_WORDS = PITCH * WORDS;
+  static constexpr u32 CHANNELS = C, PIXEL_WORDS = WORDS, ROW_WORDS = PITCH * WORDS;
 
   // `y` and `x` may lie in the halo.
   static INLINE char* address(const Call& call, u32 image, u32 y, u32 x, u32 byte = 0) {

@@ -86,7 +86,7 @@ INLINE void number_product(const Call& call, Barrier& barrier) {
         };
         if (EARLY && member == 0) UNROLL for (int row = 0; row < 2 * M; ++row) fetch(row);
 
-        NumberSums<T, M, V, DEPTH, ON_WGMMA> sums;
+        NumberSums<T, Product::SLICES, M, V, DEPTH, ON_WGMMA> sums;
         _Pragma("unroll 1") for (u32 pass = 0; pass < PASSES; ++pass) {
           sums.take(ahead);
           const bool last = pass + 1 == PASSES, last_tap = tap + 1 == Domain::TAPS;
@@ -99,7 +99,7 @@ INLINE void number_product(const Call& call, Barrier& barrier) {
         Raw<V> raw[2 * M];
         UNROLL for (int row = 0; row < 2 * M; ++row) raw[row] = sums.raw(row);
         if constexpr (SPLIT > 1)
-          reduce_team<(sizeof(T) > 1), SPLIT>(raw, shared_memory() + Filters::VECTORS, team, member);
+          reduce_team<(Product::SLICES > 1), SPLIT>(raw, shared_memory() + Filters::VECTORS, team, member);
         if (member) continue;
         UNROLL for (int row = 0; row < 2 * M; ++row) {
           if (!EARLY) fetch(row);

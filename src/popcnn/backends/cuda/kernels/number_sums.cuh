@@ -4,15 +4,17 @@
 // of two, so that its largest value is near the top of their range, and splits every value into a
 // high and a low half. Of the four products of halves, low by low is below float32's rounding. The
 // tensor cores truncate as they add, so each pass starts from zero and is added to the sums apart.
+//
+// A pixel is one half exactly, so it meets the filters' high and low halves with no more ado.
 
-template <class T, int M, int V, int DEPTH, bool ON_WGMMA>
+template <class T, int SLICES, int M, int V, int DEPTH, bool ON_WGMMA>
 struct NumberSums {
-  static constexpr bool SPLIT = IS_FLOAT<T>, BYTES = sizeof(T) == 1;
+  static constexpr bool SPLIT = IS_FLOAT<T>, BYTES = SLICES == 1, PIXELS = sizeof(T) == 1 && !BYTES;
   // A slice is the 32 bytes of each filter that one instruction takes.
-  static constexpr int PARTS = BYTES ? 1 : 2, SLICES = sizeof(T), SLICE_VECTORS = 8 * V;
+  static constexpr int PARTS = BYTES ? 1 : 2, TERMS = SPLIT ? 4 : PARTS, SLICE_VECTORS = 8 * V;
 
   u32 sums[M][2 * V] = {};
-  u32 a[DEPTH][M][SLICES][4];  // as the instructions want them: the high halves, then the low
+  u32 a[DEPTH][M][TERMS][4];  // as the instructions want them: the high halves, then the low
   float unscales[2 * M];
 
   INLINE void take(const Stored<T, 8> (&values)[DEPTH][2 * M]) {
@@ -29,6 +31,10 @@ struct NumberSums {
             const float first = mine[2 * word] * scale, second = mine[2 * word + 1] * scale;
             a[d][m][word / 2][place] = pack_halves(high(first), high(second));
             a[d][m][2 + word / 2][place] = pack_halves(first - high(first), second - high(second));
+          } else if constexpr (PIXELS) {
+            // 0x6400 is the half 1024, whose last bits count ones. 128 more comes off with it.
+            const u32 lifted = __byte_perm(mine.words[word / 2], 0x64, word % 2 ? 0x4342 : 0x4140);
+            a[d][m][word / 2][place] = subtract_halves(lifted, 0x64806480);
           } else {
             a[d][m][word / 2][place] = mine.words[word];
           }
@@ -77,7 +83,7 @@ struct NumberSums {
   }
 
   INLINE void on_warpgroup(u32 (&d)[2 * V], unsigned long long filters, u32 step_vectors) {
-    UNROLL for (int i = 0; i < DEPTH * SLICES * 4; ++i) pin(a[i / 4 / SLICES][0][i / 4 % SLICES][i % 4]);
+    UNROLL for (int i = 0; i < DEPTH * TERMS * 4; ++i) pin(a[i / 4 / TERMS][0][i / 4 % TERMS][i % 4]);
     if constexpr (!SPLIT) UNROLL for (u32& sum : d) pin(sum);
     wgmma_begin();
     UNROLL for (int i = 0; i < DEPTH * PARTS; ++i) {
@@ -87,7 +93,8 @@ struct NumberSums {
       if constexpr (BYTES) wgmma_u8_s8<1>(d, mine[0], b);
       else if (SPLIT && i == 0) wgmma_f16<0>(d, mine[part], b);
       else wgmma_f16<1>(d, mine[part], b);
-      if constexpr (SPLIT) wgmma_f16<1>(d, mine[2 + part], b), wgmma_f16<1>(d, mine[part], b + 2 * SLICE_VECTORS);
+      if constexpr (SPLIT) wgmma_f16<1>(d, mine[2 + part], b);
+      if constexpr (SLICES == 4) wgmma_f16<1>(d, mine[part], b + 2 * SLICE_VECTORS);
     }
     wgmma_finish();
     UNROLL for (u32& sum : d) pin(sum);

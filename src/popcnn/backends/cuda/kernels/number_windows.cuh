@@ -1,4 +1,4 @@
-// The windows of a product with float or int8 filters. Their sources have no halo.
+// The windows of a product with float or int8 filters. Only whole pixels come with a halo.
 
 template <class Source_, class Y_, class X_>
 struct Sliding {
@@ -17,14 +17,14 @@ struct Sliding {
 };
 
 // A step is 32 values of a window, eight for each lane of a quad, as T. number_filters.py has their
-// order. A lane's eight are one load if UNIT is 8, and eight loads if it is 1.
-template <class T, class Window, bool PADDED, u32 UNIT, u32 SPAN, u32 BAND, u32 GROUP_FILTERS, u32 GROUP_CHANNELS,
-          u32 FILTERS, u32 COLUMNS>
+// order. A lane's eight are one load if UNIT is 8, two pixels if it is 4, and else eight loads.
+template <class T, u32 SLICES_, class Window, bool PADDED, u32 UNIT, u32 SPAN, u32 BAND, u32 GROUP_FILTERS,
+          u32 GROUP_CHANNELS, u32 FILTERS, u32 COLUMNS>
 struct NumberProduct : Window {
   using Type = T;
   using Source = typename Window::Source;
   static constexpr u32 C = Source::CHANNELS, UNITS = Window::Y::SIZE * Window::X::SIZE * SPAN;
-  static constexpr u32 STEPS = (UNITS * UNIT + 31) / 32, SLICES = sizeof(T);
+  static constexpr u32 STEPS = (UNITS * UNIT + 31) / 32, SLICES = SLICES_;
   static constexpr bool GROUPED = GROUP_CHANNELS < C;
 
   // The first unit of a pixel that these filters read.
@@ -32,19 +32,29 @@ struct NumberProduct : Window {
     return GROUPED ? first_channel / BAND * BAND / GROUP_FILTERS * GROUP_CHANNELS / UNIT : 0;
   }
 
+  static INLINE bool inside(Site at) {
+    if constexpr (PADDED && UNIT != 4) return Window::holds(at);
+    return true;
+  }
+
   // Past the window's end, and outside the map, values are zero.
   static INLINE void gather(Stored<T, 8>& values, const Call& call, Site corner, u32 first, u32 step) {
     using Number = decltype(values[0]);
     const u32 lane = threadIdx.x % 4;
     UNROLL for (u32 j = 0; j < 8; j += UNIT) {
-      const u32 unit = UNIT == 8 ? 4 * step + lane : 32 * step + 4 * j + lane;
+      const u32 unit = (32 * step + 4 * j) / UNIT + lane;
       // Where a quad's four lie in one tap, the compiler should know it.
       const u32 shared = SPAN % 4 ? unit : unit - lane, tap = UNITS == SPAN ? 0 : shared / SPAN;
       const u32 channel = (first + unit - tap * SPAN) * UNIT;
       const Site at = Window::tap(corner, tap / Window::X::SIZE, tap % Window::X::SIZE, channel);
-      const bool wanted = shared < UNITS && (!PADDED || Window::holds(at)) && (!GROUPED || channel < C);
+      const bool wanted = shared < UNITS && inside(at) && (!GROUPED || channel < C);
       if constexpr (UNIT == 1) {
         values.set(j, wanted ? Number(Source::element(call, at, channel)) : Number(0));
+      } else if constexpr (UNIT == 4) {
+        // Past the window's end any pixel will do: its weights are zero.
+        const u32 last = min(unit, UNITS - 1), down = last / Window::X::SIZE * Window::Y::DILATION;
+        const u32 offset = down * Source::ROW_WORDS + last % Window::X::SIZE * Window::X::DILATION;
+        load_words<1>(values.words + j / 4, Source::address(call, corner.image, corner.y, corner.x, 4 * offset));
       } else {
         values = {};
         if (wanted) Source::load_octet(call, at, values);

@@ -46,6 +46,11 @@ INLINE float half_to_float(unsigned short bits) {
   return value;
 }
 
+INLINE u32 subtract_halves(u32 a, u32 b) {
+  asm("sub.f16x2 %0, %0, %1;" : "+r"(a) : "r"(b));
+  return a;
+}
+
 INLINE u32 shared_address(const void* pointer) { return static_cast<u32>(__cvta_generic_to_shared(pointer)); }
 
 // The copy may still be under way until `finish_copies`.

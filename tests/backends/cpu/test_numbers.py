@@ -7,11 +7,11 @@ import pytest
 
 import popcnn
 from popcnn.backends.cpu import chaining, jit
+from popcnn.backends.cpu.curves import CURVES
 from popcnn.backends.cpu.driver import write_driver
 from popcnn.backends.cpu.kernel import write_kernel
 from popcnn.backends.cpu.schedule import make_schedule
 from popcnn.backends.cpu.target import INSTRUCTION_SETS, Target
-from popcnn.graph.operations.activations import CURVES
 from popcnn.plan.fusion import make_plan
 from tests.support import (
     EXACT_CASES,

@@ -4,15 +4,26 @@ from __future__ import annotations
 
 import dataclasses
 from pathlib import Path
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from popcnn import InputError
+from popcnn import InputError, Model
 from popcnn.cli import options
 from popcnn.cli.comparison import FLOAT_TOLERANCE, HALF_TOLERANCE, Comparison, Difference
 from popcnn.cli.inputs import InputFiles, random_inputs
 from popcnn.cli.terminal import print_json, progress_bar
+from popcnn.tables import printable
+
+if TYPE_CHECKING:
+    from popcnn.cli.source_comparison import OutputErrors, SourceComparison
+
+AgainstSource = Annotated[
+    bool,
+    options.option(
+        "--against-source", None, "Compare an ONNX model with ONNX Runtime or the QONNX executor."
+    ),
+]
 
 
 def check(
@@ -33,9 +44,15 @@ def check(
     threads: options.Threads = None,
     precision: options.Precision = "float32",
     batch: options.Batch = 4,
+    against_source: AgainstSource = False,
     json: options.Json = False,
 ) -> None:
-    """Compare every layer on a device with the NumPy reference."""
+    """Compare every layer on a device with the NumPy reference, or a model with its source."""
+    if against_source and Path(source).suffix.lower() != ".onnx":
+        raise InputError(
+            f"{source} is not an ONNX model, so there is no source to run. Name the .onnx file "
+            f"that it came from, or leave out --against-source"
+        )
     model = options.open_model(
         source,
         weights,
@@ -49,24 +66,50 @@ def check(
     )
     engine = options.compile_model(model, device, threads, precision)
     halves = precision.strip().endswith("16")
-    comparison = Comparison(model, engine, HALF_TOLERANCE if halves else FLOAT_TOLERANCE)
-    files = InputFiles(inputs or [], model)
+    tolerance, where = HALF_TOLERANCE if halves else FLOAT_TOLERANCE, engine.summary().device
+    if against_source:
+        from popcnn.cli.source_comparison import SourceComparison
+        from popcnn.cli.source_runtimes import open_runtime
+
+        runtime = open_runtime(Path(source), model.input_shapes)
+        with_source = SourceComparison(model, engine, runtime, tolerance)
+        failures = _feed(with_source, model, inputs, batch)
+        agrees = _report_source(with_source, where, json)
+    else:
+        with_reference = Comparison(model, engine, tolerance)
+        failures = _feed(with_reference, model, inputs, batch)
+        agrees = _report_reference(with_reference, where, json)
+    raise typer.Exit(0 if agrees and not failures else 1)
+
+
+def _feed(
+    comparison: Comparison | SourceComparison, model: Model, paths: list[Path] | None, batch: int
+) -> int:
+    """Gives the number of files that failed."""
+    files = InputFiles(paths or [], model)
     with progress_bar("Checking") as show:
         files.feed(lambda origins, array: comparison.include([array]), show)
-    if not inputs:
+    if not paths:
         comparison.include(random_inputs(model, batch, pixels=False))
         if model.preprocessing:
             comparison.include(random_inputs(model, batch, pixels=True))
-    checked, difference = comparison.inputs, comparison.difference
-    if not checked:
+    if not comparison.inputs:
         raise InputError("there was no input to check")
-    where = engine.summary().device
+    return files.failures
+
+
+def _report_reference(comparison: Comparison, where: str, json: bool) -> bool:
+    checked, difference = comparison.inputs, comparison.difference
     if json:
         found = dataclasses.asdict(difference) if difference else None
         floats = {"float_error": comparison.float_error, "tolerance": comparison.tolerance}
         print_json({"device": where, "inputs": checked, "difference": found, **floats})
     elif difference:
         print(f"{where} differs from the reference. {_explain(difference)}")
+        if difference.within_rounding:
+            print(
+                "An integer mean and a scale that is a power of two make the sums of pixels exact"
+            )
     else:
         print(f"{where} agrees with the reference at every layer, on {checked:,} input(s)")
         if comparison.float_error:
@@ -74,7 +117,49 @@ def check(
                 f"Floats differ by at most {comparison.float_error:.2g} of their layer's largest "
                 f"value, and {comparison.tolerance:g} is allowed"
             )
-    raise typer.Exit(1 if difference or files.failures else 0)
+    return difference is None
+
+
+def _report_source(comparison: SourceComparison, where: str, json: bool) -> bool:
+    checked, agrees, same_labels = comparison.inputs, comparison.agrees, comparison.same_labels
+    difference = None if agrees else comparison.first_difference()
+    if json:
+        print_json(
+            {
+                "device": where,
+                "source": comparison.runtime.name,
+                "inputs": checked,
+                "agrees": agrees,
+                "same_labels": same_labels,
+                "tolerance": comparison.tolerance,
+                "outputs": [output.as_dict() for output in comparison.outputs],
+                "difference": dataclasses.asdict(difference) if difference else None,
+            }
+        )
+        return agrees
+    verb = "agrees with" if agrees else "differs from"
+    print(f"{where} {verb} {comparison.runtime.name} on {checked:,} input(s)")
+    for output in comparison.outputs:
+        print(printable(f"Output {output.name!r}: {_describe(output)}"))
+    if same_labels is not None:
+        print(f"The label is the same for {same_labels:,} of {checked:,}")
+    if difference:
+        print(_explain(difference))
+    return agrees
+
+
+def _describe(output: OutputErrors) -> str:
+    if not output.error:
+        return "equal"
+    text = f"the largest error is {output.error:.3g}"
+    if output.step is not None:
+        return (
+            f"{text}; {output.past_a_step:,} of {output.values:,} values are off by more than "
+            f"one step of {output.step:.3g}, and {output.MOST_PAST_A_STEP:.0%} may be"
+        )
+    if not output.tolerance:
+        return f"{text}, and integers must be equal"
+    return f"{text} in values of up to {output.largest:.3g}, and {output.allowed:.3g} is allowed"
 
 
 def _explain(difference: Difference) -> str:
@@ -87,8 +172,5 @@ def _explain(difference: Difference) -> str:
     elif difference.largest is not None:
         text += f", by up to {difference.largest:.3g}"
     if difference.within_rounding:
-        text += (
-            ". The order of a float sum can cause that. An integer mean and a scale that is a "
-            "power of two make the sums of pixels exact"
-        )
+        text += ". The order of a float sum can cause that"
     return text

@@ -79,24 +79,38 @@ class Comparison:
         self, node: Node, actual: Array, expected: Mapping[str, Array]
     ) -> Difference | None:
         wanted = expected[node.name]
-        size = _largest(wanted) if self._graph.types[node.name].kind is Kind.FLOAT else 0
-        wrong = ~np.isclose(actual, wanted, rtol=0, atol=self.tolerance * size, equal_nan=True)
-        if not wrong.any():
-            if size:
-                with np.errstate(invalid="ignore"):
-                    self.float_error = max(self.float_error, _largest(actual - wanted) / size)
-            return None
-        largest = _finite(np.abs(actual[wrong].astype(np.float64) - wanted[wrong]).max())
-        margin, operand = None, expected.get(node.operands[0])
-        if operand is not None and isinstance(node.operation, Threshold | Quantize):
-            margin = _finite(_distances(node.operation, operand)[wrong].max())
-        rounding = (
-            operand is not None
-            and margin is not None
-            and operand.dtype.kind == "f"
-            and margin <= self.tolerance * _largest(operand)
-        )
-        return Difference(node.name, int(wrong.sum()), wrong.size, largest, margin, rounding)
+        difference = compare_layer(node.name, actual, wanted, self.tolerance, node, expected)
+        is_float = self._graph.types[node.name].kind is Kind.FLOAT
+        if not difference and is_float and (size := largest_finite(wanted)):
+            with np.errstate(invalid="ignore"):
+                self.float_error = max(self.float_error, largest_finite(actual - wanted) / size)
+        return difference
+
+
+def compare_layer(
+    layer: str,
+    actual: Array,
+    wanted: Array,
+    tolerance: float,
+    step: Node,
+    tensors: Mapping[str, Array],
+) -> Difference | None:
+    """If `step` is the sign or quantiser behind the layer, its operand gives the margin."""
+    allowed = tolerance * largest_finite(wanted) if actual.dtype.kind == "f" else 0
+    wrong = ~np.isclose(actual, wanted, rtol=0, atol=allowed, equal_nan=True)
+    if not wrong.any():
+        return None
+    largest = finite_or_none(np.abs(actual[wrong].astype(np.float64) - wanted[wrong]).max())
+    margin, operand = None, tensors.get(step.operands[0])
+    if operand is not None and isinstance(step.operation, Threshold | Quantize):
+        margin = finite_or_none(_distances(step.operation, operand)[wrong].max())
+    rounding = (
+        operand is not None
+        and margin is not None
+        and operand.dtype.kind == "f"
+        and margin <= tolerance * largest_finite(operand)
+    )
+    return Difference(layer, int(wrong.sum()), wrong.size, largest, margin, rounding)
 
 
 def _distances(operation: Threshold | Quantize, operand: Array) -> Array:
@@ -107,9 +121,9 @@ def _distances(operation: Threshold | Quantize, operand: Array) -> Array:
     return np.abs(values * operation.factor % 1 - 0.5) / operation.factor
 
 
-def _largest(values: Array) -> float:
+def largest_finite(values: Array) -> float:
     return float(np.abs(values).max(initial=0, where=np.isfinite(values)))
 
 
-def _finite(value: float) -> float | None:
+def finite_or_none(value: float) -> float | None:
     return float(value) if np.isfinite(value) else None

@@ -1,0 +1,190 @@
+"""Compares an engine's answers with those of the runtime that its ONNX file was written for."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import ClassVar
+
+import numpy as np
+from onnx import GraphProto, numpy_helper
+
+from popcnn import Engine, Model
+from popcnn.backends.reference import evaluate
+from popcnn.cli.comparison import Difference, compare_layer, finite_or_none, largest_finite
+from popcnn.cli.source_runtimes import SourceRuntime
+from popcnn.graph.arrays import host_input
+from popcnn.graph.graph import Node
+from popcnn.graph.operations import Affine, AsFloat, Normalize
+from popcnn.graph.tensor import Array
+
+_SCALED_QUANTISERS = ("DequantizeLinear", "IntQuant", "Quant")  # the second input is the step
+_GIVERS_OF_BYTES = ("QGemm", "QLinear", "QuantizeLinear")  # the starts of operators' names
+_KEEPERS_OF_STEPS = (
+    *("Cast", "DepthToSpace", "Flatten", "Identity", "MaxPool", "Relu", "Reshape", "Slice"),
+    *("SpaceToDepth", "Squeeze", "Transpose", "Unsqueeze"),
+)
+
+
+@dataclass
+class OutputErrors:
+    """How far one output lies from the source's, over all inputs so far."""
+
+    # A last bit of a float can tip a quantiser, and later layers spread that.
+    MOST_PAST_A_STEP: ClassVar[float] = 0.01
+
+    name: str
+    tolerance: float  # a share of `largest`
+    step: float | None  # of a quantised output
+    error: float = 0.0
+    largest: float = 0.0
+    values: int = 0
+    past_a_step: int = 0
+
+    @property
+    def allowed(self) -> float:
+        return self.tolerance * self.largest
+
+    @property
+    def agrees(self) -> bool:
+        if self.step is None:
+            return self.error <= self.allowed
+        return self.past_a_step <= self.MOST_PAST_A_STEP * self.values
+
+    def include(self, actual: Array, wanted: Array) -> float:
+        """Gives the largest error among these values."""
+        same = (actual == wanted) | (np.isnan(actual) & np.isnan(wanted))
+        errors = np.abs(actual[~same].astype(np.float64) - wanted[~same])
+        errors[np.isnan(errors)] = np.inf
+        error = float(errors.max(initial=0))
+        self.error = max(self.error, error)
+        self.largest = max(self.largest, largest_finite(wanted.astype(np.float64)))
+        self.values += wanted.size
+        if self.step is not None:
+            self.past_a_step += int((errors > 1.001 * self.step).sum())  # steps are rounded too
+        return error
+
+    def as_dict(self) -> dict[str, object]:
+        return {
+            "name": self.name,
+            "agrees": self.agrees,
+            "largest_error": finite_or_none(self.error),
+            "largest_value": self.largest,
+            "step": self.step,
+            "share_past_a_step": None if self.step is None else self.past_a_step / self.values,
+        }
+
+
+class SourceComparison:
+    def __init__(
+        self, model: Model, engine: Engine, runtime: SourceRuntime, tolerance: float
+    ) -> None:
+        self.runtime, self.tolerance = runtime, tolerance
+        self._network, self._engine = model._network, engine
+        graph = self._network.graph
+        types = [graph.types[name] for name in graph.outputs]
+        self.outputs = [
+            OutputErrors(
+                name, tolerance if y.kind.dtype.kind == "f" else 0, _step_of(runtime.graph, name)
+            )
+            for name, y in zip(runtime.outputs, types, strict=True)
+        ]
+        self.inputs = 0
+        is_scores = types[0].size == types[0].channels > 1 and bool(self.outputs[0].tolerance)
+        self.same_labels = 0 if is_scores else None
+        self._worst: dict[str, Sequence[Array]] = {}  # the inputs behind each output's error
+
+    @property
+    def agrees(self) -> bool:
+        return all(output.agrees for output in self.outputs)
+
+    def include(self, inputs: Sequence[Array]) -> None:
+        inputs = [host_input(x) for x in inputs]
+        if all(x.dtype.kind == "f" for x in inputs):
+            inputs = [*map(_representable, inputs, self.runtime.input_dtypes.values())]
+        results = self._engine(*inputs)
+        results = results if isinstance(results, tuple) else (results,)
+        for start in range(0, len(inputs[0]), self.runtime.batch):
+            part = slice(start, start + self.runtime.batch)
+            self._include_batch([x[part] for x in inputs], [y[part] for y in results])
+        self.inputs += len(inputs[0])
+
+    def first_difference(self) -> Difference | None:
+        """Among the layers that have a tensor's name and shape, for the input that is worst."""
+        inputs = self._worst[next(output.name for output in self.outputs if not output.agrees)]
+        theirs, ours = self._run_source(inputs, every_tensor=True), self._engine.trace(*inputs)
+        tensors = dict(zip(self._network.graph.inputs, self._floats(inputs), strict=True)) | ours
+        for name, actual in ours.items():
+            wanted = theirs.get(name)
+            if wanted is None or wanted.shape != (self.runtime.batch, *actual.shape[1:]):
+                continue
+            wanted, step = _like(wanted[: len(actual)], actual), self._step_behind(name)
+            if difference := compare_layer(name, actual, wanted, self.tolerance, step, tensors):
+                return difference
+        return None
+
+    def _include_batch(self, inputs: Sequence[Array], results: Sequence[Array]) -> None:
+        theirs = self._run_source(inputs)
+        for output, actual in zip(self.outputs, results, strict=True):
+            wanted = theirs[output.name].reshape(-1, *actual.shape[1:])[: len(actual)]
+            wanted = _like(wanted, actual)
+            if output.include(actual, wanted) == output.error:
+                self._worst[output.name] = inputs
+            if self.same_labels is not None and output is self.outputs[0]:
+                self.same_labels += int((actual.argmax(axis=1) == wanted.argmax(axis=1)).sum())
+
+    def _run_source(
+        self, inputs: Sequence[Array], every_tensor: bool = False
+    ) -> Mapping[str, Array]:
+        """Repeats the inputs where they do not fill the file's fixed batch."""
+        filled = [np.resize(x, (self.runtime.batch, *x.shape[1:])) for x in self._floats(inputs)]
+        return self.runtime.run(filled, every_tensor)
+
+    def _floats(self, inputs: Sequence[Array]) -> Sequence[Array]:
+        """What the network itself takes, where the inputs are pixels."""
+        graph, preprocessing = self._network.pixel_graph, self._network.preprocessing
+        if graph is None or preprocessing is None or inputs[0].dtype != np.uint8:
+            return inputs
+        scaling = graph.nodes[0]
+        (floats,) = evaluate(replace(graph, nodes=(scaling,), outputs=(scaling.name,)), inputs)
+        return [floats[:, ::-1] if preprocessing.bgr else floats]
+
+    def _step_behind(self, name: str) -> Node:
+        """A quantiser's tensor is often a sign or a byte, scaled."""
+        producers = self._network.graph.producers
+        node = producers[name]
+        while isinstance(node.operation, Affine | AsFloat | Normalize):
+            if node.operands[0] not in producers:
+                break
+            node = producers[node.operands[0]]
+        return node
+
+
+def _step_of(graph: GraphProto, output: str) -> float | None:
+    """The distance between a quantised output's values; the largest, if channels differ."""
+    producers = {name: node for node in graph.node for name in node.output}
+    node = producers.get(output)
+    while node is not None and node.op_type in _KEEPERS_OF_STEPS:
+        node = producers.get(node.input[0])
+    if node is None or node.op_type not in _SCALED_QUANTISERS:
+        return 1.0 if node and node.op_type.startswith(_GIVERS_OF_BYTES) else None
+    scale = node.input[1]
+    stored = [tensor for tensor in graph.initializer if tensor.name == scale]
+    if scale in producers and producers[scale].op_type == "Constant":
+        stored = [field.t for field in producers[scale].attribute if field.name == "value"]
+    return float(np.abs(numpy_helper.to_array(stored[0])).max()) if stored else None
+
+
+def _representable(x: Array, dtype: np.dtype[np.generic]) -> Array:
+    """The nearest values that an input of this type holds, so that both sides get the same."""
+    if dtype.kind in "iu":
+        limits = np.iinfo(dtype.name)
+        return np.asarray(np.rint(x).clip(limits.min, limits.max))
+    return x.astype(dtype).astype(np.float32)
+
+
+def _like(wanted: Array, actual: Array) -> Array:
+    """A graph holds signed bytes as unsigned ones, with a zero point that is 128 higher."""
+    if wanted.dtype == np.int8 and actual.dtype == np.uint8:
+        return wanted.view(np.uint8) ^ 128
+    return wanted

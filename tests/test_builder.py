@@ -61,7 +61,10 @@ def test_layers_are_numbered_by_kind_and_know_their_shapes():
         (lambda b, x: b.clip(x, np.nan), "must be finite"),
         (lambda b, x: b.clip(x, [0, 1]), "low is one number"),
         (lambda b, x: b.leaky_relu(x, [1, 2]), "3 float32 slopes"),
-        (lambda b, x: b.multiply(x, b.max_pool(x, 2)), r"\(3, 8, 8\) with one of shape \(3, 4, 4\)"),
+        (
+            lambda b, x: b.multiply(x, b.max_pool(x, 2)),
+            r"\(3, 8, 8\) with one of shape \(3, 4, 4\)",
+        ),
         (lambda b, x: b.mean_pool(x, 2, padding=2), "less than the window's size"),
         (lambda b, x: b.global_pool(b.input((3,))), "needs a map"),
         (lambda b, x: b.concatenate(), "takes 1 inputs"),

@@ -8,6 +8,8 @@ import numpy as np
 import popcnn
 from popcnn.graph import operations as ops
 from popcnn.graph.builder import arguments
+from popcnn.graph.operations.activations import EXACT_CURVES
+from popcnn.graph.operations.arithmetic import ARITHMETIC
 from tests.support.cases import Case
 
 FLOAT_CASES, EXACT_CASES = {}, {}
@@ -220,3 +222,64 @@ def int8_sums_that_would_saturate_in_pairs(b):
     full = b.quantize(b.affine(b.input((64, 3, 3)), 0, 1000))
     weights = np.repeat(np.int8([127, -128]), 64).reshape(2, 1, 1, 64)
     return b.build(b.raw(ops.ByteProduct(weights, 0, arguments.window(1, 1, 0)), full))
+
+
+@_in(EXACT_CASES)
+def arithmetic_and_comparisons(b):
+    x = b.input((3, 6, 7))
+    y, gate = b.raw(ops.Curve("round"), b.affine(x, -1.5, 0.25)), b.max_pool(x, (6, 7))
+    results = [b.raw(ops.Curve(name), x) for name in EXACT_CURVES]
+    for number, name in enumerate(sorted(set(ARITHMETIC) - {"power"})):
+        results.append(b.raw(ops.Combine(name), x, gate if number % 3 == 0 else y))
+        results.append(b.raw(ops.WithConstant(name, np.float32([0, -1, 0.7]), number % 2 == 1), y))
+    return b.finish(b.concatenate(*results), b.raw(ops.Select(), y, x, results[0]))
+
+
+@_in(FLOAT_CASES)
+def powers_and_logarithms(b):
+    x = b.stem(11)
+    positive = b.raw(ops.Curve("softplus"), b.affine(x, 3))
+    curves = [b.raw(ops.Curve(name), x) for name in ("exp", "erf")]
+    cubes = b.raw(ops.WithConstant("power", np.resize(np.float32([3, 2, 0, 1]), 11)), x)
+    powers = b.raw(ops.Combine("power"), b.affine(positive, 0.1, 0.5), x)
+    return b.finish(*curves, b.raw(ops.Curve("log"), positive), cubes, powers)
+
+
+@_in(EXACT_CASES)
+def resamplings_and_ranks(b):
+    x = b.raw(ops.Curve("round"), b.input((37, 5, 6)))
+    results = [b.raw(ops.TopK(count, numbers), x) for count, numbers in ((1, True), (5, False))]
+    results.append(b.raw(ops.TopK(9, True), b.reshape(x, 37 * 30)))
+    for axis, length in enumerate(x.shape):
+        positions = b.random.integers(-1, length, (9, 3), np.int32)
+        weights = b.random.normal(size=(9, 3)).astype(np.float32)
+        results.append(b.relu(b.raw(ops.Resample(axis, positions, weights, 0.5), x)))
+        results.append(b.raw(ops.Resample(axis, positions[:, axis:], None, -np.inf), x))
+    rows = ops.Resample(2, np.int32([[2], [0], [-1], [1]]), None, 7.0)
+    return b.build(*results, b.raw(rows, b.reshape(x, (37, 2, 3, 5))))
+
+
+@_in(EXACT_CASES)
+def grouped_and_dilated_signs(b):
+    def signs(x, channels, groups=1, size=3, **options):
+        weights = b.random.normal(size=(channels, x.shape[0] // groups, size, size))
+        return b.binary_conv(x, weights, groups=groups, **options)
+
+    def bits(sums):
+        return b.sign(b.affine(sums, np.resize([1, -1, 0.5], sums.shape[0]), 0.5))
+
+    x = bits(signs(b.input((3, 9, 10)), 192, groups=3, dilation=(1, 2), padding=(1, 2)))
+    x = bits(signs(x, 128, groups=2, padding=1, pad_value=1))
+    x = bits(signs(x, 256, groups=4, size=1))
+    x = bits(signs(x, 256, groups=2, dilation=2, padding=2, pad_value=-1))
+    x = bits(signs(x, 33, dilation=(3, 1), padding=(3, 1), stride=(1, 2)))
+    narrow = [signs(x, 33, groups=11, padding=1, pad_value=value) for value in (-1, 0, 1)]
+    return b.finish(*narrow, signs(x, 33, groups=33))
+
+
+@_in(FLOAT_CASES)
+def stems_with_overlapping_pools(b):
+    x = b.input((3, 22, 24))
+    pooled = b.max_pool(b.relu(b.floats(x, 40, 7, stride=2)), 3, stride=2, padding=1)
+    means = b.mean_pool(b.floats(x, 9, (2, 3), dilation=2), 3, stride=2, padding=1, count_padding=0)
+    return b.finish(b.floats(b.leaky_relu(b.affine(pooled, -0.5, 1)), 8), pooled, b.tanh(means))

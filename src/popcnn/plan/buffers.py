@@ -7,7 +7,8 @@ from collections.abc import Hashable, Iterable, Mapping, Sequence
 from typing import TypeVar
 
 from popcnn.graph.window import Pair
-from popcnn.plan.products import Product
+from popcnn.plan.products import NumberProduct, Product
+from popcnn.plan.stage import Stage
 
 Key = TypeVar("Key", bound=Hashable)
 
@@ -43,3 +44,22 @@ def share_buffers(
             if last_use[key] == index:
                 free[layouts[key]].append(buffers[key])
     return buffers
+
+
+def find_overwrites(stages: Sequence[Stage], layouts: Mapping[str, Hashable]) -> dict[str, str]:
+    """Tensors that take the place of one that their epilogue is the last to read.
+
+    Each maps to the first of its line. A chain of shortcuts then needs half as much cache.
+    """
+    last_reader = {name: stage for stage in stages for name in stage.reads}
+    overwrites: dict[str, str] = {}
+    for stage in stages:
+        if isinstance(stage.product, NumberProduct):
+            continue  # it may compute a pixel twice
+        source = stage.product.source if stage.product else None
+        spent = [n for n in stage.loads if n in layouts and last_reader[n] is stage and n != source]
+        for node in stage.epilogue:
+            if fitting := [name for name in spent if layouts[name] == layouts.get(node.name)]:
+                spent.remove(fitting[0])
+                overwrites[node.name] = overwrites.get(fitting[0], fitting[0])
+    return overwrites

@@ -20,7 +20,7 @@ from popcnn.backends.cpu.layouts import Layout, caller_layout, inner_layout, sta
 from popcnn.graph.tensor import Kind
 from popcnn.plan.buffers import halo, share_buffers
 from popcnn.plan.products import NumberProduct
-from popcnn.plan.stage import Plan, Stage, Store
+from popcnn.plan.stage import Plan, Store
 
 GROUP = 16  # images that a tail stage multiplies at once
 
@@ -86,7 +86,7 @@ def make_schedule(plan: Plan) -> Schedule:
     # Floats and bytes are large, so any two share: the fewer buffers, the more stays in cache.
     large = (Kind.FLOAT, Kind.BYTES)
     sizes = {n: None if plan.types[n].kind in large else x.size for n, x in private.items()}
-    overwrites = _overwrites([plan.stages[number] for number in head], private)
+    overwrites = find_overwrites([plan.stages[number] for number in head], private)
     steps = [[overwrites.get(name, name) for name in touched[number]] for number in head]
     buffers = share_buffers(steps, sizes)
     buffers |= {name: buffers[first] for name, first in overwrites.items()}
@@ -113,22 +113,3 @@ def _layout(plan: Plan, name: str) -> Layout:
     layout = inner_layout(tensor, *halo(in_place))
     # Other products copy whole rows.
     return staggered(layout) if in_place and in_place == readers else layout
-
-
-def _overwrites(stages: list[Stage], layouts: Mapping[str, Layout]) -> dict[str, str]:
-    """Tensors that take the place of one that their epilogue is the last to read.
-
-    Each maps to the first of its line. A chain of shortcuts then needs half as much cache.
-    """
-    last_reader = {name: stage for stage in stages for name in stage.reads}
-    overwrites: dict[str, str] = {}
-    for stage in stages:
-        if isinstance(stage.product, NumberProduct):
-            continue  # it may compute a pixel twice
-        source = stage.product.source if stage.product else None
-        spent = [n for n in stage.loads if n in layouts and last_reader[n] is stage and n != source]
-        for node in stage.epilogue:
-            if fitting := [name for name in spent if layouts[name] == layouts.get(node.name)]:
-                spent.remove(fitting[0])
-                overwrites[node.name] = overwrites.get(fitting[0], fitting[0])
-    return overwrites

@@ -17,7 +17,7 @@ from popcnn.backends.cuda.layouts import (
 )
 from popcnn.backends.cuda.number_filters import reads_whole_pixels
 from popcnn.graph.tensor import Kind
-from popcnn.plan.buffers import share_buffers
+from popcnn.plan.buffers import find_overwrites, share_buffers
 from popcnn.plan.products import SignProduct
 from popcnn.plan.stage import Plan, Stage, Store
 
@@ -94,7 +94,10 @@ def place_tensors(plan: Plan, halves: bool) -> Placement:
         touched.append([stage, *stage.reads, *stored])
     # Planes have no halo to keep, so any two may share.
     kinds = {key: Planes if isinstance(form, Planes) else form for key, form in layouts.items()}
-    buffers = share_buffers(touched, kinds)
+    overwrites = find_overwrites(plan.stages, _replaceable(plan, layouts))
+    firsts = [[overwrites.get(k, k) if isinstance(k, str) else k for k in keys] for keys in touched]
+    buffers = share_buffers(firsts, kinds)
+    buffers |= {name: buffers[first] for name, first in overwrites.items()}
     places = {key: Place(layouts[key], FIRST_BUFFER_SLOT + n) for key, n in buffers.items()}
     smallest_first = sorted(places.values(), key=lambda place: place.layout.image_bytes)
     sizes = {place.slot: place.layout.image_bytes for place in smallest_first}
@@ -110,6 +113,21 @@ def place_tensors(plan: Plan, halves: bool) -> Placement:
         buffer_bytes=tuple(sizes[slot] for slot in sorted(sizes)),
         caller_bytes=tuple(place.layout.image_bytes for place in callers),
     )
+
+
+def _replaceable(plan: Plan, layouts: Mapping[str | Stage, Layout]) -> dict[str, Layout]:
+    """A pool visits a pixel twice where its window leaves the map, and must find it unchanged."""
+    revisited = {
+        name
+        for stage in plan.stages
+        if stage.pool and stage.pool.pad_before + stage.pool.pad_after != (0, 0, 0, 0)
+        for name in stage.loads
+    }
+    return {
+        name: layout
+        for name, layout in layouts.items()
+        if isinstance(name, str) and isinstance(layout, Planes) and name not in revisited
+    }
 
 
 def _layout(plan: Plan, name: str, halves: bool) -> Layout:

@@ -18,7 +18,7 @@ from enum import Enum, auto
 from popcnn.backends.cpu.chaining import chained_stages
 from popcnn.backends.cpu.layouts import Layout, caller_layout, inner_layout, staggered
 from popcnn.graph.tensor import Kind
-from popcnn.plan.buffers import halo, share_buffers
+from popcnn.plan.buffers import find_overwrites, halo, share_buffers
 from popcnn.plan.products import NumberProduct
 from popcnn.plan.stage import Plan, Store
 

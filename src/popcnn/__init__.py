@@ -10,6 +10,7 @@ from popcnn.loading import load
 from popcnn.model import Model
 
 if TYPE_CHECKING:
+    from popcnn.nn.exporting import from_torch as from_torch
     from popcnn.quantization import Quantized, quantize
 
 __all__ = [
@@ -29,6 +30,10 @@ __all__ = [
 
 
 def __getattr__(name: str) -> Any:
+    if name == "from_torch":  # not in __all__, since `import *` must work without PyTorch
+        from popcnn.nn.exporting import from_torch
+
+        return from_torch
     if name not in ("Quantized", "quantize"):
         raise AttributeError(f"module 'popcnn' has no attribute {name!r}")
     from popcnn import quantization

@@ -8,7 +8,7 @@ from typing import Annotated
 
 import typer
 
-from popcnn.cli import bench, check, convert, devices, export, run, summary
+from popcnn.cli import bench, check, convert, devices, eval, export, run, summary, train
 from popcnn.cli.terminal import report_error
 from popcnn.errors import PopcnnError
 
@@ -26,7 +26,9 @@ app.command()(convert.convert)
 app.command()(export.export)
 app.command()(summary.summary)
 app.command()(check.check)
+app.command("eval")(eval.evaluate)
 app.command()(bench.bench)
+app.command()(train.train)
 app.command()(devices.devices)
 
 

@@ -71,6 +71,9 @@ Bgr = Annotated[
 Labels = Annotated[
     Path | None, option("--labels", "FILE", "Class names, one a line.", readable=False)
 ]
+Data = Annotated[
+    Path, option("--data", "PATH", "An image folder, IDX files' folder or .npz.", readable=False)
+]
 Device = Annotated[str, option("--device", "NAME", "auto, cpu, cuda, cuda:N or reference.")]
 Threads = Annotated[
     int | None, option("--threads", "N", "CPU threads; by default, one a core.", min=1)
@@ -104,7 +107,7 @@ def open_model(
         "scale": None if scale is None else _numbers(scale, "--scale"),
     }
     changes: dict[str, Any] = {name: value for name, value in given.items() if value is not None}
-    shape = None if input_shape is None else _shape(input_shape)
+    shape = None if input_shape is None else parse_shape(input_shape)
     with progress_bar("Reading weights") as show:
         model = load(source, weights=weights, progress=show, input_shape=shape, pad_value=pad_value)
     if model.preprocessing:
@@ -140,7 +143,7 @@ def opening_device() -> Iterator[None]:
             raise typer.BadParameter(str(error)) from None
 
 
-def _shape(text: str) -> tuple[int, ...]:
+def parse_shape(text: str) -> tuple[int, ...]:
     lengths = re.split(r"[\s,;xX]+", text.strip("[]() "))
     if len(lengths) != 3 or not all(re.fullmatch("[0-9]{1,9}", length) for length in lengths):
         raise typer.BadParameter(

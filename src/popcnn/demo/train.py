@@ -6,7 +6,6 @@ DATA holds Fashion-MNIST's four IDX files. The test set has no part in training.
 from __future__ import annotations
 
 import argparse
-import gzip
 from collections import OrderedDict
 from pathlib import Path
 
@@ -15,10 +14,12 @@ import torch
 from rich.progress import track
 from torch import nn
 
+from popcnn.data import read_dataset
 from popcnn.demo.samples import MODEL, SAMPLE_COUNT, write_samples
+from popcnn.errors import PopcnnError
 from popcnn.graph.tensor import Array
 from popcnn.model import Model
-from popcnn.nn import BinaryConv2d, BinaryLinear, Sign, to_model
+from popcnn.nn import BinaryConv2d, BinaryLinear, Sign, clip_weights, to_model
 
 LABELS = (
     *("T-shirt/top", "Trouser", "Pullover", "Dress", "Coat"),
@@ -58,26 +59,14 @@ def train(pixels: Array, classes: Array, epochs: int = EPOCHS) -> Model:
     batches = [batch for order in orders for batch in torch.split(order, BATCH)]
     optimizer = torch.optim.Adam(network.parameters(), LEARNING_RATE, fused=True)
     schedule = torch.optim.lr_scheduler.CosineAnnealingLR(optimizer, len(batches))
-    weights = [m.weight for m in network if isinstance(m, BinaryConv2d | BinaryLinear)]
     for batch in track(batches, "Training"):
         optimizer.zero_grad()
         torch.autograd.backward(nn.functional.cross_entropy(network(images[batch]), targets[batch]))
         optimizer.step()
         schedule.step()
-        for weight in weights:
-            weight.detach().clamp_(-1, 1)  # past that, a weight would get no more gradient
+        clip_weights(network)
     model = to_model(network, (1, *pixels.shape[1:])).with_labels(LABELS)
     return model.with_preprocessing(mean=MEAN, scale=SCALE, resize="stretch")
-
-
-def read_part(folder: Path, part: str) -> tuple[Array, Array]:
-    """The pictures and classes of "train" or "t10k"."""
-
-    def read(name: str, header_bytes: int) -> Array:
-        content = gzip.decompress((folder / f"{part}-{name}-ubyte.gz").read_bytes())
-        return np.frombuffer(content, np.uint8, offset=header_bytes)
-
-    return read("images-idx3", 16).reshape(-1, 28, 28), read("labels-idx1", 8)
 
 
 def main() -> None:
@@ -86,12 +75,13 @@ def main() -> None:
     parser.add_argument("out", type=Path)
     arguments = parser.parse_args()
     try:
-        training, (pixels, classes) = (read_part(arguments.data, p) for p in ("train", "t10k"))
+        data = read_dataset(arguments.data, labels=LABELS)
         arguments.out.mkdir(parents=True, exist_ok=True)
-    except OSError as error:
+    except (OSError, PopcnnError) as error:
         parser.exit(1, f"error: {error}\n")
     torch.set_num_threads(1)  # other counts sum in another order, and end with other weights
-    model = train(*training)
+    model = train(data.train.pixels[..., 0], data.train.classes)
+    pixels, classes = data.test.pixels[..., 0], data.test.classes
     model.save(arguments.out / MODEL.name)
     write_samples(arguments.out, pixels[:SAMPLE_COUNT], classes[:SAMPLE_COUNT])
     right = model.compile()(pixels[..., None]).argmax(axis=1) == classes

@@ -1,0 +1,84 @@
+"""`popcnn eval`."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+import numpy as np
+import typer
+
+from popcnn.cli import options
+from popcnn.cli.terminal import print_json, progress_bar, report_error
+from popcnn.graph.tensor import Array
+from popcnn.tables import format_table
+
+_WIDEST_MATRIX, _LISTED_CONFUSIONS = 30, 20
+
+
+def evaluate(
+    source: options.Source,
+    data: options.Data,
+    weights: options.Weights = None,
+    input_shape: options.InputShape = None,
+    pad_value: options.PadValue = None,
+    mean: options.Mean = None,
+    scale: options.Scale = None,
+    resize: options.Resize = None,
+    interpolation: options.Interpolation = None,
+    bgr: options.Bgr = None,
+    labels: options.Labels = None,
+    device: options.Device = "auto",
+    threads: options.Threads = None,
+    precision: options.Precision = "float32",
+    json: options.Json = False,
+) -> None:
+    """Give a classifier's accuracy and confusion matrix on labelled pictures."""
+    from popcnn.data.evaluation import confusion_matrix, open_test_set
+
+    model = options.open_model(
+        source,
+        weights,
+        mean,
+        scale,
+        resize,
+        labels,
+        interpolation=interpolation,
+        bgr=bgr,
+        input_shape=input_shape,
+        pad_value=pad_value,
+    )
+    failures = []
+
+    def fail(reason: str) -> None:
+        failures.append(reason)
+        report_error(reason)
+
+    examples = open_test_set(data, model, fail)
+    engine = options.compile_model(model, device, threads, precision)
+    with progress_bar("Evaluating") as show:
+        matrix = confusion_matrix(model, engine, examples, fail, show)
+    names = model.labels or [str(number) for number in range(len(matrix))]
+    right, total = int(matrix.trace()), int(matrix.sum())
+    if json:
+        counts = {"accuracy": right / total, "correct": right, "total": total}
+        print_json(counts | {"labels": names, "confusion": matrix.tolist()})
+    else:
+        print(f"accuracy {right / total:.2%} ({right:,} of {total:,} pictures)\n")
+        print((_matrix if len(matrix) <= _WIDEST_MATRIX else _commonest_mistakes)(matrix, names))
+    raise typer.Exit(1 if failures else 0)
+
+
+def _matrix(matrix: Array, names: Sequence[str]) -> str:
+    rows = [["", "true class \\ answer", *map(str, range(len(matrix))), "right"]]
+    for number, (name, counts) in enumerate(zip(names, matrix.tolist(), strict=True)):
+        share = f"{counts[number] / sum(counts):.1%}" if any(counts) else "-"
+        rows.append([str(number), name, *map(str, counts), share])
+    return format_table(rows, "><" + ">" * (len(matrix) + 1))
+
+
+def _commonest_mistakes(matrix: Array, names: Sequence[str]) -> str:
+    mistakes = [(a, b) for a, b in np.argwhere(matrix).tolist() if a != b]
+    mistakes.sort(key=lambda pair: -matrix[pair])
+    rows = [(names[a], names[b], str(matrix[a, b])) for a, b in mistakes[:_LISTED_CONFUSIONS]]
+    table = format_table([("true class", "answer", "pictures"), *rows], "<<>")
+    return f"The commonest mistakes; --json gives the whole matrix\n{table}"

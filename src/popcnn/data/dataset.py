@@ -1,0 +1,135 @@
+"""A data set in memory, at one size, ready to train on."""
+
+from __future__ import annotations
+
+import os
+import warnings
+import zlib
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+
+from popcnn.backends.antialiased import resize_antialiased
+from popcnn.data.examples import Examples, OnError, Source
+from popcnn.data.folders import common_shape
+from popcnn.data.sources import open_source
+from popcnn.errors import InputError
+from popcnn.formats import Progress
+from popcnn.graph.preprocessing import Preprocessing
+from popcnn.graph.resizing import Fitting
+from popcnn.graph.tensor import Array, Kind, TensorType
+
+RESIZE = "stretch"
+_HELD_OUT_ONE_IN = 10
+_MEASURED_PIXELS = 2**22
+
+
+@dataclass(frozen=True, eq=False)
+class Split:
+    pixels: Array  # `uint8`, (N, H, W, C)
+    classes: Array  # `int64`, (N,)
+
+    def __len__(self) -> int:
+        return len(self.classes)
+
+
+@dataclass(frozen=True, eq=False)
+class Dataset:
+    train: Split
+    test: Split
+    labels: tuple[str, ...]  # the classes' names, or their numbers where they have none
+
+    @property
+    def input_shape(self) -> tuple[int, int, int]:
+        _, height, width, channels = self.train.pixels.shape
+        return channels, height, width
+
+    def normalization(self) -> tuple[int, float]:
+        """A whole mean and a power of two, so that sums of `(pixel - mean) * scale` are exact."""
+        sample = self.train.pixels[:: self.train.pixels.size // _MEASURED_PIXELS + 1]
+        spread = max(float(sample.std()), 1.0)
+        return round(float(sample.mean())), 2.0 ** -round(float(np.log2(spread)))
+
+    def checksum(self) -> int:
+        """Of the training pictures and their classes."""
+        pixels, classes = map(np.ascontiguousarray, (self.train.pixels, self.train.classes))
+        return zlib.crc32(pixels.data, zlib.crc32(classes.data))
+
+
+def read_dataset(
+    path: str | os.PathLike[str],
+    *,
+    input_shape: Sequence[int] | None = None,
+    largest_size: Sequence[int] = (224, 224),
+    labels: Sequence[str] | None = None,
+    on_error: OnError = warnings.warn,
+    progress: Progress | None = None,
+) -> Dataset:
+    """Reads an image folder, a folder of IDX files, or an `.npz` file.
+
+    Pictures are stretched to `input_shape`, (C, H, W). Without it, arrays keep their shape; so do
+    picture files that share one size within `largest_size`, and others get that size. `labels`
+    names the numbered classes of arrays. Where there is no test set, every tenth picture of each
+    class becomes one. An unreadable picture is left out, and `on_error` gets the reason.
+    """
+    source = open_source(Path(path), on_error)
+    if source.train is None:
+        raise InputError(f"{path} has only a test set. Add the training pictures and labels")
+    names = _class_names(source, source.train, labels)
+    if input_shape is not None:
+        shape = tuple(input_shape)
+    elif isinstance(pictures := source.train.pictures, np.ndarray):
+        shape = (pictures.shape[3], *pictures.shape[1:3])
+    else:
+        shape = common_shape(pictures, tuple(largest_size))
+    fitting = Fitting(Preprocessing.from_arguments(resize=RESIZE), TensorType(Kind.FLOAT, shape))
+    parts = _hold_out(source.train) if source.test is None else (source.train, source.test)
+    train, test = (_fitted(part, fitting, on_error, progress) for part in parts)
+    return Dataset(train, test, names)
+
+
+def _class_names(source: Source, train: Examples, labels: Sequence[str] | None) -> tuple[str, ...]:
+    if labels is not None and source.names is not None:
+        raise InputError(f"the folders in {train.origin} name its classes, so give no labels")
+    given = source.names if labels is None else tuple(labels)
+    count = int(train.classes.max()) + 1 if given is None else len(given)
+    used = len(np.unique(train.classes))
+    if used < 2:
+        raise InputError(f"{train.origin} has only one class. Training needs at least two")
+    if given is None and count > 2 * used:
+        raise InputError(
+            f"{train.origin} has the label {count - 1}, which is out of range for its {used} "
+            f"classes. Number them from 0, or name all {count} with --labels"
+        )
+    for part in filter(None, (train, source.test)):
+        part.require_classes_below(count, "the training set" if labels is None else "--labels")
+    return given or tuple(map(str, range(count)))
+
+
+def _hold_out(examples: Examples) -> tuple[Examples, Examples]:
+    held = np.zeros(len(examples), bool)
+    for number in np.unique(examples.classes):
+        members = np.flatnonzero(examples.classes == number)
+        held[members[1::_HELD_OUT_ONE_IN]] = True  # from the second, so a lone picture is learnt
+    if not held.any():
+        raise InputError(f"{examples.origin} has one picture a class, so none to test on. Add more")
+    return examples.select(~held), examples.select(held)
+
+
+def _fitted(
+    examples: Examples, fitting: Fitting, on_error: OnError, progress: Progress | None
+) -> Split:
+    shape = (len(examples), *fitting.extent, fitting.channels)
+    if isinstance(examples.pictures, np.ndarray) and examples.pictures.shape == shape:
+        return Split(examples.pictures, examples.classes)
+    pixels, classes = np.empty(shape, np.uint8), list[int]()
+    for picture, number in examples.decode(fitting.channels, on_error):
+        pixels[len(classes)] = resize_antialiased(picture, fitting)
+        classes.append(number)
+        if progress:
+            progress(len(classes), len(examples))
+    if not classes:
+        raise InputError(f"none of the pictures of {examples.origin} can be read")
+    return Split(pixels[: len(classes)], np.array(classes, np.int64))

@@ -1,0 +1,48 @@
+"""`from_torch`: from any PyTorch module to a `Model`."""
+
+from __future__ import annotations
+
+import importlib.util
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from popcnn import loading
+from popcnn.errors import InputError, ModelError
+from popcnn.model import Model
+from popcnn.nn.tracing import trace_to_onnx, unwrapped
+
+
+def from_torch(module: nn.Module, example: Any, *, zero_sign: int | None = None) -> Model:
+    """What `module` computes in eval mode, for any batch size. The module stays as it is.
+
+    `example` is a batch of floats for it, or a tuple with one for each input. `zero_sign` is what
+    a bare `torch.sign` is to give for 0, +1 or -1, so that its result fits in a bit.
+    """
+    if not isinstance(module, nn.Module):
+        raise ModelError(f"from_torch takes a torch.nn.Module, not {type(module).__name__}")
+    require_exporter()
+    module = unwrapped(module)
+    given = example if isinstance(example, tuple | list) and example else [example]
+    name = type(module).__name__
+    proto = trace_to_onnx(module, [_first_of_batch(x) for x in given], name)
+    return loading.model_from_onnx(proto, name=name, zero_sign=zero_sign)
+
+
+def require_exporter() -> None:
+    if importlib.util.find_spec("onnxscript") is None:
+        raise ModelError(
+            "PyTorch's exporter needs onnxscript. Install popcnn with its train extra, or "
+            "pip install onnxscript"
+        )
+
+
+def _first_of_batch(example: Any) -> Tensor:
+    x = torch.as_tensor(example) if hasattr(example, "__array__") else None
+    if x is None or not x.is_floating_point() or x.dim() < 2 or not x.numel():
+        found = type(example).__name__ if x is None else f"{x.dtype} of shape {tuple(x.shape)}"
+        raise InputError(
+            f"an example is a batch of floats, such as torch.randn(1, 3, 224, 224), not {found}"
+        )
+    return x[:1]

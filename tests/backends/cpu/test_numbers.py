@@ -5,9 +5,7 @@ import os
 import numpy as np
 import pytest
 
-import popcnn
 from popcnn.backends.cpu import chaining, jit
-from popcnn.backends.cpu.curves import CURVES
 from popcnn.backends.cpu.driver import write_driver
 from popcnn.backends.cpu.kernel import write_kernel
 from popcnn.backends.cpu.schedule import make_schedule
@@ -145,16 +143,6 @@ def test_exact_epilogues_at_their_edges(isa):
     leaky = [b.leaky_relu(x, slope) for slope in (0.1, 0, 1, -0.5, 2)]
     model = b.build(b.quantize(x), b.quantize(x, 3), b.relu(x), b.clip(x, -1, 0.3), *leaky)
     assert_matches_reference(model.compile("cpu", 1), model, values)
-
-
-@pytest.mark.parametrize("name", CURVES)
-def test_curves_are_accurate_at_every_magnitude(name, isa):
-    magnitudes = np.geomspace(1e-30, 1e30, 2000).tolist() + np.linspace(0, 100, 2000).tolist()
-    values = np.float32([[*magnitudes, *np.negative(magnitudes), np.nan, np.inf]]).reshape(-1, 2)
-    builder = popcnn.Builder()
-    model = builder.build(getattr(builder, name)(builder.input((2,))))
-    result, expected = (model.compile(device, 1)(values) for device in ("cpu", "reference"))
-    np.testing.assert_allclose(result, expected, rtol=5e-7, atol=1e-35)
 
 
 @pytest.mark.parametrize(

@@ -69,6 +69,10 @@ class Access:
             return value
         return value.to(number_type(tensor), signed=tensor.kind not in (Kind.PIXELS, Kind.BYTES))
 
+    def read_one(self, name: str, pixel: Pixel, channel: Index) -> Value:
+        """One channel, as a vector of one lane."""
+        return self.read(name, pixel, Word(self._scope, channel, 0, 1)).resize(1)
+
     def load(self, name: str, pixel: Pixel, word: Word) -> Value:
         """An operand. A shortcut with fewer channels counts as 0 past its end."""
         code, tensor = self._scope.code, self.types[name]

@@ -1,11 +1,11 @@
-"""The exponential and the activations made of it, to a few units in the last place."""
+"""The exponential, the logarithm and curves made of them, to a few units in the last place."""
 
 from __future__ import annotations
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
-from popcnn.backends.cpu.ir import I32, Value
+from popcnn.backends.cpu.ir import F32, F64, I32, I64, Value
 
 # Adding this rounds a small float to a whole number, ties to even, which the low bits then hold.
 ROUNDER = 1.5 * 2**23
@@ -15,6 +15,15 @@ _LN2_LOW = math.log(2) - _LN2_HIGH
 _TERMS = 7  # of Taylor's series: for |r| <= ln(2) / 2, the next is below 1e-8
 _UNDERFLOWS, _OVERFLOWS = -87.3, 89.0
 _SATURATES = 20.0  # exp(-20) is lost beside 1
+_WIDE_ROUNDER, _WIDE_LIMIT = 1.5 * 2**52, 200.0  # float32 ends well inside exp(+-200)
+_SQRT_HALF_BITS = 0x3FE6A09E667F3BCD  # as a float64
+
+# `erf(x) = tanh(x p(x**2))`. This minimax fit of `p` is right to 1e-7; past it, erf rounds to 1.
+_ERF_FIT_END = 4.0
+_ERF_FIT = (
+    *(1.12837927, 1.02769055e-1, -1.91826052e-4, -6.19790723e-4),
+    *(8.76404326e-5, -5.66913878e-6, 1.41900955e-7),
+)
 
 
 def clip(x: Value, low: Value | float | None, high: Value | float | None) -> Value:
@@ -33,6 +42,26 @@ def exp(x: Value) -> Value:
     half_power, rest = _split(clip(x, _UNDERFLOWS, _OVERFLOWS))
     two = x.code.value(2.0, x.type)
     return rest.multiply_add(two, two) * half_power
+
+
+def wide_exp(x: Value) -> Value:
+    """Of float64, to 1e-12, for a result that is then rounded to float32."""
+    x = clip(x, -_WIDE_LIMIT, _WIDE_LIMIT)
+    rounded = x * (1 / math.log(2)) + _WIDE_ROUNDER
+    r = x - (rounded - _WIDE_ROUNDER) * math.log(2)
+    series = _polynomial(r, [1 / math.factorial(term) for term in range(11)])
+    return series * ((rounded.as_lanes(I64) + 1023) << 52).view(x.type)
+
+
+def wide_log(x: Value) -> Value:
+    """The logarithm of float32 as float64, to 1e-12. Subnormal numbers are normal there."""
+    wide = x.to(F64)
+    bits = wide.as_lanes(I64)
+    exponent = (bits - _SQRT_HALF_BITS).binary("ashr", 52)
+    near_one = (bits - (exponent << 52)).view(wide.type)
+    result = _log1p(near_one - 1.0) + exponent.to(I32).to(F64) * math.log(2)
+    result = (x < math.inf).choose(result, wide)
+    return (x >= 0.0).choose(x.differs(0.0).choose(result, -math.inf), math.nan)
 
 
 def sigmoid(x: Value) -> Value:
@@ -58,6 +87,29 @@ def _mish(x: Value) -> Value:
     return x * (n / (n + 2.0))
 
 
+def _softplus(x: Value) -> Value:
+    return clip(x, 0.0, None) + _log1p(exp(-abs(x)))
+
+
+def _erf(x: Value) -> Value:
+    x = clip(x, -_ERF_FIT_END, _ERF_FIT_END)
+    return _tanh(x * _polynomial(x * x, _ERF_FIT))
+
+
+def _log1p(x: Value) -> Value:
+    """From -0.3 to 1, by the series of `2 atanh(x / (x + 2))`."""
+    ratio = x / (x + 2.0)
+    return ratio * _polynomial(ratio * ratio, [2 / odd for odd in range(1, 16, 2)])
+
+
+def _polynomial(x: Value, coefficients: Sequence[float]) -> Value:
+    """The constant comes first."""
+    *lower, total = (x.code.value(number, x.type) for number in coefficients)
+    for coefficient in reversed(lower):
+        total = total.multiply_add(x, coefficient)
+    return total
+
+
 def _split(x: Value) -> tuple[Value, Value]:
     """`2**(n - 1)` and `exp(r) - 1`, where `x = n ln(2) + r`. Halved, 2**128 fits a float."""
 
@@ -67,9 +119,7 @@ def _split(x: Value) -> tuple[Value, Value]:
     rounded = x.multiply_add(constant(1 / math.log(2)), constant(ROUNDER))
     n = rounded - ROUNDER
     r = n.multiply_add(constant(-_LN2_LOW), n.multiply_add(constant(-_LN2_HIGH), x))
-    series = constant(1 / math.factorial(_TERMS))
-    for term in range(_TERMS - 1, 0, -1):
-        series = series.multiply_add(r, constant(1 / math.factorial(term)))
+    series = _polynomial(r, [1 / math.factorial(term + 1) for term in range(_TERMS)])
     return ((rounded.as_lanes(I32) + 126) << 23).view(x.type), series * r
 
 
@@ -78,4 +128,8 @@ CURVES: dict[str, Callable[[Value], Value]] = {
     "tanh": _tanh,
     "swish": _swish,
     "mish": _mish,
+    "softplus": _softplus,
+    "exp": exp,
+    "log": lambda x: wide_log(x).to(F32),
+    "erf": _erf,
 }

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from popcnn.backends.cpu import curves
+from popcnn.backends.cpu.arithmetic import ARITHMETIC, EXACT_CURVES
 from popcnn.backends.cpu.ir import F32, I1, I32, I64, Index, Type, Value, integer
 from popcnn.backends.cpu.layouts import WORD, number_type, register_lanes
 from popcnn.backends.cpu.scope import Scope
@@ -120,16 +121,35 @@ def _quantize(operation: ops.Quantize, step: Step) -> Value:
     return (x + curves.ROUNDER).as_lanes(I32).to(number_type(step.result)) + operation.zero
 
 
+def _with_constant(operation: ops.WithConstant, step: Step) -> Value:
+    (x,), function = step.operands, ARITHMETIC[operation.function]
+    if operation.value_first:
+        return function(step.word.floats(operation.values), x)
+    if operation.function == "power" and (operation.values == 2).all():
+        return x * x
+    return function(x, step.word.floats(operation.values))
+
+
+def _select(_: ops.Select, step: Step) -> Value:
+    condition, if_true, if_false = step.operands
+    return condition.differs(0.0).choose(if_true, if_false)
+
+
+_CURVES = curves.CURVES | EXACT_CURVES
+
 ELEMENTWISE: dict[type[ops.Operation], Callable[[Any, Step], Value]] = {
     ops.Add: _add,
     ops.Affine: _affine,
     ops.AsFloat: lambda _, step: as_floats(step.operands[0], step.source),
     ops.Clip: lambda clip, step: curves.clip(step.operands[0], clip.low, clip.high),
-    ops.Curve: lambda curve, step: curves.CURVES[curve.function](step.operands[0]),
+    ops.Combine: lambda combine, step: ARITHMETIC[combine.function](*step.operands),
+    ops.Curve: lambda curve, step: _CURVES[curve.function](step.operands[0]),
     ops.Leaky: _leaky,
     ops.Multiply: lambda _, step: step.operands[0] * step.operands[1],
     ops.Normalize: _normalize,
     ops.Quantize: _quantize,
+    ops.Select: _select,
     ops.Threshold: _threshold,
     ops.Truncate: _truncate,
+    ops.WithConstant: _with_constant,
 }

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 
 import numpy as np
 
@@ -17,6 +18,30 @@ from popcnn.backends.cpu.scope import Scope
 from popcnn.backends.cpu.tiling import Tiling
 from popcnn.graph.graph import Node
 from popcnn.graph.operations import Rearrange
+from popcnn.graph.window import Pair
+
+
+class PixelNotes:
+    """`size` bytes of scratch for each pixel of the tile, which a first pass fills."""
+
+    def __init__(self, scope: Scope, tiling: Tiling, size: int) -> None:
+        self._code, self._size, (self._rows, self._columns) = scope.code, size, tiling.extent
+        self._top, self._left = tiling.first_pixel(scope.tile)
+        self._start = scope.scratch(tiling.images * self._rows * self._columns * size)
+
+    @contextmanager
+    def pixels(self, images: Index, extent: Pair) -> Iterator[Pixel]:
+        """Loops over the tile's pixels that lie on a map of this extent."""
+        with (
+            self._code.loop(0, images) as image,
+            self._code.loop(self._top, minimum(self._top + self._rows, extent[0])) as y,
+            self._code.loop(self._left, minimum(self._left + self._columns, extent[1])) as x,
+        ):
+            yield Pixel(image, y, x)
+
+    def of(self, pixel: Pixel) -> Value:
+        row = pixel.image + pixel.y - self._top
+        return self._start + (row * self._columns + pixel.x - self._left) * self._size
 
 
 def rearranged(scope: Scope, access: Access, node: Node, operation: Rearrange) -> Source:
@@ -45,26 +70,14 @@ def rearranged(scope: Scope, access: Access, node: Node, operation: Rearrange) -
 
 def softmax(scope: Scope, access: Access, node: Node, tiling: Tiling, images: Index) -> Source:
     """A first pass over the tile finds each pixel's largest value and its total."""
-    code, name = scope.code, node.operands[0]
-    tensor, (rows, columns) = access.types[name], tiling.extent
-    pair = F32 * 2
-    totals = scope.scratch(tiling.images * rows * columns * pair.size)
-    top, left = tiling.first_pixel(scope.tile)
-
-    def slot(pixel: Pixel) -> Value:
-        return totals + ((pixel.image + pixel.y - top) * columns + pixel.x - left) * pair.size
-
-    with (
-        code.loop(0, images) as image,
-        code.loop(top, minimum(top + rows, tensor.extent[0])) as y,
-        code.loop(left, minimum(left + columns, tensor.extent[1])) as x,
-    ):
-        pixel = Pixel(image, y, x)
+    code, name, pair = scope.code, node.operands[0], F32 * 2
+    tensor, totals = access.types[name], PixelNotes(scope, tiling, pair.size)
+    with totals.pixels(images, tensor.extent) as pixel:
         both = softmax_totals(scope, lambda word: access.read(name, pixel, word), tensor.channels)
-        slot(pixel).store(code.value(0, pair).with_lane(0, both[0]).with_lane(1, both[1]))
+        totals.of(pixel).store(code.value(0, pair).with_lane(0, both[0]).with_lane(1, both[1]))
 
     def source(pixel: Pixel, word: Word) -> dict[str, Value]:
-        most, total = (slot(pixel).item(i, F32).broadcast(word.lanes) for i in (0, 1))
+        most, total = (totals.of(pixel).item(i, F32).broadcast(word.lanes) for i in (0, 1))
         return {node.name: curves.exp(access.read(name, pixel, word) - most) / total}
 
     return source

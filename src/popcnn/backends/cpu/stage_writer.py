@@ -13,9 +13,11 @@ from popcnn.backends.cpu.products.choice import LookupRule, number_multiplier, s
 from popcnn.backends.cpu.products.depthwise import ChannelProducts, DepthwiseMultiplier
 from popcnn.backends.cpu.products.numbers import NumberMultiplier
 from popcnn.backends.cpu.products.sign_sums import SignSums
+from popcnn.backends.cpu.ranking import ranked
+from popcnn.backends.cpu.resampling import resampled
 from popcnn.backends.cpu.scope import Scope
 from popcnn.backends.cpu.tiling import Tiling, choose_tiling
-from popcnn.graph.operations import Rearrange
+from popcnn.graph.operations import Rearrange, Resample, TopK
 from popcnn.plan.products import NumberProduct
 from popcnn.plan.stage import Stage
 
@@ -100,4 +102,9 @@ class StageWriter:
             return lambda pixel, word: {}
         if isinstance(node.operation, Rearrange):
             return routines.rearranged(self._scope, access, node, node.operation)
+        if isinstance(node.operation, Resample):
+            return resampled(self._scope, access, node, node.operation)
+        if isinstance(node.operation, TopK):
+            self._shares_blocks = False  # or each thread would rank the tile again
+            return ranked(self._scope, access, node, node.operation, self.tiling, self._images)
         return routines.softmax(self._scope, access, node, self.tiling, self._images)

@@ -7,8 +7,6 @@ import struct
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 
-import numpy as np
-
 from popcnn.backends.cpu.ir.types import I1, I64, POINTER, VOID, Type
 from popcnn.backends.cpu.ir.values import Index, Operand, Value
 
@@ -175,6 +173,6 @@ def _vector_literal(element: Type, numbers: tuple[int, ...]) -> str:
 
 def _literal(number: float, type: Type) -> str:
     if type.is_float:  # LLVM spells a float32 as the bits of the equal float64
-        return "0x" + struct.pack(">d", float(np.float32(number))).hex().upper()
+        return "0x" + struct.pack(">d", float(type.dtype.type(number))).hex().upper()
     half = 1 << (type.bits - 1)
     return str((int(number) + half) % (2 * half) - half)

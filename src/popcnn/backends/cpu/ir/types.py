@@ -29,7 +29,7 @@ class Type:
 
     @functools.cached_property
     def is_float(self) -> bool:
-        return self.element == "float"
+        return self.element in ("float", "double")
 
     @functools.cached_property
     def size(self) -> int:
@@ -43,7 +43,8 @@ class Type:
     @property
     def suffix(self) -> str:
         """As the names of overloaded intrinsics spell it."""
-        return (f"v{self.lanes}" if self.lanes else "") + ("f32" if self.is_float else self.element)
+        element = f"f{self.bits}" if self.is_float else self.element
+        return f"v{self.lanes}{element}" if self.lanes else element
 
 
 _shared = functools.cache(Type)  # so that each type works out its properties once
@@ -54,6 +55,6 @@ def integer(bits: int) -> Type:
 
 
 I1, I8, I16, I32, I64 = map(integer, (1, 8, 16, 32, 64))
-F32 = Type("float", 32)
+F32, F64 = Type("float", 32), Type("double", 64)
 POINTER = Type("ptr", 64)
 VOID = Type("void", 0)

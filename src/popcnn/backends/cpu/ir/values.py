@@ -49,6 +49,14 @@ class Value:
     __radd__ = __add__
     __rmul__ = __mul__
 
+    def __neg__(self) -> Value:
+        """Of floats."""
+        return self.code.compute(self.type, f"fneg {self}")
+
+    def __abs__(self) -> Value:
+        """Of floats."""
+        return self.code.intrinsic(f"llvm.fabs.{self.type.suffix}", self.type, self)
+
     def __truediv__(self, other: Operand) -> Value:
         return self.binary("fdiv", other)
 
@@ -108,7 +116,9 @@ class Value:
         source, result = self.type, element * self.type.lanes
         if source == result:
             return self
-        if source.is_float or result.is_float:
+        if source.is_float and result.is_float:
+            opcode = "fptrunc" if result.bits < source.bits else "fpext"
+        elif source.is_float or result.is_float:
             opcode = "fptosi" if source.is_float else "sitofp" if signed else "uitofp"
         else:
             opcode = "trunc" if result.bits < source.bits else "sext" if signed else "zext"
@@ -147,6 +157,9 @@ class Value:
 
     def with_lane(self, index: int, value: Value) -> Value:
         return self.code.emit(self.type, f"insertelement {self}, {value}, i32 {index}")
+
+    def with_sign_of(self, other: Value) -> Value:
+        return self.code.intrinsic(f"llvm.copysign.{self.type.suffix}", self.type, self, other)
 
     def popcount(self) -> Value:
         return self.code.intrinsic(f"llvm.ctpop.{self.type.suffix}", self.type, self)

@@ -1,0 +1,60 @@
+"""Arithmetic, curves, resampling and ranks at their edges, on every path."""
+
+import itertools
+
+import numpy as np
+import pytest
+
+from popcnn.graph import operations as ops
+from popcnn.graph.operations.activations import CURVES, EXACT_CURVES
+from popcnn.graph.operations.arithmetic import ARITHMETIC
+from tests.support import Case, assert_matches_reference
+from tests.support.number_cases import NumberSketch
+
+EDGES = [0, 1e-44, 1e-20, 0.3, 0.5, 1, 1.5, 2, 2.5, 3, 41, 2**23 - 0.5, 2**23 + 1, 3e38, np.inf]
+EDGES = np.float32([*EDGES, *np.negative(EDGES), np.nan])
+
+
+def results_and_expected(model, *inputs):
+    return zip(*(model.compile(device, 1)(*inputs) for device in ("cpu", "reference")), strict=True)
+
+
+def test_curves_at_every_magnitude(isa):
+    sizes = np.r_[np.geomspace(1e-30, 1e30, 2000), np.linspace(0, 10, 2000) ** 2]
+    values = np.float32(np.r_[sizes, -sizes, EDGES])[:, None]
+    b = NumberSketch()
+    x = b.input((1,))
+    model = b.build(*(b.raw(ops.Curve(name), x) for name in CURVES))
+    for name, (result, expected) in zip(CURVES, results_and_expected(model, values), strict=True):
+        if name in EXACT_CURVES:
+            np.testing.assert_array_equal(result, expected, name)
+            zeros = expected == 0
+            np.testing.assert_array_equal(np.signbit(result[zeros]), np.signbit(expected[zeros]))
+        else:
+            np.testing.assert_allclose(result, expected, rtol=5e-7, atol=1e-35, err_msg=name)
+
+
+def test_arithmetic_on_every_pair_of_edges(isa):
+    b = NumberSketch()
+    x, y = b.input((1,)), b.input((1,))
+    model = b.build(*(b.raw(ops.Combine(name), x, y) for name in ARITHMETIC))
+    pairs = np.float32(list(itertools.product(EDGES, repeat=2)))
+    results = results_and_expected(model, pairs[:, :1], pairs[:, 1:])
+    for name, (result, expected) in zip(ARITHMETIC, results, strict=True):
+        np.testing.assert_allclose(result, expected, 2e-7 if name == "power" else 0, err_msg=name)
+
+
+@pytest.mark.parametrize("shape", [(70,), (1, 5), (3, 19, 17), (2, 3, 1, 2, 4, 3)])
+@pytest.mark.usefixtures("always_shared", "guards")
+def test_resampling_and_ranks_on_every_axis(shape):
+    b = NumberSketch()
+    x = b.reshape(b.input((int(np.prod(shape)),)), shape)
+    results = [b.raw(ops.TopK(shape[0], True), x), b.raw(ops.TopK(-(-shape[0] // 2)), x)]
+    for axis, length in enumerate(shape):
+        positions = b.random.integers(-1, length, (length + 2, 6 - axis), np.int32)
+        weights = b.random.normal(size=positions.shape).astype("f") if axis % 2 else None
+        results.append(b.raw(ops.Resample(axis, positions, weights, -0.5), x))
+    model = b.build(*results)
+    (inputs,) = Case(model).floats(19)
+    inputs.flat[::23], inputs.flat[::31] = np.nan, np.inf
+    assert_matches_reference(model.compile("cpu", 2), model, inputs)

@@ -54,7 +54,7 @@ def test_no_value_exceeds_its_magnitude(name):
     for graph, inputs in graphs_and_inputs(CASES[name]()):
         traced, bounds = replace(graph, outputs=tuple(graph.producers)), magnitudes(graph)
         for layer, values in zip(traced.outputs, run(traced, inputs), strict=True):
-            assert np.abs(values).max() <= bounds[layer]
+            assert bounds[layer] == np.inf or np.abs(values).max() <= bounds[layer]
 
 
 def test_unused_layers_are_dropped():

@@ -10,15 +10,18 @@ from popcnn.passes.drop_unused import drop_unused
 from popcnn.passes.flatten_input import flatten_input
 from popcnn.passes.fold_into_threshold import fold_into_threshold
 from popcnn.passes.pool_last import pool_last
+from popcnn.passes.signs_on_bytes import signs_on_bytes
 from popcnn.passes.widen_signs import RunsBinary, widen_signs
 
 PASSES = (
     drop_identities,
     drop_unused,
+    signs_on_bytes,
     bound_truncation,
     pool_last,  # norm, pool, sign: the sign comes up to the norm
     fold_into_threshold,
     pool_last,  # pool, norm, sign: the norm has gone
+    fold_into_threshold,  # scale, pool, norm, sign: the sign has come up to the scale
     concatenate_last,
     flatten_input,
 )

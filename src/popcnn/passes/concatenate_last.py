@@ -11,9 +11,17 @@ from popcnn.graph import operations as ops
 from popcnn.graph.graph import Graph, Node
 from popcnn.passes.drop_unused import drop_unused
 
-_VALUE_BY_VALUE = (ops.Affine, ops.Clip, ops.Curve, ops.Leaky, ops.Normalize, ops.Quantize)
+_VALUE_BY_VALUE = (
+    ops.Affine,
+    ops.Clip,
+    ops.Curve,
+    ops.Leaky,
+    ops.Normalize,
+    ops.Quantize,
+    ops.WithConstant,
+)
 _PRODUCTS = (ops.ByteProduct, ops.Conv, ops.Dense, ops.FloatProduct)
-_OPEN_ENDED = (*_PRODUCTS, *_VALUE_BY_VALUE, ops.Add, ops.Multiply)
+_OPEN_ENDED = (*_PRODUCTS, *_VALUE_BY_VALUE, ops.Add, ops.Combine, ops.Multiply, ops.Select)
 _MOST_TAPS = 16  # a larger pool gets its own stage, and one is better than one a part
 
 

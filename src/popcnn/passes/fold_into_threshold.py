@@ -11,11 +11,11 @@ import numpy as np
 from popcnn.graph.bits import Signs
 from popcnn.graph.graph import Graph, Node
 from popcnn.graph.monotone import least_passing
-from popcnn.graph.operations import Affine, Conv, Dense, Normalize, Operation, Threshold
+from popcnn.graph.operations import AsFloat, Conv, Dense, Operation, Threshold
 from popcnn.graph.tensor import Array, Kind, TensorType
 from popcnn.passes.drop_unused import drop_unused
 from popcnn.passes.magnitudes import magnitudes
-from popcnn.passes.pool_last import keeps_order
+from popcnn.passes.pool_last import slopes_of
 
 # Thresholds are float32, which holds every integer up to here.
 _EXACT_INTEGERS = 2**24
@@ -36,7 +36,7 @@ def _fold(graph: Graph, threshold: Node, bounds: Mapping[str, float]) -> list[No
     source, finite = chain[0], math.isfinite(bounds[chain[-1]])
     slopes = np.ones(graph.types[source].channels)
     for scaling in scalings:
-        slopes *= np.sign(scaling.scale) if isinstance(scaling, Affine | Normalize) else 1
+        slopes *= 1 if (own := slopes_of(scaling)) is None else own
     if not finite and not slopes.all():
         return []  # infinity times 0 is NaN, so that bit is not monotone
     # The search is over ranks: an integer is its own, and floats are counted from 0 in order.
@@ -56,7 +56,7 @@ def _fold(graph: Graph, threshold: Node, bounds: Mapping[str, float]) -> list[No
     def passes(ranks: Array) -> Array:
         x = value_of(ranks * direction)[None]
         for operation in (*scalings, threshold.operation):
-            x = operation.evaluate([x], vector)
+            x = operation.evaluate([x], vector).astype(np.float32)
         return np.asarray(x[0] > 0)
 
     levels = least_passing(passes, np.full(channels, -reach), np.full(channels, reach))
@@ -87,11 +87,16 @@ def _scalings_before(graph: Graph, threshold: Node) -> tuple[list[str], list[Ope
     """The run of scalings that ends at a threshold, such as a bias and a norm, and its tensors."""
     chain, scalings = list(threshold.operands), list[Operation]()
     node = graph.producers.get(chain[0])
-    while node and (isinstance(node.operation, Affine | Normalize) or keeps_order(node.operation)):
+    while node and (slopes_of(node.operation) is not None or _widens_integers(graph, node)):
         chain.insert(0, node.operands[0])
         scalings.insert(0, node.operation)
         node = graph.producers.get(chain[0])
     return chain, scalings
+
+
+def _widens_integers(graph: Graph, node: Node) -> bool:
+    source = graph.types[node.operands[0]]
+    return isinstance(node.operation, AsFloat) and source.kind is Kind.INTEGER
 
 
 def _can_negate_a_channel(reader: Operation) -> bool:

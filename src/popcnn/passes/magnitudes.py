@@ -12,6 +12,7 @@ from popcnn.graph.operations import (
     Affine,
     AsFloat,
     Clip,
+    Combine,
     Concatenate,
     Conv,
     Curve,
@@ -19,12 +20,17 @@ from popcnn.graph.operations import (
     FloatProduct,
     Leaky,
     MaxPool,
+    MeanPool,
     Multiply,
     Normalize,
     Operation,
     Rearrange,
+    Resample,
+    Select,
     Slice,
+    TopK,
     Upsample,
+    WithConstant,
 )
 from popcnn.graph.tensor import Kind
 
@@ -73,12 +79,38 @@ def _float_bound(operation: Operation, operands: list[float], pixels: bool) -> f
             return operands[0] * max(float(np.abs(slopes).max()), 1)
         case Add() | AsFloat() | MaxPool():
             return sum(operands)
-        case Concatenate() | Rearrange() | Slice() | Upsample():
+        case MeanPool(window):  # its sum may overflow where its mean would not
+            return operands[0] if operands[0] * window.taps <= _LARGEST_FLOAT / 2 else math.inf
+        case Concatenate() | Rearrange() | Select() | Slice() | TopK() | Upsample():
             return max(operands)
+        case Resample(_, _, weights, fill) if math.isfinite(fill):
+            gain = 1 if weights is None else float(np.abs(weights).sum(1, np.float64).max())
+            return max(operands[0], abs(fill)) * gain
+        case WithConstant("divide", values, False) if values.all():
+            return operands[0] / float(np.abs(values).min())
+        case WithConstant(function, values) if np.isfinite(values).all():
+            return _arithmetic_bound(function, operands[0], float(np.abs(values).max()))
+        case Combine(function):
+            return _arithmetic_bound(function, *operands)
         case Multiply():
             return math.prod(operands)
-        case Curve("sigmoid" | "tanh" | "swish" | "mish"):
-            return max(operands[0], 1)
+        case Curve("sigmoid" | "tanh" | "erf" | "sign"):
+            return 1
+        case Curve("swish" | "mish" | "softplus" | "abs" | "floor" | "ceil" | "round"):
+            return operands[0] + 1
         case Clip(low, high):
             return max(operands[0], abs(low or 0), abs(high or 0))
+    return math.inf
+
+
+def _arithmetic_bound(function: str, first: float, second: float) -> float:
+    match function:
+        case "add" | "subtract":
+            return first + second
+        case "multiply":
+            return first * second
+        case "minimum" | "maximum" | "second":
+            return max(first, second)
+        case "less" | "less_equal" | "equal":
+            return 1
     return math.inf

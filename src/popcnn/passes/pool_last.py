@@ -4,33 +4,60 @@ from __future__ import annotations
 
 import math
 
+import numpy as np
+
 from popcnn.graph.graph import Graph, Node
-from popcnn.graph.operations import Clip, Leaky, MaxPool, Operation, Quantize, Threshold
+from popcnn.graph.operations import (
+    Affine,
+    Clip,
+    Leaky,
+    MaxPool,
+    Normalize,
+    Operation,
+    Quantize,
+    Threshold,
+    WithConstant,
+)
+from popcnn.graph.tensor import Array, Kind
 from popcnn.passes.magnitudes import magnitudes
 
 
 def pool_last(graph: Graph) -> Graph:
-    """Activates, rounds or takes signs before a maximum: none of them changes which is largest.
+    """Scales, activates, rounds or takes signs before a maximum, if the largest stays the largest.
 
     Floats that may be NaN are not made bits or bytes early, since one NaN hides its whole window.
     """
     bounds = magnitudes(graph)
     for name in list(graph.producers):
         node = graph.producers[name]
-        narrows = isinstance(node.operation, Threshold | Quantize)
-        if not (
-            math.isfinite(bounds[node.operands[0]]) if narrows else keeps_order(node.operation)
-        ):
+        if isinstance(node.operation, Threshold | Quantize):
+            moves = math.isfinite(bounds[node.operands[0]])
+        else:
+            slopes = slopes_of(node.operation)
+            on_floats = graph.types[node.operands[0]].kind is Kind.FLOAT
+            moves = on_floats and slopes is not None and bool((slopes > 0).all())
+        if not moves:
             continue
         while swapped := _swapped(graph, graph.producers[name]):  # it may climb a chain of pools
             graph, name = graph.with_nodes(swapped), swapped[0].name
     return graph
 
 
-def keeps_order(operation: Operation) -> bool:
-    """Whether it is an activation that never falls, and gives NaN for NaN alone."""
-    rising = isinstance(operation, Leaky) and bool((operation.slopes > 0).all())
-    return rising or isinstance(operation, Clip)
+def slopes_of(operation: Operation) -> Array | None:
+    """For a monotone step: +1 where it never falls, -1 where it never rises, 0 where it is flat.
+
+    Unless it is flat, it gives NaN for NaN alone.
+    """
+    match operation:
+        case Affine(scale) | Normalize(_, scale):
+            return np.asarray(np.sign(scale))
+        case WithConstant("divide", values, False) if values.all() and np.isfinite(values).all():
+            return np.asarray(np.sign(values))
+        case Leaky(slopes) if (slopes > 0).all():
+            return np.ones(1)
+        case Clip():
+            return np.ones(1)
+    return None
 
 
 def _swapped(graph: Graph, node: Node) -> list[Node]:

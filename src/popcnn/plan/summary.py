@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from popcnn.graph.operations import Clip, Combine, Curve, Operation, WithConstant
+from popcnn.graph.operations import AsFloat, Clip, Combine, Curve, Operation, Quantize, WithConstant
 from popcnn.graph.tensor import Kind
 from popcnn.plan.products import NumberProduct, Product, SignProduct
 from popcnn.plan.stage import Plan, Stage
@@ -130,8 +130,9 @@ def _parameter_bytes(stage: Stage) -> int:
 
 def _why_not_binary(plan: Plan, stage: Stage) -> str:
     if isinstance(stage.product, NumberProduct):
-        widened = "not binary: the +-1 kernels lack this dilation, or groups of this size"
-        return widened if stage.product.from_signs else ""
+        return (
+            f"not binary: {_why_widened(plan, stage.product)}" if stage.product.from_signs else ""
+        )
     if stage.routine:
         return ""
     if stage.product is None:
@@ -151,3 +152,18 @@ def _why_not_binary(plan: Plan, stage: Stage) -> str:
             "scale for all channels and at most 65,793 terms"
         )
     return "not binary: no sign comes before it"
+
+
+def _why_widened(plan: Plan, product: NumberProduct) -> str:
+    """Told by what was rounded to the bytes that its +-1 filters read."""
+    nodes = {node.name: node for stage in plan.stages for node in stage.nodes}
+    parts = {store.name: store.value for stage in plan.stages for store in stage.stores}
+    node = nodes.get(parts.get(product.source, product.source))
+    while node and not isinstance(node.operation, Quantize):
+        node = nodes.get(parts.get(node.operands[0], node.operands[0]))
+    rounded = nodes.get(node.operands[0]) if node else None
+    if product.precision is Kind.FLOAT or (rounded and isinstance(rounded.operation, AsFloat)):
+        return "the +-1 kernels lack this dilation, or groups of this size"
+    if rounded and _step(rounded.operation) == "sign":
+        return "the Sign before it can give 0. Load the model with zero_sign=+1 or -1"
+    return "its input has more than two levels"

@@ -2,9 +2,26 @@
 
 from __future__ import annotations
 
+from popcnn.errors import ModelError
 from popcnn.graph.graph import Graph
-from popcnn.passes.drop_unused import drop_unused
+from popcnn.recognition.cancel_straight_through import cancel_straight_through
+from popcnn.recognition.lower_to_codes import lower_to_codes
+from popcnn.recognition.merge_scalings import merge_scalings
+from popcnn.recognition.move_last import move_last
+from popcnn.recognition.scale_filters import scale_filters
+from popcnn.recognition.select_as_clip import select_as_clip
+from popcnn.recognition.share_repeats import share_repeats
+
+_TIDYING = (share_repeats, cancel_straight_through, select_as_clip, move_last)
 
 
 def recognize(graph: Graph, zero_sign: int | None = None) -> Graph:
-    return drop_unused(graph)
+    """A graph with the same outputs, up to float rounding, that computes on bits and bytes.
+
+    `zero_sign` is what a bare sign gives for 0 in place of 0, so that one bit holds it.
+    """
+    if zero_sign not in (None, 1, -1):
+        raise ModelError(f"zero_sign is +1 or -1, not {zero_sign!r}")
+    for rewrite in _TIDYING:
+        graph = rewrite(graph)
+    return scale_filters(merge_scalings(lower_to_codes(graph, zero_sign)))

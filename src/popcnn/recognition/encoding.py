@@ -1,0 +1,70 @@
+"""From a staircase to the nodes that compute its bits or bytes."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+
+import numpy as np
+
+from popcnn.graph import operations as ops
+from popcnn.recognition.codes import Code
+from popcnn.recognition.draft import Draft
+from popcnn.recognition.stairs import Stair
+from popcnn.recognition.steps import next_up, spread
+
+_BYTE_VALUES = 256
+_GRID_ERROR = 1e-4  # of a step
+
+
+def code_from_source(draft: Draft, name: str, stair: Stair) -> Code | None:
+    """The code of the tensor `name`, computed from the staircase's source."""
+    if len(stair.edges) == 1:
+        code = _bits(draft, name, stair)
+    elif stair.is_bare_sign:
+        signs = draft.add(f"{name}.sign", ops.Curve("sign"), stair.source)
+        code = replace(_rounded(draft, name, replace(stair, source=signs), -1, 1), bare_sign=name)
+    elif (ends := stair.rounded_range) and max(ends[1], 0) - min(ends[0], 0) < _BYTE_VALUES:
+        code = _rounded(draft, name, stair, *ends)
+    else:
+        return None
+    return code if code.is_even else None
+
+
+def code_from_values(draft: Draft, name: str, stair: Stair) -> Code | None:
+    """Bytes computed from the tensor `name` itself, if its values lie on a grid."""
+    values = np.unique(stair.values).astype(np.float64)
+    if len(values) < 2 or not np.isfinite(values).all():
+        return None
+    low, span = values[0], values[-1] - values[0]
+    steps = round(span / np.diff(values).min())
+    symbols = (values - low) * steps / span
+    if steps >= _BYTE_VALUES or np.abs(symbols - np.rint(symbols)).max() > _GRID_ERROR:
+        return None
+    table = np.linspace(low, values[-1], steps + 1, dtype=np.float32)
+    table[np.rint(symbols).astype(int)] = values
+    channels = draft.types[name].channels
+    scaling = ops.Normalize(spread(low, channels), spread(steps / span, channels))
+    scaled = draft.add(f"{name}.steps", scaling, name)
+    rounded = draft.add(f"{name}.bytes", ops.Quantize(1.0, 0), scaled)
+    code = Code(rounded, range(steps + 1), table[:, None])
+    return code if code.is_even else None
+
+
+def _bits(draft: Draft, name: str, stair: Stair) -> Code:
+    """+1 stands for the greater value, so that a maximum of values is one of bits."""
+    source, channels = stair.source, draft.types[name].channels
+    edges, falls = stair.edges[0], stair.values[1] < stair.values[0]
+    if falls.any():  # x < edge is -x > -edge
+        negation = ops.Affine(spread(np.where(falls, -1, 1), channels), spread(0, channels))
+        source = draft.add(f"{name}.negated", negation, source)
+        edges = np.where(falls, next_up(-edges), edges)
+    bits = draft.add(f"{name}.bits", ops.Threshold(spread(edges, channels)), source)
+    return Code(bits, range(-1, 2, 2), np.sort(stair.values, axis=0))
+
+
+def _rounded(draft: Draft, name: str, stair: Stair, low: int, high: int) -> Code:
+    zero, source = max(-low, 0), stair.source
+    if not stair.is_bare_sign:
+        source = draft.add(f"{name}.clipped", ops.Clip(float(low), float(high)), source)
+    rounded = draft.add(f"{name}.bytes", ops.Quantize(1.0, zero), source)
+    return Code(rounded, range(low + zero, high + zero + 1), stair.values)

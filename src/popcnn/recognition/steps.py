@@ -1,0 +1,93 @@
+"""Element-wise steps, and their results on tables.
+
+A table is float32, with a row for each case. It has a column for each channel, or one for all.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import numpy as np
+
+from popcnn.graph import operations as ops
+from popcnn.graph.graph import Node
+from popcnn.graph.tensor import Array, Kind, TensorType
+
+COMPARISONS = ("less", "less_equal", "equal")
+ROUNDINGS = ("round", "floor", "ceil")
+
+_UNARY = (ops.Affine, ops.Normalize, ops.Clip, ops.Leaky, ops.Curve, ops.WithConstant, ops.AsFloat)
+_RISING_CURVES = (*ROUNDINGS, "sign", "sigmoid", "tanh", "softplus", "exp", "erf")
+
+
+def is_step(node: Node, types: Mapping[str, TensorType]) -> bool:
+    """Whether each result depends only on the float operands at its own place."""
+    result, operation = types[node.name], node.operation
+    if result.kind is not Kind.FLOAT or any(types[name] != result for name in node.operands):
+        return False
+    if isinstance(operation, ops.Add):
+        return operation.channels == result.channels
+    return isinstance(operation, (*_UNARY, ops.Multiply, ops.Combine, ops.Select))
+
+
+def is_monotone(operation: ops.Operation) -> bool:
+    """Whether, in each channel, it never rises or never falls. Rounding keeps that true."""
+    match operation:
+        case ops.Leaky(slopes):
+            return bool((slopes >= 0).all())
+        case ops.Curve(function):
+            return function in _RISING_CURVES
+        case ops.WithConstant("divide", values, False):
+            return bool(values.all())
+        case ops.WithConstant(function):
+            return function in ("add", "subtract", "multiply", "minimum", "maximum")
+    return isinstance(operation, ops.Affine | ops.Normalize | ops.Clip | ops.AsFloat)
+
+
+def constant_of(operation: ops.Operation | None) -> Array | None:
+    """The value of each channel, if the operation ignores its operand."""
+    match operation:
+        case ops.WithConstant("second", values, False):
+            return values
+    return None
+
+
+def is_uniform(values: Array) -> bool:
+    """Whether all channels, which are the last axis, are alike."""
+    return bool((values == values[..., :1]).all())
+
+
+def narrowed(values: Array) -> Array:
+    return values[..., :1] if is_uniform(values) else values
+
+
+def spread(values: Array | float, channels: int) -> Array:
+    return np.full(channels, values, np.float32)
+
+
+def constants_of(operation: ops.Operation) -> list[Array]:
+    return [value for value in vars(operation).values() if isinstance(value, np.ndarray)]
+
+
+def with_constants(operation: ops.Operation, change: Callable[[Array], Array]) -> ops.Operation:
+    fields: dict[str, Any] = {
+        key: change(value) if isinstance(value, np.ndarray) else value
+        for key, value in vars(operation).items()
+    }
+    return type(operation)(**fields)
+
+
+def tabulate(operation: ops.Operation, *tables: Array) -> Array:
+    """The operation's own float32 results."""
+    operation = with_constants(operation, narrowed)
+    shape = np.broadcast_shapes(*(x.shape for x in (*tables, *constants_of(operation))))
+    operands = [np.broadcast_to(table, shape) for table in tables]
+    with np.errstate(all="ignore"):
+        return np.array(operation.evaluate(operands, TensorType(Kind.FLOAT, shape[1:])), np.float32)
+
+
+def next_up(values: Array) -> Array:
+    """`x > value` is `x >= next_up(value)`."""
+    with np.errstate(over="ignore"):
+        return np.asarray(np.nextafter(values, np.float32(np.inf)))

@@ -13,10 +13,11 @@ import numpy as np
 from popcnn.backends.interface import Backend, GpuBackend, PictureProgram, Variant, gpu_array_error
 from popcnn.errors import InputError
 from popcnn.graph.arrays import exports_gpu_memory, host_input
+from popcnn.graph.interface import Interface
 from popcnn.graph.network import Network
 from popcnn.graph.pictures import Pictures
 from popcnn.graph.resizing import Fitting, fitting_of
-from popcnn.graph.signature import Signature
+from popcnn.graph.signature import Signature, copy_into, require_writable
 from popcnn.graph.tensor import Array
 from popcnn.plan.profile import StageProfile, profile_stages
 from popcnn.plan.summary import Summary, summarize
@@ -35,6 +36,7 @@ class Engine:
         self._checked: dict[tuple[np.dtype[Any], tuple[int, ...]], Variant] = {}
         self._compiling = threading.Lock()
         self._outputs = network.graph.outputs
+        self._interface = network.interface
         # The other form of input, and traces, are compiled when they are first used.
         if for_pictures and not self._fitting.is_antialiased:
             self._picture_program  # noqa: B018
@@ -51,7 +53,10 @@ class Engine:
         outputs = self._run_ready(inputs[0]) if out is None and len(inputs) == 1 else None
         if outputs is None:
             given = out if out is None or isinstance(out, (tuple, list)) else (out,)
-            outputs = self._run(inputs, self._outputs, given, stream)
+            if self._interface is None:
+                outputs = self._run(inputs, self._outputs, given, stream)
+            else:
+                outputs = self._run_as_declared(self._interface, inputs, given, stream)
         return outputs[0] if len(outputs) == 1 else tuple(outputs)
 
     def run_pictures(self, pictures: Any, *, bgr: bool = False) -> Any:
@@ -61,6 +66,8 @@ class Engine:
         of shape (batch, H, W, C) will do too. The results are those of a call.
         """
         outputs = self._run_pictures(Pictures.checked(pictures, self._fitting.channels, bgr))
+        if self._interface is not None:
+            outputs = self._interface.as_declared(outputs, is_one_call=False)
         return outputs[0] if len(outputs) == 1 else tuple(outputs)
 
     def trace(self, *inputs: Any, layers: Iterable[str] | None = None) -> dict[str, Any]:
@@ -70,7 +77,7 @@ class Engine:
         for name in names:
             if name not in known:
                 raise InputError(f"there is no layer {name!r}. The layers are {list(known)}")
-        return dict(zip(names, self._run(inputs, names, None, None), strict=True))
+        return dict(zip(names, self._run(self._for_graph(inputs), names, None, None), strict=True))
 
     def summary(self, *, pixels: bool | None = None) -> Summary:
         """Each stage's precision, kernel, MACs and bytes; for pixels if the model takes them."""
@@ -81,7 +88,7 @@ class Engine:
 
     def profile(self, *inputs: Any) -> list[StageProfile]:
         """Each stage's time on these NumPy inputs, and its share of the device's ceiling."""
-        variant, arrays, outputs = self._host_arrays(inputs, self._outputs, None)
+        variant, arrays, outputs = self._host_arrays(self._for_graph(inputs), self._outputs, None)
         if not len(arrays[0]):
             raise InputError("an empty batch has no time to profile")
         program = variant.program
@@ -128,10 +135,36 @@ class Engine:
         variant.program.run((x,), outputs)
         return outputs
 
+    def _run_as_declared(
+        self, interface: Interface, inputs: Sequence[Any], out: Sequence[Any] | None, stream: Any
+    ) -> Sequence[Any]:
+        arrays, is_one_call = self._for_graph(inputs), interface.is_one_call(inputs)
+        if out is None:
+            return interface.as_declared(
+                self._run(arrays, self._outputs, None, stream), is_one_call
+            )
+        if inputs and _is_on_gpu(inputs[0]):
+            self._run(arrays, self._outputs, out, stream)
+        else:
+            results = self._run(arrays, self._outputs, None, stream)
+            copy_into(out, interface.as_declared(results, is_one_call))
+        return out
+
+    def _for_graph(self, inputs: Sequence[Any]) -> Sequence[Any]:
+        """From the shapes and types that the source model declares to those of the kernels."""
+        if self._interface is None or not inputs:
+            return inputs
+        if _is_on_gpu(inputs[0]):
+            return self._interface.for_graph(inputs, self._network.graph)
+        arrays = [host_input(x) for x in inputs]
+        if self._network.pixel_graph is not None and arrays[0].dtype == _UINT8:
+            return arrays
+        return self._interface.for_graph(self._interface.as_floats(arrays), self._network.graph)
+
     def _run(
         self, inputs: Sequence[Any], names: tuple[str, ...], out: Sequence[Any] | None, stream: Any
     ) -> Sequence[Any]:
-        if inputs and (getattr(inputs[0], "is_cuda", False) or exports_gpu_memory(inputs[0])):
+        if inputs and _is_on_gpu(inputs[0]):
             if self._gpu is None:
                 raise gpu_array_error(self._backend)
             return self._gpu.call_on_gpu(self._variant, names, inputs, out, stream)
@@ -148,13 +181,12 @@ class Engine:
         for array in arrays:
             variant.signature.check_input_type(array.dtype)
         batch = variant.signature.batch_of(arrays)
-        if len(arrays) == 1 and names is self._outputs:
+        if len(arrays) == 1 and names is self._outputs and self._interface is None:
             self._checked[arrays[0].dtype, arrays[0].shape[1:]] = variant
         if out is None:
             out = variant.signature.new_outputs(batch)
-        elif not all(isinstance(y, np.ndarray) and y.flags.carray for y in out):
-            raise InputError("for NumPy input, out must be a writable, contiguous NumPy array")
         else:
+            require_writable(out)
             variant.signature.check_outputs(out, batch)
         return variant, arrays, out
 
@@ -173,3 +205,7 @@ class Engine:
                 graph = replace(graph, outputs=names)
                 self._variants[key] = Variant(Signature(graph), self._backend.compile(graph))
             return self._variants[key]
+
+
+def _is_on_gpu(x: Any) -> bool:
+    return getattr(x, "is_cuda", False) or exports_gpu_memory(x)

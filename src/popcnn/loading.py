@@ -4,7 +4,9 @@ from __future__ import annotations
 
 import os
 from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from popcnn.errors import ModelError
 from popcnn.formats import Progress
@@ -15,6 +17,9 @@ from popcnn.graph.file import read_network
 from popcnn.graph.network import Network
 from popcnn.model import Model
 
+if TYPE_CHECKING:
+    from onnx import ModelProto
+
 
 def load(
     source: str | os.PathLike[str],
@@ -22,27 +27,58 @@ def load(
     weights: str | os.PathLike[str] | None = None,
     input_shape: Sequence[int] | None = None,
     pad_value: int | None = None,
+    zero_sign: int | None = None,
     progress: Progress | None = None,
 ) -> Model:
-    """Reads a `.popcnn` file; or, with `weights`, a Darknet `.cfg`, an SBNN `.toml` or a name.
+    """Reads `.popcnn` or ONNX; or, with `weights`, a Darknet `.cfg`, an SBNN `.toml` or a name.
 
-    For a cfg, `input_shape=(C, H, W)` replaces its own size, and `pad_value` is what `xnor=1`
-    layers pad with: -1 as Darknet's inference does (the default), or 0 as its training does.
+    For ONNX or a cfg, `input_shape=(C, H, W)` replaces its own size. `pad_value` is what a cfg's
+    `xnor=1` layers pad with: -1 as Darknet's inference does (the default), or 0 as its training
+    does. `zero_sign`, +1 or -1, is what ONNX's `Sign` gives for 0, so that one bit holds it.
     `progress(done, total)` is called with counts of bytes while `weights` is read.
     """
     path, values = _find(source), None if weights is None else Path(weights)
     shape = None if input_shape is None else integers(input_shape, "input_shape")
+    if zero_sign is not None and not is_onnx(path):
+        raise ModelError(f"{source} has its own rule for the sign of 0. A zero sign is for ONNX")
     if path.suffix.lower() == ".cfg":
         return Model(read_darknet(path, values, shape, pad_value, progress))
     if pad_value is not None:
         raise ModelError(f"{source} has its own padding. A pad value is only for a Darknet .cfg")
+    if is_onnx(path) and values is None:
+        from popcnn.formats.onnx import read_onnx
+
+        proto = read_onnx(path)
+        return model_from_onnx(proto, name=str(source), input_shape=shape, zero_sign=zero_sign)
     model = Model(_read_fixed(source, path, values, progress))
     if shape is not None and model.input_shapes != (shape,):
         raise ModelError(
             f"{source} takes {' and '.join(map(str, model.input_shapes))}, not {shape}. "
-            f"Only a Darknet .cfg can be loaded at another size"
+            f"Only a Darknet .cfg or an ONNX model can be loaded at another size"
         )
     return model
+
+
+def model_from_onnx(
+    proto: ModelProto,
+    *,
+    name: str,
+    input_shape: Sequence[int] | None = None,
+    zero_sign: int | None = None,
+) -> Model:
+    """`name` stands for the model in errors."""
+    from popcnn.formats.onnx import import_onnx
+    from popcnn.recognition import recognize
+
+    network = import_onnx(proto, name, input_shape)
+    try:
+        return Model(replace(network, graph=recognize(network.graph, zero_sign)))
+    except ModelError as error:
+        raise ModelError(f"{name}: {error}") from None
+
+
+def is_onnx(path: Path) -> bool:
+    return path.name.lower().endswith((".onnx", ".onnx.gz"))
 
 
 def _find(source: str | os.PathLike[str]) -> Path:
@@ -51,8 +87,8 @@ def _find(source: str | os.PathLike[str]) -> Path:
         path = NAMED_NETWORKS.get(os.fspath(source).lower(), path)
     if not os.path.isfile(path):  # noqa: PTH113
         raise ModelError(
-            f"there is no file {source}. A model is a .popcnn file, a Darknet .cfg file, "
-            f"an SBNN .toml file, or one of {', '.join(NAMED_NETWORKS)}"
+            f"there is no file {source}. A model is a .popcnn file, an .onnx file, "
+            f"a Darknet .cfg file, an SBNN .toml file, or one of {', '.join(NAMED_NETWORKS)}"
         )
     if path.suffix.lower() == ".weights":
         raise ModelError(
@@ -75,6 +111,6 @@ def _read_fixed(
     if weights is not None:
         raise ModelError(
             f"{source} takes no weight file: only an architecture, whose name ends in .cfg or "
-            f".toml, does. A .popcnn file holds its own weights"
+            f".toml, does. A .popcnn or .onnx file holds its own weights"
         )
     return read_network(path)

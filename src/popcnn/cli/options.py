@@ -38,7 +38,7 @@ Source = Annotated[
     str,
     typer.Argument(
         metavar="MODEL",
-        help="A .popcnn file; or, with --weights, a Darknet .cfg or an SBNN .toml file or name.",
+        help="A .popcnn or .onnx file; or, with --weights, a Darknet .cfg or an SBNN .toml or name.",
     ),
 ]
 Weights = Annotated[
@@ -46,11 +46,15 @@ Weights = Annotated[
     option("--weights", "FILE", "Darknet's .weights, or SBNN's flat text.", readable=False),
 ]
 InputShape = Annotated[
-    str | None, option("--input-shape", "C,H,W", "Another input size than the cfg's.")
+    str | None, option("--input-shape", "C,H,W", "Another input size, for ONNX or a cfg.")
 ]
 PadValue = Annotated[
     int | None,
     option("--pad-value", "-1|0", "What a cfg's xnor layers pad with.", min=-1, max=0),
+]
+ZeroSign = Annotated[
+    int | None,
+    option("--zero-sign", "+1|-1", "What an ONNX model's Sign gives for 0.", min=-1, max=1),
 ]
 Mean = Annotated[
     str | None,
@@ -97,6 +101,7 @@ def open_model(
     bgr: bool | None = None,
     input_shape: str | None = None,
     pad_value: int | None = None,
+    zero_sign: int | None = None,
 ) -> Model:
     """Each flag replaces its own part of the model's preprocessing, and keeps the rest."""
     given = {
@@ -108,8 +113,15 @@ def open_model(
     }
     changes: dict[str, Any] = {name: value for name, value in given.items() if value is not None}
     shape = None if input_shape is None else parse_shape(input_shape)
-    with progress_bar("Reading weights") as show:
-        model = load(source, weights=weights, progress=show, input_shape=shape, pad_value=pad_value)
+    if zero_sign == 0:
+        raise typer.BadParameter("it is +1 or -1", param_hint="--zero-sign")
+    settings: dict[str, Any] = {
+        "input_shape": shape,
+        "pad_value": pad_value,
+        "zero_sign": zero_sign,
+    }
+    with _plain_warnings(), progress_bar("Reading weights") as show:
+        model = load(source, weights=weights, progress=show, **settings)
     if model.preprocessing:
         model = model.with_preprocessing(**dataclasses.asdict(model.preprocessing) | changes)
     elif mean is not None or scale is not None:
@@ -134,13 +146,19 @@ def compile_model(
 @contextmanager
 def opening_device() -> Iterator[None]:
     """A bad setting is bad usage, and a warning is one plain line."""
-    with warnings.catch_warnings():
-        warnings.simplefilter("always", UserWarning)
-        warnings.showwarning = lambda message, *details, **more: report_warning(str(message))
+    with _plain_warnings():
         try:
             yield
         except InputError as error:
             raise typer.BadParameter(str(error)) from None
+
+
+@contextmanager
+def _plain_warnings() -> Iterator[None]:
+    with warnings.catch_warnings():
+        warnings.simplefilter("always", UserWarning)
+        warnings.showwarning = lambda message, *details, **more: report_warning(str(message))
+        yield
 
 
 def parse_shape(text: str) -> tuple[int, ...]:

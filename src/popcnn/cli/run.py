@@ -41,6 +41,7 @@ def run(
     weights: options.Weights = None,
     input_shape: options.InputShape = None,
     pad_value: options.PadValue = None,
+    zero_sign: options.ZeroSign = None,
     mean: options.Mean = None,
     scale: options.Scale = None,
     resize: options.Resize = None,
@@ -64,6 +65,7 @@ def run(
         bgr=bgr,
         input_shape=input_shape,
         pad_value=pad_value,
+        zero_sign=zero_sign,
     )
     given = {"threshold": threshold, "iou": iou, "distance_iou": distance_iou}
     selection = {name: value for name, value in given.items() if value is not None}

@@ -17,6 +17,7 @@ import safetensors.numpy
 from popcnn.errors import ModelError
 from popcnn.files import write_atomically
 from popcnn.graph.graph import Graph, Node
+from popcnn.graph.interface import Interface
 from popcnn.graph.network import Network
 from popcnn.graph.operations import OPERATIONS
 from popcnn.graph.preprocessing import Preprocessing
@@ -45,6 +46,8 @@ def write_network(network: Network, path: Path) -> None:
         "preprocessing": _encode(network.preprocessing, arrays),
         "labels": network.labels,
     }
+    if network.interface:
+        content["interface"] = _encode(network.interface, arrays)
     # One key: safetensors orders several at random, and equal models should be equal files.
     document = {"version": FORMAT_VERSION, "crc32": _checksum(content, arrays), "network": content}
     metadata = {_METADATA_KEY: json.dumps(document, separators=(",", ":"))}
@@ -105,6 +108,8 @@ def _encode(value: Any, arrays: dict[str, Array]) -> Any:
     if dataclasses.is_dataclass(value):
         fields = dataclasses.fields(value)
         return {field.name: _encode(getattr(value, field.name), arrays) for field in fields}
+    if isinstance(value, tuple):
+        return [_encode(item, arrays) for item in value]
     return value
 
 
@@ -150,4 +155,5 @@ def _decode_network(content: Mapping[str, Any], arrays: Mapping[str, Array]) -> 
         Graph(inputs, tuple(nodes), field(content, "outputs", tuple[str, ...])),
         field(content, "preprocessing", Preprocessing | None),
         field(content, "labels", tuple[str, ...] | None),
+        _decode(Interface | None, content.get("interface"), arrays),
     )

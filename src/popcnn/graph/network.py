@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 
 from popcnn.errors import ModelError
 from popcnn.graph.graph import Graph, Node
+from popcnn.graph.interface import Interface
 from popcnn.graph.operations.heads import BOX_FIELDS, DecodeBoxes
 from popcnn.graph.preprocessing import Preprocessing
 
@@ -15,11 +16,14 @@ class Network:
     graph: Graph
     preprocessing: Preprocessing | None = None
     labels: tuple[str, ...] | None = None
+    interface: Interface | None = None  # none if the graph says it all
     pixel_graph: Graph | None = field(init=False, repr=False)
 
     def __post_init__(self) -> None:
         pixel_graph = self.preprocessing.prepend_to(self.graph) if self.preprocessing else None
         object.__setattr__(self, "pixel_graph", pixel_graph)
+        if self.interface:
+            self.interface.require_suits(self.graph)
         require_one_label_a_class(self.labels, self.classes)
 
     @property

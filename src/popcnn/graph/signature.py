@@ -53,15 +53,7 @@ class Signature:
         return [np.empty((batch, *shape), dtype) for shape, dtype in self.outputs]
 
     def check_outputs(self, outputs: Sequence[Any], batch: int) -> None:
-        if len(outputs) != len(self.outputs):
-            raise InputError(f"out needs {len(self.outputs)} array(s), not {len(outputs)}")
-        for index, (shape, dtype) in enumerate(self.outputs):
-            array = outputs[index]
-            if array.shape != (batch, *shape) or array.dtype != dtype:
-                raise InputError(
-                    f"out must be {dtype} of shape {(batch, *shape)}, "
-                    f"not {array.dtype} of shape {array.shape}"
-                )
+        _require_forms(outputs, [((batch, *shape), dtype) for shape, dtype in self.outputs])
 
     def _wrong_shape(self, index: int, shape: Shape) -> InputError:
         wanted = self._shapes[index]
@@ -73,3 +65,25 @@ class Signature:
             remedy = ". Transpose it: float inputs are NCHW, and uint8 pixels are NHWC"
         expected = ", ".join(map(str, wanted))
         return InputError(f"{what} must have the shape (batch, {expected}), not {shape}{remedy}")
+
+
+def require_writable(out: Sequence[Any]) -> None:
+    if not all(isinstance(y, np.ndarray) and y.flags.carray for y in out):
+        raise InputError("for NumPy input, out must be a writable, contiguous NumPy array")
+
+
+def copy_into(out: Sequence[Any], results: Sequence[Array]) -> None:
+    require_writable(out)
+    _require_forms(out, [(y.shape, y.dtype) for y in results])
+    for array, result in zip(out, results, strict=True):
+        array[...] = result
+
+
+def _require_forms(out: Sequence[Any], forms: Sequence[tuple[Shape, np.dtype[Any]]]) -> None:
+    if len(out) != len(forms):
+        raise InputError(f"out needs {len(forms)} array(s), not {len(out)}")
+    for array, (shape, dtype) in zip(out, forms, strict=True):
+        if array.shape != shape or array.dtype != dtype:
+            raise InputError(
+                f"out must be {dtype} of shape {shape}, not {array.dtype} of shape {array.shape}"
+            )

@@ -1,0 +1,132 @@
+"""One use of an ONNX operator, and the table of the functions that translate them."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from popcnn.errors import ModelError
+from popcnn.formats.onnx.folding import fold
+from popcnn.formats.onnx.variables import Value, Variable
+from popcnn.graph.tensor import Array
+
+__all__ = ["OPERATORS", "REWRITES", "Call", "Value", "operator", "rewrite"]
+
+_APPLIED_OPSET = 21
+_REQUIRED: Any = object()
+
+
+@dataclass(frozen=True, eq=False)
+class Call:
+    op_type: str
+    inputs: tuple[Value | None, ...]
+    attributes: Mapping[str, Any]
+    opset: int  # of the default domain
+    domain: str = ""
+    output_count: int = 1
+
+    def optional(self, index: int) -> Value | None:
+        return self.inputs[index] if index < len(self.inputs) else None
+
+    def value(self, index: int) -> Value:
+        if (value := self.optional(index)) is None:
+            raise ModelError(f"it lacks input {index}")
+        return value
+
+    def variable(self, index: int = 0) -> Variable:
+        if not isinstance(value := self.value(index), Variable):
+            raise ModelError(
+                f"its input {index} is a constant while a later one is computed at run time. "
+                f"popcnn needs weights and settings to be the constants"
+            )
+        return value
+
+    def constant(self, index: int, default: Any = _REQUIRED) -> Array:
+        if self.optional(index) is None and default is not _REQUIRED:
+            return np.asarray(default)
+        if isinstance(value := self.value(index), Variable):
+            raise ModelError(
+                f"its input {index} is computed at run time, but popcnn needs a constant there. "
+                f"Export the model with that value as an initialiser"
+            )
+        return value
+
+    def attribute(self, name: str, default: Any = _REQUIRED) -> Any:
+        if name not in self.attributes and default is _REQUIRED:
+            raise ModelError(f"it lacks the attribute {name!r}")
+        return self.attributes.get(name, default)
+
+    def choice(self, name: str, *known: str) -> str:
+        """An attribute that is one of `known`, and by default the first."""
+        if (found := self.attribute(name, known[0])) not in known:
+            raise ModelError(f"its {name} is {found!r}, and popcnn knows {', '.join(known)}")
+        return str(found)
+
+    def setting(self, index: int, name: str, default: Any = _REQUIRED) -> Any:
+        """A flat list that is an input in later opsets, and an attribute in earlier ones."""
+        if self.optional(index) is not None:
+            return self.constant(index).ravel().tolist()
+        found = self.attribute(name, default)
+        return found if found is None else np.ravel(found).tolist()
+
+    def axis(self, default: Any = _REQUIRED) -> int:
+        return axes_of([self.attribute("axis", default)], self.value(0).ndim)[0]
+
+    def results(self) -> Sequence[Value]:
+        key = (self.domain, self.op_type)
+        translate = REWRITES.get(key)
+        if translate is None and not any(isinstance(x, Variable) for x in self.inputs):
+            arrays = [None if x is None else np.asarray(x) for x in self.inputs]
+            return fold(self.op_type, arrays, self.attributes, self.opset, self.output_count)
+        results = (translate or OPERATORS[key])(self)
+        values = results if isinstance(results, Sequence) else [results]
+        return [x if isinstance(x, Variable) else np.asarray(x) for x in values]
+
+    def apply(self, op_type: str, *inputs: Any, **attributes: Any) -> Value:
+        """The first result of a plain operator, as opset 21 defines it."""
+        typed = (x.dtype for x in inputs if isinstance(x, Variable | np.ndarray | np.generic))
+        number_type = next(typed, np.dtype(np.float32))
+
+        def as_value(x: Any) -> Value | None:
+            if x is None or isinstance(x, Variable):
+                return x
+            if isinstance(x, np.ndarray | np.generic):
+                return np.asarray(x)
+            return np.asarray(x, np.int64 if isinstance(x, Sequence) else number_type)
+
+        return Call(op_type, tuple(map(as_value, inputs)), attributes, _APPLIED_OPSET).results()[0]
+
+
+Translate = Callable[[Call], Value | Sequence[Value]]
+OPERATORS: dict[tuple[str, str], Translate] = {}
+REWRITES: dict[tuple[str, str], Translate] = {}
+
+
+def operator(*op_types: str) -> Callable[[Translate], Translate]:
+    """Registers a plain operator. Where all its inputs are constants, it is folded instead."""
+    return _registering(OPERATORS, op_types, ("",))
+
+
+def rewrite(*op_types: str, domains: Sequence[str] = ("",)) -> Callable[[Translate], Translate]:
+    """Registers a function that is called on constants too."""
+    return _registering(REWRITES, op_types, domains)
+
+
+def axes_of(axes: Sequence[int], rank: int) -> list[int]:
+    """Counted from the front."""
+    if not all(-rank <= axis < rank for axis in axes) or len({a % rank for a in axes}) < len(axes):
+        raise ModelError(f"its axes {list(axes)} do not suit a tensor with {rank} axes")
+    return [axis % rank for axis in axes]
+
+
+def _registering(
+    table: dict[tuple[str, str], Translate], op_types: Sequence[str], domains: Sequence[str]
+) -> Callable[[Translate], Translate]:
+    def register(translate: Translate) -> Translate:
+        table.update({(domain, name): translate for domain in domains for name in op_types})
+        return translate
+
+    return register

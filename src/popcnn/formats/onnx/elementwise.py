@@ -1,0 +1,183 @@
+"""Element-wise steps with ONNX's broadcasting. They run on values as stored, and keep the view."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import replace
+
+import numpy as np
+
+from popcnn.errors import ModelError
+from popcnn.formats.onnx.storage import channel_view, in_stored_order, on_channels, settled
+from popcnn.formats.onnx.variables import Tensor, Value, Variable
+from popcnn.formats.onnx.views import Shape, View
+from popcnn.graph.operations import (
+    Add,
+    Affine,
+    AsFloat,
+    Clip,
+    Combine,
+    Curve,
+    Multiply,
+    Operation,
+    Select,
+    Truncate,
+    WithConstant,
+)
+from popcnn.graph.operations.arithmetic import ARITHMETIC
+from popcnn.graph.tensor import Array, Kind, TensorType
+
+Operand = Value | float
+_COMMUTATIVE = ("add", "multiply", "minimum", "maximum", "equal")
+
+
+def mapped(x: Variable, *operations: Operation) -> Variable:
+    x = settled(x)
+    for operation in operations:
+        x = replace(x, tensor=x.tensor.then(operation))
+    return x
+
+
+def curve(function: str, x: Variable) -> Variable:
+    return mapped(x, Curve(function))
+
+
+def clipped(x: Variable, low: float | None, high: float | None) -> Variable:
+    """A limit that no finite float32 passes is no limit. Of two out of order, `high` wins."""
+    largest = float(np.finfo(np.float32).max)
+    low = None if low is None or low <= -largest else float(np.float32(low))
+    high = None if high is None or high >= largest else float(np.float32(high))
+    if low is None and high is None:
+        return x
+    return mapped(x, Clip(low if low is None or high is None else min(low, high), high))
+
+
+def truncated(x: Variable) -> Variable:
+    return mapped(x, Truncate(), AsFloat())
+
+
+def with_constants(x: Variable, make: Callable[..., Operation], *values: Array | float) -> Variable:
+    """Applies `make(*values)`, for which the values are brought to one a channel."""
+    shape = common_shape(x, *values)
+    arrays = np.broadcast_arrays(*(_squeezed(value, len(shape)) for value in values))
+    x = x.broadcast_to(shape)
+    varying = [axis for axis, length in enumerate(arrays[0].shape) if length > 1]
+    numbers = _numbers(arrays[0].shape).broadcast_to(shape)
+    if (view := channel_view(numbers, stored := settled(x))) is None or _varies_by_image(view):
+        stored = on_channels(x, varying)
+        view = channel_view(numbers, stored)
+    assert view is not None
+    runs = view.by_axis()
+    assert runs is not None
+    index = np.zeros(1, np.int64)
+    for run in runs[1]:
+        index = (index[:, None] + np.arange(run.length) * run.stride).ravel()
+    return mapped(stored, make(*(array.ravel()[index] for array in arrays)))
+
+
+def combine(function: str, x: Operand, y: Operand) -> Variable:
+    """One of `ARITHMETIC`. At least one operand is a variable."""
+    assert function in ARITHMETIC
+    if not isinstance(x, Variable):
+        assert isinstance(y, Variable)
+        return with_constants(y, lambda values: _constant_step(function, values, True), x)
+    if not isinstance(y, Variable):
+        return with_constants(x, lambda values: _constant_step(function, values, False), y)
+    shape = common_shape(x, y)
+    if function in _COMMUTATIVE and x.size < y.size:
+        x, y = y, x
+    x, y = settled(x.broadcast_to(shape)), y.broadcast_to(shape)
+    first = x.tensor
+    if first.plane > 1 and (view := channel_view(y, x)) is not None:
+        gate = (first.type.channels, *(1 for _ in y.tensor.shape[1:]))
+        second = replace(y, view=view).stored_as(gate)
+    else:
+        second = in_stored_order(y, x).stored_as(first.shape)
+    return replace(x, tensor=_combined(function, first, second))
+
+
+def add(x: Operand, y: Operand) -> Variable:
+    return combine("add", x, y)
+
+
+def subtract(x: Operand, y: Operand) -> Variable:
+    return combine("subtract", x, y)
+
+
+def multiply(x: Operand, y: Operand) -> Variable:
+    return combine("multiply", x, y)
+
+
+def divide(x: Operand, y: Operand) -> Variable:
+    return combine("divide", x, y)
+
+
+def select(condition: Operand, chosen: Operand, otherwise: Operand) -> Variable:
+    operands = (condition, chosen, otherwise)
+    shape = common_shape(*operands)
+    like = max((x for x in operands if isinstance(x, Variable)), key=lambda x: x.size)
+    like = settled(like.broadcast_to(shape))
+    spread = (x if isinstance(x, Variable) else combine("second", like, x) for x in operands)
+    first, *others = (
+        in_stored_order(x.broadcast_to(shape), like).stored_as(like.tensor.shape) for x in spread
+    )
+    return replace(like, tensor=first.then(Select(), *others))
+
+
+def common_shape(*values: Operand) -> Shape:
+    shapes = [x.shape if isinstance(x, Variable) else np.shape(x) for x in values]
+    rank = max(map(len, shapes))
+    lengths = [
+        set(axis) for axis in zip(*((1,) * (rank - len(s)) + s for s in shapes), strict=True)
+    ]
+    if any(len(axis - {1}) > 1 or 0 in axis for axis in lengths):
+        raise ModelError(f"it cannot broadcast shapes {' and '.join(map(str, shapes))} together")
+    return tuple(map(max, lengths))
+
+
+def _squeezed(value: Array | float, rank: int) -> Array:
+    """As float32, with length 1 on each axis along which it does not change."""
+    array = np.asarray(value, np.float32)
+    array = array.reshape((1,) * (rank - array.ndim) + array.shape)
+    for axis in range(rank):
+        first = array.take([0], axis)
+        if (array.view(np.uint32) == first.view(np.uint32)).all():
+            array = first
+    return array
+
+
+def _numbers(shape: Shape) -> Variable:
+    """A stand-in for a constant, whose view tells which of its values meets which channel."""
+    return Variable.of(Tensor(TensorType(Kind.FLOAT, (int(np.prod(shape)),)), 1), shape)
+
+
+def _varies_by_image(view: View) -> bool:
+    axes = view.by_axis()
+    return axes is None or any(run.stride for run in axes[0])
+
+
+def _constant_step(function: str, values: Array, value_first: bool) -> Operation:
+    ones = np.ones_like(values)
+    if np.isfinite(values).all():
+        if function == "add":
+            return Affine(ones, values)
+        if function == "subtract":
+            return Affine(-ones, values) if value_first else Affine(ones, -values)
+        if function == "multiply":
+            return Affine(values, -0.0 * ones)  # adding +0 would lose the sign of a product of 0
+        if function in ("minimum", "maximum") and (values == values[0]).all():
+            limit = float(values[0])
+            return Clip(limit, None) if function == "maximum" else Clip(None, limit)
+    return WithConstant(function, values, value_first)
+
+
+def _combined(function: str, x: Tensor, y: Tensor) -> Tensor:
+    if function == "add" and x.shape == y.shape:
+        return x.then(Add(x.type.channels), y)
+    if function != "multiply":
+        return x.then(Combine(function), y)
+    for gate, gated in ((x, y), (y, x)):
+        is_sigmoid = isinstance(gate.operation, Curve) and gate.operation.function == "sigmoid"
+        if is_sigmoid and gate.operands[0] is gated:
+            return gated.then(Curve("swish"))
+    return x.then(Multiply(), y)

@@ -1,0 +1,149 @@
+"""From a `ModelProto` to a network: its inputs, its batch and its outputs.
+
+The graph is translated for one image, and the engine repeats that for a batch. So a model that
+declares a batch of 1 runs at any size. Other models are followed with several images in their
+shapes, which shows whether the first axis really is a batch.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import onnx
+
+from popcnn.errors import ModelError
+from popcnn.formats.onnx.elementwise import combine
+from popcnn.formats.onnx.reading import number_type
+from popcnn.formats.onnx.survey import opset_of, with_functions_inlined
+from popcnn.formats.onnx.translation import MALFORMED, gather, translate
+from popcnn.formats.onnx.variables import MixesImages, Tensor, Value, Variable, storable
+from popcnn.formats.onnx.views import Shape
+from popcnn.graph.interface import Interface, Port
+from popcnn.graph.network import Network
+from popcnn.graph.operations import AsFloat, Truncate
+from popcnn.graph.tensor import Kind, TensorType
+
+_TRIAL_BATCH = 7  # stands in for a symbolic one; a prime, which few other lengths divide
+
+
+@dataclass(frozen=True)
+class _Input:
+    name: str
+    shape: Shape  # whose first length is 0 if it is symbolic
+    dtype: np.dtype[Any]
+
+
+def import_onnx(
+    model: onnx.ModelProto, name: str, input_shape: Sequence[int] | None = None
+) -> Network:
+    """The model as plain float32 operations. Errors begin with `name`."""
+    try:
+        opset, graph = opset_of(model), with_functions_inlined(model).graph
+        return _with_any_batch(graph, _inputs(graph, input_shape), opset)
+    except ModelError as error:
+        raise ModelError(f"{name}: {error}") from None
+    except (*MALFORMED, RecursionError) as error:
+        raise ModelError(f"{name} is malformed ({error!r}). Export it again") from None
+
+
+def _with_any_batch(graph: onnx.GraphProto, inputs: Sequence[_Input], opset: int) -> Network:
+    firsts = {x.shape[0] if x.shape else None for x in inputs}
+    if None not in firsts and len(firsts - {0}) <= 1:
+        batch = max(x.shape[0] for x in inputs)
+        try:
+            return _network(graph, inputs, opset, batch or _TRIAL_BATCH)
+        except MixesImages:
+            pass
+        except ModelError:
+            if batch:
+                raise
+            # Some exports call the batch symbolic, but reshape as if it were 1.
+            return _network(graph, inputs, opset, 1)
+    return _network(graph, inputs, opset, None)
+
+
+def _network(
+    graph: onnx.GraphProto, inputs: Sequence[_Input], opset: int, batch: int | None
+) -> Network:
+    """With no `batch`, the declared shapes are those of one image."""
+    variables, takes = {}, []
+    for x in inputs:
+        shape = (batch, *x.shape[1:]) if batch else tuple(length or 1 for length in x.shape)
+        takes.append(Port((1, *shape[1:]) if batch else shape, x.dtype.name))
+        stored = TensorType(Kind.FLOAT, storable(shape[1:] if batch else shape))
+        variables[x.name] = Variable.of(Tensor(stored, batch or 1, name=x.name), shape, x.dtype)
+    outputs, gives = [], []
+    for declared, value in zip(graph.output, translate(graph, variables, opset), strict=True):
+        y = _as_variable(value, variables[inputs[0].name], declared.name)
+        images = y.tensor.batch
+        if images > 1 and (not y.shape or y.shape[0] % images):
+            raise MixesImages
+        shape = (y.shape[0] // images, *y.shape[1:]) if y.shape else ()
+        gives.append(Port(shape, y.dtype.name))
+        stored_shape = storable(shape[1:] if batch and shape[:1] == (1,) else shape)
+        outputs.append((str(declared.name), _as_output(y.stored_as(stored_shape), y.dtype)))
+    network = gather({name: x.tensor for name, x in variables.items()}, outputs)
+    interface = Interface(tuple(takes), tuple(gives), has_batch=bool(batch))
+    return Network(network, interface=None if interface.is_implied_by(network) else interface)
+
+
+def _as_variable(value: Value, source: Variable, name: str) -> Variable:
+    """A constant output is written by a stage too, which reads an input and ignores it."""
+    if isinstance(value, Variable):
+        return value
+    if not value.size or value.dtype.kind not in "biuf":
+        raise ModelError(f"its output {name!r} is empty, or is not numbers")
+    first = source.reshape([source.size]).pick(0, range(1)).reshape(())
+    y = combine("second", first, value)
+    return Variable(y.tensor, y.view, value.dtype)
+
+
+def _as_output(tensor: Tensor, dtype: np.dtype[Any]) -> Tensor:
+    if dtype.kind == "f":
+        return tensor if tensor.operation else tensor.then(AsFloat())
+    if isinstance(tensor.operation, AsFloat) and tensor.operands[0].type.kind is Kind.INTEGER:
+        return tensor.operands[0]
+    return tensor.then(Truncate())
+
+
+def _inputs(graph: onnx.GraphProto, input_shape: Sequence[int] | None) -> list[_Input]:
+    constants = {x.name for x in graph.initializer}
+    constants |= {x.values.name for x in graph.sparse_initializer}
+    declared = [x for x in graph.input if x.name not in constants]
+    if not declared:
+        raise ModelError("it has no inputs")
+    # `input_shape` is for the first input. The others follow it where they share its symbols.
+    symbols: dict[str, int] = {}
+    inputs: list[_Input] = []
+    for x in declared:
+        try:
+            inputs.append(_input(x, None if inputs else input_shape, symbols))
+        except ModelError as error:
+            raise ModelError(f"input {x.name!r}: {error}") from None
+    return inputs
+
+
+def _input(x: onnx.ValueInfoProto, given: Sequence[int] | None, symbols: dict[str, int]) -> _Input:
+    if not x.type.HasField("tensor_type"):
+        raise ModelError("it is not a tensor, and popcnn takes only tensors")
+    dtype, axes = number_type(x.type.tensor_type.elem_type), x.type.tensor_type.shape.dim
+    has_shape = x.type.tensor_type.HasField("shape")
+    shown = f"({', '.join(str(axis.dim_value or axis.dim_param or '?') for axis in axes)})"
+    shape = [max(axis.dim_value, 0) or symbols.get(axis.dim_param, 0) for axis in axes]
+    if given is not None:
+        if (has_shape and len(given) != len(axes) - 1) or min(given, default=1) < 1:
+            raise ModelError(
+                f"it has the shape {shown}, so the input shape is {max(len(axes) - 1, 0)} "
+                f"positive lengths, without the batch; not {tuple(given)}"
+            )
+        shape = [shape[0] if shape else 0, *given]
+        symbols |= {x.dim_param: n for x, n in zip(axes[1:], given, strict=False) if x.dim_param}
+    elif not has_shape or 0 in shape[1:]:
+        raise ModelError(
+            f"its shape is {shown if has_shape else 'not declared'}, and popcnn compiles for known "
+            f"sizes. Give them, without the batch, with --input-shape, or input_shape= in Python"
+        )
+    return _Input(str(x.name), tuple(shape), dtype)

@@ -1,0 +1,14 @@
+"""The plain ONNX operators. Each module registers its own."""
+
+from popcnn.formats.onnx.operators import (  # noqa: F401
+    activations,
+    arithmetic,
+    convolutions,
+    matrices,
+    normalizations,
+    pools,
+    reductions,
+    resizing,
+    shapes,
+    slices,
+)

@@ -1,0 +1,164 @@
+"""Arithmetic, comparisons, logic and casts."""
+
+from __future__ import annotations
+
+import functools
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+
+from popcnn.formats.onnx.calls import Call, operator
+from popcnn.formats.onnx.elementwise import (
+    add,
+    combine,
+    curve,
+    divide,
+    multiply,
+    select,
+    subtract,
+    truncated,
+)
+from popcnn.formats.onnx.reading import number_type
+from popcnn.formats.onnx.variables import Value, Variable
+
+BOOL = np.dtype(np.bool_)
+_ARITHMETIC = {"Add": "add", "Sub": "subtract", "Mul": "multiply"}
+_FOLDS = {"Sum": "add", "Mean": "add", "Max": "maximum", "Min": "minimum"}
+_TESTS = {
+    "Less": "less",
+    "LessOrEqual": "less_equal",
+    "Greater": "less",
+    "GreaterOrEqual": "less_equal",
+    "Equal": "equal",
+    "And": "multiply",
+    "Or": "maximum",
+}
+
+
+@operator(*_ARITHMETIC)
+def _arithmetic(call: Call) -> Value:
+    x, y = call.value(0), call.value(1)
+    return _wrapped(combine(_ARITHMETIC[call.op_type], x, y), x.dtype)
+
+
+@operator("Div")
+def _divide(call: Call) -> Value:
+    return _rounded(divide(call.value(0), call.value(1)), call.value(0).dtype)
+
+
+@operator("Pow")
+def _power(call: Call) -> Value:
+    x, exponent = call.value(0), call.value(1)
+    if isinstance(x, Variable) and isinstance(exponent, np.ndarray) and exponent.size == 1:
+        x = x.reshape((1,) * (exponent.ndim - x.ndim) + x.shape)
+        if exponent.item() in (1, 2, 3):
+            return functools.reduce(multiply, [x] * int(exponent.item()))
+    power = combine("power", x, exponent)
+    if x.dtype.kind != "f" and exponent.dtype.kind != "f":
+        # A whole power may come out a last place short of its integer.
+        power = multiply(power, 1 + 2**-22)
+    return _rounded(power, x.dtype)
+
+
+@operator("Mod")
+def _remainder(call: Call) -> Value:
+    x, y = call.value(0), call.value(1)
+    quotient = divide(x, y)
+    whole = truncated(quotient) if call.attribute("fmod", 0) else curve("floor", quotient)
+    return replace(subtract(x, multiply(whole, y)), dtype=x.dtype)
+
+
+@operator(*_FOLDS)
+def _fold_inputs(call: Call) -> Value:
+    total, *others = (call.value(index) for index in range(len(call.inputs)))
+    for other in others:
+        if isinstance(total, Variable) or isinstance(other, Variable):
+            total = replace(combine(_FOLDS[call.op_type], total, other), dtype=total.dtype)
+        else:
+            total = call.apply(call.op_type.replace("Mean", "Sum"), total, other)
+    return divide(total, len(call.inputs)) if call.op_type == "Mean" else total
+
+
+@operator("Neg")
+def _negate(call: Call) -> Value:
+    return multiply(call.variable(), -1)
+
+
+@operator("Reciprocal")
+def _reciprocal(call: Call) -> Value:
+    return divide(1, call.variable())
+
+
+@operator(*_TESTS)
+def _test(call: Call) -> Value:
+    x, y = call.value(0), call.value(1)
+    if call.op_type.startswith("Greater"):
+        x, y = y, x
+    return replace(combine(_TESTS[call.op_type], x, y), dtype=BOOL)
+
+
+@operator("Not")
+def _not(call: Call) -> Value:
+    return subtract(1, call.variable())
+
+
+@operator("Xor")
+def _differ(call: Call) -> Value:
+    return _unequal(call.value(0), call.value(1))
+
+
+@operator("IsNaN")
+def _is_nan(call: Call) -> Value:
+    return _unequal(call.variable(), call.variable())
+
+
+@operator("IsInf")
+def _is_infinite(call: Call) -> Value:
+    above, below = (
+        multiply(combine("equal", call.variable(), limit), bool(call.attribute(flag, 1)))
+        for limit, flag in ((np.inf, "detect_positive"), (-np.inf, "detect_negative"))
+    )
+    return replace(add(above, below), dtype=BOOL)
+
+
+@operator("Where")
+def _where(call: Call) -> Value:
+    chosen = call.value(1)
+    return replace(select(call.value(0), chosen, call.value(2)), dtype=chosen.dtype)
+
+
+@operator("Cast")
+def _cast(call: Call) -> Value:
+    return _converted(call.variable(), number_type(call.attribute("to")))
+
+
+@operator("CastLike")
+def _cast_like(call: Call) -> Value:
+    x, dtype = call.value(0), call.value(1).dtype
+    return _converted(x, dtype) if isinstance(x, Variable) else x.astype(dtype)
+
+
+def _converted(x: Variable, dtype: np.dtype[Any]) -> Variable:
+    if dtype.kind == "f" or np.can_cast(x.dtype, dtype):
+        return replace(x, dtype=dtype)
+    if dtype == BOOL:
+        return _unequal(x, 0)
+    return _rounded(x, dtype) if x.dtype.kind == "f" else _wrapped(x, dtype)
+
+
+def _unequal(x: Value, y: Value | float) -> Variable:
+    return replace(subtract(1, combine("equal", x, y)), dtype=BOOL)
+
+
+def _rounded(x: Variable, dtype: np.dtype[Any]) -> Variable:
+    return replace(x if dtype.kind == "f" else truncated(x), dtype=dtype)
+
+
+def _wrapped(x: Variable, dtype: np.dtype[Any]) -> Variable:
+    """Short integers wrap round. Longer ones would leave float32's whole numbers first."""
+    if dtype.kind in "iu" and dtype.itemsize <= 2:
+        period = 256**dtype.itemsize
+        laps = curve("floor", multiply(subtract(x, np.iinfo(dtype).min), 1 / period))
+        x = subtract(x, multiply(laps, period))
+    return replace(x, dtype=dtype)

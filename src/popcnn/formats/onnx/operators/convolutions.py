@@ -1,0 +1,124 @@
+"""Convolutions of any rank, and transposed ones, as the graph's two-dimensional product."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+
+import numpy as np
+
+from popcnn.errors import ModelError
+from popcnn.formats.onnx.calls import Call, operator
+from popcnn.formats.onnx.operators.windows import (
+    Sweep,
+    declared_sweeps,
+    padding_rule,
+    require_room,
+    sweeps_of,
+    window_of,
+)
+from popcnn.formats.onnx.storage import require_table_size, resampled
+from popcnn.formats.onnx.variables import MixesImages, Value, Variable
+from popcnn.graph.operations import FloatProduct
+from popcnn.graph.tensor import MAX_ELEMENTS, Array
+
+
+@operator("Conv")
+def _convolve(call: Call) -> Value:
+    filters, x, groups = call.constant(1), call.variable(), call.attribute("group", 1)
+    sweeps = sweeps_of(call, filters.shape[2:])
+    _require_channels(x, filters.shape[1] * groups)
+    return _convolved(x, filters, call.constant(2, np.zeros(len(filters))), sweeps, groups)
+
+
+@operator("ConvTranspose")
+def _convolve_transposed(call: Call) -> Value:
+    """A convolution with a filter for each phase of the stride, whose results interleave."""
+    filters, x, groups = call.constant(1), call.variable(), call.attribute("group", 1)
+    _require_channels(x, len(filters))
+    spreads = declared_sweeps(call, filters.shape[2:])
+    grouped = filters.reshape(groups, -1, *filters.shape[1:]).swapaxes(1, 2)
+    filters = grouped.reshape(-1, *grouped.shape[2:])
+    channels, rank, sweeps, lengths = len(filters), len(spreads), [], []
+    for axis, spread in enumerate(spreads):
+        cropped, length = _transposed_extent(call, axis, spread)
+        taps, sweep = _phases(spread, cropped, length)
+        if filters.size // spread.size * taps.size > MAX_ELEMENTS:
+            raise ModelError(f"its strides need more than {MAX_ELEMENTS:,} weights")
+        padded = np.insert(filters, spread.size, 0, axis=2 + axis)
+        phased = np.moveaxis(padded.take(taps, axis=2 + axis), 2 + axis, 1)
+        filters = phased.reshape(-1, *phased.shape[2:])
+        sweeps.append(sweep)
+        lengths.append(length)
+    strides, counts = [s.stride for s in spreads], [s.count for s in sweeps]
+    bias = np.repeat(call.constant(2, np.zeros(channels)), math.prod(strides))
+    y = _convolved(x, filters, bias, sweeps, groups)
+    y = y.reshape((x.shape[0], channels, *strides, *counts))
+    y = y.transpose((0, 1, *(at for axis in range(rank) for at in (2 + rank + axis, 2 + axis))))
+    y = y.reshape((x.shape[0], channels, *np.multiply(strides, counts)))
+    for axis, length in enumerate(lengths):
+        y = y.pick(2 + axis, range(length))
+    return y
+
+
+def _transposed_extent(call: Call, axis: int, spread: Sweep) -> tuple[int, int]:
+    """How many results are cropped from the front, and how many are kept."""
+    rank, rule = call.value(0).ndim - 2, padding_rule(call)
+    extra = (call.attribute("output_padding", None) or [0] * rank)[axis]
+    full = (spread.length - 1) * spread.stride + spread.span + extra
+    if shape := call.attribute("output_shape", None):
+        length = shape[-rank:][axis]
+    elif rule.startswith("SAME"):
+        length = spread.length * spread.stride
+    else:
+        return spread.before, full - spread.before - spread.after
+    total = max(full - length, 0)
+    return (total // 2 if rule == "SAME_UPPER" else total - total // 2), length
+
+
+def _phases(spread: Sweep, cropped: int, length: int) -> tuple[Array, Sweep]:
+    """For each phase and tap, which weight it takes (`size` for none); and the window's way."""
+    stride = spread.stride
+    before = max((spread.span - 1 - cropped) // stride, 0)
+    size = before + (cropped + stride - 1) // stride + 1
+    require_table_size(length)
+    require_table_size(stride * size)
+    reach = (before - np.arange(size)) * stride + np.arange(stride)[:, None] + cropped
+    is_weight = (reach >= 0) & (reach < spread.span) & (reach % spread.dilation == 0)
+    after = max(-(-length // stride) + size - 1 - before - spread.length, 0)
+    taps = np.where(is_weight, reach // spread.dilation, spread.size)
+    return taps, Sweep(spread.length, size, before=before, after=after)
+
+
+def _convolved(
+    x: Variable, filters: Array, bias: Array, sweeps: Sequence[Sweep], groups: int
+) -> Variable:
+    require_room(sweeps)
+    images, counts = x.shape[0], [sweep.count for sweep in sweeps]
+    if images % x.tensor.batch:
+        raise MixesImages
+    if len(sweeps) <= 2 and images == x.tensor.batch:
+        down, across = [Sweep(1), *sweeps][-2:]
+        source = x.stored_as((x.shape[1], down.length, across.length))
+        weights = filters.reshape(len(filters), -1, down.size, across.size)
+        weights = np.ascontiguousarray(weights.transpose(0, 2, 3, 1), np.float32)
+        product = FloatProduct(weights, bias.astype(np.float32), window_of(down, across), groups)
+        return Variable.of(source.then(product), (images, len(filters), *counts), x.dtype)
+    # The taps of every axis but the last become channels, and their windows become rows.
+    *outer, across = sweeps
+    for axis, sweep in enumerate(outer):
+        x = resampled(x, 2 + axis, sweep.positions().ravel())
+    batch, end = x.tensor.batch, 3 + 2 * len(outer)
+    split = [length for sweep in outer for length in (sweep.count, sweep.size)]
+    x = x.reshape((batch, images // batch, x.shape[1], *split, across.length))
+    x = x.transpose((0, 2, *range(4, end, 2), 1, *range(3, end, 2), end))
+    rows = images // batch * math.prod(counts[:-1])
+    x = x.reshape((batch, x.size // (batch * rows * across.length), rows, across.length))
+    y = _convolved(x, filters, bias, [Sweep(rows), across], groups)
+    y = y.reshape((batch, len(filters), images // batch, math.prod(counts)))
+    return y.transpose((0, 2, 1, 3)).reshape((images, len(filters), *counts))
+
+
+def _require_channels(x: Variable, channels: int) -> None:
+    if x.shape[1] != channels:
+        raise ModelError(f"its filters take {channels} channels, but its input is {x.shape}")

@@ -1,0 +1,100 @@
+"""Operators that take parts of an axis, or lengthen it."""
+
+from __future__ import annotations
+
+import itertools
+from dataclasses import replace
+
+import numpy as np
+
+from popcnn.errors import ModelError
+from popcnn.formats.onnx.calls import Call, axes_of, operator
+from popcnn.formats.onnx.elementwise import combine
+from popcnn.formats.onnx.storage import Along, in_stored_order, require_table_size, resampled
+from popcnn.formats.onnx.variables import Value, Variable
+from popcnn.graph.operations import Concatenate
+from popcnn.graph.operations.axes import OUTSIDE
+
+
+@operator("Slice")
+def _slice(call: Call) -> Value:
+    x, starts, ends = call.variable(), call.setting(1, "starts"), call.setting(2, "ends")
+    axes = axes_of(call.setting(3, "axes", range(len(starts))), x.ndim)
+    steps = call.setting(4, "steps", [1] * len(starts))
+    y: Value = x
+    for axis, start, end, step in zip(axes, starts, ends, steps, strict=True):
+        length = x.shape[axis]
+        # Unlike Python, ONNX clamps a start before the front to the first value, going backwards.
+        y = _picked(y, axis, range(length)[max(start, -length) : end : step])
+    return y
+
+
+@operator("Split")
+def _split(call: Call) -> list[Value]:
+    x, axis = call.variable(), call.axis(0)
+    length, count = x.shape[axis], call.output_count
+    even = -(-length // count)
+    sizes = call.setting(1, "split", [even] * (count - 1) + [length - even * (count - 1)])
+    if sum(sizes) != length or min(sizes) < 0:
+        raise ModelError(f"it cannot split an axis of length {length} into {sizes}")
+    edges = itertools.pairwise(itertools.accumulate(sizes, initial=0))
+    return [_picked(x, axis, range(start, stop)) for start, stop in edges]
+
+
+@operator("Gather")
+def _gather(call: Call) -> Value:
+    indices, x, axis = call.constant(1), call.variable(), call.axis(0)
+    length = x.shape[axis]
+    if not indices.size or indices.min() < -length or indices.max() >= length:
+        raise ModelError(f"its indices do not lie within an axis of length {length}")
+    positions = indices.ravel().astype(np.int64) % length
+    first, step = int(positions[0]), int(np.diff(positions[:2]).sum()) or 1
+    evenly = range(first, first + step * len(positions), step)
+    y = x.pick(axis, evenly) if np.array_equal(positions, evenly) else resampled(x, axis, positions)
+    return y.reshape((*x.shape[:axis], *indices.shape, *x.shape[axis + 1 :]))
+
+
+@operator("Concat")
+def _concatenate(call: Call) -> Value:
+    axis = call.axis()
+    parts = [x for x in map(call.value, range(len(call.inputs))) if x.size]
+    if len({(*x.shape[:axis], *x.shape[axis + 1 :], x.ndim) for x in parts}) > 1:
+        shapes = " and ".join(str(x.shape) for x in parts)
+        raise ModelError(f"it joins shapes {shapes} along axis {axis}. Their others must be equal")
+    if len(parts) == 1:
+        return parts[0]
+    along = Along.channels(next(x for x in parts if isinstance(x, Variable)), axis)
+    tensors = []
+    for x in parts:
+        shape = (x.shape[axis], *along.tensor.shape[1:])
+        if not isinstance(x, Variable):
+            x = combine("second", along.x.pick(axis, range(1)), x)
+        # The stand-in has the layout that the part needs.
+        layout = along.result(replace(along.tensor, type=replace(along.tensor.type, shape=shape)))
+        tensors.append(in_stored_order(x, layout).stored_as(shape))
+    return along.result(tensors[0].then(Concatenate(), *tensors[1:]))
+
+
+@operator("Pad")
+def _pad(call: Call) -> Value:
+    x, pads = call.variable(), call.setting(1, "pads")
+    (fill,) = call.setting(2, "value", 0.0) or [0.0]
+    axes = axes_of(call.setting(3, "axes", range(x.ndim)), x.ndim)
+    mode = call.choice("mode", "constant", "reflect", "edge", "wrap")
+    for axis, before, after in zip(axes, pads[: len(axes)], pads[len(axes) :], strict=True):
+        x = x.pick(axis, range(max(-before, 0), x.shape[axis] - max(-after, 0)))
+        widths, positions = (max(before, 0), max(after, 0)), np.arange(x.shape[axis])
+        require_table_size(len(positions) + sum(widths))
+        if mode == "constant":
+            positions = np.pad(positions, widths, constant_values=OUTSIDE)
+        else:
+            positions = np.pad(positions, widths, mode)  # type: ignore[call-overload]
+        x = resampled(x, axis, positions, fill=float(fill))
+    return x
+
+
+def _picked(x: Value, axis: int, positions: range) -> Value:
+    """An empty slice is a constant, which a concatenation may go on to ignore."""
+    if isinstance(x, Variable) and positions:
+        return x.pick(axis, positions)
+    return np.empty((*x.shape[:axis], len(positions), *x.shape[axis + 1 :]), x.dtype)

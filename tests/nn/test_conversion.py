@@ -29,6 +29,15 @@ def test_a_model_gives_pytorchs_answers(device):
     assert {"0.2", "5", "9"} <= engine.trace(x.numpy()).keys()
 
 
+@pytest.mark.parametrize("pad_value", [1, -1])
+def test_pad_values_and_scales_are_converted(pad_value):
+    conv = BinaryConv2d(3, 5, 3, padding=1, bias=False, pad_value=pad_value, scaled=True)
+    module = nn.Sequential(Sign(), conv, Sign(), nn.Flatten(), BinaryLinear(80, 4, scaled=True))
+    x = torch.randn(6, 3, 4, 4)
+    engine = to_model(module, (3, 4, 4)).compile("reference")
+    np.testing.assert_allclose(engine(x.numpy()), module(x).detach(), atol=1e-5)
+
+
 @pytest.mark.parametrize(
     ("layers", "message"),
     [

@@ -93,7 +93,8 @@ class TrainingRun:
         trainer.save(self._checkpoint)
         accuracy = float(np.mean(trainer.test_answers() == data.test.classes))
         self._say(
-            f"epoch {trainer.epoch}/{trainer.epochs}: loss {loss:.4f}, test accuracy {accuracy:.2%}",
+            f"epoch {trainer.epoch}/{trainer.epochs}: "
+            f"loss {loss:.4f}, test accuracy {accuracy:.2%}",
             {"epoch": trainer.epoch, "step": trainer.step, "loss": loss, "accuracy": accuracy},
         )
 

@@ -29,7 +29,7 @@ class Examples:
         """Those where `chosen` is true."""
         if isinstance(self.pictures, np.ndarray):
             return Examples(self.origin, self.pictures[chosen], self.classes[chosen])
-        files = [self.pictures[index] for index in np.flatnonzero(chosen)]
+        files = [self.pictures[index] for index in np.flatnonzero(chosen).tolist()]
         return Examples(self.origin, files, self.classes[chosen])
 
     def decode(self, channels: int, on_error: OnError) -> Iterator[tuple[Array, int]]:

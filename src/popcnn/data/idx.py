@@ -26,11 +26,12 @@ Files = dict[tuple[str, str], Path]
 def find_idx_files(folder: Path) -> Files:
     """By "train" or "test", and "images" or "labels". A plain file wins over its `.gz`."""
     files: Files = {}
+    prefixes: dict[tuple[str, str], str] = {}
     for path in sorted(folder.iterdir()):
         if (match := _NAME.fullmatch(path.name)) and path.is_file():
             key = match[1].lower().replace("t10k", "test"), match[2].lower()
-            first = files.setdefault(key, path)
-            if path.name[: match.start(1)] != first.name[: match.start(1)]:
+            first, prefix = files.setdefault(key, path), path.name[: match.start(1)]
+            if prefixes.setdefault(key, prefix) != prefix:
                 raise InputError(
                     f"{folder} has both {first.name} and {path.name}. "
                     f"Give each data set its own folder"

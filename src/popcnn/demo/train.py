@@ -9,7 +9,6 @@ import argparse
 from collections import OrderedDict
 from pathlib import Path
 
-import numpy as np
 import torch
 from rich.progress import track
 from torch import nn

@@ -8,8 +8,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from popcnn import loading
 from popcnn.errors import InputError, ModelError
+from popcnn.loading import model_from_onnx
 from popcnn.model import Model
 from popcnn.nn.tracing import trace_to_onnx, unwrapped
 
@@ -27,7 +27,7 @@ def from_torch(module: nn.Module, example: Any, *, zero_sign: int | None = None)
     given = example if isinstance(example, tuple | list) and example else [example]
     name = type(module).__name__
     proto = trace_to_onnx(module, [_first_of_batch(x) for x in given], name)
-    return loading.model_from_onnx(proto, name=name, zero_sign=zero_sign)
+    return model_from_onnx(proto, name=name, zero_sign=zero_sign)
 
 
 def require_exporter() -> None:

@@ -66,8 +66,8 @@ class Checkpoint:
             if (saved := self.settings.get(name)) != value:
                 raise ModelError(
                     f"{path} is from another {'network' if name == 'net' else 'run'}: its "
-                    f"{name.replace('_', ' ')} is {reprlib.repr(saved)}, not {reprlib.repr(value)}. "
-                    f"Resume with the first run's flags and data. {_START_AGAIN}"
+                    f"{name.replace('_', ' ')} is {reprlib.repr(saved)}, not "
+                    f"{reprlib.repr(value)}. Resume with its flags and data. {_START_AGAIN}"
                 )
 
     def _checksum(self) -> int:

@@ -25,7 +25,8 @@ class SbnnNetwork(nn.Module):
         )
 
     def forward(self, x: Tensor) -> Tensor:
-        x, saved = self.input(x), None
+        saved = None
+        x = self.input(x)
         for layer in self.layers.values():
             x, saved = layer(x, saved)
         return x

@@ -1,0 +1,112 @@
+from dataclasses import replace
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+from torch import nn
+
+from popcnn import InputError, ModelError
+from popcnn.data import Dataset, Split
+from popcnn.nn import BinaryConv2d, BinaryLinear, RSign
+from popcnn.nn.training import checkpoint
+from popcnn.nn.training.batches import Batches
+from popcnn.nn.training.recipe import Recipe
+from popcnn.nn.training.trainer import Trainer
+from popcnn.nn.training.workers import Worker
+
+SAMPLE = Path(__file__).with_name("samples") / "version1.checkpoint"
+RECIPE = Recipe("sample", batch=8, learning_rate=0.05, shift=1, flip=True, seed=0)
+CPU = Worker(torch.device("cpu"))
+CLASSES = np.arange(24) % 2
+PIXELS = np.arange(24 * 32).reshape(24, 4, 4, 2) * 37 % 101 + 150 * CLASSES.reshape(-1, 1, 1, 1)
+DATA = Dataset(*[Split(PIXELS.astype(np.uint8), CLASSES)] * 2, ("dark", "light"))
+
+
+def make_trainer(seed=0, recipe=RECIPE, data=DATA, width=4, steps=12):
+    torch.manual_seed(seed)
+    network = nn.Sequential(
+        *(BinaryConv2d(2, width, 3), nn.BatchNorm2d(width), RSign(width), nn.Flatten()),
+        *(BinaryLinear(4 * width, 2), nn.BatchNorm1d(2)),
+    )
+    return Trainer(network, data, recipe, CPU, epochs=1, steps=steps)
+
+
+def train(trainer, epochs):
+    for _ in range(epochs):
+        trainer.train_epoch(lambda done, total: None)
+    return trainer
+
+
+def test_a_resumed_run_ends_as_an_unbroken_one_does(tmp_path):
+    train(make_trainer(), 4).save(tmp_path / "unbroken")
+    train(make_trainer(), 2).save(tmp_path / "half")
+    resumed = make_trainer(seed=1)
+    resumed.resume(tmp_path / "half")
+    train(resumed, 2).save(tmp_path / "resumed")
+    assert (tmp_path / "resumed").read_bytes() == (tmp_path / "unbroken").read_bytes()
+
+
+def test_a_checkpoint_of_version_1_resumes():
+    trainer = make_trainer(seed=1, steps=15)
+    trainer.resume(SAMPLE)
+    assert trainer.test_answers(exact=True).tolist() == CLASSES.tolist()
+    assert (trainer.step, train(trainer, 1).step) == (12, 15)
+
+
+@pytest.mark.parametrize(
+    ("changes", "message"),
+    [
+        ({"recipe": replace(RECIPE, net="other")}, "another network.*'sample', not 'other'"),
+        ({"width": 5}, "another network, with other layers"),
+        ({"recipe": replace(RECIPE, batch=4)}, "batch is 8, not 4"),
+        ({"data": replace(DATA, labels=("a", "b"))}, "list of classes"),
+        ({"data": replace(DATA, train=Split(DATA.train.pixels, 1 - CLASSES))}, "data checksum"),
+        ({"steps": 3}, "past this run's 3"),
+    ],
+)
+def test_another_runs_checkpoint_is_refused(changes, message):
+    with pytest.raises(ModelError, match=message):
+        make_trainer(**changes).resume(SAMPLE)
+
+
+def test_a_damaged_or_newer_checkpoint_is_refused(tmp_path, monkeypatch):
+    path, good = tmp_path / "run.checkpoint", SAMPLE.read_bytes()
+    for content in (b"", good[:-5], good[:-1] + bytes([good[-1] ^ 1])):
+        path.write_bytes(content)
+        with pytest.raises(ModelError, match=r"run\.checkpoint is damaged"):
+            make_trainer().resume(path)
+    with monkeypatch.context() as patch:
+        patch.setattr(checkpoint, "FORMAT_VERSION", 99)
+        make_trainer().save(path)
+    with pytest.raises(ModelError, match=r"version 99.*Upgrade"):
+        make_trainer().resume(path)
+
+
+def test_pictures_are_shifted_and_mirrored_and_keep_their_classes():
+    mean, scale = DATA.normalization()
+    padded = np.pad(PIXELS, ((0, 0), (1, 1), (1, 1), (0, 0)), "edge")
+    batches, moves = Batches(DATA, RECIPE, CPU), set()
+    for inputs, classes in (batch for epoch in range(9) for batch in batches.training(epoch, 0, 3)):
+        for x, number in zip(inputs.permute(0, 2, 3, 1).numpy(), classes.tolist(), strict=True):
+            found = {
+                (top, left, step)
+                for top, left in np.ndindex(3, 3)
+                for step in (1, -1)
+                for picture in padded[number == CLASSES, top : top + 4, left : left + 4]
+                if np.array_equal(picture[:, ::step], x / scale + mean)
+            }
+            assert found
+            moves |= found
+    assert len(moves) == 18
+
+
+def test_workers_share_each_batch():
+    def second_batch(worker):
+        return next(Batches(DATA, RECIPE, worker).training(0, 1, 2))[0]
+
+    for rank in range(3):
+        share = second_batch(replace(CPU, rank=rank, count=3))
+        assert torch.equal(share, second_batch(CPU)[rank::3])
+    with pytest.raises(InputError, match="too small"):
+        Trainer(nn.Identity(), DATA, RECIPE, replace(CPU, count=5), epochs=1)

@@ -279,7 +279,17 @@ def grouped_and_dilated_signs(b):
 
 @_in(FLOAT_CASES)
 def stems_with_overlapping_pools(b):
-    x = b.input((3, 22, 24))
+    x = b.input((3, 22, 26))
     pooled = b.max_pool(b.relu(b.floats(x, 40, 7, stride=2)), 3, stride=2, padding=1)
     means = b.mean_pool(b.floats(x, 9, (2, 3), dilation=2), 3, stride=2, padding=1, count_padding=0)
-    return b.finish(b.floats(b.leaky_relu(b.affine(pooled, -0.5, 1)), 8), pooled, b.tanh(means))
+    unpadded = b.max_pool(b.floats(x, 5), 3, stride=2, ceil_mode=True)
+    after = b.floats(b.leaky_relu(b.affine(pooled, -0.5, 1)), 8)
+    return b.finish(after, pooled, b.tanh(means), unpadded)
+
+
+@_in(FLOAT_CASES)
+def blurred_pools(b):
+    x = b.stem(44, (10, 13))
+    plain = b.depthwise(b.max_pool(x, 2, stride=1), stride=2)
+    padded = b.depthwise(b.max_pool(x, (1, 3), stride=1, padding=(0, 1)), padding=(0, 0, 1, 1))
+    return b.finish(plain, padded)

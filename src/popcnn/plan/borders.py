@@ -13,7 +13,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from popcnn.graph.tensor import Array
-from popcnn.plan.products import Product
+from popcnn.plan.products import NumberProduct, Product
 
 
 @dataclass(frozen=True, eq=False)
@@ -39,6 +39,8 @@ def border_classes(product: Product) -> tuple[AxisClasses, AxisClasses]:
 
 def _axis_classes(product: Product, axis: int) -> AxisClasses:
     window, extent = product.window, product.source_type.extent
+    if isinstance(product, NumberProduct) and product.source_pool:
+        extent = product.source_pool.output_extent(extent)
     span, stride, pad = window.span[axis], window.stride[axis], window.pad_before[axis]
     last = window.output_extent(extent)[axis] - 1
     first_inner = min(-(-pad // stride), last)

@@ -22,6 +22,7 @@ from popcnn.graph.operations import (
     Upsample,
 )
 from popcnn.graph.tensor import Kind, TensorType
+from popcnn.graph.window import Window
 from popcnn.plan.parts import Part, parts_of
 from popcnn.plan.products import NumberProduct, Product, product_of
 from popcnn.plan.stage import Plan, Stage, Store
@@ -38,6 +39,8 @@ class Fusing:
     after_pools: bool = False
     # Whether a product is so cheap that overlapping windows of a pool had better compute it again.
     recomputes: Callable[[Product], bool] = lambda _: False
+    # Whether a float product computes the max pool before it as it reads.
+    takes_in_pool: Callable[[NumberProduct, Window], bool] = lambda *_: False
 
 
 @dataclass
@@ -53,8 +56,12 @@ class _Draft:
 def make_plan(graph: Graph, fusing: Fusing | None = None) -> Plan:
     fusing = fusing or Fusing()
     graph = _copy_inputs_into_glue(graph)
-    products = {node.name: product for node in graph.nodes if (product := product_of(graph, node))}
-    # A normalisation that every reader has taken into its product needs no stage.
+    products = {
+        node.name: _with_source_pool(graph, product, fusing)
+        for node in graph.nodes
+        if (product := product_of(graph, node))
+    }
+    # A normalisation or a pool that every reader has taken into its product needs no stage.
     needed = {
         *graph.outputs,
         *(product.source for product in products.values()),
@@ -90,6 +97,21 @@ def make_plan(graph: Graph, fusing: Fusing | None = None) -> Plan:
             (draft.pools if isinstance(node.operation, Pool) else draft.epilogue).append(node)
         position[node.name] = latest
     return Plan(tuple(graph.inputs), _with_stores(graph, drafts, parts), graph.outputs, graph.types)
+
+
+def _with_source_pool(graph: Graph, product: Product, fusing: Fusing) -> Product:
+    node = graph.producers.get(product.source)
+    if (
+        isinstance(product, NumberProduct)
+        and product.precision is Kind.FLOAT
+        and node is not None
+        and isinstance(node.operation, MaxPool)
+        and graph.only_reader(node.name)
+        and fusing.takes_in_pool(product, node.operation.window)
+    ):
+        (source,), pool = node.operands, node.operation.window
+        return replace(product, source=source, source_type=graph.types[source], source_pool=pool)
+    return product
 
 
 def _widens_a_shortcut(graph: Graph, node: Node) -> bool:

@@ -55,6 +55,7 @@ class NumberProduct:
     zero: int = 0  # for bytes
     normalize: Normalize | None = None  # if set, the source is pixels, and this makes the floats
     from_signs: bool = False  # the model holds +-1 filters, for which the device has no kernel
+    source_pool: Window | None = None  # if set, the filters meet the source's maxima under it
 
     @property
     def fan_in(self) -> int:

@@ -105,6 +105,8 @@ def _steps(stage: Stage) -> tuple[str, ...]:
     height, width = stage.product.window.size
     depthwise = isinstance(stage.product, NumberProduct) and stage.product.is_depthwise
     conv = f"{'depthwise' if depthwise else 'conv'}{height}x{width}"
+    if isinstance(stage.product, NumberProduct) and stage.product.source_pool:
+        return ("maxpool", conv, *steps)
     return (conv if len(stage.domain.shape) == 3 else "dense", *steps)
 
 

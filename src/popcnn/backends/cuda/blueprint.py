@@ -14,6 +14,7 @@ from popcnn.backends.cuda.constants import Constants
 from popcnn.backends.cuda.filters import runs_binary
 from popcnn.backends.cuda.number_filters import reads_whole_pixels
 from popcnn.backends.cuda.placement import place_tensors
+from popcnn.backends.cuda.product_steps import takes_in_pool
 from popcnn.backends.cuda.steps import make_steps
 from popcnn.backends.cuda.target import Target
 from popcnn.backends.cuda.tiles import Tile
@@ -55,7 +56,7 @@ class Family(Enum):
 
 
 def plan_for_gpu(graph: Graph) -> Plan:
-    fusing = Fusing(after_pools=True, recomputes=reads_whole_pixels)
+    fusing = Fusing(after_pools=True, recomputes=reads_whole_pixels, takes_in_pool=takes_in_pool)
     return make_plan(optimize(graph, runs_binary), fusing)
 
 

@@ -87,7 +87,10 @@ def _warpgroup_tile(work: SignWork, target: Target) -> WarpgroupTile | None:
     # A stage that waits on memory gains more from many warps than from a wide tile.
     memory = work.traffic_bytes / _MEMORY_BYTES_PER_CYCLE
     if waiting := [tile for tile in candidates if tile.width > 32 and 1.5 * busy(tile) < memory]:
-        return max(waiting, key=lambda tile: tile.warpgroups)
+        best = max(waiting, key=lambda tile: tile.warpgroups)
+        # Four-byte shortcuts fill the memory system with two warpgroups; more only disorder it.
+        floods = work.held_bytes == 4 and work.taps == 1 and 2.5 * busy(best) < memory
+        return replace(best, warpgroups=2) if floods else best
     return min(candidates, key=busy, default=None)
 
 

@@ -52,7 +52,8 @@ _EPILOGUE = Template("""\
     INLINE void apply(const Call& call, Site at, bool first_tap, const Sums& raw) {
       $apply
     }
-    INLINE void merge(int mask) {
+    template <class Fetch>
+    INLINE void merge(const Epilogue& other, Fetch fetch, bool wanted) {
       $merge
     }
     INLINE void finish(const Call& call, Site at) {
@@ -212,14 +213,15 @@ class _Writer:
         dtype = np.promote_types(tensor.narrowest_dtype, np.int16)
         best = self._held(None if tensor.kind is Kind.BITS else dtype)
         operand = self._variables[node.operands[0]]
+        self._lines["merge"].append(f"const auto their_{best} = fetched(other.{best}, fetch);")
         if isinstance(pool := node.operation, MeanPool):
             cells = f"{pool.window.taps}.f" if pool.counts_padding else "Domain::cells(at)"
             self._lines["apply"].append(f"add_up(first_tap, at.repeated, {best}, {operand});")
-            self._lines["merge"].append(f"add_up(false, false, {best}, of_partner({best}, mask));")
+            self._lines["merge"].append(f"add_up(false, !wanted, {best}, their_{best});")
             self._define(node.name, f"mean({best}, {cells})", "finish")
         else:
             self._lines["apply"].append(f"pool(first_tap, {best}, {operand});")
-            self._lines["merge"].append(f"pool(false, {best}, of_partner({best}, mask));")
+            self._lines["merge"].append(f"if (wanted) pool(false, {best}, their_{best});")
             self._define(node.name, f"widen({best})", "finish")
 
     def _held(self, dtype: np.dtype[Any] | None) -> str:

@@ -32,7 +32,9 @@ def candidates(work: NumberWork, target: Target) -> Iterator[NumberTile]:
     shapes = [
         (teams, rows, split, False)
         for teams, rows, split in itertools.product((1, 2, 3, 4, 8, 16), (16, 32), (1, 2, 4, 8))
-        if 4 <= teams * split <= 16 and (split <= work.steps)
+        if 4 <= teams * split <= 16
+        and split <= work.steps
+        and not (work.shares_columns and rows > 16)
     ]
     if target.path is Path.WGMMA:
         shapes += [(4 * warpgroups, 16, 1, True) for warpgroups in (1, 2, 3, 4, 6)]
@@ -94,7 +96,8 @@ def _overlapped(*cycles: float) -> float:
 def depthwise_tile(work: DepthwiseWork, threads: int | None, throughput: bool) -> DepthwiseTile:
     """`threads` is given where all steps must have the same."""
     window, height = work.window, work.extent[0]
-    shares_rows = work.taps == 1 and window.dilation[0] == 1 and window.stride[0] < window.size[0]
+    shares_rows = work.taps == 1 and not work.pools_its_source
+    shares_rows = shares_rows and window.dilation[0] == 1 and window.stride[0] < window.size[0]
     if threads:
         return DepthwiseTile(work, threads, strip=1)
     if throughput and shares_rows and window.stride[0] == 1:

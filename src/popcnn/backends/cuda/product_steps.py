@@ -16,6 +16,7 @@ from popcnn.backends.cuda.spelling import slides
 from popcnn.backends.cuda.work import DepthwiseWork, NumberWork, SignWork, Work
 from popcnn.backends.rounding import divide_up
 from popcnn.graph.tensor import Kind
+from popcnn.graph.window import Window
 from popcnn.plan.products import NumberProduct, Product, SignProduct
 
 # A thread holds a column of a depthwise window in registers.
@@ -39,12 +40,23 @@ def describe_product(
     window = instantiate("Sliding", _numbers(product, source, constants), *slides(product.window))
     if product.is_depthwise and max(product.window.size) <= MAX_DEPTHWISE_SIZE:
         offset = constants.add(number_filters.pack_depthwise_filters(product.weights))
-        work = DepthwiseWork(**asdict(work), value_bytes=dtype.itemsize, window=product.window)
+        work = DepthwiseWork(
+            **asdict(work),
+            value_bytes=dtype.itemsize,
+            window=product.window,
+            pools_its_source=product.source_pool is not None,
+        )
         bias = product.bias
         rescaling = None if bias is None else Rescaling(np.ones_like(bias), bias)
         return ProductStep(instantiate("Depthwise", window, offset), work, rescaling)
     how = number_filters.Gathering.choose(product, source.layout)
     return _matrix_product(product, window, how, dtype, work, constants)
+
+
+def takes_in_pool(product: NumberProduct, pool: Window) -> bool:
+    """Whether a product had better take maxima as it reads, since their loads mostly coincide."""
+    small = pool.taps <= 4 and product.window.taps <= 9
+    return product.is_depthwise and small and pool.stride == (1, 1)
 
 
 def _signs(product: SignProduct, source: Place, work: Work, constants: Constants) -> ProductStep:
@@ -69,6 +81,9 @@ def _signs(product: SignProduct, source: Place, work: Work, constants: Constants
 
 
 def _numbers(product: NumberProduct, source: Place, constants: Constants) -> str:
+    if pool := product.source_pool:
+        extent = pool.output_extent(product.source_type.extent)
+        return instantiate("MaxPooled", source, *extent, *slides(pool))
     if product.normalize is None or number_filters.reads_whole_pixels(product):
         return str(source)
     tables = map(constants.add, (product.normalize.mean, product.normalize.scale))

@@ -12,7 +12,7 @@ from popcnn.backends.cuda.layouts import Haloed
 from popcnn.backends.cuda.placement import Place, Placement
 from popcnn.backends.cuda.product_steps import describe_product
 from popcnn.backends.cuda.routine_steps import describe_routine
-from popcnn.backends.cuda.work import ThreadWork, Work
+from popcnn.backends.cuda.work import NumberWork, ThreadWork, Work
 from popcnn.backends.rounding import divide_up, round_up
 from popcnn.graph.tensor import Kind
 from popcnn.plan.products import Product
@@ -42,6 +42,9 @@ def make_steps(
         written_backwards.update({placement.destination(s).slot: backwards for s in stage.stores})
         lines, work = _describe(plan, stage, placement, constants, halves)
         domain = spelling.domain(stage.domain, stage.pool or spelling.NO_POOL)
+        if isinstance(work, NumberWork) and (taps := _own_taps(stage)):
+            domain = f"SharingColumns<{domain}>"
+            work = replace(work, taps=taps, shares_columns=True)
         head = [
             f"  using Domain = {domain};",
             f"  static constexpr bool BACKWARDS = {int(backwards)};",
@@ -49,6 +52,16 @@ def make_steps(
         yield Step(
             index, "\n".join(head + lines), work, placement.caller_slots(placement.touched(stage))
         )
+
+
+def _own_taps(stage: Stage) -> int:
+    """If a pool's windows start on their neighbours' last column, the taps without it; else 0."""
+    pool = stage.pool
+    if pool is None or (pool.size[1] - pool.stride[1], pool.pad_before[1]) != (1, 1):
+        return 0
+    last_start = (stage.pooled_extent[1] - 1) * pool.stride[1]
+    has_own_column = last_start < stage.domain.extent[1]
+    return min(pool.size[0], stage.domain.extent[0]) * pool.stride[1] if has_own_column else 0
 
 
 def _staging(index: int, product: Product, staged: Place, placement: Placement) -> Step:

@@ -105,7 +105,7 @@ class NumberTile:
 
     @property
     def rows(self) -> int:
-        return self.teams * self.warp_rows
+        return self.teams * (self.warp_rows - self.work.shares_columns)
 
     @property
     def groups(self) -> int:
@@ -126,7 +126,7 @@ class NumberTile:
 
     @property
     def scratch_bytes(self) -> int:
-        return self.split * self.rows * self.width * 4 if self.split > 1 else 0
+        return self.threads // 32 * self.warp_rows * self.width * 4 if self.split > 1 else 0
 
     @property
     def shared_bytes(self) -> int:

@@ -51,6 +51,7 @@ class NumberWork(Work):
     steps: int  # of 32 values, along one window
     unit: int  # channels that a lane loads at once
     band: int  # the widest tile
+    shares_columns: bool = False  # of its pool, with its neighbour: see `SharingColumns`
     useful_share: float  # of the weights that are multiplied; the rest are zeros between groups
 
     @property
@@ -63,3 +64,4 @@ class NumberWork(Work):
 class DepthwiseWork(Work):
     value_bytes: int
     window: Window
+    pools_its_source: bool

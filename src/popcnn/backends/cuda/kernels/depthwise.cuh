@@ -1,6 +1,28 @@
 // A stage with a filter for each channel. A block holds the filters of 32 channels in shared memory.
 // A thread takes eight channels of a column of STRIP pixels, whose windows share most of their rows.
 
+// The maxima of a map under a small window of stride 1. Taps outside are moved in, so that a load needs
+// no test, and the compiler sees which of a product's loads are the same.
+template <class Source, u32 H, u32 W, class Y, class X>
+struct MaxPooled {
+  using Type = float;
+  static constexpr u32 CHANNELS = Source::CHANNELS, HEIGHT = H, WIDTH = W;
+
+  static INLINE void load_octet(const Call& call, Site at, Stored<float, 8>& best) {
+    UNROLL for (u32 tap = 0; tap < Y::SIZE * X::SIZE; ++tap) {
+      const u32 y = min(max(int(at.y + tap / X::SIZE - Y::PAD), 0), int(Source::HEIGHT) - 1);
+      const u32 x = min(max(int(at.x + tap % X::SIZE - X::PAD), 0), int(Source::WIDTH) - 1);
+      Stored<typename Source::Type, 8> values;
+      Source::load_octet(call, Site{at.image, y, x, at.channel}, values);
+      pool(tap == 0, best, widen(values));
+    }
+  }
+};
+
+template <class Source> constexpr bool LOADS_ANYWHERE = false;
+template <class Source, u32 H, u32 W, class Y, class X>
+constexpr bool LOADS_ANYWHERE<MaxPooled<Source, H, W, Y, X>> = true;
+
 // The filters are [channel / 32][row][column][channel % 32], as float or as int.
 template <class Window, u32 FILTERS>
 struct Depthwise : Window {
@@ -9,7 +31,8 @@ struct Depthwise : Window {
   template <int THREADS>
   static INLINE void share_filters(const Call& call, u32 plane) {
     const uint4* from = reinterpret_cast<const uint4*>(call.pointers[0] + FILTERS) + plane * VECTORS;
-    for (u32 i = threadIdx.x; i < VECTORS; i += THREADS) shared_memory()[i] = __ldg(from + i);
+    UNROLL for (u32 first = 0; first < VECTORS; first += THREADS)
+      if (const u32 i = first + threadIdx.x; i < VECTORS) shared_memory()[i] = __ldg(from + i);
     __syncthreads();
   }
 
@@ -30,7 +53,12 @@ struct Depthwise : Window {
       Values lines[LINES] = {};
       UNROLL for (u32 line = 0; line < LINES; ++line) {
         const Site tap = Window::tap(corner, line, column, at.channel);
-        if (Window::holds(tap)) Window::Source::load_octet(call, tap, lines[line]);
+        if constexpr (LOADS_ANYWHERE<typename Window::Source>) {
+          Window::Source::load_octet(call, tap, lines[line]);
+          if (!Window::holds(tap)) lines[line] = {};
+        } else if (Window::holds(tap)) {
+          Window::Source::load_octet(call, tap, lines[line]);
+        }
       }
       UNROLL for (u32 row = 0; row < Y::SIZE; ++row) {
         Stored<Number, 8> weights;

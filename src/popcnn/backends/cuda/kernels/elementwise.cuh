@@ -27,7 +27,8 @@ INLINE void elementwise(const Call& call, Barrier& barrier) {
       epilogue.fetch_tables(call, at);
       epilogue.apply(call, at, round == 0, 0);
     }
-    UNROLL for (int mask = 1; mask < TEAM; mask *= 2) epilogue.merge(mask);
+    UNROLL for (int mask = 1; mask < TEAM; mask *= 2)
+      epilogue.merge(epilogue, [&](u32 word) { return __shfl_xor_sync(~0u, word, mask); }, true);
     pooled.live &= member == 0;
     epilogue.finish(call, pooled);
   }

@@ -8,7 +8,8 @@ struct Slide {
 // One axis of a stage's map, and the pool that slides along it.
 template <u32 LENGTH_, u32 POOLED_, class Pool>
 struct Axis {
-  static constexpr u32 LENGTH = LENGTH_, POOLED = POOLED_, TAPS = Pool::SIZE < LENGTH ? Pool::SIZE : LENGTH;
+  static constexpr u32 LENGTH = LENGTH_, POOLED = POOLED_, STRIDE = Pool::STRIDE;
+  static constexpr u32 TAPS = Pool::SIZE < LENGTH ? Pool::SIZE : LENGTH;
   static constexpr bool ALL_INSIDE = Pool::PAD == 0 && (POOLED - 1) * Pool::STRIDE + Pool::SIZE <= LENGTH;
 
   static INLINE u32 taps_inside(u32 pooled) {
@@ -31,6 +32,7 @@ struct Domain {
   using Y = Y_;
   using X = X_;
   static constexpr u32 CHANNELS = C, PIXELS = Y::POOLED * X::POOLED, TAPS = Y::TAPS * X::TAPS;
+  static constexpr u32 SHARED_TAPS = 0;
 
   static INLINE Site pooled_site(const Call& call, u32 row, u32 channel) {
     const u32 rows = call.batch * PIXELS, inside = min(row, rows - 1), line = inside / X::POOLED;
@@ -43,6 +45,23 @@ struct Domain {
     at.repeated = (!Y::ALL_INSIDE && tap / X::TAPS >= Y::taps_inside(at.y)) ||
                   (!X::ALL_INSIDE && tap % X::TAPS >= X::taps_inside(at.x));
     at.y = Y::position(at.y, tap / X::TAPS), at.x = X::position(at.x, tap % X::TAPS);
+    return at;
+  }
+};
+
+// For a pool whose window starts on the last column of its left neighbour's, as 3x3 does with stride 2
+// and padding 1. A row visits only its own columns, the last one first, and after that one takes in
+// what its neighbour has found there.
+template <class Plain>
+struct SharingColumns : Plain {
+  using Y = typename Plain::Y;
+  using X = typename Plain::X;
+  static constexpr u32 TAPS = Y::TAPS * X::STRIDE, SHARED_TAPS = Y::TAPS;
+
+  static INLINE Site site(Site at, u32 tap) {
+    const u32 column = (at.x + 1) * X::STRIDE - 1 - tap / Y::TAPS;
+    at.repeated = tap % Y::TAPS >= Y::taps_inside(at.y) || column >= X::LENGTH;
+    at.y = Y::position(at.y, tap % Y::TAPS), at.x = min(column, X::LENGTH - 1);
     return at;
   }
 };

@@ -40,12 +40,16 @@ INLINE void number_product(const Call& call, Barrier& barrier) {
   using Domain = typename Stage::Domain;
   using Product = typename Stage::Product;
   using T = typename Product::Type;
-  constexpr u32 TEAMS = THREADS / 32 / SPLIT, ROWS = TEAMS * 16 * M, PASS = SPLIT * DEPTH;
+  // Where rows share a column, a thread's two are neighbours, and a warp's first only serves its second.
+  constexpr bool SHARING = Domain::SHARED_TAPS > 0;
+  constexpr u32 WARP_ROWS = 16 * M - SHARING, ROW_STEP = SHARING ? 1 : 8;
+  constexpr u32 TEAMS = THREADS / 32 / SPLIT, ROWS = TEAMS * WARP_ROWS, PASS = SPLIT * DEPTH;
   constexpr u32 PASSES = (Product::STEPS + PASS - 1) / PASS, CHUNKS = (PASSES * PASS + CHUNK - 1) / CHUNK;
   using Filters = SharedFilters<Product, THREADS, V, CHUNK, CHUNKS>;
   // Neighbouring warps take the same steps, as wgmma needs. The shuffle tells the compiler so.
   const u32 member = SPLIT == 1 ? 0 : __shfl_sync(~0u, threadIdx.x / 32 / TEAMS, 0);
-  const u32 team = threadIdx.x / 32 % TEAMS, my_row = team * 16 * M + threadIdx.x % 32 / 4;
+  const u32 team = threadIdx.x / 32 % TEAMS, lane = threadIdx.x % 32;
+  const u32 my_row = team * WARP_ROWS + (SHARING ? lane / 4 * 2 - 1 : lane / 4);
   const u32 tiles = (call.batch * Domain::PIXELS + ROWS - 1) / ROWS;
 
   for_filter_groups<(Domain::CHANNELS + 4 * V - 1) / (4 * V)>([&](u32 group, u32 tile, u32 stride) {
@@ -59,7 +63,8 @@ INLINE void number_product(const Call& call, Barrier& barrier) {
     const auto locate = [&](u32 tile, u32 tap) {
       const u32 first_row = (Stage::BACKWARDS ? tiles - 1 - tile : tile) * ROWS + my_row;
       UNROLL for (int row = 0; row < 2 * M; ++row) {
-        if (tap == 0) next[row] = Domain::pooled_site(call, first_row + 8 * row, first_channel + threadIdx.x % 4 * 8);
+        if (tap == 0) next[row] = Domain::pooled_site(call, first_row + ROW_STEP * row, first_channel + lane % 4 * 8);
+        if (SHARING && row == 0 && lane < 4) next[row].live = false;
         corners[row] = Product::corner(Domain::site(next[row], tap));
       }
     };
@@ -104,6 +109,11 @@ INLINE void number_product(const Call& call, Barrier& barrier) {
         UNROLL for (int row = 0; row < 2 * M; ++row) {
           if (!EARLY) fetch(row);
           epilogues[row].apply(call, Domain::site(pooled[row], tap), tap == 0, raw[row]);
+        }
+        if (SHARING && tap + 1 == Domain::SHARED_TAPS) {
+          const auto first = epilogues[0];
+          epilogues[0].merge(epilogues[1], [&](u32 word) { return __shfl_sync(~0u, word, (lane - 4) % 32); }, pooled[0].x);
+          epilogues[1].merge(first, [](u32 word) { return word; }, pooled[1].x);
         }
       }
       if (member == 0) UNROLL for (int row = 0; row < 2 * M; ++row) epilogues[row].finish(call, pooled[row]);

@@ -33,12 +33,12 @@ INLINE auto mean(const Stored<float, V>& total, float cells) {
   FOR_CHANNELS(float, total[j] * share);
 }
 
-// What the lane `mask` away holds, where several lanes share out a pool's taps.
-template <class T, int V>
-INLINE auto of_partner(Stored<T, V> x, int mask) {
-  UNROLL for (u32& word : x.words) word = __shfl_xor_sync(~0u, word, mask);
+// What another lane holds, where lanes share out a pool's taps. `fetch` is the shuffle.
+template <class T, int V, class Fetch>
+INLINE auto fetched(Stored<T, V> x, Fetch fetch) {
+  UNROLL for (u32& word : x.words) word = fetch(word);
   return widen(x);
 }
 
-template <int V>
-INLINE Bits<V> of_partner(Bits<V> x, int mask) { return {__shfl_xor_sync(~0u, x.word, mask)}; }
+template <int V, class Fetch>
+INLINE Bits<V> fetched(Bits<V> x, Fetch fetch) { return {fetch(x.word)}; }

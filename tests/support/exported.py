@@ -1,8 +1,9 @@
-"""Runs a model's ONNX export in ONNX Runtime, with all of its graph optimisations."""
+"""Runs ONNX exports in ONNX Runtime with all of its graph optimisations; small ONNX sources."""
 
 from dataclasses import replace
 
 import onnx
+import onnx.parser
 import onnxruntime
 
 import popcnn
@@ -24,3 +25,26 @@ def with_every_layer_as_output(model):
     graph = model._network.graph
     network = replace(model._network, graph=replace(graph, outputs=tuple(graph.producers)))
     return popcnn.Model(network)
+
+
+def write_onnx_text(text, path="net.onnx"):
+    onnx.save(onnx.parser.parse_model(f'<ir_version: 7, opset_import: ["" : 13]> {text}'), path)
+
+
+# Models whose inputs or outputs are not a batch of float32 images.
+DECLARED = {
+    "bytes in, numbers out": """net (uint8[2, 6] x) => (int64[2] y) {
+        floats = Cast<to = 1>(x)
+        y = ArgMax<axis = 1, keepdims = 0>(floats)
+    }""",
+    "truths out": """net (float[N, 6] x) => (bool[N, 6] y) <float zero = {0}> {
+        y = Greater(x, zero)
+    }""",
+    "several rows an image": """net (float[1, 6] x) => (float[3, 2] y) <int64[2] rows = {3, 2}> {
+        positive = Relu(x)
+        y = Reshape(positive, rows)
+    }""",
+    "no batch": """net (float[4, 6] x) => (float[6] y) {
+        y = ReduceMax<axes = [0], keepdims = 0>(x)
+    }""",
+}

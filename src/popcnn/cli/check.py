@@ -13,6 +13,7 @@ from popcnn.cli import options
 from popcnn.cli.comparison import FLOAT_TOLERANCE, HALF_TOLERANCE, Comparison, Difference
 from popcnn.cli.inputs import InputFiles, random_inputs
 from popcnn.cli.terminal import print_json, progress_bar
+from popcnn.loading import is_onnx
 from popcnn.tables import printable
 
 if TYPE_CHECKING:
@@ -48,7 +49,7 @@ def check(
     json: options.Json = False,
 ) -> None:
     """Compare every layer on a device with the NumPy reference, or a model with its source."""
-    if against_source and Path(source).suffix.lower() != ".onnx":
+    if against_source and not is_onnx(Path(source)):
         raise InputError(
             f"{source} is not an ONNX model, so there is no source to run. Name the .onnx file "
             f"that it came from, or leave out --against-source"
@@ -71,7 +72,7 @@ def check(
         from popcnn.cli.source_comparison import SourceComparison
         from popcnn.cli.source_runtimes import open_runtime
 
-        runtime = open_runtime(Path(source), model.input_shapes)
+        runtime = open_runtime(Path(source), model)
         with_source = SourceComparison(model, engine, runtime, tolerance)
         failures = _feed(with_source, model, inputs, batch)
         agrees = _report_source(with_source, where, json)

@@ -38,6 +38,7 @@ class Comparison:
         self.float_error = 0.0  # the largest share that was tolerated
         self.difference: Difference | None = None
         self._graph, self._engine = model._network.graph, engine
+        self._interface = model._network.interface
         self._reference = model.compile("reference")
 
     def include(self, inputs: Sequence[Array]) -> None:
@@ -50,6 +51,8 @@ class Comparison:
         outputs, traced = engine(*inputs), engine.trace(*inputs)
         outputs = outputs if isinstance(outputs, tuple) else (outputs,)
         results = [traced, dict(zip(graph.outputs, outputs, strict=True))]
+        if self._interface:  # the same kernels, without the source's shapes and types
+            results[1] = engine.trace(*inputs, layers=graph.outputs)
         # Asking for sums takes a stage off its fastest path, so bits and bytes also go alone.
         if narrow := [x for x in graph.producers if graph.types[x].kind in (Kind.BITS, Kind.BYTES)]:
             results.append(engine.trace(*inputs, layers=narrow))

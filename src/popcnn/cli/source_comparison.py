@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import ClassVar
@@ -9,12 +10,19 @@ from typing import ClassVar
 import numpy as np
 from onnx import GraphProto, numpy_helper
 
-from popcnn import Engine, Model
+from popcnn import Engine, Model, ModelError
 from popcnn.backends.reference import evaluate
-from popcnn.cli.comparison import Difference, compare_layer, finite_or_none, largest_finite
+from popcnn.cli.comparison import (
+    HALF_TOLERANCE,
+    Difference,
+    compare_layer,
+    finite_or_none,
+    largest_finite,
+)
 from popcnn.cli.source_runtimes import SourceRuntime
 from popcnn.graph.arrays import host_input
 from popcnn.graph.graph import Node
+from popcnn.graph.interface import Port
 from popcnn.graph.operations import Affine, AsFloat, Normalize
 from popcnn.graph.tensor import Array
 
@@ -81,16 +89,13 @@ class SourceComparison:
     ) -> None:
         self.runtime, self.tolerance = runtime, tolerance
         self._network, self._engine = model._network, engine
-        graph = self._network.graph
-        types = [graph.types[name] for name in graph.outputs]
         self.outputs = [
-            OutputErrors(
-                name, tolerance if y.kind.dtype.kind == "f" else 0, _step_of(runtime.graph, name)
-            )
-            for name, y in zip(runtime.outputs, types, strict=True)
+            OutputErrors(name, _tolerance_for(port.dtype, tolerance), _step_of(runtime.graph, name))
+            for name, port in zip(runtime.outputs, runtime.interface.outputs, strict=True)
         ]
         self.inputs = 0
-        is_scores = types[0].size == types[0].channels > 1 and bool(self.outputs[0].tolerance)
+        first = self._network.graph.types[self._network.graph.outputs[0]]
+        is_scores = first.size == first.channels > 1 and bool(self.outputs[0].tolerance)
         self.same_labels = 0 if is_scores else None
         self._worst: dict[str, Sequence[Array]] = {}  # the inputs behind each output's error
 
@@ -101,13 +106,16 @@ class SourceComparison:
     def include(self, inputs: Sequence[Array]) -> None:
         inputs = [host_input(x) for x in inputs]
         if all(x.dtype.kind == "f" for x in inputs):
-            inputs = [*map(_representable, inputs, self.runtime.input_dtypes.values())]
+            inputs = [*map(_representable, inputs, self.runtime.interface.inputs)]
         results = self._engine(*inputs)
         results = results if isinstance(results, tuple) else (results,)
-        for start in range(0, len(inputs[0]), self.runtime.batch):
+        inputs = self._engine._for_graph(inputs)
+        count = len(inputs[0])
+        for start in range(0, count, self.runtime.batch):
             part = slice(start, start + self.runtime.batch)
-            self._include_batch([x[part] for x in inputs], [y[part] for y in results])
-        self.inputs += len(inputs[0])
+            rows = [y.reshape(count, -1)[part] for y in results]
+            self._include_batch([x[part] for x in inputs], rows)
+        self.inputs += count
 
     def first_difference(self) -> Difference | None:
         """Among the layers that have a tensor's name and shape, for the input that is worst."""
@@ -115,19 +123,36 @@ class SourceComparison:
         theirs, ours = self._run_source(inputs, every_tensor=True), self._engine.trace(*inputs)
         tensors = dict(zip(self._network.graph.inputs, self._floats(inputs), strict=True)) | ours
         for name, actual in ours.items():
-            wanted = theirs.get(name)
-            if wanted is None or wanted.shape != (self.runtime.batch, *actual.shape[1:]):
-                continue
-            wanted, step = _like(wanted[: len(actual)], actual), self._step_behind(name)
-            if difference := compare_layer(name, actual, wanted, self.tolerance, step, tensors):
-                return difference
+            step = self._step_behind(name)
+            differences = [
+                compare_layer(name, actual, wanted, self.tolerance, step, tensors)
+                for wanted in (self._views(theirs[name], actual) if name in theirs else [])
+            ]
+            if differences and all(differences):
+                return min(filter(None, differences), key=lambda difference: difference.count)
         return None
+
+    def _views(self, tensor: Array, actual: Array) -> list[Array]:
+        """The ways in which a layer could hold the source's tensor, whose axes it may reorder."""
+        if tensor.dtype == np.int8 and actual.dtype == np.uint8:
+            tensor = tensor.view(np.uint8) ^ 128  # its zero point is that much higher
+        shape = (self.runtime.batch, *actual.shape[1:])
+        long_axes = [length for length in shape if length > 1]
+        if sorted(tensor.squeeze().shape) != sorted(long_axes):
+            return []
+        views = map(tensor.squeeze().transpose, itertools.permutations(range(len(long_axes))))
+        return [x.reshape(shape)[: len(actual)] for x in views if list(x.shape) == long_axes]
 
     def _include_batch(self, inputs: Sequence[Array], results: Sequence[Array]) -> None:
         theirs = self._run_source(inputs)
         for output, actual in zip(self.outputs, results, strict=True):
-            wanted = theirs[output.name].reshape(-1, *actual.shape[1:])[: len(actual)]
-            wanted = _like(wanted, actual)
+            wanted = theirs[output.name]
+            if wanted.size != self.runtime.batch * actual[0].size:
+                raise ModelError(
+                    f"output {output.name!r} has the shape {wanted.shape} in {self.runtime.name}, "
+                    f"but {actual[0].size:,} values an input in popcnn. Please report this"
+                )
+            wanted = wanted.reshape(self.runtime.batch, -1)[: len(actual)]
             if output.include(actual, wanted) == output.error:
                 self._worst[output.name] = inputs
             if self.same_labels is not None and output is self.outputs[0]:
@@ -175,16 +200,15 @@ def _step_of(graph: GraphProto, output: str) -> float | None:
     return float(np.abs(numpy_helper.to_array(stored[0])).max()) if stored else None
 
 
-def _representable(x: Array, dtype: np.dtype[np.generic]) -> Array:
-    """The nearest values that an input of this type holds, so that both sides get the same."""
-    if dtype.kind in "iu":
-        limits = np.iinfo(dtype.name)
+def _tolerance_for(dtype: str, tolerance: float) -> float:
+    if dtype == "float16":  # the source computes in halves
+        return max(tolerance, HALF_TOLERANCE)
+    return tolerance if "float" in dtype else 0
+
+
+def _representable(x: Array, port: Port) -> Array:
+    """The nearest values that an input holds, so that both sides get the same."""
+    if "int" in port.dtype:
+        limits = np.iinfo(port.dtype)
         return np.asarray(np.rint(x).clip(limits.min, limits.max))
-    return x.astype(dtype).astype(np.float32)
-
-
-def _like(wanted: Array, actual: Array) -> Array:
-    """A graph holds signed bytes as unsigned ones, with a zero point that is 128 higher."""
-    if wanted.dtype == np.int8 and actual.dtype == np.uint8:
-        return wanted.view(np.uint8) ^ 128
-    return wanted
+    return x.astype(port.dtype).astype(np.float32)

@@ -15,7 +15,10 @@ import numpy as np
 import onnx
 from onnx import helper
 
-from popcnn import DeviceError, ModelError
+from popcnn import DeviceError, Model, ModelError
+from popcnn.formats.onnx import read_onnx
+from popcnn.formats.onnx_export.ports import interface_of
+from popcnn.graph.interface import Interface
 from popcnn.graph.tensor import Array
 
 _QONNX_DOMAIN = "qonnx.custom_op.general"
@@ -23,20 +26,18 @@ _QONNX_DOMAINS = (_QONNX_DOMAIN, "finn.custom_op.general", "onnx.brevitas")
 _ONLY_FATAL = 4  # ONNX Runtime's log level: it raises its errors too
 
 
-def open_runtime(path: Path, shapes: Sequence[tuple[int, ...]]) -> SourceRuntime:
-    """`shapes` are the inputs' as the model was loaded, without the batch."""
-    model = onnx.load(path)
+def open_runtime(path: Path, loaded: Model) -> SourceRuntime:
+    """For inputs of the sizes at which the file was loaded."""
+    model = read_onnx(path)
     is_qonnx = any(node.domain in _QONNX_DOMAINS for node in model.graph.node)
-    return (QonnxExecutor if is_qonnx else OnnxRuntime)(path, model, shapes)
+    return (QonnxExecutor if is_qonnx else OnnxRuntime)(path, model, interface_of(loaded._network))
 
 
 class SourceRuntime(ABC):
     name: str
     package: str
 
-    def __init__(
-        self, path: Path, model: onnx.ModelProto, shapes: Sequence[tuple[int, ...]]
-    ) -> None:
+    def __init__(self, path: Path, model: onnx.ModelProto, interface: Interface) -> None:
         try:
             importlib.import_module(self.package)
         except ImportError as error:
@@ -46,21 +47,27 @@ class SourceRuntime(ABC):
             ) from None
         self.graph = graph = model.graph
         self._path, self._model = path, model
+        self.interface = interface
         constants = {tensor.name for tensor in graph.initializer}
+        constants |= {tensor.values.name for tensor in graph.sparse_initializer}
         inputs = [source for source in graph.input if source.name not in constants]
-        self.input_dtypes: dict[str, np.dtype[Any]] = {
-            x.name: helper.tensor_dtype_to_np_dtype(x.type.tensor_type.elem_type) for x in inputs
-        }
         self.outputs = [output.name for output in graph.output]
-        declared = [source.type.tensor_type.shape.dim for source in inputs]
-        self.batch = max([1, *(lengths[0].dim_value for lengths in declared if lengths)])
-        for source, shape in zip(inputs, shapes, strict=True):
-            self._fix_shape(source, (self.batch, *shape))
+        firsts = [axis.dim_value for x in inputs for axis in x.type.tensor_type.shape.dim[:1]]
+        self.batch = max([1, *firsts]) if interface.has_batch else 1
+        self._shapes = {
+            source.name: (self.batch, *port.shape[1:]) if interface.has_batch else port.shape
+            for source, port in zip(inputs, interface.inputs, strict=True)
+        }
+        for source in inputs:
+            self._fix_shape(source, self._shapes[source.name])
 
     def run(self, inputs: Sequence[Array], every_tensor: bool = False) -> Mapping[str, Array]:
         """At least the outputs, by name, for exactly `batch` inputs."""
-        pairs = zip(self.input_dtypes.items(), inputs, strict=True)
-        feeds = {name: np.ascontiguousarray(x, dtype) for (name, dtype), x in pairs}
+        ports = zip(self._shapes.items(), self.interface.inputs, inputs, strict=True)
+        feeds = {
+            name: np.ascontiguousarray(x, port.dtype).reshape(shape)
+            for (name, shape), port, x in ports
+        }
         with self._reporting_failure():
             return self._run(feeds, every_tensor)
 

@@ -11,26 +11,28 @@ from onnx import helper
 from popcnn.errors import ModelError
 from popcnn.files import write_atomically
 from popcnn.formats.onnx_export.metadata import metadata_of
+from popcnn.formats.onnx_export.ports import Declared, interface_of
 from popcnn.formats.onnx_export.spellings import SPELLINGS
-from popcnn.formats.onnx_export.writer import Writer, element_type
+from popcnn.formats.onnx_export.writer import Writer
 from popcnn.graph.network import Network
-from popcnn.graph.tensor import TensorType
 
 OPSET = 13
 _IR_VERSION = 7  # the one that came with that opset: a runtime refuses any newer than its own
 
 
 def to_onnx(network: Network) -> onnx.ModelProto:
-    graph = network.graph
+    graph, interface = network.graph, interface_of(network)
+    takes, gives = (
+        [Declared.of(port, interface.has_batch) for port in ports]
+        for ports in (interface.inputs, interface.outputs)
+    )
     writer = Writer(graph)
+    inputs = [writer.take(*pair) for pair in zip(graph.inputs, takes, strict=True)]
     for node in graph.nodes:
-        spell = SPELLINGS[type(node.operation)]
-        writer.end(spell(writer, node.operation, *writer.begin(node)))
-    inputs = [_declared(writer.name_of(name), source) for name, source in graph.inputs.items()]
-    outputs = [
-        _declared(name, graph.types[layer])
-        for name, layer in zip(writer.output_names(), graph.outputs, strict=True)
-    ]
+        result = SPELLINGS[type(node.operation)](writer, node.operation, *writer.begin(node.name))
+        is_output = node.name in graph.outputs
+        writer.end(result, gives[graph.outputs.index(node.name)] if is_output else None)
+    outputs = [writer.give(*pair) for pair in zip(graph.outputs, gives, strict=True)]
     model = helper.make_model(
         helper.make_graph(writer.nodes, "popcnn", inputs, outputs),
         ir_version=_IR_VERSION,
@@ -51,8 +53,3 @@ def write_onnx(network: Network, path: Path) -> None:
         raise ModelError(f"cannot write {path}: {error}") from None
     except OSError as error:
         raise ModelError(f"cannot write {path}: {error.strerror}") from None
-
-
-def _declared(name: str, tensor: TensorType) -> onnx.ValueInfoProto:
-    dtype = element_type(tensor.kind.dtype.type)
-    return helper.make_tensor_value_info(name, dtype, ["batch", *tensor.shape])

@@ -12,7 +12,8 @@ from numpy.typing import ArrayLike
 from onnx import helper, numpy_helper
 
 from popcnn.errors import ModelError
-from popcnn.graph.graph import Graph, Node
+from popcnn.formats.onnx_export.ports import Declared
+from popcnn.graph.graph import Graph
 from popcnn.graph.tensor import Array, TensorType
 
 Dtype = type[np.generic]
@@ -42,42 +43,48 @@ class Writer:
         self._casts: dict[tuple[str, Dtype], Value] = {}
         self._taken = {""}  # ONNX reads an empty name as an absent input
         self._names = {name: self._unused(name) for name in graph.types}
-        self._values = {name: Value(self._names[name], np.float32) for name in graph.inputs}
-        self._outputs: dict[str, Value] = {}
+        self._values: dict[str, Value] = {}
+        self._given: set[str] = set()  # the names of the outputs so far
 
-    def begin(self, layer: Node) -> list[Value]:
+    def take(self, name: str, declared: Declared) -> onnx.ValueInfoProto:
+        """Declares an input, and converts it for the layers."""
+        self._turn_to(name)
+        x = self.cast(Value(self._names[name], declared.dtype))
+        shape = self.result.shape
+        self._values[name] = x if declared.shape == shape else self.reshape(x, shape)
+        return _value_info(self._names[name], declared)
+
+    def begin(self, layer: str) -> list[Value]:
         """Starts on a layer, and gives its operands."""
-        self.layer, self._first_node = layer, len(self.nodes)
-        return [self._values[name] for name in layer.operands]
+        self._turn_to(layer)
+        return [self._values[name] for name in self.graph.producers[layer].operands]
 
-    def end(self, result: Value) -> None:
-        """Gives the result its layer's name. An output also takes the type that callers get."""
-        layer = self.layer.name
-        if layer not in self.graph.outputs:
-            self._values[layer] = self._named(result)
-            return
-        output = self.cast(result, self.result.kind.dtype.type)
-        self._outputs[layer] = self._named(output)
-        self._values[layer] = self._outputs[layer] if output == result else result
+    def end(self, result: Value, declared: Declared | None) -> None:
+        """Gives the result its layer's name, unless that is kept for its form as an output."""
+        form = (result.dtype, self.result.shape)
+        is_final = declared is None or (declared.dtype, declared.shape) == form
+        self._values[self._layer] = self._named(result) if is_final else result
 
-    def output_names(self) -> list[str]:
-        """An output that is listed twice gets a second name."""
-        names: list[str] = []
-        for layer in self.graph.outputs:
-            self.layer, value = self.graph.producers[layer], self._outputs[layer]
-            names.append(self.node("Identity", value).name if value.name in names else value.name)
-        return names
-
-    def name_of(self, tensor: str) -> str:
-        return self._names[tensor]
+    def give(self, layer: str, declared: Declared) -> onnx.ValueInfoProto:
+        """Declares an output. One that is listed twice gets a second name."""
+        self._turn_to(layer)
+        y = self.cast(self._values[layer], declared.dtype)
+        if declared.shape != self.result.shape:
+            y = self.moved("Reshape", y, [0 if declared.rows == 1 else -1, *declared.shape])
+        if self._names[layer] in self._given:
+            y = self.node("Identity", y)
+        elif y.name != self._names[layer]:
+            y = self._named(y)
+        self._given.add(y.name)
+        return _value_info(y.name, declared)
 
     @property
     def operands(self) -> list[TensorType]:
-        return [self.graph.types[name] for name in self.layer.operands]
+        return [self.graph.types[name] for name in self.graph.producers[self._layer].operands]
 
     @property
     def result(self) -> TensorType:
-        return self.graph.types[self.layer.name]
+        return self.graph.types[self._layer]
 
     def node(
         self, operator: str, *inputs: Value | None, dtype: Dtype | None = None, **attributes: Any
@@ -104,7 +111,7 @@ class Writer:
         if self._constant_bytes > MAX_CONSTANT_BYTES:
             raise ModelError(
                 f"its weights pass the 2 GiB that an ONNX file can hold, at layer "
-                f"{self.layer.name!r}. Convert its float layers to int8, or export it in parts"
+                f"{self._layer!r}. Convert its float layers to int8, or export it in parts"
             )
         self.constants.append(numpy_helper.from_array(array, self._scratch(role)))
         return Value(self.constants[-1].name, dtype)
@@ -118,7 +125,7 @@ class Writer:
         if x.dtype is dtype:
             return x
         if (x.name, dtype) not in self._casts:
-            self._casts[x.name, dtype] = self.node("Cast", x, dtype=dtype, to=element_type(dtype))
+            self._casts[x.name, dtype] = self.node("Cast", x, dtype=dtype, to=_element_type(dtype))
         return self._casts[x.name, dtype]
 
     def compare(self, operator: str, x: Value, y: Value) -> Value:
@@ -135,18 +142,21 @@ class Writer:
     def channels(self, x: Value, start: int, stop: int) -> Value:
         return self.moved("Slice", x, [start], [stop], [1])
 
+    def _turn_to(self, layer: str) -> None:
+        self._layer, self._first_node = layer, len(self.nodes)
+
     def _named(self, value: Value) -> Value:
         last = self.nodes[-1] if len(self.nodes) > self._first_node else None
         if last is None or list(last.output) != [value.name]:
             self.node("Identity", value)
-        named = replace(value, name=self._names[self.layer.name])
+        named = replace(value, name=self._names[self._layer])
         self.nodes[-1].output[0] = self.nodes[-1].name = named.name
         if self.nodes[-1].op_type == "Cast":
             self._casts[self.nodes[-1].input[0], value.dtype] = named
         return named
 
     def _scratch(self, role: str) -> str:
-        return self._unused(f"{self._names[self.layer.name]}/{role}")
+        return self._unused(f"{self._names[self._layer]}/{role}")
 
     def _unused(self, wanted: str) -> str:
         name = stem = wanted.encode(errors="backslashreplace").decode()
@@ -158,5 +168,9 @@ class Writer:
         return name
 
 
-def element_type(dtype: Dtype) -> int:
+def _value_info(name: str, declared: Declared) -> onnx.ValueInfoProto:
+    return helper.make_tensor_value_info(name, _element_type(declared.dtype), declared.lengths)
+
+
+def _element_type(dtype: Dtype) -> int:
     return int(helper.np_dtype_to_tensor_dtype(np.dtype(dtype)))

@@ -68,10 +68,12 @@ def model_from_onnx(
 ) -> Model:
     """`name` stands for the model in errors."""
     from popcnn.formats.onnx import import_onnx
+    from popcnn.formats.onnx_export.metadata import with_metadata
     from popcnn.recognition import recognize
 
     network = import_onnx(proto, name, input_shape)
     try:
+        network = with_metadata(network, {x.key: x.value for x in proto.metadata_props})
         return Model(replace(network, graph=recognize(network.graph, zero_sign)))
     except ModelError as error:
         raise ModelError(f"{name}: {error}") from None

@@ -60,6 +60,8 @@ def _fold(graph: Graph, threshold: Node, bounds: Mapping[str, float]) -> list[No
         return np.asarray(x[0] > 0)
 
     levels = least_passing(passes, np.full(channels, -reach), np.full(channels, reach))
+    if np.isnan(value_of(levels)).any():
+        return []  # not even infinity passes, and no level says that
 
     def folded(levels: Array) -> Node:
         return Node(threshold.name, Threshold(value_of(levels)), (source,))

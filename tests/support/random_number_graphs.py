@@ -100,13 +100,14 @@ class _FloatGrower(_Grower):
         return self.input
 
     def steps(self):
-        return [*super().steps(), self.mean_pool, self.gate]
+        return [*super().steps(), self.mean_pool, self.gate, self.arithmetic, self.resample]
 
     def product(self, x):
         channels, size, options = self.filters(x)
         b, slopes = self.b, self.random.normal(size=channels)
         activations = [b.relu, b.leaky_relu, b.sigmoid, b.tanh, b.swish, b.mish, lambda y: y]
         activations += [lambda y: b.leaky_relu(y, slopes), lambda y: b.clip(y, -1, 2)]
+        activations += [lambda y: b.raw(ops.Curve(self.pick(("softplus", "erf", "abs"))), y)]
         return self.pick(activations)(b.floats(x, channels, size, **options))
 
     def shortcut(self, x):
@@ -118,6 +119,23 @@ class _FloatGrower(_Grower):
 
     def gate(self, x):
         return self.b.multiply(x, self.b.sigmoid(self.b.scores(self.b.global_pool(x), x.shape[0])))
+
+    def arithmetic(self, x):
+        """Only continuous functions, since the operands differ from the reference's by rounding."""
+        b, function = self.b, self.pick(("add", "subtract", "multiply", "minimum", "maximum"))
+        values = self.random.normal(size=x.shape[0]).astype(np.float32)
+        y = b.raw(ops.WithConstant(function, values, self.pick((False, True))), x)
+        other = self.pick([t for t in self.tensors if t.shape == x.shape] + [b.global_pool(x)])
+        return b.raw(ops.Combine(self.pick(("subtract", "minimum", "maximum"))), y, other)
+
+    def resample(self, x):
+        axis = self.pick((0, 1, 2))
+        if self.random.random() < 0.2:
+            return self.b.raw(ops.TopK(int(self.random.integers(x.shape[0])) + 1), x)
+        shape = (self.random.integers(2 * x.shape[axis]) + 1, self.pick((1, 2, 6)))
+        positions = self.random.integers(self.pick((-1, 0)), x.shape[axis], shape, np.int32)
+        weights = self.pick((None, self.random.random(shape, np.float32)))
+        return self.b.raw(ops.Resample(axis, positions, weights, 0.5), x)
 
     def head(self, x):
         b, anchors = self.b, self.random.uniform(0.1, 0.9, (self.pick((1, 3)), 2))
@@ -133,14 +151,35 @@ class _ByteGrower(_Grower):
     def start(self):
         return self.b.quantize(self.input)
 
+    def steps(self):
+        return [*super().steps(), self.signs, self.comparison]
+
+    def signs(self, x):
+        b, (channels, size, options) = self.b, self.filters(x)
+        weights = self.random.normal(size=(channels, x.shape[0] // options["groups"], size, size))
+        pad_value = self.pick((-1, 0, 1))
+        sums = b.binary_conv(b.sign(self.widened(x)), weights, pad_value=pad_value, **options)
+        return b.quantize(b.scaled(sums))
+
+    def comparison(self, x):
+        b, floats = self.b, self.widened(x)
+        curve = b.raw(ops.Curve(self.pick(("floor", "ceil", "round", "sign", "sqrt"))), floats)
+        truth = b.raw(ops.Combine(self.pick(("less", "less_equal", "equal"))), floats, curve)
+        return b.quantize(b.raw(ops.Select(), truth, floats, curve))
+
+    def widened(self, x):
+        channels = x.shape[0]
+        return self.b.raw(
+            ops.Normalize(np.full(channels, 100, "f"), np.full(channels, 0.02, "f")), x
+        )
+
     def product(self, x):
         channels, size, options = self.filters(x)
         zero = self.pick((0, 100, 100, 128, 255))
         return self.b.requantized(x, channels, size, zero=zero, **options)
 
     def shortcut(self, x):
-        b, channels = self.b, x.shape[0]
-        floats = b.raw(ops.Normalize(np.full(channels, 100, "f"), np.full(channels, 0.02, "f")), x)
+        b, channels, floats = self.b, x.shape[0], self.widened(x)
         total = b.add(b.scaled(b.sums(x, channels, self.pick((1, 3)))), floats)
         return b.quantize(b.relu(total), zero=self.pick((0, 7)))
 

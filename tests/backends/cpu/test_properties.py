@@ -69,6 +69,28 @@ def test_counters_hold_the_most_extreme_pixels(channels, isa, guards):
     np.testing.assert_array_equal(model.compile("cpu", 1)(pixels)[:, :, 1, 1], expected)
 
 
+@pytest.mark.parametrize("number", range(SEEDS // 2))
+def test_grouped_and_dilated_signs_stay_on_the_binary_kernels(number, isa, guards):
+    seed = number * len(PATHS) + PATHS.index(isa)
+    random, b = np.random.default_rng(seed), popcnn.Builder()
+    groups, depth = random.choice([2, 3]), random.choice([8, 24, 32, 72])
+    x = b.sign(b.input((groups * depth, *random.integers(1, 15, 2))))
+    for layer_groups in (groups, 1):
+        size, dilation, stride = (random.integers(1, end, 2) for end in (4, 5, 3))
+        filters = random.choice([32, 64, 96, 160]) * layer_groups - 5 * (layer_groups == 1)
+        sums = b.binary_conv(
+            x,
+            random.normal(size=(filters, x.shape[0] // layer_groups, *size)),
+            **{"groups": layer_groups, "dilation": dilation, "stride": stride},
+            **{"padding": size // 2 * dilation, "pad_value": random.integers(-1, 2)},
+        )
+        x = b.sign(sums)
+    model = b.build(sums)
+    engine, inputs = model.compile("cpu", 1 + number % 3), Case(model).floats(3)
+    assert len(engine.summary().stages) == 3
+    assert_matches_reference(engine, model, inputs)
+
+
 def test_nan_and_infinity(isa, guards):
     builder = popcnn.Builder()
     x = builder.input((3, 6, 8))

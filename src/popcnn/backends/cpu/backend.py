@@ -5,6 +5,7 @@ from __future__ import annotations
 import functools
 
 from popcnn.backends.cpu import cores, pictures, tuning
+from popcnn.backends.cpu.products.groups import runs_binary
 from popcnn.backends.cpu.program import CpuProgram
 from popcnn.backends.cpu.target import host_target
 from popcnn.backends.cpu.team import Team
@@ -31,4 +32,5 @@ class CpuBackend:
 
     def compile(self, graph: Graph) -> CpuProgram:
         use_lookup = functools.partial(tuning.prefers_lookup, self._target)
-        return CpuProgram(make_plan(optimize(graph)), self._target, use_lookup, self._team)
+        plan = make_plan(optimize(graph, runs_binary))
+        return CpuProgram(plan, self._target, use_lookup, self._team)

@@ -7,7 +7,7 @@ import math
 from popcnn.backends.cpu import routines
 from popcnn.backends.cpu.access import Access
 from popcnn.backends.cpu.epilogue import Epilogue, Source
-from popcnn.backends.cpu.ir import I64, Index, minimum
+from popcnn.backends.cpu.ir import I64, Index, Value, minimum
 from popcnn.backends.cpu.products.base import Multiplier
 from popcnn.backends.cpu.products.choice import LookupRule, number_multiplier, sign_multiplier
 from popcnn.backends.cpu.products.depthwise import ChannelProducts, DepthwiseMultiplier
@@ -56,7 +56,9 @@ class StageWriter:
             signs = sign_multiplier(scope, stage, product, place, group, use_lookup)
             self.multiplier, self._source = signs, SignSums(scope, stage, product, signs)
         self.tiling = self.multiplier.tiling
-        self.multiplier.gather(self._images)
+        self._groups = 1 if isinstance(product, NumberProduct) else product.groups
+        if self._groups == 1:
+            self.multiplier.gather(self._images)
 
     def chain(self, stage: Stage, access: Access) -> None:
         """Computes the tile of a depthwise stage that this stage's product is about to read."""
@@ -92,9 +94,18 @@ class StageWriter:
 
     def _write_block(self, index: Index, block: int, channels: int) -> None:
         if self.multiplier is not None:
+            if self._groups > 1:
+                self._gather_if_new_group(self.multiplier, self._scope.code.value(index, I64))
             self.multiplier.multiply(self._images, index, channels)
         if self.multiplier is None or not self.multiplier.finishes:
             self._epilogue.write(self.tiling, self._source, self._images, index * block, channels)
+
+    def _gather_if_new_group(self, multiplier: Multiplier, block: Value) -> None:
+        in_group = self._stage.domain.channels // (self._groups * multiplier.block)
+        with self._scope.code.when(
+            block.equals(self._scope.first_block) | (block % in_group).equals(0)
+        ):
+            multiplier.gather(self._images, block // in_group)
 
     def _routine(self, access: Access) -> Source:
         node = self._stage.routine

@@ -8,7 +8,7 @@ import numpy as np
 
 from popcnn.backends.cpu import idioms
 from popcnn.backends.cpu.ir import F32, I8, I16, I32, Type, Value
-from popcnn.backends.cpu.products.patch import Patch, Windows
+from popcnn.backends.cpu.products.patch import Patch, Windows, run_bytes
 from popcnn.backends.cpu.products.weights import as_words
 from popcnn.backends.cpu.scope import Scope
 from popcnn.backends.cpu.target import Target
@@ -83,8 +83,7 @@ class WordPopcount(Arithmetic):
     needs_mask = True
 
     def entries(self, product: SignProduct, planar: bool) -> Array:
-        taps = product.weights.tap_bytes()
-        return as_words(taps.reshape(*taps.shape[:2], -1))
+        return as_words(run_bytes(product))
 
     def step(self, accumulator: Value, x: Value, w: Value) -> Value:
         return accumulator + (x ^ w).view(accumulator.type).popcount()

@@ -33,8 +33,8 @@ class Multiplier(ABC):
     handicaps: tuple[str, ...] = ()  # why it is slower than its inner loop could be
 
     @abstractmethod
-    def gather(self, images: Index) -> None:
-        """Brings the tile's input into scratch."""
+    def gather(self, images: Index, group: Index = 0) -> None:
+        """Brings the tile's input into scratch: for grouped +-1 filters, one group's."""
 
     @abstractmethod
     def multiply(self, images: Index, block: Index, channels: int) -> None:

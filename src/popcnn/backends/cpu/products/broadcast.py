@@ -22,6 +22,7 @@ from popcnn.backends.cpu.products.base import (
     index_table,
     tile_pixels,
 )
+from popcnn.backends.cpu.products.groups import block_in_a_group
 from popcnn.backends.cpu.products.patch import Patch
 from popcnn.backends.cpu.products.weights import as_words, pack_panels
 from popcnn.backends.cpu.schedule import Place
@@ -31,6 +32,7 @@ from popcnn.backends.rounding import divide_up, pad_last, round_up
 from popcnn.plan.products import SignProduct
 from popcnn.plan.stage import Stage
 
+_BLOCK = 64
 _MOST_VECTORS = 4
 _MOST_PIXELS = 8  # each takes an address register
 
@@ -40,14 +42,13 @@ _PREFETCH_DISTANCE = 4096
 
 
 class BroadcastMultiplier(SignMultiplier):
-    block = 64
-
     def __init__(
         self, scope: Scope, stage: Stage, source: Place, images: int, arithmetic: Arithmetic
     ) -> None:
         product, channels, lanes = stage.product, stage.domain.channels, arithmetic.vector.lanes
         assert isinstance(product, SignProduct)
         self._scope = scope
+        self.block = block_in_a_group(product, _BLOCK) if product.groups > 1 else _BLOCK
         self.inner_loop = self._arithmetic = arithmetic
         self.raw_type, self.raw_offsets = arithmetic.total, arithmetic.raw_offsets(product)
 
@@ -82,8 +83,8 @@ class BroadcastMultiplier(SignMultiplier):
             wanted = np.full((1, len(windows.runs), patch.run_size), 0xFF, np.uint8)
             self._masks = scope.constant("masks", lambda: as_words(wanted))
 
-    def gather(self, images: Index) -> None:
-        self._patch.gather(images)
+    def gather(self, images: Index, group: Index = 0) -> None:
+        self._patch.gather(images, group)
         self._windows.prepare()
 
     def multiply(self, images: Index, block: Index, channels: int) -> None:

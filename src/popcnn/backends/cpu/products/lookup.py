@@ -32,8 +32,9 @@ from popcnn.backends.cpu.products.base import (
     index_table,
     tile_pixels,
 )
+from popcnn.backends.cpu.products.groups import block_in_a_group
 from popcnn.backends.cpu.products.pairs import EXPANSION, TABLE, PairedPatch, Pairing
-from popcnn.backends.cpu.products.patch import Patch
+from popcnn.backends.cpu.products.patch import Patch, run_bytes, run_taps
 from popcnn.backends.cpu.products.weights import pack_panels
 from popcnn.backends.cpu.schedule import Place
 from popcnn.backends.cpu.scope import Scope
@@ -85,12 +86,16 @@ class LookupMultiplier(SignMultiplier):
         assert isinstance(product, SignProduct)
         self._scope, self.inner_loop = scope, NibbleLookup(scope.target)
         self._vector = self.inner_loop.vector
-        vectors = even_share(divide_up(stage.domain.channels, self._vector.lanes), _TILE_VECTORS)
-        self.block = vectors * self._vector.lanes
+        lanes = self._vector.lanes
+        self.block = even_share(divide_up(stage.domain.channels, lanes), _TILE_VECTORS) * lanes
+        if product.groups > 1:
+            self.block = block_in_a_group(product, _TILE_VECTORS * lanes)
+        vectors = divide_up(self.block, lanes)
+        self._panel = vectors * lanes
         self._pairs = min(_TILE_VECTORS // vectors, stage.domain.extent[1])
         self.raw_type = I16 if product.fan_in < 2**14 else I32
         self.raw_offsets = positive_counts(product) - _odd_nibbles_of_filters(product)
-        self._pitch = self.block * self.raw_type.size
+        self._pitch = self._panel * self.raw_type.size
 
         self.tiling = choose_tiling(
             stage,
@@ -111,13 +116,13 @@ class LookupMultiplier(SignMultiplier):
         self._reduction = Reduction(scope, groups.reshape(-1), order.shape[1], _MOST_STEPS)
         self._weights = scope.constant("weights", lambda: self._pack_weights(product, order))
 
-    def gather(self, images: Index) -> None:
-        self._patch.gather(images)
+    def gather(self, images: Index, group: Index = 0) -> None:
+        self._patch.gather(images, group)
         self._paired.prepare()
 
     def multiply(self, images: Index, block: Index, channels: int) -> None:
         code = self._scope.code
-        weights = self._weights + block * (self._reduction.steps * self.block)
+        weights = self._weights + block * (self._reduction.steps * self._panel)
         with self._reduction.chunks() as chunk, code.loop(0, len(self._origins)) as number:
             self._register_tile(chunk, weights, number, divide_up(channels, self._vector.lanes))
 
@@ -130,13 +135,14 @@ class LookupMultiplier(SignMultiplier):
         return self._paired.odds(row, column).broadcast(lanes) - (halves + halves)
 
     def _pack_weights(self, product: SignProduct, order: Array) -> Array:
-        taps = product.weights.tap_bytes()
+        taps = run_bytes(product)
         runs = np.stack([taps & 15, taps >> 4], axis=-1).reshape(*taps.shape[:2], -1)
         entries = pad_last(runs, order.size, idioms.NO_ENTRY).take(order, axis=2)
         # Even bytes get a vector's first filters and odd bytes its last, as `_Counters` parts them.
-        lanes = np.arange(round_up(len(taps), self.block)).reshape(-1, 2, self._vector.lanes // 2)
+        lanes = np.arange(0, len(taps), self.block)[:, None] + np.arange(self._panel)
+        lanes = lanes.reshape(-1, 2, self._vector.lanes // 2)
         filters = np.minimum(lanes.transpose(0, 2, 1).reshape(-1), len(taps) - 1)
-        return pack_panels(entries.reshape(len(taps), -1)[filters], self.block)
+        return pack_panels(entries.reshape(len(taps), -1)[filters], self._panel)
 
     def _register_tile(self, chunk: Chunk, weights: Value, number: Index, vectors: int) -> None:
         scope, code, reduction = self._scope, self._scope.code, self._reduction
@@ -146,10 +152,10 @@ class LookupMultiplier(SignMultiplier):
         counters = {place: _Counters(code, self._vector) for place in places}
 
         if len(self._origins) < _FEW_LAPS:
-            reduction.prefetch_next(chunk, weights, self.block, number, len(self._origins))
+            reduction.prefetch_next(chunk, weights, self._panel, number, len(self._origins))
         with code.loop(chunk.first, chunk.end) as group:
             offsets = origin + reduction.offset(group)
-            panel = weights + group * (reduction.group * self.block)
+            panel = weights + group * (reduction.group * self._panel)
 
             @functools.cache
             def table(at: int, negated: bool) -> Value:
@@ -158,7 +164,7 @@ class LookupMultiplier(SignMultiplier):
 
             nibbles: dict[Pair, Value] = {}
             for step, at in enumerate(self._step_offsets):
-                ws = [(panel + step * self.block).item(i, self._vector) for i in range(vectors)]
+                ws = [(panel + step * self._panel).item(i, self._vector) for i in range(vectors)]
                 for pair, column in places:
                     x, w = table(at + pair * self._pair_size, step > 0), ws[column]
                     nibbles[pair, column] = (
@@ -205,8 +211,8 @@ class _Counters:
 
 
 def _order_of_nibbles(product: SignProduct, across: bool) -> Array:
-    """One row of the window as (groups, steps). The last group may run past the row's end."""
-    columns, depth = product.window.size[1], 2 * divide_up(product.source_type.channels, 8)
+    """One run of the window as (groups, steps). The last group may pass the run's end."""
+    columns, depth = run_taps(product.window), 2 * divide_up(product.weights.shape[3], 8)
     if across and 3 <= columns <= _LONGEST_GROUP:
         by_depth = np.arange(columns * depth).reshape(columns, depth).T
         return by_depth.reshape(-1, _LONGEST_GROUP // columns * columns)

@@ -83,7 +83,7 @@ class NumberMultiplier(Multiplier):
         share = round_up(divide_up(size, tiles), ALIGNMENT)
         self._stream = self._scope.code.variable(start), share
 
-    def gather(self, images: Index) -> None:
+    def gather(self, images: Index, group: Index = 0) -> None:
         self._input.gather(images)
         self._laps.prepare()
 

@@ -66,7 +66,7 @@ class PairedPatch:
     def __init__(self, scope: Scope, patch: Patch, pairing: Pairing, count: Type) -> None:
         self._code, self._patch, self._count = scope.code, patch, count
         self._vector = I8 * scope.target.isa.vector_bytes
-        window_size = (patch.window.size[0] - 1) * patch.row_size + patch.run_size + _OVERREAD
+        window_size = int(patch.run_offsets()[-1]) + patch.run_size + _OVERREAD
 
         # Pairs that lie equally far apart share a stretch of offsets: (start, size, apart).
         self._stretches: list[tuple[int, int, int]] = []
@@ -123,11 +123,12 @@ class PairedPatch:
     def _count_in_windows(self) -> None:
         """At every position, wanted or not: that takes whole vectors."""
         code, patch, size = self._code, self._patch, self._count.size
-        (height, width), counts = patch.window.size, self._count * (self._vector.size // size)
+        (height, width), counts = patch.window.span, self._count * (self._vector.size // size)
+        down, across = patch.window.dilation
         positions = (patch.rows - height + 1) * patch.columns - width + 1
         with code.loop(0, positions, counts.lanes) as position:
             total = code.variable(0, counts)
-            with code.loop(0, height) as row, code.loop(0, width) as column:
+            with code.loop(0, height, down) as row, code.loop(0, width, across) as column:
                 tap = position + row * patch.columns + column
                 total.set(total.get() + (self._pixel_odds + tap * size).load(counts))
             (self._window_odds + position * size).store(total.get())

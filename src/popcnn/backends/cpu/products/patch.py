@@ -4,6 +4,8 @@ source map               patch            a window's runs
 . . . . . . .          0 0 0 0 0
 . . . . . . .    ->    0 a b c d          [0 a b]  one for each row (and plane) of the window,
 . . . . . . .          0 e f g h          [0 e f]  contiguous in memory
+
+Where a window's columns are dilated, each of its taps is a run.
 """
 
 from __future__ import annotations
@@ -21,7 +23,7 @@ from popcnn.backends.cpu.tiling import Tiling, covered_extent
 from popcnn.backends.rounding import divide_up, round_up
 from popcnn.graph.tensor import MAX_ELEMENTS, Array
 from popcnn.graph.window import Pair, Window
-from popcnn.plan.products import Product
+from popcnn.plan.products import Product, SignProduct
 
 # Inner loops read whole vectors, so they may pass a patch's end by this much.
 SLACK = 2 * ALIGNMENT
@@ -61,18 +63,21 @@ class Patch:
         self.planes = 1 if interleaves else source.layout.planes
         self.tile_extent = extent  # the tiling's, or more if the product fills it up
         self.rows, self.columns = covered_extent(self.window, extent)
-        self.pixel_size = source.layout.planes // self.planes * source.layout.depth * element.size
+        self._groups = product.groups if isinstance(product, SignProduct) else 1  # it holds one
+        depth = source.layout.planes // self.planes * source.layout.depth // self._groups
+        self.pixel_size = depth * element.size
         self.row_size = self.columns * self.pixel_size
-        self.run_size = product.window.size[1] * self.pixel_size
+        self.run_size = run_taps(self.window) * self.pixel_size
         self.size = round_up(self.planes * self.rows * self.row_size, ALIGNMENT)
         self.start = scope.scratch(tiling.images * self.size + SLACK)
 
     def run_offsets(self) -> Array:
         """Where each run starts, in bytes from its window's origin."""
-        planes = np.arange(self.planes)[:, None]
-        rows = planes * self.rows + np.arange(self.window.size[0])
-        offsets: Array = rows.reshape(-1) * self.row_size
-        return offsets
+        (height, width), (down, across) = self.window.size, self.window.dilation
+        plane, row, run = np.indices((self.planes, height, width // run_taps(self.window)))
+        offsets: Array = (plane * self.rows + row * down) * self.row_size
+        offsets += run * across * self.pixel_size
+        return offsets.reshape(-1)
 
     def origins(self) -> Array:
         """Where the window starts for each pixel of the tile, in bytes."""
@@ -82,7 +87,7 @@ class Patch:
         origins += column * across * self.pixel_size
         return origins.reshape(-1)
 
-    def gather(self, images: Index) -> None:
+    def gather(self, images: Index, group: Index = 0) -> None:
         scope, code, layout = self._scope, self._scope.code, self._source.layout
         (height, width), (top, left) = self._extent, self._corner(scope.tile)
         first_row, end_row = maximum(top, 0), minimum(top + self.rows, height)
@@ -98,7 +103,9 @@ class Patch:
             with code.loop(0, layout.planes) as plane, code.loop(first_row, end_row) as row:
                 source = self._in_source(image, plane, row, first_column)
                 corner = (row - top) * self.row_size + (first_column - left) * self.pixel_size
-                if self.planes == layout.planes:
+                if self._groups > 1:
+                    self._pick(source + group * self.pixel_size, patch + corner, columns)
+                elif self.planes == layout.planes:
                     target = patch + plane * (self.rows * self.row_size) + corner
                     self._copy(source, target, columns * layout.depth)
                 else:
@@ -141,6 +148,14 @@ class Patch:
         start = self._scope.tensor(self._source, self._scope.image + image)
         return layout.address(start, layout.index(row, column, width), plane)
 
+    def _pick(self, source: Value, target: Value, count: Value) -> None:
+        """Copies one group's bits from each pixel of a row."""
+        code = self._scope.code
+        with code.loop(0, count) as index:
+            for offset, size in code.pieces(self.pixel_size, ALIGNMENT):
+                bits = (source + index * self._source.layout.pixel_size + offset).load(I8 * size)
+                (target + index * self.pixel_size + offset).store(bits)
+
     def _spread(self, source: Value, target: Value, count: Value) -> None:
         """Copies a row of one plane into a channel of the patch's pixels."""
         with self._scope.code.loop(0, count) as index:
@@ -157,6 +172,16 @@ class Patch:
                 start = minimum(index, count - lanes)
                 values = (source + start * stored.size).load(stored * lanes)
                 (target + start * self.element.size).store(self.convert(values, start))
+
+
+def run_bytes(product: SignProduct) -> Array:
+    """The packed filters as (filters, runs, bytes)."""
+    taps = product.weights.tap_bytes()
+    return taps.reshape(len(taps), -1, run_taps(product.window) * taps.shape[-1])
+
+
+def run_taps(window: Window) -> int:
+    return window.size[1] if window.dilation[1] == 1 else 1
 
 
 def _without_idle_strides(product: Product) -> Window:

@@ -55,10 +55,11 @@ class Model:
         `mean` and `scale` are one number, or one a channel in RGB order. `resize` is how pictures
         of another size are fitted: "stretch", "crop" or "letterbox". `interpolation` is Pillow's
         "antialiased", or the bilinear "half_pixel", "align_corners" or "asymmetric". `bgr` says
-        that the network wants blue first; the caller's pixels stay RGB.
+        that the network wants blue first; the caller's pixels stay RGB. A network that took
+        NHWC floats, as one from Keras does, then takes NCHW floats like any other.
         """
         preprocessing = Preprocessing.from_arguments(mean, scale, resize, interpolation, bgr)
-        return Model(replace(self._network, preprocessing=preprocessing))
+        return Model(self._network.with_preprocessing(preprocessing))
 
     def with_labels(self, labels: Iterable[str]) -> Model:
         """A model whose classes have these names."""

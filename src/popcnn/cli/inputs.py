@@ -112,7 +112,7 @@ class InputFiles:
     def _is_single(self, array: Array) -> bool:
         """Whether it is one input, with no batch axis. A detector's pictures have any size."""
         channels, *extent = self._model.input_shapes[0]
-        if array.dtype != np.uint8:
+        if array.dtype != np.uint8 or _takes_bytes(self._model):
             return array.shape == (channels, *extent)
         if self._model._network.heads:
             extent = list(array.shape[:2])
@@ -130,6 +130,12 @@ def random_inputs(model: Model, batch: int, pixels: bool) -> list[Array]:
     if pixels:
         return [np.ascontiguousarray(np.moveaxis(array, 1, -1)) for array in arrays]
     return [(array.astype(np.float32) - 128) / 64 for array in arrays]
+
+
+def _takes_bytes(model: Model) -> bool:
+    """Whether `uint8` is the input's declared type, as opposed to pixels."""
+    interface = model._network.interface
+    return bool(interface and interface.inputs[0].dtype == "uint8" and not model.preprocessing)
 
 
 def _is_array(path: Path) -> bool:

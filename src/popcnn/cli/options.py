@@ -15,6 +15,7 @@ import typer
 
 from popcnn import Engine, InputError, Model, load
 from popcnn.cli.terminal import progress_bar, report_warning
+from popcnn.loading import is_onnx
 
 
 class Fit(str, Enum):
@@ -38,7 +39,7 @@ Source = Annotated[
     str,
     typer.Argument(
         metavar="MODEL",
-        help="A .popcnn or .onnx file; or, with --weights, a Darknet .cfg or an SBNN .toml or name.",
+        help="A .popcnn or .onnx file; or, with --weights, a Darknet .cfg, SBNN .toml or name.",
     ),
 ]
 Weights = Annotated[
@@ -112,7 +113,7 @@ def open_model(
         "scale": None if scale is None else _numbers(scale, "--scale"),
     }
     changes: dict[str, Any] = {name: value for name, value in given.items() if value is not None}
-    shape = None if input_shape is None else parse_shape(input_shape)
+    shape = None if input_shape is None else parse_shape(input_shape, is_onnx(Path(source)))
     if zero_sign == 0:
         raise typer.BadParameter("it is +1 or -1", param_hint="--zero-sign")
     settings: dict[str, Any] = {
@@ -161,9 +162,10 @@ def _plain_warnings() -> Iterator[None]:
         yield
 
 
-def parse_shape(text: str) -> tuple[int, ...]:
+def parse_shape(text: str, any_rank: bool = False) -> tuple[int, ...]:
     lengths = re.split(r"[\s,;xX]+", text.strip("[]() "))
-    if len(lengths) != 3 or not all(re.fullmatch("[0-9]{1,9}", length) for length in lengths):
+    has_rank = any_rank or len(lengths) == 3
+    if not has_rank or not all(re.fullmatch("[0-9]{1,9}", length) for length in lengths):
         raise typer.BadParameter(
             f"{text!r} is not channels, height and width, such as 3,416,416",
             param_hint="--input-shape",

@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+from dataclasses import replace
 from pathlib import Path
 from typing import Annotated
 
 import typer
 
+from popcnn import Model
 from popcnn.cli import options
 from popcnn.cli.classify import classify
 from popcnn.cli.inputs import InputFiles
@@ -83,5 +85,12 @@ def run(
         settings = {"device": device, "threads": threads, "precision": precision, **selection}
         detect(model, files, settings, json, coco, draw)
     else:
-        classify(model, files, device, threads, precision, json)
+        classify(_with_one_row_an_image(model), files, device, threads, precision, json)
     raise typer.Exit(1 if files.failures else 0)
+
+
+def _with_one_row_an_image(model: Model) -> Model:
+    network = model._network
+    if network.interface is None:
+        return model
+    return Model(replace(network, interface=network.interface.with_rows(network.graph)))

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -67,9 +67,10 @@ class Interface:
             elif shape and shape[1:] == port.shape[self.has_batch :]:
                 x = x.reshape((shape[0], *source.shape))
             elif not self.has_batch:
+                found = [tuple(x.shape) for x in inputs]
                 raise InputError(
                     f"the model's first axis is not a batch, so its inputs must have the shapes "
-                    f"{[port.shape for port in self.inputs]}, not {[tuple(x.shape) for x in inputs]}"
+                    f"{[port.shape for port in self.inputs]}, not {found}"
                 )
             arrays.append(x)
         return arrays
@@ -94,6 +95,14 @@ class Interface:
             y = y.reshape(shape)
             arrays.append(y.astype(port.dtype, copy=False) if isinstance(y, np.ndarray) else y)
         return arrays
+
+    def with_rows(self, graph: Graph) -> Interface:
+        """The same inputs, but outputs that have one row an image."""
+        rows = [
+            replace(port, shape=(1,) * self.has_batch + graph.types[name].shape)
+            for port, name in zip(self.outputs, graph.outputs, strict=True)
+        ]
+        return replace(self, outputs=tuple(rows))
 
     def _pairs(self, graph: Graph) -> list[tuple[Port, TensorType]]:
         types = [graph.types[name] for name in (*graph.inputs, *graph.outputs)]

@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 from popcnn.errors import ModelError
+from popcnn.graph.channels_last import with_channels_first
 from popcnn.graph.graph import Graph, Node
 from popcnn.graph.interface import Interface
 from popcnn.graph.operations.heads import BOX_FIELDS, DecodeBoxes
@@ -25,6 +26,15 @@ class Network:
         if self.interface:
             self.interface.require_suits(self.graph)
         require_one_label_a_class(self.labels, self.classes)
+
+    def with_preprocessing(self, preprocessing: Preprocessing) -> Network:
+        """Pictures become (C, H, W), so a network that takes (H, W, C) is turned to suit."""
+        if (graph := with_channels_first(self.graph)) is None:
+            return replace(self, preprocessing=preprocessing)
+        if interface := self.interface:
+            (port,), (source,) = interface.inputs, graph.inputs.values()
+            interface = replace(interface, inputs=(replace(port, shape=(1, *source.shape)),))
+        return replace(self, graph=graph, preprocessing=preprocessing, interface=interface)
 
     @property
     def heads(self) -> tuple[Node, ...]:

@@ -21,6 +21,7 @@ from popcnn.formats.onnx.survey import opset_of, with_functions_inlined
 from popcnn.formats.onnx.translation import MALFORMED, gather, translate
 from popcnn.formats.onnx.variables import MixesImages, Tensor, Value, Variable, storable
 from popcnn.formats.onnx.views import Shape
+from popcnn.graph.channels_last import turning_node, with_channels_first
 from popcnn.graph.interface import Interface, Port
 from popcnn.graph.network import Network
 from popcnn.graph.operations import AsFloat, Truncate
@@ -66,15 +67,23 @@ def _with_any_batch(graph: onnx.GraphProto, inputs: Sequence[_Input], opset: int
 
 
 def _network(
-    graph: onnx.GraphProto, inputs: Sequence[_Input], opset: int, batch: int | None
+    graph: onnx.GraphProto,
+    inputs: Sequence[_Input],
+    opset: int,
+    batch: int | None,
+    turns_first: bool = False,
 ) -> Network:
     """With no `batch`, the declared shapes are those of one image."""
-    variables, takes = {}, []
+    sources, variables, takes = {}, {}, []
     for x in inputs:
         shape = (batch, *x.shape[1:]) if batch else tuple(length or 1 for length in x.shape)
         takes.append(Port((1, *shape[1:]) if batch else shape, x.dtype.name))
         stored = TensorType(Kind.FLOAT, storable(shape[1:] if batch else shape))
-        variables[x.name] = Variable.of(Tensor(stored, batch or 1, name=x.name), shape, x.dtype)
+        sources[x.name] = Tensor(stored, batch or 1, name=x.name)
+        variables[x.name] = Variable.of(sources[x.name], shape, x.dtype)
+        if turns_first:
+            picture = variables[x.name].transpose((0, 3, 1, 2)).in_order()
+            variables[x.name] = picture.transpose((0, 2, 3, 1))
     outputs, gives = [], []
     for declared, value in zip(graph.output, translate(graph, variables, opset), strict=True):
         y = _as_variable(value, variables[inputs[0].name], declared.name)
@@ -85,7 +94,10 @@ def _network(
         gives.append(Port(shape, y.dtype.name))
         stored_shape = storable(shape[1:] if batch and shape[:1] == (1,) else shape)
         outputs.append((str(declared.name), _as_output(y.stored_as(stored_shape), y.dtype)))
-    network = gather({name: x.tensor for name, x in variables.items()}, outputs)
+    network = gather(sources, outputs)
+    if batch and not turns_first and turning_node(network) and not with_channels_first(network):
+        # Steps on an NHWC input, such as a rescaling, go behind the turn, where they can fuse.
+        return _network(graph, inputs, opset, batch, turns_first=True)
     interface = Interface(tuple(takes), tuple(gives), has_batch=bool(batch))
     return Network(network, interface=None if interface.is_implied_by(network) else interface)
 

@@ -11,7 +11,7 @@ from typing import Any
 
 import numpy as np
 import onnx
-from google.protobuf.message import DecodeError
+from google.protobuf.message import DecodeError  # type: ignore[import-untyped]
 from onnx import external_data_helper, helper, numpy_helper
 
 from popcnn.errors import ModelError
@@ -27,7 +27,7 @@ def read_onnx(path: Path) -> onnx.ModelProto:
         with path.open("rb") as file:
             is_packed = file.peek(2).startswith(_GZIP_MAGIC)
             content = _read_message(gzip.GzipFile(fileobj=file) if is_packed else file)
-        model = onnx.ModelProto.FromString(content)
+        model: onnx.ModelProto = onnx.ModelProto.FromString(content)
         if not model.graph.output:
             raise DecodeError("it holds no graph")
     except (DecodeError, EOFError, zlib.error, gzip.BadGzipFile) as error:

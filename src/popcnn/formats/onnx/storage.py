@@ -27,7 +27,8 @@ def settled(x: Variable) -> Variable:
     if is_dense and stored.offset % tensor.plane == 0:
         return _restored(x, (), (channels, *tensor.shape[1:]))
     strides = [abs(run.stride) for run in x.view.runs if run.stride]
-    return x.in_order() if strides == sorted(strides, reverse=True) else _restored(x, ())
+    is_in_order = x.has_images_apart and strides == sorted(strides, reverse=True)
+    return x.in_order() if is_in_order else _restored(x, ())
 
 
 def on_channels(x: Variable, axes: Sequence[int]) -> Variable:
@@ -83,8 +84,7 @@ class Along:
             is_lone = is_in_order and (length, x.shape[axis], stride) == (1, 1, after)
             if is_lone or axes[axis] == [Run(length, stride)]:
                 return cls(x, axis, stored_axis)
-        is_movable = axis > 0 and x.image_shape == x.shape[1:]
-        if is_movable and (x.tensor.batch == 1 or x.view.runs[0].crosses_images):
+        if axis > 0 and x.image_shape == x.shape[1:] and x.has_images_apart:
             return cls(x.in_order(), axis, axis - 1)
         return cls.channels(x, axis)
 

@@ -30,12 +30,12 @@ def name_of(node: onnx.NodeProto) -> str:
 def opset_of(model: onnx.ModelProto) -> int:
     newest: int = onnx.defs.onnx_opset_version()
     opset = next((int(x.version) for x in model.opset_import if not domain_of(x)), newest)
-    if opset < OLDEST_OPSET:
+    if opset < OLDEST_OPSET and any(_changed_since(opset, node) for node in model.graph.node):
         raise ModelError(
             f"it has opset {opset}, and popcnn reads opset {OLDEST_OPSET} onwards. "
             f"Convert it with onnx.version_converter"
         )
-    return min(opset, newest)
+    return min(max(opset, OLDEST_OPSET), newest)
 
 
 def with_functions_inlined(model: onnx.ModelProto) -> onnx.ModelProto:
@@ -99,6 +99,11 @@ def require_supported(nodes: Sequence[onnx.NodeProto], variables: Iterable[str])
             f"popcnn does not run these operators: {listed}. Export the model without those "
             f"layers, or cut it before them with onnx.utils.extract_model"
         )
+
+
+def _changed_since(opset: int, node: onnx.NodeProto) -> bool:
+    is_plain = not domain_of(node) and onnx.defs.has(node.op_type, OLDEST_OPSET)
+    return is_plain and onnx.defs.get_schema(node.op_type, OLDEST_OPSET).since_version > opset
 
 
 def _reads(node: onnx.NodeProto) -> Iterator[str]:

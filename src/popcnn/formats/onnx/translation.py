@@ -52,10 +52,10 @@ def gather(inputs: Mapping[str, Tensor], outputs: Sequence[tuple[str, Tensor]]) 
     for name, tensor in outputs:
         _name_new_tensors(tensor, name)
     tensors = _ancestors((tensor for _, tensor in outputs), stop_at_names=False)
-    wanted = [*inputs.items(), *outputs, *((x.name, x) for x in tensors)]
+    wanted = [*inputs.items(), *outputs, *((str(x.name), x) for x in tensors)]
     for name, tensor in wanted:
         if tensor not in names:
-            unique = str(name)
+            unique = name
             while unique in taken:
                 unique += "'"
             names[tensor] = unique

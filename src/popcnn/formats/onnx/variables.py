@@ -88,6 +88,13 @@ class Variable:
         first //= self.tensor.batch
         return storable(rest if first == 1 else (first, *rest))
 
+    @property
+    def has_images_apart(self) -> bool:
+        """Whether all of one image's values come before the next image's."""
+        batch, view = self.tensor.batch, self.view
+        is_outermost = view.runs[:1] == (Run(batch, IMAGE_STRIDE),) and view.offset < IMAGE_STRIDE
+        return batch == 1 or is_outermost
+
     def reshape(self, shape: Sequence[int]) -> Variable:
         if math.prod(shape) != self.size or min(shape, default=1) < 1:
             raise ModelError(f"it cannot reshape {self.shape} to {tuple(shape)}")
@@ -137,11 +144,10 @@ class Variable:
 
     def stored_as(self, shape: Sequence[int]) -> Tensor:
         """A tensor of `shape` that holds each image's values in this order."""
-        tensor, runs, offset = self.tensor, self.view.runs, self.view.offset
-        if tensor.batch > 1:
-            if runs[:1] != (Run(tensor.batch, IMAGE_STRIDE),) or offset >= IMAGE_STRIDE:
-                raise MixesImages
-            runs = runs[1:]
+        if not self.has_images_apart:
+            raise MixesImages
+        tensor, offset = self.tensor, self.view.offset
+        runs = tuple(run for run in self.view.runs if not run.crosses_images)
         key = (tuple(shape), runs, offset)
         if key not in tensor.copies:
             tensor.copies[key] = _moved(tensor, tuple(shape), runs or (Run(1, 1),), offset)

@@ -7,6 +7,7 @@ from dataclasses import replace
 from typing import Any
 
 import numpy as np
+from onnx import helper
 
 from popcnn.formats.onnx.calls import Call, operator
 from popcnn.formats.onnx.elementwise import (
@@ -65,8 +66,11 @@ def _power(call: Call) -> Value:
 def _remainder(call: Call) -> Value:
     x, y = call.value(0), call.value(1)
     quotient = divide(x, y)
-    whole = truncated(quotient) if call.attribute("fmod", 0) else curve("floor", quotient)
-    return replace(subtract(x, multiply(whole, y)), dtype=x.dtype)
+    whole = multiply(curve("floor", curve("abs", quotient)), curve("sign", quotient))
+    rest = select(whole, subtract(x, multiply(whole, y)), x)
+    if not call.attribute("fmod", 0):  # the remainder takes the divisor's sign
+        rest = select(combine("less", multiply(curve("sign", rest), y), 0), add(rest, y), rest)
+    return replace(rest, dtype=x.dtype)
 
 
 @operator(*_FOLDS)
@@ -135,7 +139,8 @@ def _cast(call: Call) -> Value:
 
 @operator("CastLike")
 def _cast_like(call: Call) -> Value:
-    x, dtype = call.value(0), call.value(1).dtype
+    x = call.value(0)
+    dtype = number_type(helper.np_dtype_to_tensor_dtype(call.value(1).dtype))
     return _converted(x, dtype) if isinstance(x, Variable) else x.astype(dtype)
 
 

@@ -11,7 +11,7 @@ from popcnn.formats.onnx.calls import Call, operator
 from popcnn.formats.onnx.elementwise import multiply
 from popcnn.formats.onnx.operators.reductions import summed
 from popcnn.formats.onnx.storage import Along, settled
-from popcnn.formats.onnx.variables import MixesImages, Value, Variable
+from popcnn.formats.onnx.variables import Value, Variable
 from popcnn.graph.operations import FloatProduct
 from popcnn.graph.tensor import Array
 from popcnn.graph.window import Window
@@ -37,8 +37,9 @@ def _gemm(call: Call) -> Value:
     )
     alpha, beta, addend = call.attribute("alpha", 1), call.attribute("beta", 1), call.optional(2)
     if addend is not None and beta != 1:
-        addend = call.apply("Mul", addend, beta)
+        addend = None if beta == 0 else call.apply("Mul", addend, beta)
     is_layer = isinstance(left, Variable) and isinstance(right, np.ndarray) and alpha == 1
+    is_layer &= left.ndim > 1
     if is_layer and isinstance(addend, np.ndarray) and math.prod(addend.shape[:-1]) == 1:
         return _product(left, right, addend.ravel())
     y = call.apply("MatMul", left, right)
@@ -66,7 +67,7 @@ def _layer(x: Variable, weights: Array, bias: Array | float) -> Variable:
     """`x @ weights.T + bias`."""
     count, depth = weights.shape
     biases = np.full(count, bias, np.float32)
-    if x.size != x.tensor.batch * depth:
+    if x.size != x.tensor.batch * depth or not x.has_images_apart:
         along = Along.channels(x, x.ndim - 1)
         source, shape = along.tensor, along.tensor.shape
         pixels = Variable.of(source, (source.batch, *shape)).stored_as((depth, *source.type.extent))
@@ -74,8 +75,6 @@ def _layer(x: Variable, weights: Array, bias: Array | float) -> Variable:
         return along.result(pixels.then(FloatProduct(filters, biases, Window((1, 1)))))
     # One row an image: the weights take the order in which it is stored, so no flatten runs.
     x = settled(x)
-    if x.tensor.batch > 1 and not x.view.runs[0].crosses_images:
-        raise MixesImages
     runs = [run for run in x.view.runs if not run.crosses_images]
     order = sorted(range(len(runs)), key=lambda index: -runs[index].stride)
     filters = weights.reshape(count, *(run.length for run in runs))
@@ -96,4 +95,4 @@ def _swap(*matrices: Value) -> list[int]:
 
 
 def _swapped(x: Value) -> Value:
-    return x.transpose(_swap(x))
+    return x.transpose(_swap(x)) if x.ndim > 1 else x

@@ -67,12 +67,21 @@ def _layer_norm(call: Call) -> tuple[Value, ...]:
     return (y if bias is None else add(y, bias)), *statistics
 
 
+@operator("RMSNormalization")
+def _root_mean_square_norm(call: Call) -> Value:
+    x = call.variable()
+    return multiply(
+        multiply(x, _inverse_root(call, x, range(call.axis(-1), x.ndim))), call.value(1)
+    )
+
+
 @operator("MeanVarianceNormalization")
 def _mean_variance_norm(call: Call) -> Value:
     x = call.variable()
-    axes = axes_of(call.attribute("axes", [0, 2, 3]), x.ndim)
+    axes = axes_of(call.attribute("axes", [0, 2, 3]) or range(x.ndim), x.ndim)
     centred = subtract(x, averaged(x, axes))
-    return divide(centred, add(curve("sqrt", averaged(multiply(centred, centred), axes)), 1e-9))
+    deviation = curve("sqrt", averaged(multiply(centred, centred), axes))
+    return divide(centred, add(deviation, call.attribute("epsilon", 1e-9)))
 
 
 @operator("LpNormalization")
@@ -99,9 +108,13 @@ def _standardized(call: Call, x: Variable, axes: Sequence[int]) -> tuple[Variabl
     """The result, the mean, and the inverse of the standard deviation."""
     mean = averaged(x, axes)
     centred = subtract(x, mean)
-    variance = averaged(multiply(centred, centred), axes)
-    inverse = divide(1, curve("sqrt", add(variance, call.attribute("epsilon", 1e-5))))
+    inverse = _inverse_root(call, centred, axes)
     return multiply(centred, inverse), mean, inverse
+
+
+def _inverse_root(call: Call, x: Variable, axes: Sequence[int]) -> Variable:
+    mean_square = averaged(multiply(x, x), axes)
+    return divide(1, curve("sqrt", add(mean_square, call.attribute("epsilon", 1e-5))))
 
 
 def _by_channel(values: _Values, x: Variable) -> _Values:

@@ -32,20 +32,19 @@ _INDEX = np.dtype(np.int64)
 
 def summed(x: Variable, axes: Axes) -> Variable:
     """Like the other reductions here, it leaves the axes in place with length 1."""
-    if x.dtype.kind == "f" and (means := _over_pixels(x, axes, MeanPool)):
-        return multiply(means, x.size // means.size)
-    return _by_tables(x, axes, np.ones(1))
+    means = _pooled(x, axes, MeanPool) if x.dtype.kind == "f" else x
+    sums = _by_tables(means, axes, np.ones(1))
+    return sums if means.size == x.size else multiply(sums, x.size // means.size)
 
 
 def averaged(x: Variable, axes: Axes) -> Variable:
-    if x.dtype.kind == "f" and (means := _over_pixels(x, axes, MeanPool)):
-        return means
-    sums = _by_tables(x, axes, np.ones(1))
-    return divide(sums, x.size // sums.size)
+    means = _pooled(x, axes, MeanPool) if x.dtype.kind == "f" else x
+    sums = _by_tables(means, axes, np.ones(1))
+    return sums if sums.size == means.size else divide(sums, means.size // sums.size)
 
 
 def largest(x: Variable, axes: Axes) -> Variable:
-    return _over_pixels(x, axes, MaxPool) or _by_tables(x, axes, None)
+    return _by_tables(_pooled(x, axes, MaxPool), axes, None)
 
 
 def _smallest(x: Variable, axes: Axes) -> Variable:
@@ -143,15 +142,16 @@ def _as_kept(call: Call, y: Variable, axes: Axes) -> Variable:
     return y.reshape([length for axis, length in enumerate(y.shape) if axis not in axes])
 
 
-def _over_pixels(x: Variable, axes: Axes, pool: Callable[[Window], Pool]) -> Variable | None:
-    """The reduction as a global pool, if the axes are the pixels of a stored map."""
+def _pooled(x: Variable, axes: Axes, pool: Callable[[Window], Pool]) -> Variable:
+    """Reduces some of the axes by a global pool, if they are all the pixels of the stored map."""
     x = settled(x)
     runs, tensor = x.view.by_axis(), x.tensor
     if runs is None or tensor.plane == 1:
-        return None
+        return x
+    axes = [axis for axis in axes if all(run.stride < tensor.plane for run in runs[axis])]
     reduced = View.of([tensor.plane], (run for axis in axes for run in runs[axis])).by_stride()
     if reduced != View.whole([tensor.plane]):
-        return None
+        return x
     shape = (tensor.type.channels, *tensor.type.extent)
     source = Variable.of(tensor, (tensor.batch, *shape)).stored_as(shape)
     kept = [

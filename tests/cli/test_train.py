@@ -1,0 +1,81 @@
+import json
+import subprocess
+import sys
+
+import pytest
+import torch
+
+import popcnn
+from popcnn.nn.training.trainer import Trainer
+from tests.support.datasets import write_npz
+
+TRAIN = ("train", "--data", "a.npz", "--out", "runs/m.popcnn", "--batch", "16", "--json")
+
+
+@pytest.fixture(autouse=True)
+def data(tmp_path):
+    return write_npz(tmp_path / "a.npz")
+
+
+def records(text):
+    return [json.loads(line) for line in text.splitlines()]
+
+
+def test_an_interrupted_run_is_kept_and_resumed(popcnn_command, tmp_path, monkeypatch):
+    def interrupt(*arguments):
+        raise KeyboardInterrupt
+
+    (tmp_path / "names.txt").write_text("dark\ngrey\nlight\n")
+    command = (*TRAIN, "--epochs", "3", "--labels", "names.txt")
+    with monkeypatch.context() as patch:
+        patch.setattr(Trainer, "test_answers", interrupt)
+        assert popcnn_command(*command).status != 0
+    assert "step 3 of 9. Add --resume" in popcnn_command(*command).err
+    other = popcnn_command(*command, "--resume", "--net", "mnist-mlp")
+    assert (other.status, "from another network" in other.err) == (1, True)
+
+    result = popcnn_command(*command, "--resume")
+    *epochs, end = records(result.out)
+    assert (result.status, result.err) == (0, "")
+    assert ([epoch["epoch"] for epoch in epochs], end["agreement"]) == ([2, 3], 1)
+    model = popcnn.load(end["path"])
+    assert (model.labels, model.preprocessing.scale) == (("dark", "grey", "light"), (1 / 64,))
+    evaluated = popcnn_command("eval", end["path"], "--data", "a.npz", "--json")
+    assert json.loads(evaluated.out)["accuracy"] == end["accuracy"]
+
+
+def test_two_workers_train_one_model(tmp_path):
+    torchrun = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=2"]
+    command = [*torchrun, "--standalone", "--local-addr=127.0.0.1", "-m", "popcnn", *TRAIN]
+    flags = ["--steps", "29", "--device", "cpu"]
+    *epochs, end = records(subprocess.check_output(command + flags, cwd=tmp_path, text=True))
+    assert [epoch["step"] for epoch in epochs] == [*range(3, 29, 3), 29]
+    assert (end["accuracy"], end["agreement"]) == (1, 1)
+    assert sorted(p.name for p in (tmp_path / "runs").iterdir()) == ["m.checkpoint", "m.popcnn"]
+
+
+@pytest.mark.parametrize(
+    ("flags", "status", "message"),
+    [
+        (["--out", "a.npz"], 2, "must end in .popcnn"),
+        (["--epochs", "1", "--steps", "1"], 2, "not both"),
+        (["--learning-rate", "nan"], 2, "above 0"),
+        (["--device", "tpu"], 2, "cannot train on"),
+        (["--device", f"cuda:{torch.cuda.device_count()}"], 1, "--device cpu"),
+        (["--net", "lenet5"], 1, "reactnet-tiny"),
+        (["--resume"], 1, "no checkpoint"),
+        (["--data", "gone"], 1, "no file or folder"),
+        (["--learning-rate", "1e30"], 1, "Lower --learning-rate"),
+    ],
+)
+def test_mistakes_are_explained(popcnn_command, tmp_path, flags, status, message):
+    result = popcnn_command(*TRAIN, *flags)
+    assert (result.status, message in result.err) == (status, True)
+    assert not list(tmp_path.glob("runs/*"))
+
+
+def test_without_pytorch_help_works_and_train_says_what_to_install(tmp_path):
+    code = "import sys; sys.modules['torch'] = None; from popcnn.cli import main; main()"
+    assert b"train" in subprocess.check_output([sys.executable, "-c", code, "--help"])
+    result = subprocess.run([sys.executable, "-c", code, *TRAIN], capture_output=True, cwd=tmp_path)
+    assert (result.returncode, b"train extra" in result.stderr) == (1, True)

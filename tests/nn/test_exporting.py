@@ -1,0 +1,184 @@
+import copy
+import importlib
+
+import numpy as np
+import pytest
+import torch
+from torch import nn
+from torch.nn import functional
+
+import popcnn
+from popcnn import InputError, ModelError
+from popcnn.nn import binarize
+from popcnn.vision import Classifier, read_picture
+
+
+class CustomSign(torch.autograd.Function):
+    @staticmethod
+    def forward(context, x):
+        signs = x.new_empty(x.shape)
+        signs[x >= 0] = 1
+        signs[x < 0] = -1
+        return signs
+
+    @staticmethod
+    def backward(context, gradient):
+        return gradient
+
+
+class WithFunction(nn.Conv2d):
+    def forward(self, x):
+        return functional.conv2d(CustomSign.apply(x), CustomSign.apply(self.weight), self.bias)
+
+
+class WithData(nn.Conv2d):
+    """Overwrites its input and weights behind autograd's back, as BinaryNet's code does."""
+
+    def forward(self, x):
+        x.data = x.data.sign()
+        if not hasattr(self.weight, "latent"):
+            self.weight.latent = self.weight.data.clone()
+        self.weight.data = self.weight.latent.sign()
+        sums = functional.conv2d(x, self.weight)
+        sums += self.bias.view(1, -1, 1, 1).expand_as(sums)
+        return sums
+
+
+class WithDetach(nn.Conv2d):
+    """Adds and takes away stand-ins, piece by piece, as Bi-Real's code does."""
+
+    def forward(self, x):
+        curve = -torch.ones_like(x)
+        for edge, piece in [(-1, x * x + 2 * x), (0, 2 * x - x * x), (1, 1)]:
+            below = (x < edge).type(torch.float32)
+            curve = curve * below + piece * (1 - below)
+        signs = x.sign().detach() - curve.detach() + curve
+        scaled = self.weight.abs().mean((1, 2, 3), keepdim=True) * self.weight.sign()
+        clipped = self.weight.clamp(-1, 1)
+        return functional.conv2d(signs, scaled.detach() - clipped.detach() + clipped)
+
+
+class TwoWays(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.conv, self.norm, self.drop = nn.Conv2d(2, 3, 3), nn.BatchNorm2d(3), nn.Dropout()
+
+    def forward(self, picture, vector):
+        features = self.drop(self.norm(self.conv(picture)))
+        return {"map": features, "sum": features.mean((2, 3)).squeeze() + vector}
+
+
+class Branching(nn.Module):
+    def forward(self, x):
+        return x if x.sum() > 0 else -x
+
+
+class Counting(nn.Module):
+    calls = 0
+
+    def forward(self, x):
+        Counting.calls += 1
+        return x * Counting.calls
+
+
+def binary_stages(engine):
+    return [stage.precision for stage in engine.summary().stages].count("bits x bits")
+
+
+def assert_matches(engine, module, x):
+    with torch.no_grad():
+        expected = module.eval()(x.clone()).numpy()
+    np.testing.assert_allclose(engine(x.numpy()), expected, atol=1e-4 * np.abs(expected).max())
+
+
+@pytest.fixture(autouse=True)
+def seed():
+    torch.manual_seed(0)
+
+
+def test_peoples_own_signs_run_on_binary_kernels():
+    kinds = (WithFunction, WithData, WithDetach)
+    module = nn.Sequential(*(m for kind in kinds for m in (kind(8, 8, 3), nn.BatchNorm2d(8))))
+    x, state = torch.randn(3, 8, 9, 9), copy.deepcopy(module.state_dict())
+    engine = popcnn.from_torch(module, x).compile("cpu")
+    torch.testing.assert_close(module.state_dict(), state)
+    assert binary_stages(engine) == 3
+    assert_matches(engine, module, x)
+
+
+def test_a_binarized_network_runs_on_binary_kernels():
+    layers = (nn.Conv2d(3, 8, 3), nn.ReLU(), nn.Conv2d(8, 8, 3, padding=1), nn.ReLU(), nn.Flatten())
+    module = binarize(nn.Sequential(*layers, nn.Linear(72, 9), nn.Linear(9, 2)))
+    x = torch.randn(3, 3, 5, 5)
+    engine = popcnn.from_torch(nn.DataParallel(module), x.numpy()).compile("cpu")
+    assert binary_stages(engine) == 2
+    assert_matches(engine, module, x)
+
+
+def test_several_inputs_and_outputs_at_any_batch_size_in_eval_mode(capfd):
+    module, inputs = TwoWays(), (torch.randn(5, 2, 4, 4), torch.randn(5, 3))
+    module.conv.eval()
+    model = popcnn.from_torch(module, tuple(x[:2] for x in inputs))
+    assert capfd.readouterr() == ("", "")
+    assert [layer.training for layer in module.modules()] == [True, False, True, True]
+    engine, arrays = model.compile("cpu"), [x.numpy() for x in inputs]
+    for found, expected in zip(engine(*arrays), module.eval()(*inputs).values(), strict=True):
+        np.testing.assert_allclose(found, expected.detach(), atol=1e-5)
+    assert "drop" in engine.trace(*arrays)
+
+
+def test_brevitas_layers_match_brevitas():
+    from brevitas import nn as qnn
+    from brevitas.quant import SignedBinaryActPerTensorConst, SignedBinaryWeightPerTensorConst
+
+    module = nn.Sequential(
+        qnn.QuantIdentity(act_quant=SignedBinaryActPerTensorConst),
+        qnn.QuantConv2d(8, 8, 3, weight_quant=SignedBinaryWeightPerTensorConst),
+        qnn.QuantReLU(bit_width=4),
+        qnn.QuantConv2d(8, 4, 3, weight_bit_width=4),
+    )
+    x = torch.randn(3, 8, 6, 6)
+    module(x)  # sets the activation's scale
+    engine = popcnn.from_torch(module, x).compile("cpu")
+    assert binary_stages(engine) == 1
+    assert_matches(engine, module, x)
+
+
+@pytest.mark.parametrize(
+    ("module", "example", "error", "message"),
+    [
+        (Branching(), torch.ones(1, 2), ModelError, "cannot trace Branching.*values"),
+        (Counting(), torch.ones(1, 2), ModelError, "other answers"),
+        (nn.Linear(3, 1), torch.ones(1, 2), ModelError, "Linear fails on the example: mat1"),
+        (nn.Linear(3, 1), (1, 3), InputError, "batch of floats.*not int"),
+        (nn.Linear(3, 1), torch.ones(1, 3).byte(), InputError, "not torch.uint8"),
+        ({}, torch.ones(1, 3), ModelError, "not dict"),
+    ],
+)
+def test_failures_are_explained(module, example, error, message):
+    with pytest.raises(error, match=message):
+        popcnn.from_torch(module, example)
+
+
+@pytest.fixture
+def timm():
+    try:
+        return importlib.import_module("timm")
+    except RuntimeError:
+        # torchvision's build for CUDA cannot load its operators beside PyTorch's for the CPU, and
+        # then fails to import for want of these two. A ResNet uses neither.
+        for name in ("nms", "qnms"):
+            torch.library.define(f"torchvision::{name}", "(Tensor a, Tensor b, float c) -> Tensor")
+        return importlib.import_module("timm")
+
+
+def test_a_pretrained_resnet_names_what_is_in_a_photograph(shared, timm):
+    module = timm.create_model("hf-hub:timm/resnet18.a1_in1k", pretrained=True)
+    mean, std = (255 * np.array(module.pretrained_cfg[key]) for key in ("mean", "std"))
+    model = popcnn.from_torch(module, torch.zeros(1, 3, 224, 224))
+    model = model.with_preprocessing(mean=mean, scale=1 / std, resize="crop")
+    model = model.with_labels(timm.data.ImageNetInfo().label_descriptions())
+    photo = shared / "data/darknet/photos/giraffe.jpg"
+    assert Classifier(model, device="cpu")(photo)[0].label == "zebra"  # ImageNet has no giraffe
+    x = ((read_picture(photo, model) - mean) / std).transpose(2, 0, 1)[None]
+    assert_matches(model.compile("cpu"), module, torch.tensor(x, dtype=torch.float32))

@@ -1,0 +1,71 @@
+import numpy as np
+import pytest
+import torch
+
+import popcnn
+from benchmarks.modern_networks import binary_module
+from popcnn import ModelError
+from popcnn.formats.sbnn import NAMED_NETWORKS
+from popcnn.formats.sbnn.toml_file import read_architecture
+from popcnn.nn import BinaryConv2d, BinaryLinear, zoo
+
+
+@pytest.mark.parametrize("name", zoo.NAMES)
+def test_a_network_runs_on_binary_kernels_and_matches_pytorch(name):
+    shape = (3, 21, 32) if name.startswith(("imagenet", "reactnet-a", "bireal")) else (2, 9, 12)
+    module = binary_module(name, shape)
+    x = torch.randint(-128, 128, (5, *shape), generator=torch.Generator().manual_seed(0)) / 64
+    engine = popcnn.from_torch(module, x).compile("cpu", threads=1)
+
+    layers = sum(isinstance(layer, BinaryConv2d | BinaryLinear) for layer in module.modules())
+    reads_floats = name in NAMED_NETWORKS and name != "mnist-mlp"
+    precisions = [stage.precision for stage in engine.summary().stages]
+    assert precisions.count("bits x bits") == layers - reads_floats
+
+    with torch.no_grad():
+        expected = module(x).numpy()
+    errors = np.abs(engine(x.numpy()) - expected).max(axis=1) / np.abs(expected).max()
+    # A value within rounding of a threshold can flip a bit, and so change one picture's scores.
+    assert np.sum(errors > 1e-4) <= 1
+
+
+def on_meta(name, *arguments):
+    with torch.device("meta"):
+        return zoo.build(name, *arguments)
+
+
+@pytest.mark.parametrize(
+    ("name", "millions"), [("bireal18", 11.7), ("quicknet", 13.2), ("reactnet-a", 29.3)]
+)
+def test_the_published_networks_have_their_sizes(name, millions):
+    assert round(sum(p.numel() for p in on_meta(name).parameters()) / 1e6, 1) == millions
+
+
+@pytest.mark.parametrize("name", NAMED_NETWORKS)
+def test_sbnns_networks_have_the_shapes_of_their_files(name):
+    paper = read_architecture(NAMED_NETWORKS[name])
+    module = on_meta(name)
+    x, saved = torch.zeros(2, *zoo.default_input_shape(name), device="meta"), None
+    for stated, layer in zip(paper.layers, module.layers.values(), strict=True):
+        x, saved = layer(x, saved)
+        assert x.shape[1:] == stated.output_shape
+
+
+@pytest.mark.parametrize("name", ["quicknet", "bireal18", "cifar10-resnet14"])
+def test_gradients_reach_every_parameter(name):
+    torch.manual_seed(0)
+    module = zoo.build(name, 3, (1, 5, 6))
+    torch.nn.functional.cross_entropy(
+        module(torch.randn(6, 1, 5, 6)), torch.arange(6) % 3
+    ).backward()
+    assert all(p.grad is not None for p in module.parameters() if p.requires_grad)
+    assert next(module.parameters()).grad.any()
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [(["resnet"], "bireal18"), (["quicknet", 0], "one class"), (["quicknet", 2, (8, 8)], "height")],
+)
+def test_wrong_requests_are_explained(arguments, message):
+    with pytest.raises(ModelError, match=message):
+        zoo.build(*arguments)

@@ -13,6 +13,7 @@ from popcnn.cli import options
 from popcnn.cli.comparison import FLOAT_TOLERANCE, HALF_TOLERANCE, Comparison, Difference
 from popcnn.cli.inputs import InputFiles, random_inputs
 from popcnn.cli.terminal import print_json, progress_bar
+from popcnn.graph.tensor import Array
 from popcnn.loading import is_onnx
 from popcnn.tables import printable
 
@@ -36,6 +37,7 @@ def check(
     weights: options.Weights = None,
     input_shape: options.InputShape = None,
     pad_value: options.PadValue = None,
+    zero_sign: options.ZeroSign = None,
     mean: options.Mean = None,
     scale: options.Scale = None,
     resize: options.Resize = None,
@@ -64,36 +66,41 @@ def check(
         bgr=bgr,
         input_shape=input_shape,
         pad_value=pad_value,
+        zero_sign=zero_sign,
     )
     engine = options.compile_model(model, device, threads, precision)
     halves = precision.strip().endswith("16")
     tolerance, where = HALF_TOLERANCE if halves else FLOAT_TOLERANCE, engine.summary().device
+    floats = None if inputs else random_inputs(model, batch, pixels=False)
     if against_source:
         from popcnn.cli.source_comparison import SourceComparison
         from popcnn.cli.source_runtimes import open_runtime
 
         runtime = open_runtime(Path(source), model)
         with_source = SourceComparison(model, engine, runtime, tolerance)
-        failures = _feed(with_source, model, inputs, batch)
+        failures = _feed(with_source, model, inputs, floats and with_source.spread(floats))
         agrees = _report_source(with_source, where, json)
     else:
         with_reference = Comparison(model, engine, tolerance)
-        failures = _feed(with_reference, model, inputs, batch)
+        failures = _feed(with_reference, model, inputs, floats)
         agrees = _report_reference(with_reference, where, json)
     raise typer.Exit(0 if agrees and not failures else 1)
 
 
 def _feed(
-    comparison: Comparison | SourceComparison, model: Model, paths: list[Path] | None, batch: int
+    comparison: Comparison | SourceComparison,
+    model: Model,
+    paths: list[Path] | None,
+    floats: list[Array] | None,
 ) -> int:
-    """Gives the number of files that failed."""
+    """Feeds the files, or random floats and as many pixels. Gives the number of bad files."""
     files = InputFiles(paths or [], model)
     with progress_bar("Checking") as show:
         files.feed(lambda origins, array: comparison.include([array]), show)
-    if not paths:
-        comparison.include(random_inputs(model, batch, pixels=False))
+    if floats:
+        comparison.include(floats)
         if model.preprocessing:
-            comparison.include(random_inputs(model, batch, pixels=True))
+            comparison.include(random_inputs(model, len(floats[0]), pixels=True))
     if not comparison.inputs:
         raise InputError("there was no input to check")
     return files.failures

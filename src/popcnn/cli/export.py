@@ -18,6 +18,7 @@ def export(
     weights: options.Weights = None,
     input_shape: options.InputShape = None,
     pad_value: options.PadValue = None,
+    zero_sign: options.ZeroSign = None,
     mean: options.Mean = None,
     scale: options.Scale = None,
     resize: options.Resize = None,
@@ -41,6 +42,7 @@ def export(
         bgr=bgr,
         input_shape=input_shape,
         pad_value=pad_value,
+        zero_sign=zero_sign,
     )
     from popcnn.formats.onnx_export import OPSET, write_onnx
 

@@ -8,7 +8,7 @@ from dataclasses import dataclass, replace
 from typing import ClassVar
 
 import numpy as np
-from onnx import GraphProto, numpy_helper
+from onnx import GraphProto, NodeProto, numpy_helper
 
 from popcnn import Engine, Model, ModelError
 from popcnn.backends.reference import evaluate
@@ -28,7 +28,9 @@ from popcnn.graph.tensor import Array
 
 _SCALED_QUANTISERS = ("DequantizeLinear", "IntQuant", "Quant")  # the second input is the step
 _GIVERS_OF_BYTES = ("QGemm", "QLinear", "QuantizeLinear")  # the starts of operators' names
-_KEEPERS_OF_STEPS = (
+# ONNX Runtime approximates these to an absolute error, however small their values are.
+_APPROXIMATED, _APPROXIMATION_ERROR = ("Sigmoid", "Tanh"), 5e-7
+_KEEPERS_OF_VALUES = (
     *("Cast", "DepthToSpace", "Flatten", "Identity", "MaxPool", "Relu", "Reshape", "Slice"),
     *("SpaceToDepth", "Squeeze", "Transpose", "Unsqueeze"),
 )
@@ -44,6 +46,7 @@ class OutputErrors:
     name: str
     tolerance: float  # a share of `largest`
     step: float | None  # of a quantised output
+    least_allowed: float
     error: float = 0.0
     largest: float = 0.0
     values: int = 0
@@ -51,7 +54,7 @@ class OutputErrors:
 
     @property
     def allowed(self) -> float:
-        return self.tolerance * self.largest
+        return max(self.tolerance * self.largest, self.least_allowed)
 
     @property
     def agrees(self) -> bool:
@@ -90,7 +93,7 @@ class SourceComparison:
         self.runtime, self.tolerance = runtime, tolerance
         self._network, self._engine = model._network, engine
         self.outputs = [
-            OutputErrors(name, _tolerance_for(port.dtype, tolerance), _step_of(runtime.graph, name))
+            _errors_of(runtime.graph, name, _tolerance_for(port.dtype, tolerance))
             for name, port in zip(runtime.outputs, runtime.interface.outputs, strict=True)
         ]
         self.inputs = 0
@@ -103,10 +106,22 @@ class SourceComparison:
     def agrees(self) -> bool:
         return all(output.agrees for output in self.outputs)
 
+    def spread(self, inputs: Sequence[Array]) -> list[Array]:
+        """Stretches random floats over an integer input's range, or over a byte's worth of it."""
+        stretched = []
+        for x, limits in zip(inputs, self.runtime.ranges, strict=True):
+            if limits:
+                low = max(limits[0], -128)
+                x = np.floor(np.interp(x, (-2, 2), (low, min(limits[1], low + 255) + 1)))
+            stretched.append(x)
+        return stretched
+
     def include(self, inputs: Sequence[Array]) -> None:
         inputs = [host_input(x) for x in inputs]
         if all(x.dtype.kind == "f" for x in inputs):
-            inputs = [*map(_representable, inputs, self.runtime.interface.inputs)]
+            inputs = [
+                *map(_representable, inputs, self.runtime.interface.inputs, self.runtime.ranges)
+            ]
         results = self._engine(*inputs)
         results = results if isinstance(results, tuple) else (results,)
         inputs = self._engine._for_graph(inputs)
@@ -185,15 +200,23 @@ class SourceComparison:
         return node
 
 
-def _step_of(graph: GraphProto, output: str) -> float | None:
-    """The distance between a quantised output's values; the largest, if channels differ."""
+def _errors_of(graph: GraphProto, output: str, tolerance: float) -> OutputErrors:
+    """The operator that makes an output's values decides how they are judged."""
     producers = {name: node for node in graph.node for name in node.output}
     node = producers.get(output)
-    while node is not None and node.op_type in _KEEPERS_OF_STEPS:
+    while node is not None and node.op_type in _KEEPERS_OF_VALUES:
         node = producers.get(node.input[0])
-    if node is None or node.op_type not in _SCALED_QUANTISERS:
-        return 1.0 if node and node.op_type.startswith(_GIVERS_OF_BYTES) else None
-    scale = node.input[1]
+    operator = node.op_type if node else ""
+    step = 1.0 if operator.startswith(_GIVERS_OF_BYTES) else None
+    if node and operator in _SCALED_QUANTISERS:
+        step = _largest_scale(graph, producers, node.input[1])
+    least_allowed = _APPROXIMATION_ERROR if operator in _APPROXIMATED else 0
+    return OutputErrors(output, tolerance, step, least_allowed)
+
+
+def _largest_scale(
+    graph: GraphProto, producers: Mapping[str, NodeProto], scale: str
+) -> float | None:
     stored = [tensor for tensor in graph.initializer if tensor.name == scale]
     if scale in producers and producers[scale].op_type == "Constant":
         stored = [field.t for field in producers[scale].attribute if field.name == "value"]
@@ -206,9 +229,8 @@ def _tolerance_for(dtype: str, tolerance: float) -> float:
     return tolerance if "float" in dtype else 0
 
 
-def _representable(x: Array, port: Port) -> Array:
+def _representable(x: Array, port: Port, limits: tuple[int, int] | None) -> Array:
     """The nearest values that an input holds, so that both sides get the same."""
-    if "int" in port.dtype:
-        limits = np.iinfo(port.dtype)
-        return np.asarray(np.rint(x).clip(limits.min, limits.max))
+    if limits:
+        return np.asarray(np.rint(x).clip(float(limits[0]), float(limits[1])))
     return x.astype(port.dtype).astype(np.float32)

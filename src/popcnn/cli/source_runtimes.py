@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import importlib
+import re
 import warnings
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Mapping, Sequence
@@ -13,7 +14,7 @@ from typing import Any
 
 import numpy as np
 import onnx
-from onnx import helper
+from onnx import helper, numpy_helper
 
 from popcnn import DeviceError, Model, ModelError
 from popcnn.formats.onnx import read_onnx
@@ -23,6 +24,14 @@ from popcnn.graph.tensor import Array
 
 _QONNX_DOMAIN = "qonnx.custom_op.general"
 _QONNX_DOMAINS = (_QONNX_DOMAIN, "finn.custom_op.general", "onnx.brevitas")
+# Where each operator has its input's zero point, its weights, and their zero point.
+_BYTE_PRODUCTS = {
+    "ConvInteger": (2, 1, 3),
+    "MatMulInteger": (2, 1, 3),
+    "QGemm": (2, 3, 5),
+    "QLinearConv": (2, 3, 5),
+    "QLinearMatMul": (2, 3, 5),
+}
 _ONLY_FATAL = 4  # ONNX Runtime's log level: it raises its errors too
 
 
@@ -58,11 +67,20 @@ class SourceRuntime(ABC):
             source.name: (self.batch, *port.shape[1:]) if interface.has_batch else port.shape
             for source, port in zip(inputs, interface.inputs, strict=True)
         }
+        name, shape = next(iter(self._shapes.items()))
+        self._is_turned = len(inputs) == 1 and _has_channels_last(inputs[0], shape)
+        if self._is_turned:
+            self._shapes[name] = (shape[0], *shape[2:], shape[1])
         for source in inputs:
             self._fix_shape(source, self._shapes[source.name])
+        self.ranges = [
+            _whole_numbers(graph, name, port.dtype)
+            for name, port in zip(self._shapes, interface.inputs, strict=True)
+        ]
 
     def run(self, inputs: Sequence[Array], every_tensor: bool = False) -> Mapping[str, Array]:
         """At least the outputs, by name, for exactly `batch` inputs."""
+        inputs = [np.moveaxis(inputs[0], 1, -1)] if self._is_turned else inputs
         ports = zip(self._shapes.items(), self.interface.inputs, inputs, strict=True)
         feeds = {
             name: np.ascontiguousarray(x, port.dtype).reshape(shape)
@@ -108,10 +126,12 @@ class OnnxRuntime(SourceRuntime):
 
     @cached_property
     def _session(self) -> Any:
+        _unsign_weights(self.graph)
         return _open_session(self._model)
 
     @cached_property
     def _tracing_session(self) -> Any:
+        _unsign_weights(self.graph)
         model = onnx.ModelProto()
         model.CopyFrom(self._model)
         inner = {name for node in self.graph.node for name in node.output} - {"", *self.outputs}
@@ -140,6 +160,48 @@ class QonnxExecutor(SourceRuntime):
                 user.domain = _QONNX_DOMAIN
         wrapped = ModelWrapper(self._model).transform(InferShapes())
         return wrapped.transform(FoldConstants(exclude_op_types=[]))
+
+
+def _has_channels_last(source: onnx.ValueInfoProto, loaded: tuple[int, ...]) -> bool:
+    """With preprocessing, a model takes NCHW even if its file declares NHWC."""
+    declared = [int(axis.dim_value) for axis in source.type.tensor_type.shape.dim]
+    if not len(declared) == len(loaded) == 4:
+        return False
+    return declared[3] == loaded[1] != declared[1] and declared[3] != loaded[3]
+
+
+def _whole_numbers(graph: onnx.GraphProto, name: str, dtype: str) -> tuple[int, int] | None:
+    """The least and the most that an input holds, if its type or QONNX's note says integers."""
+    notes = [
+        entry.value.lower()
+        for annotation in graph.quantization_annotation
+        for entry in annotation.quant_parameter_tensor_names
+        if (annotation.tensor_name, entry.key) == (name, "finn_datatype")
+    ]
+    for kind in (*notes, dtype):
+        if kind in ("binary", "bool"):
+            return 0, 1
+        if match := re.fullmatch("(u?)int([1-9][0-9]?)", kind):
+            count = 2 ** int(match[2])
+            return (0, count - 1) if match[1] else (-count // 2, count // 2 - 1)
+    return None
+
+
+def _unsign_weights(graph: onnx.GraphProto) -> None:
+    """Adds 128 to int8 weights and their zero points, where the other factor is uint8.
+
+    That is the same product, but without it ONNX Runtime's AVX2 kernels saturate at 16 bits.
+    """
+    constants = {tensor.name: tensor for tensor in graph.initializer}
+    signed, unsigned = onnx.TensorProto.INT8, onnx.TensorProto.UINT8
+    for number, node in enumerate(graph.node):
+        places = [at for at in _BYTE_PRODUCTS.get(node.op_type, ()) if at < len(node.input)]
+        found = [constants[node.input[at]] for at in places if node.input[at] in constants]
+        if [tensor.data_type for tensor in found] == [unsigned, signed, signed]:
+            for at, tensor in zip(places[1:], found[1:], strict=True):
+                node.input[at] = f"{tensor.name}/unsigned_{number}_{at}"
+                shifted = np.asarray(numpy_helper.to_array(tensor).view(np.uint8) ^ 128)
+                graph.initializer.append(numpy_helper.from_array(shifted, node.input[at]))
 
 
 def _open_session(model: onnx.ModelProto) -> Any:

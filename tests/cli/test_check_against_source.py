@@ -1,0 +1,184 @@
+import json
+import sys
+from pathlib import Path
+
+import numpy as np
+import onnx
+import pytest
+from PIL import Image
+
+import popcnn
+from tests.support.exported import DECLARED, write_onnx_text
+
+SIGNS = """
+net (float[{batch}, 4] x) => (float[{batch}, 4] y)
+<float shift = {{{shift}}}, float level = {{1.5}}, float up = {{1}}, float down = {{-1}},
+ float[4] gains = {{1, 2, 3, 4}}> {{
+    shifted = Add(x, shift)
+    reached = GreaterOrEqual(shifted, level)
+    signs = Where(reached, up, down)
+    y = Mul(signs, gains)
+}}"""
+QUANTISED = """
+net (float[1, 200] x) => (float[1, 200] y) <float step = {0.25}, int8 zero = {3}> {
+    bytes = QuantizeLinear(x, step, zero)
+    steps = DequantizeLinear(bytes, step, zero)
+    y = Identity(steps)
+}"""
+NCHW = "net (float[N, 3, H, W] x) => (float[N, 3, H, W] y) { y = Relu(x) }"
+NHWC = """net (float[N, H, W, 3] x) => (float[N, 3, H, W] y) {
+    turned = Transpose<perm = [0, 3, 1, 2]>(x)
+    y = Relu(turned)
+}"""
+
+
+@pytest.fixture
+def check(popcnn_command):
+    def run(*arguments, model="net.onnx"):
+        return popcnn_command("check", model, *arguments, "--against-source", "--device=reference")
+
+    return run
+
+
+@pytest.fixture
+def spoil(monkeypatch):
+    """Adds an error to the engine's one output."""
+    call = popcnn.Engine.__call__
+
+    def by(error):
+        monkeypatch.setattr(popcnn.Engine, "__call__", lambda *given: call(*given) + error)
+
+    return by
+
+
+@pytest.mark.parametrize(
+    ("name", "source", "step"),
+    [
+        ("onnx/mnist-8", "ONNX Runtime", None),
+        ("onnx/mnist-8.int8-qdq", "ONNX Runtime", pytest.approx(0.25, abs=0.02)),
+        ("onnx/mnist-8.int8-qlinear", "ONNX Runtime", pytest.approx(0.25, abs=0.02)),
+        ("qonnx/TFC_1W1A", "the QONNX executor", None),
+    ],
+)
+def test_trained_models_agree_with_their_sources(check, shared, name, source, step):
+    result = check("--batch=2", "--json", model=shared / f"data/{name}.onnx")
+    report = json.loads(result.out)
+    assert (result.status, report["source"], report["same_labels"]) == (0, source, 2)
+    assert report["outputs"][0]["step"] == step
+
+
+def test_an_input_annotated_as_bytes_gets_bytes_of_every_size(check, shared, monkeypatch):
+    seen, call = [], popcnn.Engine.__call__
+    monkeypatch.setattr(popcnn.Engine, "__call__", lambda *x: seen.append(x[1]) or call(*x))
+    result = check("--batch=2", model=shared / "data/qonnx/finn_tfc_w1a1.onnx")
+    assert (result.status, ": equal" in result.out) == (0, True)
+    assert set(np.unique(seen)) <= set(range(256))
+    assert len(np.unique(seen)) > 200
+
+
+def test_the_sources_sigmoid_of_very_negative_values_is_no_difference(check):
+    write_onnx_text("net (float[1, 50] x) => (float[1, 50] y) { y = Sigmoid(x) }")
+    np.save("x.npy", np.linspace(-20, -10, 50, dtype=np.float32))
+    result = check("x.npy")
+    assert (result.status, "5e-07 is allowed" in result.out) == (0, True)
+
+
+@pytest.mark.parametrize("batch", ["N", 1, 3])
+def test_any_number_of_inputs_suits_a_fixed_batch(check, batch):
+    write_onnx_text(SIGNS.format(batch=batch, shift=0.5))
+    result = check("--batch=5")
+    assert result.status == 0
+    assert "agrees with ONNX Runtime on 5 input(s)\nOutput 'y': equal" in result.out
+    assert "The label is the same for 5 of 5" in result.out
+
+
+@pytest.mark.parametrize(("text", "shape"), [(NCHW, "3,5,6"), (NHWC, "5,6,3")])
+def test_pictures_reach_the_source_as_the_floats_that_it_takes(check, text, shape):
+    write_onnx_text(text)
+    pixels = np.random.default_rng(0).integers(0, 256, (9, 9, 3), np.uint8)
+    Image.fromarray(pixels).save("photo.png")
+    flags = (f"--input-shape={shape}", "--mean=10,100,200", "--bgr", "--resize=crop")
+    result = check("photo.png", *flags)
+    assert (result.status, "on 1 input(s)\nOutput 'y': equal" in result.out) == (0, True)
+
+
+@pytest.mark.parametrize(
+    ("shift", "layer", "words"),
+    [(0.49999, "y", "within 1e-05 of their thresholds"), (0.25, "shifted", "by up to 0.25")],
+)
+def test_it_names_the_first_layer_that_differs(check, monkeypatch, shift, layer, words):
+    write_onnx_text(SIGNS.format(batch=2, shift=0.5))
+    write_onnx_text(SIGNS.format(batch=2, shift=shift), "misread.onnx")
+    monkeypatch.setattr("popcnn.cli.options.load", lambda *_, **__: popcnn.load("misread.onnx"))
+    np.save("x.npy", np.float32([[3, 0, 0, 0], [3, 0, 0, 0], [3, 0, 0, 1]]))
+    result = check("x.npy")
+    assert result.status == 1
+    assert "differs from ONNX Runtime on 3 input(s)" in result.out
+    assert "the largest error is 8 in values of up to 4" in result.out
+    assert "The label is the same for 2 of 3" in result.out
+    assert f"first layer that differs is {layer!r}" in result.out
+    assert words in result.out
+
+
+@pytest.mark.parametrize(("error", "status"), [(3e-4, 0), (5e-4, 1), (np.nan, 1)])
+def test_floats_may_differ_by_a_share_of_the_largest(check, spoil, error, status):
+    write_onnx_text(SIGNS.format(batch=1, shift=0.5))
+    spoil(np.float32(error))
+    result = check("--json")
+    assert (result.status, json.loads(result.out)["agrees"]) == (status, not status)
+
+
+@pytest.mark.parametrize(("steps", "count", "status"), [(1, 200, 0), (2, 2, 0), (2, 3, 1)])
+def test_a_quantised_output_may_be_a_step_off_and_rarely_more(check, spoil, steps, count, status):
+    write_onnx_text(QUANTISED)
+    spoil(np.float32(0.25 * steps) * (np.arange(200) < count))
+    result = check()
+    assert (result.status, "more than one step of 0.25" in result.out) == (status, True)
+    assert "first layer" not in result.out
+
+
+@pytest.mark.parametrize(
+    ("package", "name"), [("onnxruntime", "onnx/mnist-8"), ("qonnx", "qonnx/TFC_1W1A")]
+)
+def test_a_missing_runtime_is_named_with_its_remedy(check, shared, monkeypatch, package, name):
+    monkeypatch.setitem(sys.modules, package, None)
+    result = check(model=shared / f"data/{name}.onnx")
+    assert result.status == 1
+    assert package in result.err
+    assert "pip install 'popcnn[check]'" in result.err
+
+
+def test_a_file_that_its_runtime_refuses_is_one_clear_error(check):
+    write_onnx_text(SIGNS.format(batch=1, shift=0.5))
+    model = onnx.load("net.onnx")
+    model.ir_version = 999
+    onnx.save(model, "net.onnx")
+    result = check()
+    assert result.status == 1
+    assert result.err.startswith("error: ONNX Runtime cannot run net.onnx: ")
+    assert result.err.count("\n") == 1
+
+
+def test_only_an_onnx_model_has_a_source(check):
+    Path("net.popcnn").touch()
+    result = check(model="net.popcnn")
+    assert (result.status, "net.popcnn is not an ONNX model" in result.err) == (1, True)
+
+
+@pytest.mark.parametrize("name", DECLARED)
+def test_declared_shapes_and_types(check, popcnn_command, name):
+    write_onnx_text(DECLARED[name])
+    result = check()
+    assert (result.status, "Output 'y': equal" in result.out) == (0, True)
+    assert popcnn_command("check", "net.onnx", "--device=reference").status == 0
+
+
+def test_a_layer_with_its_axes_in_another_order_is_no_difference(check, spoil):
+    write_onnx_text("""net (float[1, 3, 3, 3] x) => (float[1, 3, 3, 3] y) {
+        turned = Transpose<perm = [0, 3, 1, 2]>(x)
+        curved = Tanh(turned)
+        y = Softmax(curved)
+    }""")
+    spoil(np.float32(1))
+    report = json.loads(check("--json").out)
+    assert (report["agrees"], report["difference"]) == (False, None)

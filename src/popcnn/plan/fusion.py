@@ -55,7 +55,7 @@ class _Draft:
 
 def make_plan(graph: Graph, fusing: Fusing | None = None) -> Plan:
     fusing = fusing or Fusing()
-    graph = _copy_inputs_into_glue(graph)
+    graph = _copy_inputs_into_glue(_without_last_reshapes(graph))
     products = {
         node.name: _with_source_pool(graph, product, fusing)
         for node in graph.nodes
@@ -124,6 +124,22 @@ def _widens_a_shortcut(graph: Graph, node: Node) -> bool:
         and isinstance(reader.operation, Add)
         and graph.types[reader.name].shape == graph.types[node.name].shape
     )
+
+
+def _without_last_reshapes(graph: Graph) -> Graph:
+    """The caller's array holds a tensor's values in the same order, whatever its shape."""
+
+    def stored(name: str) -> str:
+        node = graph.producers[name]
+        source = node.operands[0]
+        match node.operation:
+            case Rearrange(lengths=(length,), strides=(1,)) if length == graph.types[source].size:
+                if source in graph.producers and not parts_of(node, graph.types, {}):
+                    return source
+        return name
+
+    outputs = tuple(map(stored, graph.outputs))
+    return graph if outputs == graph.outputs else replace(graph, outputs=outputs)
 
 
 def _copy_inputs_into_glue(graph: Graph) -> Graph:

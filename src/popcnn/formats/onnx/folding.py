@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -12,7 +11,8 @@ from onnx import helper, numpy_helper
 from onnx.reference import ReferenceEvaluator
 
 from popcnn.errors import ModelError
-from popcnn.graph.tensor import MAX_ELEMENTS, Array
+from popcnn.formats.onnx.variables import require_size
+from popcnn.graph.tensor import Array
 
 _UNFOLDABLE = ("Random", "Bernoulli", "Multinomial", "Loop", "Scan", "Sequence", "Optional")
 _LONGEST_SETTING = 64  # a longer input is data, which no result's shape depends on
@@ -68,8 +68,4 @@ def _refuse_huge_results(node: onnx.NodeProto, given: Mapping[str, Array], opset
     ):
         return  # exporters break small rules; the evaluator decides
     for result in results.values():
-        shape = tuple(axis.dim_value for axis in result.tensor_type.shape.dim)
-        if math.prod(shape) > MAX_ELEMENTS:
-            raise ModelError(
-                f"a constant of shape {shape} is past the limit of {MAX_ELEMENTS:,} values"
-            )
+        require_size([axis.dim_value for axis in result.tensor_type.shape.dim])

@@ -19,7 +19,14 @@ from popcnn.formats.onnx.elementwise import combine
 from popcnn.formats.onnx.reading import number_type
 from popcnn.formats.onnx.survey import opset_of, with_functions_inlined
 from popcnn.formats.onnx.translation import MALFORMED, gather, translate
-from popcnn.formats.onnx.variables import MixesImages, Tensor, Value, Variable, storable
+from popcnn.formats.onnx.variables import (
+    MixesImages,
+    Tensor,
+    Value,
+    Variable,
+    require_size,
+    storable,
+)
 from popcnn.formats.onnx.views import Shape
 from popcnn.graph.channels_last import turning_node, with_channels_first
 from popcnn.graph.interface import Interface, Port
@@ -158,4 +165,5 @@ def _input(x: onnx.ValueInfoProto, given: Sequence[int] | None, symbols: dict[st
             f"its shape is {shown if has_shape else 'not declared'}, and popcnn compiles for known "
             f"sizes. Give them, without the batch, with --input-shape, or input_shape= in Python"
         )
+    require_size(shape[1:])
     return _Input(str(x.name), tuple(shape), dtype)

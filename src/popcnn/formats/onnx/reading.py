@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import gzip
-import math
 import zlib
 from collections.abc import Iterator
 from pathlib import Path
@@ -15,7 +14,8 @@ from google.protobuf.message import DecodeError  # type: ignore[import-untyped]
 from onnx import external_data_helper, helper, numpy_helper
 
 from popcnn.errors import ModelError
-from popcnn.graph.tensor import MAX_ELEMENTS, Array
+from popcnn.formats.onnx.variables import require_size
+from popcnn.graph.tensor import Array
 
 _LARGEST_MESSAGE = 2**31  # protobuf's limit
 _GZIP_MAGIC = b"\x1f\x8b"
@@ -43,11 +43,7 @@ def read_onnx(path: Path) -> onnx.ModelProto:
 
 
 def array_of(tensor: onnx.TensorProto | onnx.SparseTensorProto) -> Array:
-    if min(tensor.dims, default=0) < 0 or math.prod(tensor.dims) > MAX_ELEMENTS:
-        raise ModelError(
-            f"a constant of shape {tuple(tensor.dims)} is impossible, or past the limit of "
-            f"{MAX_ELEMENTS:,} values"
-        )
+    require_size(tensor.dims)
     if isinstance(tensor, onnx.SparseTensorProto):
         values, places = array_of(tensor.values), array_of(tensor.indices)
         dense = np.zeros(tuple(tensor.dims), values.dtype)

@@ -17,7 +17,7 @@ import numpy as np
 from popcnn.errors import ModelError
 from popcnn.formats.onnx.views import IMAGE_STRIDE, Run, Shape, View, from_axes
 from popcnn.graph.operations import Operation, Rearrange, Slice
-from popcnn.graph.tensor import MAX_RANK, Array, TensorType
+from popcnn.graph.tensor import MAX_ELEMENTS, MAX_RANK, Array, TensorType
 
 FLOAT = np.dtype(np.float32)
 _serials = itertools.count()
@@ -110,6 +110,7 @@ class Variable:
         x = self.reshape((1,) * (len(shape) - self.ndim) + self.shape)
         if x.shape == tuple(shape):
             return x
+        require_size(shape, self.tensor.batch)
         x, axes = x.with_axes()
         spread = [runs or [Run(length, 0)] for runs, length in zip(axes, shape, strict=True)]
         return replace(x, view=from_axes(spread, x.view.offset))
@@ -155,6 +156,13 @@ class Variable:
 
 
 Value = Variable | Array
+
+
+def require_size(shape: Sequence[int], images: int = 1) -> None:
+    if math.prod(shape) > MAX_ELEMENTS * images:
+        raise ModelError(
+            f"a tensor of shape {tuple(shape)} is past the limit of {MAX_ELEMENTS:,} values an image"
+        )
 
 
 def storable(shape: Sequence[int]) -> Shape:

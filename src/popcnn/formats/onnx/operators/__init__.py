@@ -9,6 +9,7 @@ from popcnn.formats.onnx.operators import (  # noqa: F401
     pools,
     reductions,
     resizing,
+    scattering,
     shapes,
     slices,
 )

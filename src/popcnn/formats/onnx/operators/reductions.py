@@ -18,7 +18,7 @@ from popcnn.formats.onnx.elementwise import (
     subtract,
     truncated,
 )
-from popcnn.formats.onnx.storage import Along, resampled, settled
+from popcnn.formats.onnx.storage import Along, require_table_size, resampled, settled
 from popcnn.formats.onnx.variables import Value, Variable
 from popcnn.formats.onnx.views import Run, View, from_axes
 from popcnn.graph.operations import AsFloat, MaxPool, MeanPool, Pool, Softmax, TopK
@@ -56,6 +56,7 @@ def _multiplied(x: Variable, axes: Axes) -> Variable:
     for axis in axes:
         while (length := x.shape[axis]) > 1:
             half = -(-length // 2)
+            require_table_size(half)
             partners = np.arange(half, 2 * half)
             others = resampled(x, axis, np.where(partners < length, partners, OUTSIDE), fill=1.0)
             x = multiply(x.pick(axis, range(half)), others)
@@ -163,5 +164,6 @@ def _pooled(x: Variable, axes: Axes, pool: Callable[[Window], Pool]) -> Variable
 
 def _by_tables(x: Variable, axes: Axes, weights: Array | None) -> Variable:
     for axis in axes:
+        require_table_size(x.shape[axis])
         x = resampled(x, axis, np.arange(x.shape[axis])[None], weights)
     return x

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import itertools
-import math
 from dataclasses import replace
 
 import numpy as np
@@ -15,9 +14,6 @@ from popcnn.formats.onnx.storage import Along, in_stored_order, require_table_si
 from popcnn.formats.onnx.variables import Value, Variable
 from popcnn.graph.operations import Concatenate
 from popcnn.graph.operations.axes import OUTSIDE
-from popcnn.graph.tensor import Array
-
-_SCATTERED = {"add": "Add", "mul": "Mul", "max": "Max", "min": "Min"}
 
 
 @operator("Slice")
@@ -99,40 +95,6 @@ def _pad(call: Call) -> Value:
             widths = (max(before, 0), max(after, 0))
             x = resampled(x, axis, np.pad(np.array(kept), widths, mode))  # type: ignore[call-overload]
     return x
-
-
-@operator("ScatterND")
-def _scatter(call: Call) -> Value:
-    """What PyTorch makes of an assignment to a slice."""
-    x, indices, updates = call.value(0), call.constant(1), call.value(2)
-    reduction = call.choice("reduction", "none", *_SCATTERED)
-    depth = indices.shape[-1]
-    lengths, rest = x.shape[:depth], x.shape[depth:]
-    indices = indices.reshape(-1, depth)
-    if ((indices < np.negative(lengths)) | (indices >= lengths)).any():
-        raise ModelError(f"its indices do not lie within axes of lengths {lengths}")
-    targets = np.ravel_multi_index(tuple(indices.T), lengths, mode="wrap")
-    count = math.prod(lengths)
-    require_table_size(count)
-    rows, updates = x.reshape((count, *rest)), updates.reshape((len(targets), *rest))
-    waiting = np.arange(len(targets))
-    while len(waiting):  # a row that several updates name takes one of them a round
-        places, firsts = np.unique(targets[waiting], return_index=True)
-        new = call.apply("Gather", updates, waiting[firsts])
-        if reduction != "none":
-            new = call.apply(_SCATTERED[reduction], call.apply("Gather", rows, places), new)
-        rows, waiting = _overwritten(call, rows, places, new), np.delete(waiting, firsts)
-    return rows.reshape(x.shape)
-
-
-def _overwritten(call: Call, rows: Value, places: Array, new: Value) -> Value:
-    count, start, stop = rows.shape[0], int(places[0]), int(places[-1]) + 1
-    if stop - start == len(places):
-        before, after = (_picked(rows, 0, span) for span in (range(start), range(stop, count)))
-        return call.apply("Concat", before, new, after, axis=0)
-    order = np.arange(count)
-    order[places] = count + np.arange(len(places))
-    return call.apply("Gather", call.apply("Concat", rows, new, axis=0), order)
 
 
 def _picked(x: Value, axis: int, positions: range) -> Value:

@@ -12,6 +12,7 @@ from popcnn.model import Model
 from popcnn.passes import optimize
 from popcnn.plan.fusion import make_plan
 from popcnn.plan.summary import KernelChoice, summarize
+from popcnn.recognition import recognize
 from tests.support import assert_close
 
 
@@ -123,6 +124,12 @@ def assert_same_answers(recognized, source, x=None, device="reference", toleranc
     results = results if isinstance(results, tuple) else (results,)
     for result, expected in zip(results, evaluate(source, [x]), strict=True):
         assert_close(result, expected, tolerance=tolerance)
+
+
+def recognized(graph, tolerance=0.0, **options):
+    result = recognize(graph, **options)
+    assert_same_answers(result, graph, tolerance=tolerance)
+    return result
 
 
 def stages(graph):

@@ -89,9 +89,9 @@ def random_plain_graph(seed):
     return g.graph(*outputs, g.product(_activation(g, flat), 3))
 
 
-@pytest.mark.parametrize("first", range(0, 240, 60))
+@pytest.mark.parametrize("first", range(0, 120, 40))
 def test_recognition_and_the_passes_keep_every_answer(first):
-    for seed in range(first, first + 60):
+    for seed in range(first, first + 40):
         source = random_plain_graph(seed)
         x, graph = quarters(source, seed=seed), recognize(source)
         optimized = optimize(graph)

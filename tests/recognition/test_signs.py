@@ -6,17 +6,18 @@ from popcnn.errors import ModelError
 from popcnn.graph import operations as ops
 from popcnn.graph.window import Window
 from popcnn.recognition import recognize
-from tests.recognition.plain import Plain, assert_same_answers, precisions, quarters, stages
+from tests.recognition.plain import (
+    Plain,
+    assert_same_answers,
+    precisions,
+    quarters,
+    recognized,
+    stages,
+)
 from tests.recognition.spellings import SIGNS
 
 BINARY = "bits x bits"
 pytestmark = pytest.mark.filterwarnings("error")
-
-
-def recognized(graph, tolerance=0.0, **options):
-    result = recognize(graph, **options)
-    assert_same_answers(result, graph, tolerance=tolerance)
-    return result
 
 
 @pytest.mark.parametrize("spelling", SIGNS)

@@ -9,6 +9,7 @@ import numpy as np
 from popcnn.graph.graph import Graph, Node
 from popcnn.graph.operations import (
     Affine,
+    AsFloat,
     Clip,
     Leaky,
     MaxPool,
@@ -32,6 +33,8 @@ def pool_last(graph: Graph) -> Graph:
         node = graph.producers[name]
         if isinstance(node.operation, Threshold | Quantize):
             moves = math.isfinite(bounds[node.operands[0]])
+        elif isinstance(node.operation, AsFloat):
+            moves = graph.types[node.operands[0]].kind is Kind.BITS
         else:
             slopes = slopes_of(node.operation)
             on_floats = graph.types[node.operands[0]].kind is Kind.FLOAT

@@ -7,8 +7,11 @@ from dataclasses import replace
 import numpy as np
 
 from popcnn.graph import operations as ops
+from popcnn.graph.tensor import Array, Kind
 from popcnn.recognition.codes import Code
 from popcnn.recognition.draft import Draft
+from popcnn.recognition.fitting import fit_rounding
+from popcnn.recognition.reach import ancestry
 from popcnn.recognition.stairs import Stair
 from popcnn.recognition.steps import next_up, spread
 
@@ -18,6 +21,7 @@ _GRID_ERROR = 1e-4  # of a step
 
 def code_from_source(draft: Draft, name: str, stair: Stair) -> Code | None:
     """The code of the tensor `name`, computed from the staircase's source."""
+    code: Code | None
     if len(stair.edges) == 1:
         code = _bits(draft, name, stair)
     elif stair.is_bare_sign:
@@ -26,28 +30,50 @@ def code_from_source(draft: Draft, name: str, stair: Stair) -> Code | None:
     elif (ends := stair.rounded_range) and max(ends[1], 0) - min(ends[0], 0) < _BYTE_VALUES:
         code = _rounded(draft, name, stair, *ends)
     else:
-        return None
-    return code if code.is_even else None
+        code = _fitted(draft, name, stair)
+    return code if code and code.is_even else None
 
 
 def code_from_values(draft: Draft, name: str, stair: Stair) -> Code | None:
     """Bytes computed from the tensor `name` itself, if its values lie on a grid."""
+    if (grid := _grid(stair)) is None:
+        return None
+    channels, top = draft.types[name].channels, len(grid) - 1
+    scaling = ops.Normalize(spread(grid[0], channels), spread(top / np.ptp(grid), channels))
+    steps = draft.add(f"{name}.steps", scaling, name)
+    rounded = draft.add(f"{name}.bytes", ops.Quantize(1.0, 0), steps)
+    code = Code(rounded, range(top + 1), grid[:, None])
+    return code if code.is_even else None
+
+
+def _grid(stair: Stair) -> Array | None:
+    """At most 256 evenly spaced values, among which are all of the staircase's."""
     values = np.unique(stair.values).astype(np.float64)
     if len(values) < 2 or not np.isfinite(values).all():
         return None
-    low, span = values[0], values[-1] - values[0]
-    steps = round(span / np.diff(values).min())
-    symbols = (values - low) * steps / span
+    steps = round(np.ptp(values) / np.diff(values).min())
+    symbols = (values - values[0]) * steps / np.ptp(values)
     if steps >= _BYTE_VALUES or np.abs(symbols - np.rint(symbols)).max() > _GRID_ERROR:
         return None
-    table = np.linspace(low, values[-1], steps + 1, dtype=np.float32)
-    table[np.rint(symbols).astype(int)] = values
-    channels = draft.types[name].channels
-    scaling = ops.Normalize(spread(low, channels), spread(steps / span, channels))
-    scaled = draft.add(f"{name}.steps", scaling, name)
-    rounded = draft.add(f"{name}.bytes", ops.Quantize(1.0, 0), scaled)
-    code = Code(rounded, range(steps + 1), table[:, None])
-    return code if code.is_even else None
+    grid = np.linspace(values[0], values[-1], steps + 1, dtype=np.float32)
+    grid[np.rint(symbols).astype(int)] = values
+    return grid
+
+
+def _fitted(draft: Draft, name: str, stair: Stair) -> Code | None:
+    """One rounding in place of a comparison for each edge, where integer sums allow it."""
+    origin, grid = ancestry(draft, stair.source), _grid(stair)
+    if draft.types[origin.root].kind is not Kind.INTEGER or origin.pooled or grid is None:
+        return None
+    channels, top = draft.types[name].channels, len(grid) - 1
+    symbols = np.searchsorted(grid, stair.values)
+    is_monotone = np.ptp(symbols, axis=0) == np.abs(np.diff(symbols, axis=0)).sum(axis=0)
+    edges = np.broadcast_to(stair.edges, (len(stair.edges), channels))
+    line = fit_rounding(origin, edges, symbols, top) if is_monotone.all() else None
+    if line is None:
+        return None
+    steps = draft.add(f"{name}.steps", line, origin.root)
+    return _rounded(draft, name, replace(stair, source=steps, values=grid[:, None]), 0, top)
 
 
 def _bits(draft: Draft, name: str, stair: Stair) -> Code:

@@ -1,0 +1,48 @@
+"""Networks that Brevitas builds give Brevitas's answers, by both ways in."""
+
+import numpy as np
+import pytest
+
+import popcnn
+
+pytest.importorskip("brevitas")
+
+import torch
+from brevitas.export import export_qonnx
+from brevitas_examples.bnn_pynq.models.CNV import CNV
+
+
+@pytest.fixture(scope="module", params=[1, 2], ids=["1 bit", "2 bits"])
+def cnv(request):
+    """The module, with norms that suit its sums; pictures; and its products' precisions."""
+    torch.manual_seed(0)
+    bits, x = request.param, torch.randint(0, 256, (8, 3, 32, 32)) / 255
+    module = CNV(10, weight_bit_width=bits, act_bit_width=bits, in_bit_width=8, in_ch=3)
+    for norm in module.modules():
+        if isinstance(norm, torch.nn.BatchNorm1d | torch.nn.BatchNorm2d):
+            norm.momentum = 1.0
+            torch.nn.init.uniform_(norm.weight, -0.5, 1.5)
+            torch.nn.init.uniform_(norm.bias, -0.3, 0.3)
+    with torch.no_grad():
+        module(x)
+    return module.eval(), x, ["int8 x int8"] + ["bits x bits" if bits == 1 else "int8 x int8"] * 8
+
+
+def _through_qonnx(module, x, folder):
+    export_qonnx(module, x[:1], export_path=str(folder / "cnv.onnx"))
+    return popcnn.load(folder / "cnv.onnx")
+
+
+def _through_torch(module, x, folder):
+    return popcnn.from_torch(module, x[:1])
+
+
+@pytest.mark.parametrize("convert", [_through_qonnx, _through_torch])
+def test_cnv_matches_brevitas(cnv, convert, tmp_path):
+    module, x, precisions = cnv
+    with torch.no_grad():
+        expected = module(x).numpy()
+    engine = convert(module, x, tmp_path).compile("cpu")
+    assert [stage.precision for stage in engine.summary().stages] == ["-", *precisions]
+    np.testing.assert_allclose(engine(x.numpy()), expected, 0, 1e-5 * np.abs(expected).max())
+    assert len(np.unique(expected)) > 20

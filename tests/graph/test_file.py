@@ -57,11 +57,13 @@ def test_format_version_2_still_reads_and_its_sample_holds_every_operation():
         (128, 120, 99), (1 / 64,), "letterbox", "align_corners", True
     )
     pixels = (np.arange(72) * 37 % 256).astype(np.uint8).reshape(1, 4, 6, 3)
-    boxes, shares, sums = model.compile("reference")(pixels)
+    boxes, shares, sums, chosen, ranks = model.compile("reference")(pixels)
     last_box = [0.831915, 0.753838, 0.427593, 0.231663, 0.634652, 0.624264, 0.375736]
     np.testing.assert_allclose(boxes[0, -1, -1, 0], last_box, atol=1e-6)
     np.testing.assert_allclose(shares, [[0.045741, 0.059695, 0.894564]], atol=1e-6)
     assert sums.tolist() == [[12, 12]]
+    assert chosen.tolist() == [[3, 4.5]]
+    assert (ranks.tolist(), ranks.dtype) == ([[1, 0]], np.int64)
 
 
 @pytest.mark.parametrize("name", [*FLOAT_CASES, *EXACT_CASES])

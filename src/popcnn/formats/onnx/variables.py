@@ -161,7 +161,7 @@ Value = Variable | Array
 def require_size(shape: Sequence[int], images: int = 1) -> None:
     if math.prod(shape) > MAX_ELEMENTS * images:
         raise ModelError(
-            f"a tensor of shape {tuple(shape)} is past the limit of {MAX_ELEMENTS:,} values an image"
+            f"a tensor of shape {tuple(shape)} is past the limit of {MAX_ELEMENTS:,} values"
         )
 
 

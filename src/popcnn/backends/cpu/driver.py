@@ -9,6 +9,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from enum import IntEnum
 
+from popcnn.backends.cpu.entry import write_entry
 from popcnn.backends.cpu.ir import I64, POINTER, Function, Index, Module, Value, minimum
 from popcnn.backends.cpu.kernel import Kernel
 from popcnn.backends.cpu.record import Record
@@ -43,7 +44,7 @@ class Step(IntEnum):
 
 
 def write_driver(schedule: Schedule, kernels: Sequence[Kernel]) -> Module:
-    """A module with `run(call, batch)`, and `bind` and `run_step` to run a stage at a time."""
+    """`run(call, batch)` with its `entry`, and `bind` and `run_step` to run a stage at a time."""
     module, ordered = Module(), [kernels[number] for number in schedule.order]
     names = [module.add_once("stage", kernel.code) for kernel in ordered]
     head_nanoseconds = sum(kernels[number].nanoseconds for number in schedule.head)
@@ -53,6 +54,7 @@ def write_driver(schedule: Schedule, kernels: Sequence[Kernel]) -> Module:
     module.add("run_step", _run_step())
     module.add("bind", _bind([place.layout.size for place in schedule.arrays]))
     module.add("run", _run(len(schedule.head), len(ordered), head_nanoseconds))
+    module.add("entry", write_entry(int(Call.ARRAYS)))
     return module
 
 

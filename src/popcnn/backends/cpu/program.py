@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 from popcnn.backends.cpu.driver import Call, least_shared_batch, write_driver
+from popcnn.backends.cpu.entry import as_builtin
 from popcnn.backends.cpu.jit import Library
 from popcnn.backends.cpu.kernel import write_kernel
 from popcnn.backends.cpu.products.choice import LookupRule
@@ -17,10 +18,8 @@ from popcnn.graph.tensor import Array
 from popcnn.plan.profile import StageTime
 from popcnn.plan.stage import Plan
 
-# NumPy's ABI puts an array's data pointer right after the object's header (`PyArray_DATA`).
-# Native code reads it there, since `array.ctypes.data` takes as long as a small layer.
-_DATA_FIELD = object.__basicsize__
-_TEAM, _THREADS, _ARRAYS = int(Call.TEAM), int(Call.THREADS), int(Call.ARRAYS)
+_TEAM, _THREADS = int(Call.TEAM), int(Call.THREADS)
+_Runner = tuple[Workspace, Callable[..., object]]
 
 
 class CpuProgram:
@@ -36,29 +35,31 @@ class CpuProgram:
         ]
         self.choices = [kernel.choice for kernel in self._kernels]
         self._library = Library(write_driver(self._schedule, self._kernels), target)
-        self._run = self._library.function("run", 2)
         self._least_shared = least_shared_batch(self._kernels)
-        self._idle: list[Workspace] = []
+        self._idle: list[_Runner] = []
 
     def run(self, inputs: Sequence[Array], outputs: Sequence[Array]) -> None:
-        workspace, team = self._borrow_workspace(inputs, outputs), self._team
-        batch = len(inputs[0])
-        if team is not None and batch >= self._least_shared and (record := team.borrow()):
+        try:
+            runner = self._idle.pop()
+        except IndexError:
+            runner = self._new_runner()
+        (workspace, run), team = runner, self._team
+        if team is not None and len(inputs[0]) >= self._least_shared and (record := team.borrow()):
             try:
                 workspace.call[_TEAM], workspace.call[_THREADS] = record, self._threads
-                self._run(workspace.address, batch)
+                run(*inputs, *outputs)
             finally:
                 team.give_back()
             workspace.call[_THREADS] = 1
         else:
-            self._run(workspace.address, batch)
-        self._idle.append(workspace)
+            run(*inputs, *outputs)
+        self._idle.append(runner)
 
     def profile(self, inputs: Sequence[Array], outputs: Sequence[Array]) -> Sequence[StageTime]:
         """On one core, whatever the threads, since the ceilings are one core's."""
-        workspace = self._borrow_workspace(inputs, outputs)
+        workspace, run = self._new_runner()
+        run(*inputs, *outputs)  # which also binds the arrays
         seconds = time_stages(self._library, self._schedule, workspace, len(inputs[0]))
-        self._idle.append(workspace)
         for number in self._schedule.chained:  # one kernel runs both, so they share by their MACs
             first, second = (stage.macs for stage in self.plan.stages[number : number + 2])
             each = (seconds[number] + seconds[number + 1]) / (first + second)
@@ -70,14 +71,7 @@ class CpuProgram:
             for time, kernel in zip(seconds, self._kernels, strict=True)
         ]
 
-    def _borrow_workspace(self, inputs: Sequence[Array], outputs: Sequence[Array]) -> Workspace:
-        try:
-            workspace = self._idle.pop()
-        except IndexError:
-            workspace = Workspace(self._schedule, self._kernels, self._threads)
-            workspace.call[Call.SHARE] = self._team.share if self._team else 0
-        call, field = workspace.call, _ARRAYS
-        for array in (*inputs, *outputs):
-            call[field] = id(array) + _DATA_FIELD
-            field += 1
-        return workspace
+    def _new_runner(self) -> _Runner:
+        workspace = Workspace(self._schedule, self._kernels, self._threads)
+        workspace.call[Call.SHARE] = self._team.share if self._team else 0
+        return workspace, as_builtin(self._library.address("entry"), workspace.address)

@@ -2,7 +2,15 @@
 
 from __future__ import annotations
 
+import ctypes
+from typing import Any
+
 from popcnn.backends.cpu.ir import I64, POINTER, VOID, Index, Value
+
+
+def address_of_function(function: Any) -> int:
+    """Of one that `ctypes` found, for a field."""
+    return ctypes.cast(function, ctypes.c_void_p).value or 0
 
 
 class Record:

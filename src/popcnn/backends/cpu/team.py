@@ -19,6 +19,7 @@ import numpy as np
 
 from popcnn.backends.cpu import memory
 from popcnn.backends.cpu.jit import Library
+from popcnn.backends.cpu.record import address_of_function
 from popcnn.backends.cpu.target import INSTRUCTION_SETS, Target
 from popcnn.backends.cpu.team_code import Field, write_team
 
@@ -66,9 +67,9 @@ class _Crew:
         self._record = memory.aligned_copy(np.zeros(Field.WORKERS + 2 * threads, np.uint64))
         self.address = memory.address(self._record)
         self._record[Field.THREADS] = threads
-        self._record[Field.ACQUIRE] = _address_of(ctypes.pythonapi.PyThread_acquire_lock)
-        self._record[Field.RELEASE] = _address_of(ctypes.pythonapi.PyThread_release_lock)
-        self._record[Field.YIELD] = _address_of(_yield_function())
+        self._record[Field.ACQUIRE] = address_of_function(ctypes.pythonapi.PyThread_acquire_lock)
+        self._record[Field.RELEASE] = address_of_function(ctypes.pythonapi.PyThread_release_lock)
+        self._record[Field.YIELD] = address_of_function(_yield_function())
         for worker in range(1, threads):
             lock = self._record[Field.WORKERS + 2 * worker + 1] = _new_lock()
             _acquire(lock, 1)  # so that the worker's own acquire sleeps
@@ -101,10 +102,6 @@ def _yield_function() -> Any:
     if sys.platform == "win32":
         return ctypes.windll.kernel32.SwitchToThread
     return ctypes.CDLL(None).sched_yield
-
-
-def _address_of(function: Any) -> int:
-    return ctypes.cast(function, ctypes.c_void_p).value or 0
 
 
 def _after_fork() -> None:

@@ -8,9 +8,7 @@ Results are checked before they are timed. The cfg files and weights come from t
 
 from __future__ import annotations
 
-import argparse
 import functools
-import os
 from dataclasses import dataclass, replace
 from pathlib import Path
 
@@ -20,6 +18,7 @@ import numpy as np
 import popcnn
 from benchmarks.cpu_peers import runtimes
 from benchmarks.cpu_peers.onnx_export import to_onnx
+from benchmarks.cpu_peers.options import parse_options
 from benchmarks.cpu_peers.timing import least_seconds, table_row
 from popcnn.graph.graph import Graph
 from popcnn.graph.operations import DecodeBoxes
@@ -50,15 +49,7 @@ class Subject:
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(
-        description=__doc__, formatter_class=argparse.RawTextHelpFormatter
-    )
-    parser.add_argument("networks", nargs="*", default=NETWORKS, help=", ".join(NETWORKS))
-    parser.add_argument("--threads", nargs="+", type=int, default=[1, 2])
-    parser.add_argument("--batches", nargs="+", type=int, default=[1, 4])
-    parser.add_argument("--rounds", type=int, default=5, help="the least number of turns")
-    parser.add_argument("--shared", type=Path, default=os.environ.get("POPCNN_SHARED", "../shared"))
-    options = parser.parse_args()
+    options = parse_options(__doc__, NETWORKS, batches=(1, 4))
     subjects = {name: _subject(name, options.shared) for name in options.networks}
 
     for threads in options.threads:
@@ -117,7 +108,7 @@ def _checked_calls(
     for name, call in calls.items():
         layers = (graph if name == "popcnn" else headless).outputs
         tolerance = subject.opencv_tolerance if name == "OpenCV" else _TOLERANCE
-        for layer, array in zip(layers, _as_list(call()), strict=True):
+        for layer, array in zip(layers, runtimes.as_list(call()), strict=True):
             assert_close(array, expected[layer], f"{name}, layer {layer}", tolerance)
     if int8:
         calls["int8"] = _checked_int8_call(model, x, threads)
@@ -136,7 +127,7 @@ def _checked_int8_call(model: popcnn.Model, x: np.ndarray, threads: int) -> runt
         expected = node.operation.evaluate(operands, result).astype(result.kind.dtype)
         tolerance = _TOLERANCE if result.kind is Kind.FLOAT else 0
         assert_close(values[node.name], expected, f"int8, layer {node.name}", tolerance)
-    for layer, array in zip(graph.outputs, _as_list(engine(x)), strict=True):
+    for layer, array in zip(graph.outputs, runtimes.as_list(engine(x)), strict=True):
         assert_close(array, values[layer], f"int8, output {layer}", _TOLERANCE)
     return functools.partial(engine, x)
 
@@ -159,10 +150,6 @@ def _without_heads(graph: Graph) -> Graph:
     ends = [graph.producers[name] for name in graph.outputs]
     outputs = (n.operands[0] if isinstance(n.operation, DecodeBoxes) else n.name for n in ends)
     return replace(graph, outputs=tuple(outputs))
-
-
-def _as_list(outputs) -> list[np.ndarray]:
-    return [outputs] if isinstance(outputs, np.ndarray) else list(outputs)
 
 
 def _cells(seconds: dict[str, float], batch: int) -> list[str]:

@@ -1,4 +1,4 @@
-"""A float32 graph as ONNX, layer for layer, so that peers run the very same weights."""
+"""A graph as float32 ONNX, layer for layer, so that peers run the very same weights."""
 
 from __future__ import annotations
 
@@ -48,6 +48,15 @@ def _steps(node: Node, graph: Graph) -> list[tuple[str, list[np.ndarray], dict]]
         case ops.FloatProduct(weights, bias, window, groups):
             options = geometry(window) | {"group": groups, "dilations": window.dilation}
             return [("Conv", [weights.transpose(0, 3, 1, 2), bias], options)]
+        case ops.Dense(signs):
+            rows = signs.values().transpose(0, 3, 1, 2).reshape(result.channels, -1)
+            flatten = [("Flatten", [], {})] * (len(source.shape) > 1)
+            return [*flatten, ("MatMul", [rows.T.astype(np.float32)], {})]
+        case ops.Threshold(levels) if len(source.shape) == 1:
+            below = np.ceil(levels) - 0.5 if source.bound else np.nextafter(levels, -np.inf)
+            return [("Add", [-below], {}), ("Sign", [], {})]
+        case ops.Affine(scale, bias) if len(source.shape) == 1:
+            return [("Mul", [scale], {}), ("Add", [bias], {})]
         case ops.Clip(0, None):
             return [("Relu", [], {})]
         case ops.Leaky(slopes) if slopes.min() == slopes.max():

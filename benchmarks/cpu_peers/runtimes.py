@@ -13,7 +13,12 @@ Call = Callable[[], np.ndarray | Sequence[np.ndarray]]  # several outputs come a
 VERSIONS = f"ONNX Runtime {onnxruntime.__version__}, OpenVINO {ov.__version__.split('-')[0]}"
 
 
-def onnx_runtime_call(model: bytes, x: np.ndarray, threads: int) -> Call:
+def as_list(outputs: np.ndarray | Sequence[np.ndarray]) -> list[np.ndarray]:
+    return [outputs] if isinstance(outputs, np.ndarray) else list(outputs)
+
+
+def onnx_runtime_call(model: bytes, x: np.ndarray, threads: int, bound: bool = False) -> Call:
+    """A `bound` call has its input and outputs fixed beforehand, which saves microseconds."""
     onnxruntime.disable_telemetry_events()
     options = onnxruntime.SessionOptions()
     options.intra_op_num_threads, options.log_severity_level = threads, 3
@@ -22,9 +27,24 @@ def onnx_runtime_call(model: bytes, x: np.ndarray, threads: int) -> Call:
     options.add_session_config_entry("session.force_spinning_stop", "1")
     session = onnxruntime.InferenceSession(model, options, ["CPUExecutionProvider"])
     feed = {"x": x}
+    if bound:
+        return _bound_call(session, x)
     if len(session.get_outputs()) > 1:
         return lambda: session.run(None, feed)
     return lambda: session.run(None, feed)[0]
+
+
+def _bound_call(session: onnxruntime.InferenceSession, x: np.ndarray) -> Call:
+    binding, outputs = session.io_binding(), list(map(np.empty_like, session.run(None, {"x": x})))
+    binding.bind_cpu_input("x", x)
+    for port, y in zip(session.get_outputs(), outputs, strict=True):
+        binding.bind_output(port.name, "cpu", 0, y.dtype, y.shape, y.ctypes.data)
+
+    def call():
+        session.run_with_iobinding(binding)
+        return outputs
+
+    return call
 
 
 def openvino_call(model: bytes | ov.Model, x: np.ndarray, threads: int, binary: int = 0) -> Call:

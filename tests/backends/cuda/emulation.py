@@ -8,6 +8,7 @@ import numpy as np
 
 from popcnn.backends.cuda import source
 from popcnn.backends.cuda.blueprint import Family
+from popcnn.backends.cuda.launching import Arguments
 
 # Misaligned vectors, which fault on a GPU, stop the test too.
 COMPILE = (
@@ -42,9 +43,11 @@ class Emulation:
         sizes = [4, *(size * batch for size in blueprint.placement.buffer_bytes)]
         arrays = [np.array(blueprint.constants), *(np.zeros(n, np.uint8) for n in sizes)]
         pointers = [array.ctypes.data for array in (*arrays, *inputs, *outputs)]
-        call = (ctypes.c_uint64 * (len(pointers) + 1))(*pointers, batch)
-        launches = [blueprint.step_launch(i, family, batch) for i in range(len(blueprint.steps))]
-        for launch in [blueprint.single_launch()] if family is Family.SINGLE else launches:
+        arguments = Arguments(pointers, [], batch)
+        blueprint.forced = family
+        for launch in blueprint.launches(batch):
             kernel = self._library[f"{launch.module}_{launch.kernel}"]
             shape = (launch.blocks, launch.threads, launch.shared_bytes)
-            assert self._library.launch(kernel, call, *shape), "the threads deadlock"
+            assert self._library.launch(kernel, arguments.of(launch).values, *shape), (
+                "the threads deadlock"
+            )

@@ -6,7 +6,7 @@ import pytest
 import popcnn
 from benchmarks.networks import named_network
 from popcnn.backends.cuda.target import Path, choose_path
-from tests.backends.cuda.blueprints import A100, H100, blueprint_of
+from tests.backends.cuda.blueprints import A100, H100, blueprint_of, sliced_shortcuts
 
 
 @pytest.fixture(scope="module")
@@ -46,6 +46,12 @@ def test_only_the_first_and_last_kernels_touch_the_callers_arrays(resnet):
     first, *middle, last = blueprint_of(resnet).launches(64)
     assert first.caller_slots and last.caller_slots
     assert not any(launch.caller_slots for launch in middle)
+
+
+def test_only_stages_that_wait_on_memory_take_a_large_batch_in_slices(resnet):
+    blueprint = blueprint_of(sliced_shortcuts((56, 56)).model._network.pixel_graph)
+    assert len(blueprint.launches(8)) == len(blueprint.steps) < len(blueprint.launches(256))
+    assert not blueprint_of(resnet).placement.segments
 
 
 def test_a_stage_off_wgmma_says_why():

@@ -3,11 +3,12 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
+from popcnn.backends.cuda import segments
 from popcnn.backends.cuda.blueprint import Family
 from popcnn.backends.cuda.target import Path, Target
 from popcnn.backends.reference import evaluate
 from popcnn.graph.tensor import Kind
-from tests.backends.cuda.blueprints import blueprint_of
+from tests.backends.cuda.blueprints import blueprint_of, sliced_shortcuts
 from tests.backends.cuda.emulation import Emulation
 from tests.support import EXACT_CASES, FLOAT_CASES, HAND_MADE, Case, assert_close
 from tests.support.number_cases import NumberSketch
@@ -26,7 +27,7 @@ def check(case, path, folder, pixels, all_layers=False, families=tuple(Family), 
     traced = [n for n in graph.producers if all_layers or graph.types[n].kind is Kind.BITS]
     graph = replace(graph, outputs=(*graph.outputs, *traced))
     expected = evaluate(graph, inputs)
-    blueprint = blueprint_of(graph, Target(CAPABILITIES[path], 3, 200_000, path, halves))
+    blueprint = blueprint_of(graph, Target(CAPABILITIES[path], 3, 200_000, path, halves=halves))
     emulation = Emulation(blueprint, folder, families)
     for family in families:
         outputs = [np.full_like(array, 77) for array in expected]
@@ -67,6 +68,18 @@ def test_floats_are_close_to_the_reference(number, name, tmp_path):
 def test_halves_are_near_the_reference(number, name, tmp_path):
     case, families = FLOAT_CASES[name](), in_turn(number)
     check(case, Path.WGMMA, tmp_path, pixels=True, families=families, tolerance=4e-3, halves=True)
+
+
+def test_segments_take_the_batch_in_slices(tmp_path, monkeypatch):
+    monkeypatch.setattr(segments, "_LAUNCH_CYCLES", 20)
+    case = sliced_shortcuts((6, 7))
+    graph, inputs = case.model._network.pixel_graph, (case.pixels(7),)
+    blueprint = blueprint_of(graph, Target(90, 3, 200_000, Path.WGMMA, cache_bytes=80_000))
+    expected = evaluate(graph, inputs)
+    outputs = [np.zeros_like(array) for array in expected]
+    Emulation(blueprint, tmp_path, [Family.LATENCY]).run(Family.LATENCY, inputs, outputs)
+    assert len({launch.images for launch in blueprint.launches(7)} - {0}) >= 2
+    np.testing.assert_equal(outputs, expected)
 
 
 @pytest.mark.parametrize("on_wgmma", [False, True])

@@ -7,6 +7,7 @@ import popcnn
 from popcnn.backends.cuda.blueprint import Family
 from popcnn.backends.cuda.target import Path
 from popcnn.errors import DeviceError
+from tests.backends.cuda.blueprints import sliced_shortcuts
 from tests.support.compare import assert_close_to_reference, assert_matches_reference
 from tests.support.hand_made import HAND_MADE
 from tests.support.number_cases import EXACT_CASES, FLOAT_CASES
@@ -106,6 +107,18 @@ def test_long_sums_keep_float32_accuracy_at_any_magnitude(scale):
     model = b.build(b.conv(b.relu(b.input((1024, 6, 6))), weights))
     x = np.float32(random.uniform(0, scale, (9, 1024, 6, 6)))
     np.testing.assert_allclose(model.compile("cuda")(x), model.compile("reference")(x), rtol=2e-6)
+
+
+def test_segments_give_the_same_answers_wherever_the_arrays_lie():
+    torch = pytest.importorskip("torch")
+    case = sliced_shortcuts((56, 56))
+    engine, pixels = case.model.compile("cuda"), case.pixels(150)
+    blueprint = engine._variant(True, engine._outputs).program.executor.blueprint
+    assert any(launch.images for launch in blueprint.launches(150))
+    expected = case.model.compile("cpu")(pixels)
+    copies = [torch.from_numpy(pixels).cuda() for _ in range(2)]
+    for outputs in [engine(x) for x in copies]:
+        np.testing.assert_equal([y.cpu().numpy() for y in outputs], list(expected))
 
 
 @pytest.mark.parametrize("name", NAMES)

@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 import functools
+import itertools
 import os
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass, replace
 from enum import Enum
 
 from popcnn.backends.cuda import cost_model, number_costs, source
@@ -15,11 +16,12 @@ from popcnn.backends.cuda.filters import runs_binary
 from popcnn.backends.cuda.number_filters import reads_whole_pixels
 from popcnn.backends.cuda.placement import place_tensors
 from popcnn.backends.cuda.product_steps import takes_in_pool
+from popcnn.backends.cuda.segments import Segment
 from popcnn.backends.cuda.steps import make_steps
 from popcnn.backends.cuda.target import Target
 from popcnn.backends.cuda.tiles import Tile
 from popcnn.backends.cuda.work import DepthwiseWork, NumberWork, SignWork, ThreadWork, Work
-from popcnn.backends.rounding import divide_up
+from popcnn.backends.rounding import divide_up, even_share
 from popcnn.errors import DeviceError, ModelError
 from popcnn.graph.graph import Graph
 from popcnn.passes import optimize
@@ -45,6 +47,10 @@ class Launch:
     caller_slots: tuple[int, ...] = ()  # which a CUDA graph must update when those arrays move
     is_cooperative: bool = False
     unit: int = 0  # the part of its module that is compiled apart
+    images: int = 0  # if it takes a slice of the batch
+    offsets: tuple[
+        tuple[int, int], ...
+    ] = ()  # then, slots and the bytes that come before the slice
 
 
 class Family(Enum):
@@ -63,7 +69,7 @@ def plan_for_gpu(graph: Graph) -> Plan:
 class Blueprint:
     def __init__(self, plan: Plan, target: Target) -> None:
         self.target = target
-        self.placement = place_tensors(plan, target.halves)
+        self.placement = place_tensors(plan, target)
         constants = Constants()
         self.steps = list(make_steps(plan, self.placement, constants, target.halves))
         self.constants = constants.content
@@ -81,33 +87,36 @@ class Blueprint:
         self.max_batch = MAX_ARRAY_BYTES // largest
         tile = functools.cache(_tile)
         self.tiles = {f: [tile(step.work, f, target) for step in self.steps] for f in Family}
-        self._forced = _forced_family()
+        self.forced = _forced_family()
 
     @property
     def families(self) -> list[Family]:
         """Those that `launches` can ask for. A single launch that loses at batch 1 never wins."""
-        if self._forced:
-            return [self._forced]
+        if self.forced:
+            return [self.forced]
         return [f for f in Family if f is not Family.SINGLE or self._prefers_single_launch(1)]
 
     def launches(self, batch: int) -> list[Launch]:
-        """The fastest way to run a batch: one launch, or one for each step."""
-        if self._forced is Family.SINGLE or (
+        """The fastest way to run a batch: one launch, or one for each step and slice."""
+        if self.forced is Family.SINGLE or (
             Family.SINGLE in self.families and self._prefers_single_launch(batch)
         ):
             return [self.single_launch()]
-        return self.step_launches(batch)
+        launches: list[Launch] = []
+        for segment, indices in itertools.groupby(range(len(self.steps)), self._segment_of):
+            if segment and batch > 1.5 * segment.images:
+                launches += self._sliced_launches(segment, list(indices), batch)
+            else:
+                launches += self.step_launches(batch, indices)
+        return launches
 
     def single_launch(self) -> Launch:
         shared_bytes = max(tile.shared_bytes for tile in self.tiles[Family.SINGLE])
         shape = (self.target.multiprocessors, _THREADS, shared_bytes)
         return Launch(Family.SINGLE.value, source.NETWORK_KERNEL, *shape, is_cooperative=True)
 
-    def step_launches(self, batch: int) -> list[Launch]:
-        return [
-            self.step_launch(index, self._best_family(index, batch)[0], batch)
-            for index in range(len(self.steps))
-        ]
+    def step_launches(self, batch: int, indices: Iterable[int]) -> list[Launch]:
+        return [self.step_launch(i, self._best_family(i, batch)[0], batch) for i in indices]
 
     def step_launch(self, index: int, family: Family, batch: int) -> Launch:
         tile = self.tiles[family][index]
@@ -117,9 +126,9 @@ class Blueprint:
 
     def choices(self) -> list[KernelChoice]:
         """The kernels for a large batch. A stage's last step is the stage itself."""
-        tiles = self.tiles[self._forced or Family.THROUGHPUT]
+        tiles = self.tiles[self.forced or Family.THROUGHPUT]
         by_stage = {
-            step.stage: describe(tile, self.target, self._forced not in (None, Family.THROUGHPUT))
+            step.stage: describe(tile, self.target, self.forced not in (None, Family.THROUGHPUT))
             for step, tile in zip(self.steps, tiles, strict=True)
         }
         return list(by_stage.values())
@@ -132,11 +141,26 @@ class Blueprint:
         starts = range(0, len(steps), _UNIT_STEPS)
         return [prelude + source.step_kernels(steps[at : at + _UNIT_STEPS]) for at in starts]
 
+    def _segment_of(self, index: int) -> Segment | None:
+        return next(
+            (s for s in self.placement.segments if self.steps[index].stage in s.stages), None
+        )
+
+    def _sliced_launches(
+        self, segment: Segment, indices: list[int], batch: int
+    ) -> Iterator[Launch]:
+        share, places = even_share(batch, segment.images), self.placement.segments[segment]
+        for first in range(0, batch, share):
+            images = min(share, batch - first)
+            offsets = tuple((place.slot, first * place.layout.image_bytes) for place in places)
+            for launch in self.step_launches(images, indices):
+                yield replace(launch, images=images, offsets=offsets)
+
     def _best_family(self, index: int, batch: int) -> tuple[Family, float]:
         cycles = {
             family: cost_model.kernel_cycles(self.tiles[family][index], batch, self.target)
             for family in (Family.THROUGHPUT, Family.LATENCY)
-            if self._forced in (None, family)
+            if self.forced in (None, family)
         }
         return min(cycles.items(), key=lambda item: item[1])
 

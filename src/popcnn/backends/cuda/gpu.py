@@ -48,6 +48,7 @@ class Gpu:
             capability=10 * major + minor,
             multiprocessors=attribute("MULTIPROCESSOR_COUNT"),
             shared_bytes=attribute("MAX_SHARED_MEMORY_PER_BLOCK_OPTIN"),
+            cache_bytes=attribute("L2_CACHE_SIZE"),
             path=choose_path(10 * major + minor, self.name),
         )
 

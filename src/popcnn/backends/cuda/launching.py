@@ -29,10 +29,28 @@ class Arguments:
         self._caller_slots = slice(len(own), -1)
         self._pointer = ctypes.c_void_p(ctypes.addressof(self.values))
         self.address = ctypes.addressof(self._pointer)
+        self._slices: dict[tuple[int, tuple[tuple[int, int], ...]], Arguments] = {}
+
+    def of(self, launch: Launch) -> Arguments:
+        """Those of a launch, which differ if it takes a slice of the batch."""
+        if not launch.images:
+            return self
+        key = (launch.images, launch.offsets)
+        if key not in self._slices:
+            self._slices[key] = Arguments(self.values[:-1], [], launch.images)
+            self._move_slices()
+        return self._slices[key]
 
     def move(self, callers: Sequence[int]) -> None:
         self.values[self._caller_slots] = [*callers]
         self.callers = callers
+        if self._slices:
+            self._move_slices()
+
+    def _move_slices(self) -> None:
+        for (_, offsets), arguments in self._slices.items():
+            for slot, offset in offsets:
+                arguments.values[slot] = self.values[slot] + offset
 
 
 class Kernels:
@@ -58,16 +76,20 @@ class DirectLaunches:
     def __init__(self, kernels: Kernels, launches: Sequence[Launch], arguments: Arguments) -> None:
         self._arguments = arguments
         self._prepared = [
-            (_configure(launch, kernels.overlap and index > 0), kernels.function(launch))
+            (
+                _configure(launch, kernels.overlap and index > 0),
+                kernels.function(launch),
+                arguments.of(launch).address,
+            )
             for index, launch in enumerate(launches)
         ]
 
     def enqueue(self, callers: Sequence[int], stream: Any) -> None:
         if callers != self._arguments.callers:
             self._arguments.move(callers)
-        for config, function in self._prepared:
+        for config, function, address in self._prepared:
             config.hStream = stream
-            checked(cuda.cuLaunchKernelEx(config, function, self._arguments.address, 0))
+            checked(cuda.cuLaunchKernelEx(config, function, address, 0))
 
 
 class _MovableNode:
@@ -97,7 +119,8 @@ class GraphLaunch:
         for launch in launches:
             parameters = cuda.CUDA_KERNEL_NODE_PARAMS()
             _set_shape(parameters, launch)
-            parameters.func, parameters.kernelParams = kernels.function(launch), arguments.address
+            parameters.func = kernels.function(launch)
+            parameters.kernelParams = arguments.of(launch).address
             node = checked(cuda.cuGraphAddKernelNode(graph, [], 0, parameters))
             if previous is not None:
                 checked(cuda.cuGraphAddDependencies(graph, [previous], [node], [edge], 1))

@@ -28,7 +28,7 @@ def product_tile(work: NumberWork, target: Target, batch: int, threads: int | No
 
 def candidates(work: NumberWork, target: Target) -> Iterator[NumberTile]:
     widths = [w for w in (32, 64, 128) if w == 32 or (w <= work.band and w < 2 * work.channels)]
-    depths = (1, 2, 4, 8) if work.unit == 4 else (1, 2, 4)
+    depths = (1, 2, 4, 8) if work.unit < 8 else (1, 2, 4)
     shapes = [
         (teams, rows, split, False)
         for teams, rows, split in itertools.product((1, 2, 3, 4, 8, 16), (16, 32), (1, 2, 4, 8))

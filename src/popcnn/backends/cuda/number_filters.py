@@ -1,7 +1,8 @@
 """Float and int8 filters as `number_product` reads them: [step][slice][column / 8][matrix].
 
-A window is a row of units, tap by tap: octets of channels, whole pixels of four bytes, or single
-channels where the source has too few or does not keep them together. A step is the next 32 values:
+A window is a row of units: octets of channels or whole pixels of four bytes, tap by tap; or single
+values, channel by channel, where the source has few channels or keeps them apart. A step is the
+next 32 values:
 
     value of the step        0 1 2 3 4 5 6 7 8 9 a b ...
     lane, for octets         0 0 0 0 0 0 0 0 1 1 1 1
@@ -144,4 +145,4 @@ def _as_windows(weights: Array, groups: int, how: Gathering) -> Array:
         windows[chosen, :, start : start + depth] = weights[chosen].reshape(
             -1, height * width, depth
         )
-    return windows.reshape(filters, -1)
+    return (windows.swapaxes(1, 2) if how.unit == 1 else windows).reshape(filters, -1)

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -16,6 +16,8 @@ from popcnn.backends.cuda.layouts import (
     instantiate,
 )
 from popcnn.backends.cuda.number_filters import reads_whole_pixels
+from popcnn.backends.cuda.segments import Key, Segment, Traffic, find_segments
+from popcnn.backends.cuda.target import Target
 from popcnn.graph.tensor import Kind
 from popcnn.plan.buffers import find_overwrites, share_buffers
 from popcnn.plan.products import SignProduct
@@ -40,6 +42,7 @@ class Placement:
     outputs: tuple[Place, ...]
     buffer_bytes: tuple[int, ...]  # for one image, in the order of their slots
     caller_bytes: tuple[int, ...]  # likewise: the inputs, then the outputs
+    segments: Mapping[Segment, Sequence[Place]]  # each with the places that hold its whole batch
 
     @property
     def first_caller_slot(self) -> int:
@@ -76,27 +79,16 @@ class Placement:
         return self.staged.get(stage, place)
 
 
-def place_tensors(plan: Plan, halves: bool) -> Placement:
-    layouts: dict[str | Stage, Layout] = {}
-    touched: list[list[str | Stage]] = []
-    for stage in plan.stages:
-        product = stage.product
-        if (
-            isinstance(product, SignProduct)
-            and product.precision is not Kind.BITS
-            and not PictureWords.can_serve(product)
-        ):
-            layouts[stage] = Haloed.serving(product.precision, product.source_type, [product])
-        elif product and reads_whole_pixels(product):
-            layouts[stage] = Haloed.serving(Kind.PIXELS, product.source_type, [product])
-        stored = [store.name for store in stage.stores if store.output is None]
-        layouts.update({name: _layout(plan, name, halves) for name in stored})
-        touched.append([stage, *stage.reads, *stored])
+def place_tensors(plan: Plan, target: Target) -> Placement:
+    layouts = _layouts(plan, target.halves)
+    overwrites = find_overwrites(plan.stages, _replaceable(plan, layouts))
+    traffic = [_traffic(plan, stage, layouts, overwrites) for stage in plan.stages]
+    segments = find_segments(plan.stages, traffic, target)
+    touched = [[*each.reads, *each.writes] for each in traffic]
+    whole_batch = [_hold_across(segment, touched) for segment in segments]
     # Planes have no halo to keep, so any two may share.
     kinds = {key: Planes if isinstance(form, Planes) else form for key, form in layouts.items()}
-    overwrites = find_overwrites(plan.stages, _replaceable(plan, layouts))
-    firsts = [[overwrites.get(k, k) if isinstance(k, str) else k for k in keys] for keys in touched]
-    buffers = share_buffers(firsts, kinds)
+    buffers = share_buffers(touched, kinds)
     buffers |= {name: buffers[first] for name, first in overwrites.items()}
     places = {key: Place(layouts[key], FIRST_BUFFER_SLOT + n) for key, n in buffers.items()}
     smallest_first = sorted(places.values(), key=lambda place: place.layout.image_bytes)
@@ -112,15 +104,64 @@ def place_tensors(plan: Plan, halves: bool) -> Placement:
         outputs=tuple(callers[len(plan.inputs) :]),
         buffer_bytes=tuple(sizes[slot] for slot in sorted(sizes)),
         caller_bytes=tuple(place.layout.image_bytes for place in callers),
+        segments={
+            segment: [*callers, *(places[key] for key in keys if key in places)]
+            for segment, keys in zip(segments, whole_batch, strict=True)
+        },
     )
 
 
-def _replaceable(plan: Plan, layouts: Mapping[str | Stage, Layout]) -> dict[str, Layout]:
-    """A pool visits a pixel twice where its window leaves the map, and must find it unchanged."""
+def _layouts(plan: Plan, halves: bool) -> dict[Key, Layout]:
+    layouts: dict[Key, Layout] = {}
+    for stage in plan.stages:
+        product = stage.product
+        if (
+            isinstance(product, SignProduct)
+            and product.precision is not Kind.BITS
+            and not PictureWords.can_serve(product)
+        ):
+            layouts[stage] = Haloed.serving(product.precision, product.source_type, [product])
+        elif product and reads_whole_pixels(product):
+            layouts[stage] = Haloed.serving(Kind.PIXELS, product.source_type, [product])
+        stored = [store.name for store in stage.stores if store.output is None]
+        layouts.update({name: _layout(plan, name, halves) for name in stored})
+    return layouts
+
+
+def _traffic(
+    plan: Plan, stage: Stage, layouts: Mapping[Key, Layout], overwrites: Mapping[str, str]
+) -> Traffic:
+    def sizes(names: Iterable[str]) -> dict[Key, int]:
+        return {
+            overwrites.get(name, name): layouts.get(name, CallerArray(plan.types[name])).image_bytes
+            for name in names
+        }
+
+    reads = sizes(stage.reads)
+    if stage in layouts:
+        reads[stage] = layouts[stage].image_bytes
+    return Traffic(reads, sizes(store.name for store in stage.stores if store.output is None))
+
+
+def _hold_across(segment: Segment, touched: list[list[Key]]) -> list[Key]:
+    """Keeps the buffers of what enters or leaves a segment from its other tensors, and lists them.
+
+    These hold the whole batch. The others start again at image 0 for each slice.
+    """
+    start, stop = segment.stages.start, segment.stages.stop
+    outside = {key for keys in touched[:start] + touched[stop:] for key in keys}
+    crossing = [*dict.fromkeys(k for keys in touched[start:stop] for k in keys if k in outside)]
+    touched[start] += crossing
+    touched[stop - 1] += crossing
+    return crossing
+
+
+def _replaceable(plan: Plan, layouts: Mapping[Key, Layout]) -> dict[str, Layout]:
+    """A pool may visit a pixel twice, at the edge or in a team, and must find it unchanged."""
     revisited = {
         name
         for stage in plan.stages
-        if stage.pool and stage.pool.pad_before + stage.pool.pad_after != (0, 0, 0, 0)
+        if stage.pool and (any(stage.pool.pad_before + stage.pool.pad_after) or not stage.product)
         for name in stage.loads
     }
     return {

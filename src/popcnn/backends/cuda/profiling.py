@@ -42,7 +42,8 @@ def profile_stages(executor: Executor, plan: Plan, inputs: Sequence[Array]) -> l
         contents = [bytearray(x[:batch].data) for x in inputs] + [None] * len(plan.outputs)
         pointers = [gpu.allocate(workspace, *pair) for pair in zip(sizes, contents, strict=True)]
         arguments = Arguments(workspace.pointers, pointers, batch)
-        for step, launch in zip(blueprint.steps, blueprint.step_launches(batch), strict=True):
+        launches = blueprint.step_launches(batch, range(len(blueprint.steps)))
+        for step, launch in zip(blueprint.steps, launches, strict=True):
             seconds[step.stage] += time_launch(executor.kernels, launch, arguments)
         ceilings = _ceilings(gpu, blueprint.target)
     scale = len(inputs[0]) / batch

@@ -25,6 +25,7 @@ class Target:
     multiprocessors: int
     shared_bytes: int  # the most that one block may have
     path: Path
+    cache_bytes: int = 0  # L2
     halves: bool = False  # whether floats are stored and multiplied in half precision
 
     @property

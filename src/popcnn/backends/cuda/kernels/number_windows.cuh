@@ -23,7 +23,7 @@ template <class T, u32 SLICES_, class Window, bool PADDED, u32 UNIT, u32 SPAN, u
 struct NumberProduct : Window {
   using Type = T;
   using Source = typename Window::Source;
-  static constexpr u32 C = Source::CHANNELS, UNITS = Window::Y::SIZE * Window::X::SIZE * SPAN;
+  static constexpr u32 C = Source::CHANNELS, TAPS = Window::Y::SIZE * Window::X::SIZE, UNITS = TAPS * SPAN;
   static constexpr u32 STEPS = (UNITS * UNIT + 31) / 32, SLICES = SLICES_;
   static constexpr bool GROUPED = GROUP_CHANNELS < C;
 
@@ -44,8 +44,9 @@ struct NumberProduct : Window {
     UNROLL for (u32 j = 0; j < 8; j += UNIT) {
       const u32 unit = (32 * step + 4 * j) / UNIT + lane;
       // Where a quad's four lie in one tap, the compiler should know it.
-      const u32 shared = SPAN % 4 ? unit : unit - lane, tap = UNITS == SPAN ? 0 : shared / SPAN;
-      const u32 channel = (first + unit - tap * SPAN) * UNIT;
+      const u32 shared = UNIT == 1 || SPAN % 4 ? unit : unit - lane;
+      const u32 tap = UNIT == 1 ? unit % TAPS : TAPS == 1 ? 0 : shared / SPAN;
+      const u32 channel = (first + (UNIT == 1 ? unit / TAPS : unit - tap * SPAN)) * UNIT;
       const Site at = Window::tap(corner, tap / Window::X::SIZE, tap % Window::X::SIZE, channel);
       const bool wanted = shared < UNITS && inside(at) && (!GROUPED || channel < C);
       if constexpr (UNIT == 1) {

@@ -76,3 +76,19 @@ def test_scalings_that_would_overflow_when_merged_stay_apart():
     g = Plain((2,))
     graph = g.graph(g.affine(g.affine(g.product("x", 2, weights="floats"), 1e30), 1e30))
     assert_same_answers(recognize(graph), graph, np.full((1, 2), 1e-30, np.float32), tolerance=1e-6)
+
+
+@pytest.mark.parametrize(("fill", "count"), [(0, 2), (1, 3)])
+def test_a_sign_behind_a_pool_joins_the_stem_if_its_reader_can_flip_falling_channels(fill, count):
+    g = Plain((3, 8, 8))
+    pooled = g.max_pool(g.conv("x", 4, weights=(-9, 9)))
+    bits = g.sign(g.affine(pooled, [1, -1, 0, -0.5], [-4, 4, 0, 3]))
+    graph = recognized(g.graph(pooled, g.conv(g.pad(bits, fill), 2, pad=0)))
+    assert len(stages(graph)) == count
+
+
+def test_a_quantiser_behind_a_pool_joins_the_stem():
+    g = Plain((3, 8, 8))
+    x = g.quantize(g.max_pool(g.conv("x", 4, weights=(-9, 9))), 2, 0, 15)
+    graph = recognized(g.graph(g.conv(x, 2, weights=(-9, 9))))
+    assert stages(graph)[0].steps == ("conv3x3", "clip", "quantize", "maxpool")

@@ -4,17 +4,16 @@ from __future__ import annotations
 
 import math
 from collections.abc import Mapping
-from dataclasses import replace
 
 import numpy as np
 
-from popcnn.graph.bits import Signs
 from popcnn.graph.graph import Graph, Node
 from popcnn.graph.monotone import least_passing
 from popcnn.graph.operations import AsFloat, Conv, Dense, Operation, Threshold
 from popcnn.graph.tensor import Array, Kind, TensorType
 from popcnn.passes.drop_unused import drop_unused
 from popcnn.passes.magnitudes import magnitudes
+from popcnn.passes.negation import negated, readers_can_negate
 from popcnn.passes.pool_last import slopes_of
 
 # Thresholds are float32, which holds every integer up to here.
@@ -73,16 +72,14 @@ def _fold(graph: Graph, threshold: Node, bounds: Mapping[str, float]) -> list[No
     unshared = all(map(graph.only_reader, chain))
     product = graph.producers.get(source)
     if unshared and product and isinstance(product.operation, Conv | Dense):
-        return [_negated(product, falling[:, None, None, None]), folded(levels)]
+        return [negated(product, falling[:, None, None, None]), folded(levels)]
 
     # Otherwise -x >= level is the opposite of x >= 1 - level, and the readers can negate that bit.
     # NaN fails both tests, so it must not occur.
-    readers = graph.readers[threshold.name]
-    products = all(_can_negate_a_channel(reader.operation) for reader in readers)
-    if threshold.name in graph.outputs or not products or not finite:
+    if not (finite and readers_can_negate(graph, threshold.name)):
         return []
     opposite = folded(np.where(falling, 1 - levels, levels))
-    return [opposite, *(_negated(reader, falling) for reader in readers)]
+    return [opposite, *(negated(reader, falling) for reader in graph.readers[threshold.name])]
 
 
 def _scalings_before(graph: Graph, threshold: Node) -> tuple[list[str], list[Operation]]:
@@ -99,19 +96,6 @@ def _scalings_before(graph: Graph, threshold: Node) -> tuple[list[str], list[Ope
 def _widens_integers(graph: Graph, node: Node) -> bool:
     source = graph.types[node.operands[0]]
     return isinstance(node.operation, AsFloat) and source.kind is Kind.INTEGER
-
-
-def _can_negate_a_channel(reader: Operation) -> bool:
-    # A sign in the padding would not be negated with the map.
-    return isinstance(reader, Dense) or (
-        isinstance(reader, Conv) and not reader.pad_value and reader.groups == 1
-    )
-
-
-def _negated(product: Node, where: Array) -> Node:
-    assert isinstance(product.operation, Conv | Dense)
-    weights = Signs.from_positive(product.operation.weights.positive() ^ where)
-    return replace(product, operation=replace(product.operation, weights=weights))
 
 
 def _integer_of_rank(ranks: Array) -> Array:

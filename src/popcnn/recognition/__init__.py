@@ -8,11 +8,13 @@ from popcnn.recognition.cancel_straight_through import cancel_straight_through
 from popcnn.recognition.lower_to_codes import lower_to_codes
 from popcnn.recognition.merge_scalings import merge_scalings
 from popcnn.recognition.move_last import move_last
+from popcnn.recognition.narrow_before_pools import narrow_before_pools
 from popcnn.recognition.scale_filters import scale_filters
 from popcnn.recognition.select_as_clip import select_as_clip
 from popcnn.recognition.share_repeats import share_repeats
 
 _TIDYING = (share_repeats, cancel_straight_through, select_as_clip, move_last)
+_SHORTENING = (narrow_before_pools, merge_scalings, scale_filters)
 
 
 def recognize(graph: Graph, zero_sign: int | None = None) -> Graph:
@@ -24,4 +26,7 @@ def recognize(graph: Graph, zero_sign: int | None = None) -> Graph:
         raise ModelError(f"zero_sign is +1 or -1, not {zero_sign!r}")
     for rewrite in _TIDYING:
         graph = rewrite(graph)
-    return scale_filters(merge_scalings(lower_to_codes(graph, zero_sign)))
+    graph = lower_to_codes(graph, zero_sign)
+    for rewrite in _SHORTENING:
+        graph = rewrite(graph)
+    return graph

@@ -76,15 +76,22 @@ def _fitted(draft: Draft, name: str, stair: Stair) -> Code | None:
     return _rounded(draft, name, replace(stair, source=steps, values=grid[:, None]), 0, top)
 
 
+def threshold_steps(edges: Array, opposite: Array) -> list[ops.Operation]:
+    """They give +1 for `x >= edge`, but in the `opposite` channels for `x < edge`."""
+    if not opposite.any():
+        return [ops.Threshold(edges)]
+    signs = spread(np.where(opposite, -1, 1), len(edges))
+    negation = ops.Affine(signs, np.zeros_like(signs))
+    return [negation, ops.Threshold(np.where(opposite, next_up(-edges), edges))]
+
+
 def _bits(draft: Draft, name: str, stair: Stair) -> Code:
     """+1 stands for the greater value, so that a maximum of values is one of bits."""
-    source, channels = stair.source, draft.types[name].channels
-    edges, falls = stair.edges[0], stair.values[1] < stair.values[0]
-    if falls.any():  # x < edge is -x > -edge
-        negation = ops.Affine(spread(np.where(falls, -1, 1), channels), spread(0, channels))
-        source = draft.add(f"{name}.negated", negation, source)
-        edges = np.where(falls, next_up(-edges), edges)
-    bits = draft.add(f"{name}.bits", ops.Threshold(spread(edges, channels)), source)
+    edges, source = spread(stair.edges[0], draft.types[name].channels), stair.source
+    *negation, threshold = threshold_steps(edges, stair.values[1] < stair.values[0])
+    for step in negation:
+        source = draft.add(f"{name}.negated", step, source)
+    bits = draft.add(f"{name}.bits", threshold, source)
     return Code(bits, range(-1, 2, 2), np.sort(stair.values, axis=0))
 
 

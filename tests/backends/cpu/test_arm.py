@@ -135,7 +135,7 @@ def test_int8(name, target, emulate):
     assert_matches_reference(emulate(case.model, target), case.model, case.inputs()[-1])
 
 
-@pytest.mark.parametrize("name", ["depthwise_blocks", "detector_heads"])
+@pytest.mark.parametrize("name", ["depthwise_blocks", "detector_heads", "powers_and_logarithms"])
 def test_float32(name, emulate):
     case = FLOAT_CASES[name]()
     assert_close_to_reference(emulate(case.model), case.model, case.inputs()[-1])

@@ -1,10 +1,12 @@
-"""Arithmetic, curves, resampling and ranks at their edges, on every path."""
+"""Arithmetic, curves, resampling and ranks at their edges, and at every rank."""
 
 import itertools
 
 import numpy as np
 import pytest
 
+from popcnn.backends.cpu import backend
+from popcnn.backends.cpu.target import INSTRUCTION_SETS, Target, host_target
 from popcnn.graph import operations as ops
 from popcnn.graph.operations.activations import CURVES, EXACT_CURVES
 from popcnn.graph.operations.arithmetic import ARITHMETIC
@@ -19,7 +21,15 @@ def results_and_expected(model, *inputs):
     return zip(*(model.compile(device, 1)(*inputs) for device in ("cpu", "reference")), strict=True)
 
 
-def test_curves_at_every_magnitude(isa):
+@pytest.fixture(params=[True, False], ids=["this CPU", "no optional features"])
+def any_cpu(request, monkeypatch):
+    """Where a CPU lacks an instruction, LLVM would call a library that kernels do not have."""
+    if not request.param:
+        bare = Target(INSTRUCTION_SETS["generic"], host_target().triple, "generic", frozenset())
+        monkeypatch.setattr(backend, "host_target", lambda: bare)
+
+
+def test_curves_at_every_magnitude(any_cpu):
     sizes = np.r_[np.geomspace(1e-30, 1e30, 2000), np.linspace(0, 10, 2000) ** 2]
     values = np.float32(np.r_[sizes, -sizes, EDGES])[:, None]
     b = NumberSketch()
@@ -34,7 +44,7 @@ def test_curves_at_every_magnitude(isa):
             np.testing.assert_allclose(result, expected, rtol=5e-7, atol=1e-35, err_msg=name)
 
 
-def test_arithmetic_on_every_pair_of_edges(isa):
+def test_arithmetic_on_every_pair_of_edges(any_cpu):
     b = NumberSketch()
     x, y = b.input((1,)), b.input((1,))
     model = b.build(*(b.raw(ops.Combine(name), x, y) for name in ARITHMETIC))
@@ -54,7 +64,8 @@ def test_resampling_and_ranks_on_every_axis(shape):
         positions = b.random.integers(-1, length, (length + 2, 6 - axis), np.int32)
         weights = b.random.normal(size=positions.shape).astype("f") if axis % 2 else None
         results.append(b.raw(ops.Resample(axis, positions, weights, -0.5), x))
-    model = b.build(*results)
+    padded = np.pad(np.arange(shape[0], dtype=np.int32), (37, 3), constant_values=-1)
+    model = b.build(*results, b.raw(ops.Resample(0, padded[:, None], None, 2.0), x))
     (inputs,) = Case(model).floats(19)
     inputs.flat[::23], inputs.flat[::31] = np.nan, np.inf
     assert_matches_reference(model.compile("cpu", 2), model, inputs)

@@ -5,6 +5,8 @@ from __future__ import annotations
 import math
 from collections.abc import Callable
 
+import numpy as np
+
 from popcnn.backends.cpu.access import Access, Pixel
 from popcnn.backends.cpu.arithmetic import ARITHMETIC
 from popcnn.backends.cpu.elementwise import Word
@@ -15,8 +17,10 @@ from popcnn.backends.cpu.products.base import index_table
 from popcnn.backends.cpu.scope import Scope
 from popcnn.graph.graph import Node
 from popcnn.graph.operations.axes import OUTSIDE, Resample
+from popcnn.graph.tensor import Array
 
 _MOST_UNROLLED_TAPS = 4
+_SCATTERED = OUTSIDE - 1
 
 
 def resampled(scope: Scope, access: Access, node: Node, operation: Resample) -> Source:
@@ -49,11 +53,19 @@ def resampled(scope: Scope, access: Access, node: Node, operation: Resample) -> 
         return total.get()
 
     def of_channels(pixel: Pixel, word: Word) -> Value:
-        lanes = scope.scratch(WORD * F32.size)
-        with code.loop(0, word.count) as lane:
-            value = mix(word.channel + lane, lambda at: access.read_one(name, pixel, at))
-            (lanes + lane * F32.size).store(value)
-        return lanes.load(F32 * word.count).resize(word.lanes)
+        """Lane by lane, unless the word is a plain copy of neighbouring channels or of `fill`."""
+        lanes, result = scope.scratch(WORD * F32.size), code.variable(0, F32 * word.lanes)
+        start = index_table(scope, "starts", _starts_of_words(operation), word.channel // WORD)
+        with code.when(start.equals(_SCATTERED)):
+            with code.loop(0, word.count) as lane:
+                value = mix(word.channel + lane, lambda at: access.read_one(name, pixel, at))
+                (lanes + lane * F32.size).store(value)
+            result.set(lanes.load(F32 * word.count).resize(word.lanes))
+        with code.when(start.equals(OUTSIDE)):
+            result.set(operation.fill)
+        with code.when(start > OUTSIDE):
+            result.set(access.read(name, pixel, Word(scope, start, 0, word.count)))
+        return result.get()
 
     def of_columns(pixel: Pixel, word: Word) -> Value:
         return mix(pixel.x, lambda at: access.read(name, Pixel(pixel.image, pixel.y, at), word))
@@ -70,3 +82,14 @@ def resampled(scope: Scope, access: Access, node: Node, operation: Resample) -> 
 
     compute = of_channels if axis == 0 else of_columns if axis == len(shape) - 1 else of_rows
     return lambda pixel, word: {node.name: compute(pixel, word)}
+
+
+def _starts_of_words(operation: Resample) -> Array:
+    """For each word of results, the first position that it copies, `OUTSIDE` or `_SCATTERED`."""
+    firsts = np.arange(0, len(operation.positions), WORD)
+    if operation.weights is not None or operation.positions.shape[1] > 1:
+        return np.full_like(firsts, _SCATTERED)
+    positions = operation.positions[:, 0]
+    starts, (word, lane) = positions[firsts], np.divmod(np.arange(len(positions)), WORD)
+    in_order = positions == np.where(starts[word] == OUTSIDE, OUTSIDE, starts[word] + lane)
+    return np.where(np.logical_and.reduceat(in_order, firsts), starts, _SCATTERED)

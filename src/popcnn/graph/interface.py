@@ -63,9 +63,9 @@ class Interface:
         for x, port, source in zip(inputs, self.inputs, graph.inputs.values(), strict=True):
             shape = tuple(x.shape)
             if is_one_call:
-                x = x.reshape((1, *source.shape))
+                x = _reshaped(x, (1, *source.shape))
             elif shape and shape[1:] == port.shape[self.has_batch :]:
-                x = x.reshape((shape[0], *source.shape))
+                x = _reshaped(x, (shape[0], *source.shape))
             elif not self.has_batch:
                 found = [tuple(x.shape) for x in inputs]
                 raise InputError(
@@ -92,7 +92,7 @@ class Interface:
                 shape = (batch * math.prod(shape[:1]), *shape[1:])
             elif not self.has_batch and not is_one_call:
                 shape = (batch, *shape)
-            y = y.reshape(shape)
+            y = _reshaped(y, shape)
             arrays.append(y.astype(port.dtype, copy=False) if isinstance(y, np.ndarray) else y)
         return arrays
 
@@ -107,3 +107,7 @@ class Interface:
     def _pairs(self, graph: Graph) -> list[tuple[Port, TensorType]]:
         types = [graph.types[name] for name in (*graph.inputs, *graph.outputs)]
         return list(zip(self.inputs + self.outputs, types, strict=True))
+
+
+def _reshaped(x: Any, shape: tuple[int, ...]) -> Any:
+    return x if tuple(x.shape) == shape else x.reshape(shape)

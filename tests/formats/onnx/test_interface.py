@@ -90,7 +90,8 @@ def test_a_first_axis_that_is_no_batch_keeps_its_length(name):
 
 def test_a_symbolic_axis_that_is_no_batch_is_never_run_as_one():
     s = Sketch()
-    engine = imported(s.model(s.Softmax(s.input("N", 3), axis=0))).compile("reference")
+    with pytest.warns(UserWarning, match=r"softmax0.*works across the first axis"):
+        engine = imported(s.model(s.Softmax(s.input("N", 3), axis=0))).compile("reference")
     with pytest.raises(InputError, match="first axis is not a batch"):
         engine(pictures(2, 3))
 

@@ -22,7 +22,7 @@ from tests.formats.onnx.node_cases import (
 
 DOCS = Path(__file__).parents[3] / "docs" / "onnx.md"
 _CPU_SHARE = int(os.environ.get("POPCNN_NODE_TEST_SHARE", "16"))
-_WRONG_ANSWER = "expects what ONNX Runtime and PyTorch do not compute"
+_WRONG_ANSWER = "expects what ONNX Runtime does not compute"
 _BY_NAME = {
     "training mode": r"test_batchnorm_.*training_mode|test_training_dropout(_default)?(_mask)?",
     "no input": r"test_constant",

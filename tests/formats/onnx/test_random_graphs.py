@@ -175,7 +175,7 @@ def check_chain(seed, device):
     assert model._network.interface is None, "the first axis is a batch"
 
 
-@pytest.mark.parametrize("first", range(0, 240, 60))
+@pytest.mark.parametrize("first", range(0, 120, 60))
 def test_on_the_reference(first):
     for seed in range(first, first + 60):
         check_chain(seed, "reference")

@@ -7,6 +7,7 @@ shapes, which shows whether the first axis really is a batch.
 
 from __future__ import annotations
 
+import warnings
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -63,8 +64,13 @@ def _with_any_batch(graph: onnx.GraphProto, inputs: Sequence[_Input], opset: int
         batch = max(x.shape[0] for x in inputs)
         try:
             return _network(graph, inputs, opset, batch or _TRIAL_BATCH)
-        except MixesImages:
-            pass
+        except MixesImages as reason:
+            if not batch:
+                warnings.warn(
+                    f"{reason}, so that axis is no batch, and takes the length 1. For another "
+                    f"length, export the model with it fixed",
+                    stacklevel=2,
+                )
         except ModelError:
             if batch:
                 raise

@@ -31,7 +31,7 @@ def translate(graph: onnx.GraphProto, given: Mapping[str, Value], opset: int) ->
             with np.errstate(all="ignore"):
                 results = _results(node, values, opset)
         except MixesImages:
-            raise
+            raise MixesImages(where) from None
         except ModelError as error:
             raise ModelError(f"{where}: {error}") from None
         except MALFORMED as error:

@@ -26,8 +26,8 @@ _serials = itertools.count()
 class MixesImages(ModelError):
     """What an image gives depends on the others, so the first axis is no batch."""
 
-    def __init__(self) -> None:
-        super().__init__("it works across the first axis")
+    def __init__(self, where: str = "an output") -> None:
+        super().__init__(f"{where} works across the first axis")
 
 
 @dataclass(eq=False)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import itertools
+import math
 from dataclasses import replace
 
 import numpy as np
@@ -12,7 +13,7 @@ from popcnn.formats.onnx.calls import Call, axes_of, operator
 from popcnn.formats.onnx.elementwise import combine
 from popcnn.formats.onnx.storage import Along, in_stored_order, require_table_size, resampled
 from popcnn.formats.onnx.variables import Value, Variable
-from popcnn.graph.operations import Concatenate
+from popcnn.graph.operations import Concatenate, Rearrange
 from popcnn.graph.operations.axes import OUTSIDE
 
 
@@ -63,7 +64,14 @@ def _concatenate(call: Call) -> Value:
         raise ModelError(f"it joins shapes {shapes} along axis {axis}. Their others must be equal")
     if len(parts) == 1:
         return parts[0]
-    along = Along.channels(next(x for x in parts if isinstance(x, Variable)), axis)
+    first = next(x for x in parts if isinstance(x, Variable))
+    along = Along.channels(first, axis)
+    is_moved = isinstance(along.tensor.operation, Rearrange) and along.tensor is not first.tensor
+    if is_moved and (first.ndim, axis) == (3, 1):
+        # A detector's rows of boxes: as vectors they are written in order, not as many channels.
+        flat = [x.reshape((x.shape[0], math.prod(x.shape[1:]))) for x in parts]
+        rows = sum(x.shape[1] for x in parts)
+        return call.apply("Concat", *flat, axis=1).reshape((first.shape[0], rows, first.shape[2]))
     tensors = []
     for x in parts:
         shape = (x.shape[axis], *along.tensor.shape[1:])

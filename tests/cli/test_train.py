@@ -63,6 +63,7 @@ def test_two_workers_train_one_model(tmp_path):
         (["--device", "tpu"], 2, "cannot train on"),
         (["--device", f"cuda:{torch.cuda.device_count()}"], 1, "--device cpu"),
         (["--net", "lenet5"], 1, "reactnet-tiny"),
+        (["--input-shape", "8,8,1"], 1, "1 to 4 channels"),
         (["--resume"], 1, "no checkpoint"),
         (["--data", "gone"], 1, "no file or folder"),
         (["--learning-rate", "1e30"], 1, "Lower --learning-rate"),

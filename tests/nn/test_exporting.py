@@ -65,7 +65,7 @@ class TwoWays(nn.Module):
 
     def forward(self, picture, vector):
         features = self.drop(self.norm(self.conv(picture)))
-        return {"map": features, "sum": features.mean((2, 3)).squeeze() + vector}
+        return {"map": features + vector[..., None, None], "mean": features.mean((2, 3)).squeeze()}
 
 
 class Branching(nn.Module):

@@ -6,14 +6,14 @@ import pytest
 import torch
 from torch import nn
 
-from popcnn import InputError, ModelError
+from popcnn import DeviceError, InputError, ModelError
 from popcnn.data import Dataset, Split
 from popcnn.nn import BinaryConv2d, BinaryLinear, RSign
 from popcnn.nn.training import checkpoint
 from popcnn.nn.training.batches import Batches
 from popcnn.nn.training.recipe import Recipe
 from popcnn.nn.training.trainer import Trainer
-from popcnn.nn.training.workers import Worker
+from popcnn.nn.training.workers import Worker, working
 
 SAMPLE = Path(__file__).with_name("samples") / "version1.checkpoint"
 RECIPE = Recipe("sample", batch=8, learning_rate=0.05, shift=1, flip=True, seed=0)
@@ -110,3 +110,8 @@ def test_workers_share_each_batch():
         assert torch.equal(share, second_batch(CPU)[rank::3])
     with pytest.raises(InputError, match="too small"):
         Trainer(nn.Identity(), DATA, RECIPE, replace(CPU, count=5), epochs=1)
+
+
+def test_running_out_of_memory_is_explained():
+    with pytest.raises(DeviceError, match="smaller --batch"), working(CPU):
+        torch.empty(2**60)

@@ -21,6 +21,7 @@ def evaluate(
     weights: options.Weights = None,
     input_shape: options.InputShape = None,
     pad_value: options.PadValue = None,
+    zero_sign: options.ZeroSign = None,
     mean: options.Mean = None,
     scale: options.Scale = None,
     resize: options.Resize = None,
@@ -46,6 +47,7 @@ def evaluate(
         bgr=bgr,
         input_shape=input_shape,
         pad_value=pad_value,
+        zero_sign=zero_sign,
     )
     failures = []
 

@@ -18,7 +18,7 @@ from popcnn.data.sources import open_source
 from popcnn.errors import InputError
 from popcnn.formats import Progress
 from popcnn.graph.preprocessing import Preprocessing
-from popcnn.graph.resizing import Fitting
+from popcnn.graph.resizing import MAX_CHANNELS, Fitting
 from popcnn.graph.tensor import Array, Kind, TensorType
 
 RESIZE = "stretch"
@@ -84,6 +84,10 @@ def read_dataset(
         shape = (pictures.shape[3], *pictures.shape[1:3])
     else:
         shape = common_shape(pictures, tuple(largest_size))
+    if len(shape) != 3 or min(shape) < 1 or shape[0] > MAX_CHANNELS:
+        raise InputError(
+            f"the input shape is 1 to {MAX_CHANNELS} channels, a height and a width, not {shape}"
+        )
     fitting = Fitting(Preprocessing.from_arguments(resize=RESIZE), TensorType(Kind.FLOAT, shape))
     parts = _hold_out(source.train) if source.test is None else (source.train, source.test)
     train, test = (_fitted(part, fitting, on_error, progress) for part in parts)

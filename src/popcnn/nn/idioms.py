@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -14,15 +14,17 @@ _DATA: Any = Tensor.data
 
 
 class Traceable(nn.Module):
-    """Gives the tensors among the module's results, in order."""
+    """Gives the tensors among the module's results, in order and in the given shapes."""
 
-    def __init__(self, module: nn.Module) -> None:
+    def __init__(self, module: nn.Module, shapes: Sequence[Sequence[int]]) -> None:
         super().__init__()
-        self.module = module
+        self.module, self.shapes = module, shapes
 
     def forward(self, *inputs: Tensor) -> list[Tensor]:
         with _PlainOperations() as mode:
-            return tensors_in(mode.current(self.module(*inputs)))
+            outputs = tensors_in(mode.current(self.module(*inputs)))
+        pairs = zip(outputs, self.shapes, strict=True)
+        return [y if y.shape == shape else y.reshape(shape) for y, shape in pairs]
 
 
 def tensors_in(results: Any) -> list[Tensor]:

@@ -35,10 +35,14 @@ def trace_to_onnx(module: nn.Module, examples: Sequence[Tensor], name: str) -> M
 
     with torch.no_grad(), torch.autocast(device.type, enabled=False), _quietly():
         with _explaining(f"{name} fails on the example", "Give it a batch, as you would a call"):
-            expected = eager(*inputs())
+            expected = tensors_in(eager(*inputs()))
+        if not expected:
+            raise ModelError(f"{name} must return a tensor, or a tuple, list or dict of tensors")
+        expected = _with_batch_axes(expected, eager, inputs())
+        traceable = Traceable(traced, [y.shape for y in expected])
         remedy = "Its steps and shapes must not depend on the values in its tensors"
         with _explaining(f"torch.export cannot trace {name}", remedy):
-            program = torch.export.export(Traceable(traced), inputs(), strict=False)
+            program = torch.export.export(traceable, inputs(), strict=False)
             found = program.module()(*inputs())
         _require_same(found, expected, name)
         with _explaining(f"PyTorch cannot write {name} as ONNX", "Use other operations there"):
@@ -80,13 +84,26 @@ def _name_after_modules(graph: Any) -> None:
         node.name = node.outputs[0].name
 
 
-def _require_same(found: Sequence[Tensor], expected: Any, name: str) -> None:
-    wanted = [y.double() for y in tensors_in(expected)]
-    if not wanted:
-        raise ModelError(f"{name} must return a tensor, or a tuple, list or dict of tensors")
-    for a, b in zip(found, wanted, strict=True):
+def _with_batch_axes(
+    outputs: list[Tensor], module: nn.Module, inputs: Sequence[Tensor]
+) -> list[Tensor]:
+    """A bare `squeeze()` drops a batch of one. A batch of two shows the shapes that were meant."""
+    if all(y.shape[:1] == (1,) for y in outputs):
+        return outputs
+    try:
+        pairs = tensors_in(module(*(torch.cat([x, x]) for x in inputs)))
+    except Exception:  # it was written for one picture at a time, so these are its shapes
+        return outputs
+    return [
+        y.reshape(pair[:1].shape) if pair.shape[:1] == (2,) and pair[0].numel() == y.numel() else y
+        for y, pair in zip(outputs, pairs, strict=True)
+    ]
+
+
+def _require_same(found: Sequence[Tensor], expected: Sequence[Tensor], name: str) -> None:
+    for a, b in zip(map(Tensor.double, found), map(Tensor.double, expected), strict=True):
         margin = _TOLERANCE * float(b.nan_to_num(0, 0, 0).abs().max()) if b.numel() else 0
-        if a.shape != b.shape or not torch.allclose(a.double(), b, 0, margin, equal_nan=True):
+        if a.shape != b.shape or not torch.allclose(a, b, 0, margin, equal_nan=True):
             raise ModelError(
                 f"torch.export's trace of {name} gives other answers than the module does. "
                 f"Remove randomness, and work that it does outside PyTorch's operations"

@@ -54,7 +54,10 @@ def working(worker: Worker) -> Iterator[None]:
         distributed.init_process_group("nccl" if on_gpu else "gloo")
     try:
         yield
-    except torch.OutOfMemoryError:
+    except RuntimeError as error:
+        # On the CPU, only the text tells.
+        if not isinstance(error, torch.OutOfMemoryError) and "CPUAllocator" not in str(error):
+            raise
         raise DeviceError(f"{worker.device} is out of memory. Use a smaller --batch") from None
     finally:
         if worker.count > 1:

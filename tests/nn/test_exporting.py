@@ -124,7 +124,7 @@ def test_several_inputs_and_outputs_at_any_batch_size_in_eval_mode(capfd):
     engine, arrays = model.compile("cpu"), [x.numpy() for x in inputs]
     for found, expected in zip(engine(*arrays), module.eval()(*inputs).values(), strict=True):
         np.testing.assert_allclose(found, expected.detach(), atol=1e-5)
-    assert "drop" in engine.trace(*arrays)
+    assert "norm" in engine.trace(*arrays)
 
 
 def test_brevitas_layers_match_brevitas():

@@ -8,6 +8,7 @@ except ModuleNotFoundError as error:
         name=error.name,
     ) from error
 
+from popcnn.nn import zoo
 from popcnn.nn.binarizing import binarize
 from popcnn.nn.conversion import to_model
 from popcnn.nn.layers import BinaryConv2d, BinaryLinear, RPReLU, RSign, Sign, clip_weights
@@ -21,4 +22,5 @@ __all__ = [
     "binarize",
     "clip_weights",
     "to_model",
+    "zoo",
 ]

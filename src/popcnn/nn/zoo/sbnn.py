@@ -25,11 +25,11 @@ class SbnnNetwork(nn.Module):
         )
 
     def forward(self, x: Tensor) -> Tensor:
+        y: Tensor = self.input(x)
         saved = None
-        x = self.input(x)
         for layer in self.layers.values():
-            x, saved = layer(x, saved)
-        return x
+            y, saved = layer(y, saved)
+        return y
 
 
 class SbnnLayer(nn.Module):

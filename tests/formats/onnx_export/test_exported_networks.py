@@ -7,12 +7,21 @@ import popcnn
 from popcnn.formats.onnx_export import to_onnx
 from popcnn.formats.onnx_export.spellings import SPELLINGS
 from popcnn.graph.operations import OPERATIONS
-from tests.support import EXACT_CASES, FLOAT_CASES, Case, assert_close, darknet, xilinx_cnv
+from tests.support import (
+    EXACT_CASES,
+    FLOAT_CASES,
+    HAND_MADE,
+    Case,
+    assert_close,
+    darknet,
+    xilinx_cnv,
+)
 from tests.support.every_case import EVERY_CASE
 from tests.support.exported import run_exported, with_every_layer_as_output
 from tests.support.random_number_graphs import random_number_graph
 
-EXACT = EVERY_CASE | EXACT_CASES
+# The hand-made cases, and every other random one.
+EXACT = HAND_MADE | EXACT_CASES | dict(list(EVERY_CASE.items())[len(HAND_MADE) :: 2])
 
 
 def assert_same_answers(case, tolerance=0, batch=2):

@@ -92,6 +92,8 @@ def test_no_scale_or_shortcut_is_folded_into_exact_sums(b, channels):
     for source in (x, b.sign(x)):
         results.append(b.affine(b.binary_conv(source, signs), 0.37, 0.11))
         results.append(b.affine(b.binary_dense(source, np.resize(signs, (channels, 576))), 0.37, 3))
+        norm = ops.Normalize(np.full(channels, 0.11, "f"), np.full(channels, 0.37, "f"))
+        results.append(b.raw(norm, b.binary_conv(source, signs)))
     shortcut = b.affine(b.binary_conv(x, signs), 0.1)
     results.append(b.add(b.binary_conv(b.sign(x), signs), shortcut))
     results.append(b.scaled(b.sums(b.quantize(x), channels, None)))

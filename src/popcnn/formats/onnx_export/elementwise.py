@@ -6,6 +6,7 @@ import numpy as np
 
 from popcnn.formats.onnx_export.writer import EXACT_IN_FLOAT32, Value, Writer
 from popcnn.graph import operations as ops
+from popcnn.graph.tensor import Kind
 
 _CURVES = {
     "sigmoid": "Sigmoid",
@@ -38,8 +39,11 @@ _COMPARISONS = {"less": "Less", "less_equal": "LessOrEqual", "equal": "Equal"}
 def threshold(w: Writer, op: ops.Threshold, x: Value) -> Value:
     """Not ONNX's Sign, which gives 0 for 0."""
     levels, bound = op.levels, w.operands[0].bound
-    if bound > EXACT_IN_FLOAT32:
-        levels = np.ceil(levels.astype(np.float64)).clip(-bound, bound + 1).astype(np.int32)
+    if w.operands[0].kind is Kind.INTEGER:
+        least = np.ceil(levels.astype(np.float64)).clip(-bound, bound + 1)
+        # Halfway between two sums, the last bits of a runtime's convolution cannot matter.
+        has_halves = 2 * bound < EXACT_IN_FLOAT32
+        levels = (least - 0.5).astype(np.float32) if has_halves else least.astype(np.int32)
     x = w.cast(x, levels.dtype.type)
     reached = w.compare("GreaterOrEqual", x, w.along_axis(levels, role="levels"))
     return w.node("Where", reached, w.constant(1), w.constant(-1))

@@ -9,6 +9,7 @@ import numpy as np
 
 from popcnn.formats.onnx_export.writer import EXACT_IN_FLOAT32, Value, Writer
 from popcnn.graph import operations as ops
+from popcnn.graph.graph import Graph
 from popcnn.graph.tensor import Array, Kind
 from popcnn.graph.window import Window
 
@@ -62,7 +63,21 @@ def _signed_sums(w: Writer, x: Value, signs: Array, window: Window | None, group
     sums = _product(w, x, [weights], window, groups)
     # Round changes no exact sum. It keeps a runtime from folding later floats into the product,
     # and mends the last bits where one convolves by Winograd's method or an FFT.
-    return w.node("Round", sums) if w.result.kind is Kind.INTEGER else sums
+    is_exposed = w.result.kind is Kind.INTEGER and not _only_signed_or_scaled(w.graph, w.layer)
+    return w.node("Round", sums) if is_exposed else sums
+
+
+def _only_signed_or_scaled(graph: Graph, sums: str) -> bool:
+    """Whether the sums, pooled or added or as they are, end in layers that need no Round."""
+    integers = {sums}
+    for node in graph.nodes:
+        if integers.isdisjoint(node.operands):
+            continue
+        if graph.types[node.name].kind is Kind.INTEGER:
+            integers.add(node.name)
+        elif not isinstance(node.operation, ops.Threshold | ops.Affine | ops.Normalize):
+            return False
+    return integers.isdisjoint(graph.outputs)
 
 
 def _product(

@@ -63,7 +63,7 @@ class Writer:
         """Gives the result its layer's name, unless that is kept for its form as an output."""
         form = (result.dtype, self.result.shape)
         is_final = declared is None or (declared.dtype, declared.shape) == form
-        self._values[self._layer] = self._named(result) if is_final else result
+        self._values[self.layer] = self._named(result) if is_final else result
 
     def give(self, layer: str, declared: Declared) -> onnx.ValueInfoProto:
         """Declares an output. One that is listed twice gets a second name."""
@@ -80,11 +80,11 @@ class Writer:
 
     @property
     def operands(self) -> list[TensorType]:
-        return [self.graph.types[name] for name in self.graph.producers[self._layer].operands]
+        return [self.graph.types[name] for name in self.graph.producers[self.layer].operands]
 
     @property
     def result(self) -> TensorType:
-        return self.graph.types[self._layer]
+        return self.graph.types[self.layer]
 
     def node(
         self, operator: str, *inputs: Value | None, dtype: Dtype | None = None, **attributes: Any
@@ -111,7 +111,7 @@ class Writer:
         if self._constant_bytes > MAX_CONSTANT_BYTES:
             raise ModelError(
                 f"its weights pass the 2 GiB that an ONNX file can hold, at layer "
-                f"{self._layer!r}. Convert its float layers to int8, or export it in parts"
+                f"{self.layer!r}. Convert its float layers to int8, or export it in parts"
             )
         self.constants.append(numpy_helper.from_array(array, self._scratch(role)))
         return Value(self.constants[-1].name, dtype)
@@ -143,20 +143,20 @@ class Writer:
         return self.moved("Slice", x, [start], [stop], [1])
 
     def _turn_to(self, layer: str) -> None:
-        self._layer, self._first_node = layer, len(self.nodes)
+        self.layer, self._first_node = layer, len(self.nodes)
 
     def _named(self, value: Value) -> Value:
         last = self.nodes[-1] if len(self.nodes) > self._first_node else None
         if last is None or list(last.output) != [value.name]:
             self.node("Identity", value)
-        named = replace(value, name=self._names[self._layer])
+        named = replace(value, name=self._names[self.layer])
         self.nodes[-1].output[0] = self.nodes[-1].name = named.name
         if self.nodes[-1].op_type == "Cast":
             self._casts[self.nodes[-1].input[0], value.dtype] = named
         return named
 
     def _scratch(self, role: str) -> str:
-        return self._unused(f"{self._names[self._layer]}/{role}")
+        return self._unused(f"{self._names[self.layer]}/{role}")
 
     def _unused(self, wanted: str) -> str:
         name = stem = wanted.encode(errors="backslashreplace").decode()

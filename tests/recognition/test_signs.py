@@ -101,7 +101,7 @@ def test_one_weight_that_differs_keeps_a_layer_from_being_binary():
     weights = np.ones((8, 1, 1, 64), np.float32)
     weights[7, 0, 0, 63] = 1.0003
     graph = g.graph(g.apply(ops.FloatProduct(weights, np.zeros(8, "f"), None), g.sign("x")))
-    assert precisions(recognized(graph)) == ["float32 x float32"]
+    assert stages(recognized(graph))[-1].note.startswith("not binary: its weights are not +-1")
 
 
 @pytest.mark.parametrize("fill", [-1, 0, 1])
@@ -115,10 +115,12 @@ def test_a_constant_pad_becomes_the_window(fill, before_sign):
     assert conv.operation.pad_value == (fill or 1 if before_sign else fill)
 
 
-@pytest.mark.parametrize(("fill", "own_pad", "rows"), [(0.5, 0, 1), (1, 1, 1), (1, 0, 3)])
-def test_a_pad_that_no_window_can_hold_keeps_the_answers(fill, own_pad, rows):
+@pytest.mark.parametrize(("fill", "own_pad"), [(0.5, 0), (1, 1)])
+def test_a_pad_that_no_window_can_hold_keeps_the_answers(fill, own_pad):
     g = Plain((3, 6, 5))
-    recognized(g.graph(g.conv(g.pad(g.sign("x"), fill, (rows, 0)), 4, pad=own_pad)))
+    graph = recognized(g.graph(g.conv(g.pad(g.sign("x"), fill), 4, pad=own_pad)))
+    assert precisions(graph) != [BINARY]
+    assert stages(graph)[-1].note.startswith("not binary")
 
 
 def test_a_bare_sign_is_binary_where_zero_is_out_of_reach():

@@ -9,9 +9,10 @@ from typing import Any
 
 import numpy as np
 
-from popcnn.graph.operations import AsFloat, Clip, Combine, Curve, Operation, Quantize, WithConstant
+from popcnn.graph.operations import Clip, Combine, Curve, Operation, WithConstant
 from popcnn.graph.tensor import Kind
 from popcnn.plan.products import NumberProduct, Product, SignProduct
+from popcnn.plan.reasons import stage_note
 from popcnn.plan.stage import Plan, Stage
 from popcnn.tables import format_table, printable
 
@@ -79,7 +80,7 @@ def summarize(plan: Plan, device: str, choices: Sequence[KernelChoice]) -> Summa
             kernel=choice.kernel,
             macs=stage.macs,
             parameter_bytes=_parameter_bytes(stage),
-            note="; ".join(filter(None, [_why_not_binary(plan, stage), choice.reason])),
+            note="; ".join(filter(None, [stage_note(plan, stage), choice.reason])),
         )
         for stage, choice in zip(plan.stages, choices, strict=True)
     )
@@ -128,44 +129,3 @@ def _parameter_bytes(stage: Stage) -> int:
     elif stage.product:
         fields += [stage.product.weights, stage.product.bias]
     return sum(value.nbytes for value in fields if isinstance(value, np.ndarray))
-
-
-def _why_not_binary(plan: Plan, stage: Stage) -> str:
-    if isinstance(stage.product, NumberProduct):
-        return (
-            f"not binary: {_why_widened(plan, stage.product)}" if stage.product.from_signs else ""
-        )
-    if stage.routine:
-        return ""
-    if stage.product is None:
-        return "" if set(stage.loads) <= set(plan.inputs) else "not fused with a product"
-    if stage.product.precision is Kind.PIXELS:
-        return "not binary: it reads pixels, and sums them as integers"
-    if stage.product.precision is Kind.BITS:
-        return ""
-    from_pixels = any(
-        node.name == stage.product.source and plan.types[node.operands[0]].kind is Kind.PIXELS
-        for earlier in plan.stages
-        for node in earlier.epilogue
-    )
-    if from_pixels:
-        return (
-            "not binary: it reads pixels, as floats, since integer sums need one positive "
-            "scale for all channels and at most 65,793 terms"
-        )
-    return "not binary: no sign comes before it"
-
-
-def _why_widened(plan: Plan, product: NumberProduct) -> str:
-    """Told by what was rounded to the bytes that its +-1 filters read."""
-    nodes = {node.name: node for stage in plan.stages for node in stage.nodes}
-    parts = {store.name: store.value for stage in plan.stages for store in stage.stores}
-    node = nodes.get(parts.get(product.source, product.source))
-    while node and not isinstance(node.operation, Quantize):
-        node = nodes.get(parts.get(node.operands[0], node.operands[0]))
-    rounded = nodes.get(node.operands[0]) if node else None
-    if product.precision is Kind.FLOAT or (rounded and isinstance(rounded.operation, AsFloat)):
-        return "the +-1 kernels lack this dilation, or groups of this size"
-    if rounded and _step(rounded.operation) == "sign":
-        return "the Sign before it can give 0. Load the model with zero_sign=+1 or -1"
-    return "its input has more than two levels"

@@ -8,7 +8,9 @@ import popcnn
 pytest.importorskip("brevitas")
 
 import torch
-from brevitas.export import export_qonnx
+from brevitas import nn as qnn
+from brevitas.export import export_onnx_qcdq, export_qonnx
+from brevitas.quant import Int8WeightPerChannelFloat, ShiftedUint8ActPerTensorFloat
 from brevitas_examples.bnn_pynq.models.CNV import CNV
 
 
@@ -29,7 +31,7 @@ def cnv(request):
 
 
 def _through_qonnx(module, x, folder):
-    export_qonnx(module, x[:1], export_path=str(folder / "cnv.onnx"))
+    export_qonnx(module, x[:1], export_path=str(folder / "cnv.onnx"), dynamo=False)
     return popcnn.load(folder / "cnv.onnx")
 
 
@@ -46,3 +48,35 @@ def test_cnv_matches_brevitas(cnv, convert, tmp_path):
     assert [stage.precision for stage in engine.summary().stages] == ["-", *precisions]
     np.testing.assert_allclose(engine(x.numpy()), expected, 0, 1e-5 * np.abs(expected).max())
     assert len(np.unique(expected)) > 20
+
+
+class Residual(torch.nn.Module):
+    """Zero points, scales by channel, widths of 3 to 8 bits, and a truncating pool."""
+
+    def __init__(self):
+        super().__init__()
+        self.input = qnn.QuantIdentity(ShiftedUint8ActPerTensorFloat, return_quant_tensor=True)
+        self.first = qnn.QuantConv2d(3, 8, 3, padding=1, weight_quant=Int8WeightPerChannelFloat)
+        self.second = qnn.QuantConv2d(8, 8, 3, padding=1, weight_bit_width=4)
+        self.relus = torch.nn.ModuleList(
+            qnn.QuantReLU(bit_width=4, return_quant_tensor=True) for _ in range(2)
+        )
+        self.pool = qnn.TruncAvgPool2d(3, bit_width=4)
+        self.last = qnn.QuantLinear(32, 5, weight_bit_width=3)
+
+    def forward(self, x):
+        x = self.relus[0](self.first(self.input(x)))
+        return self.last(self.pool(self.relus[1](self.second(x) + x.value)).value.flatten(1))
+
+
+@pytest.mark.parametrize("export", [export_qonnx, export_onnx_qcdq])
+def test_a_residual_network_of_mixed_widths(export, tmp_path):
+    torch.manual_seed(0)
+    module, x = Residual(), torch.randn(8, 3, 6, 6)
+    with torch.no_grad():
+        module(x)
+        expected = module.eval()(x).numpy()
+    export(module, x[:1], export_path=str(tmp_path / "residual.onnx"), dynamo=False)
+    engine = popcnn.load(tmp_path / "residual.onnx").compile("reference")
+    assert {stage.precision for stage in engine.summary().stages} == {"-", "int8 x int8"}
+    np.testing.assert_allclose(engine(x.numpy()), expected, 0, 1e-5 * np.abs(expected).max())

@@ -92,3 +92,12 @@ def test_a_quantiser_behind_a_pool_joins_the_stem():
     x = g.quantize(g.max_pool(g.conv("x", 4, weights=(-9, 9))), 2, 0, 15)
     graph = recognized(g.graph(g.conv(x, 2, weights=(-9, 9))))
     assert stages(graph)[0].steps == ("conv3x3", "clip", "quantize", "maxpool")
+
+
+@pytest.mark.filterwarnings("error")
+def test_a_scale_of_signs_that_would_overflow_in_the_filters_stays_before_them():
+    g = Plain((2,))
+    huge = g.product(g.affine(g.above("x", 9), 1e30), 2, scale=1e30)
+    tiny = g.product(g.affine(g.add(g.above("x"), g.above("x", 1)), 1e-42), 2, scale=1e30)
+    graph = recognized(g.graph(huge, tiny), 1e-6)
+    assert [stage.precision for stage in stages(graph) if stage.macs] == ["float32 x bits"] * 2

@@ -2,6 +2,10 @@
 
 from __future__ import annotations
 
+from functools import partial
+
+import numpy as np
+
 from popcnn.errors import ModelError
 from popcnn.graph.graph import Graph
 from popcnn.recognition.cancel_straight_through import cancel_straight_through
@@ -24,9 +28,7 @@ def recognize(graph: Graph, zero_sign: int | None = None) -> Graph:
     """
     if zero_sign not in (None, 1, -1):
         raise ModelError(f"zero_sign is +1 or -1, not {zero_sign!r}")
-    for rewrite in _TIDYING:
-        graph = rewrite(graph)
-    graph = lower_to_codes(graph, zero_sign)
-    for rewrite in _SHORTENING:
-        graph = rewrite(graph)
+    with np.errstate(all="ignore"):  # a rewrite whose constants overflow sees that, and gives up
+        for rewrite in (*_TIDYING, partial(lower_to_codes, zero_sign=zero_sign), *_SHORTENING):
+            graph = rewrite(graph)
     return graph

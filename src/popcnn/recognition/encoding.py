@@ -40,6 +40,8 @@ def code_from_values(draft: Draft, name: str, stair: Stair) -> Code | None:
         return None
     channels, top = draft.types[name].channels, len(grid) - 1
     scaling = ops.Normalize(spread(grid[0], channels), spread(top / np.ptp(grid), channels))
+    if not np.isfinite(scaling.scale).all():
+        return None
     steps = draft.add(f"{name}.steps", scaling, name)
     rounded = draft.add(f"{name}.bytes", ops.Quantize(1.0, 0), steps)
     code = Code(rounded, range(top + 1), grid[:, None])

@@ -50,6 +50,8 @@ def lower_on_code(draft: Draft, layer: Layer, code: Code) -> Kind | None:
         return None
     if not is_uniform(scale):  # the filters take it in, and may then be even
         product = replace(product, weights=product.weights * by_input(product, scale).astype("f"))
+        if not np.isfinite(product.weights).all():
+            return None
     alphas = sign_scales(product.weights) if _overlaps(product) else None
     if alphas is not None and on_bits:
         sums = draft.add(f"{layer.name}.sums", _with_signs(product, padding), code.name)
@@ -65,7 +67,10 @@ def lower_on_code(draft: Draft, layer: Layer, code: Code) -> Kind | None:
     # The sums count from the symbol `centre`, whose own value is added for every tap.
     bias = product.bias + weighted(layer.product, offset + scale * centre)
     steps = steps * scale[0] if is_uniform(scale) else steps
-    draft.define(layer.name, ops.Affine(steps.astype(np.float32), bias.astype(np.float32)), sums)
+    scaling = ops.Affine(steps.astype(np.float32), bias.astype(np.float32))
+    if not np.isfinite([scaling.scale, scaling.bias]).all():
+        return None
+    draft.define(layer.name, scaling, sums)
     return kind
 
 
@@ -87,8 +92,7 @@ def weighted(product: ops.FloatProduct, values: Array) -> Array:
 def _padding_symbol(layer: Layer, code: Code, allowed: range) -> int | None:
     """The symbol that stands for the fill. With no padding any will do, and the nearest is best."""
     scale, offset = code.line
-    with np.errstate(all="ignore"):
-        symbols = (layer.fill - offset) / scale
+    symbols = (layer.fill - offset) / scale
     nearest = int(np.rint(np.nan_to_num(symbols[0])).clip(allowed[0], allowed[-1]))
     fits = (np.abs(symbols - nearest) <= _SYMBOL_ERROR).all()
     return nearest if fits or not is_padded(layer.product.window) else None

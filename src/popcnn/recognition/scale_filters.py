@@ -42,9 +42,8 @@ def _line(draft: Draft, node: Node) -> tuple[Array, Array] | None:
 
 
 def _with(product: ops.FloatProduct, factors: Array, bias: Array) -> ops.FloatProduct:
-    with np.errstate(over="ignore", invalid="ignore"):
-        weights = product.weights * factors.astype(np.float32)
-        return replace(product, weights=weights, bias=bias.astype(np.float32))
+    weights = product.weights * factors.astype(np.float32)
+    return replace(product, weights=weights, bias=bias.astype(np.float32))
 
 
 def _followed_by(product: ops.FloatProduct, scale: Array, bias: Array) -> ops.FloatProduct:

@@ -34,8 +34,7 @@ class Segment:
 
     def merged(self, channels: int) -> Segment:
         """With one product and one sum, which round differently. One that would overflow stays."""
-        with np.errstate(over="ignore"):
-            scale, bias = (values.astype(np.float32) for values in self.line(channels))
+        scale, bias = (values.astype(np.float32) for values in self.line(channels))
         if not (np.isfinite(scale).all() and np.isfinite(bias).all()):
             return self
         return Segment(_without_identities([("multiply", scale), ("add", bias)]), self.clip)
@@ -104,8 +103,7 @@ def _joined(terms: list[_Term], term: _Term) -> list[_Term]:
     function, values = term
     if function == "multiply" and terms:
         last, earlier = terms[-1]
-        with np.errstate(over="ignore"):
-            product = earlier * values
+        product = earlier * values
         if np.isfinite(product).all():
             if last == "multiply" and any(map(_are_powers_of_two, (earlier, values))):
                 return [*terms[:-1], (last, product)]

@@ -17,7 +17,7 @@ from popcnn.recognition.steps import is_monotone, narrowed, next_up, tabulate
 
 # A byte less its zero point lies within this, with room to see that a clip has flattened the ends.
 _ROUNDING_REACH = 260
-_SIGN_EDGES = np.array([[0], next_up(np.zeros(1, np.float32))], np.float32)
+_SIGN_EDGES = np.array([[0], [np.finfo(np.float32).smallest_subnormal]], np.float32)
 
 
 @dataclass(frozen=True, eq=False)

@@ -83,11 +83,9 @@ def tabulate(operation: ops.Operation, *tables: Array) -> Array:
     operation = with_constants(operation, narrowed)
     shape = np.broadcast_shapes(*(x.shape for x in (*tables, *constants_of(operation))))
     operands = [np.broadcast_to(table, shape) for table in tables]
-    with np.errstate(all="ignore"):
-        return np.array(operation.evaluate(operands, TensorType(Kind.FLOAT, shape[1:])), np.float32)
+    return np.array(operation.evaluate(operands, TensorType(Kind.FLOAT, shape[1:])), np.float32)
 
 
 def next_up(values: Array) -> Array:
     """`x > value` is `x >= next_up(value)`."""
-    with np.errstate(over="ignore"):
-        return np.asarray(np.nextafter(values, np.float32(np.inf)))
+    return np.asarray(np.nextafter(values, np.float32(np.inf)))

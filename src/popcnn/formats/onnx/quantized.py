@@ -81,11 +81,9 @@ def _combine(call: Call) -> Value:
     return _requantized(call, call.apply(_plain(call), _real(call, 0), _real(call, 3)), 6, 0)
 
 
-@rewrite("QLinearLeakyRelu", "QLinearSigmoid", "QLinearReduceMean", domains=_RUNTIME)
+@rewrite("QLinearLeakyRelu", "QLinearSigmoid", domains=_RUNTIME)
 def _map(call: Call) -> Value:
-    settings = dict(call.attributes)
-    axes = [settings.pop("axes")] if "axes" in settings else []
-    return _requantized(call, call.apply(_plain(call), _real(call, 0), *axes, **settings), 3, 0)
+    return _requantized(call, call.apply(_plain(call), _real(call, 0), **call.attributes), 3, 0)
 
 
 @rewrite("QLinearAveragePool", "QLinearGlobalAveragePool", domains=_RUNTIME)

@@ -57,6 +57,8 @@ class Engine:
                 outputs = self._run(inputs, self._outputs, given, stream)
             else:
                 outputs = self._run_as_declared(self._interface, inputs, given, stream)
+        elif self._interface is not None:
+            outputs = self._interface.as_declared(outputs, is_one_call=False)
         return outputs[0] if len(outputs) == 1 else tuple(outputs)
 
     def run_pictures(self, pictures: Any, *, bgr: bool = False) -> Any:
@@ -181,7 +183,7 @@ class Engine:
         for array in arrays:
             variant.signature.check_input_type(array.dtype)
         batch = variant.signature.batch_of(arrays)
-        if len(arrays) == 1 and names is self._outputs and self._interface is None:
+        if len(arrays) == 1 and names is self._outputs:
             self._checked[arrays[0].dtype, arrays[0].shape[1:]] = variant
         if out is None:
             out = variant.signature.new_outputs(batch)

@@ -214,6 +214,7 @@ def test_truncated_and_foreign_files(proto, path):
             popcnn.load(path)
 
 
+@pytest.mark.filterwarnings("ignore:.*works across the first axis")
 def test_no_flipped_bit_gives_another_error(proto, path):
     content, loaded = proto.SerializeToString(), 0
     for position in range(0, len(content), 3):

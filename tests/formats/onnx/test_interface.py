@@ -88,10 +88,13 @@ def test_a_first_axis_that_is_no_batch_keeps_its_length(name):
         engine(pictures(5, 3))
 
 
-def test_a_symbolic_axis_that_is_no_batch_is_never_run_as_one():
+@pytest.mark.parametrize(
+    "write", [ACROSS_IMAGES["softmax"], lambda s, x: s.Div(x, s.Cast(s.Shape(x, end=1), to=1))]
+)
+def test_a_symbolic_axis_that_is_no_batch_is_never_run_as_one(write):
     s = Sketch()
-    with pytest.warns(UserWarning, match=r"softmax0.*works across the first axis"):
-        engine = imported(s.model(s.Softmax(s.input("N", 3), axis=0))).compile("reference")
+    with pytest.warns(UserWarning, match=r"(softmax0|div2).*works across the first axis"):
+        engine = imported(s.model(write(s, s.input("N", 3)))).compile("reference")
     with pytest.raises(InputError, match="first axis is not a batch"):
         engine(pictures(2, 3))
 
@@ -111,7 +114,8 @@ def test_declared_types_and_shapes_survive_the_model_file(device, tmp_path):
     engine = popcnn.load(tmp_path / "net.popcnn").compile(device)
     expected = runtime_outputs(with_rows_and_integers(), BYTES)
     out = tuple(np.zeros_like(array) for array in expected)
-    for outputs in (engine(BYTES), engine(BYTES), engine(BYTES, out=out), out):
+    floats = BYTES.astype(np.float32)  # which take the engine's short way, after a first call
+    for outputs in (engine(BYTES), engine(floats), engine(BYTES, out=out), out):
         for output, wanted in zip(outputs, expected, strict=True):
             np.testing.assert_array_equal(output, wanted, strict=True)
     with pytest.raises(InputError, match=r"out must be float32 of shape \(8, 3\)"):

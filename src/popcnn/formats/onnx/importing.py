@@ -7,6 +7,7 @@ shapes, which shows whether the first axis really is a batch.
 
 from __future__ import annotations
 
+import itertools
 import warnings
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -32,10 +33,10 @@ from popcnn.formats.onnx.views import Shape
 from popcnn.graph.channels_last import turning_node, with_channels_first
 from popcnn.graph.interface import Interface, Port
 from popcnn.graph.network import Network
-from popcnn.graph.operations import AsFloat, Truncate
+from popcnn.graph.operations import AsFloat, Operation, Truncate
 from popcnn.graph.tensor import Kind, TensorType
 
-_TRIAL_BATCH = 7  # stands in for a symbolic one; a prime, which few other lengths divide
+_TRIAL_BATCHES = (7, 11)  # stand in for a symbolic one; primes, which few other lengths divide
 
 
 @dataclass(frozen=True)
@@ -63,7 +64,9 @@ def _with_any_batch(graph: onnx.GraphProto, inputs: Sequence[_Input], opset: int
     if None not in firsts and len(firsts - {0}) <= 1:
         batch = max(x.shape[0] for x in inputs)
         try:
-            return _network(graph, inputs, opset, batch or _TRIAL_BATCH)
+            if batch:
+                return _network(graph, inputs, opset, batch)
+            return _with_symbolic_batch(graph, inputs, opset)
         except MixesImages as reason:
             if not batch:
                 warnings.warn(
@@ -77,6 +80,25 @@ def _with_any_batch(graph: onnx.GraphProto, inputs: Sequence[_Input], opset: int
             # Some exports call the batch symbolic, but reshape as if it were 1.
             return _network(graph, inputs, opset, 1)
     return _network(graph, inputs, opset, None)
+
+
+def _with_symbolic_batch(graph: onnx.GraphProto, inputs: Sequence[_Input], opset: int) -> Network:
+    network = _network(graph, inputs, opset, _TRIAL_BATCHES[0])
+    # The batch's size may have flowed from a shape into a layer's constants.
+    if any(node.op_type in ("Shape", "Size", "If") for node in graph.node):
+        other = _network(graph, inputs, opset, _TRIAL_BATCHES[1])
+        for node, twin in itertools.zip_longest(network.graph.nodes, other.graph.nodes):
+            if not (node and twin and _are_equal(node.operation, twin.operation)):
+                raise MixesImages(f"layer {(node or twin).name!r}")
+    return network
+
+
+def _are_equal(first: Operation, second: Operation) -> bool:
+    pairs = zip(vars(first).values(), vars(second).values(), strict=False)
+    return type(first) is type(second) and all(
+        np.array_equal(x, y, equal_nan=True) if isinstance(x, np.ndarray | float) else x == y
+        for x, y in pairs
+    )
 
 
 def _network(

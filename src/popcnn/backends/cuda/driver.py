@@ -2,11 +2,14 @@
 
 from __future__ import annotations
 
+import threading
 from typing import Any
 
 from popcnn.errors import DeviceError
 
 _OLDEST_DRIVER, _OLDEST_CAPABILITY = 13000, (7, 5)
+# NVIDIA's packages can fail to import if two threads start on them at once.
+_IMPORTING = threading.Lock()
 
 
 def checked(result: tuple[Any, ...]) -> Any:
@@ -28,12 +31,13 @@ def gpu_count() -> int:
 def require_gpu(index: int) -> int:
     """Says what is missing if that GPU cannot be used; else returns how many GPUs there are."""
     try:
-        from cuda.bindings import driver
-        from cuda.core import Device
-    except ImportError:
+        with _IMPORTING:
+            from cuda.bindings import driver
+            from cuda.core import Device
+    except ImportError as error:
         raise DeviceError(
-            "running on a GPU needs popcnn's cuda extra: in popcnn's folder, run "
-            "pip install '.[cuda]'. Or use the device cpu"
+            f"running on a GPU needs popcnn's cuda extra ({error}): in popcnn's folder, run "
+            f"pip install '.[cuda]'. Or use the device cpu"
         ) from None
     try:
         checked(driver.cuInit(0))

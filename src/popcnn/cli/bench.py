@@ -20,6 +20,7 @@ def bench(
     weights: options.Weights = None,
     input_shape: options.InputShape = None,
     pad_value: options.PadValue = None,
+    zero_sign: options.ZeroSign = None,
     mean: options.Mean = None,
     scale: options.Scale = None,
     device: options.Device = "auto",
@@ -31,7 +32,13 @@ def bench(
 ) -> None:
     """Time a model on random input, from NumPy array to NumPy array."""
     model = options.open_model(
-        source, weights, mean, scale, input_shape=input_shape, pad_value=pad_value
+        source,
+        weights,
+        mean,
+        scale,
+        input_shape=input_shape,
+        pad_value=pad_value,
+        zero_sign=zero_sign,
     )
     engine = options.compile_model(model, device, threads, precision)
     inputs = random_inputs(model, batch, pixels=model.preprocessing is not None)

@@ -38,8 +38,10 @@ def classify(
 
 
 def _best_class(model: Model, output: Array) -> dict[str, Any]:
-    """Empty unless the output has one finite score a class."""
-    if output.size != len(output) or not np.isfinite(output).all():
+    """Empty unless the output has one finite score a class, or is the best class's number."""
+    if output.size == 1 and output.dtype == np.int64:
+        return {"class_id": output.item(), "label": None, "score": None}
+    if output.ndim not in (1, 3) or output.size != len(output) or not np.isfinite(output).all():
         return {}
     class_id = int(output.argmax())
     label = model.labels[class_id] if model.labels else None
@@ -56,7 +58,7 @@ def _record(model: Model, origin: Origin, outputs: list[Array]) -> dict[str, Any
 def _describe(model: Model, outputs: list[Array]) -> str:
     if best := _best_class(model, outputs[0]):
         name = best["label"] or f"class {best['class_id']}"
-        return f"{name} (score {best['score']:.4g})"
+        return name if best["score"] is None else f"{name} (score {best['score']:.4g})"
     return "; ".join(
         f"{'x'.join(map(str, x.shape))} values from {x.min():.4g} to {x.max():.4g}" for x in outputs
     )

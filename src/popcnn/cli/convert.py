@@ -34,6 +34,7 @@ def convert(
     weights: options.Weights = None,
     input_shape: options.InputShape = None,
     pad_value: options.PadValue = None,
+    zero_sign: options.ZeroSign = None,
     mean: options.Mean = None,
     scale: options.Scale = None,
     resize: options.Resize = None,
@@ -66,6 +67,7 @@ def convert(
         bgr=bgr,
         input_shape=input_shape,
         pad_value=pad_value,
+        zero_sign=zero_sign,
     )
     result, failures = (
         _quantized(model, calibrate, max_noise, device, threads) if calibrate else (None, 0)

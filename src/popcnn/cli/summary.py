@@ -11,6 +11,7 @@ def summary(
     weights: options.Weights = None,
     input_shape: options.InputShape = None,
     pad_value: options.PadValue = None,
+    zero_sign: options.ZeroSign = None,
     mean: options.Mean = None,
     scale: options.Scale = None,
     device: options.Device = "auto",
@@ -20,7 +21,13 @@ def summary(
 ) -> None:
     """Show each stage's precision, kernel, MACs and bytes."""
     model = options.open_model(
-        source, weights, mean, scale, input_shape=input_shape, pad_value=pad_value
+        source,
+        weights,
+        mean,
+        scale,
+        input_shape=input_shape,
+        pad_value=pad_value,
+        zero_sign=zero_sign,
     )
     table = options.compile_model(model, device, threads, precision).summary()
     if json:

@@ -10,6 +10,7 @@ import numpy as np
 
 from popcnn.errors import InputError, ModelError
 from popcnn.graph.graph import Node
+from popcnn.graph.network import Network
 from popcnn.graph.operations import AsFloat
 from popcnn.model import Model
 from popcnn.passes.drop_identities import drop_identities
@@ -46,8 +47,8 @@ class Calibration:
         copies = {name: graph.unused_name(f"{name}.copy") for name in graph.inputs}
         nodes = (*(Node(copy, AsFloat(), (name,)) for name, copy in copies.items()), *graph.nodes)
         outputs = tuple(copies.get(name, name) for name in self._statistics)
-        watching = replace(
-            self._network, graph=replace(graph, nodes=nodes, outputs=outputs), labels=None
+        watching = Network(
+            replace(graph, nodes=nodes, outputs=outputs), self._network.preprocessing
         )
         self._engine = Model(watching).compile(device, threads)
         self._batch = max(_VALUES_AT_ONCE // sum(graph.types[x].size for x in self._statistics), 1)

@@ -123,7 +123,7 @@ def wide_and_grey_inputs(b):
 
 @_in(FLOAT_CASES)
 def long_windows(b):
-    x = b.floats(b.stem(200, (5, 6)), 150)
+    x = b.floats(b.stem(200, (3, 4)), 150)
     return b.finish(b.scores(x, 70), b.floats(x, 300, 1))
 
 

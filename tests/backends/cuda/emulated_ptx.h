@@ -1,6 +1,7 @@
 // Stands in for kernels/ptx.cuh and CUDA's built-ins, so that the kernels run on a CPU. Each CUDA
 // thread is a fiber; the matrix instructions follow the fragment layouts of the PTX manual.
 
+#include <setjmp.h>
 #include <ucontext.h>
 
 #include <algorithm>
@@ -28,15 +29,25 @@ namespace emulation {
 struct Barrier { u32 arrived = 0, generation = 0; };
 struct Warp { Barrier barrier; u32 words[2][32][6]; };
 struct Block { Barrier barriers[16]; Warp warps[32]; std::vector<uint4> shared; };
-struct Fiber { ucontext_t context; Barrier* awaited; u32 generation, exchanges; bool done; };
+struct Fiber { ucontext_t entry; jmp_buf pause; Barrier* awaited; u32 generation, exchanges; bool started, done; };
 
 std::vector<Block> blocks;
 Fiber* current;
-ucontext_t scheduler;
+jmp_buf scheduler;
 void (*kernel)(const void*);
 const void* argument;
 
-void yield() { swapcontext(&current->context, &scheduler); }
+// Jumps, since `swapcontext` makes a system call each time.
+__attribute__((noinline)) void yield() {
+  if (!_setjmp(current->pause)) _longjmp(scheduler, 1);
+}
+
+__attribute__((noinline)) void resume() {
+  if (_setjmp(scheduler)) return;
+  if (current->started) _longjmp(current->pause, 1);
+  current->started = true;
+  setcontext(&current->entry);
+}
 
 void sync(Barrier& barrier, u32 threads) {
   if (++barrier.arrived == threads) {
@@ -56,7 +67,7 @@ auto& exchange(std::initializer_list<u32> mine) {
   return words;
 }
 
-void run_fiber() { kernel(argument), current->done = true; }
+void run_fiber() { kernel(argument), current->done = true, yield(); }
 
 }  // namespace emulation
 
@@ -70,10 +81,9 @@ extern "C" bool launch(void (*function)(const void*), const void* call, u32 grid
   std::vector<Fiber> fibers(grid * threads);
   char* stacks = static_cast<char*>(malloc(fibers.size() * STACK));
   for (size_t i = 0; i < fibers.size(); ++i) {
-    getcontext(&fibers[i].context);
-    fibers[i].context.uc_stack = {stacks + i * STACK, 0, STACK};
-    fibers[i].context.uc_link = &scheduler;
-    makecontext(&fibers[i].context, run_fiber, 0);
+    getcontext(&fibers[i].entry);
+    fibers[i].entry.uc_stack = {stacks + i * STACK, 0, STACK};
+    makecontext(&fibers[i].entry, run_fiber, 0);
   }
   for (bool ran = true; ran;) {
     ran = false;
@@ -81,7 +91,7 @@ extern "C" bool launch(void (*function)(const void*), const void* call, u32 grid
       current = &fibers[i];
       if (current->done || (current->awaited && current->awaited->generation == current->generation)) continue;
       current->awaited = nullptr, blockIdx.x = i / threads, threadIdx.x = i % threads, ran = true;
-      swapcontext(&scheduler, &current->context);
+      resume();
     }
   }
   free(stacks);

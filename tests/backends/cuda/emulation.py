@@ -13,7 +13,7 @@ from popcnn.backends.cuda.launching import Arguments
 # Misaligned vectors, which fault on a GPU, stop the test too.
 COMPILE = (
     "g++ -std=c++17 -O1 -shared -fPIC -fno-gnu-unique -w -ffp-contract=off -fno-strict-aliasing"
-    " -fwrapv -fsanitize=alignment -fsanitize-undefined-trap-on-error -x c++ -"
+    " -U_FORTIFY_SOURCE -fwrapv -fsanitize=alignment -fsanitize-undefined-trap-on-error -x c++ -"
 )
 
 

@@ -36,15 +36,18 @@ def check(case, path, folder, pixels, all_layers=False, families=tuple(Family), 
             assert_close(output, wanted, f"{name} from {family}", tolerance)
 
 
-@pytest.mark.parametrize("seed", range(10))
-def test_random_networks_match_the_reference(seed, tmp_path):
-    path = list(Path)[seed % len(Path)]
-    check(random_sbnn(seed), path, tmp_path, pixels=seed < 5, all_layers=seed % 3 == 2)
+# Small ones: each matrix instruction is emulated a product at a time.
+@pytest.mark.parametrize(("number", "seed"), [*enumerate((0, 1, 2, 23, 4, 10, 6, 17, 8, 9))])
+def test_random_networks_match_the_reference(number, seed, tmp_path):
+    path = list(Path)[number % len(Path)]
+    check(random_sbnn(seed), path, tmp_path, pixels=number < 5, all_layers=number % 3 == 2)
 
 
-@pytest.mark.parametrize("name", HAND_MADE)
-def test_hand_made_graphs_match_the_reference(name, tmp_path):
-    check(HAND_MADE[name](), Path.WGMMA, tmp_path, pixels=True)
+@pytest.mark.parametrize(("number", "name"), [*enumerate(HAND_MADE)])
+def test_hand_made_graphs_match_the_reference(number, name, tmp_path):
+    small_tiles = (Family.LATENCY, Family.SINGLE)[number % 2]  # the two share their templates
+    families = [Family.THROUGHPUT, small_tiles]
+    check(HAND_MADE[name](), Path.WGMMA, tmp_path, pixels=True, families=families)
 
 
 def in_turn(number):

@@ -23,7 +23,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from popcnn.backends.cuda.constants import CHANNEL_GRAIN, band_of, padded_channels
+from popcnn.backends.cuda.constants import band_of, padded_channels
 from popcnn.backends.cuda.layouts import Layout, Planes
 from popcnn.backends.rounding import divide_up, pad_last
 from popcnn.graph.tensor import Array
@@ -82,7 +82,7 @@ class Gathering:
     @classmethod
     def choose(cls, product: NumberProduct, source: Layout) -> Gathering:
         if reads_whole_pixels(product):
-            return cls(4, CHANNEL_GRAIN, (0,), 1, divide_up(4 * product.window.taps, STEP_VALUES))
+            return cls._in_units(product, 4)
         singles = cls._in_units(product, 1)
         if not isinstance(source, Planes):
             return singles

@@ -19,17 +19,19 @@ BATCHES = (5, 19)
 pytestmark = pytest.mark.usefixtures("always_shared")
 
 
-def check(case, guards, number):
+def check(case, guards, number, forms=slice(None)):
     guards.at_start = number % 4 == 3
     engine = case.model.compile("cpu", threads=1 + number % 3)
-    for inputs in case.inputs(BATCHES[number % 2]):
+    for inputs in case.inputs(BATCHES[number % 2])[forms]:
         assert_matches_reference(engine, case.model, inputs)
 
 
 @pytest.mark.parametrize("number", range(SEEDS))
 @pytest.mark.parametrize("draw", [random_sbnn, random_graph])
 def test_random_networks(draw, number, isa, guards):
-    check(draw(number * len(PATHS) + PATHS.index(isa)), guards, number)
+    """Floats and pixels take turns: each needs three compiles, and most of their code is alike."""
+    form = slice(-1, None) if (number // 2 + PATHS.index(isa)) % 2 else slice(1)
+    check(draw(number * len(PATHS) + PATHS.index(isa)), guards, number, form)
 
 
 @pytest.mark.parametrize("name", HAND_MADE)

@@ -1,3 +1,6 @@
+import zipfile
+from pathlib import Path
+
 import pytest
 
 import popcnn
@@ -14,7 +17,7 @@ def test_the_six_networks_ship():
     [
         ("cifar10-vg", "w.csv", "no file cifar10-vg.*cifar10-vgg"),
         ("x" * 5000, None, "no file"),
-        (".", None, "no file"),
+        (".", None, "is a folder"),
         ("CIFAR10-VGG", None, "--weights"),
         ("mnist-mlp", "missing.csv", "cannot read missing.csv"),
         ("mnist-mlp", ".", "cannot read"),
@@ -25,3 +28,26 @@ def test_the_six_networks_ship():
 def test_errors_say_what_to_give(source, weights, message):
     with pytest.raises(popcnn.ModelError, match=message):
         popcnn.load(source, weights=weights)
+
+
+@pytest.mark.parametrize("name", ["net.pt", "net.onnx"])
+def test_a_file_of_another_kind_is_named(tmp_path, name):
+    path = tmp_path / name
+    heads = {
+        b"\x80\x02\x8a\x0al\xfc": "PyTorch.*from_torch",
+        (Path(__file__).parent / "nn/samples/version1.checkpoint").read_bytes(): "checkpoint",
+        b"\x89HDF\r\n": "Keras.*tf2onnx",
+        b"\x1c\0\0\0TFL3": "TensorFlow Lite",
+        b"version https://git-lfs.github.com/spec/v1\n": "git lfs pull",
+        b"\n\n<!DOCTYPE html>": "web page",
+        b"\x08\x07\x12\x07pyt": "is truncated" if name == "net.onnx" else "ends in .onnx",
+    }
+    for head, message in heads.items():
+        path.write_bytes(head)
+        with pytest.raises(popcnn.ModelError, match=f"{name}.*{message}"):
+            popcnn.load(path)
+    for member, message in {"net/data.pkl": "from_torch", "net.onnx": "Unpack"}.items():
+        with zipfile.ZipFile(path, "w") as archive:
+            archive.writestr(member, "")
+        with pytest.raises(popcnn.ModelError, match=message):
+            popcnn.load(path)

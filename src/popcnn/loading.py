@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import contextlib
 import os
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -11,6 +12,7 @@ from typing import TYPE_CHECKING
 from popcnn.errors import ModelError
 from popcnn.formats import Progress
 from popcnn.formats.darknet import read_darknet
+from popcnn.formats.foreign import foreign_kind
 from popcnn.formats.sbnn import NAMED_NETWORKS, read_sbnn
 from popcnn.graph.builder.arguments import integers
 from popcnn.graph.file import read_network
@@ -48,7 +50,8 @@ def load(
     if is_onnx(path) and values is None:
         from popcnn.formats.onnx import read_onnx
 
-        proto = read_onnx(path)
+        with _naming_foreign(path):
+            proto = read_onnx(path)
         return model_from_onnx(proto, name=str(source), input_shape=shape, zero_sign=zero_sign)
     model = Model(_read_fixed(source, path, values, progress))
     if shape is not None and model.input_shapes != (shape,):
@@ -88,8 +91,10 @@ def _find(source: str | os.PathLike[str]) -> Path:
     if not os.path.isfile(path):  # noqa: PTH113 (Path.is_file raises for some names)
         path = NAMED_NETWORKS.get(os.fspath(source).lower(), path)
     if not os.path.isfile(path):  # noqa: PTH113
+        is_folder = os.path.isdir(path)  # noqa: PTH112
+        fault = f"{source} is a folder" if is_folder else f"there is no file {source}"
         raise ModelError(
-            f"there is no file {source}. A model is a .popcnn file, an .onnx file, "
+            f"{fault}. A model is a .popcnn file, an .onnx file, "
             f"a Darknet .cfg file, an SBNN .toml file, or one of {', '.join(NAMED_NETWORKS)}"
         )
     if path.suffix.lower() == ".weights":
@@ -115,4 +120,16 @@ def _read_fixed(
             f"{source} takes no weight file: only an architecture, whose name ends in .cfg or "
             f".toml, does. A .popcnn or .onnx file holds its own weights"
         )
-    return read_network(path)
+    with _naming_foreign(path):
+        return read_network(path)
+
+
+@contextlib.contextmanager
+def _naming_foreign(path: Path) -> Iterator[None]:
+    """A sound file of another kind is not to be called damaged."""
+    try:
+        yield
+    except ModelError:
+        if kind := foreign_kind(path, is_onnx(path)):
+            raise ModelError(f"{path} is {kind}") from None
+        raise

@@ -207,7 +207,7 @@ def test_an_opset_too_old(proto):
 def test_truncated_and_foreign_files(proto, path):
     content = proto.SerializeToString()
     graph_end = content.index(proto.graph.SerializeToString()) + proto.graph.ByteSize()
-    foreign = [b"version https://git-lfs.github.com/spec/v1\n", b"PK\x03\x04" * 9, b"\x1f\x8b..."]
+    foreign = [b"some text\n", b"\x1f\x8b..."]
     for damaged in (*(content[:length] for length in range(0, graph_end, 23)), *foreign):
         path.write_bytes(damaged)
         with pytest.raises(ModelError, match=r"net.onnx is truncated, or is not an ONNX model"):

@@ -141,3 +141,21 @@ def test_mixed_pictures_are_fitted_and_bad_ones_reported(tmp_path):
 def test_normalization_is_exact_in_float32(tmp_path):
     mean, scale = read_dataset(write_npz(tmp_path / "a.npz")).normalization()
     assert (mean, scale) == (round(PIXELS.mean()), 1 / 64)
+
+
+@pytest.mark.parametrize(
+    ("parents", "counts"),
+    [
+        (["unpacked/set/train", "unpacked/set/test"], (4, 4)),
+        (["seg_train/seg_train", "seg_test/seg_test"], (4, 4)),
+        (["training set", "Val-2017"], (4, 4)),
+        (["unpacked"], (2, 2)),
+    ],
+)
+def test_parts_and_wrappers_are_not_taken_for_classes(tmp_path, parents, counts):
+    for folder in (tmp_path / parent / name for parent in parents for name in NAMES[:2]):
+        folder.mkdir(parents=True)
+        for number in range(2):
+            Image.fromarray(PIXELS[number]).save(folder / f"{number}.png")
+    data = read_dataset(tmp_path)
+    assert (data.labels, len(data.train), len(data.test)) == (NAMES[:2], *counts)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Sequence
 from pathlib import Path
 
@@ -21,8 +22,8 @@ _Classes = dict[str, list[Path]]
 
 
 def read_folders(root: Path, on_error: OnError) -> Source:
-    folders = {folder.name.lower(): folder for folder in _subfolders(root)}
-    trains, tests = ([folders[n] for n in names if n in folders] for names in (_TRAIN, _TEST))
+    root = _unwrapped(root)
+    trains, tests = _parts(root)
     # A lone `train` among other folders of pictures is a class, as `bus` and `car` are.
     if not any(map(_subfolders, trains + tests)) and not (trains and tests):
         trains, tests = [root], []
@@ -54,6 +55,31 @@ def common_shape(files: Sequence[Path], largest: tuple[int, ...]) -> tuple[int, 
             continue
     own = sizes.pop() if len(sizes) == 1 else largest
     return 1 if grey else 3, *(own if np.all(np.less_equal(own, largest)) else largest)
+
+
+def _unwrapped(root: Path) -> Path:
+    """An archive unpacks into a lone folder. A lone part or class is not such a folder."""
+    inner = _subfolders(root)
+    if len(inner) != 1 or inner[0].name.lower() in _TRAIN + _TEST or _has_pictures(inner[0]):
+        return root
+    deeper = _unwrapped(inner[0])
+    return deeper if len(_subfolders(deeper)) > 1 else root
+
+
+def _has_pictures(folder: Path) -> bool:
+    return any(path.suffix.lower() in picture_formats() for path in folder.iterdir())
+
+
+def _parts(root: Path) -> list[list[Path]]:
+    """The folders that may be the training set, and those that may be the test set."""
+    folders, kinds = _subfolders(root), (_TRAIN, _TEST)
+    exact = [[x for name in names for x in folders if x.name.lower() == name] for names in kinds]
+    words = {x: re.findall("[a-z]+", x.name.lower()) for x in folders if _subfolders(x)}
+    loose = [[x for name in names for x in words if name in words[x]] for names in kinds]
+    # `seg_train` is a part beside `seg_test`. Without such a partner, `steam_train` is a class.
+    is_pair = all(loose) and set(loose[0]).isdisjoint(loose[1])
+    found = loose if is_pair and not all(exact) else exact
+    return [[_unwrapped(folder) for folder in part] for part in found]
 
 
 def _subfolders(folder: Path) -> list[Path]:

@@ -13,7 +13,16 @@ def _polynomial_gradient(g, x):
     return g.add(g.subtract(g.sign(x), smooth), smooth)
 
 
+def _assigned_in_place(g, x):
+    x = g.where(g.above(x), 1, x)
+    return g.where(g.constant("less_equal", x, 0), -1, x)
+
+
 SIGNS = {
+    "assigned to a copy": lambda g, x: g.where(
+        g.constant("less", x, 0), -1, g.where(g.at_least(x), 1, x)
+    ),
+    "assigned in place": _assigned_in_place,
     "where >=": lambda g, x: g.sign(x),
     "where >": lambda g, x: g.where(g.above(x), 1, -1),
     "where <": lambda g, x: g.where(g.constant("less", x, 0), -1, 1),

@@ -198,3 +198,11 @@ def test_steps_that_are_not_a_staircase_are_left_alone():
     graph = g.graph(*(g.conv(x, 2) for x in (gated, two_sources, not_through)))
     assert precisions(recognized(graph)) == ["float32 x bits"] * 3
     assert np.ptp(evaluate(graph, [quarters(graph)])[0]) > 0
+
+
+@pytest.mark.parametrize(("level", "value"), [(0.5, 1), (-0.5, 1), (0, -3), (0, np.nan)])
+def test_assignments_that_leave_values_or_overwrite_each_other_stay_exact(level, value):
+    g = Plain((4, 6, 6))
+    first = g.where(g.at_least("x", level), value, "x")
+    graph = g.graph(g.where(g.constant("less", first, 0), -1, first))
+    assert_same_answers(recognize(graph), graph)

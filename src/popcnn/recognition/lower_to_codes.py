@@ -14,6 +14,7 @@ from popcnn.recognition import stairs
 from popcnn.recognition.codes import Code, code_after_move
 from popcnn.recognition.draft import Draft
 from popcnn.recognition.encoding import code_from_source, code_from_values
+from popcnn.recognition.overwriting import Overwriting
 from popcnn.recognition.padding import behind_pads
 from popcnn.recognition.products import Layer, lower_on_code, lower_on_floats
 from popcnn.recognition.reach import ancestry, without_unreachable_levels
@@ -49,6 +50,7 @@ class _Lowering:
         self._constants: dict[str, Array] = {}
         self._stairs: dict[str, Stair] = {}
         self._codes: dict[str, Code | None] = {}
+        self._overwriting = Overwriting(self._stairs, self._constants)
 
     def visit(self, node: Node) -> None:
         if is_step(node, self.draft.types):
@@ -85,7 +87,7 @@ class _Lowering:
                 return
         if code := self._code_after_step(node, varying):
             self._record(name, code)
-        elif stair := self._first_stair(node):
+        elif stair := self._overwriting.stair_of(node) or self._first_stair(node):
             self._stairs[name] = stair
 
     def _code_after_step(self, node: Node, varying: list[str]) -> Code | None:

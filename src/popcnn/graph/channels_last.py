@@ -10,24 +10,31 @@ from popcnn.graph.operations import Rearrange
 _MOST_COLOURS = 4
 
 
-def turning_node(graph: Graph) -> Node | None:
-    """The layer that puts the channels of a picture first, if none before it changes a shape."""
-    source, *others = graph.inputs.values()
-    if others or len(source.shape) != 3 or not source.shape[2] <= _MOST_COLOURS < source.shape[0]:
-        return None
-    height, width, colours = source.shape
-    runs = ((colours, height * width), (1, colours)) if colours > 1 else ((source.size,), (1,))
-    node = next((x for x in graph.nodes if graph.types[x.name].shape != source.shape), None)
-    match node and node.operation:
-        case Rearrange(shape, lengths, strides, 0) if (lengths, strides) == runs:
-            return node if shape == (colours, height, width) else None
-    return None
+def inputs_turned_late(graph: Graph) -> frozenset[str]:
+    """The inputs whose channels are put first only after other steps, pads or slices."""
+    origins = {name: name for name in graph.inputs}
+    late = set()
+    for node in graph.nodes:
+        name = node.operands[0]
+        if name not in origins:
+            continue
+        source, result = graph.types[name].shape, graph.types[node.name].shape
+        if _is_turn(graph, node):
+            if name not in graph.inputs or graph.only_reader(name) is not node:
+                late.add(origins[name])
+        elif len(source) == len(result) and source[-1] == result[-1] and not _has_window(node):
+            origins[node.name] = origins[name]
+    return frozenset(late)
 
 
 def with_channels_first(graph: Graph) -> Graph | None:
     """The graph that takes (C, H, W), if this one begins by turning its input into that."""
-    turn, name = turning_node(graph), next(iter(graph.inputs))
-    if turn is None or graph.only_reader(name) is not turn or turn.name in graph.outputs:
+    name, *others = graph.inputs
+    turn = graph.only_reader(name)
+    if others or turn is None or not _is_turn(graph, turn) or turn.name in graph.outputs:
+        return None
+    height, _, colours = graph.inputs[name].shape
+    if not colours <= _MOST_COLOURS < height:
         return None
     nodes = (
         replace(node, operands=tuple(name if x == turn.name else x for x in node.operands))
@@ -35,3 +42,19 @@ def with_channels_first(graph: Graph) -> Graph | None:
         if node is not turn
     )
     return Graph({name: graph.types[turn.name]}, tuple(nodes), graph.outputs)
+
+
+def _is_turn(graph: Graph, node: Node) -> bool:
+    """Whether it makes (C, H, W) of (H, W, C)."""
+    source, move = graph.types[node.operands[0]], node.operation
+    if len(source.shape) != 3 or not isinstance(move, Rearrange):
+        return False
+    height, width, channels = source.shape
+    runs = ((channels, height * width), (1, channels)) if channels > 1 else ((source.size,), (1,))
+    is_whole = move.shape == (channels, height, width) and not move.offset
+    return is_whole and (move.lengths, move.strides) == runs
+
+
+def _has_window(node: Node) -> bool:
+    """Such a layer has taken the first axis for the channels."""
+    return getattr(node.operation, "window", None) is not None

@@ -157,3 +157,18 @@ def test_keras_transposes_cost_one_stage_and_with_pixels_none(colours):
     assert "rearrange" not in stages_of(for_pixels)
     expected = model.compile("reference")(pixels.astype(np.float32))
     assert_close(for_pixels.compile("reference")(pixels), expected)
+
+
+@pytest.mark.parametrize("channels", [1, 3, 16])
+def test_signs_that_are_padded_before_the_first_transpose_run_binary(channels):
+    s = Sketch(opset=13)
+    signs = s.Sign(s.Add(s.Sign(s.Sub(s.input("N", 7, 6, channels), 2.0)), 0.1))
+    padded = s.Transpose(s.Pad(signs, [0, 1, 1, 0] * 2, 1.0), perm=TO_NCHW)
+    proto = s.model(s.Conv(padded, np.sign(s.normal(8, channels, 3, 3))))
+    pixels = np.random.default_rng(0).integers(0, 5, (2, 7, 6, channels), np.uint8)
+    model = assert_as_runtime(proto, pixels.astype(np.float32))
+    assert "resample" not in stages_of(model)
+    assert "bits x bits" in str(model.compile("reference").summary())
+    if channels < 16:
+        expected = model.compile("reference")(pixels.astype(np.float32))
+        assert_close(model.with_preprocessing(scale=1).compile("reference")(pixels), expected)

@@ -30,7 +30,7 @@ from popcnn.formats.onnx.variables import (
     storable,
 )
 from popcnn.formats.onnx.views import Shape
-from popcnn.graph.channels_last import turning_node, with_channels_first
+from popcnn.graph.channels_last import inputs_turned_late
 from popcnn.graph.interface import Interface, Port
 from popcnn.graph.network import Network
 from popcnn.graph.operations import AsFloat, Operation, Truncate
@@ -106,7 +106,7 @@ def _network(
     inputs: Sequence[_Input],
     opset: int,
     batch: int | None,
-    turns_first: bool = False,
+    turned: frozenset[str] = frozenset(),
 ) -> Network:
     """With no `batch`, the declared shapes are those of one image."""
     sources, variables, takes = {}, {}, []
@@ -116,7 +116,7 @@ def _network(
         stored = TensorType(Kind.FLOAT, storable(shape[1:] if batch else shape))
         sources[x.name] = Tensor(stored, batch or 1, name=x.name)
         variables[x.name] = Variable.of(sources[x.name], shape, x.dtype)
-        if turns_first:
+        if x.name in turned:
             picture = variables[x.name].transpose((0, 3, 1, 2)).in_order()
             variables[x.name] = picture.transpose((0, 2, 3, 1))
     outputs, gives = [], []
@@ -130,9 +130,11 @@ def _network(
         stored_shape = storable(shape[1:] if batch and shape[:1] == (1,) else shape)
         outputs.append((str(declared.name), _as_output(y.stored_as(stored_shape), y.dtype)))
     network = gather(sources, outputs)
-    if batch and not turns_first and turning_node(network) and not with_channels_first(network):
-        # Steps on an NHWC input, such as a rescaling, go behind the turn, where they can fuse.
-        return _network(graph, inputs, opset, batch, turns_first=True)
+    if batch and not turned:
+        # Steps and pads on an NHWC input go behind the turn, where a convolution takes them in.
+        maps = {x.name for x in inputs if len(x.shape) == 4}
+        if late := inputs_turned_late(network) & maps:
+            return _network(graph, inputs, opset, batch, late)
     interface = Interface(tuple(takes), tuple(gives), has_batch=bool(batch))
     return Network(network, interface=None if interface.is_implied_by(network) else interface)
 

@@ -55,6 +55,20 @@ def _gather(call: Call) -> Value:
     return y.reshape((*x.shape[:axis], *indices.shape, *x.shape[axis + 1 :]))
 
 
+@operator("GatherND")
+def _gather_points(call: Call) -> Value:
+    """The indexed axes become one, along which it is a plain gather."""
+    indices, x, shared = call.constant(1), call.variable(), call.attribute("batch_dims", 0)
+    *places, depth = indices.shape
+    lengths, rest = x.shape[: shared + depth], x.shape[shared + depth :]
+    limits = np.array(lengths[shared:])
+    if ((indices < -limits) | (indices >= limits)).any():
+        raise ModelError(f"its indices do not lie within axes of lengths {lengths[shared:]}")
+    outer = np.indices(places, sparse=True)[:shared]
+    positions = np.ravel_multi_index((*outer, *np.moveaxis(indices % limits, -1, 0)), lengths)
+    return call.apply("Gather", x.reshape((math.prod(lengths), *rest)), np.asarray(positions))
+
+
 @operator("Concat")
 def _concatenate(call: Call) -> Value:
     axis = call.axis()

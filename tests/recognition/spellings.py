@@ -18,7 +18,13 @@ def _assigned_in_place(g, x):
     return g.where(g.constant("less_equal", x, 0), -1, x)
 
 
+def _assigned_zeros_and_ones(g, x):
+    x = g.where(g.above(x), 1, x)
+    return g.affine(g.where(g.constant("less_equal", x, 0), 0, x), 2, -1)
+
+
 SIGNS = {
+    "assigned 0 and 1": _assigned_zeros_and_ones,
     "assigned to a copy": lambda g, x: g.where(
         g.constant("less", x, 0), -1, g.where(g.at_least(x), 1, x)
     ),

@@ -206,3 +206,22 @@ def test_assignments_that_leave_values_or_overwrite_each_other_stay_exact(level,
     first = g.where(g.at_least("x", level), value, "x")
     graph = g.graph(g.where(g.constant("less", first, 0), -1, first))
     assert_same_answers(recognize(graph), graph)
+
+
+@pytest.mark.parametrize("on_sums", [False, True])
+@pytest.mark.parametrize("function", ["less", "less_equal", "equal"])
+@pytest.mark.parametrize("first", [False, True])
+def test_infinite_limits_in_some_channels_stay_exact(on_sums, function, first):
+    g = Plain((4, 6, 6))
+    x = g.conv(g.sign("x"), 4) if on_sums else "x"
+    limits = [-np.inf, 0, 1, -np.inf], [-np.inf, 2, np.inf, 0]
+    low, high = (g.constant(function, x, values, first) for values in limits)
+    recognized(g.graph(*(g.conv(y, 3) for y in (g.where(high, 1, -1), g.add(low, high)))))
+
+
+@pytest.mark.parametrize("top", [1, [1, 1, 2, 2]])
+def test_signs_of_sums_whose_rule_at_zero_differs_by_channel_stay_exact(top):
+    g = Plain((4, 6, 6))
+    signs = g.curve("sign", g.conv(g.sign("x"), 4))
+    steps = g.curve("sign", g.affine(signs, 1, [0.1, -0.1, 0.1, -0.1]))
+    recognized(g.graph(g.conv(g.affine(g.clip(steps, 0.0), top), 3)))

@@ -26,9 +26,9 @@ def code_from_source(draft: Draft, name: str, stair: Stair) -> Code | None:
         code = _bits(draft, name, stair)
     elif stair.is_bare_sign:
         signs = draft.add(f"{name}.sign", ops.Curve("sign"), stair.source)
-        code = replace(_rounded(draft, name, replace(stair, source=signs), -1, 1), bare_sign=name)
+        code = replace(_bytes(draft, name, signs, stair.values, -1, 1), bare_sign=name)
     elif (ends := stair.rounded_range) and max(ends[1], 0) - min(ends[0], 0) < _BYTE_VALUES:
-        code = _rounded(draft, name, stair, *ends)
+        code = _rounded(draft, name, stair.source, stair.values, *ends)
     else:
         code = _fitted(draft, name, stair)
     return code if code and code.is_even else None
@@ -75,7 +75,7 @@ def _fitted(draft: Draft, name: str, stair: Stair) -> Code | None:
     if line is None:
         return None
     steps = draft.add(f"{name}.steps", line, origin.root)
-    return _rounded(draft, name, replace(stair, source=steps, values=grid[:, None]), 0, top)
+    return _rounded(draft, name, steps, grid[:, None], 0, top)
 
 
 def threshold_steps(edges: Array, opposite: Array) -> list[ops.Operation]:
@@ -97,9 +97,13 @@ def _bits(draft: Draft, name: str, stair: Stair) -> Code:
     return Code(bits, range(-1, 2, 2), np.sort(stair.values, axis=0))
 
 
-def _rounded(draft: Draft, name: str, stair: Stair, low: int, high: int) -> Code:
-    zero, source = max(-low, 0), stair.source
-    if not stair.is_bare_sign:
-        source = draft.add(f"{name}.clipped", ops.Clip(float(low), float(high)), source)
+def _rounded(draft: Draft, name: str, source: str, values: Array, low: int, high: int) -> Code:
+    clipped = draft.add(f"{name}.clipped", ops.Clip(float(low), float(high)), source)
+    return _bytes(draft, name, clipped, values, low, high)
+
+
+def _bytes(draft: Draft, name: str, source: str, values: Array, low: int, high: int) -> Code:
+    """For a source that lies from `low` to `high`."""
+    zero = max(-low, 0)
     rounded = draft.add(f"{name}.bytes", ops.Quantize(1.0, zero), source)
-    return Code(rounded, range(low + zero, high + zero + 1), stair.values)
+    return Code(rounded, range(low + zero, high + zero + 1), values)

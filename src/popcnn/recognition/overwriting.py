@@ -32,13 +32,18 @@ class Overwriting:
                 return self._selected(node, self._stairs[first])
             case ops.WithConstant(function) as step if function in COMPARISONS:
                 return _compared(self._partial[first], step) if first in self._partial else None
+            case ops.Clip(low, high) if first in self._partial:  # `x[x <= 0] = 0` has become one
+                return self._if_whole(node.name, _clipped(self._partial[first], low, high))
         return None
 
     def _selected(self, node: Node, mask: Stair) -> Stair | None:
         branches = [x for name in node.operands[1:] if (x := self._branch(name, mask)) is not None]
         stair = after_step(node.operation, [mask, *branches]) if len(branches) == 2 else None
+        return self._if_whole(node.name, stair)
+
+    def _if_whole(self, name: str, stair: Stair | None) -> Stair | None:
         if stair and np.isnan(stair.values).any():
-            self._partial[node.name] = stair
+            self._partial[name] = stair
             return None
         return stair
 
@@ -60,3 +65,13 @@ def _compared(partial: Stair, comparison: ops.WithConstant) -> Stair | None:
     if of_source is None or of_assigned is None:
         return None
     return after_step(ops.Select(), [untouched, of_source, of_assigned])
+
+
+def _clipped(partial: Stair, low: float | None, high: float | None) -> Stair | None:
+    stair: Stair | None = partial
+    for limit, is_upper in ((low, False), (high, True)):
+        if stair and limit is not None:
+            value = np.full((1, 1), limit, np.float32)
+            beyond = _compared(stair, ops.WithConstant("less_equal", value[0], is_upper))
+            stair = beyond and after_step(ops.Select(), [beyond, value, stair])
+    return stair

@@ -60,10 +60,15 @@ def of_sign(source: str) -> Stair:
 
 def of_comparison(source: str, comparison: WithConstant) -> Stair | None:
     limits = narrowed(comparison.values)
-    if not np.isfinite(limits).all():
+    if np.isnan(limits).any() or not np.isfinite(limits).any():
         return None
-    cases = np.stack([np.full_like(limits, -np.inf), limits, next_up(limits)])
-    return _compact(Stair(source, cases[1:], tabulate(comparison, cases)))
+    # An infinite limit makes a constant channel. It keeps the others' values, and so stays a sign.
+    with_zero = replace(comparison, values=np.zeros(1, np.float32))
+    values = tabulate(with_zero, np.array([[-1], [0], [1]], np.float32))
+    stair = _compact(Stair(source, np.stack([limits, next_up(limits)]), values))
+    # Nothing lies above +inf, and no edge says so.
+    is_strict = values[1, 0] != values[2, 0]
+    return None if is_strict and np.isposinf(limits).any() else stair
 
 
 def of_rounding(source: str, low: float, high: float) -> Stair:

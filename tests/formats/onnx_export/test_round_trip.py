@@ -17,7 +17,7 @@ from tests.support.exported import DECLARED, run_exported, write_onnx_text
 CASES = HAND_MADE | EXACT_CASES | FLOAT_CASES
 # Loading gives these the same answers by other products.
 ON_OTHER_KERNELS = (
-    *("infinite_thresholds", "sums_past_16_bits"),  # signs of floats that are constant
+    "sums_past_16_bits",  # every channel's sign is constant
     "int8_convolutions",  # one tensor is read with three zero points
     "int8_sums_that_would_saturate_in_pairs",  # each filter is one value
 )

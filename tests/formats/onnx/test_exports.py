@@ -10,6 +10,7 @@ import torch
 from torch import nn
 from torch.nn import functional
 
+from popcnn import ModelError
 from tests.formats.onnx.graphs import Sketch, assert_as_runtime, imported, stages_of
 from tests.support import assert_close
 
@@ -172,3 +173,10 @@ def test_signs_that_are_padded_before_the_first_transpose_run_binary(channels):
     if channels < 16:
         expected = model.compile("reference")(pixels.astype(np.float32))
         assert_close(model.with_preprocessing(scale=1).compile("reference")(pixels), expected)
+
+
+def test_a_size_that_the_export_fixed_is_named_when_another_fails():
+    s = Sketch()
+    proto = s.model(s.Add(s.input(1, 2, 6, 6), s.normal(1, 2, 6, 6)))
+    with pytest.raises(ModelError, match=r"input shape \(2, 6, 6\).*export it for \(2, 9, 7\)"):
+        imported(proto, input_shape=(2, 9, 7))

@@ -7,9 +7,10 @@ shapes, which shows whether the first axis really is a batch.
 
 from __future__ import annotations
 
+import contextlib
 import itertools
 import warnings
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -52,11 +53,29 @@ def import_onnx(
     """The model as plain float32 operations. Errors begin with `name`."""
     try:
         opset, graph = opset_of(model), with_functions_inlined(model).graph
-        return _with_any_batch(graph, _inputs(graph, input_shape), opset)
+        inputs = _inputs(graph, input_shape)
+        with _blaming_the_size(graph, inputs[0]):
+            return _with_any_batch(graph, inputs, opset)
     except ModelError as error:
         raise ModelError(f"{name}: {error}") from None
     except (*MALFORMED, RecursionError) as error:
         raise ModelError(f"{name} is malformed ({error!r}). Export it again") from None
+
+
+@contextlib.contextmanager
+def _blaming_the_size(graph: onnx.GraphProto, x: _Input) -> Iterator[None]:
+    """An export at a fixed size may hold that size in its constants."""
+    axes = next(y for y in graph.input if y.name == x.name).type.tensor_type.shape.dim[1:]
+    own = tuple(max(axis.dim_value, 0) or n for axis, n in zip(axes, x.shape[1:], strict=False))
+    try:
+        yield
+    except ModelError as error:
+        if not own or own == x.shape[1:]:
+            raise
+        raise ModelError(
+            f"{error}. It was exported for the input shape {own}. If its constants depend on "
+            f"that, export it for {x.shape[1:]}"
+        ) from None
 
 
 def _with_any_batch(graph: onnx.GraphProto, inputs: Sequence[_Input], opset: int) -> Network:

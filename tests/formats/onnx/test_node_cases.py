@@ -82,8 +82,9 @@ def test_a_share_passes_on_the_cpu():
 
 
 @pytest.mark.gpu
-def test_varied_ones_pass_on_the_gpu():
-    assert_all_pass([supported_cases()[f"test_{name}"] for name in _ON_THE_GPU], "cuda")
+@pytest.mark.parametrize("share", range(4))  # each case compiles, so workers share them out
+def test_varied_ones_pass_on_the_gpu(share):
+    assert_all_pass([supported_cases()[f"test_{name}"] for name in _ON_THE_GPU][share::4], "cuda")
 
 
 def test_the_gpus_cases_exist():

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -38,10 +38,16 @@ class Interface:
     outputs: tuple[Port, ...]
     has_batch: bool = True
 
+    @classmethod
+    def implied_by(cls, graph: Graph) -> Interface:
+        def ports(names: Iterable[str]) -> tuple[Port, ...]:
+            tensors = (graph.types[name] for name in names)
+            return tuple(Port((1, *x.shape), x.kind.dtype.name) for x in tensors)
+
+        return cls(ports(graph.inputs), ports(graph.outputs))
+
     def is_implied_by(self, graph: Graph) -> bool:
-        return self.has_batch and all(
-            port == Port((1, *x.shape), x.kind.dtype.name) for port, x in self._pairs(graph)
-        )
+        return self == self.implied_by(graph)
 
     def require_suits(self, graph: Graph) -> None:
         counts = (len(self.inputs), len(self.outputs))

@@ -13,12 +13,11 @@ from popcnn.errors import ModelError
 from popcnn.graph.bits import Signs
 from popcnn.graph.graph import Graph, Node
 from popcnn.graph.operations import Conv, Dense, FloatProduct, Normalize, Rearrange
-from popcnn.graph.tensor import Kind, TensorType
+from popcnn.graph.tensor import LARGEST_FLOAT, Kind, TensorType
 
 RESIZES = ("stretch", "crop", "letterbox")
 INTERPOLATIONS = ("antialiased", "half_pixel", "align_corners", "asymmetric")
 DEFAULT_SCALE = 1 / 255
-_LARGEST_FLOAT = float(np.finfo(np.float32).max)
 
 
 @dataclass(frozen=True)
@@ -44,7 +43,7 @@ class Preprocessing:
                 f"interpolation is one of {', '.join(INTERPOLATIONS)}, not {self.interpolation!r}"
             )
         for what, values in (("mean", self.mean), ("scale", self.scale)):
-            if not all(abs(value) <= _LARGEST_FLOAT for value in values):
+            if not all(abs(value) <= LARGEST_FLOAT for value in values):
                 raise ModelError(f"{what} must be finite in float32, not {values}")
 
     @classmethod

@@ -17,6 +17,7 @@ Array = NDArray[Any]
 # Kernels index within one image in 32 bits.
 MAX_ELEMENTS = 2**28
 MAX_RANK = 6
+LARGEST_FLOAT = float(np.finfo(np.float32).max)
 
 
 class Kind(Enum):

@@ -13,6 +13,8 @@ from popcnn.graph.tensor import MAX_ELEMENTS, Array
 Pair = tuple[int, int]
 
 MAX_REACH = 1024  # of dilation, and of padding past the window
+# A fused pool's taps are computed one after another. Past this many, that leaves a device idle.
+MAX_FUSED_TAPS = 16
 
 
 @dataclass(frozen=True)
@@ -66,6 +68,16 @@ class Window:
         """How many pixels lie from its first tap to its last."""
         height, width = ((self.size[axis] - 1) * self.dilation[axis] + 1 for axis in (0, 1))
         return height, width
+
+    @property
+    def is_tiling(self) -> bool:
+        """Whether its positions lie side by side, from the map's first pixel on."""
+        return self.stride == self.size and self.pad_before == (0, 0)
+
+    def covers(self, extent: Pair) -> bool:
+        """For a tiling: whether it drops no last row or column."""
+        pooled = self.output_extent(extent)
+        return all(pooled[axis] * self.size[axis] >= extent[axis] for axis in (0, 1))
 
     def output_extent(self, extent: Pair) -> Pair:
         height, width = (

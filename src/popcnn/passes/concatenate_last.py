@@ -9,6 +9,7 @@ import numpy as np
 
 from popcnn.graph import operations as ops
 from popcnn.graph.graph import Graph, Node
+from popcnn.graph.window import MAX_FUSED_TAPS
 from popcnn.passes.drop_unused import drop_unused
 
 _VALUE_BY_VALUE = (
@@ -22,7 +23,6 @@ _VALUE_BY_VALUE = (
 )
 _PRODUCTS = (ops.ByteProduct, ops.Conv, ops.Dense, ops.FloatProduct)
 _OPEN_ENDED = (*_PRODUCTS, *_VALUE_BY_VALUE, ops.Add, ops.Combine, ops.Multiply, ops.Select)
-_MOST_TAPS = 16  # a larger pool gets its own stage, and one is better than one a part
 
 
 def concatenate_last(graph: Graph) -> Graph:
@@ -46,10 +46,8 @@ def _would_fuse(graph: Graph, node: Node) -> bool:
     if not isinstance(node.operation, ops.Pool):
         return isinstance(node.operation, _VALUE_BY_VALUE)
     window, extent = node.operation.window, graph.types[node.operands[0]].extent
-    pooled = graph.types[node.name].extent
-    covers = all(pooled[axis] * window.size[axis] >= extent[axis] for axis in (0, 1))
-    tiles = window.stride == window.size and window.pad_before == (0, 0)
-    return covers and tiles and window.taps <= _MOST_TAPS
+    # A larger pool gets its own stage, and one is better than one a part.
+    return window.is_tiling and window.covers(extent) and window.taps <= MAX_FUSED_TAPS
 
 
 def _on_parts(graph: Graph, node: Node, joined: Node) -> list[Node]:

@@ -32,10 +32,9 @@ from popcnn.graph.operations import (
     Upsample,
     WithConstant,
 )
-from popcnn.graph.tensor import Kind
+from popcnn.graph.tensor import LARGEST_FLOAT, Kind
 
 _ROUNDING_ALLOWANCE = 1.01
-_LARGEST_FLOAT = float(np.finfo(np.float32).max)
 
 
 def magnitudes(graph: Graph) -> dict[str, float]:
@@ -52,7 +51,7 @@ def magnitudes(graph: Graph) -> dict[str, float]:
         else:
             pixels = graph.types[node.operands[0]].kind is Kind.PIXELS
             bound = _float_bound(node.operation, operands, pixels) * _ROUNDING_ALLOWANCE
-            bounds[name] = bound if bound <= _LARGEST_FLOAT else math.inf
+            bounds[name] = bound if bound <= LARGEST_FLOAT else math.inf
     return bounds
 
 
@@ -64,9 +63,7 @@ def _float_bound(operation: Operation, operands: list[float], pixels: bool) -> f
             # The difference is rounded to float32 too, and may overflow before it is scaled.
             difference = operands[0] + float(np.abs(mean).max())
             return (
-                difference * float(np.abs(scale).max())
-                if difference <= _LARGEST_FLOAT
-                else math.inf
+                difference * float(np.abs(scale).max()) if difference <= LARGEST_FLOAT else math.inf
             )
         case Affine(scale, bias):
             return operands[0] * float(np.abs(scale).max()) + float(np.abs(bias).max())
@@ -80,7 +77,7 @@ def _float_bound(operation: Operation, operands: list[float], pixels: bool) -> f
         case Add() | AsFloat() | MaxPool():
             return sum(operands)
         case MeanPool(window):  # its sum may overflow where its mean would not
-            return operands[0] if operands[0] * window.taps <= _LARGEST_FLOAT / 2 else math.inf
+            return operands[0] if operands[0] * window.taps <= LARGEST_FLOAT / 2 else math.inf
         case Concatenate() | Rearrange() | Select() | Slice() | TopK() | Upsample():
             return max(operands)
         case Resample(_, _, weights, fill) if math.isfinite(fill):

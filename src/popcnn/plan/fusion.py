@@ -22,13 +22,11 @@ from popcnn.graph.operations import (
     Upsample,
 )
 from popcnn.graph.tensor import Kind, TensorType
-from popcnn.graph.window import Window
+from popcnn.graph.window import MAX_FUSED_TAPS, Window
 from popcnn.plan.parts import Part, parts_of
 from popcnn.plan.products import NumberProduct, Product, product_of
 from popcnn.plan.stage import Plan, Stage, Store
 
-# A fused pool's taps are computed one after another. Past this many, that leaves a device idle.
-_MAX_FUSED_TAPS = 16
 _MAX_RECOMPUTING = 2.25  # as for a 3x3 pool of stride 2
 
 
@@ -178,19 +176,15 @@ def _can_join(graph: Graph, draft: _Draft, node: Node, fusing: Fusing) -> bool:
         first = draft.pools[0].operation
         if not (isinstance(first, Pool) and first.window == window):
             return False
-    if window.stride != window.size or window.pad_before != (0, 0):
+    if not window.is_tiling:
         overlap = window.taps / (window.stride[0] * window.stride[1])
-        bearable = window.taps <= _MAX_FUSED_TAPS and overlap <= _MAX_RECOMPUTING
+        bearable = window.taps <= MAX_FUSED_TAPS and overlap <= _MAX_RECOMPUTING
         worth_it = bearable and draft.product is not None and fusing.recomputes(draft.product)
         return worth_it and _is_only_use(graph, draft, node)
     cheap = isinstance(node.operation, MaxPool) and not isinstance(draft.product, NumberProduct)
-    if window.taps > _MAX_FUSED_TAPS and not cheap:
+    if window.taps > MAX_FUSED_TAPS and not cheap:
         return False
-    extent = draft.domain.extent
-    pooled = window.output_extent(extent)
-    if all(pooled[axis] * window.size[axis] >= extent[axis] for axis in (0, 1)):
-        return True
-    return _is_only_use(graph, draft, node)  # the pool drops the last rows or columns
+    return window.covers(draft.domain.extent) or _is_only_use(graph, draft, node)
 
 
 def _is_only_use(graph: Graph, draft: _Draft, node: Node) -> bool:

@@ -9,7 +9,7 @@ import itertools
 from dataclasses import replace
 
 from popcnn.backends.cuda import number_costs
-from popcnn.backends.cuda.target import Path, Target
+from popcnn.backends.cuda.target import MEMORY_BYTES_PER_CYCLE, REGISTERS, Path, Target
 from popcnn.backends.cuda.tiles import (
     DepthwiseTile,
     NumberTile,
@@ -22,11 +22,9 @@ from popcnn.backends.cuda.work import SignWork, ThreadWork
 from popcnn.backends.rounding import divide_up, even_share
 from popcnn.graph.tensor import Kind
 
-_REGISTERS = 65536
 _LOAD_LATENCY = 500
 _WARPGROUP_SETUP = 1700
 _CACHE_BYTES_PER_CYCLE = 40  # from L2 to one multiprocessor
-_MEMORY_BYTES_PER_CYCLE = 11  # one multiprocessor's share
 # What parts one step from the next, as measured on an H100.
 _GRID_BARRIER = 2000
 _OVERLAPPED_KERNELS = 1300
@@ -77,7 +75,7 @@ def _warpgroup_tile(work: SignWork, target: Target) -> WarpgroupTile | None:
         registers = tile.columns // 2 + passing + width * work.held_bytes // 8 + 32
         registers += work.steps if work.operand is Kind.PIXELS else 0  # each lane's offsets
         most_that_pay = 4 if work.held_bytes else 6 if work.blocks == 1 else 5
-        warpgroups = min(_REGISTERS // 128 // registers, most_that_pay)
+        warpgroups = min(REGISTERS // 128 // registers, most_that_pay)
         if warpgroups >= 3 and width <= work.band and tile.shared_bytes <= target.shared_bytes:
             candidates.append(replace(tile, warpgroups=warpgroups))
 
@@ -85,7 +83,7 @@ def _warpgroup_tile(work: SignWork, target: Target) -> WarpgroupTile | None:
         return tile.groups * _issue_cycles(tile) * work.pixels * work.taps / 64
 
     # A stage that waits on memory gains more from many warps than from a wide tile.
-    memory = work.traffic_bytes / _MEMORY_BYTES_PER_CYCLE
+    memory = work.traffic_bytes / MEMORY_BYTES_PER_CYCLE
     if waiting := [tile for tile in candidates if tile.width > 32 and 1.5 * busy(tile) < memory]:
         best = max(waiting, key=lambda tile: tile.warpgroups)
         # Four-byte shortcuts fill the memory system with two warpgroups; more only disorder it.
@@ -101,7 +99,7 @@ def _wide_warp_tile(work: SignWork) -> WarpTile:
 
 
 def _cycles(tile: Tile, batch: int, blocks: int) -> float:
-    memory = batch * tile.work.traffic_bytes / blocks / _MEMORY_BYTES_PER_CYCLE
+    memory = batch * tile.work.traffic_bytes / blocks / MEMORY_BYTES_PER_CYCLE
     match tile:
         case WarpgroupTile():
             tiles = divide_up(tile.tiles(batch) * tile.groups, blocks) * tile.work.taps

@@ -6,12 +6,11 @@ import itertools
 from collections.abc import Iterator
 from dataclasses import replace
 
-from popcnn.backends.cuda.target import Path, Target
+from popcnn.backends.cuda.target import REGISTERS, Path, Target
 from popcnn.backends.cuda.tiles import DepthwiseTile, NumberTile
 from popcnn.backends.cuda.work import DepthwiseWork, NumberWork
 from popcnn.backends.rounding import divide_up, even_share
 
-_REGISTERS = 65536
 _CHUNK_BYTES = 2**16
 _FILLS_A_GPU = 2**19  # values
 
@@ -43,7 +42,7 @@ def candidates(work: NumberWork, target: Target) -> Iterator[NumberTile]:
         for depth in {even_share(divide_up(work.steps, split), most) for most in depths}:
             tile = NumberTile(work, width, teams, rows, split, depth, 0, on_wgmma)
             smallest = (width, rows, depth) == (32, 16, 1) and tile.threads <= 256
-            if smallest or _registers(tile) <= min(_REGISTERS // tile.threads, 255):
+            if smallest or _registers(tile) <= min(REGISTERS // tile.threads, 255):
                 yield from _with_chunk(tile, target)
 
 
@@ -83,7 +82,7 @@ def product_cycles(tile: NumberTile, batch: int, blocks: int) -> float:
     busy = rounds * _overlapped(warps * tensor, warps * others / 3.7, loads, alone)
     memory = batch * work.traffic_bytes / blocks / 16 if batch > 1 else 0
     # A block that leaves room for the previous kernel's fetches its filters while that one runs.
-    starts_early = rounds == work.taps and _registers(tile) * tile.threads <= _REGISTERS * 2 // 3
+    starts_early = rounds == work.taps and _registers(tile) * tile.threads <= REGISTERS * 2 // 3
     filters = tile.chunk * tile.step_bytes / (150 if starts_early else 50)
     return 400 + filters + _overlapped(busy, memory)
 

@@ -12,14 +12,13 @@ from __future__ import annotations
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
-from popcnn.backends.cuda.target import Target
+from popcnn.backends.cuda.target import MEMORY_BYTES_PER_CYCLE, Target
 from popcnn.graph.tensor import Kind
 from popcnn.plan.stage import Stage
 
 Key = str | Stage  # a tensor, or the staged copy that a stage reads
 
 _USABLE_SHARE = 0.75  # of the cache
-_MEMORY_BYTES_PER_CYCLE = 11
 _SAVED_SHARE = 0.45  # of the time that bytes take, when they come from the cache
 _LAUNCH_CYCLES = 11_000  # that a stage loses on every multiprocessor, as it starts and as it ends
 _MACS_PER_CYCLE = {Kind.BITS: 12_000, Kind.PIXELS: 2000, Kind.BYTES: 2000, Kind.FLOAT: 300}
@@ -70,9 +69,9 @@ def _saved_cycles(stages: Sequence[Stage], traffic: Sequence[Traffic]) -> float:
     for at, (stage, each) in enumerate(zip(stages, traffic, strict=True)):
         cached = sum(size for key, size in each.reads.items() if key in written)
         cached += sum(size for key, size in each.writes.items() if last_read.get(key, 0) > at)
-        memory = (sum(each.reads.values()) + sum(each.writes.values())) / _MEMORY_BYTES_PER_CYCLE
+        memory = (sum(each.reads.values()) + sum(each.writes.values())) / MEMORY_BYTES_PER_CYCLE
         saved += max(
-            min(_SAVED_SHARE * cached / _MEMORY_BYTES_PER_CYCLE, memory - _busy_cycles(stage)), 0
+            min(_SAVED_SHARE * cached / MEMORY_BYTES_PER_CYCLE, memory - _busy_cycles(stage)), 0
         )
         written.update(each.writes)
     return saved

@@ -8,6 +8,10 @@ from enum import Enum
 
 from popcnn.errors import DeviceError
 
+# Of one multiprocessor: its registers, and its share of an H100's memory bandwidth.
+REGISTERS = 65536
+MEMORY_BYTES_PER_CYCLE = 11
+
 
 class Path(Enum):
     """How bits are multiplied. The order is that of `Path` in values.cuh."""

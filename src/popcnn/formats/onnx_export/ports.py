@@ -33,9 +33,4 @@ class Declared:
 
 def interface_of(network: Network) -> Interface:
     """The source model's, or else the one that the graph implies."""
-    graph = network.graph
-    inputs, outputs = (
-        tuple(Port((1, *x.shape), x.kind.dtype.name) for x in map(graph.types.__getitem__, names))
-        for names in (graph.inputs, graph.outputs)
-    )
-    return network.interface or Interface(inputs, outputs)
+    return network.interface or Interface.implied_by(network.graph)

@@ -9,7 +9,7 @@ from typing import ClassVar
 import numpy as np
 
 from popcnn.errors import ModelError
-from popcnn.graph.tensor import Array, Kind, TensorType
+from popcnn.graph.tensor import LARGEST_FLOAT, Array, Kind, TensorType
 
 
 class Operation(ABC):
@@ -51,7 +51,7 @@ def require_byte(what: str, value: int) -> None:
 
 
 def require_finite(what: str, value: float) -> None:
-    if not abs(value) <= float(np.finfo(np.float32).max):
+    if not abs(value) <= LARGEST_FLOAT:
         raise ModelError(f"its {what} must be finite in float32, not {value}")
 
 

@@ -6,6 +6,7 @@ import re
 import warnings
 from dataclasses import dataclass
 
+from popcnn.backends.cuda import driver
 from popcnn.backends.interface import Backend
 from popcnn.backends.reference import ReferenceBackend
 from popcnn.errors import DeviceError, InputError
@@ -18,40 +19,48 @@ class DeviceStatus:
     description: str  # what it is, or why it cannot be used
 
 
-def open_backend(device: str, threads: int | None = None, precision: str = "float32") -> Backend:
-    name, wanted = str(device).strip().lower(), str(precision).strip().lower()
-    if wanted not in ("float32", "fp32", "float16", "fp16"):
-        raise InputError(f"precision is 'float32' or 'fp16', not {precision!r}")
-    halves = wanted.endswith("16")
+@dataclass(frozen=True)
+class Device:
+    kind: str  # reference, cpu or cuda
+    index: int = 0
+
+
+def choose_device(device: str, threads: int | None = None) -> Device:
+    """One that is there, from its name."""
+    name = str(device).strip().lower()
     if threads is not None and not (isinstance(threads, int) and 1 <= threads <= 1024):
         raise InputError(f"threads is a whole number from 1 to 1024, not {threads!r}")
     if name == "auto":
-        from popcnn.backends.cuda.driver import gpu_count
-
-        name = "cuda" if gpu_count() else "cpu"
-    if halves and name in ("cpu", "reference"):
-        warnings.warn(f"fp16 is for GPUs. On the device {name}, floats stay float32", stacklevel=3)
-    if name == "reference":
-        return ReferenceBackend()
-    if name == "cpu":
-        from popcnn.backends.cpu import CpuBackend
-
-        return CpuBackend(threads)
+        name = "cuda" if driver.gpu_count() else "cpu"
+    if name in ("cpu", "reference"):
+        return Device(name)
     if match := re.fullmatch(r"cuda(?::(\d{1,4}))?", name):
-        from popcnn.backends.cuda.driver import require_gpu
-
-        index = int(match[1] or 0)
-        require_gpu(index)
-        from popcnn.backends.cuda.backend import CudaBackend
-
-        return CudaBackend(index, halves)
+        driver.require_gpu(index := int(match[1] or 0))
+        return Device("cuda", index)
     raise InputError(f"unknown device {device!r}. Use auto, cpu, cuda, cuda:N or reference")
 
 
-def list_devices() -> list[DeviceStatus]:
-    from popcnn.backends.cuda.driver import gpu_count
+def open_backend(device: str, threads: int | None = None, precision: str = "float32") -> Backend:
+    wanted = str(precision).strip().lower()
+    if wanted not in ("float32", "fp32", "float16", "fp16"):
+        raise InputError(f"precision is 'float32' or 'fp16', not {precision!r}")
+    halves, chosen = wanted.endswith("16"), choose_device(device, threads)
+    if chosen.kind == "cuda":
+        from popcnn.backends.cuda.backend import CudaBackend
 
-    gpus = [f"cuda:{index}" for index in range(gpu_count())] or ["cuda"]
+        return CudaBackend(chosen.index, halves)
+    if halves:
+        message = f"fp16 is for GPUs. On the device {chosen.kind}, floats stay float32"
+        warnings.warn(message, stacklevel=3)
+    if chosen.kind == "reference":
+        return ReferenceBackend()
+    from popcnn.backends.cpu import CpuBackend
+
+    return CpuBackend(threads)
+
+
+def list_devices() -> list[DeviceStatus]:
+    gpus = [f"cuda:{index}" for index in range(driver.gpu_count())] or ["cuda"]
     statuses = []
     for name in ("cpu", *gpus, "reference"):
         try:

@@ -1,0 +1,151 @@
+"""The public builder of a network."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from typing import TypeVar
+
+from popcnn.errors import ModelError
+from popcnn.graph.builder import arguments
+from popcnn.graph.builder.arguments import Size
+from popcnn.graph.resizing import MAX_CHANNELS
+from popcnn.graph.window import Window
+from popcnn.integer.layers import (
+    Add,
+    BatchNorm,
+    Conv,
+    Dense,
+    Input,
+    Layer,
+    MaxPool,
+    MeanPool,
+    Relu,
+    Scale,
+    Shape,
+    Windowed,
+)
+from popcnn.integer.numbers import MAX_TERMS
+
+MAX_LAYERS = 4096
+MAX_SIDE = 4096
+MAX_WEIGHTS = 2**28  # of one layer
+# A pool's kernel spells out each position that it reads.
+MAX_POOL_TAPS = 64
+MAX_MEAN_SIDE = 256
+
+_Windowed = TypeVar("_Windowed", bound=Windowed)
+
+
+class Network:
+    """Layers for integer training. Each method adds one, and returns it for later ones to read.
+
+    `input_shape` is (C, H, W). The last layer gives the logits of the softmax cross-entropy.
+    """
+
+    def __init__(self, input_shape: Sequence[int]) -> None:
+        shape = arguments.integers(input_shape, "the input shape")
+        if len(shape) != 3 or min(shape) < 1 or shape[0] > MAX_CHANNELS or max(shape) > MAX_SIDE:
+            raise ModelError(
+                f"the input shape is 1 to {MAX_CHANNELS} channels, then a height and a width of "
+                f"1 to {MAX_SIDE:,}, not {shape}"
+            )
+        self.input: Layer = Input(0, (), (shape[1], shape[2], shape[0]))
+        self._layers: list[Layer] = [self.input]
+
+    @property
+    def layers(self) -> tuple[Layer, ...]:
+        return tuple(self._layers)
+
+    def conv(
+        self, x: Layer, channels: int, size: Size = 3, stride: Size = 1, padding: Size = 0
+    ) -> Layer:
+        """It has no bias: follow it with `scale`, or with `batch_norm` and `scale`."""
+        with self._adding(Conv, x):
+            return self._product(Conv, x, channels, arguments.window(size, stride, padding))
+
+    def dense(self, x: Layer, channels: int) -> Layer:
+        """It has a bias, and reads the whole of a map."""
+        with self._adding(Dense, x):
+            return self._product(Dense, x, channels, Window(x.extent))
+
+    def batch_norm(self, x: Layer) -> Layer:
+        """It has no parameters: `scale` adds them."""
+        return self._same_shape(BatchNorm, x)
+
+    def scale(self, x: Layer) -> Layer:
+        """A factor and a bias for each channel."""
+        return self._same_shape(Scale, x)
+
+    def relu(self, x: Layer) -> Layer:
+        return self._same_shape(Relu, x)
+
+    def add(self, a: Layer, b: Layer) -> Layer:
+        return self._same_shape(Add, a, b)
+
+    def max_pool(
+        self, x: Layer, size: Size = 2, stride: Size | None = None, padding: Size = 0
+    ) -> Layer:
+        """The stride is the size, unless it is given."""
+        with self._adding(MaxPool, x):
+            window = arguments.window(size, size if stride is None else stride, padding)
+            if window.taps > MAX_POOL_TAPS:
+                raise ModelError(f"its window has over {MAX_POOL_TAPS} positions. Use two pools")
+            return self._append(self._windowed(MaxPool, x, x.channels, window))
+
+    def mean_pool(self, x: Layer, size: Size | None = None, stride: Size | None = None) -> Layer:
+        """Over the whole map, unless a size is given."""
+        with self._adding(MeanPool, x):
+            size = x.extent if size is None else size
+            window = arguments.window(size, size if stride is None else stride, 0)
+            layer = self._windowed(MeanPool, x, x.channels, window)
+            if max(window.size) > MAX_MEAN_SIDE or math.prod(layer.overlap) > MAX_POOL_TAPS:
+                raise ModelError(
+                    f"its window is over {MAX_MEAN_SIDE} long, or over {MAX_POOL_TAPS} of its "
+                    f"windows overlap. Use two pools"
+                )
+            return self._append(layer)
+
+    def _product(self, kind: type[Conv], x: Layer, channels: int, window: Window) -> Layer:
+        count = arguments.integer(channels, "channels")
+        if count < 1:
+            raise ModelError(f"it needs at least one channel, not {count}")
+        layer = self._windowed(kind, x, count, window)
+        if (terms := max(layer.fan_in, layer.fan_out)) > MAX_TERMS:
+            raise ModelError(
+                f"its sums of {terms:,} terms could overflow 32 bits, which hold {MAX_TERMS:,}. "
+                f"Use fewer channels, a smaller window, or a pool before it"
+            )
+        if math.prod(layer.weight_shape) > MAX_WEIGHTS:
+            raise ModelError(f"it has over {MAX_WEIGHTS:,} weights. Use fewer channels")
+        return self._append(layer)
+
+    def _windowed(self, kind: type[_Windowed], x: Layer, count: int, window: Window) -> _Windowed:
+        window.require_overlap()
+        shape: Shape = (*window.output_extent(x.extent), count)
+        return kind(len(self._layers), (x,), shape, window)
+
+    def _same_shape(self, kind: type[Layer], *inputs: Layer) -> Layer:
+        with self._adding(kind, *inputs):
+            if len(shapes := {x.shape for x in inputs}) > 1:
+                raise ModelError(
+                    f"its inputs' shapes differ: (H, W, C) are {sorted(shapes)}. "
+                    f"Project one with a 1x1 convolution"
+                )
+            return self._append(kind(len(self._layers), inputs, inputs[0].shape))
+
+    def _append(self, layer: Layer) -> Layer:
+        self._layers.append(layer)
+        return layer
+
+    @contextmanager
+    def _adding(self, kind: type[Layer], *inputs: Layer) -> Iterator[None]:
+        try:
+            if len(self._layers) > MAX_LAYERS:
+                raise ModelError(f"a network has at most {MAX_LAYERS:,} layers")
+            if not all(isinstance(x, Layer) and x in self._layers for x in inputs):
+                raise ModelError("it must read this network's `input`, or one of its layers")
+            yield
+        except ModelError as error:
+            raise ModelError(f"layer {len(self._layers)} ({kind.__name__}): {error}") from None

@@ -1,0 +1,1 @@
+"""A step as integer kernels, which both back ends translate."""

@@ -1,0 +1,121 @@
+"""The public trainer."""
+
+from __future__ import annotations
+
+import math
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+from popcnn.errors import InputError, ModelError
+from popcnn.formats import Progress
+from popcnn.graph.tensor import Array
+from popcnn.integer.devices import open_runner
+from popcnn.integer.examples import checked_classes, checked_pictures
+from popcnn.integer.feed import Feed
+from popcnn.integer.network import Network
+from popcnn.integer.numbers import SOFTMAX_EXPONENT
+from popcnn.integer.recipe import Recipe
+from popcnn.integer.state import State, initial_state
+from popcnn.integer.wiring import Wiring
+
+# Between these, Python reports progress and can be interrupted.
+_STEPS_AT_ONCE = 16
+
+
+class Trainer:
+    """Trains a network on `uint8` pictures, (N, H, W, C) or grey (N, H, W), and their classes.
+
+    Its weights depend on the network, the data and the recipe alone. With `distributed`, the
+    processes of `torch.distributed`'s default group share each batch. Each is given all the data.
+    """
+
+    def __init__(
+        self,
+        network: Network,
+        pixels: ArrayLike,
+        classes: ArrayLike,
+        recipe: Recipe,
+        device: str = "auto",
+        threads: int | None = None,
+        distributed: bool = False,
+    ) -> None:
+        self.recipe, self._wiring = recipe, Wiring(network.layers)
+        self._wiring.require_room(recipe.batch)
+        pictures = checked_pictures(pixels, self._wiring.input)
+        numbers = checked_classes(classes, len(pictures), self._wiring.logits.channels)
+        if len(pictures) < recipe.batch:
+            raise InputError(
+                f"{len(pictures):,} pictures do not fill a batch of {recipe.batch:,}. "
+                f"Use a smaller batch"
+            )
+        self._feed = Feed(pictures, numbers, recipe)
+        state = initial_state(self._wiring, recipe)
+        self._runner = open_runner(self._wiring, self._feed, state, device, threads, distributed)
+        self._set_state(state)
+        self._epoch = -1  # whose order the runner has
+
+    @property
+    def device(self) -> str:
+        return self._runner.description
+
+    @property
+    def step(self) -> int:
+        """How many it has taken."""
+        return self._step
+
+    @property
+    def epoch_steps(self) -> int:
+        return self._feed.epoch_steps
+
+    def train(self, steps: int | None = None, progress: Progress | None = None) -> float:
+        """Takes that many of the recipe's steps, or all the rest. Returns their mean loss."""
+        start, start_loss, left = self._step, self._loss, self.recipe.steps - self._step
+        if steps is not None and not (hasattr(steps, "__index__") and steps >= 0):
+            raise InputError(f"steps is a whole number, at least 0, not {steps!r}")
+        stop = start + (left if steps is None else min(int(steps), left))
+        try:
+            while self._step < stop:
+                self._advance(stop)
+                if progress:
+                    progress(self._step - start, stop - start)
+        except KeyboardInterrupt:
+            self._set_state(self.state())  # the runner may be some steps ahead
+            raise
+        samples = (stop - start) * self.recipe.batch
+        bits = math.ldexp(self._loss - start_loss, -SOFTMAX_EXPONENT)
+        return bits * math.log(2) / samples if samples else math.nan
+
+    def logits(self, pixels: ArrayLike) -> Array:
+        """`float64`, (N, classes): exactly the integer results, times their power of two."""
+        pictures = checked_pictures(pixels, self._wiring.input)
+        self._require_a_step()
+        if not len(pictures):
+            return np.zeros((0, self._wiring.logits.channels))
+        integers, exponent = self._runner.logits(pictures)
+        return np.asarray(np.ldexp(integers.astype(np.float64), -exponent))
+
+    def predict(self, pixels: ArrayLike) -> Array:
+        """Each picture's class. It does not depend on the other pictures."""
+        return np.asarray(self.logits(pixels).argmax(axis=1))
+
+    def state(self) -> State:
+        """A copy of the weights, momenta, statistics and exponents, by name."""
+        return self._runner.state()
+
+    def _advance(self, stop: int) -> None:
+        epoch, position = divmod(self._step, self.epoch_steps)
+        if epoch != self._epoch:
+            self._runner.set_order(self._feed.order(epoch))
+            self._epoch = epoch
+        count = min(stop - self._step, self.epoch_steps - position, _STEPS_AT_ONCE)
+        self._loss = self._runner.take_steps(count)
+        self._step += count
+
+    def _set_state(self, state: State) -> None:
+        self._runner.set_state(state)
+        self._step, self._loss = int(state["step"][0]), int(state["loss"][0])
+
+    def _require_a_step(self) -> None:
+        if not self._step:
+            raise ModelError("the network has no exponents yet. Train it for at least one step")

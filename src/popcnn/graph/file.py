@@ -24,7 +24,8 @@ from popcnn.graph.preprocessing import Preprocessing
 from popcnn.graph.tensor import Array, Kind, TensorType
 
 # Version 2 adds operations, and fields whose defaults are what version 1 meant.
-FORMAT_VERSION = 2
+# Version 3 adds Rescale and IntegerMean, and integers of up to 31 bits.
+FORMAT_VERSION = 3
 _METADATA_KEY = "popcnn"
 
 

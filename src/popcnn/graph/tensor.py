@@ -17,6 +17,7 @@ Array = NDArray[Any]
 # Kernels index within one image in 32 bits.
 MAX_ELEMENTS = 2**28
 MAX_RANK = 6
+LARGEST_INTEGER = 2**31 - 1
 LARGEST_FLOAT = float(np.finfo(np.float32).max)
 
 
@@ -50,8 +51,8 @@ class TensorType:
             raise ModelError(
                 f"a tensor of shape {self.shape} is past the limit of {MAX_ELEMENTS:,} values"
             )
-        if self.bound >= 2**30:
-            raise ModelError(f"its sums can reach {self.bound:,}, past the limit of 2**30")
+        if self.bound > LARGEST_INTEGER:
+            raise ModelError(f"its sums can reach {self.bound:,}, which 32 bits cannot hold")
 
     @property
     def channels(self) -> int:

@@ -9,12 +9,15 @@ from popcnn.passes.drop_identities import drop_identities
 from popcnn.passes.drop_unused import drop_unused
 from popcnn.passes.flatten_input import flatten_input
 from popcnn.passes.fold_into_threshold import fold_into_threshold
+from popcnn.passes.merge_rescales import merge_rescales
 from popcnn.passes.pool_last import pool_last
+from popcnn.passes.rescale_pixels import rescale_pixels
 from popcnn.passes.signs_on_bytes import signs_on_bytes
 from popcnn.passes.widen_signs import RunsBinary, widen_signs
 
 PASSES = (
     drop_identities,
+    rescale_pixels,
     drop_unused,
     signs_on_bytes,
     bound_truncation,
@@ -22,6 +25,7 @@ PASSES = (
     fold_into_threshold,
     pool_last,  # pool, norm, sign: the norm has gone
     fold_into_threshold,  # scale, pool, norm, sign: the sign has come up to the scale
+    merge_rescales,
     concatenate_last,
     flatten_input,
 )

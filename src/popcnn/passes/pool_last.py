@@ -16,6 +16,7 @@ from popcnn.graph.operations import (
     Normalize,
     Operation,
     Quantize,
+    Rescale,
     Threshold,
     WithConstant,
 )
@@ -33,6 +34,8 @@ def pool_last(graph: Graph) -> Graph:
         node = graph.producers[name]
         if isinstance(node.operation, Threshold | Quantize):
             moves = math.isfinite(bounds[node.operands[0]])
+        elif isinstance(node.operation, Rescale):
+            moves = bool(node.operation.factors.min() >= 0)
         elif isinstance(node.operation, AsFloat):
             moves = graph.types[node.operands[0]].kind is Kind.BITS
         else:

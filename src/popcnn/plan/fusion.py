@@ -16,6 +16,7 @@ from popcnn.graph.operations import (
     Pool,
     Rearrange,
     Resample,
+    Rescale,
     Slice,
     Softmax,
     TopK,
@@ -116,7 +117,7 @@ def _widens_a_shortcut(graph: Graph, node: Node) -> bool:
     """Such a node runs in its reader's stage, so that the shortcut waits in memory as bytes."""
     reader = graph.only_reader(node.name)
     return (
-        isinstance(node.operation, Normalize)
+        isinstance(node.operation, Normalize | Rescale)
         and graph.types[node.operands[0]].kind is Kind.BYTES
         and reader is not None
         and isinstance(reader.operation, Add)

@@ -43,6 +43,12 @@ class Word:
     def floats(self, values: Array) -> Value:
         return self.table(id(values), lambda: values, F32)
 
+    def integers(self, values: Array, type: Type) -> Value:
+        """From one value, or one a channel. They wrap round to the type."""
+        if values.min() == values.max():
+            return self.scope.code.value(int(values[0]), type * self.lanes)
+        return self.table((id(values), type), lambda: values, type)
+
     def bits(self, passed: Value) -> Value:
         """Packs a comparison, with 0 for the lanes that hold no channel."""
         bits = passed.view(integer(self.lanes))
@@ -121,6 +127,19 @@ def _quantize(operation: ops.Quantize, step: Step) -> Value:
     return (x + curves.ROUNDER).as_lanes(I32).to(number_type(step.result)) + operation.zero
 
 
+def _rescale(operation: ops.Rescale, step: Step) -> Value:
+    word, shift = step.word, operation.shift
+    total, shifted = (I64 if is_wide else I32 for is_wide in operation.needs_64_bits(step.source))
+    x = step.operands[0].to(total) * word.integers(operation.factors, I32).to(total)
+    x = (x + word.integers(operation.biases, total)).binary("ashr", shift).to(shifted)
+    least, most = (end >> shift for end in operation.reach(step.source))
+    if least < operation.low:
+        x = (x > operation.low).choose(x, operation.low)
+    if most > operation.high:
+        x = (x < operation.high).choose(x, operation.high)
+    return x.to(number_type(step.result))
+
+
 def _with_constant(operation: ops.WithConstant, step: Step) -> Value:
     (x,), function = step.operands, ARITHMETIC[operation.function]
     if operation.value_first:
@@ -148,6 +167,7 @@ ELEMENTWISE: dict[type[ops.Operation], Callable[[Any, Step], Value]] = {
     ops.Multiply: lambda _, step: step.operands[0] * step.operands[1],
     ops.Normalize: _normalize,
     ops.Quantize: _quantize,
+    ops.Rescale: _rescale,
     ops.Select: _select,
     ops.Threshold: _threshold,
     ops.Truncate: _truncate,

@@ -8,7 +8,7 @@ from contextlib import contextmanager
 from popcnn.backends.cpu.access import Access, Pixel
 from popcnn.backends.cpu.elementwise import ELEMENTWISE, Step, Word, words_of
 from popcnn.backends.cpu.ir import Index, Value, maximum, minimum
-from popcnn.backends.cpu.pooling import Maximum, Mean, pools_sums, start_pool
+from popcnn.backends.cpu.pooling import Maximum, Running, pools_sums, start_pool
 from popcnn.backends.cpu.scope import Scope
 from popcnn.backends.cpu.tiling import Tiling
 from popcnn.graph.operations import Quantize
@@ -87,7 +87,7 @@ class Epilogue:
 
     @contextmanager
     def _pixels(
-        self, tiling: Tiling, window: Pixel, running: Sequence[Maximum | Mean]
+        self, tiling: Tiling, window: Pixel, running: Sequence[Running]
     ) -> Iterator[tuple[Pixel, Index]]:
         """Loops over the pixels of a pool's window that lie on the map, and gives their number."""
         top, rows = self._taps(tiling, 0, window.y)

@@ -7,8 +7,18 @@ import numpy as np
 from popcnn.backends.cpu.elementwise import Word
 from popcnn.backends.cpu.ir import F32, I32, I64, Index, Value, integer
 from popcnn.backends.cpu.layouts import number_type
-from popcnn.graph.operations import Affine, Clip, Leaky, MaxPool, MeanPool, Operation, Quantize
-from popcnn.graph.tensor import Kind, TensorType
+from popcnn.graph.operations import (
+    Affine,
+    Clip,
+    IntegerMean,
+    Leaky,
+    MaxPool,
+    MeanPool,
+    Operation,
+    Quantize,
+    Rescale,
+)
+from popcnn.graph.tensor import LARGEST_INTEGER, Kind, TensorType
 from popcnn.plan.products import NumberProduct
 from popcnn.plan.stage import Stage
 
@@ -66,7 +76,31 @@ class Mean:
         return total / count.to(F32).broadcast(total.type.lanes)
 
 
-def start_pool(pool: Operation, word: Word, tensor: TensorType) -> Maximum | Mean:
+class RoundedMean:
+    """The total starts so high that it ends positive, where division floors."""
+
+    def __init__(self, word: Word, tensor: TensorType, taps: int) -> None:
+        self._tensor, self._taps, self._lift = tensor, taps, max(tensor.bound, 255)
+        self._type = I32 if (2 * self._lift + 1) * taps <= LARGEST_INTEGER else I64
+        start = self._lift * taps + taps // 2
+        self._total = word.scope.code.variable(start, self._type * word.lanes)
+
+    def meet(self, value: Value) -> None:
+        self._total.set(self._total.get() + value.to(self._type))
+
+    def end_row(self) -> None:
+        pass
+
+    def result(self, cells: Index) -> Value:
+        return (self._total.get() // self._taps - self._lift).to(number_type(self._tensor))
+
+
+Running = Maximum | Mean | RoundedMean
+
+
+def start_pool(pool: Operation, word: Word, tensor: TensorType) -> Running:
+    if isinstance(pool, IntegerMean):
+        return RoundedMean(word, tensor, pool.window.taps)
     return Mean(word, pool) if isinstance(pool, MeanPool) else Maximum(word, tensor)
 
 
@@ -90,4 +124,6 @@ def _never_falls(operation: Operation) -> bool:
     match operation:
         case Affine(factors) | Leaky(factors):
             return bool(factors.min() > 0)
+        case Rescale(factors):
+            return bool(factors.min() >= 0)
     return isinstance(operation, Clip | Quantize)

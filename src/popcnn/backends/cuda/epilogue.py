@@ -20,17 +20,19 @@ from popcnn.graph.operations import (
     Clip,
     Combine,
     Curve,
+    IntegerMean,
     Leaky,
     MeanPool,
     Multiply,
     Normalize,
     Quantize,
+    Rescale,
     Select,
     Threshold,
     Truncate,
     WithConstant,
 )
-from popcnn.graph.tensor import Array, Kind
+from popcnn.graph.tensor import Array, Kind, TensorType
 from popcnn.plan import raw_sums
 from popcnn.plan.products import NumberProduct, SignProduct
 from popcnn.plan.stage import Plan, Stage
@@ -151,6 +153,8 @@ class _Writer:
                 return f"as_float({x})"
             case Quantize(factor, zero):
                 return f"quantize<{zero}>({x}, {constant(factor)}())"
+            case Rescale() as rescale:
+                return self._rescale(rescale, x, operand)
             case Clip(low, high):
                 x = x if low is None else _combine("maximum", x, f"{constant(low)}()")
                 return x if high is None else _combine("minimum", x, f"{constant(high)}()")
@@ -160,6 +164,15 @@ class _Writer:
             case Curve(function):
                 return f"curve<{function}_of>({x})"
         raise AssertionError(f"no CUDA epilogue for {type(node.operation).__name__}")
+
+    def _rescale(self, rescale: Rescale, x: str, operand: TensorType) -> str:
+        """A table holds 32 bits, so a bias comes in two halves."""
+        are_wide = rescale.needs_64_bits(operand)
+        upper = rescale.biases >> 32 if are_wide[0] else np.zeros(1)
+        tables = ", ".join(map(self._integers, (rescale.factors, upper, rescale.biases)))
+        types = ("long long" if is_wide else "int" for is_wide in are_wide)
+        function = instantiate("rescale", *types, rescale.shift, rescale.low, rescale.high)
+        return f"{function}({x}, {tables})"
 
     def _sums(self, product: SignProduct) -> str:
         if product.normalize is not None:
@@ -211,14 +224,17 @@ class _Writer:
     def _pool(self, node: Node) -> None:
         tensor = self._types[node.name]
         dtype = np.promote_types(tensor.narrowest_dtype, np.int16)
-        best = self._held(None if tensor.kind is Kind.BITS else dtype)
+        if isinstance(node.operation, IntegerMean):
+            self._held_bytes += 8
+            best = self._member("Numbers<long long, V>")
+        else:
+            best = self._held(None if tensor.kind is Kind.BITS else dtype)
         operand = self._variables[node.operands[0]]
         self._lines["merge"].append(f"const auto their_{best} = fetched(other.{best}, fetch);")
-        if isinstance(pool := node.operation, MeanPool):
-            cells = f"{pool.window.taps}.f" if pool.counts_padding else "Domain::cells(at)"
+        if isinstance(pool := node.operation, MeanPool | IntegerMean):
             self._lines["apply"].append(f"add_up(first_tap, at.repeated, {best}, {operand});")
             self._lines["merge"].append(f"add_up(false, !wanted, {best}, their_{best});")
-            self._define(node.name, f"mean({best}, {cells})", "finish")
+            self._define(node.name, _mean(pool, best), "finish")
         else:
             self._lines["apply"].append(f"pool(first_tap, {best}, {operand});")
             self._lines["merge"].append(f"if (wanted) pool(false, {best}, their_{best});")
@@ -232,6 +248,13 @@ class _Writer:
     def _floats(self, values: Array) -> str:
         same = len(np.unique(values.view(np.uint32))) == 1
         return f"{constant(values.flat[0])}()" if same else self._table(values)
+
+    def _integers(self, values: Array) -> str:
+        """Their low 32 bits."""
+        words = values.astype(np.int32)
+        if words.min() == words.max():
+            return f"Integer<{words[0]}>()"
+        return self._table(_narrow(words))
 
     def _table(self, values: Array) -> str:
         """Values by channel, or by border class and channel."""
@@ -262,6 +285,14 @@ def _combine(function: str, x: str, y: str) -> str:
     return f"combine<{function}_of, V>({x}, {y})"
 
 
+def _mean(pool: MeanPool | IntegerMean, total: str) -> str:
+    if isinstance(pool, IntegerMean):
+        return f"rounded_mean<{pool.window.taps}>({total})"
+    cells = f"{pool.window.taps}.f" if pool.counts_padding else "Domain::cells(at)"
+    return f"mean({total}, {cells})"
+
+
 def _narrow(integers: Array) -> Array:
     """Tables compete with the operands for the cache's bandwidth."""
-    return integers.astype(np.int16) if np.abs(integers).max() < 2**15 else integers
+    fits = -(2**15) < integers.min() <= integers.max() < 2**15
+    return integers.astype(np.int16) if fits else integers

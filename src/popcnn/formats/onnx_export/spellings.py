@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable
 
-from popcnn.formats.onnx_export import elementwise, heads, movement, products
+from popcnn.formats.onnx_export import elementwise, heads, integers, movement, products
 from popcnn.formats.onnx_export.writer import Value
 from popcnn.graph import operations as ops
 
@@ -22,6 +22,7 @@ SPELLINGS: dict[type[ops.Operation], Callable[..., Value]] = {
     ops.DecodeBoxes: heads.decode_boxes,
     ops.Dense: products.dense,
     ops.FloatProduct: products.float_product,
+    ops.IntegerMean: integers.integer_mean,
     ops.Leaky: elementwise.leaky,
     ops.MaxPool: products.max_pool,
     ops.MeanPool: products.mean_pool,
@@ -30,6 +31,7 @@ SPELLINGS: dict[type[ops.Operation], Callable[..., Value]] = {
     ops.Quantize: elementwise.quantize,
     ops.Rearrange: movement.rearrange,
     ops.Resample: movement.resample,
+    ops.Rescale: integers.rescale,
     ops.Select: elementwise.select,
     ops.Slice: movement.slice_channels,
     ops.Softmax: heads.softmax,

@@ -23,8 +23,9 @@ from popcnn.graph.operations.elementwise import (
 )
 from popcnn.graph.operations.glue import Concatenate, Rearrange, Slice, Upsample
 from popcnn.graph.operations.heads import DecodeBoxes, Softmax
-from popcnn.graph.operations.pools import MaxPool, MeanPool, Pool
+from popcnn.graph.operations.pools import IntegerMean, MaxPool, MeanPool, Pool
 from popcnn.graph.operations.products import ByteProduct, Conv, Dense, FloatProduct
+from popcnn.graph.operations.rescaling import Rescale
 
 __all__ = [
     "OPERATIONS",
@@ -40,6 +41,7 @@ __all__ = [
     "DecodeBoxes",
     "Dense",
     "FloatProduct",
+    "IntegerMean",
     "Leaky",
     "MaxPool",
     "MeanPool",
@@ -50,6 +52,7 @@ __all__ = [
     "Quantize",
     "Rearrange",
     "Resample",
+    "Rescale",
     "Select",
     "Slice",
     "Softmax",

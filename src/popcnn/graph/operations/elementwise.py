@@ -32,6 +32,8 @@ class Threshold(Operation):
     def infer(self, operands: Sequence[TensorType]) -> TensorType:
         (x,) = operands
         require_numbers(x)
+        if x.bound >= 2**30:  # kernels subtract the level in 32 bits
+            raise ModelError(f"its input can reach {x.bound:,}, past the limit of 2**30")
         require_per_channel("thresholds", self.levels, x, allow_infinite=True)
         return TensorType(Kind.BITS, x.shape)
 

@@ -60,3 +60,18 @@ class MeanPool(Pool):
         if self.counts_padding:
             return self._reduce(x, result, np.sum) / self.window.taps
         return self._reduce(x, result, np.mean)
+
+
+@dataclass(frozen=True, eq=False)
+class IntegerMean(Pool):
+    """The exact mean of integers or bytes, to the nearest. Ties go up. It takes no padding."""
+
+    def infer(self, operands: Sequence[TensorType]) -> TensorType:
+        require_kind(operands[0], Kind.INTEGER, Kind.BYTES)
+        if any(self.window.pad_before + self.window.pad_after):
+            raise ModelError("a mean of integers cannot be padded")
+        return super().infer(operands)
+
+    def evaluate(self, operands: Sequence[Array], result: TensorType) -> Array:
+        total, taps = self._reduce(operands[0].astype(np.int64), result, np.sum), self.window.taps
+        return (total + taps // 2) // taps

@@ -124,6 +124,17 @@ INLINE auto quantize(const Numbers<float, V>& x, Factor factor) {
   FOR_CHANNELS(int, __float_as_uint(limited(j) + 0x1.8p23f) - (0x4B400000 - ZERO));
 }
 
+// Total holds `x * factor + bias`, though the two terms may wrap round. Shifted holds it after the shift.
+template <class Total, class Shifted, int SHIFT, int LOW, int HIGH, int V, class Factors, class Upper, class Lower>
+INLINE auto rescale(const Numbers<int, V>& x, const Factors& factors, const Upper& upper, const Lower& lower) {
+  const auto limited = [&](int j) {
+    const unsigned long long bias = (unsigned long long)upper[j] << 32 | u32(lower[j]);
+    const Shifted y = Total((long long)x[j] * factors[j] + bias) >> SHIFT;
+    return y < LOW ? LOW : y > HIGH ? HIGH : int(y);
+  };
+  FOR_CHANNELS(int, limited(j));
+}
+
 // GENTLE: every slope is above 0 and at most 1.
 template <bool GENTLE, int V, class Slopes>
 INLINE auto leaky(const Numbers<float, V>& x, const Slopes& slopes) {

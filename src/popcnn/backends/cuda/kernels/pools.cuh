@@ -33,11 +33,28 @@ INLINE auto mean(const Stored<float, V>& total, float cells) {
   FOR_CHANNELS(float, total[j] * share);
 }
 
+template <class T, int V>
+INLINE void add_up(bool first, bool repeated, Numbers<long long, V>& total, const Numbers<T, V>& x) {
+  UNROLL for (int j = 0; j < V; ++j) total.at[j] = (first ? 0 : total[j]) + (repeated ? 0 : x[j]);
+}
+
+// The total is lifted above 0, where division floors.
+template <unsigned long long TAPS, int V>
+INLINE auto rounded_mean(const Numbers<long long, V>& total) {
+  constexpr u32 LIFT = 1u << 31;
+  FOR_CHANNELS(int, (total[j] + LIFT * TAPS + TAPS / 2) / TAPS - LIFT);
+}
+
 // What another lane holds, where lanes share out a pool's taps. `fetch` is the shuffle.
 template <class T, int V, class Fetch>
 INLINE auto fetched(Stored<T, V> x, Fetch fetch) {
   UNROLL for (u32& word : x.words) word = fetch(word);
   return widen(x);
+}
+
+template <int V, class Fetch>
+INLINE auto fetched(const Numbers<long long, V>& x, Fetch fetch) {
+  FOR_CHANNELS(long long, (unsigned long long)fetch(u32(x[j] >> 32)) << 32 | fetch(u32(x[j])));
 }
 
 template <int V, class Fetch>

@@ -51,10 +51,15 @@ template <class A> constexpr bool IS_SAME<A, A> = true;
 template <class T> constexpr bool IS_FLOAT = IS_SAME<T, float>;
 template <class T> constexpr bool IS_HALF = IS_SAME<T, Half>;
 
-// Stands in for a table of floats that are all equal.
+// These two stand in for a table whose values are all equal.
 template <u32 BITS>
 struct Constant {
   INLINE float operator[](int) const { return __uint_as_float(BITS); }
+};
+
+template <int VALUE>
+struct Integer {
+  INLINE int operator[](int) const { return VALUE; }
 };
 
 // Numbers as they lie in memory. They stay packed, in few registers, until each is used.

@@ -14,23 +14,30 @@ from popcnn.passes import optimize
 from popcnn.plan.fusion import make_plan
 
 
-class CpuBackend:
+class Processor:
+    """A code path, and the threads that run it."""
+
     def __init__(self, threads: int | None = None) -> None:
-        self._target = host_target()
-        self.for_pictures = functools.partial(pictures.picture_program, self._target)
+        self.target = host_target()
         self._wanted = threads or cores.default_threads()
         # Threads beyond the cores could only take turns, and wait for each other.
-        self._threads = min(self._wanted, cores.allowed_cores())
-        self._team = Team(self._threads, self._target) if self._threads > 1 else None
+        self.threads = min(self._wanted, cores.allowed_cores())
+        self.team = Team(self.threads, self.target) if self.threads > 1 else None
 
     @property
     def description(self) -> str:
-        threads = f"{self._threads} thread{'s' if self._threads > 1 else ''}"
-        if self._wanted > self._threads:
+        threads = f"{self.threads} thread{'s' if self.threads > 1 else ''}"
+        if self._wanted > self.threads:
             threads += f", one a core, of the {self._wanted} asked for"
-        return f"cpu ({self._target.description}, {threads})"
+        return f"cpu ({self.target.description}, {threads})"
+
+
+class CpuBackend(Processor):
+    def __init__(self, threads: int | None = None) -> None:
+        super().__init__(threads)
+        self.for_pictures = functools.partial(pictures.picture_program, self.target)
 
     def compile(self, graph: Graph) -> CpuProgram:
-        use_lookup = functools.partial(tuning.prefers_lookup, self._target)
+        use_lookup = functools.partial(tuning.prefers_lookup, self.target)
         plan = make_plan(optimize(graph, runs_binary))
-        return CpuProgram(plan, self._target, use_lookup, self._team)
+        return CpuProgram(plan, self.target, use_lookup, self.team)

@@ -1,0 +1,110 @@
+"""The CPU as a machine for integer kernels. A run of phases is one native call."""
+
+from __future__ import annotations
+
+import functools
+import mmap
+from collections.abc import Callable, Sequence
+
+import numpy as np
+
+from popcnn.backends.cpu import jit, memory
+from popcnn.backends.cpu.backend import Processor
+from popcnn.backends.cpu.ir import Module
+from popcnn.backends.rounding import round_up
+from popcnn.errors import DeviceError
+from popcnn.graph.tensor import Array
+from popcnn.integer.cpu import tasks
+from popcnn.integer.cpu.tasks import Task
+from popcnn.integer.program.kernel import Kernel
+from popcnn.integer.program.machine import ALIGNMENT, Phase
+
+
+class CpuMemory:
+    def __init__(self, size: int) -> None:
+        try:
+            whole = memory.allocate(size + ALIGNMENT)
+        except (MemoryError, ValueError):  # the latter for a size that no address can reach
+            raise DeviceError(
+                f"the CPU has no {size / 2**30:,.1f} GiB of memory free for training. "
+                f"Use a smaller batch, or smaller pictures"
+            ) from None
+        self._bytes = whole[-memory.address(whole) % ALIGNMENT :][:size]
+        self.address = memory.address(self._bytes)
+
+    def write(self, offset: int, content: Array) -> None:
+        target = self._bytes[offset : offset + content.nbytes]
+        target.view(content.dtype).reshape(content.shape)[...] = content
+
+    def read(self, offset: int, size: int) -> Array:
+        return self._bytes[offset : offset + size].copy()
+
+    def totals(self, offset: int, count: int) -> Array:
+        return self._bytes[offset : offset + 8 * count].view(np.int64)
+
+
+class CpuMachine:
+    stream: int | None = None
+
+    def __init__(self, threads: int | None = None) -> None:
+        self._processor = Processor(threads)
+        self.description = self._processor.description
+        self._tasks: dict[Kernel, tuple[Task, int]] = {}  # with their functions' addresses
+        self._libraries: list[jit.Library] = []
+
+    def allocate(self, size: int) -> CpuMemory:
+        return CpuMemory(size)
+
+    def prepare(self, runs: Sequence[Sequence[Phase]]) -> list[Callable[[], None]]:
+        kernels = dict.fromkeys(call.kernel for run in runs for phase in run for call in phase)
+        self._compile([kernel for kernel in kernels if kernel not in self._tasks])
+        size = max((self._tasks[kernel][0].scratch_size for kernel in kernels), default=0)
+        size = round_up(size, mmap.PAGESIZE)  # or a core would prefetch its neighbour's
+        scratch = CpuMemory(size * self._processor.threads)
+        starts: list[Callable[[], None]] = []
+        for run in runs:
+            kept: list[object] = [scratch]
+            jobs = _table([self._job(phase, (scratch.address, size), kept) for phase in run], kept)
+            starts.append(functools.partial(self._run, jobs, len(run), kept))
+        return starts
+
+    def _compile(self, kernels: list[Kernel]) -> None:
+        if self._libraries and not kernels:
+            return
+        module, target, threads = Module(), self._processor.target, self._processor.threads
+        written = {kernel: tasks.write_task(kernel, module, target, threads) for kernel in kernels}
+        tasks.write_driver(module)
+        library = jit.Library(module, target)
+        self._libraries.append(library)
+        self._drive = library.function("run", 3)
+        self._tasks |= {kernel: (x, library.address(x.name)) for kernel, x in written.items()}
+
+    def _job(self, phase: Phase, scratch: tuple[int, int], kept: list[object]) -> list[int]:
+        """Calls are ordered by their parts, so that a thread tends to keep to the same pixels."""
+        entries, cycles, team = [], 0, self._processor.team
+        for call in phase:
+            task, function = self._tasks[call.kernel]
+            slots = _table([*call.addresses, *map(memory.address, task.tables)], kept)
+            for part in range(task.parts):
+                entries.append(((part + 0.5) / task.parts, [function, slots, part, *scratch]))
+            cycles += task.cycles
+        entries.sort(key=lambda entry: entry[0])
+        is_shared = len(entries) > 1 and cycles >= tasks.SHARED_CYCLES
+        share = team.share if team and is_shared else 0
+        return [_table([entry for _, entry in entries], kept), len(entries), share]
+
+    def _run(self, jobs: int, count: int, kept: list[object]) -> None:
+        team = self._processor.team
+        record = team.borrow() if team else 0
+        try:
+            self._drive(jobs, count, record)
+        finally:
+            if team and record:
+                team.give_back()
+
+
+def _table(fields: Sequence[int | Sequence[int]], kept: list[object]) -> int:
+    """Its address, which is valid for as long as `kept` lives."""
+    table = memory.aligned_copy(np.array(fields, np.uint64))
+    kept.append(table)
+    return memory.address(table)

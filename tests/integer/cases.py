@@ -75,12 +75,14 @@ def random_options(seed):
     return options | {"shift": seed % 3, "flip": seed % 2, "rate": random.choice([1, 10, 300])}
 
 
-def trainer(network, device, steps=5, batch=5, pictures=13, threads=None, **options):
+def trainer(
+    network, device, steps=5, batch=5, pictures=13, threads=None, distributed=False, **options
+):
     random = np.random.default_rng(pictures)
     pixels = random.integers(0, 256, (pictures, *network.input.shape), np.uint8)
     classes = random.integers(0, network.layers[-1].channels, pictures)
     recipe = integer.Recipe(steps, batch, **{"seed": 7, "shift": 1, "flip": True} | options)
-    return integer.Trainer(network, pixels, classes, recipe, device, threads)
+    return integer.Trainer(network, pixels, classes, recipe, device, threads, distributed)
 
 
 def on_machine(monkeypatch, machine):

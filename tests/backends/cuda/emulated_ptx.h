@@ -13,6 +13,7 @@
 
 #define INLINE inline
 #define KERNEL(NAME, THREADS) extern "C" void NAME(const Call& call)
+#define PAIRED_KERNEL(NAME, THREADS, CALL) extern "C" void NAME(const CALL& call)
 
 using u32 = unsigned;
 using std::max;
@@ -107,6 +108,10 @@ float __fmul_rn(float a, float b) { return a * b; }
 float __fadd_rn(float a, float b) { return a + b; }
 float __fmaf_rn(float a, float b, float c) { return std::fma(a, b, c); }
 int __float2int_rz(float x) { return x != x ? 0 : std::clamp<double>(x, INT32_MIN, INT32_MAX); }
+int __clz(int x) { return x ? __builtin_clz(x) : 32; }
+int __clzll(long long x) { return x ? __builtin_clzll(x) : 64; }
+template <class T> void atomicAdd(T* total, T x) { *total += x; }
+template <class T> void atomicMax(T* total, T x) { *total = max(*total, x); }
 u32 __popc(u32 word) { return __builtin_popcount(word); }
 u32 __funnelshift_l(u32 low, u32 high, u32 shift) { return (uint64_t(high) << 32 | low) << shift >> 32; }
 u32 __vmaxs2(u32 a, u32 b) { return uint16_t(max<short>(a, b)) | u32(max<short>(a >> 16, b >> 16)) << 16; }
@@ -139,6 +144,13 @@ uint4* shared_memory() { return emulation::blocks[blockIdx.x].shared.data(); }
 
 u32 spread_half_signs(u32 low, u32 high) {
   return 255 * ((low >> 15 & 1) | low >> 31 << 8 | (high >> 15 & 1) << 16 | high >> 31 << 24);
+}
+
+long long multiply_wide(int a, int b) { return 1ll * a * b; }
+
+int max_over_warp(int x) {
+  for (const auto& lane : emulation::exchange({u32(x)})) x = max(x, int(lane[0]));
+  return x;
 }
 
 float max_or_nan(float a, float b) { return a > b || a != a ? a : b; }
@@ -204,6 +216,8 @@ void mma_8x8(u32& d0, u32& d1, u32 a, u32 b) {
 }
 
 constexpr auto mma_and = mma_16x8<dot_and>, mma_u8_s8 = mma_16x8<dot_u8_s8>, mma_bf16 = mma_16x8<dot_bf16>;
+constexpr auto mma_16x8_s8_s8 = mma_16x8<dot_bytes<int8_t>>;
+constexpr auto mma_8x8_s8_s8 = mma_8x8<dot_bytes<int8_t>>;
 constexpr auto mma_f16 = mma_16x8<dot_f16>;
 void mma_f16_half_step(u32 (&d)[4], u32 upper, u32 lower, u32 b) { mma_f16(d, {upper, lower, 0, 0}, {b, 0}); }
 constexpr auto mma_8x8_xor = mma_8x8<dot_xor>, mma_8x8_u8_s8 = mma_8x8<dot_u8_s8>;

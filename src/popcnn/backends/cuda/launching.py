@@ -59,10 +59,13 @@ class Kernels:
     def __init__(self, gpu: Gpu, cubins: Mapping[tuple[str, int], bytes], overlap: bool) -> None:
         self.gpu = gpu
         self.overlap = overlap
-        self._modules = {
-            name: gpu.own(self, checked(cuda.cuModuleLoadData(cubin)), cuda.cuModuleUnload)
-            for name, cubin in cubins.items()
-        }
+        self._modules: dict[tuple[str, int], Any] = {}
+        self.load(cubins)
+
+    def load(self, cubins: Mapping[tuple[str, int], bytes]) -> None:
+        for name, cubin in cubins.items():
+            module = checked(cuda.cuModuleLoadData(cubin))
+            self._modules[name] = self.gpu.own(self, module, cuda.cuModuleUnload)
 
     def function(self, launch: Launch) -> Any:
         module = self._modules[launch.module, launch.unit]
@@ -101,34 +104,46 @@ class _MovableNode:
         self.pointers = self.read_pointers(arguments.values)
 
 
-class GraphLaunch:
-    """Costs the host one call, and one more for each kernel whose caller's arrays have moved.
+class KernelChain:
+    """A CUDA graph of launches that follow one another.
 
     It is built node by node: while a stream is captured, no other thread may wait for the device.
     """
 
-    def __init__(self, kernels: Kernels, launches: Sequence[Launch], arguments: Arguments) -> None:
-        self._arguments = arguments
-        self._movable: list[_MovableNode] = []
+    def __init__(self, kernels: Kernels, launches: Sequence[tuple[Launch, Arguments]]) -> None:
+        self.nodes: list[tuple[Any, Any]] = []  # each with its parameters
         graph = kernels.gpu.own(self, checked(cuda.cuGraphCreate(0)), cuda.cuGraphDestroy)
         edge = cuda.CUgraphEdgeData()
         if kernels.overlap:
             edge.type = cuda.CUgraphDependencyType.CU_GRAPH_DEPENDENCY_TYPE_PROGRAMMATIC
             edge.from_port = cuda.CU_GRAPH_KERNEL_NODE_PORT_PROGRAMMATIC
-        previous = None
-        for launch in launches:
+        for launch, arguments in launches:
             parameters = cuda.CUDA_KERNEL_NODE_PARAMS()
             _set_shape(parameters, launch)
             parameters.func = kernels.function(launch)
-            parameters.kernelParams = arguments.of(launch).address
+            parameters.kernelParams = arguments.address
             node = checked(cuda.cuGraphAddKernelNode(graph, [], 0, parameters))
-            if previous is not None:
-                checked(cuda.cuGraphAddDependencies(graph, [previous], [node], [edge], 1))
-            if launch.caller_slots:
-                self._movable.append(_MovableNode(node, parameters, launch, arguments))
-            previous = node
+            if self.nodes:
+                checked(cuda.cuGraphAddDependencies(graph, [self.nodes[-1][0]], [node], [edge], 1))
+            self.nodes.append((node, parameters))
         instance = checked(cuda.cuGraphInstantiate(graph, 0))
         self._instance = kernels.gpu.own(self, instance, cuda.cuGraphExecDestroy)
+
+    def start(self, stream: Any) -> None:
+        checked(cuda.cuGraphLaunch(self._instance, stream))
+
+
+class GraphLaunch(KernelChain):
+    """Costs the host one call, and one more for each kernel whose caller's arrays have moved."""
+
+    def __init__(self, kernels: Kernels, launches: Sequence[Launch], arguments: Arguments) -> None:
+        super().__init__(kernels, [(launch, arguments.of(launch)) for launch in launches])
+        self._arguments = arguments
+        self._movable = [
+            _MovableNode(node, parameters, launch, arguments)
+            for (node, parameters), launch in zip(self.nodes, launches, strict=True)
+            if launch.caller_slots
+        ]
 
     def enqueue(self, callers: Sequence[int], stream: Any) -> None:
         if callers != self._arguments.callers:
@@ -137,7 +152,7 @@ class GraphLaunch:
                 if (pointers := node.read_pointers(self._arguments.values)) != node.pointers:
                     checked(cuda.cuGraphExecKernelNodeSetParams(self._instance, *node.update))
                     node.pointers = pointers
-        checked(cuda.cuGraphLaunch(self._instance, stream))
+        self.start(stream)
 
 
 def _configure(launch: Launch, overlap_previous: bool) -> Any:

@@ -3,6 +3,9 @@
 #define INLINE __device__ __forceinline__
 #define KERNEL(NAME, THREADS) \
   extern "C" __global__ void __launch_bounds__(THREADS, 1) NAME(const __grid_constant__ Call call)
+// Its registers leave room for two blocks on a multiprocessor.
+#define PAIRED_KERNEL(NAME, THREADS, CALL) \
+  extern "C" __global__ void __launch_bounds__(THREADS, 2) NAME(const __grid_constant__ CALL call)
 
 using u32 = unsigned;
 
@@ -23,6 +26,19 @@ INLINE u32 spread_half_signs(u32 low, u32 high) {
 INLINE u32 dot_u8_s8(u32 a, u32 b, u32 sum) {
   asm("dp4a.u32.s32 %0, %1, %2, %0;" : "+r"(sum) : "r"(a), "r"(b));
   return sum;
+}
+
+// Spelled out, since a factor that was widened outside a loop would be multiplied in 64 bits.
+INLINE long long multiply_wide(int a, int b) {
+  long long product;
+  asm("mul.wide.s32 %0, %1, %2;" : "=l"(product) : "r"(a), "r"(b));
+  return product;
+}
+
+INLINE int max_over_warp(int x) {
+  if constexpr (ARCHITECTURE >= 80) asm volatile("redux.sync.max.s32 %0, %0, -1;" : "+r"(x));
+  else for (int distance = 16; distance; distance /= 2) x = max(x, __shfl_xor_sync(~0u, x, distance));
+  return x;
 }
 
 // It gives NaN if either is NaN, as NumPy's maximum does.
@@ -91,6 +107,7 @@ INLINE uint4 load_with_line(const char* address) {
   }
 MMA_16X8(mma_and, "mma.sync.aligned.m16n8k256.row.col.s32.b1.b1.s32.and.popc")
 MMA_16X8(mma_u8_s8, "mma.sync.aligned.m16n8k32.row.col.s32.u8.s8.s32")
+MMA_16X8(mma_16x8_s8_s8, "mma.sync.aligned.m16n8k32.row.col.s32.s8.s8.s32")
 MMA_16X8(mma_bf16, "mma.sync.aligned.m16n8k16.row.col.f32.bf16.bf16.f32")
 MMA_16X8(mma_f16, "mma.sync.aligned.m16n8k16.row.col.f32.f16.f16.f32")
 
@@ -106,6 +123,7 @@ INLINE void mma_f16_half_step(u32 (&d)[4], u32 upper, u32 lower, u32 b) {
   }
 MMA_8X8(mma_8x8_xor, "mma.sync.aligned.m8n8k128.row.col.s32.b1.b1.s32.xor.popc")
 MMA_8X8(mma_8x8_u8_s8, "mma.sync.aligned.m8n8k16.row.col.s32.u8.s8.s32")
+MMA_8X8(mma_8x8_s8_s8, "mma.sync.aligned.m8n8k16.row.col.s32.s8.s8.s32")
 
 // ---- A warpgroup's matrix products: A from registers, B from shared memory.
 

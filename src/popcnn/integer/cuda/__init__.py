@@ -1,0 +1,1 @@
+"""Integer kernels as CUDA C++. Each phase is one launch, and a step is one graph."""

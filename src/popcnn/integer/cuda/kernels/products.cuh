@@ -1,0 +1,147 @@
+// A convolution's three products on int8 tensor cores. Operands go from L1 straight to registers.
+//
+// The order of a sum's terms is free as long as both operands share it. So a lane loads whole
+// pieces of memory, and never the words that the instruction's own order would give it.
+
+INLINE void mma_s8_s8(u32 (&d)[4], const u32 (&a)[4], const u32 (&b)[2]) {
+  if constexpr (ARCHITECTURE >= 80) mma_16x8_s8_s8(d, a, b);
+  else
+#pragma unroll
+    for (int i = 0; i < 4; ++i) mma_8x8_s8_s8(d[i % 2 * 2], d[i % 2 * 2 + 1], a[i], b[i / 2]);
+}
+
+template <int INPUT_, int OUTPUT_, int WINDOW_, int STRIDE, int PADDING>
+struct Axis {
+  static constexpr int INPUT = INPUT_, OUTPUT = OUTPUT_, WINDOW = WINDOW_;
+
+  // These two give a place outside the map where the tap meets nothing.
+  INLINE static u32 input_of(int output, int tap) { return output * STRIDE - PADDING + tap; }
+
+  INLINE static u32 output_of(int input, int tap) {
+    const int reach = input + PADDING - tap;
+    return STRIDE == 1 || (reach >= 0 && u32(reach) % STRIDE == 0) ? u32(reach) / STRIDE : OUTPUT;
+  }
+};
+
+// FORWARD or BACKWARD. DEPTH is the source's count of channels, and a piece is 16 of them.
+template <bool IS_FORWARD, class Down, class Across, int DEPTH, class Tile>
+INLINE void convolve(const Tile& tile, char* source, char* filters, i32 (&sums)[Tile::ROWS][Tile::WIDTH]) {
+  constexpr int ROWS = Tile::ROWS, COLUMNS = Tile::WIDTH / 2;
+  constexpr u32 HEIGHT = IS_FORWARD ? Down::OUTPUT : Down::INPUT, WIDTH = IS_FORWARD ? Across::OUTPUT : Across::INPUT;
+  constexpr u32 SOURCE_HEIGHT = Down::INPUT + Down::OUTPUT - HEIGHT, SOURCE_WIDTH = Across::INPUT + Across::OUTPUT - WIDTH;
+  constexpr u32 DEEP = DEPTH / 16, PIECES = Down::WINDOW * Across::WINDOW * DEEP, ROUNDS = (PIECES + 3) / 4;
+  // The filters are dealt out so that a lane's sums are of neighbouring channels.
+  const u32 filter = tile.block_channel + lane() / 8 * Tile::WIDTH + lane() / 4 % 2;
+  u32 d[ROWS / 2][COLUMNS][4] = {};
+#pragma unroll(ROUNDS <= 9 ? ROUNDS : 4)
+  for (u32 round = 0; round < ROUNDS; ++round) {
+    const u32 piece = 4 * round + lane() % 4, tap = piece / DEEP;
+    const bool is_real = PIECES % 4 == 0 || piece < PIECES;
+    uint4 a[ROWS], b[COLUMNS];
+#pragma unroll
+    for (int row = 0; row < ROWS; ++row) {
+      const u32 pixel = tile.pixel(row), line = pixel / WIDTH, down = tap / Across::WINDOW, across = tap % Across::WINDOW;
+      const u32 y = IS_FORWARD ? Down::input_of(line % HEIGHT, down) : Down::output_of(line % HEIGHT, down);
+      const u32 x = IS_FORWARD ? Across::input_of(pixel % WIDTH, across) : Across::output_of(pixel % WIDTH, across);
+      const u32 index = ((line / HEIGHT * SOURCE_HEIGHT + y) * SOURCE_WIDTH + x) * DEEP + piece % DEEP;
+      a[row] = is_real && y < SOURCE_HEIGHT && x < SOURCE_WIDTH ? at<uint4>(source, index) : uint4{};
+    }
+#pragma unroll
+    for (int j = 0; j < COLUMNS; ++j) b[j] = at<uint4>(filters, (filter + 2 * j) * PIECES + (is_real ? piece : 0));
+#pragma unroll
+    for (int m = 0; m < ROWS / 2; ++m) {
+      const uint4 upper = a[2 * m], lower = a[2 * m + 1];
+#pragma unroll
+      for (int j = 0; j < COLUMNS; ++j) {
+        mma_s8_s8(d[m][j], {upper.x, lower.x, upper.y, lower.y}, {b[j].x, b[j].y});
+        mma_s8_s8(d[m][j], {upper.z, lower.z, upper.w, lower.w}, {b[j].z, b[j].w});
+      }
+    }
+  }
+#pragma unroll
+  for (int row = 0; row < ROWS; ++row)
+#pragma unroll
+    for (int j = 0; j < Tile::WIDTH; ++j) sums[row][j] = d[row / 2][j / 2][row % 2 * 2 + j % 2];
+}
+
+// From four pixels' words of four channels to four channels' words of four pixels.
+INLINE void transpose(const u32* pixels, u32 (&channels)[4]) {
+#pragma unroll
+  for (int half = 0; half < 2; ++half) {
+    const u32 order = half ? 0x7362 : 0x5140;
+    const u32 front = __byte_perm(pixels[0], pixels[1], order), back = __byte_perm(pixels[2], pixels[3], order);
+    channels[2 * half] = __byte_perm(front, back, 0x5410);
+    channels[2 * half + 1] = __byte_perm(front, back, 0x7632);
+  }
+}
+
+// WEIGHTS. A block sums SHARE pixels, 32 at a time in each warp, for 16 * TALL filters and
+// 32 * WIDE of their weights. Lane 4g + t loads 2 * TALL filters' gradients and 4 weights' inputs,
+// both by g, for every fourth pixel from t on.
+template <class Down, class Across, int PIXELS, int DEPTH, int FILTERS, int TALL, int WIDE, int SHARE>
+INLINE void sum_weight_gradients(u32 block, char* gradients, char* inputs, char* totals) {
+  constexpr u32 WEIGHTS = Down::WINDOW * Across::WINDOW * DEPTH, BLOCK_WEIGHTS = 32 * WIDE;
+  constexpr u32 ACROSS = (WEIGHTS + BLOCK_WEIGHTS - 1) / BLOCK_WEIGHTS, DOWN = FILTERS / (16 * TALL);
+  constexpr u32 SUMS = 16 * TALL * BLOCK_WEIGHTS, PITCH = BLOCK_WEIGHTS + 1;
+  const u32 first_weight = block % ACROSS * BLOCK_WEIGHTS, first_filter = block / ACROSS % DOWN * 16 * TALL;
+  const u32 start = block / (ACROSS * DOWN) * SHARE, stop = min(start + SHARE, u32(PIXELS));
+  const u32 g = lane() / 4, t = lane() % 4;
+  i32* const combined = &at<i32>(shared_bytes(0), 0);
+  for (u32 i = threadIdx.x; i < 16 * TALL * PITCH; i += THREADS) combined[i] = 0;
+
+  u32 d[TALL][4 * WIDE][4] = {};
+  for (u32 first = start + 32 * warp(); first < stop; first += THREADS) {
+    // Each lane places one pixel, and the others ask it.
+    const u32 own = first + lane(), line = own / Across::OUTPUT;
+    const u32 top = Down::input_of(line % Down::OUTPUT, 0), own_left = Across::input_of(own % Across::OUTPUT, 0);
+    const u32 own_corner = ((line / Down::OUTPUT * Down::INPUT + top) * Across::INPUT + own_left) * DEPTH;
+    const u32 own_top = own < stop ? top : Down::INPUT;
+    u32 a[8], b[WIDE][8];
+#pragma unroll
+    for (int i = 0; i < 8; ++i) {
+      const u32 pixel = PIXELS % 32 ? min(first + 4 * i + t, stop - 1) : first + 4 * i + t;
+      const u32 index = (pixel * FILTERS + first_filter) / (2 * TALL) + g;
+      a[i] = TALL == 2 ? at<u32>(gradients, index) : at<unsigned short>(gradients, index);
+      const u32 y = __shfl_sync(ALL_LANES, own_top, 4 * i + t), x = __shfl_sync(ALL_LANES, own_left, 4 * i + t);
+      const u32 corner = __shfl_sync(ALL_LANES, own_corner, 4 * i + t);
+#pragma unroll
+      for (int n = 0; n < WIDE; ++n) {
+        const u32 weight = min(first_weight + 32 * n + 4 * g, WEIGHTS - 4), tap = weight / DEPTH;
+        const u32 down = tap / Across::WINDOW, across = tap % Across::WINDOW;
+        const u32 offset = (down * Across::INPUT + across) * DEPTH + weight % DEPTH;
+        const bool is_inside = y + down < Down::INPUT && x + across < Across::INPUT;
+        b[n][i] = is_inside ? at<u32>(inputs + (corner + offset), 0) : 0;
+      }
+    }
+    u32 front[4], back[4];
+    transpose(a, front), transpose(a + 4, back);
+#pragma unroll
+    for (int n = 0; n < WIDE; ++n) {
+      u32 early[4], late[4];
+      transpose(b[n], early), transpose(b[n] + 4, late);
+#pragma unroll
+      for (int m = 0; m < TALL; ++m)
+#pragma unroll
+        for (int q = 0; q < 4; ++q)
+          mma_s8_s8(d[m][4 * n + q], {front[2 * m], front[2 * m + 1], back[2 * m], back[2 * m + 1]}, {early[q], late[q]});
+    }
+  }
+
+  __syncthreads();
+#pragma unroll
+  for (int m = 0; m < TALL; ++m)
+#pragma unroll
+    for (int column = 0; column < 4 * WIDE; ++column)
+#pragma unroll
+      for (int i = 0; i < 4; ++i) {
+        const u32 filter = 2 * TALL * g + 2 * m + i / 2, weight = column / 4 * 32 + 8 * t + i % 2 * 4 + column % 4;
+        atomicAdd(combined + filter * PITCH + weight, i32(d[m][column][i]));
+      }
+  __syncthreads();
+  for (u32 i = threadIdx.x; i < SUMS; i += THREADS) {
+    const u32 filter = i / BLOCK_WEIGHTS, weight = i % BLOCK_WEIGHTS;
+    const i32 sum = combined[filter * PITCH + weight];
+    if (sum && first_weight + weight < WEIGHTS)
+      Sum::fold_into(&at<i64>(totals, i64(first_filter + filter) * WEIGHTS + first_weight + weight), sum);
+  }
+}

@@ -34,10 +34,14 @@ def test_an_interrupted_run_is_kept_and_resumed(popcnn_command, tmp_path, monkey
     other = popcnn_command(*command, "--resume", "--net", "mnist-mlp")
     assert (other.status, "from another network" in other.err) == (1, True)
 
-    result = popcnn_command(*command, "--resume")
+    other = popcnn_command(*command, "--resume", "--integer")
+    assert (other.status, "from binary training" in other.err) == (1, True)
+
+    result = popcnn_command(*command, "--resume", "--plot", "curves.png")
+    assert (tmp_path / "curves.png").read_bytes().startswith(b"\x89PNG")
     *epochs, end = records(result.out)
     assert (result.status, result.err) == (0, "")
-    assert ([epoch["epoch"] for epoch in epochs], end["agreement"]) == ([2, 3], 1)
+    assert ([epoch["epoch"] for epoch in epochs], end["agreement"]) == ([1, 2, 3], 1)
     model = popcnn.load(end["path"])
     assert (model.labels, model.preprocessing.scale) == (("dark", "grey", "light"), (1 / 64,))
     evaluated = popcnn_command("eval", end["path"], "--data", "a.npz", "--json")
@@ -62,6 +66,9 @@ def test_two_workers_train_one_model(tmp_path):
         (["--learning-rate", "nan"], 2, "above 0"),
         (["--device", "tpu"], 2, "cannot train on"),
         (["--device", f"cuda:{torch.cuda.device_count()}"], 1, "--device cpu"),
+        (["--device", "reference"], 2, "cannot train on"),
+        (["--decay-divisor", "0"], 2, "--decay-divisor is for integer training"),
+        (["--net", "resnet20"], 2, "Add --integer"),
         (["--net", "lenet5"], 1, "reactnet-tiny"),
         (["--input-shape", "8,8,1"], 1, "1 to 4 channels"),
         (["--resume"], 1, "no checkpoint"),

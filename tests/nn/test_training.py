@@ -6,10 +6,9 @@ import pytest
 import torch
 from torch import nn
 
-from popcnn import DeviceError, InputError, ModelError
+from popcnn import DeviceError, InputError, ModelError, checkpoint
 from popcnn.data import Dataset, Split
 from popcnn.nn import BinaryConv2d, BinaryLinear, RSign
-from popcnn.nn.training import checkpoint
 from popcnn.nn.training.batches import Batches
 from popcnn.nn.training.recipe import Recipe
 from popcnn.nn.training.trainer import Trainer
@@ -38,18 +37,22 @@ def train(trainer, epochs):
     return trainer
 
 
+def resume(trainer, path):
+    trainer.restore(checkpoint.Checkpoint.read(path), path)
+
+
 def test_a_resumed_run_ends_as_an_unbroken_one_does(tmp_path):
-    train(make_trainer(), 4).save(tmp_path / "unbroken")
-    train(make_trainer(), 2).save(tmp_path / "half")
+    train(make_trainer(), 4).checkpoint().write(tmp_path / "unbroken")
+    train(make_trainer(), 2).checkpoint().write(tmp_path / "half")
     resumed = make_trainer(seed=1)
-    resumed.resume(tmp_path / "half")
-    train(resumed, 2).save(tmp_path / "resumed")
+    resume(resumed, tmp_path / "half")
+    train(resumed, 2).checkpoint().write(tmp_path / "resumed")
     assert (tmp_path / "resumed").read_bytes() == (tmp_path / "unbroken").read_bytes()
 
 
 def test_a_checkpoint_of_version_1_resumes():
     trainer = make_trainer(seed=1, steps=15)
-    trainer.resume(SAMPLE)
+    resume(trainer, SAMPLE)
     assert trainer.test_answers(exact=True).tolist() == CLASSES.tolist()
     assert (trainer.step, train(trainer, 1).step) == (12, 15)
 
@@ -67,7 +70,7 @@ def test_a_checkpoint_of_version_1_resumes():
 )
 def test_another_runs_checkpoint_is_refused(changes, message):
     with pytest.raises(ModelError, match=message):
-        make_trainer(**changes).resume(SAMPLE)
+        resume(make_trainer(**changes), SAMPLE)
 
 
 def test_a_damaged_or_newer_checkpoint_is_refused(tmp_path, monkeypatch):
@@ -75,12 +78,12 @@ def test_a_damaged_or_newer_checkpoint_is_refused(tmp_path, monkeypatch):
     for content in (b"", good[:-5], good[:-1] + bytes([good[-1] ^ 1])):
         path.write_bytes(content)
         with pytest.raises(ModelError, match=r"run\.checkpoint is damaged"):
-            make_trainer().resume(path)
+            resume(make_trainer(), path)
     with monkeypatch.context() as patch:
         patch.setattr(checkpoint, "FORMAT_VERSION", 99)
-        make_trainer().save(path)
+        make_trainer().checkpoint().write(path)
     with pytest.raises(ModelError, match=r"version 99.*Upgrade"):
-        make_trainer().resume(path)
+        resume(make_trainer(), path)
 
 
 def test_pictures_are_shifted_and_mirrored_and_keep_their_classes():

@@ -26,6 +26,21 @@ def write_idx(path, array):
     path.write_bytes(gzip.compress(content) if path.suffix == ".gz" else content)
 
 
+def write_cifar(folder, names=None):
+    """Two training files of 20 pictures and a test file of 10. Returns all that they hold."""
+    pixels, classes = shaded(50, (32, 32, 3), 10)
+    records = [
+        bytes([number]) + b"".join(picture[:, :, channel].tobytes() for channel in range(3))
+        for picture, number in zip(pixels, classes.tolist(), strict=True)
+    ]
+    folder.mkdir(exist_ok=True)
+    for index, name in enumerate(["data_batch_1", "data_batch_2", "test_batch"]):
+        (folder / f"{name}.bin").write_bytes(b"".join(records[20 * index :][:20]))
+    if names:
+        (folder / "batches.meta.txt").write_text("\n".join(names) + "\n\n")
+    return pixels, classes
+
+
 def write_folders(root, pixels, classes, names):
     for index, (picture, number) in enumerate(zip(pixels, classes, strict=True)):
         (root / names[number]).mkdir(parents=True, exist_ok=True)

@@ -77,7 +77,8 @@ Labels = Annotated[
     Path | None, option("--labels", "FILE", "Class names, one a line.", readable=False)
 ]
 Data = Annotated[
-    Path, option("--data", "PATH", "An image folder, IDX files' folder or .npz.", readable=False)
+    Path,
+    option("--data", "PATH", "A folder of images, IDX or CIFAR-10 files; or .npz.", readable=False),
 ]
 Device = Annotated[str, option("--device", "NAME", "auto, cpu, cuda, cuda:N or reference.")]
 Threads = Annotated[

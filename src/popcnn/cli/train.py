@@ -4,23 +4,55 @@ from __future__ import annotations
 
 import importlib.util
 import math
+from enum import Enum
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
 
 from popcnn import InputError, PopcnnError
-from popcnn.cli import options
+from popcnn.cli import curves, options
 from popcnn.cli.options import option
 
+
+class Exponents(str, Enum):
+    EXACT = "exact"
+    LAGGING = "lagging"
+
+
+class Generator(str, Enum):
+    COUNTER = "counter"
+    LFSR = "lfsr"
+
+
+class WeightType(str, Enum):
+    INT32 = "int32"
+    INT8 = "int8"
+
+
+def _integer_option(name: str, metavar: str | None, text: str, **settings: Any) -> Any:
+    return option(name, metavar, f"With --integer: {text}", case_sensitive=False, **settings)
+
+
 Out = Annotated[Path, option("--out", "FILE", "The .popcnn file to write.", readable=False)]
-Net = Annotated[str, option("--net", "NAME", "A network of popcnn.nn.zoo.")]
+Integer = Annotated[bool, option("--integer", None, "Train an int8 network with integers alone.")]
+Net = Annotated[
+    str | None,
+    option(
+        "--net",
+        "NAME",
+        "A network of popcnn.nn.zoo; by default, reactnet-tiny. With --integer: mlp, lenet, "
+        "resnet8 or, by default, resnet20.",
+    ),
+]
 Epochs = Annotated[
     int | None, option("--epochs", "N", "Passes over the data; by default, 20.", min=1)
 ]
 Steps = Annotated[int | None, option("--steps", "N", "Batches, in place of --epochs.", min=1)]
 Batch = Annotated[int, option("--batch", "N", "Pictures a step, over all workers.", min=2)]
-LearningRate = Annotated[float, option("--learning-rate", "RATE", "Adam's, at its peak.")]
+LearningRate = Annotated[
+    float | None, option("--learning-rate", "RATE", "Adam's, at its peak; by default, 0.005.")
+]
 Shift = Annotated[
     int | None,
     option("--shift", "N", "Move pictures by up to N pixels; by default, 1/16.", min=0, max=2**16),
@@ -30,20 +62,47 @@ Seed = Annotated[int, option("--seed", "N", "Of the weights and the order.", min
 InputShape = Annotated[
     str | None, option("--input-shape", "C,H,W", "The shape that pictures are stretched to.")
 ]
-Device = Annotated[str, option("--device", "NAME", "auto, cpu, cuda or cuda:N.")]
+Device = Annotated[
+    str, option("--device", "NAME", "auto, cpu, cuda or cuda:N; with --integer, also reference.")
+]
 Resume = Annotated[bool, option("--resume", None, "Continue from the checkpoint beside --out.")]
+Plot = Annotated[
+    Path | None, option("--plot", "FILE", "Draw the loss and accuracy by epoch.", readable=False)
+]
+RateDivisor = Annotated[
+    int | None,
+    _integer_option("--rate-divisor", "N", "the first learning rate is 1/N; by default, 10."),
+]
+Momentum = Annotated[int | None, _integer_option("--momentum-percent", "N", "by default, 90.")]
+DecayDivisor = Annotated[
+    int | None,
+    _integer_option("--decay-divisor", "N", "weight decay is 1/N, or 0 for 0; by default, 2000."),
+]
+ExponentRule = Annotated[
+    Exponents | None,
+    _integer_option("--exponents", None, "from this step's values (the default), or the last's."),
+]
+Draws = Annotated[
+    Generator | None,
+    _integer_option("--generator", None, "of stochastic rounding; by default, counter."),
+]
+Weights = Annotated[
+    WeightType | None,
+    _integer_option("--weight-type", None, "int32 masters (the default), or int8 weights alone."),
+]
 
-_USUAL_EPOCHS = 20
+_USUAL_EPOCHS, _USUAL_LEARNING_RATE = 20, 0.005
 
 
 def train(
     data: options.Data,
     out: Out,
-    net: Net = "reactnet-tiny",
+    integer: Integer = False,
+    net: Net = None,
     epochs: Epochs = None,
     steps: Steps = None,
     batch: Batch = 128,
-    learning_rate: LearningRate = 0.005,
+    learning_rate: LearningRate = None,
     shift: Shift = None,
     flip: Flip = False,
     seed: Seed = 0,
@@ -52,27 +111,80 @@ def train(
     device: Device = "auto",
     threads: options.Threads = None,
     resume: Resume = False,
+    plot: Plot = None,
     json: options.Json = False,
+    rate: RateDivisor = None,
+    momentum: Momentum = None,
+    decay: DecayDivisor = None,
+    exponents: ExponentRule = None,
+    generator: Draws = None,
+    weights: Weights = None,
 ) -> None:
-    """Train a binary classifier, and save it as a .popcnn file."""
-    if out.suffix.lower() != ".popcnn":
-        raise typer.BadParameter(f"{str(out)!r} must end in .popcnn", param_hint="--out")
+    """Train a binary or an int8 classifier, and save it as a .popcnn file."""
+    from popcnn.cli.training_run import Flags
+    from popcnn.integer.zoo import NAMES
+
+    of_integers = {
+        ("--rate-divisor", "rate"): rate,
+        ("--momentum-percent", "momentum"): momentum,
+        ("--decay-divisor", "decay"): decay,
+        ("--exponents", "exponents"): exponents and exponents.value,
+        ("--generator", "generator"): generator and generator.value,
+        ("--weight-type", "weights"): weights and weights.value,
+    }
+    given = {names: value for names, value in of_integers.items() if value is not None}
+    if not integer and (given or net in NAMES):
+        flag = next(iter(given))[0] if given else f"--net {net}"
+        raise typer.BadParameter(f"{flag} is for integer training. Add --integer")
+    if integer and learning_rate is not None:
+        raise typer.BadParameter(
+            "--learning-rate is for binary training. With --integer, --rate-divisor 10 means 0.1"
+        )
+    if learning_rate is not None and not 0 < learning_rate < math.inf:
+        raise typer.BadParameter("it must be above 0", param_hint="--learning-rate")
     if epochs and steps:
         raise typer.BadParameter("give --epochs or --steps, not both")
-    if not 0 < learning_rate < math.inf:
-        raise typer.BadParameter("it must be above 0", param_hint="--learning-rate")
     shape = None if input_shape is None else options.parse_shape(input_shape)
-    if out.is_dir():
-        raise InputError(f"{out} is a folder. Name a file with --out")
-    if importlib.util.find_spec("torch") is None:
-        raise PopcnnError("training needs PyTorch. Install popcnn with its train extra")
+    _require_outputs(out, plot)
+    if net is None:
+        net = "resnet20" if integer else "reactnet-tiny"
+    flags = Flags(
+        data=data,
+        out=out,
+        net=net,
+        epochs=epochs or _USUAL_EPOCHS,
+        steps=steps,
+        batch=batch,
+        shift=shift,
+        flip=flip,
+        seed=seed,
+        input_shape=shape,
+        labels=labels,
+        device=device,
+        threads=threads,
+        resume=resume,
+        plot=plot,
+        json=json,
+    )
+    if integer:
+        from popcnn.cli.integer_run import IntegerRun
 
-    from popcnn.cli.training_run import TrainingRun
-    from popcnn.nn.training.recipe import Recipe
+        IntegerRun(flags, {field: value for (_, field), value in given.items()}).run()
+    elif importlib.util.find_spec("torch") is None:
+        raise PopcnnError(
+            "binary training needs PyTorch. Install popcnn with its train extra, or add --integer"
+        )
+    else:
+        from popcnn.cli.binary_run import BinaryRun
 
-    run = TrainingRun(net, out, device, threads, resume, json)
-    dataset = run.read(data, shape, labels)
-    if shift is None:
-        shift = min(dataset.input_shape[1:]) // 16
-    recipe = Recipe(net, batch, learning_rate, shift, flip, seed)
-    run.train(dataset, recipe, epochs or _USUAL_EPOCHS, steps)
+        BinaryRun(flags, learning_rate or _USUAL_LEARNING_RATE).run()
+
+
+def _require_outputs(out: Path, plot: Path | None) -> None:
+    if out.suffix.lower() != ".popcnn":
+        raise typer.BadParameter(f"{str(out)!r} must end in .popcnn", param_hint="--out")
+    if plot:
+        curves.require_drawable(plot)
+    for flag, path in {"--out": out, "--plot": plot}.items():
+        if path and path.is_dir():
+            raise InputError(f"{path} is a folder. Name a file with {flag}")

@@ -1,116 +1,186 @@
-"""The course of `popcnn train`, and what it prints. It imports PyTorch."""
+"""The course of `popcnn train`, and what it prints, for both kinds of training."""
 
 from __future__ import annotations
 
+import math
 import os
 import sys
+from abc import ABC, abstractmethod
 from contextlib import AbstractContextManager, nullcontext
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import numpy as np
-import torch
 
-from popcnn import InputError, load
-from popcnn.cli import options
+from popcnn import InputError, Model, load
+from popcnn.checkpoint import Checkpoint, Epoch, require_no_unfinished_run
+from popcnn.cli import curves
 from popcnn.cli.terminal import print_json, progress_bar, report_warning
 from popcnn.data import Dataset, read_dataset
 from popcnn.formats import Progress
-from popcnn.nn import zoo
-from popcnn.nn.exporting import require_exporter
-from popcnn.nn.training.checkpoint import require_no_unfinished_run
-from popcnn.nn.training.recipe import Recipe
-from popcnn.nn.training.trainer import Trainer
-from popcnn.nn.training.workers import this_worker, working
+from popcnn.graph.tensor import Array
 from popcnn.tables import printable
+from popcnn.torchrun import this_place
 from popcnn.vision.labels import read_labels
 
 _ENGINE_BATCH = 256
 
 
-class TrainingRun:
-    """What can be refused is refused here, before any long work."""
+@dataclass(frozen=True)
+class Flags:
+    """Those that both kinds of training take."""
 
-    def __init__(
-        self, net: str, out: Path, device: str, threads: int | None, resume: bool, json: bool
-    ) -> None:
-        self._usual_size = zoo.default_input_shape(net)[1:]
-        self._out, self._checkpoint = out, out.with_suffix(".checkpoint")
-        self._threads, self._resume, self._json = threads, resume, json
-        with options.opening_device():
-            self._worker = this_worker(device)
-        require_exporter()
-        if not resume:
-            require_no_unfinished_run(self._checkpoint)
-        out.parent.mkdir(parents=True, exist_ok=True)
-        if not os.access(out.parent, os.W_OK):
-            raise InputError(f"cannot write in {out.parent}. Choose another --out")
-        if threads:
-            torch.set_num_threads(threads)
+    data: Path
+    out: Path
+    net: str
+    epochs: int
+    steps: int | None
+    batch: int
+    shift: int | None
+    flip: bool
+    seed: int
+    input_shape: tuple[int, ...] | None
+    labels: Path | None
+    device: str
+    threads: int | None
+    resume: bool
+    plot: Path | None
+    json: bool
 
-    def read(self, path: Path, shape: tuple[int, ...] | None, labels: Path | None) -> Dataset:
+
+class TrainingRun(ABC):
+    """What can be refused is refused before any long work, and by every worker alike."""
+
+    _whose: str  # answers the file is compared with
+    _device: str
+    _steps: int
+    _epoch_steps: int
+
+    def __init__(self, flags: Flags, usual_size: tuple[int, ...]) -> None:
+        self._flags, self._usual_size, self._place = flags, usual_size, this_place()
+        self._path = flags.out.with_suffix(".checkpoint")
+        self._history: list[Epoch] = []
+
+    def run(self) -> None:
+        flags = self._flags
+        self._require_files()
+        resumed = Checkpoint.read(self._path) if flags.resume else None
+        self._data = data = self._read()
+        with self._working():
+            self._begin(min(data.input_shape[1:]) // 16 if flags.shift is None else flags.shift)
+            if resumed:
+                self._restore(resumed)
+                self._history = list(resumed.history)
+            self._introduce()
+            self._test()  # the run may have been stopped in a test pass
+            while self._step < self._steps:
+                with self._progress(f"Epoch {self._step // self._epoch_steps + 1}") as show:
+                    loss = self._train_epoch(show)
+                self._history.append(Epoch(self._step, loss))
+                self._test()
+            if not self._place.leads:
+                return
+            answers = self._answers(final=True)
+        self._model().save(flags.out)
+        if flags.plot:
+            curves.draw(self._history, self._epoch_steps, flags.net, flags.plot)
+        self._conclude(answers)
+
+    @property
+    @abstractmethod
+    def _step(self) -> int: ...
+
+    @abstractmethod
+    def _working(self) -> AbstractContextManager[None]:
+        """Joins the other workers, if there are any."""
+
+    @abstractmethod
+    def _begin(self, shift: int) -> None:
+        """Makes the trainer, and sets `_device`, `_steps` and `_epoch_steps`."""
+
+    @abstractmethod
+    def _train_epoch(self, progress: Progress) -> float:
+        """To the end of the epoch or of the run. Gives the mean loss."""
+
+    @abstractmethod
+    def _answers(self, final: bool) -> Array:
+        """The trainer's class for each test picture."""
+
+    @abstractmethod
+    def _checkpoint(self) -> Checkpoint: ...
+
+    @abstractmethod
+    def _restore(self, checkpoint: Checkpoint) -> None: ...
+
+    @abstractmethod
+    def _model(self) -> Model: ...
+
+    def _require_files(self) -> None:
+        if not self._flags.resume:
+            require_no_unfinished_run(self._path)
+        for flag, path in {"--out": self._flags.out, "--plot": self._flags.plot}.items():
+            if path:
+                path.parent.mkdir(parents=True, exist_ok=True)
+                if not os.access(path.parent, os.W_OK):
+                    raise InputError(f"cannot write in {path.parent}. Choose another {flag}")
+
+    def _read(self) -> Dataset:
+        flags = self._flags
         with self._progress("Reading pictures") as show:
             return read_dataset(
-                path,
-                input_shape=shape,
+                flags.data,
+                input_shape=flags.input_shape,
                 largest_size=self._usual_size,
-                labels=None if labels is None else read_labels(labels),
-                on_error=self._warn,
+                labels=None if flags.labels is None else read_labels(flags.labels),
+                on_error=lambda reason: self._warn(f"left out: {reason}"),
                 progress=show,
             )
 
-    def train(self, data: Dataset, recipe: Recipe, epochs: int, steps: int | None) -> None:
-        torch.manual_seed(recipe.seed)
-        network = zoo.build(recipe.net, len(data.labels), data.input_shape)
-        with working(self._worker):
-            trainer = Trainer(network, data, recipe, self._worker, epochs, steps)
-            if self._resume:
-                trainer.resume(self._checkpoint)
-            self._introduce(data, recipe, trainer)
-            while trainer.step < trainer.steps:
-                self._run_epoch(data, trainer)
-            if self._worker.leads:
-                answers = trainer.test_answers(exact=True)
-        if self._worker.leads:
-            trainer.finish().save(self._out)
-            self._conclude(data, answers)
-
-    def _introduce(self, data: Dataset, recipe: Recipe, trainer: Trainer) -> None:
-        worker = self._worker
+    def _introduce(self) -> None:
+        data, workers = self._data, self._place.count
         self._say(
-            f"{recipe.net} on {worker.device}"
-            f"{f' with {worker.count} workers' if worker.count > 1 else ''}: "
+            f"{self._flags.net} on {self._device}"
+            f"{f' with {workers} workers' if workers > 1 else ''}: "
             f"{len(data.train):,} training and {len(data.test):,} test pictures of "
             f"{'x'.join(map(str, data.input_shape))}, in {len(data.labels):,} classes"
         )
-        if self._resume:
-            self._say(f"resuming from {self._checkpoint}, after step {trainer.step:,}")
+        if self._flags.resume:
+            self._say(f"resuming from {self._path}, after step {self._step:,}")
 
-    def _run_epoch(self, data: Dataset, trainer: Trainer) -> None:
-        with self._progress("Training") as show:
-            loss = trainer.train_epoch(show)
-        if not self._worker.leads:
+    def _test(self) -> None:
+        """Completes the last epoch's record, and saves the run."""
+        if not self._place.leads or not self._history or self._history[-1].accuracy is not None:
             return
-        trainer.save(self._checkpoint)
-        accuracy = float(np.mean(trainer.test_answers() == data.test.classes))
+        step, loss, _ = self._history[-1]
+        try:
+            accuracy = float(np.mean(self._answers(final=False) == self._data.test.classes))
+            self._history[-1] = Epoch(step, loss, accuracy)
+        finally:
+            self._save()
+        epoch, epochs = (math.ceil(count / self._epoch_steps) for count in (step, self._steps))
         self._say(
-            f"epoch {trainer.epoch}/{trainer.epochs}: "
-            f"loss {loss:.4f}, test accuracy {accuracy:.2%}",
-            {"epoch": trainer.epoch, "step": trainer.step, "loss": loss, "accuracy": accuracy},
+            f"epoch {epoch}/{epochs}: loss {loss:.4f}, test accuracy {accuracy:.2%}",
+            {"epoch": epoch, "step": step, "loss": loss, "accuracy": accuracy},
         )
 
-    def _conclude(self, data: Dataset, pytorchs: np.ndarray) -> None:
+    def _save(self) -> None:
+        if self._place.leads:
+            replace(self._checkpoint(), history=tuple(self._history)).write(self._path)
+
+    def _conclude(self, trainers: Array) -> None:
         """Runs the file itself, on the CPU, which every install can."""
-        engine = load(self._out).compile("cpu", self._threads)
-        count, size = len(data.test), self._out.stat().st_size
-        parts = np.split(data.test.pixels, range(_ENGINE_BATCH, count, _ENGINE_BATCH))
+        out, test = self._flags.out, self._data.test
+        engine = load(out).compile("cpu", self._flags.threads)
+        count, size = len(test), out.stat().st_size
+        parts = np.split(test.pixels, range(_ENGINE_BATCH, count, _ENGINE_BATCH))
         answers = np.concatenate([engine(part).argmax(axis=1) for part in parts])
-        accuracy, agreed = np.mean(answers == data.test.classes), np.sum(answers == pytorchs)
-        self._say(f"wrote {self._out} ({size:,} bytes)")
+        accuracy, agreed = np.mean(answers == test.classes), np.sum(answers == trainers)
+        self._say(f"wrote {out} ({size:,} bytes)")
         self._say(
-            f"its test accuracy is {accuracy:.2%}, and it gives PyTorch's label on "
+            f"its test accuracy is {accuracy:.2%}, and it gives {self._whose} label on "
             f"{agreed:,} of {count:,} pictures ({agreed / count:.2%})",
             {
-                "path": str(self._out),
+                "path": str(out),
                 "bytes": size,
                 "accuracy": float(accuracy),
                 "agreement": float(agreed / count),
@@ -118,15 +188,15 @@ class TrainingRun:
         )
 
     def _say(self, line: str, record: dict[str, object] | None = None) -> None:
-        if self._worker.leads and not self._json:
+        if self._place.leads and not self._flags.json:
             print(printable(line))
-        elif self._worker.leads and record:
+        elif self._place.leads and record:
             print_json(record)
         sys.stdout.flush()  # a log file should follow the run
 
-    def _warn(self, reason: str) -> None:
-        if self._worker.leads:
-            report_warning(f"left out: {reason}")
+    def _warn(self, message: str) -> None:
+        if self._place.leads:
+            report_warning(message)
 
     def _progress(self, title: str) -> AbstractContextManager[Progress]:
-        return progress_bar(title) if self._worker.leads else nullcontext(lambda done, total: None)
+        return progress_bar(title) if self._place.leads else nullcontext(lambda done, total: None)

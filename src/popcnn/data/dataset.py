@@ -67,7 +67,7 @@ def read_dataset(
     on_error: OnError = warnings.warn,
     progress: Progress | None = None,
 ) -> Dataset:
-    """Reads an image folder, a folder of IDX files, or an `.npz` file.
+    """Reads an image folder, a folder of IDX files or of CIFAR-10's, or an `.npz` file.
 
     Pictures are stretched to `input_shape`, (C, H, W). Without it, arrays keep their shape; so do
     picture files that share one size within `largest_size`, and others get that size. `labels`
@@ -95,7 +95,7 @@ def read_dataset(
 
 
 def _class_names(source: Source, train: Examples, labels: Sequence[str] | None) -> tuple[str, ...]:
-    if labels is not None and source.names is not None:
+    if labels is not None and not source.is_numbered:
         raise InputError(f"the folders in {train.origin} name its classes, so give no labels")
     given = source.names if labels is None else tuple(labels)
     count = int(train.classes.max()) + 1 if given is None else len(given)

@@ -33,7 +33,8 @@ def open_test_set(path: Path, model: Model, on_error: OnError) -> Examples:
     source = open_source(path, on_error)
     examples = source.test or source.train
     assert examples is not None
-    if source.names is not None:
+    is_named_alike = set(source.names or ()) <= set(model.labels or ())
+    if source.names is not None and (is_named_alike or not source.is_numbered):
         numbers = _class_numbers(source.names, model, examples.origin)
         examples = replace(examples, classes=np.array(numbers)[examples.classes])
     examples.require_classes_below(network.classes, "the model")

@@ -57,6 +57,7 @@ class Source:
     train: Examples | None  # or everything, where the files have no splits
     test: Examples | None
     names: tuple[str, ...] | None = None  # of the classes, where the files name them
+    is_numbered: bool = True  # whether the files number them too, which folders do not
 
 
 def _pixels(picture: Array | Path, channels: int) -> Array:

@@ -40,6 +40,7 @@ def read_folders(root: Path, on_error: OnError) -> Source:
         _examples(trains[0], train, names) if train else None,
         _examples(tests[0], test, names) if test else None,
         names,
+        is_numbered=False,
     )
 
 
@@ -94,8 +95,8 @@ def _classes(parent: Path, on_error: OnError) -> _Classes:
     }
     if not any(found.values()):
         raise InputError(
-            f"{parent} has no folders of pictures, and no IDX files. Put each class's pictures in "
-            f"a folder with its name"
+            f"{parent} has no folders of pictures, and no IDX or CIFAR-10 files. Put each class's "
+            f"pictures in a folder with its name"
         )
     for name in (name for name, files in found.items() if not files):
         on_error(f"there are no pictures in {parent / name}")

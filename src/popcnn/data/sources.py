@@ -5,13 +5,17 @@ from __future__ import annotations
 import os
 from pathlib import Path
 
+from popcnn.data.cifar import find_cifar_folder, read_cifar, require_no_pickles
 from popcnn.data.examples import OnError, Source
 from popcnn.data.folders import read_folders
 from popcnn.data.idx import find_idx_files, read_idx
 from popcnn.data.npz import read_npz
 from popcnn.errors import InputError
 
-_KINDS = "a folder with a folder of pictures a class, a folder of IDX files, or an .npz file"
+_KINDS = (
+    "a folder with a folder of pictures a class, a folder of IDX files or of CIFAR-10's binary "
+    "files, or an .npz file"
+)
 
 
 def open_source(path: Path, on_error: OnError) -> Source:
@@ -19,10 +23,21 @@ def open_source(path: Path, on_error: OnError) -> Source:
         raise InputError(f"there is no file or folder {path}. Name {_KINDS}")
     try:
         if path.is_dir():
-            files = find_idx_files(path)
-            return read_idx(files) if files else read_folders(path, on_error)
+            return _open_folder(path, on_error)
         if path.suffix.lower() == ".npz":
             return read_npz(path)
     except OSError as error:
         raise InputError(f"cannot read {error.filename or path}: {error.strerror}") from None
     raise InputError(f"{path} is not a data set. Name {_KINDS}")
+
+
+def _open_folder(path: Path, on_error: OnError) -> Source:
+    if files := find_idx_files(path):
+        return read_idx(files)
+    if folder := find_cifar_folder(path):
+        return read_cifar(folder)
+    try:
+        return read_folders(path, on_error)
+    except InputError:
+        require_no_pickles(path)
+        raise

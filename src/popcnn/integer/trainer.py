@@ -3,21 +3,27 @@
 from __future__ import annotations
 
 import math
+import os
+from pathlib import Path
 
 import numpy as np
 from numpy.typing import ArrayLike
 
+from popcnn.checkpoint import Checkpoint
 from popcnn.errors import InputError, ModelError
 from popcnn.formats import Progress
 from popcnn.graph.tensor import Array
+from popcnn.integer.checkpoints import Checkpoints
 from popcnn.integer.devices import open_runner
 from popcnn.integer.examples import checked_classes, checked_pictures
+from popcnn.integer.exporting import to_model
 from popcnn.integer.feed import Feed
 from popcnn.integer.network import Network
 from popcnn.integer.numbers import SOFTMAX_EXPONENT
 from popcnn.integer.recipe import Recipe
 from popcnn.integer.state import State, initial_state
 from popcnn.integer.wiring import Wiring
+from popcnn.model import Model
 
 # Between these, Python reports progress and can be interrupted.
 _STEPS_AT_ONCE = 16
@@ -50,6 +56,7 @@ class Trainer:
                 f"Use a smaller batch"
             )
         self._feed = Feed(pictures, numbers, recipe)
+        self._checkpoints = Checkpoints(self._wiring, self._feed)
         state = initial_state(self._wiring, recipe)
         self._runner = open_runner(self._wiring, self._feed, state, device, threads, distributed)
         self._set_state(state)
@@ -70,7 +77,7 @@ class Trainer:
 
     def train(self, steps: int | None = None, progress: Progress | None = None) -> float:
         """Takes that many of the recipe's steps, or all the rest. Returns their mean loss."""
-        start, start_loss, left = self._step, self._loss, self.recipe.steps - self._step
+        start, start_loss, left = self._step, self._summed_loss, self.recipe.steps - self._step
         if steps is not None and not (hasattr(steps, "__index__") and steps >= 0):
             raise InputError(f"steps is a whole number, at least 0, not {steps!r}")
         stop = start + (left if steps is None else min(int(steps), left))
@@ -82,9 +89,7 @@ class Trainer:
         except KeyboardInterrupt:
             self._set_state(self.state())  # the runner may be some steps ahead
             raise
-        samples = (stop - start) * self.recipe.batch
-        bits = math.ldexp(self._loss - start_loss, -SOFTMAX_EXPONENT)
-        return bits * math.log(2) / samples if samples else math.nan
+        return (self._summed_loss - start_loss) / (stop - start) if stop > start else math.nan
 
     def logits(self, pixels: ArrayLike) -> Array:
         """`float64`, (N, classes): exactly the integer results, times their power of two."""
@@ -102,6 +107,27 @@ class Trainer:
     def state(self) -> State:
         """A copy of the weights, momenta, statistics and exponents, by name."""
         return self._runner.state()
+
+    def to_model(self) -> Model:
+        """The network as it is now. It takes `uint8` pixels, and gives what `logits` gives."""
+        self._require_a_step()
+        return to_model(self._wiring, self.recipe, self.state())
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        """Writes a checkpoint. If that fails, an earlier file at `path` stays as it was."""
+        self._checkpoints.of(self.state()).write(Path(path))
+
+    def resume(self, path: str | os.PathLike[str]) -> None:
+        """Continues from a checkpoint of the same network, data and recipe, made on any device."""
+        self._restore(Checkpoint.read(Path(path)), Path(path))
+
+    @property
+    def _summed_loss(self) -> float:
+        """Of each step's mean so far, in nats. The state sums bits, over pictures."""
+        return math.ldexp(self._loss, -SOFTMAX_EXPONENT) * math.log(2) / self.recipe.batch
+
+    def _restore(self, checkpoint: Checkpoint, path: Path) -> None:
+        self._set_state(self._checkpoints.state_in(checkpoint, self.state(), path))
 
     def _advance(self, stop: int) -> None:
         epoch, position = divmod(self._step, self.epoch_steps)

@@ -1,1 +1,1 @@
-"""What `popcnn train` runs: the loop, its batches, its checkpoints and its workers."""
+"""What `popcnn train` runs: the loop, its batches and its workers."""

@@ -9,6 +9,7 @@ from pathlib import Path
 import torch
 from torch import Tensor, distributed, nn
 
+from popcnn.checkpoint import Checkpoint
 from popcnn.data import Dataset
 from popcnn.data.dataset import RESIZE
 from popcnn.errors import InputError, ModelError
@@ -18,7 +19,6 @@ from popcnn.model import Model
 from popcnn.nn.exporting import from_torch
 from popcnn.nn.layers import clip_weights
 from popcnn.nn.training.batches import Batches
-from popcnn.nn.training.checkpoint import Checkpoint
 from popcnn.nn.training.recipe import Recipe
 from popcnn.nn.training.workers import Worker
 
@@ -63,13 +63,8 @@ class Trainer:
         }
 
     @property
-    def epoch(self) -> int:
-        """How many have begun."""
-        return math.ceil(self.step / self._batches.per_epoch)
-
-    @property
-    def epochs(self) -> int:
-        return math.ceil(self.steps / self._batches.per_epoch)
+    def epoch_steps(self) -> int:
+        return self._batches.per_epoch
 
     def train_epoch(self, progress: Progress) -> float:
         """To the end of the epoch or of the run, without waiting for a GPU. Gives the mean loss."""
@@ -94,13 +89,13 @@ class Trainer:
             answers = [self._network(inputs).argmax(dim=1) for inputs in self._batches.test()]
         return torch.cat(answers).cpu().numpy()
 
-    def save(self, path: Path) -> None:
+    def checkpoint(self) -> Checkpoint:
         arrays = {key: t.cpu().contiguous().numpy() for key, t in self._state().items()}
-        Checkpoint(self._settings, self.step, self.steps, arrays).write(path)
+        return Checkpoint(self._settings, self.step, self.steps, arrays)
 
-    def resume(self, path: Path) -> None:
-        checkpoint, state = Checkpoint.read(path), self._state()
-        checkpoint.require_settings(self._settings, path)
+    def restore(self, checkpoint: Checkpoint, path: Path) -> None:
+        checkpoint.require_run("binary", self._settings, path)
+        state = self._state()
         shapes = {key: array.shape for key, array in checkpoint.arrays.items()}
         if shapes != {key: tuple(tensor.shape) for key, tensor in state.items()}:
             raise ModelError(f"{path} is from another network, with other layers. Start a new run")

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 import re
+import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -12,6 +13,7 @@ import torch
 from torch import distributed
 
 from popcnn.errors import DeviceError, InputError
+from popcnn.torchrun import this_place
 
 
 @dataclass(frozen=True)
@@ -20,28 +22,21 @@ class Worker:
     rank: int = 0
     count: int = 1
 
-    @property
-    def leads(self) -> bool:
-        """The leader tests, reports and writes the files."""
-        return self.rank == 0
-
 
 def this_worker(device: str) -> Worker:
     if not (match := re.fullmatch(r"auto|cpu|cuda(?::(\d{1,4}))?", device.strip().lower())):
         raise InputError(f"cannot train on {device!r}. Use auto, cpu, cuda or cuda:N")
-    rank, count, local_rank = 0, 1, 0
-    if all(name in os.environ for name in ("RANK", "WORLD_SIZE", "LOCAL_RANK")):
-        rank, count, local_rank = (int(os.environ[n]) for n in ("RANK", "WORLD_SIZE", "LOCAL_RANK"))
+    place = this_place()
     gpus = 0 if match[0] == "cpu" or not torch.cuda.is_available() else torch.cuda.device_count()
     if not gpus and not match[0].startswith("cuda"):
-        return Worker(torch.device("cpu"), rank, count)
-    index = int(match[1] or 0) + local_rank
+        return Worker(torch.device("cpu"), place.rank, place.count)
+    index = int(match[1] or 0) + place.local_rank
     if index >= gpus:
         raise DeviceError(
             f"there is no cuda:{index}: PyTorch {torch.__version__} finds {gpus} GPU(s). Each "
             f"worker needs its own, and a build of PyTorch for CUDA. Or use --device cpu"
         )
-    return Worker(torch.device("cuda", index), rank, count)
+    return Worker(torch.device("cuda", index), place.rank, place.count)
 
 
 @contextmanager
@@ -51,6 +46,8 @@ def working(worker: Worker) -> Iterator[None]:
     if on_gpu:
         torch.cuda.set_device(worker.device)
     if worker.count > 1:
+        if not on_gpu and sys.platform == "linux" and this_place().local_count == worker.count:
+            os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo")  # no other machine takes part
         distributed.init_process_group("nccl" if on_gpu else "gloo")
     try:
         yield

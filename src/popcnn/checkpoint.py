@@ -1,0 +1,118 @@
+"""A run's state in a file: safetensors, with its settings as JSON. It holds no code."""
+
+from __future__ import annotations
+
+import json
+import operator
+import reprlib
+import zlib
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import safetensors
+import safetensors.numpy
+
+from popcnn.errors import ModelError
+from popcnn.files import write_atomically
+from popcnn.graph.tensor import Array
+
+# Version 2 adds the kind of training, which was binary, and the history.
+FORMAT_VERSION = 2
+START_AGAIN = "To start again, delete it or choose another --out"
+_METADATA_KEY = "popcnn.checkpoint"
+_OF_THE_NETWORK = ("net", "layer_count", "layer_checksum")
+
+
+class Epoch(NamedTuple):
+    step: int  # that it ended after
+    loss: float
+    accuracy: float | None = None  # until its test pass ends
+
+
+@dataclass(frozen=True)
+class Checkpoint:
+    settings: Mapping[str, Any]  # what a run must share to continue from it
+    step: int
+    steps: int  # that its run was to take
+    arrays: Mapping[str, Array]
+    kind: str = "binary"  # or integer
+    history: tuple[Epoch, ...] = ()
+
+    def write(self, path: Path) -> None:
+        content = {name: value for name, value in vars(self).items() if name != "arrays"}
+        document = {"version": FORMAT_VERSION, "crc32": _checksum(content, self.arrays), **content}
+        file = safetensors.numpy.save(dict(self.arrays), {_METADATA_KEY: json.dumps(document)})
+        try:
+            write_atomically(path, file)
+        except OSError as error:
+            raise ModelError(f"cannot write {path}: {error.strerror}") from None
+
+    @classmethod
+    def read(cls, path: Path) -> Checkpoint:
+        if not path.is_file():
+            raise ModelError(f"there is no checkpoint {path}. To start a run, leave out --resume")
+        try:
+            with safetensors.safe_open(path, framework="numpy") as file:
+                content = dict(json.loads(file.metadata()[_METADATA_KEY]))
+                version = content.pop("version")
+                arrays = {key: file.get_tensor(key) for key in file.keys()}  # noqa: SIM118
+            if version in range(1, FORMAT_VERSION + 1):
+                if content.pop("crc32") != _checksum(content, arrays):
+                    raise ValueError("its checksum does not match")
+                return cls._decoded(content, arrays)
+        except OSError as error:
+            raise ModelError(f"cannot read {path}: {error.strerror or error}") from None
+        except (LookupError, TypeError, ValueError, safetensors.SafetensorError) as error:
+            raise ModelError(
+                f"{path} is damaged, or is not a checkpoint ({error}). {START_AGAIN}"
+            ) from None
+        raise ModelError(
+            f"{path} has format version {version!r}, and this popcnn reads versions 1 to "
+            f"{FORMAT_VERSION}. Upgrade popcnn"
+        )
+
+    def require_run(self, kind: str, settings: Mapping[str, Any], path: Path) -> None:
+        if self.kind != kind:
+            raise ModelError(
+                f"{path} is from {self.kind} training, not {kind} training. Resume it "
+                f"{'without' if kind == 'integer' else 'with'} --integer. {START_AGAIN}"
+            )
+        for name, value in json.loads(json.dumps(settings)).items():
+            if (saved := self.settings.get(name)) != value:
+                raise ModelError(
+                    f"{path} is from another {'network' if name in _OF_THE_NETWORK else 'run'}: "
+                    f"its {name.replace('_', ' ')} is {reprlib.repr(saved)}, not "
+                    f"{reprlib.repr(value)}. Resume with its flags and data. {START_AGAIN}"
+                )
+
+    @classmethod
+    def _decoded(cls, content: Mapping[str, Any], arrays: Mapping[str, Array]) -> Checkpoint:
+        step, steps = operator.index(content["step"]), operator.index(content["steps"])
+        if not 0 <= step <= steps:
+            raise ValueError(f"it is at step {step:,} of {steps:,}")
+        history = tuple(
+            Epoch(operator.index(end), float(loss), None if accuracy is None else float(accuracy))
+            for end, loss, accuracy in content.get("history", ())
+        )
+        if any(not 0 < epoch.step <= step for epoch in history):
+            raise ValueError(f"its history goes past step {step:,}")
+        kind = str(content.get("kind", "binary"))
+        return cls(dict(content["settings"]), step, steps, arrays, kind, history)
+
+
+def require_no_unfinished_run(path: Path) -> None:
+    """A new run must not overwrite one that was interrupted."""
+    if path.exists() and (found := Checkpoint.read(path)).step < found.steps:
+        raise ModelError(
+            f"{path} holds a run that stopped at step {found.step:,} of {found.steps:,}. "
+            f"Add --resume to continue it. {START_AGAIN}"
+        )
+
+
+def _checksum(content: Mapping[str, Any], arrays: Mapping[str, Array]) -> int:
+    checksum = zlib.crc32(json.dumps(list(content.values())).encode())
+    for key in sorted(arrays):
+        checksum = zlib.crc32(arrays[key].data, zlib.crc32(key.encode(), checksum))
+    return checksum

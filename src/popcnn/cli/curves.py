@@ -1,0 +1,46 @@
+"""`--plot`: a run's loss and accuracy, by epoch."""
+
+from __future__ import annotations
+
+import importlib.util
+import io
+from collections.abc import Sequence
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+import typer
+
+from popcnn import PopcnnError
+from popcnn.files import write_atomically
+
+if TYPE_CHECKING:
+    from popcnn.checkpoint import Epoch
+
+_SUFFIXES = (".png", ".svg", ".pdf", ".jpg", ".jpeg")
+
+
+def require_drawable(path: Path) -> None:
+    if path.suffix.lower() not in _SUFFIXES:
+        raise typer.BadParameter(
+            f"{str(path)!r} must end in one of {', '.join(_SUFFIXES)}", param_hint="--plot"
+        )
+    if importlib.util.find_spec("matplotlib") is None:
+        raise PopcnnError("--plot needs matplotlib. Install popcnn with its plot extra")
+
+
+def draw(history: Sequence[Epoch], epoch_steps: int, title: str, path: Path) -> None:
+    from matplotlib.figure import Figure
+
+    figure = Figure(figsize=(9, 3.6), layout="constrained")
+    figure.suptitle(title)
+    epochs = [epoch.step / epoch_steps for epoch in history]
+    curves = {
+        "training loss": [epoch.loss for epoch in history],
+        "test accuracy (%)": [100 * (epoch.accuracy or 0) for epoch in history],
+    }
+    for axes, (name, values) in zip(figure.subplots(1, 2), curves.items(), strict=True):
+        axes.plot(epochs, values, marker=".")
+        axes.set(xlabel="epoch", ylabel=name)
+        axes.grid(alpha=0.3)
+    figure.savefig(picture := io.BytesIO(), format=path.suffix[1:].lower(), dpi=120)
+    write_atomically(path, picture.getvalue())

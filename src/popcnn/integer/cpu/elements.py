@@ -12,12 +12,11 @@ from popcnn.backends.cpu.ir import I32, I64, POINTER, Function, Index, Type, Val
 from popcnn.backends.cpu.record import Record
 from popcnn.integer.cpu import operations
 from popcnn.integer.cpu.frame import Frame, fill
+from popcnn.integer.cpu.lanes import LANES, LaneOrder
 from popcnn.integer.cpu.operations import spread
 from popcnn.integer.cpu.uniforms import write_uniforms
 from popcnn.integer.numbers import INT32
-from popcnn.integer.program.kernel import CHANNEL_MULTIPLE, Instruction, Level, Op
-
-_LANES = CHANNEL_MULTIPLE
+from popcnn.integer.program.kernel import Instruction, Level, Op
 
 
 @dataclass(frozen=True)
@@ -37,6 +36,7 @@ class Elements:
     def __init__(self, frame: Frame) -> None:
         self._frame, self._kernel = frame, frame.kernel
         self._looped = {i: x for i, x in enumerate(self._kernel.instructions) if not x.is_uniform}
+        self._order = LaneOrder(splits=frame.target.isa.vector_bytes >= 32)
         self._code = Function(POINTER, POINTER, I64, I64)
         self._scratch = self._code.parameters[0]
         self._uniforms: dict[int, int] = {}  # these two have offsets in scratch
@@ -47,9 +47,9 @@ class Elements:
             if each.op in (Op.ADD_INTO, Op.MAXIMUM_INTO)
         }
         self._held = {
-            index: self._code.variable((self._scratch + x.offset).load(x.element * _LANES))
+            index: self._code.variable((self._scratch + x.offset).load(x.element * LANES))
             for index, x in self._totals.items()
-            if x.count == _LANES
+            if x.count == LANES
         }
         self._name = frame.module.add_once("elements", self._loop()) if self._looped else None
 
@@ -73,7 +73,8 @@ class Elements:
             operation = "add" if total.effect.op is Op.ADD_INTO else "max"
             whole = code.variable(0)
             with code.loop(0, total.count) as index:
-                value = start.item(index, total.element).to(I64)
+                position = self._order.position(index, total.element.bits)
+                value = start.item(position, total.element).to(I64)
                 if total.effect.level:
                     Record(slot).update(index, operation, value)
                 else:
@@ -82,7 +83,7 @@ class Elements:
                 Record(slot).update(0, operation, whole.get())
 
     def _total(self, effect: Instruction) -> _Total:
-        count = self._kernel.channels if effect.level else _LANES
+        count = self._kernel.channels if effect.level else LANES
         terms = self._kernel.pixels * self._kernel.channels // count
         is_wide = effect.op is Op.ADD_INTO and effect.number * terms > INT32
         element = I64 if is_wide else integer(effect.bits)
@@ -96,11 +97,11 @@ class Elements:
         with code.loop(first, stop) as pixel:
             for index in by_pixel:
                 self._run(index, values, code.value(pixel, I64), 0)
-            with code.loop(0, channels, _LANES) as channel:
+            with code.loop(0, channels, LANES) as channel:
                 for index, each in self._looped.items():
                     if each.op is Op.PRODUCT:
                         start = sums + ((pixel - first) * channels + channel) * I32.size
-                        values[index] = start.load(I32 * _LANES)
+                        values[index] = start.load(I32 * LANES)
                     elif each.level is not Level.PIXEL:
                         self._run(index, values, code.value(pixel, I64), channel)
         for index, held in self._held.items():
@@ -115,19 +116,20 @@ class Elements:
         elif index in self._totals:
             self._fold(index, operands[0], channel)
         elif each.op is Op.STORE:
-            element = pixel * channels + channel
-            operations.write(*self._slot(each), element, spread(operands[0], _LANES))
+            value = spread(self._order.natural(operands[0], each.bits), LANES)
+            operations.write(*self._slot(each), pixel * channels + channel, value)
         elif each.op in (Op.LOAD, Op.LOAD_PIXEL):
             element = (operands[0].to(I64) if operands else pixel) * channels + channel
-            values[index] = operations.read(*self._slot(each), element, each.bits, _LANES)
+            value = operations.read(*self._slot(each), element, each.bits, LANES)
+            values[index] = self._order.arranged(value, each.bits)
         elif each.op is Op.GATHER:
             values[index] = self._gather(each, operands[0])
         else:
-            values[index] = operations.compute(each, operands)
+            values[index] = operations.compute(each, operands, self._order)
 
     def _fold(self, index: int, value: Value, channel: Index) -> None:
         total = self._totals[index]
-        value = spread(value.to(total.element), _LANES)
+        value = spread(self._order.cast(value, total.element), LANES)
         if held := self._held.get(index):
             held.set(total.combine(held.get(), value))
         else:
@@ -138,11 +140,12 @@ class Elements:
         slot, dtype = self._slot(each)
         if not indices.type.lanes:
             return operations.read(slot, dtype, indices, each.bits)
-        result = self._code.value(0, integer(each.bits) * _LANES)
-        for lane in range(_LANES):
+        result = self._code.value(0, integer(each.bits) * LANES)
+        indices = self._order.natural(indices, indices.type.bits)
+        for lane in range(LANES):
             value = operations.read(slot, dtype, indices.lane(lane), each.bits)
             result = result.with_lane(lane, value)
-        return result
+        return self._order.arranged(result, each.bits)
 
     def _uniform(self, index: int, channel: Index) -> Value:
         """It is loaded where it is used: there are more of them than registers."""
@@ -155,7 +158,8 @@ class Elements:
             self._uniforms[index] = self._frame.reserve(count * element.size)
         start = self._scratch + self._uniforms[index]
         if each.level:
-            return (start + channel * element.size).load(element * _LANES)
+            value = (start + channel * element.size).load(element * LANES)
+            return self._order.arranged(value, each.bits)
         return start.load(element)
 
     def _slot(self, each: Instruction) -> tuple[Value, str]:

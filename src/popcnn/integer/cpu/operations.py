@@ -7,6 +7,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from popcnn.backends.cpu.ir import I1, I32, I64, Index, Type, Value, integer
+from popcnn.integer.cpu.lanes import LaneOrder
 from popcnn.integer.program.kernel import Instruction, Op
 
 _OPCODES = {
@@ -23,17 +24,20 @@ _OPCODES = {
 _EXTREMES = {Op.MINIMUM: "smin", Op.MAXIMUM: "smax"}
 
 
-def compute(each: Instruction, operands: Sequence[Value]) -> Value:
+def compute(each: Instruction, operands: Sequence[Value], order: LaneOrder) -> Value:
     """Scalar operands are broadcast if another is a vector."""
     lanes, element = max(x.type.lanes for x in operands), integer(each.bits)
     if each.op is Op.IF_LESS:
         a, b, then, otherwise = operands
         if a.type.lanes or b.type.lanes:
             a, b = spread(a, lanes), spread(b, lanes)
-        return (a < b).choose(spread(then, lanes), spread(otherwise, lanes))
+        is_less = a < b
+        if a.type.bits != each.bits:
+            is_less = order.arranged(order.natural(is_less, a.type.bits), each.bits)
+        return is_less.choose(spread(then, lanes), spread(otherwise, lanes))
     if each.op is Op.BIT_LENGTH:
-        return operands[0].type.bits - _flagged("ctlz", operands[0]).to(I32)
-    a, *others = (spread(x.to(element), lanes) for x in operands)
+        return operands[0].type.bits - order.cast(_flagged("ctlz", operands[0]), I32)
+    a, *others = (spread(order.cast(x, element), lanes) for x in operands)
     if each.op is Op.CAST:
         return a
     if each.op is Op.ABSOLUTE:

@@ -7,6 +7,7 @@ from collections.abc import Mapping
 from popcnn.backends.cpu.ir import I32, I64, Index, Value, integer
 from popcnn.integer.cpu import operations
 from popcnn.integer.cpu.frame import Frame
+from popcnn.integer.cpu.lanes import LaneOrder
 from popcnn.integer.program.kernel import Level, Op
 
 
@@ -74,7 +75,7 @@ class _Uniforms:
         if each.op in (Op.LOAD, Op.GATHER):
             slot, dtype = frame.slot(each.slot), frame.kernel.slots[each.slot]
             return operations.read(slot, dtype, operands[0] if operands else channel, each.bits)
-        return operations.compute(each, operands)
+        return operations.compute(each, operands, LaneOrder())
 
     def _largest(self, index: int) -> Value:
         code = self._frame.code

@@ -1,0 +1,59 @@
+"""Code for CPUs that the host is not: compiled for Intel's, and run under QEMU for Arm's."""
+
+import subprocess
+
+import pytest
+
+from popcnn.backends.cpu import backend, jit, memory
+from popcnn.backends.cpu.ir import Module
+from popcnn.backends.cpu.target import INSTRUCTION_SETS, Target
+from popcnn.integer.cpu import tasks
+from tests.backends.cpu.test_arm import ARM, ARM_WITH_DOT, emulate
+from tests.integer.cpu import kernels
+
+__all__ = ["emulate"]
+
+
+class EmulatedLibrary:
+    def __init__(self, module, target):
+        self._emulator = memory.allocate.__self__
+        self._emulator.target, self._code = target, jit.object_code(str(module), target)
+        self._emulator.execute(self._code, 1, 0)  # runs no phase, but links the program
+        command = ["aarch64-linux-gnu-nm", "--portability", self._emulator.folder / "program"]
+        lines = subprocess.check_output(command, text=True).splitlines()
+        self._addresses = {name: int(value, 16) for name, _, value, *_ in map(str.split, lines)}
+
+    def address(self, name):
+        return self._addresses[name]
+
+    def function(self, name, arguments):
+        return lambda jobs, count, team: self._emulator.execute(self._code, jobs, count)
+
+
+@pytest.mark.usefixtures("emulate")
+@pytest.mark.parametrize("target", [ARM, ARM_WITH_DOT], ids=lambda target: target.cpu)
+def test_kernels_on_arm(target, monkeypatch):
+    monkeypatch.setattr(backend, "host_target", lambda: target)
+    monkeypatch.setattr(jit, "Library", EmulatedLibrary)
+    products = [case for seed in range(4) for case in kernels.random_products(seed)]
+    others = [kernels.random_instructions(seed) for seed in range(2)]
+    kernels.assert_match_the_interpreter(products + others, threads=1)
+
+
+@pytest.mark.parametrize(
+    ("path", "cpu", "feature", "instruction", "register"),
+    [
+        ("avx512", "cascadelake", "avx512vnni", "vpdpbusd", "zmm"),
+        ("avx512", "skylake-avx512", "avx512bw", "vpmaddwd", "zmm"),
+        ("avx2", "alderlake", "avxvnni", "vpdpbusd", "ymm"),
+        ("neon", "cortex-a76", "dotprod", "sdot", ".4s"),
+    ],
+)
+def test_each_product_takes_each_cpus_own_instruction(path, cpu, feature, instruction, register):
+    isa, machine = INSTRUCTION_SETS[path], "aarch64" if path == "neon" else "x86_64"
+    target = Target(isa, f"{machine}-unknown-linux-gnu", cpu, isa.needs | {feature})
+    for kernel, _ in kernels.random_products(1):
+        module = Module()
+        tasks.write_task(kernel, module, target, threads=2)
+        lines = jit.assembly(str(module), target).splitlines()
+        assert any(instruction in line and register in line for line in lines)

@@ -50,9 +50,8 @@ def test_format_version_1_still_reads():
     assert model.compile("reference")(pixels).tolist() == [[1.75, -10.75, -1.75]]
 
 
-def test_format_version_2_still_reads_and_its_sample_holds_every_operation():
+def test_format_version_2_still_reads():
     model = popcnn.load(SAMPLE.with_name("version2.popcnn"))
-    assert {type(node.operation) for node in model._network.graph.nodes} == set(OPERATIONS)
     assert model.preprocessing == Preprocessing(
         (128, 120, 99), (1 / 64,), "letterbox", "align_corners", True
     )
@@ -64,6 +63,18 @@ def test_format_version_2_still_reads_and_its_sample_holds_every_operation():
     assert sums.tolist() == [[12, 12]]
     assert chosen.tolist() == [[3, 4.5]]
     assert (ranks.tolist(), ranks.dtype) == ([[1, 0]], np.int64)
+
+
+def test_format_version_3_still_reads():
+    model = popcnn.load(SAMPLE.with_name("version3.popcnn"))
+    pixels = np.uint8([[[0, 255], [7, 100]]])
+    # The mean pixel rounds to 91, and the sums are -37 times 3 and -5.
+    assert model.compile("reference")(pixels).tolist() == [[(-111 * 2**30 + 2**40) >> 20, -1000]]
+
+
+def test_the_samples_hold_every_operation():
+    graphs = [popcnn.load(path)._network.graph for path in SAMPLE.parent.iterdir()]
+    assert {type(node.operation) for graph in graphs for node in graph.nodes} == set(OPERATIONS)
 
 
 @pytest.mark.parametrize("name", [*FLOAT_CASES, *EXACT_CASES])
@@ -130,7 +141,7 @@ def test_foreign_files(path, content, message):
 @pytest.mark.parametrize(
     ("edit", "message"),
     [
-        (lambda d: d.update(version=3), "version 3.*Upgrade popcnn"),
+        (lambda d: d.update(version=4), "version 4.*Upgrade popcnn"),
         (lambda d: d["network"]["nodes"][0].update(operation="eval"), "unknown operation 'eval'"),
         (lambda d: d["network"]["nodes"].reverse(), "no earlier layer gives"),
         (lambda d: d["network"]["nodes"][0].update(fields=[]), "malformed"),

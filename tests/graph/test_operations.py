@@ -1,6 +1,7 @@
 """The reference, against PyTorch and against values worked out by hand."""
 
 import itertools
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -217,7 +218,27 @@ def test_int8_sums_leave_out_the_zero_point_and_the_padding(groups):
     np.testing.assert_array_equal(sums, expected.int().numpy(), strict=True)
 
 
-HEAVY = np.full((1, 200, 200, 1), 127, np.int8)
+def test_a_rescaling_floors_and_saturates():
+    def rescaled(b, x):
+        return b.rescale(b.truncate(x), [3, -(2**30)], [2, 2**40], 2, -5, 2**31 - 1)
+
+    x = [[1, 1024], [-1, 1023], [-2, 1016], [-9, 1025]]
+    assert apply(rescaled, x).tolist() == [[1, 0], [-1, 2**28], [-1, 2**31 - 1], [-5, -5]]
+
+
+def test_a_mean_of_integers_rounds_ties_up():
+    x = [[[[1, 2, -3, -2, -2, 6]]]]
+    means = apply(lambda b, x: b.integer_mean(b.truncate(x), (1, 2)), x)
+    assert means.tolist() == [[[[2, 0, -2, -2, 2]]]]
+
+
+def test_a_threshold_takes_30_bits():
+    with pytest.raises(popcnn.ModelError, match=r"past the limit of 2\*\*30"):
+        ops.Threshold(np.zeros(1, "f")).infer([TensorType(Kind.INTEGER, (1,), 2**30)])
+
+
+HEAVY = np.full((2, 200, 200, 2), 127, np.int8)
+SAME = ops.Rescale(np.int32([1]), np.int64([0]), 0, 0, 255)
 
 
 @pytest.mark.parametrize(
@@ -229,14 +250,22 @@ HEAVY = np.full((1, 200, 200, 1), 127, np.int8)
         (ops.Quantize(1.0, 0), Kind.BITS, "needs float32, but its input is bits"),
         (ops.ByteProduct(HEAVY, 0, None), Kind.FLOAT, "needs int8"),
         (ops.ByteProduct(HEAVY.astype("f"), 0, None), Kind.BYTES, "weights must be int8"),
-        (ops.ByteProduct(HEAVY, 0, None), Kind.BYTES, "sums can reach 1,295,400,000"),
+        (ops.ByteProduct(HEAVY, 0, None), Kind.BYTES, "sums can reach 2,590,800,000"),
+        (SAME, Kind.FLOAT, "needs integer or int8 or uint8"),
+        (replace(SAME, factors=np.int32([1, 2, 3])), Kind.BYTES, "needs 1 or 2 int32 factors"),
+        (replace(SAME, biases=np.int64([-(2**63)])), Kind.BYTES, "biases must be at most"),
+        (replace(SAME, shift=63), Kind.BYTES, "shift is from 0 to 62"),
+        (replace(SAME, low=-1, gives_bytes=True), Kind.BYTES, "from 0 to 255, not -1"),
+        (replace(SAME, low=256), Kind.BYTES, "limits must be in order"),
+        (ops.IntegerMean(Window((2, 2))), Kind.FLOAT, "needs integer or int8"),
+        (ops.IntegerMean(Window((2, 2), pad_after=(0, 1))), Kind.BYTES, "cannot be padded"),
         (ops.Curve("gelu"), Kind.FLOAT, "unknown function 'gelu'"),
         (ops.MeanPool(Window((2, 2))), Kind.BYTES, "needs float32"),
         (ops.MaxPool(Window((2, 2), dilation=(2, 2))), Kind.FLOAT, "can be dilated"),
-        (ops.Rearrange((2,), (2,), (40_000,)), Kind.FLOAT, "cannot arrange"),
+        (ops.Rearrange((2,), (2,), (80_000,)), Kind.FLOAT, "cannot arrange"),
         (ops.Rearrange((2,), (2,), (-1,)), Kind.FLOAT, "cannot arrange"),
     ],
 )
 def test_operations_that_no_builder_method_makes_are_checked_too(operation, kind, message):
     with pytest.raises(popcnn.ModelError, match=message):
-        operation.infer([TensorType(kind, (1, 200, 200))])
+        operation.infer([TensorType(kind, (2, 200, 200))])

@@ -10,6 +10,7 @@ from popcnn.graph.operations.products import SignsAsBytes
 from popcnn.passes import optimize
 from popcnn.passes.magnitudes import magnitudes
 from tests.recognition.plain import Plain, quarters
+from tests.support.number_cases import NumberSketch
 
 
 def optimized_kinds(graph, x=None):
@@ -70,3 +71,44 @@ def test_arithmetic_on_bounded_values_is_bounded_unless_it_divides_by_them():
     assert 3 * 255 <= bounds[bounded] < 4 * 255
     assert 9000 <= bounds[padded] < 9999
     assert bounds[quotient] == np.inf
+
+
+def merged_count(b, *outputs):
+    """How many rescalings are left. The input reaches every byte."""
+    graph = b.build(*outputs)._network.graph
+    x = np.float32(np.linspace(-3, 4, 600).repeat(2).reshape(-1, 2))
+    return optimized_kinds(graph, x).count(ops.Rescale)
+
+
+@pytest.mark.parametrize(
+    ("first", "second", "left"),
+    [
+        (([70, -9], [5, 999], 3, -200, 900), (1, 6, 2, -10, 150), 1),
+        (([70, -9], [5, 999], 0, -200, 900), (8, -3, 1, -5000, 2000), 1),
+        ((1, 0, 0, 100, 200), (1, 0, 0, 0, 50), 1),
+        ((3, 0, 1), (2,), 2),
+        ((3, 0, 0, 9, 99), (-1,), 2),
+        ((3, 0, 0, 9, 99), (1, [1, 2]), 2),
+        ((2**20,), (2**20, 0, 20), 2),
+        ((2**30, 0, 32), (1, 2**30, 2), 2),
+        ((2**30, -(2**37), 32), (1, 0, 32), 2),
+    ],
+)
+def test_rescalings_merge_only_where_one_step_is_exact(first, second, left):
+    b = NumberSketch()
+    assert merged_count(b, b.rescale(b.rescale(b.quantize(b.input((2,))), *first), *second)) == left
+
+
+def test_a_rescaling_that_others_see_stays():
+    b = NumberSketch()
+    first = b.rescale(b.quantize(b.input((2,))), 3)
+    assert merged_count(b, first, b.rescale(first, 2)) == 2
+
+
+@pytest.mark.parametrize(("mean", "keeps_floats"), [(128, False), ([128, 127], True)])
+def test_a_rescaling_reads_pixels_if_the_quantiser_gives_them_back(mean, keeps_floats):
+    b = NumberSketch()
+    model = b.build(b.rescale(b.raw(ops.Quantize(64.0, 128), b.input((2, 1, 1))), 3))
+    graph = model.with_preprocessing(mean=mean, scale=1 / 64)._network.pixel_graph
+    pixels = np.arange(256, dtype=np.uint8).reshape(-1, 1, 1, 2)
+    assert (ops.Quantize in optimized_kinds(graph, pixels)) == keeps_floats

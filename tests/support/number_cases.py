@@ -60,6 +60,20 @@ class NumberSketch(popcnn.Builder):
     def requantized(self, x, channels, size=3, **options):
         return self.quantize(self.leaky_relu(self.scaled(self.sums(x, channels, size, **options))))
 
+    def rescale(self, x, factors=1, biases=0, shift=0, low=1 - 2**31, high=2**31 - 1, bytes=False):
+        tables = np.array(factors, np.int32, ndmin=1), np.array(biases, np.int64, ndmin=1)
+        return self.raw(ops.Rescale(*tables, shift, low, high, bytes), x)
+
+    def rescale_to_fill(self, x, limit):
+        """By factors of both signs, so that some values saturate. A limit of 255 gives bytes."""
+        shift = 26 + self._types[x.name].bound.bit_length() - limit.bit_length()
+        factors, biases = self.random.integers(-(2**29), 2**29, (2, x.shape[0]))
+        low, centre = (0, 128 << shift) if limit == 255 else (-limit, 0)
+        return self.rescale(x, factors, 99 * biases + centre, shift, low, limit, limit == 255)
+
+    def integer_mean(self, x, size, stride=1):
+        return self.raw(ops.IntegerMean(arguments.window(size, stride, 0)), x)
+
     def finish(self, *outputs):
         return self.build(*outputs).with_preprocessing(mean=[128, 120, 99], scale=1 / 64)
 
@@ -293,3 +307,26 @@ def blurred_pools(b):
     plain = b.depthwise(b.max_pool(x, 2, stride=1), stride=2)
     padded = b.depthwise(b.max_pool(x, (1, 3), stride=1, padding=(0, 1)), padding=(0, 0, 1, 1))
     return b.finish(plain, padded)
+
+
+@_in(EXACT_CASES)
+def fixed_point_blocks(b):
+    x = b.rescale(b.raw(ops.Quantize(64.0, 128), b.input((3, 9, 11))), 1, 0, 0, 1, 255, True)
+    x = b.rescale_to_fill(b.rescale_to_fill(b.sums(x, 37), 2**15 - 1), 255)
+    total = b.add(b.rescale_to_fill(b.sums(x, 37), 2**29), b.rescale(x, 2**21, -(2**28)))
+    y = b.rescale(
+        b.max_pool(b.rescale(total, low=0), 2, ceil_mode=True), 1, 2**19, 20, 0, 255, True
+    )
+    rising = b.rescale(b.sums(y, 9), np.arange(9), np.arange(9) - 4, 3, -20_000, 90_000)
+    return b.finish(b.max_pool(rising, 2), b.integer_mean(y, 2, 1), b.integer_mean(total, (9, 11)))
+
+
+@_in(EXACT_CASES)
+def fixed_point_extremes(b):
+    x, most = b.quantize(b.input((3, 6, 7))), 2**31 - 1
+    full = b.rescale_to_fill(sums := b.sums(x, 11), most)
+    factors, biases = np.resize([most, -most - 1, 0], 11), np.resize([2**61, -(2**61), -1, 0], 11)
+    shifted = [b.rescale(full, factors, biases, shift) for shift in (0, 31, 33, 62)]
+    narrow = [b.rescale(sums, -1, 0, 40), b.rescale(x, 2**24 - 1, -(2**31) + 1)]
+    means = [b.integer_mean(full, 2, 2), b.integer_mean(sums, (3, 2), (1, 2))]
+    return b.finish(*shifted, *narrow, *means, b.max_pool(full, 3, stride=2, padding=1))

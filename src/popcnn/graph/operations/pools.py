@@ -7,6 +7,7 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
+from popcnn.errors import ModelError
 from popcnn.graph.operations.base import (
     Operation,
     require_kind,
@@ -74,4 +75,4 @@ class IntegerMean(Pool):
 
     def evaluate(self, operands: Sequence[Array], result: TensorType) -> Array:
         total, taps = self._reduce(operands[0].astype(np.int64), result, np.sum), self.window.taps
-        return (total + taps // 2) // taps
+        return np.asarray((total + taps // 2) // taps)

@@ -147,6 +147,7 @@ u32 spread_half_signs(u32 low, u32 high) {
 }
 
 long long multiply_wide(int a, int b) { return 1ll * a * b; }
+int subtract(int a, int b) { return a - b; }
 
 int max_over_warp(int x) {
   for (const auto& lane : emulation::exchange({u32(x)})) x = max(x, int(lane[0]));

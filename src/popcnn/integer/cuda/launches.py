@@ -51,9 +51,9 @@ class Bundle:
             ]
             first_block, first_slot = stop, first_slot + len(kernel.slots) * calls
         opening = f"PAIRED_KERNEL({name}, THREADS, Call<{first_slot}>) {{"
-        return "\n".join(
-            [opening, "release_next_kernel();\nawait_previous_kernel();", *branches, "}"]
-        )
+        # It does not release the next kernel early, whose blocks would crowd onto the few
+        # multiprocessors that have room.
+        return "\n".join([opening, "await_previous_kernel();", *branches, "}"])
 
 
 def bundle(phase: Phase, multiprocessors: int) -> Iterator[tuple[Bundle, list[int]]]:

@@ -33,7 +33,7 @@ class WeightTile:
 
     @property
     def shared_bytes(self) -> int:
-        return 4 * 16 * self.tall * (32 * self.wide + 1)
+        return 4 * (16 * self.tall * self.wide) * 33
 
 
 def choose_tile(kernel: Kernel, multiprocessors: int) -> Tile:
@@ -58,7 +58,7 @@ def choose_tile(kernel: Kernel, multiprocessors: int) -> Tile:
 def choose_weight_tile(product: Product, multiprocessors: int) -> WeightTile:
     filters = padded(product.out_channels)
     groups = divide_up(math.prod(product.window) * padded(product.in_channels), 32)
-    tall, wide = (1, min(groups, 3)) if filters % 32 else (2, min(groups, 2))
+    tall, wide = (1, 4 if groups > 2 else 2) if filters % 32 else (2, 2 if groups > 1 else 1)
     tiles = filters // (16 * tall) * divide_up(groups, wide)
     pixels = product.images * math.prod(product.output_size)
     shares = max(_WEIGHT_BLOCKS * multiprocessors // tiles, 1)

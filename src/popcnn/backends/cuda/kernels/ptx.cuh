@@ -35,6 +35,12 @@ INLINE long long multiply_wide(int a, int b) {
   return product;
 }
 
+// a - b with no negation in it. CUDA 13.0 compiles max(max(a, -b), c) for Hopper without the sign.
+INLINE int subtract(int a, int b) {
+  asm("{.reg .b32 t; not.b32 t, %1; add.s32 t, t, 1; add.s32 %0, %0, t;}" : "+r"(a) : "r"(b));
+  return a;
+}
+
 INLINE int max_over_warp(int x) {
   if constexpr (ARCHITECTURE >= 80) asm volatile("redux.sync.max.s32 %0, %0, -1;" : "+r"(x));
   else for (int distance = 16; distance; distance /= 2) x = max(x, __shfl_xor_sync(~0u, x, distance));

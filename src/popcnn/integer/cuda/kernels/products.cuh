@@ -10,6 +10,8 @@ INLINE void mma_s8_s8(u32 (&d)[4], const u32 (&a)[4], const u32 (&b)[2]) {
     for (int i = 0; i < 4; ++i) mma_8x8_s8_s8(d[i % 2 * 2], d[i % 2 * 2 + 1], a[i], b[i / 2]);
 }
 
+constexpr u32 FAR = 1u << 30;  // a row outside every map, whatever is added to it
+
 template <int INPUT_, int OUTPUT_, int WINDOW_, int STRIDE, int PADDING>
 struct Axis {
   static constexpr int INPUT = INPUT_, OUTPUT = OUTPUT_, WINDOW = WINDOW_;
@@ -76,42 +78,41 @@ INLINE void transpose(const u32* pixels, u32 (&channels)[4]) {
 }
 
 // WEIGHTS. A block sums SHARE pixels, 32 at a time in each warp, for 16 * TALL filters and
-// 32 * WIDE of their weights. Lane 4g + t loads 2 * TALL filters' gradients and 4 weights' inputs,
-// both by g, for every fourth pixel from t on.
+// 32 * WIDE of their weights. Lane 4g + t loads 2 * TALL filters' gradients and 4 * WIDE weights'
+// inputs, both by g, for every fourth pixel from t on.
 template <class Down, class Across, int PIXELS, int DEPTH, int FILTERS, int TALL, int WIDE, int SHARE>
 INLINE void sum_weight_gradients(u32 block, char* gradients, char* inputs, char* totals) {
-  constexpr u32 WEIGHTS = Down::WINDOW * Across::WINDOW * DEPTH, BLOCK_WEIGHTS = 32 * WIDE;
+  constexpr u32 WEIGHTS = Down::WINDOW * Across::WINDOW * DEPTH, PIECE = 4 * WIDE, BLOCK_WEIGHTS = 8 * PIECE;
   constexpr u32 ACROSS = (WEIGHTS + BLOCK_WEIGHTS - 1) / BLOCK_WEIGHTS, DOWN = FILTERS / (16 * TALL);
-  constexpr u32 SUMS = 16 * TALL * BLOCK_WEIGHTS, PITCH = BLOCK_WEIGHTS + 1;
+  constexpr u32 DEEP = DEPTH / PIECE, SUMS = TALL * PIECE * 4, PITCH = 33;
+  using Piece = Vector<i8, PIECE>;
   const u32 first_weight = block % ACROSS * BLOCK_WEIGHTS, first_filter = block / ACROSS % DOWN * 16 * TALL;
   const u32 start = block / (ACROSS * DOWN) * SHARE, stop = min(start + SHARE, u32(PIXELS));
-  const u32 g = lane() / 4, t = lane() % 4;
+  const u32 g = lane() / 4, t = lane() % 4, piece = first_weight / PIECE + g, tap = piece / DEEP;
+  const u32 down = tap < Down::WINDOW * Across::WINDOW ? tap / Across::WINDOW : FAR, across = tap % Across::WINDOW;
+  const u32 offset = (down * Across::INPUT + across) * DEEP + piece % DEEP;
   i32* const combined = &at<i32>(shared_bytes(0), 0);
-  for (u32 i = threadIdx.x; i < 16 * TALL * PITCH; i += THREADS) combined[i] = 0;
+  for (u32 i = threadIdx.x; i < SUMS * PITCH; i += THREADS) combined[i] = 0;
 
-  u32 d[TALL][4 * WIDE][4] = {};
+  u32 d[TALL][PIECE][4] = {};
   for (u32 first = start + 32 * warp(); first < stop; first += THREADS) {
     // Each lane places one pixel, and the others ask it.
     const u32 own = first + lane(), line = own / Across::OUTPUT;
     const u32 top = Down::input_of(line % Down::OUTPUT, 0), own_left = Across::input_of(own % Across::OUTPUT, 0);
-    const u32 own_corner = ((line / Down::OUTPUT * Down::INPUT + top) * Across::INPUT + own_left) * DEPTH;
-    const u32 own_top = own < stop ? top : Down::INPUT;
+    const u32 own_corner = ((line / Down::OUTPUT * Down::INPUT + top) * Across::INPUT + own_left) * DEEP;
+    const u32 own_top = PIXELS % 32 == 0 || own < stop ? top : FAR;
     u32 a[8], b[WIDE][8];
 #pragma unroll
     for (int i = 0; i < 8; ++i) {
-      const u32 pixel = PIXELS % 32 ? min(first + 4 * i + t, stop - 1) : first + 4 * i + t;
-      const u32 index = (pixel * FILTERS + first_filter) / (2 * TALL) + g;
+      const i64 pixel = PIXELS % 32 ? min(first + 4 * i + t, stop - 1) : i64(first + t) + 4 * i;
+      const i64 index = pixel * (FILTERS / 2 / TALL) + (first_filter / 2 / TALL + g);
       a[i] = TALL == 2 ? at<u32>(gradients, index) : at<unsigned short>(gradients, index);
       const u32 y = __shfl_sync(ALL_LANES, own_top, 4 * i + t), x = __shfl_sync(ALL_LANES, own_left, 4 * i + t);
       const u32 corner = __shfl_sync(ALL_LANES, own_corner, 4 * i + t);
+      const bool is_inside = y + down < Down::INPUT && x + across < Across::INPUT;
+      const Piece met = is_inside ? at<Piece>(inputs, corner + offset) : Piece{};
 #pragma unroll
-      for (int n = 0; n < WIDE; ++n) {
-        const u32 weight = min(first_weight + 32 * n + 4 * g, WEIGHTS - 4), tap = weight / DEPTH;
-        const u32 down = tap / Across::WINDOW, across = tap % Across::WINDOW;
-        const u32 offset = (down * Across::INPUT + across) * DEPTH + weight % DEPTH;
-        const bool is_inside = y + down < Down::INPUT && x + across < Across::INPUT;
-        b[n][i] = is_inside ? at<u32>(inputs + (corner + offset), 0) : 0;
-      }
+      for (int n = 0; n < WIDE; ++n) b[n][i] = met.words[n];
     }
     u32 front[4], back[4];
     transpose(a, front), transpose(a + 4, back);
@@ -127,21 +128,17 @@ INLINE void sum_weight_gradients(u32 block, char* gradients, char* inputs, char*
     }
   }
 
+  // The warps add their registers up as they lie, and then the block puts them in order.
   __syncthreads();
 #pragma unroll
-  for (int m = 0; m < TALL; ++m)
-#pragma unroll
-    for (int column = 0; column < 4 * WIDE; ++column)
-#pragma unroll
-      for (int i = 0; i < 4; ++i) {
-        const u32 filter = 2 * TALL * g + 2 * m + i / 2, weight = column / 4 * 32 + 8 * t + i % 2 * 4 + column % 4;
-        atomicAdd(combined + filter * PITCH + weight, i32(d[m][column][i]));
-      }
+  for (int i = 0; i < SUMS; ++i)
+    atomicAdd(combined + i * PITCH + lane(), i32(d[i / PIECE / 4][i % PIECE][i / PIECE % 4]));
   __syncthreads();
-  for (u32 i = threadIdx.x; i < SUMS; i += THREADS) {
-    const u32 filter = i / BLOCK_WEIGHTS, weight = i % BLOCK_WEIGHTS;
-    const i32 sum = combined[filter * PITCH + weight];
-    if (sum && first_weight + weight < WEIGHTS)
-      Sum::fold_into(&at<i64>(totals, i64(first_filter + filter) * WEIGHTS + first_weight + weight), sum);
+#pragma unroll
+  for (u32 round = 0; round < 32 * SUMS / THREADS; ++round) {
+    const u32 i = round * THREADS + threadIdx.x, filter = i / BLOCK_WEIGHTS, weight = i % BLOCK_WEIGHTS;
+    const u32 column = weight / PIECE, holder = filter / (2 * TALL) * 4 + column / 2;
+    const i32 sum = combined[((filter % (2 * TALL) * 2 + column % 2) * PIECE + weight % PIECE) * PITCH + holder];
+    if (sum) Sum::fold_into(&at<i64>(totals, i64(first_filter + filter) * WEIGHTS + first_weight + weight), sum);
   }
 }

@@ -18,10 +18,10 @@ struct Call {
 INLINE u32 bits(i32 x) { return x; }
 INLINE u64 bits(i64 x) { return x; }
 template <class T> INLINE T add(T a, T b) { return bits(a) + bits(b); }
-template <class T> INLINE T subtract(T a, T b) { return bits(a) - bits(b); }
+INLINE i64 subtract(i64 a, i64 b) { return bits(a) - bits(b); }
 template <class T> INLINE T multiply(T a, T b) { return bits(a) * bits(b); }
 template <class T> INLINE T divide(T a, T b) { return bits(a) / bits(b); }
-template <class T> INLINE T absolute(T a) { return a < 0 ? subtract<T>(0, a) : a; }
+template <class T> INLINE T absolute(T a) { return a < 0 ? -bits(a) : bits(a); }
 INLINE i32 bit_length(i32 x) { return 32 - __clz(x); }
 INLINE i32 bit_length(i64 x) { return 64 - __clzll(x); }
 

@@ -1,6 +1,8 @@
 """Every way to run `popcnn train --integer` writes the file that the reference writes.
 
-With POPCNN_TRAINING_DATA naming a data set, all of them take 200 steps of 16 pictures on it.
+Each run is 200 steps of resnet8, on tiny pictures. Workers are slow where they share cores, so they
+take only the last steps. With POPCNN_TRAINING_DATA naming a data set, every run is whole, on that
+data, and every CPU path is tried, not only those that this CPU has.
 """
 
 import hashlib
@@ -12,9 +14,10 @@ from pathlib import Path
 
 import pytest
 
-from popcnn.backends.cpu.target import INSTRUCTION_SETS
+from popcnn.backends.cpu.target import INSTRUCTION_SETS, host_target
 from popcnn.checkpoint import Checkpoint
-from popcnn.cli import app
+from popcnn.cli import app, integer_run
+from popcnn.integer.cpu import tasks
 from tests.support.datasets import shaded, write_npz
 
 REAL_DATA = os.environ.get("POPCNN_TRAINING_DATA")
@@ -31,7 +34,7 @@ main()
 
 @pytest.fixture(scope="module")
 def command(tmp_path_factory):
-    pixels, classes = shaded(260, (5, 6))
+    pixels, classes = shaded(97, (5, 6))
     small = write_npz(
         tmp_path_factory.mktemp("data") / "a.npz",
         x_train=pixels,
@@ -45,8 +48,18 @@ def command(tmp_path_factory):
 
 
 @pytest.fixture(scope="module")
-def expected(command, tmp_path_factory):
-    return train(command, tmp_path_factory.mktemp("reference"), "--device=reference")
+def saved():
+    """The reference's checkpoints, by step."""
+    return {}
+
+
+@pytest.fixture(scope="module")
+def expected(command, saved, tmp_path_factory):
+    write = Checkpoint.write
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(integer_run, "_SECONDS_BETWEEN_SAVES", 0)
+        patch.setattr(Checkpoint, "write", lambda x, path: write(saved.setdefault(x.step, x), path))
+        return train(command, tmp_path_factory.mktemp("reference"), "--device=reference")
 
 
 def train(command, folder, *flags):
@@ -62,10 +75,13 @@ def digests(folder):
 @pytest.mark.parametrize("isa", INSTRUCTION_SETS)
 def test_each_cpu_path(command, expected, tmp_path, monkeypatch, isa):
     monkeypatch.setenv("POPCNN_ISA", isa)
+    if not REAL_DATA and not host_target().is_native:
+        pytest.skip("this CPU lacks it")
     assert train(command, tmp_path, "--device=cpu", "--threads=1") == expected
 
 
-def test_two_threads(command, expected, tmp_path):
+def test_two_threads(command, expected, tmp_path, monkeypatch):
+    monkeypatch.setattr(tasks, "SHARED_CYCLES", 1)  # they share even the shortest phases
     assert train(command, tmp_path, "--device=cpu", "--threads=2") == expected
 
 
@@ -75,9 +91,12 @@ def test_a_gpu(command, expected, tmp_path):
 
 
 @pytest.mark.parametrize("workers", [2, 3])
-def test_workers(command, expected, tmp_path, workers):
+def test_workers(command, expected, saved, tmp_path, workers):
     start = [*TORCHRUN, f"--nproc-per-node={workers}", "-m", "popcnn", *command]
     flags = ["--device=cpu", f"--out={tmp_path / 'm.popcnn'}"]
+    if not REAL_DATA:
+        saved[184].write(tmp_path / "m.checkpoint")  # within the last whole epoch
+        flags.append("--resume")
     out = subprocess.check_output(start + flags, text=True)
     assert (digests(tmp_path), out.count("wrote")) == (expected, 1)
 

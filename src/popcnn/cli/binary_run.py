@@ -51,7 +51,7 @@ class BinaryRun(TrainingRun):
         return self._trainer.train_epoch(progress)
 
     def _answers(self, final: bool) -> Array:
-        return self._trainer.test_answers(exact=final)
+        return self._trainer.test_answers(final)
 
     def _checkpoint(self) -> Checkpoint:
         return self._trainer.checkpoint()

@@ -76,7 +76,7 @@ RateDivisor = Annotated[
 Momentum = Annotated[int | None, _integer_option("--momentum-percent", "N", "by default, 90.")]
 DecayDivisor = Annotated[
     int | None,
-    _integer_option("--decay-divisor", "N", "weight decay is 1/N, or 0 for 0; by default, 2000."),
+    _integer_option("--decay-divisor", "N", "weight decay is 1/N (0: none); by default, 2000."),
 ]
 ExponentRule = Annotated[
     Exponents | None,

@@ -1,8 +1,8 @@
 """Every way to run `popcnn train --integer` writes the file that the reference writes.
 
-Each run is 200 steps of resnet8, on tiny pictures. Workers are slow where they share cores, so they
-take only the last steps. With POPCNN_TRAINING_DATA naming a data set, every run is whole, on that
-data, and every CPU path is tried, not only those that this CPU has.
+Each run is 200 steps of resnet8, on tiny pictures. Workers are slow where they share cores, so only
+three are tried, on the last steps. With POPCNN_TRAINING_DATA naming a data set, every run is whole,
+on that data, and two workers and the paths that this CPU lacks are tried too.
 """
 
 import hashlib
@@ -90,7 +90,7 @@ def test_a_gpu(command, expected, tmp_path):
     assert train(command, tmp_path, "--device=cuda") == expected
 
 
-@pytest.mark.parametrize("workers", [2, 3])
+@pytest.mark.parametrize("workers", [2, 3] if REAL_DATA else [3])
 def test_workers(command, expected, saved, tmp_path, workers):
     start = [*TORCHRUN, f"--nproc-per-node={workers}", "-m", "popcnn", *command]
     flags = ["--device=cpu", f"--out={tmp_path / 'm.popcnn'}"]

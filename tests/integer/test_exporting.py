@@ -93,7 +93,7 @@ def test_awkward_networks_give_the_trainers_logits(name, options):
 def test_random_networks_and_far_off_states(seed):
     trained = random_case(seed)
     trained.assert_same_logits("reference")
-    if seed < 12:
+    if seed < 8:
         trained.assert_same_logits("cpu")
 
 

@@ -10,7 +10,7 @@ from popcnn.errors import ModelError
 from popcnn.graph.operations import Operation
 from popcnn.graph.tensor import TensorType
 
-MAX_LAYERS = 10_000
+MAX_LAYERS = 20_000
 
 
 @dataclass(frozen=True, eq=False)

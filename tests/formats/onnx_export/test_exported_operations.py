@@ -114,6 +114,11 @@ def test_pools_that_reach_far_into_the_padding(b, counts_padding):
     assert_same(b.build(means, b.max_pool(x, 30, **window)), noise(x), tolerance=1e-6)
 
 
+def test_padding_that_no_window_of_a_pool_reaches(b):
+    x = b.input((2, 2, 2))
+    assert_same(b.build(b.max_pool(x, 2, stride=3, padding=1)), noise(x))
+
+
 def column(*positions):
     return np.int32(positions)[:, None]
 

@@ -17,7 +17,7 @@ from popcnn.backends.cpu.ranking import ranked
 from popcnn.backends.cpu.resampling import resampled
 from popcnn.backends.cpu.scope import Scope
 from popcnn.backends.cpu.tiling import Tiling, choose_tiling
-from popcnn.graph.operations import Rearrange, Resample, TopK
+from popcnn.graph.operations import Rearrange, Resample, Rescale, TopK
 from popcnn.plan.products import NumberProduct
 from popcnn.plan.stage import Stage
 
@@ -27,6 +27,7 @@ _TILE_PIXELS = 256
 
 # An epilogue that runs on registers is written once for each of them, so it must be short.
 _MOST_UNROLLED_STEPS = 8
+_STEPS_OF_A_RESCALE = 3
 
 
 class StageWriter:
@@ -48,7 +49,11 @@ class StageWriter:
             return
         place = access.place(product.source)
         if isinstance(product, NumberProduct):
-            is_short = len(stage.epilogue) + len(stage.stores) <= _MOST_UNROLLED_STEPS
+            steps = sum(
+                _STEPS_OF_A_RESCALE if isinstance(node.operation, Rescale) else 1
+                for node in stage.epilogue
+            )
+            is_short = steps + len(stage.stores) <= _MOST_UNROLLED_STEPS
             fused = self._epilogue if is_short and access.is_plain and not stage.pools else None
             numbers = number_multiplier(scope, stage, product, place, group, fused)
             self.multiplier, self._source = numbers, numbers.sums

@@ -112,12 +112,10 @@ def _trimmed(w: Writer, window: Window) -> Window:
     lengths, counts = np.array(w.operands[0].extent), np.array(w.result.extent)
     before = np.maximum(window.pad_before - (counts - 1) * window.stride, 0)
     after = np.maximum(np.subtract(window.size, window.pad_before) - lengths, 0)
+    kept = window.size - before - after
+    # No window reaches more padding than this, and ONNX Runtime refuses more.
+    reached = np.minimum(window.pad_after - after, kept - 1)
     size, pad_before, pad_after = (
-        (int(pair[0]), int(pair[1]))
-        for pair in (
-            window.size - before - after,
-            window.pad_before - before,
-            window.pad_after - after,
-        )
+        (int(pair[0]), int(pair[1])) for pair in (kept, window.pad_before - before, reached)
     )
     return Window(size, window.stride, pad_before, pad_after)

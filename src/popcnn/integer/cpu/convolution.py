@@ -76,8 +76,8 @@ class Convolution:
         is_unsigned = is_forward and product.input_is_unsigned
         self._multiplier = Multiplier(frame, self._channels, is_unsigned)
         self._down, self._across = down, across = _Axis.of(product, 0), _Axis.of(product, 1)
-        most_pixels = _TILE_BYTES // (self._channels * WORD) // len(down.classes) // across.size
-        most_rows = max(most_pixels, divide_up(_LEAST_PIXELS, across.count))
+        row_size = len(down.classes) * across.size * self._channels * WORD
+        most_rows = max(_TILE_BYTES // row_size, divide_up(_LEAST_PIXELS, across.count))
         self._tiles = tiles = Tiles.of(product.images, down.count, most_rows, parts)
         self.parts = min(parts, tiles.count)
         self._height = min(tiles.rows * len(down.classes), down.size)  # of a tile's results

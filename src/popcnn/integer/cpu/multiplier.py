@@ -24,8 +24,8 @@ from popcnn.integer.program.kernel import CHANNEL_MULTIPLE
 WORD = I32.size
 _BIAS = 0x80
 _MOST_VECTORS = 4
-_MOST_ROWS = 10  # each has a pointer, in a general register
-_UNROLLED_STEPS = 4
+_MOST_ROWS = 8  # each has a pointer in a general register
+_UNROLLED_STEPS = 2  # with more, LLVM spills sums
 
 
 class _Step(Enum):
@@ -47,6 +47,8 @@ class Multiplier:
         self.width = math.gcd(channels, widest)
         self._vectors = self.width // self._vector.lanes
         spare = 3 if self._step is _Step.BYTE_PAIRS else 2
+        if self._step is _Step.SHORT_PAIRS and isa.name == "neon":
+            spare = 10  # it takes the panel's words apart
         self.rows = min((isa.registers - spare) // self._vectors - 1, _MOST_ROWS)
 
     def words(self, numbers: Value) -> Value:

@@ -169,7 +169,10 @@ class _Writer:
         """A table holds 32 bits, so a bias comes in two halves."""
         are_wide = rescale.needs_64_bits(operand)
         upper = rescale.biases >> 32 if are_wide[0] else np.zeros(1)
-        tables = ", ".join(map(self._integers, (rescale.factors, upper, rescale.biases)))
+        # On Hopper, CUDA 13.0 can lose a negation that feeds a maximum, so it must not see a -1.
+        spell = self._table if (rescale.factors == -1).all() else self._integers
+        factors = spell(np.resize(rescale.factors, operand.channels))
+        tables = ", ".join([factors, *map(self._integers, (upper, rescale.biases))])
         types = ("long long" if is_wide else "int" for is_wide in are_wide)
         function = instantiate("rescale", *types, rescale.shift, rescale.low, rescale.high)
         return f"{function}({x}, {tables})"

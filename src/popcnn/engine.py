@@ -3,16 +3,27 @@
 from __future__ import annotations
 
 import functools
+import tempfile
 import threading
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
+from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from popcnn.backends.interface import Backend, GpuBackend, PictureProgram, Variant, gpu_array_error
+from popcnn.backends.devices import open_backend
+from popcnn.backends.interface import (
+    Backend,
+    GpuBackend,
+    PictureProgram,
+    Request,
+    Variant,
+    gpu_array_error,
+)
 from popcnn.errors import InputError
 from popcnn.graph.arrays import exports_gpu_memory, host_input
+from popcnn.graph.file import read_network, write_network
 from popcnn.graph.interface import Interface
 from popcnn.graph.network import Network
 from popcnn.graph.pictures import Pictures
@@ -31,6 +42,7 @@ class Engine:
     def __init__(self, network: Network, backend: Backend, for_pictures: bool = False) -> None:
         self._network = network
         self._backend = backend
+        self._for_pictures = for_pictures
         self._gpu = backend if isinstance(backend, GpuBackend) else None
         self._variants: dict[tuple[bool, tuple[str, ...]], Variant] = {}
         self._checked: dict[tuple[np.dtype[Any], tuple[int, ...]], Variant] = {}
@@ -99,6 +111,10 @@ class Engine:
 
     def __repr__(self) -> str:
         return f"<popcnn.Engine on {self._backend.description}>"
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """A copy compiles anew, for the hardware of the process that it arrives in."""
+        return _compile, (network_bytes(self._network), self._backend.request, self._for_pictures)
 
     @functools.cached_property
     def _fitting(self) -> Fitting:
@@ -207,6 +223,22 @@ class Engine:
                 graph = replace(graph, outputs=names)
                 self._variants[key] = Variant(Signature(graph), self._backend.compile(graph))
             return self._variants[key]
+
+
+def _compile(content: bytes, request: Request, for_pictures: bool) -> Engine:
+    return Engine(network_from_bytes(content), open_backend(*request), for_pictures)
+
+
+def network_bytes(network: Network) -> bytes:
+    with tempfile.TemporaryDirectory() as folder:
+        write_network(network, path := Path(folder, "model.popcnn"))
+        return path.read_bytes()
+
+
+def network_from_bytes(content: bytes) -> Network:
+    with tempfile.TemporaryDirectory() as folder:
+        (path := Path(folder, "model.popcnn")).write_bytes(content)
+        return read_network(path)
 
 
 def _is_on_gpu(x: Any) -> bool:

@@ -10,7 +10,7 @@ from pathlib import Path
 from numpy.typing import ArrayLike
 
 from popcnn.backends.devices import open_backend
-from popcnn.engine import Engine
+from popcnn.engine import Engine, network_bytes, network_from_bytes
 from popcnn.errors import ModelError
 from popcnn.graph.file import write_network
 from popcnn.graph.network import Network
@@ -80,6 +80,13 @@ class Model:
         `precision="fp16"` lets a GPU store and multiply the float layers' values as halves.
         """
         return Engine(self._network, open_backend(device, threads, precision))
+
+    def __getstate__(self) -> bytes:
+        """A pickle holds the model's file, which later versions of popcnn can read too."""
+        return network_bytes(self._network)
+
+    def __setstate__(self, content: bytes) -> None:
+        self._network = network_from_bytes(content)
 
     def __repr__(self) -> str:
         return f"<popcnn.Model {self.input_shapes} -> {self.output_shapes}>"

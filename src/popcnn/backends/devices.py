@@ -44,14 +44,19 @@ def open_backend(device: str, threads: int | None = None, precision: str = "floa
     wanted = str(precision).strip().lower()
     if wanted not in ("float32", "fp32", "float16", "fp16"):
         raise InputError(f"precision is 'float32' or 'fp16', not {precision!r}")
-    halves, chosen = wanted.endswith("16"), choose_device(device, threads)
+    backend = _open(choose_device(device, threads), threads, wanted.endswith("16"))
+    backend.request = (str(device), threads, wanted)
+    return backend
+
+
+def _open(chosen: Device, threads: int | None, halves: bool) -> Backend:
     if chosen.kind == "cuda":
         from popcnn.backends.cuda.backend import CudaBackend
 
         return CudaBackend(chosen.index, halves)
     if halves:
         message = f"fp16 is for GPUs. On the device {chosen.kind}, floats stay float32"
-        warnings.warn(message, stacklevel=3)
+        warnings.warn(message, stacklevel=4)
     if chosen.kind == "reference":
         return ReferenceBackend()
     from popcnn.backends.cpu import CpuBackend

@@ -17,6 +17,8 @@ from popcnn.plan.profile import StageTime
 from popcnn.plan.stage import Plan
 from popcnn.plan.summary import KernelChoice
 
+Request = tuple[str, int | None, str]  # a device, threads and a precision, as a user named them
+
 
 class Program(Protocol):
     """A compiled plan. Several threads may call it at once."""
@@ -54,6 +56,8 @@ class PictureProgram(Protocol):
 
 
 class Backend(Protocol):
+    request: Request  # what `open_backend` made it from
+
     @property
     def description(self) -> str:
         """The device and the code path, for people."""

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from popcnn.backends.host_pictures import HostPictures
-from popcnn.backends.interface import Variant
+from popcnn.backends.interface import Request, Variant
 from popcnn.errors import InputError
 from popcnn.graph.boxes import Head
 from popcnn.graph.graph import Graph
@@ -19,6 +19,7 @@ from popcnn.plan.summary import KernelChoice
 
 
 class ReferenceBackend:
+    request: Request
     description = "reference (NumPy)"
 
     def compile(self, graph: Graph) -> ReferenceProgram:

@@ -9,6 +9,7 @@ from popcnn.backends.cpu.products.groups import runs_binary
 from popcnn.backends.cpu.program import CpuProgram
 from popcnn.backends.cpu.target import host_target
 from popcnn.backends.cpu.team import Team
+from popcnn.backends.interface import Request
 from popcnn.graph.graph import Graph
 from popcnn.passes import optimize
 from popcnn.plan.fusion import make_plan
@@ -33,6 +34,8 @@ class Processor:
 
 
 class CpuBackend(Processor):
+    request: Request
+
     def __init__(self, threads: int | None = None) -> None:
         super().__init__(threads)
         self.for_pictures = functools.partial(pictures.picture_program, self.target)

@@ -10,10 +10,13 @@ from popcnn.backends.cuda.gpu import open_gpu
 from popcnn.backends.cuda.gpu_arrays import GpuCalls
 from popcnn.backends.cuda.pictures import CudaPictures
 from popcnn.backends.cuda.program import CudaProgram
+from popcnn.backends.interface import Request
 from popcnn.graph.graph import Graph
 
 
 class CudaBackend:
+    request: Request
+
     def __init__(self, index: int, halves: bool = False) -> None:
         self.gpu = open_gpu(index)
         self._target = replace(self.gpu.target(), halves=halves)

@@ -1,17 +1,9 @@
 """popcnn runs low-bit convolutional networks exactly, and fast, on CPUs and NVIDIA GPUs."""
 
-from typing import TYPE_CHECKING, Any
+import importlib
+from typing import TYPE_CHECKING
 
-from popcnn.builder import Builder
-from popcnn.engine import Engine
 from popcnn.errors import DeviceError, InputError, ModelError, PopcnnError
-from popcnn.graph.bits import pack_bits, unpack_bits
-from popcnn.loading import load
-from popcnn.model import Model
-
-if TYPE_CHECKING:
-    from popcnn.nn.exporting import from_torch as from_torch
-    from popcnn.quantization import Quantized, quantize
 
 __all__ = [
     "Builder",
@@ -28,14 +20,35 @@ __all__ = [
     "unpack_bits",
 ]
 
+# Each is imported at its first use, since NumPy alone would double the time of `popcnn --help`.
+_HOMES = {
+    "Builder": "builder",
+    "Engine": "engine",
+    "Model": "model",
+    "Quantized": "quantization",
+    "from_torch": "nn.exporting",  # not in __all__, since `import *` must work without PyTorch
+    "load": "loading",
+    "pack_bits": "graph.bits",
+    "quantize": "quantization",
+    "unpack_bits": "graph.bits",
+}
 
-def __getattr__(name: str) -> Any:
-    if name == "from_torch":  # not in __all__, since `import *` must work without PyTorch
-        from popcnn.nn.exporting import from_torch
+if TYPE_CHECKING:
+    from popcnn.builder import Builder
+    from popcnn.engine import Engine
+    from popcnn.graph.bits import pack_bits, unpack_bits
+    from popcnn.loading import load
+    from popcnn.model import Model
+    from popcnn.nn.exporting import from_torch as from_torch
+    from popcnn.quantization import Quantized, quantize
+else:  # hidden from type checkers, which would otherwise accept any misspelt name
 
-        return from_torch
-    if name not in ("Quantized", "quantize"):
-        raise AttributeError(f"module 'popcnn' has no attribute {name!r}")
-    from popcnn import quantization
+    def __getattr__(name: str) -> object:
+        if name not in _HOMES:
+            raise AttributeError(f"module 'popcnn' has no attribute {name!r}")
+        globals()[name] = getattr(importlib.import_module(f"popcnn.{_HOMES[name]}"), name)
+        return globals()[name]
 
-    return getattr(quantization, name)
+
+def __dir__() -> list[str]:
+    return sorted({*globals(), *__all__})

@@ -109,7 +109,7 @@ def test_pictures_reach_the_source_as_the_floats_that_it_takes(check, text, shap
 def test_it_names_the_first_layer_that_differs(check, monkeypatch, shift, layer, words):
     write_onnx_text(SIGNS.format(batch=2, shift=0.5))
     write_onnx_text(SIGNS.format(batch=2, shift=shift), "misread.onnx")
-    monkeypatch.setattr("popcnn.cli.options.load", lambda *_, **__: popcnn.load("misread.onnx"))
+    monkeypatch.setattr("popcnn.load", lambda *_, load=popcnn.load, **__: load("misread.onnx"))
     np.save("x.npy", np.float32([[3, 0, 0, 0], [3, 0, 0, 0], [3, 0, 0, 1]]))
     result = check("x.npy")
     assert result.status == 1

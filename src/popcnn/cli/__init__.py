@@ -1,4 +1,4 @@
-"""The `popcnn` command. Pillow, rich and the back ends are imported only by what needs them."""
+"""The `popcnn` command. A command imports NumPy and the engine when it runs, so help is quick."""
 
 from __future__ import annotations
 

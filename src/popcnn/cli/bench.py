@@ -3,26 +3,22 @@
 from __future__ import annotations
 
 import dataclasses
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated
 
 import typer
 
 from popcnn.cli import options
-from popcnn.cli.inputs import random_inputs
+from popcnn.cli.model_flags import OF_PICTURES, ModelFlags, takes_model
 from popcnn.cli.terminal import print_json
-from popcnn.plan.profile import StageProfile
 from popcnn.tables import format_table
-from popcnn.timing import median_seconds
+
+if TYPE_CHECKING:
+    from popcnn.plan.profile import StageProfile
 
 
+@takes_model(without=OF_PICTURES)
 def bench(
-    source: options.Source,
-    weights: options.Weights = None,
-    input_shape: options.InputShape = None,
-    pad_value: options.PadValue = None,
-    zero_sign: options.ZeroSign = None,
-    mean: options.Mean = None,
-    scale: options.Scale = None,
+    flags: ModelFlags,
     device: options.Device = "auto",
     threads: options.Threads = None,
     precision: options.Precision = "float32",
@@ -31,15 +27,10 @@ def bench(
     json: options.Json = False,
 ) -> None:
     """Time a model on random input, from NumPy array to NumPy array."""
-    model = options.open_model(
-        source,
-        weights,
-        mean,
-        scale,
-        input_shape=input_shape,
-        pad_value=pad_value,
-        zero_sign=zero_sign,
-    )
+    from popcnn.cli.inputs import random_inputs
+    from popcnn.timing import median_seconds
+
+    model = flags.open()
     engine = options.compile_model(model, device, threads, precision)
     inputs = random_inputs(model, batch, pixels=model.preprocessing is not None)
     stages = engine.profile(*inputs) if profile else []

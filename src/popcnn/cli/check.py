@@ -8,17 +8,17 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from popcnn import InputError, Model
 from popcnn.cli import options
-from popcnn.cli.comparison import FLOAT_TOLERANCE, HALF_TOLERANCE, Comparison, Difference
-from popcnn.cli.inputs import InputFiles, random_inputs
+from popcnn.cli.model_flags import ModelFlags, takes_model
 from popcnn.cli.terminal import print_json, progress_bar
-from popcnn.graph.tensor import Array
-from popcnn.loading import is_onnx
+from popcnn.errors import InputError
 from popcnn.tables import printable
 
 if TYPE_CHECKING:
+    from popcnn import Model
+    from popcnn.cli.comparison import Comparison, Difference
     from popcnn.cli.source_comparison import OutputErrors, SourceComparison
+    from popcnn.graph.tensor import Array
 
 AgainstSource = Annotated[
     bool,
@@ -28,21 +28,13 @@ AgainstSource = Annotated[
 ]
 
 
+@takes_model(without=("labels",))
 def check(
-    source: options.Source,
+    flags: ModelFlags,
     inputs: Annotated[
         list[Path] | None,
         typer.Argument(help="As for run; by default, random inputs.", readable=False),
     ] = None,
-    weights: options.Weights = None,
-    input_shape: options.InputShape = None,
-    pad_value: options.PadValue = None,
-    zero_sign: options.ZeroSign = None,
-    mean: options.Mean = None,
-    scale: options.Scale = None,
-    resize: options.Resize = None,
-    interpolation: options.Interpolation = None,
-    bgr: options.Bgr = None,
     device: options.Device = "auto",
     threads: options.Threads = None,
     precision: options.Precision = "float32",
@@ -51,23 +43,15 @@ def check(
     json: options.Json = False,
 ) -> None:
     """Compare every layer on a device with the NumPy reference, or a model with its source."""
-    if against_source and not is_onnx(Path(source)):
+    from popcnn.cli.comparison import FLOAT_TOLERANCE, HALF_TOLERANCE, Comparison
+    from popcnn.cli.inputs import random_inputs
+
+    if against_source and not flags.is_onnx:
         raise InputError(
-            f"{source} is not an ONNX model, so there is no source to run. Name the .onnx file "
-            f"that it came from, or leave out --against-source"
+            f"{flags.source} is not an ONNX model, so there is no source to run. Name the "
+            f".onnx file that it came from, or leave out --against-source"
         )
-    model = options.open_model(
-        source,
-        weights,
-        mean,
-        scale,
-        resize,
-        interpolation=interpolation,
-        bgr=bgr,
-        input_shape=input_shape,
-        pad_value=pad_value,
-        zero_sign=zero_sign,
-    )
+    model = flags.open()
     engine = options.compile_model(model, device, threads, precision)
     halves = precision.strip().endswith("16")
     tolerance, where = HALF_TOLERANCE if halves else FLOAT_TOLERANCE, engine.summary().device
@@ -76,7 +60,7 @@ def check(
         from popcnn.cli.source_comparison import SourceComparison
         from popcnn.cli.source_runtimes import open_runtime
 
-        runtime = open_runtime(Path(source), model)
+        runtime = open_runtime(Path(flags.source), model)
         with_source = SourceComparison(model, engine, runtime, tolerance)
         failures = _feed(with_source, model, inputs, floats and with_source.spread(floats))
         agrees = _report_source(with_source, where, json)
@@ -94,6 +78,8 @@ def _feed(
     floats: list[Array] | None,
 ) -> int:
     """Feeds the files, or random floats and as many pixels. Gives the number of bad files."""
+    from popcnn.cli.inputs import InputFiles, random_inputs
+
     files = InputFiles(paths or [], model)
     with progress_bar("Checking") as show:
         files.feed(lambda origins, array: comparison.include([array]), show)

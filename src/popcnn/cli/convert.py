@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from popcnn.cli import options
-from popcnn.cli.inputs import InputFiles
+from popcnn.cli.model_flags import ModelFlags, takes_model
 from popcnn.cli.terminal import print_json, progress_bar
 from popcnn.tables import printable
 
@@ -28,19 +28,10 @@ MaxNoise = Annotated[
 ]
 
 
+@takes_model()
 def convert(
-    source: options.Source,
+    flags: ModelFlags,
     output: Annotated[Path, typer.Argument(help="The .popcnn file to write.", readable=False)],
-    weights: options.Weights = None,
-    input_shape: options.InputShape = None,
-    pad_value: options.PadValue = None,
-    zero_sign: options.ZeroSign = None,
-    mean: options.Mean = None,
-    scale: options.Scale = None,
-    resize: options.Resize = None,
-    interpolation: options.Interpolation = None,
-    bgr: options.Bgr = None,
-    labels: options.Labels = None,
     int8: Int8 = False,
     calibrate: Calibrate = None,
     max_noise: MaxNoise = None,
@@ -56,19 +47,7 @@ def convert(
         raise typer.BadParameter(
             "--int8 and --calibrate PICTURES go together, and --max-noise needs both"
         )
-    model = options.open_model(
-        source,
-        weights,
-        mean,
-        scale,
-        resize,
-        labels,
-        interpolation=interpolation,
-        bgr=bgr,
-        input_shape=input_shape,
-        pad_value=pad_value,
-        zero_sign=zero_sign,
-    )
+    model = flags.open()
     result, failures = (
         _quantized(model, calibrate, max_noise, device, threads) if calibrate else (None, 0)
     )
@@ -86,6 +65,7 @@ def _quantized(
     model: Model, paths: list[Path], max_noise: float | None, device: str, threads: int | None
 ) -> tuple[Quantized, int]:
     """The result, and how many of the files failed."""
+    from popcnn.cli.inputs import InputFiles
     from popcnn.quantization.calibration import MAX_NOISE, Calibration
 
     files = InputFiles(paths, model)

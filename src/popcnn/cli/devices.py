@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import dataclasses
 
-from popcnn.backends.devices import list_devices
 from popcnn.cli import options
 from popcnn.cli.terminal import print_json
 from popcnn.tables import format_table
@@ -12,6 +11,8 @@ from popcnn.tables import format_table
 
 def devices(json: options.Json = False) -> None:
     """List the devices, and what a missing one needs."""
+    from popcnn.backends.devices import list_devices
+
     statuses = list_devices()
     if json:
         print_json([dataclasses.asdict(status) for status in statuses])

@@ -3,31 +3,25 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from typing import TYPE_CHECKING
 
-import numpy as np
 import typer
 
 from popcnn.cli import options
+from popcnn.cli.model_flags import ModelFlags, takes_model
 from popcnn.cli.terminal import print_json, progress_bar, report_error
-from popcnn.graph.tensor import Array
 from popcnn.tables import format_table
+
+if TYPE_CHECKING:
+    from popcnn.graph.tensor import Array
 
 _WIDEST_MATRIX, _LISTED_CONFUSIONS = 30, 20
 
 
+@takes_model()
 def evaluate(
-    source: options.Source,
+    flags: ModelFlags,
     data: options.Data,
-    weights: options.Weights = None,
-    input_shape: options.InputShape = None,
-    pad_value: options.PadValue = None,
-    zero_sign: options.ZeroSign = None,
-    mean: options.Mean = None,
-    scale: options.Scale = None,
-    resize: options.Resize = None,
-    interpolation: options.Interpolation = None,
-    bgr: options.Bgr = None,
-    labels: options.Labels = None,
     device: options.Device = "auto",
     threads: options.Threads = None,
     precision: options.Precision = "float32",
@@ -36,19 +30,7 @@ def evaluate(
     """Give a classifier's accuracy and confusion matrix on labelled pictures."""
     from popcnn.data.evaluation import confusion_matrix, open_test_set
 
-    model = options.open_model(
-        source,
-        weights,
-        mean,
-        scale,
-        resize,
-        labels,
-        interpolation=interpolation,
-        bgr=bgr,
-        input_shape=input_shape,
-        pad_value=pad_value,
-        zero_sign=zero_sign,
-    )
+    model = flags.open()
     failures = []
 
     def fail(reason: str) -> None:
@@ -79,7 +61,7 @@ def _matrix(matrix: Array, names: Sequence[str]) -> str:
 
 
 def _commonest_mistakes(matrix: Array, names: Sequence[str]) -> str:
-    mistakes = [(a, b) for a, b in np.argwhere(matrix).tolist() if a != b]
+    mistakes = [(a, b) for a, b in zip(*matrix.nonzero(), strict=True) if a != b]
     mistakes.sort(key=lambda pair: -matrix[pair])
     rows = [(names[a], names[b], str(matrix[a, b])) for a, b in mistakes[:_LISTED_CONFUSIONS]]
     table = format_table([("true class", "answer", "pictures"), *rows], "<<>")

@@ -8,42 +8,22 @@ from typing import Annotated
 import typer
 
 from popcnn.cli import options
+from popcnn.cli.model_flags import ModelFlags, takes_model
 from popcnn.cli.terminal import print_json
 from popcnn.tables import printable
 
 
+@takes_model()
 def export(
-    source: options.Source,
+    flags: ModelFlags,
     output: Annotated[Path, typer.Argument(help="The .onnx file to write.", readable=False)],
-    weights: options.Weights = None,
-    input_shape: options.InputShape = None,
-    pad_value: options.PadValue = None,
-    zero_sign: options.ZeroSign = None,
-    mean: options.Mean = None,
-    scale: options.Scale = None,
-    resize: options.Resize = None,
-    interpolation: options.Interpolation = None,
-    bgr: options.Bgr = None,
-    labels: options.Labels = None,
     json: options.Json = False,
 ) -> None:
     """Write a model as plain ONNX, for any other runtime."""
     # A slip such as `export yolo.cfg yolo.weights` must not overwrite the weights.
     if output.suffix.lower() != ".onnx":
         raise typer.BadParameter(f"{str(output)!r} must end in .onnx", param_hint="OUTPUT")
-    model = options.open_model(
-        source,
-        weights,
-        mean,
-        scale,
-        resize,
-        labels,
-        interpolation=interpolation,
-        bgr=bgr,
-        input_shape=input_shape,
-        pad_value=pad_value,
-        zero_sign=zero_sign,
-    )
+    model = flags.open()
     from popcnn.formats.onnx_export import OPSET, write_onnx
 
     write_onnx(model._network, output)

@@ -4,14 +4,15 @@ from __future__ import annotations
 
 from dataclasses import replace
 from pathlib import Path
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from popcnn import Model
 from popcnn.cli import options
-from popcnn.cli.classify import classify
-from popcnn.cli.inputs import InputFiles
+from popcnn.cli.model_flags import ModelFlags, takes_model
+
+if TYPE_CHECKING:
+    from popcnn import Model
 
 Threshold = Annotated[
     float | None,
@@ -34,22 +35,13 @@ Draw = Annotated[
 ]
 
 
+@takes_model()
 def run(
-    source: options.Source,
+    flags: ModelFlags,
     inputs: Annotated[
         list[Path],
         typer.Argument(help="Pictures, folders of pictures, or .npy files.", readable=False),
     ],
-    weights: options.Weights = None,
-    input_shape: options.InputShape = None,
-    pad_value: options.PadValue = None,
-    zero_sign: options.ZeroSign = None,
-    mean: options.Mean = None,
-    scale: options.Scale = None,
-    resize: options.Resize = None,
-    interpolation: options.Interpolation = None,
-    bgr: options.Bgr = None,
-    labels: options.Labels = None,
     threshold: Threshold = None,
     iou: Iou = None,
     distance_iou: DistanceIou = None,
@@ -61,21 +53,17 @@ def run(
     draw: Draw = None,
 ) -> None:
     """Classify pictures or arrays, or find the objects in them."""
-    model = options.open_model(
-        *(source, weights, mean, scale, resize, labels),
-        interpolation=interpolation,
-        bgr=bgr,
-        input_shape=input_shape,
-        pad_value=pad_value,
-        zero_sign=zero_sign,
-    )
+    from popcnn.cli.classify import classify
+    from popcnn.cli.inputs import InputFiles
+
+    model = flags.open()
     given = {"threshold": threshold, "iou": iou, "distance_iou": distance_iou}
     selection = {name: value for name, value in given.items() if value is not None}
     finds_boxes = bool(model._network.heads and model.preprocessing)
     if not finds_boxes and (selection or coco or draw):
         flag = next(iter(selection), "coco" if coco else "draw").replace("_", "-")
         raise typer.BadParameter(
-            f"it is for detectors that take pictures, and {source} is not one",
+            f"it is for detectors that take pictures, and {flags.source} is not one",
             param_hint=f"--{flag}",
         )
     files = InputFiles(inputs, model, skipped_folder=draw)
@@ -90,6 +78,8 @@ def run(
 
 
 def _with_one_row_an_image(model: Model) -> Model:
+    from popcnn import Model
+
     network = model._network
     if network.interface is None:
         return model

@@ -16,6 +16,7 @@ from popcnn.errors import ModelError
 from popcnn.graph.tensor import Array
 from popcnn.integer.feed import Feed
 from popcnn.integer.layers import Layer, Windowed
+from popcnn.integer.numbers import NORM_INPUT_EXPONENT
 from popcnn.integer.state import State
 from popcnn.integer.wiring import Wiring
 
@@ -76,6 +77,8 @@ def _fault(name: str, array: Array | None, like: Array | None, step: int) -> str
         return f"is {array.dtype} of {array.shape}, not {like.dtype} of {like.shape}"
     most = _WILDEST_EXPONENT if name.endswith(("exponent", "target")) else np.iinfo(like.dtype).max
     least = 0 if name.endswith("variance") else -most
+    if name.endswith((".input.exponent", ".input.target")):
+        most = NORM_INPUT_EXPONENT
     if name == "step":
         least = most = step
     return None if least <= array.min() and array.max() <= most else "has impossible values"

@@ -27,10 +27,11 @@ from popcnn.integer.layers import (
     Windowed,
 )
 from popcnn.integer.numbers import MAX_TERMS
+from popcnn.integer.program.kernel import padded
 
 MAX_LAYERS = 4096
 MAX_SIDE = 4096
-MAX_WEIGHTS = 2**28  # of one layer
+MAX_WEIGHTS = 2**28  # of one layer, with the padding of its channels
 # A pool's kernel spells out each position that it reads.
 MAX_POOL_TAPS = 64
 MAX_MEAN_SIDE = 256
@@ -117,7 +118,7 @@ class Network:
                 f"its sums of {terms:,} terms could overflow 32 bits, which hold {MAX_TERMS:,}. "
                 f"Use fewer channels, a smaller window, or a pool before it"
             )
-        if math.prod(layer.weight_shape) > MAX_WEIGHTS:
+        if padded(count) * window.taps * padded(x.channels) > MAX_WEIGHTS:
             raise ModelError(f"it has over {MAX_WEIGHTS:,} weights. Use fewer channels")
         return self._append(layer)
 

@@ -15,3 +15,7 @@ class InputError(PopcnnError, ValueError):
 
 class DeviceError(PopcnnError, RuntimeError):
     """The device is absent, lacks its software, or failed."""
+
+
+class OutOfMemoryError(DeviceError, MemoryError):
+    """The host has too little memory for the task."""

@@ -16,6 +16,7 @@ import safetensors.numpy
 
 from popcnn.errors import ModelError
 from popcnn.files import write_atomically
+from popcnn.graph import documents
 from popcnn.graph.tensor import Array
 
 # Version 2 adds the kind of training, which was binary, and the history.
@@ -54,17 +55,16 @@ class Checkpoint:
         if not path.is_file():
             raise ModelError(f"there is no checkpoint {path}. To start a run, leave out --resume")
         try:
-            with safetensors.safe_open(path, framework="numpy") as file:
-                content = dict(json.loads(file.metadata()[_METADATA_KEY]))
-                version = content.pop("version")
-                arrays = {key: file.get_tensor(key) for key in file.keys()}  # noqa: SIM118
+            metadata, arrays = documents.read_safetensors(path)
+            content = dict(documents.parse_json(metadata[_METADATA_KEY]))
+            version = content.pop("version")
             if version in range(1, FORMAT_VERSION + 1):
                 if content.pop("crc32") != _checksum(content, arrays):
                     raise ValueError("its checksum does not match")
                 return cls._decoded(content, arrays)
         except OSError as error:
             raise ModelError(f"cannot read {path}: {error.strerror or error}") from None
-        except (LookupError, TypeError, ValueError, safetensors.SafetensorError) as error:
+        except (*documents.MALFORMED, safetensors.SafetensorError) as error:
             raise ModelError(
                 f"{path} is damaged, or is not a checkpoint ({error}). {START_AGAIN}"
             ) from None

@@ -1,5 +1,8 @@
 """The errors that popcnn raises on purpose. Each says what was found, where, and what to do."""
 
+import contextlib
+from collections.abc import Iterator
+
 
 class PopcnnError(Exception):
     """The base of every error that bad input or a missing device causes."""
@@ -19,3 +22,12 @@ class DeviceError(PopcnnError, RuntimeError):
 
 class OutOfMemoryError(DeviceError, MemoryError):
     """The host has too little memory for the task."""
+
+
+@contextlib.contextmanager
+def naming(place: object) -> Iterator[None]:
+    """Puts a file or a layer before the message of a `ModelError`."""
+    try:
+        yield
+    except ModelError as error:
+        raise ModelError(f"{place}: {error}") from None

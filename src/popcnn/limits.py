@@ -70,12 +70,12 @@ TOML_LAYERS = Limit(1_000, "layers", _SPLIT)
 TEXT_LENGTH = Limit(2**22, "characters", _WRONG_FILE)
 HEADER_BYTES = Limit(2**25, "bytes", "Use fewer or shorter names and labels")
 NESTING = Limit(24, "levels of nesting", _WRONG_FILE)
-UNPACKED_BYTES = Limit(2**28, "bytes unpacked", "Unpack it, or save it uncompressed", per_byte=100)
+UNPACKED_BYTES = Limit(2**26, "bytes unpacked", "Unpack it, or save it uncompressed", per_byte=100)
 
 ONNX_BYTES = Limit(2**31 - 1, "bytes", "Save its weights as external data, in smaller tensors")
 ONNX_NODES = Limit(200_000, "nodes", _SPLIT)
 ONNX_TABLE = Limit(2**24, "positions", "Use a smaller input or window")
-ONNX_CONSTANTS = Limit(2**30, "bytes of constants", _FOLD, per_byte=100)
-ONNX_FOLDING = Limit(2**35, "steps to compute constants", _FOLD, per_byte=2**12)
+ONNX_CONSTANTS = Limit(2**30, "bytes of constants", _FOLD, per_byte=32)
+ONNX_FOLDING = Limit(2**35, "steps to compute constants", _FOLD, per_byte=2**10)
 
 PICTURE_PIXELS = Limit(178_956_970, "pixels", "Scale it down, or cut it into tiles")  # as Pillow's

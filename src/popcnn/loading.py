@@ -9,7 +9,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from popcnn.errors import ModelError
+from popcnn.errors import ModelError, naming
 from popcnn.formats import Progress
 from popcnn.formats.darknet import read_darknet
 from popcnn.formats.foreign import foreign_kind
@@ -17,6 +17,7 @@ from popcnn.formats.sbnn import NAMED_NETWORKS, read_sbnn
 from popcnn.graph.builder.arguments import integers
 from popcnn.graph.file import read_network
 from popcnn.graph.network import Network
+from popcnn.limits import reporting_memory
 from popcnn.model import Model
 
 if TYPE_CHECKING:
@@ -39,6 +40,18 @@ def load(
     does. `zero_sign`, +1 or -1, is what ONNX's `Sign` gives for 0, so that one bit holds it.
     `progress(done, total)` is called with counts of bytes while `weights` is read.
     """
+    with reporting_memory(f"load {source}"):
+        return _load(source, weights, input_shape, pad_value, zero_sign, progress)
+
+
+def _load(
+    source: str | os.PathLike[str],
+    weights: str | os.PathLike[str] | None,
+    input_shape: Sequence[int] | None,
+    pad_value: int | None,
+    zero_sign: int | None,
+    progress: Progress | None,
+) -> Model:
     path, values = _find(source), None if weights is None else Path(weights)
     shape = None if input_shape is None else integers(input_shape, "input_shape")
     if zero_sign is not None and not is_onnx(path):
@@ -75,11 +88,9 @@ def model_from_onnx(
     from popcnn.recognition import recognize
 
     network = import_onnx(proto, name, input_shape)
-    try:
+    with naming(name):
         network = with_metadata(network, {x.key: x.value for x in proto.metadata_props})
         return Model(replace(network, graph=recognize(network.graph, zero_sign)))
-    except ModelError as error:
-        raise ModelError(f"{name}: {error}") from None
 
 
 def is_onnx(path: Path) -> bool:

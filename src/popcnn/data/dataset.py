@@ -20,6 +20,7 @@ from popcnn.formats import Progress
 from popcnn.graph.preprocessing import Preprocessing
 from popcnn.graph.resizing import MAX_CHANNELS, Fitting
 from popcnn.graph.tensor import Array, Kind, TensorType
+from popcnn.limits import reporting_memory
 
 RESIZE = "stretch"
 _HELD_OUT_ONE_IN = 10
@@ -58,6 +59,7 @@ class Dataset:
         return zlib.crc32(pixels.data, zlib.crc32(classes.data))
 
 
+@reporting_memory("hold the data set", "Use fewer pictures, or a smaller input shape")
 def read_dataset(
     path: str | os.PathLike[str],
     *,

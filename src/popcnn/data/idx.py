@@ -2,10 +2,8 @@
 
 from __future__ import annotations
 
-import gzip
 import math
 import re
-import zlib
 from pathlib import Path
 
 import numpy as np
@@ -13,12 +11,13 @@ import numpy as np
 from popcnn.data.arrays import examples_from_arrays
 from popcnn.data.examples import Examples, Source
 from popcnn.errors import InputError
+from popcnn.formats.unpacking import DAMAGED_GZIP, read_unpacked
 from popcnn.graph.tensor import Array
 
 _NAME = re.compile(
     r"(?!\.).*(train|t10k|test)[-_.](images|labels)[-_.]idx\d[-_.]ubyte(\.gz)?", re.I
 )
-_GZIP_MAGIC, _BYTES_MAGIC = b"\x1f\x8b", b"\0\0\x08"
+_BYTES_MAGIC = b"\0\0\x08"
 
 Files = dict[tuple[str, str], Path]
 
@@ -54,12 +53,10 @@ def _part(files: Files, part: str) -> Examples | None:
 
 
 def _array(path: Path) -> Array:
-    content = path.read_bytes()
-    if content.startswith(_GZIP_MAGIC):
-        try:
-            content = gzip.decompress(content)
-        except (EOFError, OSError, zlib.error) as error:
-            raise InputError(f"{path} is damaged: {error}. Download it again") from None
+    try:
+        content = read_unpacked(path, InputError)
+    except DAMAGED_GZIP as error:
+        raise InputError(f"{path} is damaged: {error}. Download it again") from None
     axes = content[3] if len(content) > 3 and content.startswith(_BYTES_MAGIC) else 0
     header = 4 + 4 * axes
     if not 1 <= axes <= 4 or len(content) < header:

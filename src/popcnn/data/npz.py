@@ -7,6 +7,7 @@ from pathlib import Path
 
 import numpy as np
 
+from popcnn import limits
 from popcnn.data.arrays import examples_from_arrays
 from popcnn.data.examples import Examples, Source
 from popcnn.errors import InputError
@@ -18,9 +19,11 @@ _WANTED = "Save x_train, y_train, x_test and y_test, as arrays of numbers, with 
 def read_npz(path: Path) -> Source:
     try:
         archive = zipfile.ZipFile(path)
-    except zipfile.BadZipFile:
+    except (zipfile.BadZipFile, NotImplementedError, ValueError):
         raise InputError(f"{path} is truncated, or is not an .npz file. {_WANTED}") from None
     with archive:
+        unpacked = sum(member.file_size for member in archive.infolist())
+        limits.UNPACKED_BYTES.for_file(path.stat().st_size).require(unpacked, str(path), InputError)
         train, test = (_part(archive, path, part) for part in ("train", "test"))
         if train is None and test is None:
             found = [name.removesuffix(".npy") for name in archive.namelist()[:10]]

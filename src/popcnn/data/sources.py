@@ -11,6 +11,7 @@ from popcnn.data.folders import read_folders
 from popcnn.data.idx import find_idx_files, read_idx
 from popcnn.data.npz import read_npz
 from popcnn.errors import InputError
+from popcnn.limits import reporting_memory
 
 _KINDS = (
     "a folder with a folder of pictures a class, a folder of IDX files or of CIFAR-10's binary "
@@ -18,6 +19,7 @@ _KINDS = (
 )
 
 
+@reporting_memory("hold the data set", "Use fewer or smaller pictures")
 def open_source(path: Path, on_error: OnError) -> Source:
     if not os.path.exists(path):  # noqa: PTH110 (Path.exists raises for some names)
         raise InputError(f"there is no file or folder {path}. Name {_KINDS}")

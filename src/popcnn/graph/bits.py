@@ -8,6 +8,7 @@ from dataclasses import dataclass
 import numpy as np
 from numpy.typing import ArrayLike
 
+from popcnn import limits
 from popcnn.errors import InputError, ModelError
 from popcnn.graph.tensor import Array
 
@@ -20,6 +21,7 @@ class Signs:
     packed: Array
 
     def __post_init__(self) -> None:
+        limits.DECLARED_AXES.require(len(self.shape), "the shape of its weights")
         expected = -(-self.size // 8)
         if min(self.shape, default=0) < 1:
             raise ModelError(f"weights of shape {self.shape} are empty")

@@ -14,8 +14,10 @@ import numpy as np
 import safetensors
 import safetensors.numpy
 
-from popcnn.errors import ModelError
+from popcnn import limits
+from popcnn.errors import ModelError, naming
 from popcnn.files import write_atomically
+from popcnn.graph import documents
 from popcnn.graph.graph import Graph, Node
 from popcnn.graph.interface import Interface
 from popcnn.graph.network import Network
@@ -30,6 +32,17 @@ _METADATA_KEY = "popcnn"
 
 
 def write_network(network: Network, path: Path) -> None:
+    content = network_bytes(network)
+    try:
+        documents.require_small_header(content, len(content))
+        write_atomically(path, content)
+    except ModelError as error:
+        raise ModelError(f"cannot write {path}: {error}") from None
+    except OSError as error:
+        raise ModelError(f"cannot write {path}: {error.strerror}") from None
+
+
+def network_bytes(network: Network) -> bytes:
     arrays: dict[str, Array] = {}
     graph = network.graph
     content = {
@@ -52,28 +65,19 @@ def write_network(network: Network, path: Path) -> None:
     # One key: safetensors orders several at random, and equal models should be equal files.
     document = {"version": FORMAT_VERSION, "crc32": _checksum(content, arrays), "network": content}
     metadata = {_METADATA_KEY: json.dumps(document, separators=(",", ":"))}
-    try:
-        write_atomically(path, safetensors.numpy.save(arrays, metadata))
-    except OSError as error:
-        raise ModelError(f"cannot write {path}: {error.strerror}") from None
+    return safetensors.numpy.save(arrays, metadata)
+
+
+def network_from_bytes(content: bytes) -> Network:
+    """The inverse of `network_bytes`. Files go through `read_network`, which explains faults."""
+    start = documents.LENGTH_BYTES
+    header = json.loads(content[start : start + int.from_bytes(content[:start], "little")])
+    return _unsealed(header["__metadata__"], safetensors.numpy.load(content))
 
 
 def read_network(path: Path) -> Network:
     try:
-        with safetensors.safe_open(path, framework="numpy") as file:
-            text = (file.metadata() or {}).get(_METADATA_KEY)
-            if text is None:
-                raise ModelError("it is a safetensors file, but popcnn did not write it")
-            arrays = {key: file.get_tensor(key) for key in file.keys()}  # noqa: SIM118
-        document = json.loads(text)
-        if document["version"] not in range(1, FORMAT_VERSION + 1):
-            raise ModelError(
-                f"it has format version {document['version']!r}, and this popcnn reads "
-                f"versions 1 to {FORMAT_VERSION}. Upgrade popcnn"
-            )
-        if document["crc32"] != _checksum(document["network"], arrays):
-            raise ModelError("it is damaged: its checksum does not match. Copy or convert it again")
-        return _decode_network(document["network"], arrays)
+        return _unsealed(*documents.read_safetensors(path))
     except ModelError as error:
         raise ModelError(f"{path}: {error}") from None
     except OSError as error:
@@ -82,15 +86,24 @@ def read_network(path: Path) -> Network:
         raise ModelError(
             f"{path} is truncated, or is not a popcnn model ({error}). Copy or convert it again"
         ) from None
-    except (
-        ArithmeticError,
-        AttributeError,
-        LookupError,
-        RecursionError,
-        TypeError,
-        ValueError,
-    ) as error:
-        raise ModelError(f"{path} is damaged: its graph is malformed ({error!r})") from None
+    except documents.MALFORMED as error:
+        raise ModelError(
+            f"{path} is damaged: its graph is malformed ({error!r}). Convert it again"
+        ) from None
+
+
+def _unsealed(metadata: Mapping[str, str], arrays: dict[str, Array]) -> Network:
+    if _METADATA_KEY not in metadata:
+        raise ModelError("it is a safetensors file, but popcnn did not write it")
+    document = documents.parse_json(metadata[_METADATA_KEY])
+    if document["version"] not in range(1, FORMAT_VERSION + 1):
+        raise ModelError(
+            f"it has format version {document['version']!r}, and this popcnn reads "
+            f"versions 1 to {FORMAT_VERSION}. Upgrade popcnn"
+        )
+    if document["crc32"] != _checksum(document["network"], arrays):
+        raise ModelError("it is damaged: its checksum does not match. Copy or convert it again")
+    return _decode_network(document["network"], arrays)
 
 
 def _checksum(content: object, arrays: Mapping[str, Array]) -> int:
@@ -114,11 +127,14 @@ def _encode(value: Any, arrays: dict[str, Array]) -> Any:
     return value
 
 
-def _decode(wanted: Any, value: Any, arrays: Mapping[str, Array]) -> Any:
-    """The inverse of `_encode`, which holds `value` to the annotation `wanted`."""
+def _decode(wanted: Any, value: Any, arrays: dict[str, Array]) -> Any:
+    """The inverse of `_encode`, which holds `value` to the annotation `wanted`.
+
+    An array serves once, so that a model's weights are no larger than its file.
+    """
     arguments = typing.get_args(wanted)
     if wanted == Array:
-        return arrays[value]
+        return arrays.pop(value)
     if type(None) in arguments:
         return None if value is None else _decode(arguments[0], value, arrays)
     if typing.get_origin(wanted) is tuple and isinstance(value, list):
@@ -134,10 +150,11 @@ def _decode(wanted: Any, value: Any, arrays: Mapping[str, Array]) -> Any:
     return value
 
 
-def _decode_network(content: Mapping[str, Any], arrays: Mapping[str, Array]) -> Network:
+def _decode_network(content: Mapping[str, Any], arrays: dict[str, Array]) -> Network:
     def field(entry: Mapping[str, Any], key: str, wanted: Any) -> Any:
         return _decode(wanted, entry[key], arrays)
 
+    limits.OPERATIONS.require(len(content["nodes"]), "the model")
     operations = {operation.__name__: operation for operation in OPERATIONS}
     inputs = {
         field(entry, "name", str): TensorType(Kind.FLOAT, field(entry, "shape", tuple[int, ...]))
@@ -150,7 +167,8 @@ def _decode_network(content: Mapping[str, Any], arrays: Mapping[str, Array]) -> 
             raise ModelError(
                 f"layer {name!r} has the unknown operation {entry['operation']!r}. Upgrade popcnn"
             )
-        operation = field(entry, "fields", operations[entry["operation"]])
+        with naming(f"layer {name!r}"):
+            operation = field(entry, "fields", operations[entry["operation"]])
         nodes.append(Node(name, operation, field(entry, "operands", tuple[str, ...])))
     return Network(
         Graph(inputs, tuple(nodes), field(content, "outputs", tuple[str, ...])),

@@ -6,11 +6,10 @@ from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 
-from popcnn.errors import ModelError
+from popcnn import limits
+from popcnn.errors import ModelError, naming
 from popcnn.graph.operations import Operation
 from popcnn.graph.tensor import TensorType
-
-MAX_LAYERS = 20_000
 
 
 @dataclass(frozen=True, eq=False)
@@ -21,7 +20,7 @@ class Node:
 
     def infer(self, types: Mapping[str, TensorType]) -> TensorType:
         """The type of this node's result, given those of all earlier tensors."""
-        try:
+        with naming(f"layer {self.name!r}"):
             if self.name in types:
                 raise ModelError("an earlier layer has the same name. Rename one of them")
             arity = self.operation.arity or max(len(self.operands), 1)
@@ -31,8 +30,6 @@ class Node:
                 if operand not in types:
                     raise ModelError(f"it reads {operand!r}, which no earlier layer gives")
             return self.operation.infer([types[operand] for operand in self.operands])
-        except ModelError as error:
-            raise ModelError(f"layer {self.name!r}: {error}") from None
 
 
 @dataclass(frozen=True, eq=False)
@@ -45,8 +42,7 @@ class Graph:
     types: Mapping[str, TensorType] = field(init=False, repr=False)
 
     def __post_init__(self) -> None:
-        if len(self.nodes) > MAX_LAYERS:
-            raise ModelError(f"it has {len(self.nodes):,} layers, past the limit of {MAX_LAYERS:,}")
+        limits.OPERATIONS.require(len(self.nodes), "the model")
         types = dict(self.inputs)
         for node in self.nodes:
             types[node.name] = node.infer(types)

@@ -9,6 +9,7 @@ from typing import Any
 
 import numpy as np
 
+from popcnn import limits
 from popcnn.errors import InputError, ModelError
 from popcnn.graph.graph import Graph
 from popcnn.graph.tensor import Array, TensorType
@@ -23,6 +24,7 @@ class Port:
     dtype: str
 
     def __post_init__(self) -> None:
+        limits.DECLARED_AXES.require(len(self.shape), "an input or output")
         if self.dtype not in _TYPES or min(self.shape, default=1) < 1:
             raise ModelError(f"no input or output can be {self.dtype!r} of shape {self.shape}")
 

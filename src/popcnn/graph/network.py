@@ -6,6 +6,7 @@ from dataclasses import dataclass, field, replace
 
 from popcnn.errors import ModelError
 from popcnn.graph.channels_last import with_channels_first
+from popcnn.graph.demands import require_bearable
 from popcnn.graph.graph import Graph, Node
 from popcnn.graph.interface import Interface
 from popcnn.graph.operations.heads import BOX_FIELDS, DecodeBoxes
@@ -21,6 +22,7 @@ class Network:
     pixel_graph: Graph | None = field(init=False, repr=False)
 
     def __post_init__(self) -> None:
+        require_bearable(self.graph)
         pixel_graph = self.preprocessing.prepend_to(self.graph) if self.preprocessing else None
         object.__setattr__(self, "pixel_graph", pixel_graph)
         if self.interface:

@@ -10,12 +10,12 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from popcnn import limits
 from popcnn.errors import ModelError
 
 Array = NDArray[Any]
 
-# Kernels index within one image in 32 bits.
-MAX_ELEMENTS = 2**28
+MAX_ELEMENTS = limits.TENSOR_VALUES.most
 MAX_RANK = 6
 LARGEST_INTEGER = 2**31 - 1
 LARGEST_FLOAT = float(np.finfo(np.float32).max)
@@ -47,10 +47,7 @@ class TensorType:
             raise ModelError(
                 f"a tensor's shape is 1 to {MAX_RANK} lengths, all at least 1, not {self.shape}"
             )
-        if self.size > MAX_ELEMENTS:
-            raise ModelError(
-                f"a tensor of shape {self.shape} is past the limit of {MAX_ELEMENTS:,} values"
-            )
+        limits.TENSOR_VALUES.require(self.size, f"a tensor of shape {self.shape}")
         if self.bound > LARGEST_INTEGER:
             raise ModelError(f"its sums can reach {self.bound:,}, which 32 bits cannot hold")
 

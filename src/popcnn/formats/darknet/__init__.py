@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from pathlib import Path
 
-from popcnn.errors import ModelError
+from popcnn.errors import ModelError, naming
 from popcnn.formats import Progress
 from popcnn.formats.darknet.assembly import Assembly
 from popcnn.formats.darknet.cfg import Section, locate, read_cfg
@@ -52,7 +52,9 @@ def build_network(
         raise ModelError(f"the input shape is (channels, height, width), not {input_shape}")
     shape, fill = input_shape or _input_shape(net), -1 if pad_value is None else pad_value
     graph = Assembly(layers, shape, weights, fill).assemble(RULES)
-    return Network(graph, _preprocessing(net, graph))
+    preprocessing = _preprocessing(net, graph)
+    with naming(net.path):
+        return Network(graph, preprocessing)
 
 
 def _input_shape(net: Section) -> tuple[int, ...]:

@@ -5,7 +5,8 @@ from __future__ import annotations
 from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 
-from popcnn.errors import ModelError
+from popcnn import limits
+from popcnn.errors import ModelError, naming
 from popcnn.formats.darknet.cfg import Section, locate
 from popcnn.formats.darknet.weights import Weights, WeightsError
 from popcnn.graph.builder import GraphBuilder, Tensor, build_graph
@@ -42,8 +43,12 @@ class Assembly(GraphBuilder):
 
     def assemble(self, rules: Mapping[str, Callable[[Assembly, Section], Tensor]]) -> Graph:
         names: dict[str, str] = {}
+        # An activation takes a number a channel, which no file of weights pays for.
+        channels = limits.Tally(limits.CFG_CHANNELS)
+        last = self.image
         for section in self._layers:
             try:
+                channels.add(last.shape[0], "with its input, the model")
                 result = last = rules[section.kind](self, section)
                 if not result.name.startswith(self.step("")):
                     # Later layers read the original. The copy serves a trace alone.
@@ -55,7 +60,8 @@ class Assembly(GraphBuilder):
             names[last.name] = f"layer{section.index}"
             self._results.append(result)
         heads = [self._results[s.index] for s in self._layers if s.kind in _HEADS]
-        graph = build_graph(self, *heads or [last if result is self.image else result])
+        with naming(self._layers[0].path):
+            graph = build_graph(self, *heads or [last if result is self.image else result])
         nodes = tuple(
             Node(names.get(n.name, n.name), n.operation, tuple(names.get(x, x) for x in n.operands))
             for n in graph.nodes

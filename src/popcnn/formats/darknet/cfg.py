@@ -9,11 +9,11 @@ from collections.abc import Iterable
 from dataclasses import dataclass, field
 from pathlib import Path
 
+from popcnn import limits
 from popcnn.errors import ModelError
 from popcnn.formats.darknet.vocabulary import EVERY_LAYER, LAYERS, SYNONYMS
 from popcnn.formats.text import read_text
 
-MAX_SECTIONS = 2000
 _LARGEST_NUMBER = 2**31
 _COMMENT = re.compile(r"#|^;|\s;")
 
@@ -116,8 +116,7 @@ def _open_section(path: Path, line: int, name: str, index: int) -> Section:
             f"{where}: popcnn has no layer {_quoted(f'[{name}]')}.{_suggestion(name, LAYERS)} "
             f"Its layers are {', '.join(LAYERS)}"
         )
-    if index >= MAX_SECTIONS:
-        raise ModelError(f"{where}: it is past the limit of {MAX_SECTIONS:,} layers")
+    limits.CFG_LAYERS.require(index + 1, f"{where}: it")
     return Section(path, line, kind, index)
 
 

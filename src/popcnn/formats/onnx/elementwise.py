@@ -8,7 +8,13 @@ from dataclasses import replace
 import numpy as np
 
 from popcnn.errors import ModelError
-from popcnn.formats.onnx.storage import channel_view, in_stored_order, on_channels, settled
+from popcnn.formats.onnx.storage import (
+    channel_view,
+    in_stored_order,
+    on_channels,
+    require_table_size,
+    settled,
+)
 from popcnn.formats.onnx.variables import Tensor, Value, Variable
 from popcnn.formats.onnx.views import Shape, View
 from popcnn.graph.operations import (
@@ -67,6 +73,7 @@ def with_constants(x: Variable, make: Callable[..., Operation], *values: Array |
         stored = on_channels(x, varying)
         view = channel_view(numbers, stored)
     assert view is not None
+    require_table_size(stored.tensor.type.channels)
     runs = view.by_axis()
     assert runs is not None
     index = np.zeros(1, np.int64)

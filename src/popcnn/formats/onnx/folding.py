@@ -2,7 +2,11 @@
 
 from __future__ import annotations
 
+import contextlib
+import math
+import re
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -11,15 +15,27 @@ from onnx import helper, numpy_helper
 from onnx.reference import ReferenceEvaluator
 
 from popcnn.errors import ModelError
+from popcnn.formats.onnx.allowance import allowance
 from popcnn.formats.onnx.variables import require_size
 from popcnn.graph.tensor import Array
 
-_UNFOLDABLE = ("Random", "Bernoulli", "Multinomial", "Loop", "Scan", "Sequence", "Optional")
+# These are random, run for as long as they please, or hand the file's bytes to another parser.
+_UNFOLDABLE = re.compile(
+    "Random|Bernoulli|Multinomial|Loop|Scan|Sequence|Optional|ImageDecoder|Regex|String|TfIdf"
+)
+# The evaluator computes these value by value in Python, where a step is a thousand of NumPy's.
+_SLOW = re.compile(
+    "Pool|Resize|Upsample|Scatter|GatherND|GridSample|RoiAlign|LRN|Col2Im|ConvTranspose|Deform|"
+    "NonMax|DFT|STFT|Erf|Gelu|Unique"
+)
+# A setting sizes their results, so they are computed only where the size is known beforehand.
+_GROWING = re.compile("OfShape|Expand|Tile|Range|Pad|OneHot|Window|Matrix|Grid|Col2Im|Conv|[Pp]ool")
+_SLOW_STEP, _NODE_STEPS = 2**10, 2**19
 _LONGEST_SETTING = 64  # a longer input is data, which no result's shape depends on
 
 
 def can_fold(op_type: str) -> bool:
-    return onnx.defs.has(op_type) and not op_type.startswith(_UNFOLDABLE)
+    return onnx.defs.has(op_type) and not _UNFOLDABLE.match(op_type)
 
 
 def fold(
@@ -36,7 +52,9 @@ def fold(
         encoded = numpy_helper.from_array(value) if isinstance(value, np.ndarray) else value
         kind = onnx.AttributeProto.INTS if isinstance(value, list) and not value else None
         node.attribute.append(helper.make_attribute(name, encoded, attr_type=kind))
-    _refuse_huge_results(node, given, opset)
+    sizes = _foreseen_results(node, given, opset)
+    values = sum(x.size for x in given.values()) + sum(sizes) * _terms(op_type, inputs, attributes)
+    allowance().folding.add(_NODE_STEPS + values * (_SLOW_STEP if _SLOW.search(op_type) else 1))
     inputs_info, outputs_info = (
         [helper.make_empty_tensor_value_info(name) for name in group]
         for group in (given, node.output)
@@ -44,13 +62,32 @@ def fold(
     graph = helper.make_graph([node], op_type, inputs_info, outputs_info)
     try:
         results = ReferenceEvaluator(graph, opsets={"": opset}).run(None, given)
+    except MemoryError:
+        raise
     except Exception as error:  # the evaluator raises what NumPy does, and more
-        cause = str(error.__cause__ or error).strip().partition("\n")[0]
-        raise ModelError(f"it cannot be computed from its constant inputs ({cause})") from None
+        raise _incomputable(error) from None
     return [np.asarray(result) for result in results]
 
 
-def _refuse_huge_results(node: onnx.NodeProto, given: Mapping[str, Array], opset: int) -> None:
+def _incomputable(error: Exception) -> ModelError:
+    cause = str(error.__cause__ or error).strip().partition("\n")[0]
+    return ModelError(f"it cannot be computed from its constant inputs ({cause})")
+
+
+def _terms(op_type: str, inputs: Sequence[Array | None], attributes: Mapping[str, Any]) -> int:
+    """At most how many values go into one result."""
+    shapes = [x.shape for x in inputs if x is not None]
+    if "Conv" in op_type:
+        return math.prod(shapes[3 if op_type == "QLinearConv" else 1][1:])
+    if op_type == "Einsum":
+        return math.prod(sorted(map(math.prod, shapes))[:-1])
+    if "MatMul" in op_type or op_type == "Gemm":
+        return int(shapes[0][0 if attributes.get("transA") else -1])
+    return math.prod(map(abs, attributes.get("kernel_shape", ())))
+
+
+def _foreseen_results(node: onnx.NodeProto, given: Mapping[str, Array], opset: int) -> list[int]:
+    """How many values each has, as far as that is known. Too large a one is refused."""
     types = {
         name: helper.make_tensor_type_proto(helper.np_dtype_to_tensor_dtype(x.dtype), x.shape)
         for name, x in given.items()
@@ -58,6 +95,7 @@ def _refuse_huge_results(node: onnx.NodeProto, given: Mapping[str, Array], opset
     settings = {
         name: numpy_helper.from_array(x) for name, x in given.items() if x.size <= _LONGEST_SETTING
     }
+    results = {}
     try:
         schema = onnx.defs.get_schema(node.op_type, opset)
         results = onnx.shape_inference.infer_node_outputs(schema, node, types, settings)
@@ -65,7 +103,18 @@ def _refuse_huge_results(node: onnx.NodeProto, given: Mapping[str, Array], opset
         onnx.defs.SchemaError,
         onnx.checker.ValidationError,
         onnx.shape_inference.InferenceError,
-    ):
-        return  # exporters break small rules; the evaluator decides
+    ) as error:
+        if _GROWING.search(node.op_type):
+            raise _incomputable(error) from None
+        # Exporters break small rules; the evaluator decides.
+        with contextlib.suppress(ValueError):
+            shape = np.broadcast_shapes(*(x.shape for x in given.values()))
+            results = {"": helper.make_tensor_type_proto(onnx.TensorProto.FLOAT, shape)}
+    sizes, constants = [], replace(allowance().constants)  # a copy: the node's results count later
     for result in results.values():
-        require_size([axis.dim_value for axis in result.tensor_type.shape.dim])
+        shape = [axis.dim_value for axis in result.tensor_type.shape.dim]
+        require_size(shape)
+        sizes.append(math.prod(shape))
+        if code := result.tensor_type.elem_type:
+            constants.add(sizes[-1] * np.dtype(helper.tensor_dtype_to_np_dtype(code)).itemsize)
+    return sizes

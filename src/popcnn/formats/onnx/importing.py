@@ -17,11 +17,12 @@ from typing import Any
 import numpy as np
 import onnx
 
-from popcnn.errors import ModelError
+from popcnn.errors import ModelError, naming
+from popcnn.formats.onnx.allowance import new_allowance
 from popcnn.formats.onnx.elementwise import combine
 from popcnn.formats.onnx.reading import number_type
 from popcnn.formats.onnx.survey import opset_of, with_functions_inlined
-from popcnn.formats.onnx.translation import MALFORMED, gather, translate
+from popcnn.formats.onnx.translation import gather, translate
 from popcnn.formats.onnx.variables import (
     MixesImages,
     Tensor,
@@ -32,6 +33,7 @@ from popcnn.formats.onnx.variables import (
 )
 from popcnn.formats.onnx.views import Shape
 from popcnn.graph.channels_last import inputs_turned_late
+from popcnn.graph.documents import MALFORMED
 from popcnn.graph.interface import Interface, Port
 from popcnn.graph.network import Network
 from popcnn.graph.operations import AsFloat, Operation, Truncate
@@ -120,6 +122,7 @@ def _are_equal(first: Operation, second: Operation) -> bool:
     )
 
 
+@new_allowance()
 def _network(
     graph: onnx.GraphProto,
     inputs: Sequence[_Input],
@@ -187,10 +190,8 @@ def _inputs(graph: onnx.GraphProto, input_shape: Sequence[int] | None) -> list[_
     symbols: dict[str, int] = {}
     inputs: list[_Input] = []
     for x in declared:
-        try:
+        with naming(f"input {x.name!r}"):
             inputs.append(_input(x, None if inputs else input_shape, symbols))
-        except ModelError as error:
-            raise ModelError(f"input {x.name!r}: {error}") from None
     return inputs
 
 

@@ -71,6 +71,8 @@ def _count_thresholds(call: Call) -> Value:
 def _pool(call: Call) -> Value:
     """The window's sum, less as many low bits as do not fit the output's width."""
     size, stride = call.attribute("kernel"), call.attribute("stride")
+    if not all(1 <= call.attribute(width) <= 64 for width in ("ibits", "obits")):
+        raise ModelError("its ibits and obits must be from 1 to 64")
     largest = (2 ** call.attribute("ibits") - 1) * size * size
     shift = max(int(largest).bit_length() - call.attribute("obits"), 0)
     channels_last = call.choice("data_layout", "NCHW", "NHWC") == "NHWC"

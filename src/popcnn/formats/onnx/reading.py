@@ -2,43 +2,39 @@
 
 from __future__ import annotations
 
-import gzip
-import zlib
+import math
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import onnx
-from google.protobuf.message import DecodeError  # type: ignore[import-untyped]
+from google.protobuf.message import DecodeError, Message  # type: ignore[import-untyped]
 from onnx import external_data_helper, helper, numpy_helper
 
+from popcnn import limits
 from popcnn.errors import ModelError
+from popcnn.formats.onnx.allowance import allowance
+from popcnn.formats.onnx.external_data import load_external_data
 from popcnn.formats.onnx.variables import require_size
+from popcnn.formats.unpacking import DAMAGED_GZIP, read_unpacked
 from popcnn.graph.tensor import Array
-
-_LARGEST_MESSAGE = 2**31  # protobuf's limit
-_GZIP_MAGIC = b"\x1f\x8b"
 
 
 def read_onnx(path: Path) -> onnx.ModelProto:
     """Reads a file, gzipped or not, with its external data."""
     try:
-        with path.open("rb") as file:
-            is_packed = file.peek(2).startswith(_GZIP_MAGIC)
-            content = _read_message(gzip.GzipFile(fileobj=file) if is_packed else file)
+        content = read_unpacked(path, ModelError, limits.ONNX_BYTES)
         model: onnx.ModelProto = onnx.ModelProto.FromString(content)
         if not model.graph.output:
             raise DecodeError("it holds no graph")
-    except (DecodeError, EOFError, zlib.error, gzip.BadGzipFile) as error:
+    except (DecodeError, *DAMAGED_GZIP) as error:
         raise ModelError(
             f"{path} is truncated, or is not an ONNX model ({error}). Copy or export it again"
         ) from None
     except OSError as error:
         raise ModelError(f"cannot read {path}: {error.strerror or error}") from None
-    for tensor in _tensors(model):
-        if external_data_helper.uses_external_data(tensor):
-            _load_external(tensor, path)
+    load_external_data(_tensors(model, path), path)
     return model
 
 
@@ -46,6 +42,7 @@ def array_of(tensor: onnx.TensorProto | onnx.SparseTensorProto) -> Array:
     require_size(tensor.dims)
     if isinstance(tensor, onnx.SparseTensorProto):
         values, places = array_of(tensor.values), array_of(tensor.indices)
+        allowance().constants.add(math.prod(tensor.dims) * values.itemsize)
         dense = np.zeros(tuple(tensor.dims), values.dtype)
         dense.put(
             np.ravel_multi_index(places.T, dense.shape) if places.ndim > 1 else places, values
@@ -54,11 +51,13 @@ def array_of(tensor: onnx.TensorProto | onnx.SparseTensorProto) -> Array:
     if external_data_helper.uses_external_data(tensor):
         raise ModelError(f"the external data of {tensor.name!r} is not loaded. Load it by its path")
     try:
-        return numpy_helper.to_array(tensor)
+        array = numpy_helper.to_array(tensor)
     except (KeyError, TypeError, ValueError) as error:
         raise ModelError(
             f"the constant {tensor.name!r} is damaged ({error}). Export the model again"
         ) from None
+    allowance().grow(array.nbytes)
+    return array
 
 
 def attributes_of(node: onnx.NodeProto) -> dict[str, Any]:
@@ -80,15 +79,6 @@ def subgraphs_of(node: onnx.NodeProto) -> list[onnx.GraphProto]:
     return [entry.g for entry in node.attribute if entry.HasField("g")]
 
 
-def _read_message(file: Any) -> bytes:
-    content = bytearray()
-    while piece := file.read(2**24):
-        content += piece
-        if len(content) >= _LARGEST_MESSAGE:
-            raise DecodeError("it holds more than 2 GiB")
-    return bytes(content)
-
-
 def _decoded(value: Any) -> Any:
     if isinstance(value, bytes):
         return value.decode(errors="replace")
@@ -97,42 +87,15 @@ def _decoded(value: Any) -> Any:
     return [_decoded(item) for item in value] if isinstance(value, list) else value
 
 
-def _tensors(model: onnx.ModelProto) -> Iterator[onnx.TensorProto]:
-    yield from model.graph.initializer
-    nodes = [*model.graph.node, *(node for body in model.functions for node in body.node)]
-    while nodes:
-        node = nodes.pop()
-        yield from (entry.t for entry in node.attribute if entry.HasField("t"))
-        for graph in subgraphs_of(node):
-            yield from graph.initializer
-            nodes += graph.node
-
-
-def _load_external(tensor: onnx.TensorProto, path: Path) -> None:
-    entries = {entry.key: entry.value for entry in tensor.external_data}
-    location = entries.get("location", "")
-    what = f"{path}: the weights {tensor.name!r} are in {location!r}"
-    try:
-        # A download cache links both files into another folder, which is the model's too.
-        source = (path.parent / location).resolve()
-        folders = (path.parent.resolve(), path.resolve().parent)
-        if not any(source.is_relative_to(folder) for folder in folders):
-            raise ModelError(f"{what}, outside the model's folder. Save the model again")
-        if not source.is_file():
-            raise ModelError(f"{what}, which is missing. Copy that file beside the model")
-        size, offset = source.stat().st_size, int(entries.get("offset", 0))
-        length = int(entries.get("length", size - offset))
-        if not 0 <= offset <= offset + length <= size or length >= _LARGEST_MESSAGE:
-            raise ModelError(
-                f"{what}, from byte {offset:,} to {offset + length:,}, but it has {size:,} bytes. "
-                f"Copy that file again"
-            )
-        with source.open("rb") as file:
-            file.seek(offset)
-            tensor.raw_data = file.read(length)
-    except ModelError:
-        raise
-    except (OSError, RuntimeError, TypeError, ValueError) as error:
-        raise ModelError(f"{what}, which cannot be read: {error}") from None
-    tensor.data_location = onnx.TensorProto.DEFAULT
-    del tensor.external_data[:]
+def _tensors(message: Message, path: Path, depth: int = 0) -> Iterator[onnx.TensorProto]:
+    """Those in any field, read or not: the source's runtime gets the whole model."""
+    if isinstance(message, onnx.TensorProto):
+        yield message
+    elif not isinstance(message, onnx.ValueInfoProto):
+        if isinstance(message, onnx.GraphProto):
+            depth += 1
+            limits.NESTING.require(depth, f"{path}: the graph {message.name!r}")
+        for field, value in message.ListFields():
+            if field.message_type:
+                for inner in [value] if isinstance(value, Message) else value:
+                    yield from _tensors(inner, path, depth)

@@ -8,13 +8,12 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
+from popcnn import limits
 from popcnn.errors import ModelError
 from popcnn.formats.onnx.variables import MixesImages, Tensor, Variable
 from popcnn.formats.onnx.views import Run, View, from_axes
 from popcnn.graph.operations import Resample
 from popcnn.graph.tensor import Array
-
-_LARGEST_TABLE = 2**24
 
 
 def settled(x: Variable) -> Variable:
@@ -108,11 +107,9 @@ class Along:
 
 def require_table_size(entries: float) -> None:
     """To be called before a table for `resampled` is made."""
-    if not 1 <= entries <= _LARGEST_TABLE:
-        raise ModelError(
-            f"it needs a table of {entries:,} positions along one axis, and popcnn's hold from 1 "
-            f"to {_LARGEST_TABLE:,}"
-        )
+    if not entries >= 1:
+        raise ModelError(f"it needs a table of {entries:,} positions, so its result is empty")
+    limits.ONNX_TABLE.require(entries, f"it needs a table of {entries:,} along one axis, which")
 
 
 def resampled(

@@ -3,18 +3,18 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 
 import onnx
 from onnx import inliner
 
+from popcnn import limits
 from popcnn.errors import ModelError
 from popcnn.formats.onnx.calls import OPERATORS, REWRITES
 from popcnn.formats.onnx.folding import can_fold
 from popcnn.formats.onnx.reading import subgraphs_of
 
 OLDEST_OPSET = 7
-_MOST_NODES = 200_000
 _MOST_NAMES_SHOWN = 5
 
 
@@ -39,28 +39,17 @@ def opset_of(model: onnx.ModelProto) -> int:
 
 
 def with_functions_inlined(model: onnx.ModelProto) -> onnx.ModelProto:
-    bodies = {(x.domain, x.name): x.node for x in model.functions}
-    if not bodies:
-        return model
-
-    @functools.cache
-    def size_of(domain: str, name: str) -> int:
-        return count(bodies[domain, name]) if (domain, name) in bodies else 1
-
-    def count(nodes: Iterable[onnx.NodeProto]) -> int:
-        return sum(
-            size_of(node.domain, node.op_type) + sum(count(x.node) for x in subgraphs_of(node))
-            for node in nodes
-        )
-
     try:
-        if count(model.graph.node) <= _MOST_NODES:
-            return inliner.inline_local_functions(model)
+        subject = "with its functions inlined, it" if model.functions else "it"
+        limits.ONNX_NODES.require(_inlined_total(model, lambda _: 1), subject)
+        if not model.functions:
+            return model
+        _require_small_inlined(model, subject)
+        return inliner.inline_local_functions(model)
     except RecursionError:
-        raise ModelError("one of its functions calls itself") from None
+        raise ModelError("one of its functions calls itself. Export it again") from None
     except (RuntimeError, onnx.checker.ValidationError) as error:
         raise ModelError(f"its functions cannot be inlined ({error})") from None
-    raise ModelError(f"its functions come to more than {_MOST_NODES:,} nodes")
 
 
 def live_nodes(graph: onnx.GraphProto) -> list[onnx.NodeProto]:
@@ -99,6 +88,39 @@ def require_supported(nodes: Sequence[onnx.NodeProto], variables: Iterable[str])
             f"popcnn does not run these operators: {listed}. Export the model without those "
             f"layers, or cut it before them with onnx.utils.extract_model"
         )
+
+
+def _require_small_inlined(model: onnx.ModelProto, subject: str) -> None:
+    stored = [x.ByteSize() for x in (*model.graph.node, *model.functions)]
+    largest = max(stored)
+
+    def size(node: onnx.NodeProto) -> int:
+        borrowed = [entry for entry in node.attribute if entry.ref_attr_name]
+        if any(entry.type in (entry.GRAPH, entry.GRAPHS) for entry in borrowed):
+            raise ModelError("one of its functions takes a graph. Inline it with onnx.inliner")
+        # What a caller passes in is no larger than the largest thing that is stored.
+        bulky = sum(entry.type not in (entry.INT, entry.FLOAT) for entry in borrowed)
+        return int(node.ByteSize() + bulky * largest)
+
+    limits.UNPACKED_BYTES.for_file(sum(stored)).require(_inlined_total(model, size), subject)
+
+
+def _inlined_total(model: onnx.ModelProto, measure: Callable[[onnx.NodeProto], int]) -> int:
+    bodies = {(x.domain, x.name, x.overload): x.node for x in model.functions}
+
+    @functools.cache
+    def of_body(key: tuple[str, str, str]) -> int:
+        return total(bodies[key])
+
+    def of_node(node: onnx.NodeProto) -> int:
+        key = (node.domain, node.op_type, node.overload)
+        own = of_body(key) if key in bodies else measure(node)
+        return own + sum(total(graph.node) for graph in subgraphs_of(node))
+
+    def total(nodes: Iterable[onnx.NodeProto]) -> int:
+        return sum(map(of_node, nodes))
+
+    return total(model.graph.node)
 
 
 def _changed_since(opset: int, node: onnx.NodeProto) -> bool:

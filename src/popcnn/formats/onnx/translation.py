@@ -8,14 +8,13 @@ import numpy as np
 import onnx
 
 from popcnn.errors import ModelError
+from popcnn.formats.onnx.allowance import allowance
 from popcnn.formats.onnx.calls import Call
 from popcnn.formats.onnx.reading import array_of, attributes_of
 from popcnn.formats.onnx.survey import domain_of, live_nodes, name_of, require_supported
 from popcnn.formats.onnx.variables import MixesImages, Tensor, Value, Variable
+from popcnn.graph.documents import MALFORMED
 from popcnn.graph.graph import Graph, Node
-
-# What attributes of the wrong type, length or size raise on their way through an operator.
-MALFORMED = (ArithmeticError, AttributeError, LookupError, MemoryError, TypeError, ValueError)
 
 
 def translate(graph: onnx.GraphProto, given: Mapping[str, Value], opset: int) -> list[Value]:
@@ -30,6 +29,7 @@ def translate(graph: onnx.GraphProto, given: Mapping[str, Value], opset: int) ->
         try:
             with np.errstate(all="ignore"):
                 results = _results(node, values, opset)
+            allowance().constants.add(sum(x.nbytes for x in results if isinstance(x, np.ndarray)))
         except MixesImages:
             raise MixesImages(where) from None
         except ModelError as error:

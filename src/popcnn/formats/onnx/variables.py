@@ -14,10 +14,12 @@ from typing import Any
 
 import numpy as np
 
+from popcnn import limits
 from popcnn.errors import ModelError
+from popcnn.formats.onnx.allowance import allowance
 from popcnn.formats.onnx.views import IMAGE_STRIDE, Run, Shape, View, from_axes
 from popcnn.graph.operations import Operation, Rearrange, Slice
-from popcnn.graph.tensor import MAX_ELEMENTS, MAX_RANK, Array, TensorType
+from popcnn.graph.tensor import MAX_RANK, Array, TensorType
 
 FLOAT = np.dtype(np.float32)
 _serials = itertools.count()
@@ -53,6 +55,8 @@ class Tensor:
 
     def then(self, operation: Operation, *others: Tensor) -> Tensor:
         operands = (self, *others)
+        arrays = (x for x in vars(operation).values() if isinstance(x, np.ndarray))
+        allowance().weights.add(sum(array.nbytes for array in arrays))
         return Tensor(operation.infer([x.type for x in operands]), self.batch, operation, operands)
 
 
@@ -159,10 +163,8 @@ Value = Variable | Array
 
 
 def require_size(shape: Sequence[int], images: int = 1) -> None:
-    if math.prod(shape) > MAX_ELEMENTS * images:
-        raise ModelError(
-            f"a tensor of shape {tuple(shape)} is past the limit of {MAX_ELEMENTS:,} values"
-        )
+    limits.DECLARED_AXES.require(len(shape), "a tensor")
+    limits.TENSOR_VALUES.require(math.prod(shape) // images, f"a tensor of shape {tuple(shape)}")
 
 
 def storable(shape: Sequence[int]) -> Shape:

@@ -7,6 +7,7 @@ import json
 from collections.abc import Mapping
 
 from popcnn.errors import ModelError
+from popcnn.graph.documents import parse_json
 from popcnn.graph.network import Network
 from popcnn.graph.preprocessing import Preprocessing
 
@@ -23,10 +24,10 @@ def with_metadata(network: Network, metadata: Mapping[str, str]) -> Network:
     """The inverse of `metadata_of`."""
     try:
         if _PREPROCESSING in metadata:
-            preprocessing = Preprocessing.from_arguments(**json.loads(metadata[_PREPROCESSING]))
+            preprocessing = Preprocessing.from_arguments(**parse_json(metadata[_PREPROCESSING]))
             network = dataclasses.replace(network, preprocessing=preprocessing)
-        labels = tuple(map(str, json.loads(metadata.get(_LABELS, "[]"))))
-    except (RecursionError, TypeError, ValueError) as error:
+        labels = tuple(map(str, parse_json(metadata.get(_LABELS, "[]"))))
+    except (TypeError, ValueError) as error:
         raise ModelError(
             f"its metadata does not suit it: {error}. "
             f"Correct or remove the entries {_PREPROCESSING} and {_LABELS}"

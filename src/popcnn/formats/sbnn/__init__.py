@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from pathlib import Path
 
+from popcnn.errors import naming
 from popcnn.formats import Progress
 from popcnn.formats.sbnn.assembly import assemble
 from popcnn.formats.sbnn.toml_file import read_architecture
@@ -18,4 +19,6 @@ NAMED_NETWORKS = {
 
 def read_sbnn(toml: Path, weights: Path, progress: Progress | None = None) -> Network:
     architecture = read_architecture(toml)
-    return assemble(architecture, read_parameters(architecture.layers, weights, progress))
+    parameters = read_parameters(architecture.layers, weights, progress)
+    with naming(toml):
+        return assemble(architecture, parameters)

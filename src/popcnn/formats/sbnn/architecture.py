@@ -7,7 +7,8 @@ from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
-from popcnn.errors import ModelError
+from popcnn import limits
+from popcnn.errors import ModelError, naming
 from popcnn.formats.sbnn.options import Conv, Dense, LayerOptions, Output
 from popcnn.graph.network import require_one_label_a_class
 from popcnn.graph.preprocessing import Preprocessing
@@ -15,8 +16,6 @@ from popcnn.graph.tensor import Kind, TensorType
 from popcnn.graph.window import Pair, Window
 
 Shape = tuple[int, ...]
-
-MAX_LAYERS = 1000
 
 
 @dataclass(frozen=True)
@@ -89,8 +88,7 @@ class Architecture:
 
 
 def _resolve(shape: Shape, stated: Sequence[LayerOptions]) -> tuple[Layer, ...]:
-    if len(stated) > MAX_LAYERS:
-        raise ModelError(f"it has {len(stated):,} layers, past the limit of {MAX_LAYERS:,}")
+    limits.TOML_LAYERS.require(len(stated))
     layers: list[Layer] = []
     counts: Counter[type] = Counter()
     saved = None
@@ -98,7 +96,7 @@ def _resolve(shape: Shape, stated: Sequence[LayerOptions]) -> tuple[Layer, ...]:
         counts[type(options)] += 1
         stem = "conv" if isinstance(options, Conv) else "dense"
         name = "output" if isinstance(options, Output) else f"{stem}{counts[type(options)]}"
-        try:
+        with naming(f"layer {number} ({name})"):
             if isinstance(options, Output) and number < len(stated):
                 raise ModelError('only the last layer can be the output. Give it type = "dense"')
             if isinstance(options, Dense | Output):
@@ -106,8 +104,7 @@ def _resolve(shape: Shape, stated: Sequence[LayerOptions]) -> tuple[Layer, ...]:
             else:
                 layer = _convolution(name, options, shape, saved)
             TensorType(Kind.INTEGER, layer.sums_shape)  # checks the size limit
-        except ModelError as error:
-            raise ModelError(f"layer {number} ({name}): {error}") from None
+            limits.SUM_TERMS.require(layer.fan_in, "each of its sums")
         layers.append(layer)
         shape, saved = layer.output_shape, layer if layer.saves_shortcut else saved
     if not counts[Output]:

@@ -10,10 +10,11 @@ from collections.abc import Callable, Collection, Mapping
 from pathlib import Path
 from typing import Any
 
-from popcnn.errors import ModelError
+from popcnn.errors import ModelError, naming
 from popcnn.formats.sbnn.architecture import Architecture
 from popcnn.formats.sbnn.options import Conv, Dense, LayerOptions, Output
 from popcnn.formats.text import read_text
+from popcnn.graph.documents import require_shallow
 from popcnn.graph.preprocessing import Preprocessing
 from popcnn.graph.window import Pair
 
@@ -27,14 +28,24 @@ _LAYER_TYPES: Mapping[str, type[LayerOptions]] = {"conv": Conv, "dense": Dense, 
 
 def read_architecture(path: Path) -> Architecture:
     text = read_text(path)
+    with naming(path):
+        require_shallow(text)
     try:
         document = tomllib.loads(text)
-    except (ValueError, RecursionError) as error:
+        _require_64_bits(document)
+    except ValueError as error:
         raise ModelError(f"{path} is not valid TOML: {error}") from None
-    try:
+    with naming(path):
         return _architecture(document)
-    except ModelError as error:
-        raise ModelError(f"{path}: {error}") from None
+
+
+def _require_64_bits(value: Any) -> None:
+    """TOML's own range. The parser takes integers that Python then refuses to print."""
+    if isinstance(value, dict | list):
+        for item in value.values() if isinstance(value, dict) else value:
+            _require_64_bits(item)
+    elif isinstance(value, int) and value.bit_length() > 64:
+        raise ValueError("it has an integer of more than 64 bits")
 
 
 def _architecture(document: Mapping[str, Any]) -> Architecture:
@@ -57,15 +68,13 @@ def _architecture(document: Mapping[str, Any]) -> Architecture:
 def _preprocessing(table: Any) -> Preprocessing:
     if not isinstance(table, dict):
         raise _wrong_value("preprocess", "a table that starts with [preprocess]", table)
-    try:
+    with naming("[preprocess]"):
         _check_keys(table, [field.name for field in dataclasses.fields(Preprocessing)], ())
         return Preprocessing.from_arguments(**table)
-    except ModelError as error:
-        raise ModelError(f"[preprocess]: {error}") from None
 
 
 def _layer(number: int, table: Mapping[str, Any]) -> LayerOptions:
-    try:
+    with naming(f"layer {number}"):
         if "type" not in table:
             _check_keys(table, ["type", *_READERS], ["type"])
         layer_type = _LAYER_TYPES[_choice("type", table["type"], _LAYER_TYPES)]
@@ -74,8 +83,6 @@ def _layer(number: int, table: Mapping[str, Any]) -> LayerOptions:
         _check_keys(table, ["type", *(field.name for field in fields)], required)
         values = {key: _READERS[key](key, table[key]) for key in table if key != "type"}
         return layer_type(**values)
-    except ModelError as error:
-        raise ModelError(f"layer {number}: {error}") from None
 
 
 def _check_keys(table: Collection[str], known: Collection[str], required: Collection[str]) -> None:

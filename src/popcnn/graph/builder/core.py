@@ -6,7 +6,7 @@ import itertools
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
-from popcnn.errors import ModelError
+from popcnn.errors import ModelError, naming
 from popcnn.graph import operations as ops
 from popcnn.graph.builder import arguments
 from popcnn.graph.graph import Graph, Node
@@ -47,12 +47,10 @@ class Core:
         return Graph(dict(self._inputs), tuple(self._nodes), tuple(x.name for x in outputs))
 
     def _add(self, name: str, make: Callable[[], ops.Operation], *operands: Tensor) -> Tensor:
-        try:
+        with naming(f"layer {name!r}"):
             if not all(map(self._owns, operands)):
                 raise ModelError("its input must be a tensor that this builder returned")
             node = Node(name, make(), tuple(x.name for x in operands))
-        except ModelError as error:
-            raise ModelError(f"layer {name!r}: {error}") from None
         self._types[name] = node.infer(self._types)
         self._nodes.append(node)
         return self._tensor(name)

@@ -8,6 +8,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from popcnn import limits
 from popcnn.errors import ModelError
 from popcnn.graph.bits import Signs
 from popcnn.graph.operations.base import (
@@ -20,9 +21,6 @@ from popcnn.graph.operations.base import (
 )
 from popcnn.graph.tensor import Array, Kind, TensorType
 from popcnn.graph.window import Window
-
-# Sums of this many signs, or fewer, are exact in float32.
-MAX_FAN_IN = 2**24
 
 
 @dataclass(frozen=True, eq=False)
@@ -177,8 +175,7 @@ def _result_shape(
             f"its weights are (out, height, width, in) = {weights}, but it needs "
             f"{taps[0]}x{taps[1]} taps of {depth} input channels"
         )
-    if (fan_in := math.prod(weights[1:])) > MAX_FAN_IN:
-        raise ModelError(f"each output sums {fan_in:,} values, past the limit of {MAX_FAN_IN:,}")
+    limits.SUM_TERMS.require(math.prod(weights[1:]), "each of its sums")
     return (weights[0], *window.output_extent(x.extent)) if window else weights[:1]
 
 

@@ -7,6 +7,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
+from popcnn import limits
 from popcnn.errors import ModelError
 from popcnn.formats.onnx.calls import Call, operator
 from popcnn.formats.onnx.operators.windows import (
@@ -20,7 +21,7 @@ from popcnn.formats.onnx.operators.windows import (
 from popcnn.formats.onnx.storage import require_table_size, resampled
 from popcnn.formats.onnx.variables import MixesImages, Value, Variable
 from popcnn.graph.operations import FloatProduct
-from popcnn.graph.tensor import MAX_ELEMENTS, Array
+from popcnn.graph.tensor import Array
 
 
 @operator("Conv")
@@ -43,8 +44,8 @@ def _convolve_transposed(call: Call) -> Value:
     for axis, spread in enumerate(spreads):
         cropped, length = _transposed_extent(call, axis, spread)
         taps, sweep = _phases(spread, cropped, length)
-        if filters.size // spread.size * taps.size > MAX_ELEMENTS:
-            raise ModelError(f"its strides need more than {MAX_ELEMENTS:,} weights")
+        count = filters.size // spread.size * taps.size
+        limits.TENSOR_VALUES.require(count, "with a filter for each phase of its stride, it")
         padded = np.insert(filters, spread.size, 0, axis=2 + axis)
         phased = np.moveaxis(padded.take(taps, axis=2 + axis), 2 + axis, 1)
         filters = phased.reshape(-1, *phased.shape[2:])

@@ -111,9 +111,11 @@ def test_a_damaged_picture_is_read_or_named(tmp_path, name):
     assert refused > 20
 
 
-def test_a_huge_picture_is_refused_before_it_is_decoded(tmp_path):
+@pytest.mark.parametrize("pillows_limit", [Image.MAX_IMAGE_PIXELS, None])
+def test_a_huge_picture_is_refused_before_it_is_decoded(tmp_path, monkeypatch, pillows_limit):
+    monkeypatch.setattr(Image, "MAX_IMAGE_PIXELS", pillows_limit)
     (tmp_path / "a.ppm").write_bytes(b"P6 60000 60000 255 ")
-    with pytest.raises(InputError, match="exceeds limit"):
+    with pytest.raises(InputError, match=r"a\.ppm.* is past the limit of 178,956,970 pixels"):
         read_picture(tmp_path / "a.ppm", model_for())
 
 
@@ -123,3 +125,13 @@ def test_folders_are_searched_in_order_without_hidden_files(tmp_path):
         (tmp_path / name).touch()
     found = [path.name for path in find_pictures(tmp_path, pytest.fail)]
     assert found == ["a.png", "b.JPG", "c.jpeg"]
+
+
+def test_a_large_folder_is_sorted_on_disk_in_the_same_order(tmp_path, monkeypatch):
+    names = ["B.png", "a.png", "z.png", "é.png", "\udcff.png", "\uffee.png", "😀.png", "a/a.png"]
+    (tmp_path / "a").mkdir()
+    for name in names[::-1]:
+        (tmp_path / name).touch()
+    for most in (100, 2):
+        monkeypatch.setattr("popcnn.vision.folders._SORTED_IN_MEMORY", most)
+        assert list(find_pictures(tmp_path, pytest.fail)) == [tmp_path / name for name in names]

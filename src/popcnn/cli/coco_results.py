@@ -6,17 +6,15 @@ import json
 import re
 from collections.abc import Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import typer
 
 from popcnn import InputError
-from popcnn.cli.inputs import Origin
+from popcnn.bulk.reading import Origin
 from popcnn.cli.terminal import report_warning
 from popcnn.files import write_atomically
-
-if TYPE_CHECKING:
-    from popcnn.vision import Detections
+from popcnn.vision import Detections
 
 _NEVER_LABELLED = {12, 26, 29, 30, 45, 66, 68, 69, 71, 83}
 _COCO_IDS = [number for number in range(1, 91) if number not in _NEVER_LABELLED]
@@ -75,8 +73,8 @@ def _are_cocos(labels: Sequence[str]) -> bool:
 
 
 def _image_id(origin: Origin) -> int | str:
-    stem = origin.path.stem
-    if origin.index is not None:
-        return f"{stem}[{origin.index}]"
+    stem = Path(origin.path).stem
+    if origin.row is not None:
+        return f"{stem}[{origin.row}]"
     number = re.fullmatch(r"(?:COCO_\w+_)?([0-9]+)", stem)
     return int(number[1]) if number else stem

@@ -4,11 +4,13 @@ from __future__ import annotations
 
 import io
 import itertools
-from collections.abc import Sequence
+from collections.abc import Iterable
 from pathlib import Path
 
+import numpy as np
+
 from popcnn import InputError
-from popcnn.cli.inputs import Origin
+from popcnn.bulk.reading import Origin
 from popcnn.files import write_atomically
 from popcnn.graph.tensor import Array
 from popcnn.vision import Detections
@@ -18,7 +20,7 @@ from popcnn.vision.box_drawing import draw_boxes
 class Drawings:
     """Each is named after its picture. A JPEG stays one, and the rest become PNG."""
 
-    def __init__(self, folder: Path, inputs: Sequence[Path]) -> None:
+    def __init__(self, folder: Path, inputs: Iterable[Path]) -> None:
         self._folder = folder
         self._names: set[str] = set()
         place = folder.resolve()
@@ -34,9 +36,10 @@ class Drawings:
             raise InputError(f"cannot make the folder {folder}: {error.strerror}") from None
 
     def add(self, origin: Origin, pixels: Array, detections: Detections) -> None:
-        is_jpeg = origin.path.suffix.lower() in (".jpg", ".jpeg")
-        path = self._folder / self._new_name(origin, origin.path.suffix if is_jpeg else ".png")
-        content, drawing = io.BytesIO(), draw_boxes(pixels, detections)
+        suffix = Path(origin.path).suffix
+        is_jpeg = suffix.lower() in (".jpg", ".jpeg")
+        path = self._folder / self._new_name(origin, suffix if is_jpeg else ".png")
+        content, drawing = io.BytesIO(), draw_boxes(np.atleast_3d(pixels), detections)
         if is_jpeg:
             drawing.save(content, "JPEG", quality=92, subsampling=0)
         else:
@@ -47,7 +50,7 @@ class Drawings:
             raise OSError(f"cannot write {path}: {error.strerror}") from None
 
     def _new_name(self, origin: Origin, suffix: str) -> str:
-        stem = origin.path.stem + ("" if origin.index is None else f"-{origin.index}")
+        stem = Path(origin.path).stem + ("" if origin.row is None else f"-{origin.row}")
         names = (f"{stem}{f'-{n}' if n > 1 else ''}{suffix}" for n in itertools.count(1))
         name = next(name for name in names if name.casefold() not in self._names)
         self._names.add(name.casefold())

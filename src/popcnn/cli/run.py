@@ -2,17 +2,15 @@
 
 from __future__ import annotations
 
-from dataclasses import replace
+from contextlib import ExitStack
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated
+from typing import Annotated
 
 import typer
 
 from popcnn.cli import options
 from popcnn.cli.model_flags import ModelFlags, takes_model
-
-if TYPE_CHECKING:
-    from popcnn import Model
+from popcnn.extras import require_extra
 
 Threshold = Annotated[
     float | None,
@@ -33,6 +31,15 @@ Draw = Annotated[
     Path | None,
     options.option("--draw", "DIR", "Write each picture with its boxes drawn.", readable=False),
 ]
+Output = Annotated[
+    Path | None,
+    options.option("--output", "FILE", "Write a .jsonl, .csv or .parquet file.", readable=False),
+]
+Resume = Annotated[bool, options.option("--resume", None, "Continue an unfinished --output.")]
+Overwrite = Annotated[bool, options.option("--overwrite", None, "Replace an earlier --output.")]
+Ray = Annotated[
+    str | None, options.option("--ray", "ADDRESS", "Run on a Ray cluster; local starts one.")
+]
 
 
 @takes_model()
@@ -51,36 +58,52 @@ def run(
     json: options.Json = False,
     coco: Coco = None,
     draw: Draw = None,
+    output: Output = None,
+    resume: Resume = False,
+    overwrite: Overwrite = False,
+    ray: Ray = None,
 ) -> None:
     """Classify pictures or arrays, or find the objects in them."""
-    from popcnn.cli.classify import classify
-    from popcnn.cli.inputs import InputFiles
+    from popcnn.bulk.answerer import finds_boxes
+    from popcnn.bulk.job import Job
+    from popcnn.bulk.result_file import open_result_file
+    from popcnn.cli.bulk_run import Run, encoder
 
+    _check_output(output, resume, overwrite, has_other_files=bool(coco or draw))
+    if ray is not None:
+        require_extra("ray", "ray", "--ray")
     model = flags.open()
     given = {"threshold": threshold, "iou": iou, "distance_iou": distance_iou}
     selection = {name: value for name, value in given.items() if value is not None}
-    finds_boxes = bool(model._network.heads and model.preprocessing)
-    if not finds_boxes and (selection or coco or draw):
+    if not finds_boxes(model) and (selection or coco or draw):
         flag = next(iter(selection), "coco" if coco else "draw").replace("_", "-")
         raise typer.BadParameter(
             f"it is for detectors that take pictures, and {flags.source} is not one",
             param_hint=f"--{flag}",
         )
-    files = InputFiles(inputs, model, skipped_folder=draw)
-    if finds_boxes:
-        from popcnn.cli.detect import detect
-
-        settings = {"device": device, "threads": threads, "precision": precision, **selection}
-        detect(model, files, settings, json, coco, draw)
-    else:
-        classify(_with_one_row_an_image(model), files, device, threads, precision, json)
-    raise typer.Exit(1 if files.failures else 0)
+    encode = encoder(output, json, finds_boxes(model))
+    job = Job(model, encode, device, threads, precision, selection, bool(coco or draw), bool(draw))
+    with ExitStack() as stack:
+        file = stack.enter_context(open_result_file(output, resume, overwrite)) if output else None
+        failures = Run(job, inputs, file, coco, draw, ray).to_the_end()
+    raise typer.Exit(1 if failures else 0)
 
 
-def _with_one_row_an_image(model: Model) -> Model:
-    from popcnn import Model
-
-    network = model._network
-    if network.interface is None:
-        return model
-    return Model(replace(network, interface=network.interface.with_rows(network.graph)))
+def _check_output(
+    output: Path | None, resume: bool, overwrite: bool, has_other_files: bool
+) -> None:
+    flag = "--resume" if resume else "--overwrite"
+    if output is None:
+        if resume or overwrite:
+            raise typer.BadParameter("it needs --output", param_hint=flag)
+    elif output.suffix.lower() not in (".jsonl", ".csv", ".parquet"):
+        raise typer.BadParameter(
+            f"{str(output)!r} must end in .jsonl, .csv or .parquet", param_hint="--output"
+        )
+    elif resume and (overwrite or has_other_files):
+        raise typer.BadParameter(
+            "it cannot go with --overwrite, --coco or --draw, which start from the beginning",
+            param_hint=flag,
+        )
+    elif output.suffix.lower() == ".parquet":
+        require_extra("parquet", "pyarrow", "Parquet")

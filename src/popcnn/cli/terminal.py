@@ -22,6 +22,18 @@ def report_warning(message: str) -> None:
     print(f"warning: {printable(message)}", file=sys.stderr)
 
 
+class ErrorCount:
+    """Reports bad inputs. The parts of one bad array file give one message."""
+
+    def __init__(self) -> None:
+        self.count, self._last = 0, ""
+
+    def report(self, message: str) -> None:
+        if message != self._last:
+            self.count, self._last = self.count + 1, message
+            report_error(message)
+
+
 @contextmanager
 def progress_bar(title: str) -> Iterator[Callable[[int, int], None]]:
     """Gives `show(done, total)`. Only a terminal gets a bar, and it is erased at the end."""

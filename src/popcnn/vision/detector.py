@@ -50,6 +50,7 @@ class Detector:
                 "the model is not a detector: no output of it is a head of boxes, such as "
                 "Darknet's [yolo] or [region]. For a classifier, use Classifier"
             )
+        self._network = network
         self._labels, self._fitting = network.labels, fitting_of(network)
         self._selection = Selection(threshold, iou, bool(distance_iou))
         self._backend = backend = open_backend(device, threads, precision)
@@ -77,6 +78,13 @@ class Detector:
         for part in pictures.split(fitting.largest_batch):
             found += self._detect(part, selection, started)
         return found if is_batch else found[0]
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """Unpickling compiles again, for the hardware that is there."""
+        (device, threads, precision), selection = self._backend.request, self._selection
+        options: dict[str, Any] = {"device": device, "threads": threads, "precision": precision}
+        make = functools.partial(type(self), distance_iou=selection.distance_iou, **options)
+        return make, (Model(self._network), None, selection.threshold, selection.iou)
 
     def __repr__(self) -> str:
         return f"<popcnn.vision.Detector on {self._backend.description}>"

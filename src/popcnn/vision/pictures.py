@@ -5,7 +5,6 @@ from __future__ import annotations
 import functools
 import os
 from collections.abc import Mapping
-from pathlib import Path
 
 import numpy as np
 from PIL import Image, ImageOps, UnidentifiedImageError
@@ -14,6 +13,7 @@ from popcnn.backends.antialiased import resize_antialiased
 from popcnn.errors import InputError
 from popcnn.graph.resizing import Fitting, fitting_of
 from popcnn.graph.tensor import Array
+from popcnn.limits import PICTURE_PIXELS
 from popcnn.model import Model
 
 # Not all that Pillow opens: for some formats, such as EPS, it runs another program.
@@ -23,7 +23,10 @@ _MODES = {1: "L", 2: "LA", 3: "RGB", 4: "RGBA"}
 
 def read_picture(path: str | os.PathLike[str], model: Model) -> Array:
     """A picture's `uint8` pixels, (H, W, C), upright and fitted to the model's input."""
-    fitting = fitting_of(model._network)
+    return fitted_pixels(path, fitting_of(model._network))
+
+
+def fitted_pixels(path: str | os.PathLike[str], fitting: Fitting) -> Array:
     pixels = picture_pixels(path, fitting)
     if fitting.is_antialiased:
         return resize_antialiased(pixels, fitting)
@@ -39,21 +42,24 @@ def picture_pixels(source: str | os.PathLike[str] | Image.Image, fitting: Fittin
 
 def upright_pixels(source: str | os.PathLike[str] | Image.Image, channels: int) -> Array:
     """`uint8` pixels, (H, W, channels), from a file or a Pillow image."""
-    formats = list(dict.fromkeys(picture_formats().values()))
     try:
         if isinstance(source, Image.Image):
+            PICTURE_PIXELS.require(source.width * source.height, _name(source), InputError)
             return _pixels(ImageOps.exif_transpose(source), channels)
         # Given a path, Pillow maps an uncompressed TIFF into memory, and garbles a rotated one.
-        with Path(source).open("rb") as stream, Image.open(stream, formats=formats) as file:
+        with open(source, "rb") as stream:  # noqa: PTH123 (a Path costs a tenth of a small picture)
+            file = Image.open(stream, formats=_readable_formats())
+            PICTURE_PIXELS.require(file.width * file.height, _name(source), InputError)
             ImageOps.exif_transpose(file, in_place=True)
             return _pixels(file, channels)
+    except InputError:
+        raise
     except UnidentifiedImageError:
         raise InputError(
             f"{source} is not a picture that popcnn can read. It reads {', '.join(_FORMATS)}"
         ) from None
     except Exception as error:  # for a damaged file, Pillow's decoders raise many kinds
-        reason = getattr(error, "strerror", None) or error
-        raise InputError(f"cannot read {_name(source)}: {reason}") from None
+        raise InputError(f"cannot read {_name(source)}: {_reason(error)}") from None
 
 
 @functools.cache
@@ -61,6 +67,20 @@ def picture_formats() -> Mapping[str, str]:
     """The readable formats, by lower-case suffix."""
     known = Image.registered_extensions()
     return {suffix: name for suffix, name in known.items() if name in _FORMATS}
+
+
+@functools.cache
+def _readable_formats() -> tuple[str, ...]:
+    return tuple(name for name in _FORMATS if name in picture_formats().values())
+
+
+def _reason(error: Exception) -> str:
+    if isinstance(error, Image.DecompressionBombError):  # Pillow's own check of the header
+        most = 2 * int(Image.MAX_IMAGE_PIXELS or 0)
+        return f"it is past the limit of {most:,} pixels. {PICTURE_PIXELS.remedy}"
+    if isinstance(error, MemoryError):
+        return f"there is not enough memory. {PICTURE_PIXELS.remedy}"
+    return str(getattr(error, "strerror", None) or error)
 
 
 def _name(source: str | os.PathLike[str] | Image.Image) -> str:

@@ -1,0 +1,123 @@
+"""A job on a Ray cluster, through Ray Data."""
+
+from __future__ import annotations
+
+import contextlib
+import itertools
+import logging
+import os
+import pickle
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from popcnn.bulk.job import Done, Job
+from popcnn.bulk.loopback import loopback_only
+from popcnn.bulk.reading import Chunk
+from popcnn.errors import DeviceError, InputError, PopcnnError
+
+_CHUNKS_A_DATASET = 4096  # which bounds the names that are in memory at once
+_WORKERS_A_GPU = 4  # since one decodes far less than a GPU runs
+_RETRIES = 5  # of a chunk whose worker died; it may be the chunk that kills them
+
+
+@contextlib.contextmanager
+def run_on_ray(
+    job: Job, chunks: Iterable[Chunk], address: str, inputs: Sequence[Path]
+) -> Iterator[Iterator[Done]]:
+    """Gives the results in order. Every node must have the `inputs` at the same paths."""
+    with _connected(address, job.threads) as ray:
+        results = _results(ray, job, iter(chunks), [path for path in inputs if path.exists()])
+        try:
+            with contextlib.closing(results):
+                yield results
+        except ray.exceptions.RayError as error:
+            reason = str(error).strip().splitlines()[-1]
+            raise DeviceError(f"the Ray cluster at {address} failed: {reason}") from None
+
+
+@contextlib.contextmanager
+def _connected(address: str, cores: int | None) -> Iterator[Any]:
+    with loopback_only() if address == "local" else contextlib.nullcontext({}) as options:
+        import ray
+        import ray.data
+
+        try:
+            if address == "local":
+                options["num_cpus"] = cores
+            try:
+                ray.init(address, logging_level=logging.ERROR, log_to_driver=False, **options)
+            except Exception as error:  # of many kinds
+                raise DeviceError(
+                    f"cannot use Ray at {address}: {error}. Give --ray the address that "
+                    f"`ray start --head` printed, or local"
+                ) from None
+            context = ray.data.DataContext.get_current()
+            context.execution_options.preserve_order = True
+            context.enable_progress_bars = context.print_on_execution_start = False
+            logging.getLogger("ray.data").setLevel(logging.CRITICAL)
+            yield ray
+        finally:
+            ray.shutdown()
+
+
+def _results(ray: Any, job: Job, chunks: Iterator[Chunk], inputs: list[Path]) -> Any:
+    workers, gpus_each = _workers(job, ray.cluster_resources())
+    arguments = (ray.put(replace(job, threads=1)), Path.cwd(), inputs)
+    while rows := [{"chunk": pickle.dumps(x)} for x in itertools.islice(chunks, _CHUNKS_A_DATASET)]:
+        dataset = ray.data.from_items(rows, override_num_blocks=len(rows)).map_batches(
+            _Worker,
+            batch_size=None,
+            fn_constructor_args=arguments,
+            compute=ray.data.ActorPoolStrategy(size=min(workers, len(rows))),
+            num_cpus=1,
+            num_gpus=gpus_each,
+            max_task_retries=_RETRIES,
+        )
+        for batch in dataset.iter_batches(batch_size=None, batch_format="pyarrow"):
+            for result in map(pickle.loads, batch["done"].to_pylist()):
+                if isinstance(result, Exception):
+                    raise result
+                yield result
+
+
+def _workers(job: Job, resources: dict[str, float]) -> tuple[int, float]:
+    """How many, and each one's share of a GPU."""
+    device, gpus = job.device.strip().lower(), int(resources.get("GPU", 0))
+    if not (cores := int(resources.get("CPU", 0))):
+        raise DeviceError("the Ray cluster has no CPUs yet. Start a node with some")
+    if device.startswith("cuda") and not gpus:
+        raise DeviceError("the Ray cluster has no GPU. Use the device cpu")
+    workers = min(cores, job.threads or cores)
+    if gpus and device.startswith(("auto", "cuda")):
+        return min(workers, gpus * _WORKERS_A_GPU), 1 / _WORKERS_A_GPU
+    return workers, 0
+
+
+class _Worker:
+    """Errors come back as values, since Ray would wrap them in tracebacks."""
+
+    def __init__(self, job: Any, folder: Path, inputs: list[Path]) -> None:
+        import ray
+
+        self._job: Job = ray.get(job)
+        with contextlib.suppress(OSError):  # absolute paths do without it
+            os.chdir(folder)
+        self._missing = [folder / path for path in inputs if not path.exists()]
+
+    def __call__(self, batch: dict[str, Any]) -> Any:
+        import pyarrow
+
+        results = [pickle.dumps(self._result(pickle.loads(x))) for x in batch["chunk"]]
+        return pyarrow.table({"done": pyarrow.array(results, pyarrow.large_binary())})
+
+    def _result(self, chunk: Chunk) -> Done | PopcnnError:
+        if self._missing:
+            return InputError(
+                f"a Ray node has no {self._missing[0]}. Mount it at the same path on every node"
+            )
+        try:
+            return self._job(chunk)
+        except PopcnnError as error:
+            return error

@@ -1,0 +1,112 @@
+"""The inputs of a run, cut into chunks and kept in a temporary file."""
+
+from __future__ import annotations
+
+import hashlib
+import itertools
+import os
+import pickle
+import tempfile
+import weakref
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from pathlib import Path
+from typing import NamedTuple
+
+from popcnn.bulk.reading import Chunk, Reader
+from popcnn.errors import InputError
+from popcnn.vision.folders import picture_names
+
+_CHUNK_BYTES = 2**22  # of picture files, so that large ones are few to a chunk
+
+
+class _File(NamedTuple):
+    path: str
+    size: int
+    changed: int
+
+
+class Listing:
+    """The chunks depend only on the files and the model, so a chunk's number is a place to resume.
+
+    `on_error` gets a message for each path that is missing or holds nothing.
+    """
+
+    def __init__(
+        self,
+        paths: Sequence[Path],
+        reader: Reader,
+        on_error: Callable[[str], object],
+        skipped_folder: Path | None = None,
+    ) -> None:
+        self.chunks = self.inputs = 0
+        self._reader, self._on_error, self._skipped_folder = reader, on_error, skipped_folder
+        self._spool = tempfile.TemporaryFile()  # noqa: SIM115
+        weakref.finalize(self, self._spool.close)
+        self._digest = hashlib.sha256()
+        files = itertools.chain.from_iterable(map(self._expand, paths))
+        for is_array, group in itertools.groupby(files, _is_array):
+            (self._add_arrays if is_array else self._add_pictures)(group)
+        self._spool.flush()
+
+    @property
+    def digest(self) -> str:
+        """Of the files' names, sizes and times of change."""
+        return self._digest.hexdigest()
+
+    def __iter__(self) -> Iterator[Chunk]:
+        self._spool.seek(0)
+        for _ in range(self.chunks):
+            yield pickle.load(self._spool)
+
+    def _expand(self, path: Path) -> Iterator[_File]:
+        if not os.path.exists(path):  # noqa: PTH110 (Path.exists raises for some names)
+            self._on_error(f"there is no file or folder {path}")
+        elif not path.is_dir():
+            yield _file(str(path))
+        else:
+            name = None
+            for name in picture_names(path, lambda e: self._on_error(str(e)), self._skipped_folder):
+                yield _file(name)
+            if name is None:
+                self._on_error(f"there are no pictures in {path}")
+
+    def _add_pictures(self, files: Iterable[_File]) -> None:
+        most, size = self._reader.largest_batch, 0
+        waiting: list[_File] = []
+        for file in files:
+            if len(waiting) == most or size >= _CHUNK_BYTES:
+                self._add(waiting)
+                waiting, size = [], 0
+            waiting.append(file)
+            size += file.size
+        self._add(waiting)
+
+    def _add_arrays(self, files: Iterable[_File]) -> None:
+        most = self._reader.largest_batch
+        for file in files:
+            try:
+                length = len(self._reader.open_array(file.path)[1])
+            except InputError:
+                length = 0  # reading its one chunk reports that, in its turn
+            for start in range(0, max(length, 1), most):
+                self._add([file], range(start, min(start + most, length)))
+
+    def _add(self, files: list[_File], rows: range | None = None) -> None:
+        paths, sizes, times = zip(*files, strict=True)
+        chunk = Chunk(paths, rows)
+        pickle.dump(chunk, self._spool)
+        self._digest.update(ascii((paths, sizes, times, rows)).encode())
+        self.chunks += 1
+        self.inputs += chunk.size
+
+
+def _file(path: str) -> _File:
+    try:
+        status = os.stat(path)  # noqa: PTH116
+    except OSError:  # reading it reports that
+        return _File(path, 0, 0)
+    return _File(path, status.st_size, status.st_mtime_ns)
+
+
+def _is_array(file: _File) -> bool:
+    return file.path[-4:].lower() == ".npy"

@@ -5,11 +5,10 @@ from __future__ import annotations
 import itertools
 from dataclasses import replace
 
-import numpy as np
-
 from popcnn.graph import operations as ops
 from popcnn.graph.graph import Graph, Node
 from popcnn.graph.window import MAX_FUSED_TAPS
+from popcnn.passes.constants import with_constants
 from popcnn.passes.drop_unused import drop_unused
 
 _VALUE_BY_VALUE = (
@@ -63,10 +62,4 @@ def _on_parts(graph: Graph, node: Node, joined: Node) -> list[Node]:
 
 def _narrowed(node: Node, start: int, stop: int) -> ops.Operation:
     """The operation for these channels alone."""
-    fields = vars(node.operation).items()
-    return type(node.operation)(
-        **{
-            key: value[start:stop] if isinstance(value, np.ndarray) else value
-            for key, value in fields
-        }
-    )
+    return with_constants(node.operation, lambda values: values[start:stop])

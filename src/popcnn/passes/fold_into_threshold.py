@@ -14,7 +14,7 @@ from popcnn.graph.tensor import Array, Kind, TensorType
 from popcnn.passes.drop_unused import drop_unused
 from popcnn.passes.magnitudes import magnitudes
 from popcnn.passes.negation import negated, readers_can_negate
-from popcnn.passes.pool_last import slopes_of
+from popcnn.passes.slopes import slopes_of
 
 # Thresholds are float32, which holds every integer up to here.
 _EXACT_INTEGERS = 2**24

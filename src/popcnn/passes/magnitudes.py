@@ -32,9 +32,10 @@ from popcnn.graph.operations import (
     Upsample,
     WithConstant,
 )
-from popcnn.graph.tensor import LARGEST_FLOAT, Kind
+from popcnn.graph.tensor import LARGEST_FLOAT, Array, Kind
 
 _ROUNDING_ALLOWANCE = 1.01
+_LARGEST_SUM = 2**30 - 1  # that a threshold takes
 
 
 def magnitudes(graph: Graph) -> dict[str, float]:
@@ -53,6 +54,11 @@ def magnitudes(graph: Graph) -> dict[str, float]:
             bound = _float_bound(node.operation, operands, pixels) * _ROUNDING_ALLOWANCE
             bounds[name] = bound if bound <= LARGEST_FLOAT else math.inf
     return bounds
+
+
+def byte_sums_fit(weights: Array) -> bool:
+    """Whether kernels can hold the sums of these integer filters over any bytes."""
+    return bool(np.abs(weights).sum((1, 2, 3), np.int64).max() * 255 <= _LARGEST_SUM)
 
 
 def _float_bound(operation: Operation, operands: list[float], pixels: bool) -> float:

@@ -4,24 +4,17 @@ from __future__ import annotations
 
 import math
 
-import numpy as np
-
 from popcnn.graph.graph import Graph, Node
 from popcnn.graph.operations import (
-    Affine,
     AsFloat,
-    Clip,
-    Leaky,
     MaxPool,
-    Normalize,
-    Operation,
     Quantize,
     Rescale,
     Threshold,
-    WithConstant,
 )
-from popcnn.graph.tensor import Array, Kind
+from popcnn.graph.tensor import Kind
 from popcnn.passes.magnitudes import magnitudes
+from popcnn.passes.slopes import slopes_of
 
 
 def pool_last(graph: Graph) -> Graph:
@@ -47,23 +40,6 @@ def pool_last(graph: Graph) -> Graph:
         while swapped := _swapped(graph, graph.producers[name]):  # it may climb a chain of pools
             graph, name = graph.with_nodes(swapped), swapped[0].name
     return graph
-
-
-def slopes_of(operation: Operation) -> Array | None:
-    """For a monotone step: +1 where it never falls, -1 where it never rises, 0 where it is flat.
-
-    Unless it is flat, it gives NaN for NaN alone.
-    """
-    match operation:
-        case Affine(scale) | Normalize(_, scale):
-            return np.asarray(np.sign(scale))
-        case WithConstant("divide", values, False) if values.all() and np.isfinite(values).all():
-            return np.asarray(np.sign(values))
-        case Leaky(slopes) if (slopes > 0).all():
-            return np.ones(1)
-        case Clip():
-            return np.ones(1)
-    return None
 
 
 def _swapped(graph: Graph, node: Node) -> list[Node]:

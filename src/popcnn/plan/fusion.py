@@ -8,8 +8,6 @@ from dataclasses import dataclass, field, replace
 from popcnn.graph.graph import Graph, Node
 from popcnn.graph.operations import (
     Add,
-    AsFloat,
-    Concatenate,
     DecodeBoxes,
     MaxPool,
     Normalize,
@@ -17,15 +15,14 @@ from popcnn.graph.operations import (
     Rearrange,
     Resample,
     Rescale,
-    Slice,
     Softmax,
     TopK,
-    Upsample,
 )
 from popcnn.graph.tensor import Kind, TensorType
-from popcnn.graph.window import MAX_FUSED_TAPS, Window
+from popcnn.graph.window import MAX_FUSED_TAPS
+from popcnn.plan.ends import copy_inputs_into_glue, without_last_reshapes
 from popcnn.plan.parts import Part, parts_of
-from popcnn.plan.products import NumberProduct, Product, product_of
+from popcnn.plan.products import NumberProduct, Product, TakesInPool, products_in
 from popcnn.plan.stage import Plan, Stage, Store
 
 _MAX_RECOMPUTING = 2.25  # as for a 3x3 pool of stride 2
@@ -38,8 +35,7 @@ class Fusing:
     after_pools: bool = False
     # Whether a product is so cheap that overlapping windows of a pool had better compute it again.
     recomputes: Callable[[Product], bool] = lambda _: False
-    # Whether a float product computes the max pool before it as it reads.
-    takes_in_pool: Callable[[NumberProduct, Window], bool] = lambda *_: False
+    takes_in_pool: TakesInPool = lambda *_: False
 
 
 @dataclass
@@ -51,15 +47,15 @@ class _Draft:
     pools: list[Node] = field(default_factory=list)
     after_pools: list[Node] = field(default_factory=list)
 
+    def without_stores(self) -> Stage:
+        epilogue, pools, after = tuple(self.epilogue), tuple(self.pools), tuple(self.after_pools)
+        return Stage(self.domain, self.product, epilogue, pools, (), self.routine, after)
+
 
 def make_plan(graph: Graph, fusing: Fusing | None = None) -> Plan:
     fusing = fusing or Fusing()
-    graph = _copy_inputs_into_glue(_without_last_reshapes(graph))
-    products = {
-        node.name: _with_source_pool(graph, product, fusing)
-        for node in graph.nodes
-        if (product := product_of(graph, node))
-    }
+    graph = copy_inputs_into_glue(without_last_reshapes(graph))
+    products = products_in(graph, fusing.takes_in_pool)
     # A normalisation or a pool that every reader has taken into its product needs no stage.
     needed = {
         *graph.outputs,
@@ -98,21 +94,6 @@ def make_plan(graph: Graph, fusing: Fusing | None = None) -> Plan:
     return Plan(tuple(graph.inputs), _with_stores(graph, drafts, parts), graph.outputs, graph.types)
 
 
-def _with_source_pool(graph: Graph, product: Product, fusing: Fusing) -> Product:
-    node = graph.producers.get(product.source)
-    if (
-        isinstance(product, NumberProduct)
-        and product.precision is Kind.FLOAT
-        and node is not None
-        and isinstance(node.operation, MaxPool)
-        and graph.only_reader(node.name)
-        and fusing.takes_in_pool(product, node.operation.window)
-    ):
-        (source,), pool = node.operands, node.operation.window
-        return replace(product, source=source, source_type=graph.types[source], source_pool=pool)
-    return product
-
-
 def _widens_a_shortcut(graph: Graph, node: Node) -> bool:
     """Such a node runs in its reader's stage, so that the shortcut waits in memory as bytes."""
     reader = graph.only_reader(node.name)
@@ -123,38 +104,6 @@ def _widens_a_shortcut(graph: Graph, node: Node) -> bool:
         and isinstance(reader.operation, Add)
         and graph.types[reader.name].shape == graph.types[node.name].shape
     )
-
-
-def _without_last_reshapes(graph: Graph) -> Graph:
-    """The caller's array holds a tensor's values in the same order, whatever its shape."""
-
-    def stored(name: str) -> str:
-        node = graph.producers[name]
-        source = node.operands[0]
-        match node.operation:
-            case Rearrange(lengths=(length,), strides=(1,)) if length == graph.types[source].size:
-                if source in graph.producers and not parts_of(node, graph.types, {}):
-                    return source
-        return name
-
-    outputs = tuple(map(stored, graph.outputs))
-    return graph if outputs == graph.outputs else replace(graph, outputs=outputs)
-
-
-def _copy_inputs_into_glue(graph: Graph) -> Graph:
-    """A part is stored by the stage that computes it, and no stage computes an input."""
-    nodes: list[Node] = []
-    copies: dict[str, str] = {}
-    for node in graph.nodes:
-        is_glue = isinstance(node.operation, Concatenate | Slice | Upsample | Rearrange)
-        if is_glue and parts_of(node, graph.types, {}):
-            for name in node.operands:
-                if name in graph.inputs and name not in copies:
-                    copies[name] = graph.unused_name(f"{name}.copy")
-                    nodes.append(Node(copies[name], AsFloat(), (name,)))
-            node = replace(node, operands=tuple(copies.get(name, name) for name in node.operands))
-        nodes.append(node)
-    return replace(graph, nodes=tuple(nodes)) if copies else graph
 
 
 def _follows_a_pool(drafts: list[_Draft], node: Node) -> int | None:
@@ -200,18 +149,7 @@ def _is_only_use(graph: Graph, draft: _Draft, node: Node) -> bool:
 def _with_stores(
     graph: Graph, drafts: list[_Draft], parts: dict[str, list[Part]]
 ) -> tuple[Stage, ...]:
-    bare = [
-        Stage(
-            d.domain,
-            d.product,
-            tuple(d.epilogue),
-            tuple(d.pools),
-            (),
-            d.routine,
-            tuple(d.after_pools),
-        )
-        for d in drafts
-    ]
+    bare = [draft.without_stores() for draft in drafts]
     in_memory = {name for stage in bare for name in stage.reads}
     wanted = [Store(name) for name in graph.producers if name in in_memory]
     wanted += [Store(name, number) for number, name in enumerate(graph.outputs)]

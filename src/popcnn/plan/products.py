@@ -3,17 +3,18 @@
 from __future__ import annotations
 
 import math
-from dataclasses import dataclass
+from collections.abc import Callable
+from dataclasses import dataclass, replace
 
 from popcnn.graph.bits import Signs
 from popcnn.graph.graph import Graph, Node
-from popcnn.graph.operations import ByteProduct, Conv, Dense, FloatProduct, Normalize
+from popcnn.graph.operations import ByteProduct, Conv, Dense, FloatProduct, MaxPool, Normalize
 from popcnn.graph.operations.products import WidenedSigns
 from popcnn.graph.tensor import Array, Kind, TensorType
 from popcnn.graph.window import Window
 
 # Sums of this many pixels, or fewer, convert to float32 exactly.
-_MAX_PIXEL_FAN_IN = 2**24 // 255
+MAX_PIXEL_FAN_IN = 2**24 // 255
 
 
 @dataclass(frozen=True, eq=False)
@@ -72,9 +73,19 @@ class NumberProduct:
 
 
 Product = SignProduct | NumberProduct
+# Whether a float product computes the max pool before it as it reads.
+TakesInPool = Callable[[NumberProduct, Window], bool]
 
 
-def product_of(graph: Graph, node: Node) -> Product | None:
+def products_in(graph: Graph, takes_in_pool: TakesInPool) -> dict[str, Product]:
+    return {
+        node.name: _with_source_pool(graph, product, takes_in_pool)
+        for node in graph.nodes
+        if (product := _product_of(graph, node))
+    }
+
+
+def _product_of(graph: Graph, node: Node) -> Product | None:
     """A node's product, which reads pixels in place of their normalisation where it can."""
     name, source, operation = node.name, node.operands[0], node.operation
     tensor = graph.types[source]
@@ -93,12 +104,27 @@ def product_of(graph: Graph, node: Node) -> Product | None:
         case Conv(signs) | Dense(signs):
             conv = operation if isinstance(operation, Conv) else Conv(signs, whole)
             one_scale = normalize is not None and normalize.scale.min() == normalize.scale.max() > 0
-            if one_scale and math.prod(signs.shape[1:]) <= _MAX_PIXEL_FAN_IN:
+            if one_scale and math.prod(signs.shape[1:]) <= MAX_PIXEL_FAN_IN:
                 return SignProduct(name, pixels, graph.types[pixels], signs, conv.window, normalize)
             return SignProduct(
                 name, source, tensor, signs, conv.window, None, conv.pad_value, conv.groups
             )
     return None
+
+
+def _with_source_pool(graph: Graph, product: Product, takes_in_pool: TakesInPool) -> Product:
+    node = graph.producers.get(product.source)
+    if (
+        isinstance(product, NumberProduct)
+        and product.precision is Kind.FLOAT
+        and node is not None
+        and isinstance(node.operation, MaxPool)
+        and graph.only_reader(node.name)
+        and takes_in_pool(product, node.operation.window)
+    ):
+        (source,), pool = node.operands, node.operation.window
+        return replace(product, source=source, source_type=graph.types[source], source_pool=pool)
+    return product
 
 
 def _pixels_behind(graph: Graph, name: str) -> tuple[str, Normalize | None]:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from popcnn.graph import operations as ops
 from popcnn.graph.tensor import Kind
-from popcnn.plan.products import NumberProduct, Product
+from popcnn.plan.products import MAX_PIXEL_FAN_IN, NumberProduct, Product
 from popcnn.plan.stage import Plan, Stage
 
 # After these, signs are still two values a channel, and a bare sign three.
@@ -39,7 +39,7 @@ def _why_not_binary(plan: Plan, product: Product) -> str:
     if origin and source is Kind.PIXELS:
         return (
             "it reads pixels, as floats, since integer sums need one positive "
-            "scale for all channels and at most 65,793 terms"
+            f"scale for all channels and at most {MAX_PIXEL_FAN_IN:,} terms"
         )
     return "no sign comes before it"
 

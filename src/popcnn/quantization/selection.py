@@ -5,11 +5,10 @@ from __future__ import annotations
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 
-import numpy as np
-
 from popcnn.graph import operations as ops
 from popcnn.graph.graph import Graph, Node
 from popcnn.graph.tensor import Kind
+from popcnn.passes.magnitudes import byte_sums_fit
 from popcnn.plan.fusion import make_plan
 from popcnn.quantization.rounding import Grid, RoundedFilters
 from popcnn.quantization.statistics import Statistics
@@ -20,7 +19,6 @@ MOVERS = (ops.MaxPool, ops.Concatenate, ops.Slice, ops.Upsample, ops.Rearrange)
 _STAGE_ENDS = (ops.MeanPool, ops.Softmax, ops.DecodeBoxes)
 # A layer with less of the float work than this does not repay a stage that only makes its bytes.
 _SMALL_SHARE = 0.05
-_LARGEST_SUM = 2**30 - 1
 
 
 @dataclass(frozen=True)
@@ -49,7 +47,7 @@ def select(graph: Graph, statistics: Mapping[str, Statistics], max_noise: float)
                 f"its input would need a stage of its own to become bytes, for {share:.1%} "
                 f"of the float work"
             )
-        elif np.abs(filters[name].weights).sum((1, 2, 3), np.int64).max() * 255 > _LARGEST_SUM:
+        elif not byte_sums_fit(filters[name].weights):
             reasons[name] = "its integer sums could overflow"
 
     def selection() -> Selection:

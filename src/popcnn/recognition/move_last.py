@@ -13,16 +13,10 @@ import numpy as np
 from popcnn.graph.graph import Graph, Node
 from popcnn.graph.operations import Add, FloatProduct, Rearrange, Resample
 from popcnn.graph.tensor import Kind, TensorType
+from popcnn.passes.constants import constants_of, with_constants
 from popcnn.recognition.draft import Draft
 from popcnn.recognition.padding import margins
-from popcnn.recognition.steps import (
-    constants_of,
-    is_step,
-    is_uniform,
-    spread,
-    tabulate,
-    with_constants,
-)
+from popcnn.recognition.steps import is_step, is_uniform, spread, tabulate
 
 
 def move_last(graph: Graph) -> Graph:

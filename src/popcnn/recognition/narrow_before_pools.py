@@ -11,7 +11,7 @@ from popcnn.graph import operations as ops
 from popcnn.graph.graph import Graph, Node
 from popcnn.graph.tensor import Array
 from popcnn.passes.negation import negated, readers_can_negate
-from popcnn.passes.pool_last import slopes_of
+from popcnn.passes.slopes import slopes_of
 from popcnn.recognition.draft import Draft
 from popcnn.recognition.encoding import threshold_steps
 

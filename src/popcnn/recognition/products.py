@@ -11,6 +11,7 @@ from popcnn.graph import operations as ops
 from popcnn.graph.bits import Signs
 from popcnn.graph.operations.elementwise import TRUNCATE_LIMIT
 from popcnn.graph.tensor import Array, Kind
+from popcnn.passes.magnitudes import byte_sums_fit
 from popcnn.recognition.codes import Code
 from popcnn.recognition.draft import Draft
 from popcnn.recognition.padding import is_padded
@@ -18,7 +19,6 @@ from popcnn.recognition.steps import is_uniform, spread
 from popcnn.recognition.weights import on_grid, sign_scales
 
 _SYMBOL_ERROR = 1e-4
-_LARGEST_SUM = 2**30 - 1
 
 
 @dataclass(frozen=True, eq=False)
@@ -59,7 +59,7 @@ def lower_on_code(draft: Draft, layer: Layer, code: Code) -> Kind | None:
     elif alphas is not None and _reach(product, padding) <= TRUNCATE_LIMIT:
         sums = _signs_on_bytes(draft, layer.name, product, code.name, padding)
         kind, steps, centre = Kind.BITS, alphas, padding
-    elif (grid := on_grid(product.weights)) and _heaviest(grid[0]) * 255 <= _LARGEST_SUM:
+    elif (grid := on_grid(product.weights)) and byte_sums_fit(grid[0]):
         sums = _byte_sums(draft, layer.name, product, code.name, padding, grid[0])
         kind, steps, centre = Kind.BYTES, grid[1], padding
     else:
@@ -116,10 +116,6 @@ def _with_signs(product: ops.FloatProduct, pad_value: int = 0) -> ops.Conv | ops
 
 def _reach(product: ops.FloatProduct, zero: int) -> int:
     return math.prod(product.weights.shape[1:]) * max(zero, 255 - zero)
-
-
-def _heaviest(integers: Array) -> int:
-    return int(np.abs(integers).sum(axis=(1, 2, 3), dtype=np.int64).max())
 
 
 def _signs_on_bytes(

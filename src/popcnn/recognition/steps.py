@@ -5,14 +5,14 @@ A table is float32, with a row for each case. It has a column for each channel, 
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping
-from typing import Any
+from collections.abc import Mapping
 
 import numpy as np
 
 from popcnn.graph import operations as ops
 from popcnn.graph.graph import Node
 from popcnn.graph.tensor import Array, Kind, TensorType
+from popcnn.passes.constants import constants_of, with_constants
 
 COMPARISONS = ("less", "less_equal", "equal")
 ROUNDINGS = ("round", "floor", "ceil")
@@ -64,18 +64,6 @@ def narrowed(values: Array) -> Array:
 
 def spread(values: Array | float, channels: int) -> Array:
     return np.full(channels, values, np.float32)
-
-
-def constants_of(operation: ops.Operation) -> list[Array]:
-    return [value for value in vars(operation).values() if isinstance(value, np.ndarray)]
-
-
-def with_constants(operation: ops.Operation, change: Callable[[Array], Array]) -> ops.Operation:
-    fields: dict[str, Any] = {
-        key: change(value) if isinstance(value, np.ndarray) else value
-        for key, value in vars(operation).items()
-    }
-    return type(operation)(**fields)
 
 
 def tabulate(operation: ops.Operation, *tables: Array) -> Array:

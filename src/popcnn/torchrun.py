@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import os
+import zlib
 from dataclasses import dataclass
+from pathlib import Path
 
 
 @dataclass(frozen=True)
@@ -24,3 +26,18 @@ def this_place() -> Place:
     if not all(name in os.environ for name in names):
         return Place()
     return Place(*(int(os.environ.get(name, 1)) for name in (*names, "LOCAL_WORLD_SIZE")))
+
+
+def is_first_to_report(message: str) -> bool:
+    """False if another worker on this machine has claimed the same message.
+
+    Not the leader alone, since an error may be one worker's own, such as a missing GPU.
+    """
+    # torchrun makes a new folder for each attempt, and in it one for each worker.
+    if own_file := os.environ.get("TORCHELASTIC_ERROR_FILE"):
+        name = f"popcnn-{zlib.crc32(ascii(message).encode()):08x}"
+        try:
+            (Path(own_file).parent.parent / name).touch(exist_ok=False)
+        except OSError as error:
+            return not isinstance(error, FileExistsError)
+    return True

@@ -145,7 +145,7 @@ def test_a_missing_runtime_is_named_with_its_remedy(check, shared, monkeypatch, 
     result = check(model=shared / f"data/{name}.onnx")
     assert result.status == 1
     assert package in result.err
-    assert "pip install 'popcnn[check]'" in result.err
+    assert "check extra with: pip install" in result.err
 
 
 def test_a_file_that_its_runtime_refuses_is_one_clear_error(check):

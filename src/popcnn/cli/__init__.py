@@ -4,17 +4,34 @@ from __future__ import annotations
 
 import io
 import sys
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
+from typer.core import TyperGroup
 
 from popcnn.cli import bench, check, convert, devices, eval, export, run, summary, train
 from popcnn.cli.terminal import report_error
 from popcnn.errors import PopcnnError
+from popcnn.torchrun import is_first_to_report
 
 __all__ = ["main"]
 
+
+class _Commands(TyperGroup):
+    def invoke(self, ctx: Any) -> Any:
+        try:
+            try:
+                return super().invoke(ctx)
+            finally:
+                print(end="", flush=True)  # here, Typer takes a closed pipe quietly
+        except Exception as error:
+            if isinstance(error, typer.Exit) or is_first_to_report(str(error)):
+                raise
+            raise typer.Exit(getattr(error, "exit_code", 1)) from None
+
+
 app = typer.Typer(
+    cls=_Commands,
     add_completion=False,
     no_args_is_help=True,
     pretty_exceptions_enable=False,

@@ -17,7 +17,8 @@ from popcnn.tables import printable
 if TYPE_CHECKING:
     from popcnn import Model
     from popcnn.cli.comparison import Comparison, Difference
-    from popcnn.cli.source_comparison import OutputErrors, SourceComparison
+    from popcnn.cli.output_errors import OutputErrors
+    from popcnn.cli.source_comparison import SourceComparison
     from popcnn.graph.tensor import Array
 
 AgainstSource = Annotated[

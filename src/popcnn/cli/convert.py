@@ -40,9 +40,7 @@ def convert(
     json: options.Json = False,
 ) -> None:
     """Save a model, its preprocessing and labels as one .popcnn file."""
-    # A slip such as `convert net.toml weights.csv` must not overwrite the weights.
-    if output.suffix.lower() != ".popcnn":
-        raise typer.BadParameter(f"{str(output)!r} must end in .popcnn", param_hint="OUTPUT")
+    options.require_suffix(output, (".popcnn",), "OUTPUT")
     if int8 != bool(calibrate) or (max_noise is not None and not int8):
         raise typer.BadParameter(
             "--int8 and --calibrate PICTURES go together, and --max-noise needs both"

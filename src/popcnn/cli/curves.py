@@ -2,30 +2,15 @@
 
 from __future__ import annotations
 
-import importlib.util
 import io
 from collections.abc import Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-import typer
-
-from popcnn import PopcnnError
 from popcnn.files import write_atomically
 
 if TYPE_CHECKING:
     from popcnn.checkpoint import Epoch
-
-_SUFFIXES = (".png", ".svg", ".pdf", ".jpg", ".jpeg")
-
-
-def require_drawable(path: Path) -> None:
-    if path.suffix.lower() not in _SUFFIXES:
-        raise typer.BadParameter(
-            f"{str(path)!r} must end in one of {', '.join(_SUFFIXES)}", param_hint="--plot"
-        )
-    if importlib.util.find_spec("matplotlib") is None:
-        raise PopcnnError("--plot needs matplotlib. Install popcnn with its plot extra")
 
 
 def draw(history: Sequence[Epoch], epoch_steps: int, title: str, path: Path) -> None:

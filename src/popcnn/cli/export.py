@@ -20,9 +20,7 @@ def export(
     json: options.Json = False,
 ) -> None:
     """Write a model as plain ONNX, for any other runtime."""
-    # A slip such as `export yolo.cfg yolo.weights` must not overwrite the weights.
-    if output.suffix.lower() != ".onnx":
-        raise typer.BadParameter(f"{str(output)!r} must end in .onnx", param_hint="OUTPUT")
+    options.require_suffix(output, (".onnx",), "OUTPUT")
     model = flags.open()
     from popcnn.formats.onnx_export import OPSET, write_onnx
 

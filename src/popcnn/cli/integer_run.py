@@ -3,19 +3,19 @@
 from __future__ import annotations
 
 import dataclasses
-import importlib.util
 import time
 from collections.abc import Mapping
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
-from popcnn import Model, PopcnnError
+from popcnn import Model
 from popcnn.backends.cpu.cores import default_threads
 from popcnn.backends.cuda.driver import gpu_count
 from popcnn.backends.devices import choose_device
 from popcnn.checkpoint import Checkpoint
 from popcnn.cli import options
 from popcnn.cli.training_run import Flags, TrainingRun
+from popcnn.extras import require_extra
 from popcnn.formats import Progress
 from popcnn.graph.tensor import Array
 from popcnn.integer import Recipe, Trainer, zoo
@@ -43,8 +43,7 @@ class IntegerRun(TrainingRun):
 
     def _take_place(self) -> None:
         """Each worker has its own GPU, or its share of the cores."""
-        if importlib.util.find_spec("torch") is None:
-            raise PopcnnError("several workers need PyTorch. Install popcnn with its train extra")
+        require_extra("train", "torch", "training with several workers")
         from popcnn.nn.training.workers import this_worker, working
 
         neighbours = self._place.local_count

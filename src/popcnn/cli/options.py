@@ -74,3 +74,10 @@ def parse_shape(text: str, any_rank: bool = False) -> tuple[int, ...]:
             param_hint="--input-shape",
         )
     return tuple(map(int, lengths))
+
+
+def require_suffix(path: Path, suffixes: tuple[str, ...], argument: str) -> None:
+    """A slip such as `convert net.toml weights.csv` must not overwrite the weights."""
+    if path.suffix.lower() not in suffixes:
+        wanted = f"one of {', '.join(suffixes)}" if len(suffixes) > 1 else suffixes[0]
+        raise typer.BadParameter(f"{str(path)!r} must end in {wanted}", param_hint=argument)

@@ -17,6 +17,7 @@ import onnx
 from onnx import helper, numpy_helper
 
 from popcnn import DeviceError, Model, ModelError
+from popcnn.extras import how_to_install
 from popcnn.formats.onnx import read_onnx
 from popcnn.formats.onnx_export.ports import interface_of
 from popcnn.graph.interface import Interface
@@ -51,8 +52,7 @@ class SourceRuntime(ABC):
             importlib.import_module(self.package)
         except ImportError as error:
             raise DeviceError(
-                f"checking {path} needs {self.name} ({error}). "
-                f"Install it with: pip install 'popcnn[check]'"
+                f"checking {path} needs {self.name} ({error}). {how_to_install('check')}"
             ) from None
         self.graph = graph = model.graph
         self._path, self._model = path, model

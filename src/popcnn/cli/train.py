@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import importlib.util
 import math
 from enum import Enum
 from pathlib import Path
@@ -10,9 +9,10 @@ from typing import Annotated, Any
 
 import typer
 
-from popcnn import InputError, PopcnnError
-from popcnn.cli import curves, options
+from popcnn import InputError
+from popcnn.cli import options
 from popcnn.cli.options import option
+from popcnn.extras import require_extra
 
 
 class Exponents(str, Enum):
@@ -170,21 +170,18 @@ def train(
         from popcnn.cli.integer_run import IntegerRun
 
         IntegerRun(flags, {field: value for (_, field), value in given.items()}).run()
-    elif importlib.util.find_spec("torch") is None:
-        raise PopcnnError(
-            "binary training needs PyTorch. Install popcnn with its train extra, or add --integer"
-        )
     else:
+        require_extra("train", "torch", "training without --integer")
         from popcnn.cli.binary_run import BinaryRun
 
         BinaryRun(flags, learning_rate or _USUAL_LEARNING_RATE).run()
 
 
 def _require_outputs(out: Path, plot: Path | None) -> None:
-    if out.suffix.lower() != ".popcnn":
-        raise typer.BadParameter(f"{str(out)!r} must end in .popcnn", param_hint="--out")
+    options.require_suffix(out, (".popcnn",), "--out")
     if plot:
-        curves.require_drawable(plot)
+        options.require_suffix(plot, (".png", ".svg", ".pdf", ".jpg", ".jpeg"), "--plot")
+        require_extra("plot", "matplotlib", "--plot")
     for flag, path in {"--out": out, "--plot": plot}.items():
         if path and path.is_dir():
             raise InputError(f"{path} is a folder. Name a file with {flag}")

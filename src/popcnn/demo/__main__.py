@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import argparse
+import signal
 from pathlib import Path
 
 import popcnn
@@ -25,6 +26,7 @@ def show(device: str, drawing: Path) -> None:
     right = (answers == classes).mean()
     print(f"Accuracy  {right:.1%} on {len(pixels):,} test pictures that it was not trained on")
     print(f"Speed     {len(pixels) / seconds:,.0f} pictures a second")
+    print(f"Model     {MODEL}")
     print(f"Kernels   {engine.summary().device}")
 
     assert model.labels is not None
@@ -32,7 +34,12 @@ def show(device: str, drawing: Path) -> None:
         Prediction(pixels[index, :, :, 0], model.labels[answers[index]], model.labels[true_class])
         for index, true_class in enumerate(classes[:_DRAWN])
     ]
-    draw_predictions(predictions, drawing)
+    try:
+        draw_predictions(predictions, drawing)
+    except OSError as error:
+        raise popcnn.InputError(
+            f"cannot write {drawing}: {error.strerror}. Choose another --out"
+        ) from None
     print(f"Drawing   {drawing}, with the first {_DRAWN} answers")
 
 
@@ -41,12 +48,12 @@ def main() -> None:
     parser.add_argument("--device", default="auto", help="auto, cpu, cuda, cuda:N or reference")
     parser.add_argument("--out", type=Path, default=Path("demo.png"), help="the PNG to write")
     arguments = parser.parse_args()
+    if hasattr(signal, "SIGPIPE"):  # a reader such as `head` may stop early
+        signal.signal(signal.SIGPIPE, signal.SIG_DFL)
     try:
         show(arguments.device, arguments.out)
-    except popcnn.PopcnnError as error:
+    except (popcnn.PopcnnError, OSError) as error:
         parser.exit(1, f"error: {error}\n")
-    except OSError as error:
-        parser.exit(1, f"error: cannot write {arguments.out}: {error.strerror}\n")
 
 
 if __name__ == "__main__":

@@ -3,9 +3,10 @@
 try:
     import torch  # noqa: F401
 except ModuleNotFoundError as error:
+    from popcnn.extras import how_to_install
+
     raise ModuleNotFoundError(
-        "popcnn.nn needs PyTorch. Install popcnn with its train extra, or pip install torch",
-        name=error.name,
+        f"popcnn.nn needs PyTorch. {how_to_install('train')}", name=error.name
     ) from error
 
 from popcnn.nn import zoo

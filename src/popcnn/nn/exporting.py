@@ -9,6 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from popcnn.errors import InputError, ModelError
+from popcnn.extras import how_to_install
 from popcnn.loading import model_from_onnx
 from popcnn.model import Model
 from popcnn.nn.tracing import trace_to_onnx, unwrapped
@@ -32,10 +33,7 @@ def from_torch(module: nn.Module, example: Any, *, zero_sign: int | None = None)
 
 def require_exporter() -> None:
     if importlib.util.find_spec("onnxscript") is None:
-        raise ModelError(
-            "PyTorch's exporter needs onnxscript. Install popcnn with its train extra, or "
-            "pip install onnxscript"
-        )
+        raise ModelError(f"PyTorch's exporter needs onnxscript. {how_to_install('train')}")
 
 
 def _first_of_batch(example: Any) -> Tensor:

@@ -3,6 +3,10 @@ PYTHON ?= python3
 DEMO := .venv-demo
 DEV := .venv
 
+# Python compiles the few modules that are imported, once, in place of pip compiling them all.
+INSTALL := -m pip install --disable-pip-version-check --no-compile
+unexport PYTHONDONTWRITEBYTECODE
+
 .PHONY: demo test sanitize lint clean
 
 demo: $(DEMO)/installed
@@ -10,7 +14,8 @@ demo: $(DEMO)/installed
 
 # The workers fill the cores, so NumPy and PyTorch get one thread each.
 test: $(DEV)/installed
-	OMP_NUM_THREADS=1 $(DEV)/bin/python -m pytest --numprocesses auto --maxprocesses 8 $(ARGS)
+	OMP_NUM_THREADS=1 $(DEV)/bin/python -m pytest --numprocesses auto --maxprocesses 8 \
+		--dist worksteal $(ARGS)
 
 # Needs a GPU, and compute-sanitizer from NVIDIA's toolkit.
 sanitize: $(DEV)/installed
@@ -32,12 +37,12 @@ clean:
 
 $(DEMO)/installed: pyproject.toml
 	$(PYTHON) -m venv $(DEMO)
-	$(DEMO)/bin/python -m pip install --quiet --disable-pip-version-check --editable .
+	$(DEMO)/bin/python $(INSTALL) --quiet --editable .
 	touch $@
 
 # With the cuda extra, since the tests compile the CUDA kernels even where there is no GPU.
 $(DEV)/installed: pyproject.toml
 	$(PYTHON) -m venv $(DEV)
-	$(DEV)/bin/python -m pip install --quiet --disable-pip-version-check "pip>=25.1"
-	$(DEV)/bin/python -m pip install --disable-pip-version-check --editable ".[cuda]" --group dev
+	$(DEV)/bin/python $(INSTALL) --quiet "pip>=25.1"
+	$(DEV)/bin/python $(INSTALL) --editable ".[cuda]" --group dev
 	touch $@

@@ -18,9 +18,12 @@ def shared():
 
 @pytest.fixture(scope="session", autouse=True)
 def private_kernel_cache(tmp_path_factory):
+    """One for the run: each worker's own folder lies in the run's."""
+    own = tmp_path_factory.getbasetemp()
+    folder = own.parent if "PYTEST_XDIST_WORKER" in os.environ else own
     with pytest.MonkeyPatch.context() as patch:
         if "POPCNN_CACHE" not in os.environ:
-            patch.setenv("POPCNN_CACHE", str(tmp_path_factory.mktemp("kernels")))
+            patch.setenv("POPCNN_CACHE", str(folder / "kernels"))
         yield
 
 

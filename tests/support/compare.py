@@ -1,6 +1,15 @@
+from unittest import mock
+
 import numpy as np
 
+from popcnn.backends.cpu import jit
 from popcnn.graph.tensor import Kind
+
+
+def _trace(engine, inputs, layers=None):
+    """LLVM takes a third of the time without its optimiser, which plain calls still go through."""
+    with mock.patch.object(jit, "_CODE_GENERATION_LEVEL", 0):
+        return engine.trace(*inputs, layers=layers)
 
 
 def assert_matches_reference(engine, model, inputs):
@@ -14,8 +23,8 @@ def assert_matches_reference(engine, model, inputs):
     results = {"call": list(zip(graph.outputs, outputs, strict=True))}
     # Asking for sums takes a stage off its fastest path, so the bits are also traced alone.
     if bits := [name for name in graph.producers if graph.types[name].kind is Kind.BITS]:
-        results["trace of bits"] = engine.trace(*inputs, layers=bits).items()
-    results["full trace"] = engine.trace(*inputs).items()
+        results["trace of bits"] = _trace(engine, inputs, bits).items()
+    results["full trace"] = _trace(engine, inputs).items()
 
     # Traces first: they name the earliest layer that differs.
     for how, arrays in reversed(results.items()):
@@ -35,7 +44,7 @@ def assert_close(array, expected, message="", tolerance=2e-6):
 def assert_close_to_reference(engine, model, inputs, tolerance=5e-6):
     """The outputs and every layer agree to float32 accuracy."""
     expected = model.compile("reference").trace(*inputs)
-    for name, array in engine.trace(*inputs).items():
+    for name, array in _trace(engine, inputs).items():
         assert_close(array, expected[name], f"layer {name!r} in the trace", tolerance)
     outputs = engine(*inputs)
     outputs = outputs if isinstance(outputs, tuple) else (outputs,)

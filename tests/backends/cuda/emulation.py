@@ -10,9 +10,10 @@ from popcnn.backends.cuda import source
 from popcnn.backends.cuda.blueprint import Family
 from popcnn.backends.cuda.launching import Arguments
 
-# Misaligned vectors, which fault on a GPU, stop the test too.
+# Misaligned vectors, which fault on a GPU, stop the test too. -O1 would take longer to compile
+# than the short runs repay.
 COMPILE = (
-    "g++ -std=c++17 -O1 -shared -fPIC -fno-gnu-unique -w -ffp-contract=off -fno-strict-aliasing"
+    "g++ -std=c++17 -Og -shared -fPIC -fno-gnu-unique -w -ffp-contract=off -fno-strict-aliasing"
     " -U_FORTIFY_SOURCE -fwrapv -fsanitize=alignment -fsanitize-undefined-trap-on-error -x c++ -"
 )
 

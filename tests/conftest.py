@@ -1,4 +1,5 @@
 import os
+import shutil
 from pathlib import Path
 
 import pytest
@@ -25,6 +26,13 @@ def private_kernel_cache(tmp_path_factory):
         if "POPCNN_CACHE" not in os.environ:
             patch.setenv("POPCNN_CACHE", str(folder / "kernels"))
         yield
+
+
+@pytest.fixture
+def cxx_compiler():
+    if not shutil.which("g++"):
+        stop = pytest.fail if os.environ.get("CI") else pytest.skip
+        stop("emulating the CUDA kernels needs g++")
 
 
 def pytest_runtest_setup(item):

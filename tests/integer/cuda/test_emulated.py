@@ -3,6 +3,8 @@ import pytest
 from tests.integer import cases
 from tests.integer.cuda.emulated_machine import EmulatedMachine
 
+pytestmark = pytest.mark.usefixtures("cxx_compiler")
+
 
 @pytest.mark.parametrize(
     ("name", "capability", "options"),

@@ -7,7 +7,7 @@ DEV := .venv
 INSTALL := -m pip install --disable-pip-version-check --no-compile
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test sanitize lint clean
+.PHONY: demo test check-install fuzz sanitize lint clean
 
 demo: $(DEMO)/installed
 	$(DEMO)/bin/python -m popcnn.demo
@@ -16,6 +16,14 @@ demo: $(DEMO)/installed
 test: $(DEV)/installed
 	OMP_NUM_THREADS=1 $(DEV)/bin/python -m pytest --numprocesses auto --maxprocesses 8 \
 		--dist worksteal $(ARGS)
+
+# Builds the sdist and the wheel, and uses them as a stranger would.
+check-install: $(DEV)/installed
+	$(DEV)/bin/python .ci/check_install.py $(PYTHON)
+
+fuzz: $(DEV)/installed
+	$(DEV)/bin/python $(INSTALL) --quiet --group fuzz
+	$(DEV)/bin/python -m tests.fuzz $(ARGS)
 
 # Needs a GPU, and compute-sanitizer from NVIDIA's toolkit.
 sanitize: $(DEV)/installed

@@ -51,6 +51,8 @@ def reporting_memory(task: str, remedy: str = "Use a smaller model or input") ->
 
 _SHRINK = "Use a smaller input, or fewer channels"
 _SPLIT = "Split the network into several models"
+_PAD_LESS = "Use less padding, or a smaller window"
+_FEWER_COPIES = "Use fewer concatenations, slices and outputs"
 _WRONG_FILE = "Is it the right file?"
 _FOLD = "Export the model with its constants folded"
 
@@ -62,6 +64,11 @@ IMAGE_STEPS = Limit(2**43, "steps for one image", "Use a smaller input, or small
 SUM_TERMS = Limit(2**24, "terms", "Use a smaller window, or pool before the layer")
 OPERATIONS = Limit(20_000, "operations", _SPLIT)
 PORTS = Limit(20_000, "inputs and outputs", _SPLIT)
+BORDER_TABLE = Limit(2**23, "border sums", _PAD_LESS)
+BORDER_TABLES = Limit(2**26, "border sums in all layers", _PAD_LESS)
+JOINED_TENSORS = Limit(1_024, "tensors joined", _FEWER_COPIES)
+STAGE_STORES = Limit(256, "places to store a stage's results", _FEWER_COPIES)
+PLAN_STORES = Limit(2**15, "places to store results", _FEWER_COPIES)
 DECLARED_AXES = Limit(64, "axes", "Export the model again")
 
 CFG_LAYERS = Limit(2_000, "layers", _SPLIT)

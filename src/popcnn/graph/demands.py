@@ -2,9 +2,13 @@
 
 from __future__ import annotations
 
+import math
+
 from popcnn import limits
 from popcnn.graph.graph import Graph, Node
 from popcnn.graph.operations import ByteProduct, Conv, Dense, FloatProduct, Pool, Resample, TopK
+
+_LEAST_FILTERS = 32  # tables are filled up to whole vectors
 
 
 def require_bearable(graph: Graph) -> None:
@@ -15,13 +19,39 @@ def require_bearable(graph: Graph) -> None:
     for name in (*graph.inputs, *graph.outputs):
         live.add(types[name].size, f"with {name!r}, the model")
     steps = limits.Tally(limits.IMAGE_STEPS)
+    borders = limits.Tally(limits.BORDER_TABLES)
     for node in graph.nodes:
         subject = f"at layer {node.name!r}, the model"
         steps.add(steps_of(node, graph), subject)
+        limits.BORDER_TABLE.require(sums := _border_sums(node, graph), f"layer {node.name!r}")
+        borders.add(sums, subject)
         live.add(0 if node.name in kept else types[node.name].size, subject)
+        limits.LIVE_VALUES.require(live.total + padding_of(node, graph), subject)
         for name in {node.name, *node.operands} - kept:
             if (graph.readers[name] or [node])[-1] is node:
                 live.total -= types[name].size
+
+
+def _border_sums(node: Node, graph: Graph) -> int:
+    """Products of integers keep a sum for each filter and each way to overlap the padding."""
+    operation, result = node.operation, graph.types[node.name]
+    if not isinstance(operation, Conv | ByteProduct) or not (window := operation.window):
+        return 0
+    rows, columns = (
+        min((window.pad_before[axis] + window.pad_after[axis]) // window.stride[axis] + 1, length)
+        for axis, length in enumerate(result.extent)
+    )
+    taps = rows * window.size[0] + columns * window.size[1]
+    return rows * columns * max(result.channels, _LEAST_FILTERS) + taps
+
+
+def padding_of(node: Node, graph: Graph) -> int:
+    """How many values a convolution's padding adds to its input. Pools store none."""
+    operation, source = node.operation, graph.types[node.operands[0]]
+    if not isinstance(operation, Conv | FloatProduct | ByteProduct) or not operation.window:
+        return 0
+    sides = zip(operation.window.pad_before, source.extent, operation.window.pad_after, strict=True)
+    return source.channels * math.prod(map(sum, sides)) - source.size
 
 
 def steps_of(node: Node, graph: Graph) -> int:

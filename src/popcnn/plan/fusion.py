@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 
+from popcnn import limits
 from popcnn.graph.graph import Graph, Node
 from popcnn.graph.operations import (
     Add,
@@ -26,6 +27,7 @@ from popcnn.plan.products import NumberProduct, Product, TakesInPool, products_i
 from popcnn.plan.stage import Plan, Stage, Store
 
 _MAX_RECOMPUTING = 2.25  # as for a 3x3 pool of stride 2
+_LONGEST_EPILOGUE = 64  # a compiler's time grows faster than a kernel's length
 
 
 @dataclass(frozen=True)
@@ -119,6 +121,8 @@ def _follows_a_pool(drafts: list[_Draft], node: Node) -> int | None:
 def _can_join(graph: Graph, draft: _Draft, node: Node, fusing: Fusing) -> bool:
     if draft.routine or any(n.name in node.operands for n in draft.pools + draft.after_pools):
         return False
+    if len(draft.epilogue) + len(draft.pools) >= _LONGEST_EPILOGUE:
+        return False
     if not isinstance(node.operation, Pool):
         return graph.types[node.name].shape == draft.domain.shape
     window = node.operation.window
@@ -155,7 +159,10 @@ def _with_stores(
     wanted += [Store(name, number) for number, name in enumerate(graph.outputs)]
     stores: dict[int, list[Store]] = {number: [] for number in range(len(bare))}
     stage_of = {name: number for number, stage in enumerate(bare) for name in stage.values}
+    total = limits.Tally(limits.PLAN_STORES)
     for whole in wanted:
         for store in [replace(whole, part=part) for part in parts.get(whole.name, [])] or [whole]:
-            stores[stage_of[store.value]].append(store)
+            (own := stores[stage_of[store.value]]).append(store)
+            limits.STAGE_STORES.require(len(own), f"layer {store.value!r}")
+            total.add(1, f"at layer {whole.name!r}, the model")
     return tuple(replace(stage, stores=tuple(stores[number])) for number, stage in enumerate(bare))

@@ -8,13 +8,11 @@ from __future__ import annotations
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
 
-from popcnn.errors import ModelError
+from popcnn import limits
 from popcnn.graph.graph import Node
 from popcnn.graph.operations import Concatenate, Rearrange, Slice, Upsample
 from popcnn.graph.tensor import TensorType
 from popcnn.graph.window import Pair
-
-_MAX_PARTS = 1024
 
 
 @dataclass(frozen=True)
@@ -39,8 +37,7 @@ def parts_of(
     source = types[node.operands[0]]
     match node.operation:
         case Concatenate():
-            if sum(map(len, operands)) > _MAX_PARTS:
-                raise ModelError(f"layer {node.name!r} joins more than {_MAX_PARTS:,} tensors")
+            limits.JOINED_TENSORS.require(sum(map(len, operands)), f"layer {node.name!r}")
             return list(_joined(operands))
         case Slice(start, stop):
             return list(_sliced(operands[0], start, stop))

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Mapping
 from dataclasses import dataclass
+from functools import cached_property
 
 from popcnn.graph.graph import Node
 from popcnn.graph.operations import Pool, Threshold
@@ -55,13 +56,13 @@ class Stage:
     def nodes(self) -> tuple[Node, ...]:
         return (self.routine,) if self.routine else self.epilogue + self.pools + self.after_pools
 
-    @property
+    @cached_property
     def values(self) -> tuple[str, ...]:
         """Every value that this stage computes."""
         sums = (self.product.name,) if self.product else ()
         return (*sums, *(node.name for node in self.nodes))
 
-    @property
+    @cached_property
     def loads(self) -> tuple[str, ...]:
         """The tensors that its nodes read from memory."""
         operands = (name for node in self.nodes for name in node.operands)

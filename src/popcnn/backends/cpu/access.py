@@ -28,7 +28,7 @@ class Pixel:
 class Access:
     def __init__(self, scope: Scope, plan: Plan, schedule: Schedule, stage: Stage) -> None:
         self._scope, self._schedule, self._stage = scope, schedule, stage
-        self.types = plan.types
+        self.plan, self.types = plan, plan.types
 
     @property
     def is_plain(self) -> bool:

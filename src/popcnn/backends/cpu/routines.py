@@ -12,13 +12,16 @@ from popcnn.backends.cpu.access import Access, Pixel
 from popcnn.backends.cpu.elementwise import Word
 from popcnn.backends.cpu.epilogue import Source
 from popcnn.backends.cpu.ir import F32, I32, Index, Value, minimum
-from popcnn.backends.cpu.layouts import LEAST_LANES, WORD, number_type
+from popcnn.backends.cpu.layouts import LEAST_LANES, WORD, Position, number_type
 from popcnn.backends.cpu.products.base import index_table
 from popcnn.backends.cpu.scope import Scope
 from popcnn.backends.cpu.tiling import Tiling
 from popcnn.graph.graph import Node
 from popcnn.graph.operations import Rearrange
 from popcnn.graph.window import Pair
+
+# Entries of one table of offsets, and of all. Making one takes ten times its own memory.
+_LARGEST_TABLE, _ALL_TABLES = 2**22, 2**26
 
 
 class PixelNotes:
@@ -45,22 +48,36 @@ class PixelNotes:
 
 
 def rearranged(scope: Scope, access: Access, node: Node, operation: Rearrange) -> Source:
-    """Each value is fetched from the offset that a table gives."""
+    """Each value is fetched from the offset that a table gives, if there is room for one."""
     tensor, result = access.types[node.operands[0]], access.types[node.name]
     place = access.place(node.operands[0])
     layout, (height, width) = place.layout, tensor.extent
-    channel, y, x = np.unravel_index(operation.sources(), (tensor.channels, height, width))
-    offsets = layout.index(y, x, width) * layout.pixel_size + channel * layout.channel_size
-    by_pixel = offsets.reshape(result.channels, -1).T
+
+    def offset_of(number: Position) -> Position:
+        index = layout.index(number // width % height, number % width, width)
+        offset: Position = (
+            index * layout.pixel_size + number // (height * width) * layout.channel_size
+        )
+        return offset
+
+    routines = (stage.domain.size for stage in access.plan.stages if stage.routine)
+    has_table = result.size <= _LARGEST_TABLE and sum(routines) <= _ALL_TABLES
+    table = offset_of(operation.sources()).reshape(result.channels, -1).T if has_table else None
+
+    def find(pixel: Index, channel: Index) -> Index:
+        if table is not None:
+            return index_table(scope, "sources", table, pixel * result.channels + channel)
+        rest: Index = channel * (result.size // result.channels) + pixel
+        number: Index = operation.offset
+        for length, stride in zip(operation.lengths[::-1], operation.strides[::-1], strict=True):
+            number, rest = rest % length * stride + number, rest // length
+        return offset_of(number)
 
     def source(pixel: Pixel, word: Word) -> dict[str, Value]:
-        image = access.image(place, pixel.image)
-        first = (pixel.y * result.extent[1] + pixel.x) * result.channels + word.channel
+        image, at = access.image(place, pixel.image), pixel.y * result.extent[1] + pixel.x
         lanes = scope.scratch(WORD * layout.element.size)
         with scope.code.loop(0, word.count) as lane:
-            value = (image + index_table(scope, "sources", by_pixel, first + lane)).load(
-                layout.element
-            )
+            value = (image + find(at, word.channel + lane)).load(layout.element)
             (lanes + lane * layout.element.size).store(value)
         values = lanes.load(layout.element * word.lanes)
         return {node.name: values.to(number_type(result), signed=False)}

@@ -108,8 +108,8 @@ def _foreseen_results(node: onnx.NodeProto, given: Mapping[str, Array], opset: i
             raise _incomputable(error) from None
         # Exporters break small rules; the evaluator decides.
         with contextlib.suppress(ValueError):
-            shape = np.broadcast_shapes(*(x.shape for x in given.values()))
-            results = {"": helper.make_tensor_type_proto(onnx.TensorProto.FLOAT, shape)}
+            widest = np.broadcast_shapes(*(x.shape for x in given.values()))
+            results = {"": helper.make_tensor_type_proto(onnx.TensorProto.FLOAT, widest)}
     sizes, constants = [], replace(allowance().constants)  # a copy: the node's results count later
     for result in results.values():
         shape = [axis.dim_value for axis in result.tensor_type.shape.dim]

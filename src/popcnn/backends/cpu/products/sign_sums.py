@@ -6,7 +6,7 @@ import numpy as np
 
 from popcnn.backends.cpu.access import Pixel
 from popcnn.backends.cpu.elementwise import Word
-from popcnn.backends.cpu.ir import F32, Index, Value
+from popcnn.backends.cpu.ir import F32, Index, Value, maximum, minimum
 from popcnn.backends.cpu.layouts import WORD, number_type
 from popcnn.backends.cpu.products.base import SignMultiplier, index_table
 from popcnn.backends.cpu.scope import Scope
@@ -17,6 +17,8 @@ from popcnn.plan.borders import border_classes
 from popcnn.plan.products import SignProduct
 from popcnn.plan.raw_sums import pixel_centres, raw_levels, weight_totals
 from popcnn.plan.stage import Stage
+
+_LONGEST_TABLE = 4096
 
 
 class SignSums:
@@ -67,5 +69,8 @@ class SignSums:
         if classes.count == 1:
             return 0
         step = round_up(domain.channels, WORD) * (1 if axis else self._classes[1].count)
+        if domain.extent[axis] > _LONGEST_TABLE:
+            past = maximum(position - classes.last_inner, 0)
+            return (minimum(position, classes.first_inner) + past) * step
         starts = np.array(list(map(classes.class_of, range(domain.extent[axis]))))
         return index_table(self._scope, f"borders {axis}", starts * step, position)

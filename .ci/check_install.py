@@ -60,7 +60,7 @@ def require_equal(found, wanted, what):
 
 def build(folder):
     """Gives the wheel, once both archives are seen to hold the project's files and no others."""
-    run(sys.executable, "-m", "build", "--quiet", "--no-isolation", "--outdir", folder, ROOT)
+    run(sys.executable, "-m", "build", "--no-isolation", "--outdir", folder, ROOT)
     (sdist,), (wheel,) = folder.glob("*.tar.gz"), folder.glob("*.whl")
     listed = run("git", "ls-files", "--cached", "--others", "--exclude-standard", cwd=ROOT)
     files = {name for name in listed.splitlines() if (ROOT / name).exists()}

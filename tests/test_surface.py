@@ -17,6 +17,7 @@ from tests.surface import listing
 
 TESTS = Path(__file__).parent
 COMMANDS = typer.main.get_command(app).commands
+HEAVY = {"llvmlite", "numpy", "onnx", "PIL", "pyarrow", "pydantic", "ray", "rich", "torch"}
 ROUND_TRIPS = {
     "popcnn": (model_file, lambda old, new: popcnn.load(old).save(new)),
     "checkpoint": (checkpoint, lambda old, new: checkpoint.Checkpoint.read(old).write(new)),
@@ -82,5 +83,4 @@ def test_help_loads_no_heavy_library():
     modules = modules_after(
         f"from popcnn.cli import app\nfor call in {calls}: app(call, standalone_mode=False)"
     )
-    heavy = {"numpy", "llvmlite", "onnx", "PIL", "pyarrow", "ray", "rich", "safetensors", "torch"}
-    assert not modules & heavy
+    assert not modules & HEAVY

@@ -18,6 +18,11 @@ __all__ = ["main"]
 
 
 class _Commands(TyperGroup):
+    def get_help_option(self, ctx: Any) -> Any:
+        if option := super().get_help_option(ctx):
+            option.default = False  # to check a None, Typer would import Pydantic, which is slow
+        return option
+
     def invoke(self, ctx: Any) -> Any:
         try:
             try:

@@ -43,7 +43,7 @@ def check(
     against_source: AgainstSource = False,
     json: options.Json = False,
 ) -> None:
-    """Compare every layer on a device with the NumPy reference, or a model with its source."""
+    """Compare a device with the reference, or a model with its source."""
     from popcnn.cli.comparison import FLOAT_TOLERANCE, HALF_TOLERANCE, Comparison
     from popcnn.cli.inputs import random_inputs
 

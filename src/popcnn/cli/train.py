@@ -120,7 +120,7 @@ def train(
     generator: Draws = None,
     weights: Weights = None,
 ) -> None:
-    """Train a binary or an int8 classifier, and save it as a .popcnn file."""
+    """Train a binary or an int8 classifier into a .popcnn file."""
     from popcnn.cli.training_run import Flags
     from popcnn.integer.zoo import NAMES
 

@@ -7,7 +7,9 @@ import itertools
 import logging
 import os
 import pickle
-from collections.abc import Iterable, Iterator, Sequence
+import re
+import socket
+from collections.abc import Generator, Iterable, Iterator, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -19,7 +21,7 @@ from popcnn.errors import DeviceError, InputError, PopcnnError
 
 _CHUNKS_A_DATASET = 4096  # which bounds the names that are in memory at once
 _WORKERS_A_GPU = 4  # since one decodes far less than a GPU runs
-_RETRIES = 5  # of a chunk whose worker died; it may be the chunk that kills them
+_RETRIES = 10  # of a chunk whose worker died; it may be the chunk that kills them
 
 
 @contextlib.contextmanager
@@ -39,32 +41,40 @@ def run_on_ray(
 
 @contextlib.contextmanager
 def _connected(address: str, cores: int | None) -> Iterator[Any]:
-    with loopback_only() if address == "local" else contextlib.nullcontext({}) as options:
+    with contextlib.ExitStack() as stack:
+        options = {}
+        if address == "local":
+            options = stack.enter_context(loopback_only()) | {"num_cpus": cores}
         import ray
         import ray.data
 
-        try:
-            if address == "local":
-                options["num_cpus"] = cores
-            try:
-                ray.init(address, logging_level=logging.ERROR, log_to_driver=False, **options)
-            except Exception as error:  # of many kinds
-                raise DeviceError(
-                    f"cannot use Ray at {address}: {error}. Give --ray the address that "
-                    f"`ray start --head` printed, or local"
-                ) from None
-            context = ray.data.DataContext.get_current()
-            context.execution_options.preserve_order = True
-            context.enable_progress_bars = context.print_on_execution_start = False
-            logging.getLogger("ray.data").setLevel(logging.CRITICAL)
-            yield ray
-        finally:
-            ray.shutdown()
+        stack.callback(ray.shutdown)
+        _connect(ray, address, options)
+        context = ray.data.DataContext.get_current()
+        context.execution_options.preserve_order = True
+        context.enable_progress_bars = context.print_on_execution_start = False
+        logging.getLogger("ray.data").setLevel(logging.CRITICAL)
+        yield ray
 
 
-def _results(ray: Any, job: Job, chunks: Iterator[Chunk], inputs: list[Path]) -> Any:
+def _connect(ray: Any, address: str, options: dict[str, Any]) -> None:
+    try:
+        if "://" in address:
+            raise ValueError("Ray Data does not run through Ray's client")
+        if match := re.fullmatch(r"\[?(.+?)]?:([0-9]+)", address):
+            # Where nothing listens, Ray would try again for many minutes.
+            socket.create_connection((match[1], int(match[2])), timeout=10).close()
+        ray.init(address, logging_level=logging.ERROR, log_to_driver=False, **options)
+    except Exception as error:  # of many kinds
+        raise DeviceError(
+            f"cannot use Ray at {address}: {error}. Give --ray the HOST:PORT that "
+            f"`ray start --head` printed, or local"
+        ) from None
+
+
+def _results(ray: Any, job: Job, chunks: Iterator[Chunk], inputs: list[Path]) -> Generator[Done]:
     workers, gpus_each = _workers(job, ray.cluster_resources())
-    arguments = (ray.put(replace(job, threads=1)), Path.cwd(), inputs)
+    arguments = (replace(job, threads=1), Path.cwd(), inputs)
     while rows := [{"chunk": pickle.dumps(x)} for x in itertools.islice(chunks, _CHUNKS_A_DATASET)]:
         dataset = ray.data.from_items(rows, override_num_blocks=len(rows)).map_batches(
             _Worker,
@@ -98,10 +108,8 @@ def _workers(job: Job, resources: dict[str, float]) -> tuple[int, float]:
 class _Worker:
     """Errors come back as values, since Ray would wrap them in tracebacks."""
 
-    def __init__(self, job: Any, folder: Path, inputs: list[Path]) -> None:
-        import ray
-
-        self._job: Job = ray.get(job)
+    def __init__(self, job: Job, folder: Path, inputs: list[Path]) -> None:
+        self._job = job
         with contextlib.suppress(OSError):  # absolute paths do without it
             os.chdir(folder)
         self._missing = [folder / path for path in inputs if not path.exists()]

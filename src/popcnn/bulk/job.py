@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 from popcnn.bulk.answerer import Answerer, reader_for
 from popcnn.bulk.answers import Boxes
-from popcnn.bulk.reading import Batch, Chunk, Origin, Reader
+from popcnn.bulk.reading import Batch, Chunk, Failure, Origin, Reader
 from popcnn.bulk.rows import Encode, Results
 from popcnn.errors import InputError
 from popcnn.graph.tensor import Array
@@ -19,7 +19,7 @@ from popcnn.vision import Detections
 class Done(NamedTuple):
     text: str
     answered: int
-    errors: list[str]
+    failures: list[Failure]
     found: list[tuple[Origin, Detections, Array | None]]  # what the job keeps
 
 
@@ -60,4 +60,4 @@ class Job:
             pixels = inputs if self.keeps_pixels else [None] * len(inputs)
             found = list(zip(batch.origins, answers.found, pixels, strict=True))
         text = self.encode(Results(batch.origins, answers, batch.failures))
-        return Done(text, len(batch.origins), [x.message for x in batch.failures], found)
+        return Done(text, len(batch.origins), batch.failures, found)

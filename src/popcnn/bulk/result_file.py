@@ -7,7 +7,6 @@ replaced by a note of how many chunks and bytes there are. Resuming cuts off wha
 from __future__ import annotations
 
 import contextlib
-import fcntl
 import json
 import os
 import time
@@ -38,6 +37,8 @@ class Progress:
 @contextlib.contextmanager
 def open_result_file(path: Path, resume: bool, overwrite: bool) -> Iterator[ResultFile]:
     """Locks it, and refuses at once to replace what it may not."""
+    import fcntl  # which only --output needs, and Windows lacks
+
     if path.is_symlink() or (path.exists() and not path.is_file()):
         raise InputError(f"cannot write {path}: it is not a plain file. Name another")
     draft = path.with_name(f"{path.name}.partial")

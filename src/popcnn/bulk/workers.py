@@ -34,10 +34,11 @@ def run_here(job: Job, chunks: Iterable[Chunk], count: int) -> Iterator[Iterator
     """
     on_gpu = choose_device(job.device, job.threads).kind == "cuda"
     cores = job.threads or default_threads()
-    shares_all = not on_gpu and count >= _CHUNKS_TO_SHARE * cores
+    is_alone = count < 2 or (cores == 1 and not on_gpu) or os.name != "posix"
+    shares_all = not (is_alone or on_gpu) and count >= _CHUNKS_TO_SHARE * cores
     job = replace(job, threads=1) if shares_all else job
     job.answerer  # noqa: B018 (compiled once, before the fork)
-    if count < 2 or (cores == 1 and not on_gpu):
+    if is_alone:
         yield map(job, chunks)
         return
     with _started(job if shares_all else job.reader.read, min(cores, count)) as pipes:

@@ -94,20 +94,20 @@ class Run:
             show = stack.enter_context(progress_bar("Running"))
             for done in results:
                 self._take(done)
-                inputs += done.answered + len(done.errors)
+                inputs += done.answered + len(done.failures)
                 show(inputs, listing.inputs)
 
     def _take(self, done: Done) -> None:
         self._answered += done.answered
-        for message in done.errors:
-            self._errors.report(message)
+        for failure in done.failures:
+            self._errors.report(failure.message, failure.origin.path)
         if self.file is None:
             sys.stdout.write(done.text)
             sys.stdout.flush()
         else:
             has_header = self._suffix == ".csv" and not self.file.progress.chunks
             header = rows.csv_header(self._boxes) if has_header else ""
-            self.file.add(header + done.text, len(done.errors))
+            self.file.add(header + done.text, len(done.failures))
         for origin, found, pixels in done.found:
             if self._coco:
                 self._coco.add(origin, found)

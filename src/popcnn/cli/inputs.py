@@ -43,7 +43,7 @@ class InputFiles:
             except InputError as error:
                 batch = batch.refused(error)
             for failure in batch.failures:
-                self._errors.report(failure.message)
+                self._errors.report(failure.message, failure.origin.path)
             done += chunk.size
             show(done, self._listing.inputs)
 

@@ -71,6 +71,8 @@ def run(
 
     _check_output(output, resume, overwrite, has_other_files=bool(coco or draw))
     if ray is not None:
+        if not ray.strip():
+            raise typer.BadParameter("it is HOST:PORT, auto or local", param_hint="--ray")
         require_extra("ray", "ray", "--ray")
     model = flags.open()
     given = {"threshold": threshold, "iou": iou, "distance_iou": distance_iou}

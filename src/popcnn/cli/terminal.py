@@ -23,14 +23,15 @@ def report_warning(message: str) -> None:
 
 
 class ErrorCount:
-    """Reports bad inputs. The parts of one bad array file give one message."""
+    """Reports bad inputs. A file that fails part after part, as an array can, counts once."""
 
     def __init__(self) -> None:
-        self.count, self._last = 0, ""
+        self.count = 0
+        self._last_path: str | None = None
 
-    def report(self, message: str) -> None:
-        if message != self._last:
-            self.count, self._last = self.count + 1, message
+    def report(self, message: str, path: str | None = None) -> None:
+        if path is None or path != self._last_path:
+            self.count, self._last_path = self.count + 1, path
             report_error(message)
 
 

@@ -38,10 +38,19 @@ def _entries(folder: Path, on_error: OnError) -> Iterator[_Entry]:
         with os.scandir(folder) as entries:
             for entry in entries:
                 name, is_folder = entry.name, entry.is_dir(follow_symlinks=False)
-                if not name.startswith(".") and (is_folder or name.lower().endswith(suffixes)):
+                is_wanted = is_folder or (name.lower().endswith(suffixes) and _is_file(entry))
+                if is_wanted and not name.startswith("."):
                     yield is_folder, name.encode(errors="surrogatepass")
     except OSError as error:
         on_error(error)
+
+
+def _is_file(entry: os.DirEntry[str]) -> bool:
+    """A named pipe would block for ever. A broken link counts, so that it is reported."""
+    try:
+        return entry.is_file() or not Path(entry).exists()
+    except OSError:
+        return True
 
 
 def _sorted(entries: Iterator[_Entry]) -> Iterator[_Entry]:

@@ -1,0 +1,121 @@
+import importlib.util
+import os
+import shutil
+import sys
+from pathlib import Path
+
+import pytest
+
+import popcnn.files
+from popcnn.bulk import result_file
+from tests.support.detectors import toy_detector
+
+
+def states_during(action):
+    """Copies of the folder `out` after each line of the writer: what a kill would leave there."""
+    seen = {}
+
+    def trace(frame, event, argument):
+        if frame.f_code.co_filename not in (result_file.__file__, popcnn.files.__file__):
+            return None
+        files = [path for path in Path("out").iterdir() if path.suffix != ".tmp"]
+        if (state := frozenset((path.name, path.read_bytes()) for path in files)) not in seen:
+            seen[state] = shutil.copytree("out", f"state-{len(seen)}")
+        return trace
+
+    earlier = sys.gettrace()
+    sys.settrace(trace)
+    try:
+        action()
+    finally:
+        sys.settrace(earlier)
+    return list(seen.values())
+
+
+@pytest.fixture
+def unfinished(run, monkeypatch):
+    """Leaves the rows of `out.csv` with no file, as Ctrl-C does."""
+
+    def interrupt(*arguments):
+        raise KeyboardInterrupt
+
+    def leave(*flags, **model):
+        with monkeypatch.context() as patch:
+            patch.setattr(result_file, "_SECONDS_BETWEEN_NOTES", 0)
+            patch.setattr(result_file.ResultFile, "finish", interrupt)
+            assert run("photos", "--output=out.csv", *flags, **model).status == 130
+        return Path("out.csv.partial").read_bytes()
+
+    return leave
+
+
+@pytest.mark.parametrize("name", ["a.jsonl", "a.csv", "a.parquet"])
+def test_a_kill_at_any_moment_resumes_to_the_same_bytes(run, monkeypatch, name):
+    monkeypatch.setattr(result_file, "_SECONDS_BETWEEN_NOTES", 0)
+    Path("out").mkdir()
+    flags = (*sorted(Path("photos").iterdir())[:10], "--threads=1", "--resume")
+    states = states_during(lambda: run(*flags, f"--output=out/{name}"))
+    clean = Path("out", name).read_bytes()
+    assert len(states) >= 10
+    for state in states:
+        output, draft = Path(state, name), Path(state, f"{name}.partial")
+        assert not output.exists() or output.read_bytes() == clean
+        if draft.exists() and draft.stat().st_size:
+            draft.write_bytes(draft.read_bytes() + b'{"half a ro')
+        assert run(*flags, f"--output={output}").status == 1  # for the damaged picture
+        assert (output.read_bytes(), draft.exists()) == (clean, False)
+
+
+def test_an_earlier_output_goes_only_when_its_replacement_is_whole(run, unfinished):
+    Path("out.csv").write_text("earlier")
+    for flags in ([], ["--resume"]):
+        assert "out.csv exists already" in run("photos", "--output=out.csv", *flags).err
+    assert "there is no file" in run("gone", "--output=out.csv", "--overwrite").err
+    rows = unfinished("--overwrite")
+    assert Path("out.csv").read_text() == "earlier"
+    assert "Give --resume, or" in run("photos", "--output=out.csv").err
+    run("photos", "--output=out.csv", "--resume")
+    assert Path("out.csv").read_bytes() == rows
+    assert "complete already" in run("photos", "--output=out.csv", "--resume").err
+    assert "the model" in run("photos", "--output=out.csv", "--resume", "--scale=2").err
+
+
+def test_resuming_names_what_changed_and_keeps_the_rows(run, unfinished):
+    toy_detector().save("toy.popcnn")
+    rows = unfinished("--iou=0", model="toy.popcnn")
+
+    def refusal(*flags):
+        result = run("photos", "--output=out.csv", "--resume", *flags, model="toy.popcnn")
+        assert (result.status, Path("out.csv.partial").read_bytes()) == (1, rows)
+        return result.err
+
+    assert "begun, --threshold, --iou or --distance-iou changed" in refusal("--iou=0.5")
+    assert "begun, the model, its labels or its" in refusal("--iou=0", "--bgr")
+    assert "begun, --device changed" in refusal("--iou=0", "--device=reference")
+    Path("out.csv").write_text("another program's")
+    assert "exists already" in refusal("--iou=0")
+    Path("out.csv").unlink()
+    Path("out.csv.partial").write_bytes(rows := rows[:100])
+    assert "has lost rows" in refusal("--iou=0")
+    os.utime("photos/39.png", (0, 0))
+    assert "begun, the files' names, sizes or times changed" in refusal("--iou=0")
+    Path(".out.csv.progress").write_text("[]")
+    assert "progress is lost" in refusal("--iou=0")
+
+
+def test_bad_outputs_are_refused_up_front(run, monkeypatch):
+    for flags in (
+        ["--resume"],
+        ["--overwrite"],
+        ["--output=photos/00.png"],
+        ["--output=a.csv", "--resume", "--overwrite"],
+        ["--output=a.csv", "--resume", "--draw=out"],
+    ):
+        assert run("photos", *flags).status == 2
+    Path("folder.csv").mkdir()
+    assert "not a plain file" in run("photos", "--output=folder.csv", "--overwrite").err
+    assert "cannot write gone/a.csv" in run("photos", "--output=gone/a.csv").err
+    monkeypatch.setattr(importlib.util, "find_spec", lambda name: None)
+    assert "parquet extra" in run("photos", "--output=a.parquet").err
+    assert "ray extra" in run("photos", "--ray=local").err
+    assert {path.name for path in Path().iterdir()} == {"photos", "folder.csv"}

@@ -1,0 +1,108 @@
+import os
+import signal
+import sys
+import time
+from pathlib import Path
+
+import numpy as np
+import psutil
+import pytest
+
+import popcnn
+from popcnn.bulk.answerer import Answerer
+from tests.support.detectors import random_picture, toy_detector
+
+INPUTS = ("photos", "gate.png", "photos", "--threads=2")
+
+
+def wait_until(condition):
+    deadline = time.monotonic() + 30
+    while not condition():
+        assert time.monotonic() < deadline
+        time.sleep(0.01)
+
+
+def is_gone(process):
+    try:
+        return process.status() == psutil.STATUS_ZOMBIE
+    except psutil.NoSuchProcess:
+        return True
+
+
+def float_classifier():
+    random, b = np.random.default_rng(0), popcnn.Builder()
+    x = b.conv(b.input((3, 12, 12)), random.normal(size=(72, 3, 3, 3)))
+    x = b.conv(b.relu(x), random.normal(size=(40, 72, 3, 3)))
+    model = b.build(b.dense(x, random.normal(size=(7, 40 * 8 * 8))))
+    return model.with_preprocessing(mean=120, scale=1 / 77, resize="stretch")
+
+
+@pytest.mark.parametrize("make", [float_classifier, toy_detector])
+def test_results_do_not_depend_on_the_workers(run, make):
+    """One process; workers that take whole chunks; and workers that only decode."""
+    make().save("a.popcnn")
+    one, *others = (run("photos", "--json", f"--threads={n}", model="a.popcnn") for n in (1, 2, 3))
+    assert len(one.out.splitlines()) == 39
+    assert others == [one, one]
+
+
+@pytest.mark.parametrize("make", [float_classifier, toy_detector])
+@pytest.mark.parametrize("device", ["cpu", "padded", pytest.param("cuda", marks=pytest.mark.gpu)])
+def test_results_do_not_depend_on_the_batch(make, device):
+    answerer = Answerer(make(), device.replace("padded", "cpu"), 2, "float32")
+    answerer._pads |= device == "padded"
+    pictures = np.array([random_picture(12, 12, seed=seed) for seed in range(13)])
+    together = answerer(pictures).records()
+    assert [answerer(picture[None]).records()[0] for picture in pictures] == together
+    assert answerer(list(pictures[3:8])).records() == together[3:8]
+
+
+def test_workers_end_with_a_killed_parent_and_the_run_resumes(run, start, gate):
+    process = start(*INPUTS, "--output=a.csv")
+    with gate.reached(process):
+        workers = psutil.Process(process.pid).children()
+        wait_until(lambda: b'"chunks": 10' in Path(".a.csv.progress").read_bytes())
+        assert "another run is writing" in run(*INPUTS, "--output=a.csv", "--resume").err
+        process.kill()
+        wait_until(lambda: all(map(is_gone, workers)))
+    assert (len(workers), Path("a.csv").exists()) == (2, False)
+    process.wait()
+    errors = run(*INPUTS, "--output=a.csv", "--resume").err.splitlines()
+    assert [line.split()[1] for line in errors] == ["1", "gate.png", "photos/05.png"]
+    run(*INPUTS, "--output=clean.csv")
+    assert Path("a.csv").read_bytes() == Path("clean.csv").read_bytes()
+
+
+@pytest.mark.parametrize("event", ["ctrl-c", "closed pipe", "killed worker"])
+def test_a_stopped_run_ends_cleanly(start, gate, event):
+    Path("photos/05.png").unlink()
+    process = start(*INPUTS)
+    with gate.reached(process) as picture:
+        workers = psutil.Process(process.pid).children()
+        if event == "ctrl-c":
+            os.killpg(process.pid, signal.SIGINT)
+        elif event == "closed pipe":
+            process.stdout.close()
+            picture.write(Path("photos/00.png").read_bytes())
+            picture.close()
+        else:
+            for worker in workers:
+                worker.kill()
+        assert process.wait(30) == (130 if event == "ctrl-c" else 1)
+    assert all(map(is_gone, workers))
+    said = [line.split(" while ")[0] for line in process.stderr.read().splitlines() if line]
+    assert said == ["error: a worker was killed"] * (event == "killed worker")
+
+
+def test_a_terminal_gets_a_progress_bar(run, monkeypatch):
+    monkeypatch.setattr(sys.stderr, "isatty", lambda: True)
+    monkeypatch.setenv("TERM", "xterm")
+    assert "100%" in run("photos", "--output=a.csv").err
+
+
+def test_a_named_pipe_in_a_folder_is_passed_over_and_a_broken_link_is_reported(run):
+    os.mkfifo("photos/pipe.png")
+    Path("photos/link.png").symlink_to("nowhere")
+    result = run("photos")
+    assert len(result.out.splitlines()) == 39
+    assert result.err.splitlines()[1].startswith("error: cannot read photos/link.png")

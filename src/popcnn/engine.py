@@ -3,16 +3,14 @@
 from __future__ import annotations
 
 import functools
-import tempfile
-import threading
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
-from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from popcnn.backends.devices import open_backend
+from popcnn.backends.forking import compiling
 from popcnn.backends.interface import (
     Backend,
     GpuBackend,
@@ -21,15 +19,16 @@ from popcnn.backends.interface import (
     Variant,
     gpu_array_error,
 )
-from popcnn.errors import InputError
+from popcnn.errors import InputError, OutOfMemoryError
 from popcnn.graph.arrays import exports_gpu_memory, host_input
-from popcnn.graph.file import read_network, write_network
+from popcnn.graph.file import network_bytes, network_from_bytes
 from popcnn.graph.interface import Interface
 from popcnn.graph.network import Network
 from popcnn.graph.pictures import Pictures
-from popcnn.graph.resizing import Fitting, fitting_of
+from popcnn.graph.resizing import fitting_of
 from popcnn.graph.signature import Signature, copy_into, require_writable
 from popcnn.graph.tensor import Array
+from popcnn.limits import reporting_memory
 from popcnn.plan.profile import StageProfile, profile_stages
 from popcnn.plan.summary import Summary, summarize
 
@@ -46,12 +45,13 @@ class Engine:
         self._gpu = backend if isinstance(backend, GpuBackend) else None
         self._variants: dict[tuple[bool, tuple[str, ...]], Variant] = {}
         self._checked: dict[tuple[np.dtype[Any], tuple[int, ...]], Variant] = {}
-        self._compiling = threading.Lock()
+        self._fitting = functools.cache(functools.partial(fitting_of, network))
+        self._resizing: PictureProgram | None = None
         self._outputs = network.graph.outputs
         self._interface = network.interface
         # The other form of input, and traces, are compiled when they are first used.
-        if for_pictures and not self._fitting.is_antialiased:
-            self._picture_program  # noqa: B018
+        if for_pictures and not self._fitting().is_antialiased:
+            self._picture_program()
         else:
             self._variant(network.pixel_graph is not None, self._outputs)
 
@@ -79,7 +79,7 @@ class Engine:
         They are `uint8`, or floats from 0 to 255; RGB, or with `bgr` as OpenCV has them. One array
         of shape (batch, H, W, C) will do too. The results are those of a call.
         """
-        outputs = self._run_pictures(Pictures.checked(pictures, self._fitting.channels, bgr))
+        outputs = self._run_pictures(Pictures.checked(pictures, self._fitting().channels, bgr))
         if self._interface is not None:
             outputs = self._interface.as_declared(outputs, is_one_call=False)
         return outputs[0] if len(outputs) == 1 else tuple(outputs)
@@ -116,27 +116,28 @@ class Engine:
         """A copy compiles anew, for the hardware of the process that it arrives in."""
         return _compile, (network_bytes(self._network), self._backend.request, self._for_pictures)
 
-    @functools.cached_property
-    def _fitting(self) -> Fitting:
-        return fitting_of(self._network)
-
-    @functools.cached_property
     def _picture_program(self) -> PictureProgram:
-        return self._backend.for_pictures(self._variant(False, self._outputs), self._fitting, ())
+        if self._resizing is None:
+            with compiling():
+                variant = self._variant(False, self._outputs)
+                self._resizing = self._resizing or self._backend.for_pictures(
+                    variant, self._fitting(), ()
+                )
+        return self._resizing
 
     def _run_pictures(self, pictures: Pictures) -> Sequence[Any]:
-        fitting = self._fitting
+        fitting = self._fitting()
         if pictures.on_gpu:
             if self._gpu is None:
                 raise gpu_array_error(self._backend)
-            return self._picture_program.run(pictures)
+            return self._picture_program().run(pictures)
         if fitting.is_antialiased:
             from popcnn.backends.antialiased import stack_antialiased
 
             pictures = stack_antialiased(pictures, fitting)
             if pictures.arrays[0].dtype == _UINT8:
                 return self._run(pictures.arrays, self._outputs, None, None)
-        parts = map(self._picture_program.run, pictures.split(fitting.largest_batch))
+        parts = map(self._picture_program().run, pictures.split(fitting.largest_batch))
         nothing = self._variant(False, self._outputs).signature.new_outputs(0)
         return [np.concatenate(pieces) for pieces in zip(nothing, *parts, strict=True)]
 
@@ -148,8 +149,11 @@ class Engine:
         if (variant := self._checked.get((x.dtype, shape[1:]))) is None:
             return None
         outputs = []
-        for output_shape, dtype in variant.signature.outputs:
-            outputs.append(np.empty(shape[:1] + output_shape, dtype))
+        try:
+            for output_shape, dtype in variant.signature.outputs:
+                outputs.append(np.empty(shape[:1] + output_shape, dtype))
+        except MemoryError:
+            return None  # the checked way says why
         variant.program.run((x,), outputs)
         return outputs
 
@@ -202,7 +206,12 @@ class Engine:
         if len(arrays) == 1 and names is self._outputs:
             self._checked[arrays[0].dtype, arrays[0].shape[1:]] = variant
         if out is None:
-            out = variant.signature.new_outputs(batch)
+            try:
+                out = variant.signature.new_outputs(batch)
+            except MemoryError:
+                raise OutOfMemoryError(
+                    f"there is not enough memory for {batch:,} images' outputs. Use a smaller batch"
+                ) from None
         else:
             require_writable(out)
             variant.signature.check_outputs(out, batch)
@@ -218,7 +227,7 @@ class Engine:
                 "the input is uint8 pixels, but the model does not say how to scale them. "
                 "Use model.with_preprocessing(mean=..., scale=...), or pass float32 NCHW"
             )
-        with self._compiling:
+        with compiling(), reporting_memory("compile the model"):
             if key not in self._variants:
                 graph = replace(graph, outputs=names)
                 self._variants[key] = Variant(Signature(graph), self._backend.compile(graph))
@@ -227,18 +236,6 @@ class Engine:
 
 def _compile(content: bytes, request: Request, for_pictures: bool) -> Engine:
     return Engine(network_from_bytes(content), open_backend(*request), for_pictures)
-
-
-def network_bytes(network: Network) -> bytes:
-    with tempfile.TemporaryDirectory() as folder:
-        write_network(network, path := Path(folder, "model.popcnn"))
-        return path.read_bytes()
-
-
-def network_from_bytes(content: bytes) -> Network:
-    with tempfile.TemporaryDirectory() as folder:
-        (path := Path(folder, "model.popcnn")).write_bytes(content)
-        return read_network(path)
 
 
 def _is_on_gpu(x: Any) -> bool:

@@ -10,9 +10,9 @@ from pathlib import Path
 from numpy.typing import ArrayLike
 
 from popcnn.backends.devices import open_backend
-from popcnn.engine import Engine, network_bytes, network_from_bytes
+from popcnn.engine import Engine
 from popcnn.errors import ModelError
-from popcnn.graph.file import write_network
+from popcnn.graph.file import network_bytes, network_from_bytes, write_network
 from popcnn.graph.network import Network
 from popcnn.graph.preprocessing import DEFAULT_SCALE, Preprocessing
 

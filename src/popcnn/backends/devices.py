@@ -7,6 +7,7 @@ import warnings
 from dataclasses import dataclass
 
 from popcnn.backends.cuda import driver
+from popcnn.backends.forking import compiling
 from popcnn.backends.interface import Backend
 from popcnn.backends.reference import ReferenceBackend
 from popcnn.errors import DeviceError, InputError
@@ -40,6 +41,7 @@ def choose_device(device: str, threads: int | None = None) -> Device:
     raise InputError(f"unknown device {device!r}. Use auto, cpu, cuda, cuda:N or reference")
 
 
+@compiling()
 def open_backend(device: str, threads: int | None = None, precision: str = "float32") -> Backend:
     wanted = str(precision).strip().lower()
     if wanted not in ("float32", "fp32", "float16", "fp16"):
@@ -56,10 +58,10 @@ def _open(chosen: Device, threads: int | None, halves: bool) -> Backend:
         return CudaBackend(chosen.index, halves)
     if halves:
         message = f"fp16 is for GPUs. On the device {chosen.kind}, floats stay float32"
-        warnings.warn(message, stacklevel=4)
+        warnings.warn(message, stacklevel=5)
     if chosen.kind == "reference":
         return ReferenceBackend()
-    from popcnn.backends.cpu import CpuBackend
+    from popcnn.backends.cpu.backend import CpuBackend
 
     return CpuBackend(threads)
 

@@ -6,6 +6,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
+from popcnn.backends.forking import compiling
 from popcnn.backends.host_pictures import HostPictures
 from popcnn.backends.interface import Request, Variant
 from popcnn.errors import InputError
@@ -22,6 +23,7 @@ class ReferenceBackend:
     request: Request
     description = "reference (NumPy)"
 
+    @compiling()
     def compile(self, graph: Graph) -> ReferenceProgram:
         return ReferenceProgram(graph)
 

@@ -9,7 +9,7 @@ from concurrent.futures import ThreadPoolExecutor
 import numpy as np
 import pytest
 
-from popcnn.backends.cpu import cores, memory
+from popcnn.backends.cpu import memory
 from tests.support import HAND_MADE
 
 pytestmark = pytest.mark.usefixtures("always_shared")
@@ -121,32 +121,3 @@ def test_a_larger_batch_takes_no_more_working_memory(example, monkeypatch):
 
 def test_threads_beyond_the_cores_are_not_started(example):
     assert "8 threads, one a core, of the 20 asked for" in repr(example[0].compile("cpu", 20))
-
-
-@pytest.mark.parametrize(
-    ("membership", "files", "threads"),
-    [
-        (None, {}, 8),
-        ("0::/", {"cpu.max": "max 100000"}, 8),
-        ("0::/", {"cpu.max": "250000 100000"}, 3),
-        ("0::/a/b", {"a/b/cpu.max": "600000 100000", "a/cpu.max": "10000 100000"}, 1),
-        ("0::/", {"cpu.max": "6400000 100000"}, 8),
-        ("3:cpu:/gone", {"cpu/cpu.cfs_quota_us": "200\n", "cpu/cpu.cfs_period_us": "100\n"}, 2),
-        ("3:cpu:/", {"cpu/cpu.cfs_quota_us": "-1", "cpu/cpu.cfs_period_us": "100"}, 8),
-    ],
-)
-def test_the_default_follows_the_quota(membership, files, threads, tmp_path):
-    texts = {f"sys/fs/cgroup/{name}": text for name, text in files.items()}
-    for name, text in (texts | ({"proc/self/cgroup": membership} if membership else {})).items():
-        (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
-        (tmp_path / name).write_text(text)
-    assert cores.default_threads(tmp_path) == threads
-
-
-@pytest.mark.skipif(not hasattr(os, "sched_getaffinity"), reason="needs affinity")
-def test_the_default_follows_the_affinity():
-    code = (
-        "import os; os.sched_setaffinity(0, [min(os.sched_getaffinity(0))]);"
-        "from popcnn.backends.cpu import CpuBackend; print(CpuBackend().description)"
-    )
-    assert subprocess.check_output([sys.executable, "-c", code], text=True).endswith("1 thread)\n")

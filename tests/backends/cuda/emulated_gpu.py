@@ -58,6 +58,7 @@ class EmulatedGpu:
 
 
 class EmulatedBackend:
+    request = ("emulated", None, "float32")
     description = "an emulated GPU"
     for_pictures = staticmethod(functools.partial(CudaPictures, H100))
     call_on_gpu = NotImplemented

@@ -93,7 +93,7 @@ def test_warps_can_share_out_filters_that_stream(name, on_wgmma, tmp_path):
     model = b.build(b.floats(b.relu(x), 40) if name == "floats" else b.sums(b.quantize(x), 40))
     graph, inputs = model._network.graph, Case(model).floats(5)
     blueprint = blueprint_of(graph, Target(90, 2, 200_000, Path.WGMMA))
-    tiles = blueprint.tiles[Family.LATENCY]
+    tiles = blueprint.tiles(Family.LATENCY)
     shape = {"width": 32, "teams": 4, "warp_rows": 16, "split": 2, "depth": 2, "chunk": 8}
     tiles[-1] = replace(tiles[-1], on_wgmma=on_wgmma, **shape)
     (expected,) = evaluate(graph, inputs)

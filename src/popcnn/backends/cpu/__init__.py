@@ -1,5 +1,1 @@
 """The CPU back end: stages to LLVM IR, IR to machine code, and the threads that run it."""
-
-from popcnn.backends.cpu.backend import CpuBackend
-
-__all__ = ["CpuBackend"]

@@ -9,6 +9,7 @@ from popcnn.backends.cpu.products.groups import runs_binary
 from popcnn.backends.cpu.program import CpuProgram
 from popcnn.backends.cpu.target import host_target
 from popcnn.backends.cpu.team import Team
+from popcnn.backends.forking import compiling
 from popcnn.backends.interface import Request
 from popcnn.graph.graph import Graph
 from popcnn.passes import optimize
@@ -40,6 +41,7 @@ class CpuBackend(Processor):
         super().__init__(threads)
         self.for_pictures = functools.partial(pictures.picture_program, self.target)
 
+    @compiling()
     def compile(self, graph: Graph) -> CpuProgram:
         use_lookup = functools.partial(tuning.prefers_lookup, self.target)
         plan = make_plan(optimize(graph, runs_binary))

@@ -5,7 +5,11 @@ from __future__ import annotations
 import contextlib
 import math
 import os
-from pathlib import Path
+from collections.abc import Iterator
+from pathlib import Path, PurePosixPath
+
+# By the type of their file system. No limit is written as -1, or as "max".
+_QUOTA_FILES = {"cgroup": ("cpu.cfs_quota_us", "cpu.cfs_period_us"), "cgroup2": ("cpu.max",)}
 
 
 def allowed_cores() -> int:
@@ -17,28 +21,35 @@ def allowed_cores() -> int:
 
 def default_threads(root: Path = Path("/")) -> int:
     """One for each allowed core, within the CPU quota of a Linux container."""
-    return min([allowed_cores(), *(math.ceil(quota) for quota in _quotas(root))])
+    threads = allowed_cores()
+    for folder, version in _control_groups(root):
+        with contextlib.suppress(OSError, ValueError):
+            text = " ".join((folder / name).read_text() for name in _QUOTA_FILES[version])
+            quota, period = map(int, text.split())
+            if quota > 0 and period > 0:
+                threads = min(threads, math.ceil(quota / period))
+    return threads
 
 
-def _quotas(root: Path) -> list[float]:
-    """In cores, for this process's control groups and their ancestors, in both versions."""
+def _control_groups(root: Path) -> Iterator[tuple[Path, str]]:
+    """The folders of this process's groups and of their ancestors, as far as they are mounted."""
     try:
-        memberships = (root / "proc/self/cgroup").read_text().splitlines()
-    except (OSError, ValueError):
-        return []
-    quotas = []
+        memberships, mounts = (
+            os.fsdecode((root / "proc/self" / name).read_bytes()).split("\n")[:-1]
+            for name in ("cgroup", "mountinfo")
+        )
+    except OSError:
+        return
+    groups = {}
     for membership in memberships:
-        controllers, _, path = membership.partition(":")[2].partition(":")
-        if controllers and "cpu" not in controllers.split(","):
-            continue
-        files = ("cpu.cfs_quota_us", "cpu.cfs_period_us") if controllers else ("cpu.max",)
-        group = Path(path.lstrip("/"))
-        for ancestor in (group, *group.parents):
-            folder = root / "sys/fs/cgroup" / controllers / ancestor
-            # No limit is written as "max" or as -1.
-            with contextlib.suppress(OSError, ValueError):
-                text = " ".join((folder / name).read_text() for name in files)
-                quota, period = map(int, text.split())
-                if quota > 0 and period > 0:
-                    quotas.append(quota / period)
-    return quotas
+        _, controllers, path = membership.split(":", 2)
+        if not controllers or "cpu" in controllers.split(","):
+            groups["cgroup" if controllers else "cgroup2"] = PurePosixPath(path)
+    for mount in mounts:
+        # A container's mount may show only its own branch of the tree, from `top` down.
+        fields = mount.split(" ")
+        top, place, version = fields[3], fields[4], fields[fields.index("-") + 1]
+        if version in groups:
+            is_inside = groups[version].is_relative_to(top)
+            below = groups[version].relative_to(top) if is_inside else PurePosixPath()
+            yield from ((root / place[1:] / group, version) for group in (below, *below.parents))

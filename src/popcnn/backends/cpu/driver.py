@@ -14,9 +14,13 @@ from popcnn.backends.cpu.ir import I64, POINTER, Function, Index, Module, Value,
 from popcnn.backends.cpu.kernel import Kernel
 from popcnn.backends.cpu.record import Record
 from popcnn.backends.cpu.schedule import GROUP, Schedule
+from popcnn.backends.rounding import divide_up
 
 # Shorter work is not worth handing over.
 _SHARED_NANOSECONDS = 12_000
+# A call that can be stopped costs a thread's start, about 0.1 ms.
+_LONG_NANOSECONDS = 50_000_000
+_DISPATCH_NANOSECONDS = 10
 # Enough tasks that threads finish together, and few enough that little is gathered twice.
 _TASKS_A_THREAD = 4
 
@@ -30,11 +34,12 @@ class Call(IntEnum):
     ROUND = 3  # images that the round's buffers hold
     STEPS = 4  # points to a `Step` for each stage, in running order
     LANES = 5  # points to a pointer for each thread: to its scratch, then each step's operands
-    STEP = 6  # from here on, the driver's notes to its tasks
-    IMAGE = 7
-    IMAGES = 8
-    PARTS = 9
-    ARRAYS = 10  # for each of the caller's arrays, where its address is; then, the round's start
+    STOP = 6  # set by another thread, to skip the rest of the call
+    STEP = 7  # from here on, the driver's notes to its tasks
+    IMAGE = 8
+    IMAGES = 9
+    PARTS = 10
+    ARRAYS = 11  # for each of the caller's arrays, where its address is; then, the round's start
 
 
 class Step(IntEnum):
@@ -60,7 +65,13 @@ def write_driver(schedule: Schedule, kernels: Sequence[Kernel]) -> Module:
 
 def least_shared_batch(kernels: Sequence[Kernel]) -> int:
     """Nothing of a smaller batch is handed over, so its call need not borrow the team."""
-    return -(-_SHARED_NANOSECONDS // max(sum(kernel.nanoseconds for kernel in kernels), 1))
+    return divide_up(_SHARED_NANOSECONDS, max(sum(kernel.nanoseconds for kernel in kernels), 1))
+
+
+def least_long_batch(kernels: Sequence[Kernel], threads: int) -> int:
+    """A smaller batch ends too soon for anybody to want to stop it."""
+    nanoseconds = sum(max(kernel.nanoseconds, _DISPATCH_NANOSECONDS) for kernel in kernels)
+    return divide_up(_LONG_NANOSECONDS * threads, nanoseconds)
 
 
 def _dispatch(names: Sequence[str], arrays: int) -> Function:
@@ -68,6 +79,7 @@ def _dispatch(names: Sequence[str], arrays: int) -> Function:
     code = Function(POINTER, *[I64] * 8)
     start, step, owner, worker, *counts = code.parameters
     call = Record(start)
+    _leave_if_stopped(call)
     lanes = Record(call.pointer(Call.LANES))
     operands = Record(lanes.pointer(owner)).pointer(step + 1)
     scratch = Record(lanes.pointer(worker)).pointer(0)
@@ -135,6 +147,7 @@ def _run(head: int, steps: int, head_nanoseconds: int) -> Function:
     start, batch = code.parameters
     call = Record(start)
     with code.loop(0, batch, call[Call.ROUND]) as first:
+        _leave_if_stopped(call)
         code.call("bind", start, first)
         images = code.value(minimum(batch - first, call[Call.ROUND]), I64)
         if head:
@@ -145,6 +158,11 @@ def _run(head: int, steps: int, head_nanoseconds: int) -> Function:
         with code.loop(head, steps) as step:
             code.call("run_step", start, step, 0, images)
     return code
+
+
+def _leave_if_stopped(call: Record) -> None:
+    with call.start.code.when(call.read(Call.STOP).differs(0)):
+        call.start.code.leave()
 
 
 def _step(call: Record, index: Index) -> Record:

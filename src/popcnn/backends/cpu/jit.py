@@ -10,6 +10,7 @@ from typing import Any
 import llvmlite
 import llvmlite.binding as llvm
 
+from popcnn.backends import forking
 from popcnn.backends.cache import compile_cached
 from popcnn.backends.cpu.ir import Module
 from popcnn.backends.cpu.target import Target
@@ -18,7 +19,10 @@ from popcnn.backends.cpu.target import Target
 # A full -O3 takes twice as long and gives no faster code.
 _PASSES = ("sroa", "simplify_cfg")
 _CODE_GENERATION_LEVEL = 2
+# Nothing interrupts LLVM, so it gets a third of a second's work at a time.
+_UNIT_LENGTH = 200_000
 
+forking.hold_across_forks(llvm.ffi.lib._lock)  # which dropping a library takes too
 llvm.initialize_all_targets()
 llvm.initialize_all_asmprinters()
 
@@ -26,14 +30,11 @@ llvm.initialize_all_asmprinters()
 class Library:
     """A module's code, loaded. Its functions are valid for as long as it lives."""
 
+    @forking.compiling()
     def __init__(self, module: Module, target: Target) -> None:
-        source = str(module)
-        versions = [llvmlite.__version__, str(llvm.llvm_version_info)]
-        flags = [*_PASSES, str(_CODE_GENERATION_LEVEL)]
-        settings = [*versions, *flags, target.triple, target.cpu, target.llvm_features]
-        code = compile_cached(source, ".ll", settings, lambda: object_code(source, target))
         self._engine = llvm.create_mcjit_compiler(llvm.parse_assembly(""), _machine(target))
-        self._engine.add_object_file(llvm.ObjectFileRef.from_data(code))
+        for source in module.units(_UNIT_LENGTH):
+            self._engine.add_object_file(llvm.ObjectFileRef.from_data(_cached(source, target)))
         self._engine.finalize_object()
 
     def address(self, name: str) -> int:
@@ -58,6 +59,13 @@ def assembly(source: str, target: Target) -> str:
     """The same code for people to read, such as that of a file that `POPCNN_DUMP` kept."""
     with _optimized(source, target) as (machine, module):
         return str(machine.emit_assembly(module))
+
+
+def _cached(source: str, target: Target) -> bytes:
+    versions = [llvmlite.__version__, str(llvm.llvm_version_info)]
+    flags = [*_PASSES, str(_CODE_GENERATION_LEVEL)]
+    settings = [*versions, *flags, target.triple, target.cpu, target.llvm_features]
+    return compile_cached(source, ".ll", settings, lambda: object_code(source, target))
 
 
 @contextmanager

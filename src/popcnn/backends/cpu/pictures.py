@@ -10,10 +10,12 @@ import functools
 from collections.abc import Sequence
 
 import numpy as np
+from numpy import rec  # now: `np.rec` would be imported during a call, and perhaps across a fork
 
 from popcnn.backends.cpu.ir import F32, I8, I32, I64, POINTER, Function, Index, Module, Type, Value
 from popcnn.backends.cpu.jit import Library
 from popcnn.backends.cpu.target import Target
+from popcnn.backends.forking import compiling
 from popcnn.backends.host_pictures import HostPictures
 from popcnn.backends.interface import Variant
 from popcnn.graph.boxes import Head
@@ -26,6 +28,7 @@ _LANES = 16
 _PARAMETERS = (POINTER, I64, POINTER, I64, POINTER, I64, POINTER, POINTER, POINTER)
 
 
+@compiling()
 def picture_program(
     target: Target, variant: Variant, fitting: Fitting, heads: Sequence[Head]
 ) -> HostPictures:
@@ -70,7 +73,7 @@ class Resizer:
 
 @functools.lru_cache(maxsize=256)
 def _table(axis: Axis) -> Array:
-    return np.rec.fromarrays(axis.taps(), _TAPS).view(np.ndarray)
+    return rec.fromarrays(axis.taps(), _TAPS).view(np.ndarray)
 
 
 def _write_kernel(fitting: Fitting, element: Type, order: Sequence[int]) -> Function:

@@ -17,11 +17,12 @@ from typing import Any
 
 import numpy as np
 
-from popcnn.backends.cpu import memory
+from popcnn.backends.cpu import cores, memory
 from popcnn.backends.cpu.jit import Library
 from popcnn.backends.cpu.record import address_of_function
 from popcnn.backends.cpu.target import INSTRUCTION_SETS, Target
 from popcnn.backends.cpu.team_code import Field, write_team
+from popcnn.backends.forking import in_forked_child
 
 _new_lock = ctypes.PYFUNCTYPE(ctypes.c_void_p)(("PyThread_allocate_lock", ctypes.pythonapi))
 _free_lock = ctypes.PYFUNCTYPE(None, ctypes.c_void_p)(("PyThread_free_lock", ctypes.pythonapi))
@@ -34,28 +35,34 @@ _teams: weakref.WeakSet[Team] = weakref.WeakSet()
 class Team:
     """It serves one call at a time. A call that finds it busy runs on its own thread alone."""
 
+    _crew: _Crew | None
+
     def __init__(self, threads: int, target: Target) -> None:
         self.threads = threads
         self._library = _team_library(replace(target, isa=INSTRUCTION_SETS["generic"]))
         self.share = self._library.address("share")
-        self._busy = threading.Lock()
-        self._crew: _Crew | None = None
+        self._reset()
         _teams.add(self)
 
     def borrow(self) -> int:
         """The address of the team's record, to be given back; or 0 if another call has it."""
-        if not self._busy.acquire(blocking=False):
-            return 0
-        if self._crew is None:
-            self._crew = _Crew(self.threads, self._library)
-            weakref.finalize(self, self._crew.dismiss)
-        return self._crew.address
+        crew = self._crew or self._hire()  # first, so that Ctrl-C in it leaves the team free
+        return crew.address if self._busy.acquire(False) else 0
 
-    def give_back(self) -> None:
-        self._busy.release()
+    def _hire(self) -> _Crew:
+        with self._hiring:
+            if self._crew is None:
+                # A forked child may have fewer cores than the process that compiled.
+                crew = _Crew(min(self.threads, cores.allowed_cores()), self._library)
+                weakref.finalize(self, crew.dismiss)
+                crew.start()
+                self._crew = crew
+            return self._crew
 
-    def _forget_workers(self) -> None:
-        self._busy, self._crew = threading.Lock(), None
+    def _reset(self) -> None:
+        self._hiring, self._busy = threading.Lock(), threading.Lock()
+        self.give_back = self._busy.release
+        self._crew = None
 
 
 class _Crew:
@@ -74,6 +81,9 @@ class _Crew:
             lock = self._record[Field.WORKERS + 2 * worker + 1] = _new_lock()
             _acquire(lock, 1)  # so that the worker's own acquire sleeps
             weakref.finalize(self, _free_lock, lock).atexit = False
+
+    def start(self) -> None:
+        for worker in range(1, self._record[Field.THREADS]):
             thread = threading.Thread(
                 target=self._serve, args=(worker,), name="popcnn", daemon=True
             )
@@ -106,8 +116,7 @@ def _yield_function() -> Any:
 
 def _after_fork() -> None:
     for team in _teams:  # a child has none of its parent's threads
-        team._forget_workers()
+        team._reset()
 
 
-if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=_after_fork)
+in_forked_child(_after_fork)

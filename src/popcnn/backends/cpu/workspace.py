@@ -32,6 +32,10 @@ class Workspace:
         self.call[Call.STEPS] = self._table(steps)
         self.call[Call.LANES] = self._table(lanes)
 
+    def stop(self) -> None:
+        """Ends its call after the tiles that are running. It serves no other."""
+        self.call[Call.STOP] = 1
+
     def _buffers(self, owner: Owner, images: int) -> dict[Place, int]:
         places = [place for place in self._schedule.tensors.values() if place.owner is owner]
         places.sort(key=lambda place: place.layout.size)  # so that a buffer's largest tensor wins

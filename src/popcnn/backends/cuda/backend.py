@@ -10,6 +10,7 @@ from popcnn.backends.cuda.gpu import open_gpu
 from popcnn.backends.cuda.gpu_arrays import GpuCalls
 from popcnn.backends.cuda.pictures import CudaPictures
 from popcnn.backends.cuda.program import CudaProgram
+from popcnn.backends.forking import compiling
 from popcnn.backends.interface import Request
 from popcnn.graph.graph import Graph
 
@@ -25,5 +26,6 @@ class CudaBackend:
         path = self._target.path.value + (", fp16" if halves else "")
         self.description = f"cuda:{index} ({self.gpu.name}, {path})"
 
+    @compiling()
     def compile(self, graph: Graph) -> CudaProgram:
         return CudaProgram(self.gpu, self._target, plan_for_gpu(graph))

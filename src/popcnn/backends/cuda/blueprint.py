@@ -19,7 +19,7 @@ from popcnn.backends.cuda.product_steps import takes_in_pool
 from popcnn.backends.cuda.segments import Segment
 from popcnn.backends.cuda.steps import make_steps
 from popcnn.backends.cuda.target import Target
-from popcnn.backends.cuda.tiles import Tile
+from popcnn.backends.cuda.tiles import ThreadTile, Tile
 from popcnn.backends.cuda.work import DepthwiseWork, NumberWork, SignWork, ThreadWork, Work
 from popcnn.backends.rounding import divide_up, even_share
 from popcnn.errors import DeviceError, ModelError
@@ -73,7 +73,11 @@ class Blueprint:
         constants = Constants()
         self.steps = list(make_steps(plan, self.placement, constants, target.halves))
         self.constants = constants.content
-        largest = max(self.placement.buffer_bytes + self.placement.caller_bytes)
+        self.forced = _forced_family()
+        self._tile = functools.cache(functools.partial(_tile, target=target))
+        self._tiles: dict[Family, list[Tile]] = {}
+        counts = map(_largest_count, self.tiles(Family.THROUGHPUT) + self.tiles(Family.LATENCY))
+        largest = max(*self.placement.buffer_bytes, *self.placement.caller_bytes, *counts)
         if max(largest, len(self.constants)) > MAX_ARRAY_BYTES:
             raise ModelError(
                 "on a GPU, one image's tensor, and all weights together, may take at most 2 GiB. "
@@ -85,9 +89,12 @@ class Blueprint:
                 f"Trace fewer layers at a time, or use the device cpu"
             )
         self.max_batch = MAX_ARRAY_BYTES // largest
-        tile = functools.cache(_tile)
-        self.tiles = {f: [tile(step.work, f, target) for step in self.steps] for f in Family}
-        self.forced = _forced_family()
+
+    def tiles(self, family: Family) -> list[Tile]:
+        """One for each step, chosen when they are first wanted."""
+        if family not in self._tiles:
+            self._tiles[family] = [self._tile(step.work, family) for step in self.steps]
+        return self._tiles[family]
 
     @property
     def families(self) -> list[Family]:
@@ -111,7 +118,7 @@ class Blueprint:
         return launches
 
     def single_launch(self) -> Launch:
-        shared_bytes = max(tile.shared_bytes for tile in self.tiles[Family.SINGLE])
+        shared_bytes = max(tile.shared_bytes for tile in self.tiles(Family.SINGLE))
         shape = (self.target.multiprocessors, _THREADS, shared_bytes)
         return Launch(Family.SINGLE.value, source.NETWORK_KERNEL, *shape, is_cooperative=True)
 
@@ -119,14 +126,14 @@ class Blueprint:
         return [self.step_launch(i, self._best_family(i, batch)[0], batch) for i in indices]
 
     def step_launch(self, index: int, family: Family, batch: int) -> Launch:
-        tile = self.tiles[family][index]
+        tile = self.tiles(family)[index]
         shape = (tile.grid(batch, self.target), tile.threads, tile.shared_bytes)
         kernel, slots = source.step_kernel_name(index), self.steps[index].caller_slots
         return Launch(family.value, kernel, *shape, slots, unit=index // _UNIT_STEPS)
 
     def choices(self) -> list[KernelChoice]:
         """The kernels for a large batch. A stage's last step is the stage itself."""
-        tiles = self.tiles[self.forced or Family.THROUGHPUT]
+        tiles = self.tiles(self.forced or Family.THROUGHPUT)
         by_stage = {
             step.stage: describe(tile, self.target, self.forced not in (None, Family.THROUGHPUT))
             for step, tile in zip(self.steps, tiles, strict=True)
@@ -135,7 +142,7 @@ class Blueprint:
 
     def write_units(self, family: Family, headers: Sequence[str] = source.HEADERS) -> list[str]:
         prelude = source.prelude(self.target, self.placement.slots, headers)
-        steps = list(zip(range(len(self.steps)), self.steps, self.tiles[family], strict=True))
+        steps = list(zip(range(len(self.steps)), self.steps, self.tiles(family), strict=True))
         if family is Family.SINGLE:
             return [prelude + source.network_kernel(steps)]
         starts = range(0, len(steps), _UNIT_STEPS)
@@ -158,7 +165,7 @@ class Blueprint:
 
     def _best_family(self, index: int, batch: int) -> tuple[Family, float]:
         cycles = {
-            family: cost_model.kernel_cycles(self.tiles[family][index], batch, self.target)
+            family: cost_model.kernel_cycles(self.tiles(family)[index], batch, self.target)
             for family in (Family.THROUGHPUT, Family.LATENCY)
             if self.forced in (None, family)
         }
@@ -169,7 +176,7 @@ class Blueprint:
             return False  # their kernels want blocks of different sizes
         together = sum(
             cost_model.single_launch_cycles(tile, batch, self.target)
-            for tile in self.tiles[Family.SINGLE]
+            for tile in self.tiles(Family.SINGLE)
         )
         return together <= sum(self._best_family(i, batch)[1] for i in range(len(self.steps)))
 
@@ -180,6 +187,16 @@ def _forced_family() -> Family | None:
     if name and name not in names:
         raise DeviceError(f"POPCNN_CUDA_SCHEDULE is {name!r}. Use one of {', '.join(names)}")
     return Family(name) if name else None
+
+
+def _largest_count(tile: Tile) -> int:
+    """Of an image's octets or threads, which kernels number in 32 bits too.
+
+    A large pool has more threads than its tensors have bytes.
+    """
+    if isinstance(tile, ThreadTile):
+        return tile.work.items * tile.team
+    return tile.work.pixels * divide_up(tile.work.channels, 8)
 
 
 def _tile(work: Work, family: Family, target: Target) -> Tile:

@@ -3,12 +3,28 @@
 from __future__ import annotations
 
 import io
+from collections.abc import Mapping
+from concurrent.futures import ThreadPoolExecutor
+from typing import TypeVar
 
 from cuda.bindings import nvrtc
 from cuda.core import Program, ProgramOptions
 
 from popcnn.backends.cache import compile_cached
+from popcnn.backends.cpu.cores import default_threads
 from popcnn.backends.cuda.target import Target
+
+Key = TypeVar("Key")
+
+
+def compile_cubins(sources: Mapping[Key, str], target: Target) -> dict[Key, bytes]:
+    """On all cores: NVRTC releases the GIL. Ctrl-C does not wait for the sources that remain."""
+    pool = ThreadPoolExecutor(default_threads())
+    try:
+        jobs = {key: pool.submit(compile_cubin, source, target) for key, source in sources.items()}
+        return {key: job.result() for key, job in jobs.items()}
+    finally:
+        pool.shutdown(wait=False, cancel_futures=True)
 
 
 def compile_cubin(source: str, target: Target) -> bytes:

@@ -2,14 +2,23 @@
 
 from __future__ import annotations
 
-import threading
+import os
 from typing import Any
 
+from popcnn.backends.forking import compiling
 from popcnn.errors import DeviceError
+from popcnn.extras import how_to_install
 
 _OLDEST_DRIVER, _OLDEST_CAPABILITY = 13000, (7, 5)
-# NVIDIA's packages can fail to import if two threads start on them at once.
-_IMPORTING = threading.Lock()
+AFTER_FORK = (
+    "CUDA cannot run in a process that was forked after CUDA had started. Start workers with the "
+    "method 'spawn', or leave the GPU alone until after the fork. Or use the device cpu"
+)
+_started_in: set[int] = set()  # this process or an ancestor, once it has found a usable GPU
+
+
+class _ForkError(DeviceError):
+    pass
 
 
 def checked(result: tuple[Any, ...]) -> Any:
@@ -21,23 +30,26 @@ def checked(result: tuple[Any, ...]) -> Any:
 
 
 def gpu_count() -> int:
-    """0 unless the first GPU can be used."""
+    """0 unless the first GPU can be used, or could before a fork."""
     try:
         return require_gpu(0)
+    except _ForkError:
+        return 1  # so that "auto" tells of the fork, and is not quietly slow
     except DeviceError:
         return 0
 
 
+@compiling()  # NVIDIA's packages can fail to import if two threads start on them at once
 def require_gpu(index: int) -> int:
     """Says what is missing if that GPU cannot be used; else returns how many GPUs there are."""
+    if _started_in - {os.getpid()}:
+        raise _ForkError(AFTER_FORK)
     try:
-        with _IMPORTING:
-            from cuda.bindings import driver
-            from cuda.core import Device
+        from cuda.bindings import driver
+        from cuda.core import Device
     except ImportError as error:
         raise DeviceError(
-            f"running on a GPU needs popcnn's cuda extra ({error}): in popcnn's folder, run "
-            f"pip install '.[cuda]'. Or use the device cpu"
+            f"running on a GPU needs NVIDIA's packages ({error}). {how_to_install('cuda')}"
         ) from None
     try:
         checked(driver.cuInit(0))
@@ -45,6 +57,8 @@ def require_gpu(index: int) -> int:
             raise DeviceError("its driver is too old for CUDA 13")
     except RuntimeError as error:
         cause = str(error) if isinstance(error, DeviceError) else "no NVIDIA driver is installed"
+        if "NOT_INITIALIZED" in cause:  # another library, such as PyTorch, started it in the parent
+            raise _ForkError(f"{cause}. {AFTER_FORK}") from None
         raise DeviceError(
             f"no usable NVIDIA GPU was found ({cause}). Install NVIDIA's driver, version 580 or "
             f"later, on a machine with a Turing or newer GPU. Or use the device cpu"
@@ -54,4 +68,5 @@ def require_gpu(index: int) -> int:
         raise DeviceError(f"there is no cuda:{index}: this machine has {count} NVIDIA GPU(s)")
     if (device := Device(index)).compute_capability < _OLDEST_CAPABILITY:
         raise DeviceError(f"{device.name} is older than Turing, which CUDA 13 needs. Use the cpu")
+    _started_in.add(os.getpid())
     return count

@@ -2,16 +2,14 @@
 
 from __future__ import annotations
 
-import os
 import threading
 from collections.abc import Sequence
-from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 from cuda.bindings import driver as cuda
 
 from popcnn.backends.cuda.blueprint import Blueprint
-from popcnn.backends.cuda.compiler import compile_cubin
+from popcnn.backends.cuda.compiler import compile_cubins
 from popcnn.backends.cuda.driver import checked
 from popcnn.backends.cuda.gpu import Gpu, beside_capture
 from popcnn.backends.cuda.launching import Arguments, DirectLaunches, GraphLaunch, Kernels
@@ -40,13 +38,12 @@ class Executor:
     def __init__(self, gpu: Gpu, blueprint: Blueprint) -> None:
         self.gpu, self.blueprint = gpu, blueprint
         target = blueprint.target
-        with ThreadPoolExecutor(os.cpu_count()) as pool:  # NVRTC releases the interpreter's lock
-            jobs = {
-                (family.value, unit): pool.submit(compile_cubin, source, target)
-                for family in blueprint.families
-                for unit, source in enumerate(blueprint.write_units(family))
-            }
-        cubins = {key: job.result() for key, job in jobs.items()}
+        sources = {
+            (family.value, unit): source
+            for family in blueprint.families
+            for unit, source in enumerate(blueprint.write_units(family))
+        }
+        cubins = compile_cubins(sources, target)
         with gpu, beside_capture():
             self.kernels = Kernels(gpu, cubins, target.overlaps_kernels)
             self.constants = gpu.allocate(self, len(blueprint.constants), blueprint.constants)
@@ -78,7 +75,11 @@ class Executor:
             if workspace is None or batch not in workspace.schedules:
                 del workspace  # so that its memory can be freed before more is taken
                 workspace = self._prepare(key, pointers, batch, stream)
-            workspace.schedules[batch].enqueue(pointers, workspace.stream)
+            try:
+                workspace.schedules[batch].enqueue(pointers, workspace.stream)
+            except BaseException:  # such as Ctrl-C, which may leave its pointers half moved
+                del workspace.schedules[batch]
+                raise
 
     def _prepare(self, key: int, pointers: Sequence[int], batch: int, stream: int) -> Workspace:
         """Gives a stream the buffers and the schedule for a batch size that is new to it."""

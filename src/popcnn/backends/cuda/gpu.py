@@ -12,8 +12,10 @@ from typing import Any
 import numpy as np
 from cuda.bindings import driver as cuda
 
-from popcnn.backends.cuda.driver import checked
+from popcnn.backends.cuda.driver import AFTER_FORK, checked
 from popcnn.backends.cuda.target import Target, choose_path
+from popcnn.backends.forking import in_forked_child
+from popcnn.errors import DeviceError
 from popcnn.graph.tensor import Array
 
 
@@ -22,6 +24,8 @@ class Gpu:
 
     def __init__(self, index: int) -> None:
         self.index = index
+        self._is_inherited = False
+        in_forked_child(lambda: setattr(self, "_is_inherited", True))
         self._device = checked(cuda.cuDeviceGet(index))
         self._context = checked(cuda.cuDevicePrimaryCtxRetain(self._device))
         self._context_address = int(self._context)
@@ -30,13 +34,15 @@ class Gpu:
             self.setup_stream = self.new_stream(self)
 
     def __enter__(self) -> None:
+        if self._is_inherited:
+            raise DeviceError(AFTER_FORK)
         checked(cuda.cuCtxPushCurrent(self._context))
 
     def __exit__(self, *exception: object) -> None:
         cuda.cuCtxPopCurrent()
 
     def is_current(self) -> bool:
-        return int(cuda.cuCtxGetCurrent()[1]) == self._context_address
+        return not self._is_inherited and int(cuda.cuCtxGetCurrent()[1]) == self._context_address
 
     def target(self) -> Target:
         def attribute(name: str) -> int:
@@ -79,8 +85,8 @@ class Gpu:
         return np.ctypeslib.as_array((ctypes.c_uint8 * size).from_address(int(address)))
 
     def _release(self, handle: Any, release: Callable[[Any], object]) -> None:
-        # No status is checked: a finaliser has no caller to tell, and may run in a forked child.
-        if not cuda.cuCtxPushCurrent(self._context)[0]:
+        # No status is checked: a finaliser has no caller to tell.
+        if not self._is_inherited and not cuda.cuCtxPushCurrent(self._context)[0]:
             cuda.cuCtxSynchronize()
             release(handle)
             cuda.cuCtxPopCurrent()

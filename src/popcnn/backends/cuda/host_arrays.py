@@ -52,7 +52,7 @@ class HostPipeline:
         self._lock = threading.Lock()
 
     def run(self, inputs: Sequence[Array], outputs: Sequence[Array]) -> None:
-        with self._lock, self._executor.gpu:
+        with self._executor.gpu, self._lock:  # a forked child must fail before it waits
             self._lanes = self._lanes or [_Lane(self._executor, self._chunk) for _ in range(2)]
             try:
                 for turn, start in enumerate(range(0, len(inputs[0]), self._chunk)):

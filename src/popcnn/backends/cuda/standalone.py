@@ -9,6 +9,7 @@ from popcnn.backends.cuda.compiler import compile_cubin
 from popcnn.backends.cuda.gpu import Gpu, beside_capture
 from popcnn.backends.cuda.launching import Kernels
 from popcnn.backends.cuda.target import Target
+from popcnn.backends.forking import compiling
 
 
 def write_source(header: str, settings: Mapping[str, float]) -> str:
@@ -21,6 +22,7 @@ def write_source(header: str, settings: Mapping[str, float]) -> str:
     return "\n".join([wrappers, *constants, kernels])
 
 
+@compiling()
 def load_kernels(gpu: Gpu, target: Target, header: str, settings: Mapping[str, float]) -> Kernels:
     cubin = compile_cubin(write_source(header, settings), target)
     with gpu, beside_capture():

@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import functools
+import re
 import struct
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
 
 from popcnn.backends.cpu.ir.types import I1, I64, POINTER, VOID, Type
@@ -32,7 +33,7 @@ class Function:
 
     def __init__(self, *parameters: Type, returns: Type = VOID) -> None:
         self.parameters = [Value(self, type, f"%a{i}") for i, type in enumerate(parameters)]
-        self.declarations: dict[str, None] = {}
+        self.intrinsics: dict[str, str] = {}  # with their declarations
         self._returns = returns
         self._entry: list[str] = []
         self._body: list[str] = []
@@ -76,7 +77,7 @@ class Function:
 
     def intrinsic(self, name: str, returns: Type, *arguments: Value) -> Value:
         types = ", ".join(str(argument.type) for argument in arguments)
-        self.declarations[f"declare {returns} @{name}({types})"] = None
+        self.intrinsics[name] = f"declare {returns} @{name}({types})"
         return self.call(name, *arguments, returns=returns)
 
     @contextmanager
@@ -148,11 +149,13 @@ class Module:
     _ATTRIBUTES = 'nounwind "min-legal-vector-width"="512" "prefer-vector-width"="512"'
 
     def __init__(self) -> None:
-        self._parts: dict[str, None] = {}
+        self._functions: dict[str, str] = {}
+        self._intrinsics: dict[str, str] = {}
         self._names: dict[str, str] = {}
 
     def add(self, name: str, function: Function) -> None:
-        self._parts |= {**function.declarations, function.text(name): None}
+        self._functions[name] = function.text(name)
+        self._intrinsics |= function.intrinsics
 
     def add_once(self, stem: str, function: Function) -> str:
         """Adds a function unless its twin is here already, and gives the name to call."""
@@ -162,8 +165,24 @@ class Module:
             self.add(self._names[text], function)
         return self._names[text]
 
+    def units(self, length: int) -> list[str]:
+        """Sources that compile apart: each of one function, or of about `length` characters."""
+        groups: list[dict[str, str]] = [{}]
+        for name, text in self._functions.items():
+            if groups[-1] and sum(map(len, groups[-1].values())) + len(text) > length:
+                groups.append({})
+            groups[-1][name] = text
+        return [self._source(group) for group in groups]
+
     def __str__(self) -> str:
-        return "\n\n".join([*self._parts, f"attributes #0 = {{ {self._ATTRIBUTES} }}\n"])
+        return self._source(self._functions)
+
+    def _source(self, functions: Mapping[str, str]) -> str:
+        """A call carries its own type, so any will do in the declaration of a function."""
+        text = "\n\n".join(functions.values())
+        others = [n for n in dict.fromkeys(re.findall(r"@([\w.]+)", text)) if n not in functions]
+        declarations = (self._intrinsics.get(name, f"declare void @{name}()") for name in others)
+        return "\n\n".join([*declarations, text, f"attributes #0 = {{ {self._ATTRIBUTES} }}\n"])
 
 
 @functools.lru_cache(maxsize=256)

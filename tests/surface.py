@@ -9,7 +9,7 @@ import typer.main
 
 from popcnn.cli import app
 
-PACKAGES = ("popcnn", "popcnn.data", "popcnn.integer", "popcnn.nn", "popcnn.vision")
+PACKAGES = ("popcnn", *(f"popcnn.{name}" for name in ("bulk", "data", "integer", "nn", "vision")))
 # Public too, though in no `__all__`: the first needs PyTorch, and methods return the others.
 OTHERS = (
     "popcnn.from_torch",

@@ -2,9 +2,11 @@ import re
 import subprocess
 import sys
 
+import pytest
 from PIL import Image
 
 import popcnn
+from popcnn.demo.__main__ import show
 from popcnn.demo.samples import MODEL, read_samples
 from popcnn.demo.train import train
 from tests.support import assert_matches_reference
@@ -17,6 +19,12 @@ def test_the_demo_runs_without_pytorch(tmp_path):
     assert re.search(r"[\d,]+ pictures a second", out)
     with Image.open(tmp_path / "demo.png") as drawing:
         assert drawing.width > 900
+
+
+def test_a_drawing_that_cannot_be_written_is_named(tmp_path, monkeypatch):
+    monkeypatch.setattr("popcnn.demo.__main__.median_seconds", lambda call: 1)
+    with pytest.raises(popcnn.InputError, match=r"cannot write .*absent/demo\.png: No such"):
+        show("cpu", tmp_path / "absent/demo.png")
 
 
 def test_the_shipped_model_is_small_exact_and_fused():

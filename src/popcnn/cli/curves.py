@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from popcnn.files import write_atomically
+from popcnn.writing import reporting_failure
 
 if TYPE_CHECKING:
     from popcnn.checkpoint import Epoch
@@ -28,4 +29,5 @@ def draw(history: Sequence[Epoch], epoch_steps: int, title: str, path: Path) -> 
         axes.set(xlabel="epoch", ylabel=name)
         axes.grid(alpha=0.3)
     figure.savefig(picture := io.BytesIO(), format=path.suffix[1:].lower(), dpi=120)
-    write_atomically(path, picture.getvalue())
+    with reporting_failure(path):
+        write_atomically(path, picture.getvalue())

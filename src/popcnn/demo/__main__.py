@@ -10,6 +10,7 @@ import popcnn
 from popcnn.demo.samples import MODEL, read_samples
 from popcnn.timing import median_seconds
 from popcnn.vision.drawing import Prediction, draw_predictions
+from popcnn.writing import reporting_failure
 
 _DRAWN = 32
 
@@ -34,12 +35,8 @@ def show(device: str, drawing: Path) -> None:
         Prediction(pixels[index, :, :, 0], model.labels[answers[index]], model.labels[true_class])
         for index, true_class in enumerate(classes[:_DRAWN])
     ]
-    try:
+    with reporting_failure(drawing):
         draw_predictions(predictions, drawing)
-    except OSError as error:
-        raise popcnn.InputError(
-            f"cannot write {drawing}: {error.strerror}. Choose another --out"
-        ) from None
     print(f"Drawing   {drawing}, with the first {_DRAWN} answers")
 
 

@@ -68,7 +68,7 @@ def kill_and_resume(folder, output, whole_time):
     command = run_command(folder, output, "--resume")
     for _ in range(KILLS):
         with subprocess.Popen(command) as process:
-            time.sleep(random.uniform(0.1, 0.4) * whole_time)
+            time.sleep(random.uniform(0.05, 0.3) * whole_time)
             assert process.poll() is None, "the run ended before the kill. Try again"
             process.kill()
         sizes.append(draft.stat().st_size if draft.exists() else 0)

@@ -1,11 +1,14 @@
 import numpy as np
 import pytest
-from PIL import Image
+from PIL import Image, PngImagePlugin
 
 import popcnn
 from popcnn import InputError
+from popcnn.backends.antialiased import resize_antialiased
+from popcnn.graph.resizing import fitting_of
 from popcnn.vision import read_picture
 from popcnn.vision.folders import find_pictures
+from popcnn.vision.pictures import upright_pixels
 
 GREY = np.arange(24, dtype=np.uint8).reshape(4, 6) * 11
 COLOUR = np.dstack([GREY, 255 - GREY, GREY // 2])
@@ -135,3 +138,22 @@ def test_a_large_folder_is_sorted_on_disk_in_the_same_order(tmp_path, monkeypatc
     for most in (100, 2):
         monkeypatch.setattr("popcnn.vision.folders._SORTED_IN_MEMORY", most)
         assert list(find_pictures(tmp_path, pytest.fail)) == [tmp_path / name for name in names]
+
+
+@pytest.mark.parametrize("resize", ["stretch", "crop", "letterbox"])
+@pytest.mark.parametrize("channels", [1, 2, 3, 4])
+def test_a_file_is_resized_as_its_pixels_are(tmp_path, resize, channels):
+    b = popcnn.Builder()
+    model = b.build(b.relu(b.input((channels, 7, 9)))).with_preprocessing(resize=resize)
+    pixels = np.random.default_rng(0).integers(0, 256, (31, 17, channels), np.uint8)
+    Image.fromarray(pixels.squeeze()).save(tmp_path / "a.png")
+    expected = resize_antialiased(pixels, fitting_of(model._network))
+    np.testing.assert_array_equal(read_picture(tmp_path / "a.png", model), expected)
+
+
+@pytest.mark.parametrize("suffix", ["jpg", "png", "webp"])
+def test_an_orientation_in_xmp_counts(tmp_path, suffix):
+    xmp, text = '<x tiff:Orientation="6"/>', PngImagePlugin.PngInfo()
+    text.add_itxt("XML:com.adobe.xmp", xmp)
+    Image.new("RGB", (5, 3)).save(path := tmp_path / f"a.{suffix}", xmp=xmp.encode(), pnginfo=text)
+    assert upright_pixels(path, 3).shape == (5, 3, 3)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import collections
 import contextlib
+import gc
 import itertools
 import multiprocessing
 import os
@@ -51,6 +52,7 @@ def _started(work: Callable[[Chunk], object], count: int) -> Iterator[list[Conne
     """Not a `multiprocessing.Pool`, which waits for ever if a worker is killed."""
     context: Any = multiprocessing.get_context("fork" if sys.platform == "linux" else "spawn")
     pipes, workers = [], []
+    gc.freeze()  # a full collection writes to every object, so each process would get its own copy
     try:
         # They inherit the mask, so Ctrl-C is the parent's alone.
         mask = signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGINT])
@@ -66,6 +68,7 @@ def _started(work: Callable[[Chunk], object], count: int) -> Iterator[list[Conne
             signal.pthread_sigmask(signal.SIG_SETMASK, mask)
         yield pipes
     finally:
+        gc.unfreeze()
         for worker in workers:
             worker.kill()
         for worker in workers:

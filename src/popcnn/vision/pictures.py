@@ -3,7 +3,10 @@
 from __future__ import annotations
 
 import functools
+import io
+import math
 import os
+import re
 from collections.abc import Mapping
 
 import numpy as np
@@ -19,6 +22,8 @@ from popcnn.model import Model
 # Not all that Pillow opens: for some formats, such as EPS, it runs another program.
 _FORMATS = ("JPEG", "PNG", "BMP", "GIF", "TIFF", "WEBP", "AVIF", "PPM")
 _MODES = {1: "L", 2: "LA", 3: "RGB", 4: "RGBA"}
+_READ_AT_ONCE = 2**20  # bytes
+_ORIENTATION_HOMES = re.compile("exif|xmp")  # among the names of a picture's metadata
 
 
 def read_picture(path: str | os.PathLike[str], model: Model) -> Array:
@@ -27,10 +32,17 @@ def read_picture(path: str | os.PathLike[str], model: Model) -> Array:
 
 
 def fitted_pixels(path: str | os.PathLike[str], fitting: Fitting) -> Array:
-    pixels = picture_pixels(path, fitting)
-    if fitting.is_antialiased:
-        return resize_antialiased(pixels, fitting)
-    return np.asarray(np.rint(fitting.resize(pixels)), np.uint8)
+    picture = _upright(path, fitting.channels)
+    fitting.require_resize(picture.size[::-1], _name(path))
+    if not fitting.is_antialiased:
+        return np.asarray(np.rint(fitting.resize(_pixels(picture))), np.uint8)
+    # While it is Pillow's, since copying it to NumPy and back costs as much as the resize.
+    size, resize = fitting.extent[::-1], fitting.preprocessing.resize
+    if picture.size != size and resize == "stretch":
+        picture = picture.resize(size, Image.Resampling.BILINEAR)
+    elif picture.size != size and resize == "crop":
+        picture = ImageOps.fit(picture, size, Image.Resampling.BILINEAR)
+    return resize_antialiased(_pixels(picture), fitting)
 
 
 def picture_pixels(source: str | os.PathLike[str] | Image.Image, fitting: Fitting) -> Array:
@@ -42,16 +54,17 @@ def picture_pixels(source: str | os.PathLike[str] | Image.Image, fitting: Fittin
 
 def upright_pixels(source: str | os.PathLike[str] | Image.Image, channels: int) -> Array:
     """`uint8` pixels, (H, W, channels), from a file or a Pillow image."""
+    return _pixels(_upright(source, channels))
+
+
+def _upright(source: str | os.PathLike[str] | Image.Image, channels: int) -> Image.Image:
     try:
         if isinstance(source, Image.Image):
             PICTURE_PIXELS.require(source.width * source.height, _name(source), InputError)
-            return _pixels(ImageOps.exif_transpose(source), channels)
-        # Given a path, Pillow maps an uncompressed TIFF into memory, and garbles a rotated one.
-        with open(source, "rb") as stream:  # noqa: PTH123 (a Path costs a tenth of a small picture)
-            file = Image.open(stream, formats=_readable_formats())
-            PICTURE_PIXELS.require(file.width * file.height, _name(source), InputError)
-            ImageOps.exif_transpose(file, in_place=True)
-            return _pixels(file, channels)
+            picture = ImageOps.exif_transpose(source)
+        else:
+            picture = _decode(source)
+        return _to_mode(_to_8_bits(picture), _MODES[channels])
     except InputError:
         raise
     except UnidentifiedImageError:
@@ -60,6 +73,21 @@ def upright_pixels(source: str | os.PathLike[str] | Image.Image, channels: int) 
         ) from None
     except Exception as error:  # for a damaged file, Pillow's decoders raise many kinds
         raise InputError(f"cannot read {_name(source)}: {_reason(error)}") from None
+
+
+def _decode(path: str | os.PathLike[str]) -> Image.Image:
+    # Given a path, Pillow maps an uncompressed TIFF into memory, and garbles a rotated one.
+    with io.FileIO(path) as file:
+        is_small = 0 < os.fstat(file.fileno()).st_size <= _READ_AT_ONCE
+        stream = io.BytesIO(file.readall()) if is_small else io.BufferedReader(file)
+        picture = Image.open(stream, formats=_readable_formats())
+        PICTURE_PIXELS.require(math.prod(picture.size), os.fspath(path), InputError)
+        if picture.format != "TIFF":
+            picture.load()  # a PNG's metadata may follow its pixels
+        # Searching for an orientation costs a tenth of a small picture's time.
+        if picture.format == "TIFF" or _ORIENTATION_HOMES.search(" ".join(map(str, picture.info))):
+            ImageOps.exif_transpose(picture, in_place=True)
+        return picture
 
 
 @functools.cache
@@ -87,8 +115,9 @@ def _name(source: str | os.PathLike[str] | Image.Image) -> str:
     return "a picture" if isinstance(source, Image.Image) else os.fspath(source)
 
 
-def _pixels(picture: Image.Image, channels: int) -> Array:
-    return np.atleast_3d(np.array(_to_mode(_to_8_bits(picture), _MODES[channels])))
+def _pixels(picture: Image.Image) -> Array:
+    shape = (*picture.size[::-1], len(picture.mode))
+    return np.ndarray(shape, np.uint8, bytearray(picture.tobytes()))
 
 
 def _to_8_bits(picture: Image.Image) -> Image.Image:
@@ -103,7 +132,9 @@ def _to_8_bits(picture: Image.Image) -> Image.Image:
 
 def _to_mode(picture: Image.Image, mode: str) -> Image.Image:
     if not picture.has_transparency_data:
-        return picture if picture.mode == mode else picture.convert("RGB").convert(mode)
+        if picture.mode not in (mode, "RGB"):
+            picture = picture.convert("RGB")
+        return picture if picture.mode == mode else picture.convert(mode)
     picture = picture.convert("RGBA")
     if not mode.endswith("A"):
         # As a viewer shows it: the colours under transparent pixels are arbitrary.

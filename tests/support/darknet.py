@@ -30,7 +30,7 @@ _RANGES = {
 }
 
 
-class _SeededWeights(Weights):
+class SeededWeights(Weights):
     def __init__(self, seed, variance_shift=0.0):
         super().__init__()
         self._variance_shift = variance_shift
@@ -49,12 +49,12 @@ class _SeededWeights(Weights):
 
 
 def seeded(cfg, seed=0, input_shape=None):
-    return popcnn.Model(build_network(*read_cfg(Path(cfg)), _SeededWeights(seed), input_shape))
+    return popcnn.Model(build_network(*read_cfg(Path(cfg)), SeededWeights(seed), input_shape))
 
 
 def seeded_weights(cfg, seed=0, epsilon=DARKNET_EPSILON):
     """The `.weights` file behind `seeded(cfg, seed)`, for a reader whose norm has this epsilon."""
-    weights = _SeededWeights(seed, DARKNET_EPSILON - epsilon)
+    weights = SeededWeights(seed, DARKNET_EPSILON - epsilon)
     build_network(*read_cfg(Path(cfg)), weights)
     return b"".join(weights.written)
 

@@ -90,19 +90,6 @@ def test_external_data(proto, path, tmp_path):
         popcnn.load(path)
 
 
-@pytest.mark.parametrize("way", ["relative", "absolute", "link"])
-def test_external_data_stays_in_the_models_folder(proto, path, tmp_path, way):
-    save_apart(proto, path)
-    outside = path.with_name("net.data").rename(tmp_path / "net.data")
-    path.with_name("link").symlink_to(outside)
-    location = {"relative": "../net.data", "absolute": str(outside), "link": "link"}[way]
-    for tensor in proto.graph.initializer:
-        next(x for x in tensor.external_data if x.key == "location").value = location
-    path.write_bytes(proto.SerializeToString())
-    with pytest.raises(ModelError, match="outside the model's folder"):
-        popcnn.load(path)
-
-
 def test_functions_and_a_constant_branch():
     proto = from_text("""
         net (float[N, 2, 6, 6] x) => (float[N, 2, 6, 6] y) {

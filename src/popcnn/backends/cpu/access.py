@@ -14,6 +14,9 @@ from popcnn.graph.tensor import Kind
 from popcnn.plan.parts import Part
 from popcnn.plan.stage import Plan, Stage, Store
 
+# To planes, each is an instruction a lane, and LLVM takes minutes over thousands in a row.
+_MOST_UNROLLED_STORES = 12
+
 
 @dataclass(frozen=True)
 class Pixel:
@@ -133,15 +136,17 @@ class Access:
         code, place = self._scope.code, self._schedule.place_of(store)
         layout, width = place.layout, self.types[store.name].extent[1]
         start = self._address(place, width, pixel, word.first + (part.offset - part.first))
-        if self._is_whole(part):
+        by_lanes = layout.planes > 1 and len(self._stage.stores) > _MOST_UNROLLED_STORES
+        if self._is_whole(part) and not by_lanes:
             layout.store(start, pixel.right, word.offset, word.count, value)
             return
         first_lane = maximum(part.first - word.channel, 0)
         end_lane = minimum(part.first + part.count - word.channel, word.count)
-        is_inside = code.value(end_lane - first_lane, I64).equals(word.count)
-        with code.when(is_inside):
-            layout.store(start, pixel.right, word.offset, word.count, value)
-        with code.when(is_inside ^ 1), code.loop(first_lane, end_lane) as lane:
+        if not by_lanes:
+            is_inside = code.value(end_lane - first_lane, I64).equals(word.count)
+            with code.when(is_inside):
+                layout.store(start, pixel.right, word.offset, word.count, value)
+        with code.when(by_lanes or is_inside ^ 1), code.loop(first_lane, end_lane) as lane:
             layout.address(start, pixel.right, word.offset + lane).store(value.lane(lane))
 
     def _address(self, place: Place, width: int, pixel: Pixel, channel: Index) -> Value:

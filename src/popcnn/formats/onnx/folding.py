@@ -80,7 +80,13 @@ def _terms(op_type: str, inputs: Sequence[Array | None], attributes: Mapping[str
     if "Conv" in op_type:
         return math.prod(shapes[3 if op_type == "QLinearConv" else 1][1:])
     if op_type == "Einsum":
-        return math.prod(sorted(map(math.prod, shapes))[:-1])
+        given, _, kept = attributes["equation"].replace(" ", "").partition("->")
+        lengths: dict[str, int] = {}
+        for term, shape in zip(given.split(","), shapes, strict=True):
+            front, _, back = term.partition("...")
+            lengths |= zip(front, shape, strict=False)
+            lengths |= zip(back[::-1], shape[::-1], strict=False)
+        return math.prod(length for letter, length in lengths.items() if letter not in kept)
     if "MatMul" in op_type or op_type == "Gemm":
         return int(shapes[0][0 if attributes.get("transA") else -1])
     return math.prod(map(abs, attributes.get("kernel_shape", ())))

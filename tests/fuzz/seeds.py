@@ -1,0 +1,101 @@
+"""Small, sound files of each format, which between them hold every operation and key."""
+
+import re
+from pathlib import Path
+
+import numpy as np
+
+from popcnn.graph.file import network_bytes
+from popcnn.graph.graph import Graph, Node
+from popcnn.graph.interface import Interface
+from popcnn.graph.network import Network
+from popcnn.graph.operations import Normalize
+from popcnn.graph.tensor import Kind, TensorType
+from tests.support import EXACT_CASES, FLOAT_CASES, HAND_MADE
+
+_TESTS = Path(__file__).parents[1]
+_LONGEST_PIECE, _LARGEST_SEED = 8, 20_000
+
+# A space is a line break, and a bar an empty line.
+_CFGS = """
+    [conv] filters=8 size=3 pad=1 batch_normalize=1 activation=leaky | [maxpool] size=2 stride=2
+    [conv] filters=33 size=3 stride=2 pad=1 xnor=1 bin_output=1 | [conv] filters=4 xnor=1
+    [conv] filters=6 size=3 pad=1 groups=3 dilation=2 activation=mish | [shortcut] from=0
+    [conv] filters=4 size=2 stride_x=2 stride_y=1 padding=1 cbn=1 | [avgpool] | [softmax]
+    [connected] output=5 batch_normalize=1 activation=relu | [softmax] temperature=2.0 | [cost]
+    [batchnorm] | [activation] activation=relu6 | [local_avgpool] size=3 stride=1 padding=2
+    [dropout] | [upsample] stride=2 scale=0.5 | [maxpool] size=2 stride=2 | [route] layers=-1,-3
+    [conv] filters=4 | [route] layers=-1 groups=2 group_id=1 | [reorg3d] stride=2
+    [conv] filters=4 activation=swish | [reorg] stride=2 | [empty]
+    [activation] activation=tanh | [avgpool] | [scale_channels] from=-2 | [sam] from=0
+    [crop] crop_height=5 crop_width=3 noadjust=0 | [maxpool] size=5 stride=1
+    [conv] filters=12 activation=linear | [region] classes=1 num=2 softmax=1 anchors=1,2,3.5,4
+    [conv] filters=7 | [yolo] classes=2 num=2 mask=1 scale_x_y=1.1 new_coords=1 anchors=1,2,3,4
+"""
+_TOMLS = """
+    [[layer]] type="output" channels=3 scale_bias=false
+    [[layer]] type="dense" channels=9 | OUT
+    CONV kernel=3 pool=2 | OUT
+    CONV kernel=[1,2] stride=[2,1] padding="valid" | CONV kernel=3 pool=[3,2] | OUT
+    CONV kernel=1 save_shortcut=true | CONV kernel=3 add_shortcut=true shortcut_channels=2 | OUT
+    CONV kernel=1 save_shortcut=true pool=2 | CONV kernel=1 add_shortcut=true | OUT
+    labels=["a","b"] [preprocess] mean=[128,120,9] resize="crop" bgr=true | CONV kernel=2 | OUT
+"""
+
+
+def cfgs():
+    return _written_out(_CFGS, "[net] channels=3 height=8 width=6 letter_box=0 |")
+
+
+def tomls():
+    layers = {
+        "CONV": '[[layer]] type="conv" channels=5',
+        "OUT": '[[layer]] type="output" channels=2',
+    }
+    return _written_out(re.sub("CONV|OUT", lambda x: layers[x[0]], _TOMLS), "input=[3,5,4] |")
+
+
+def checkpoints():
+    return [path.read_bytes() for path in sorted(_TESTS.glob("*/samples/*.checkpoint"))]
+
+
+def model_files():
+    """The old versions, and a piece of the hand-made graphs for each pair of layers in them."""
+    seeds = {path: path.read_bytes() for path in sorted(_TESTS.glob("graph/samples/*.popcnn"))}
+    for make in (*HAND_MADE.values(), *EXACT_CASES.values(), *FLOAT_CASES.values()):
+        network = make().model._network
+        graph = network.graph
+        for node in graph.nodes:
+            steps = (graph.producers.get(node.operands[0]), node)
+            key = tuple(x and (type(x.operation), graph.types[x.name].kind) for x in steps)
+            if key not in seeds and (piece := _piece(network, node)):
+                content = network_bytes(piece)
+                seeds |= {key: content} if len(content) <= _LARGEST_SEED else {}
+    return [*seeds.values(), network_bytes(_normalizing())]
+
+
+def _piece(network, last):
+    """`last`, and what leads to it from the nearest floats. None if that is many layers."""
+    graph, nodes, wanted = network.graph, [], {last.name}
+    for node in reversed(graph.nodes):
+        is_cut = graph.types[node.name].kind is Kind.FLOAT and len(nodes) >= 2
+        if node.name in wanted and not is_cut:
+            wanted = wanted - {node.name} | set(node.operands)
+            nodes.insert(0, node)
+    inputs = {name: graph.types[name] for name in sorted(wanted)}
+    preprocessing = network.preprocessing if inputs == graph.inputs else None
+    piece = Graph(inputs, tuple(nodes), (last.name,))
+    return Network(piece, preprocessing) if len(nodes) <= _LONGEST_PIECE else None
+
+
+def _normalizing():
+    """What no builder writes into a file."""
+    x = TensorType(Kind.FLOAT, (2, 3, 4))
+    node = Node("y", Normalize(np.float32([1, 2]), np.float32([0.5, -3])), ("x",))
+    graph = Graph({"x": x}, (node,), ("y",))
+    return Network(graph, labels=("a", "b"), interface=Interface.implied_by(graph))
+
+
+def _written_out(table, start):
+    rows = (f"{start} {row}".split() for row in table.strip().splitlines())
+    return ["".join(f"{word.strip('|')}\n" for word in row).encode() for row in rows]

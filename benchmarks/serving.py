@@ -55,7 +55,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(
         description=__doc__, formatter_class=argparse.RawTextHelpFormatter
     )
-    parser.add_argument("network", nargs="?", choices=NAMES, default="cifar10-resnet14")
+    parser.add_argument("network", nargs="?", choices=NAMES, default="mnist-mlp")
     parser.add_argument("--callers", type=int, default=8)
     parser.add_argument("--calls", type=int, default=100_000)
     parser.add_argument("--threads", type=int, help="the engine's own")

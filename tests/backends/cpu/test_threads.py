@@ -88,6 +88,12 @@ def test_it_runs_when_no_thread_can_start(example, monkeypatch):
     np.testing.assert_array_equal(model.compile("cpu", 3)(pixels), expected)
 
 
+def test_it_runs_when_threads_are_green(example, monkeypatch):
+    model, pixels, expected = example
+    monkeypatch.setattr(threading.Thread, "start", threading.Thread.run)
+    np.testing.assert_array_equal(model.compile("cpu", 3)(pixels), expected)
+
+
 FORK = """
 import os, sys, threading
 import popcnn

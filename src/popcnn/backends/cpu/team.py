@@ -84,9 +84,8 @@ class _Crew:
 
     def start(self) -> None:
         for worker in range(1, self._record[Field.THREADS]):
-            thread = threading.Thread(
-                target=self._serve, args=(worker,), name="popcnn", daemon=True
-            )
+            arguments = (worker, threading.get_native_id())
+            thread = threading.Thread(None, self._serve, "popcnn", arguments, daemon=True)
             try:
                 thread.start()
             except RuntimeError:  # the system allows no more, and jobs need no set number
@@ -96,8 +95,9 @@ class _Crew:
         if os.getpid() == self._process:
             self._stop(self.address)
 
-    def _serve(self, worker: int) -> None:
-        self._work(self.address, worker)
+    def _serve(self, worker: int, starter: int) -> None:
+        if threading.get_native_id() != starter:  # a green thread, as gevent's, would never yield
+            self._work(self.address, worker)
 
 
 @functools.cache

@@ -97,7 +97,7 @@ class Reduction:
     ) -> None:
         """Fetches a little of the next chunk's weights, so that `laps` over this one fetch all."""
         group_size = self.group * step_size
-        lines = min(-(-self._chunk * group_size // (laps * ALIGNMENT)), self._chunk)
+        lines = min(divide_up(self._chunk * group_size, laps * ALIGNMENT), self._chunk)
         start = weights + chunk.end * group_size + lap * (lines * ALIGNMENT)
         for line in range(lines):
             (start + line * ALIGNMENT).prefetch()
@@ -117,7 +117,7 @@ class Reduction:
 def tile_pixels(scope: Scope, stage: Stage, block: int, pitch: int) -> int:
     """The most pixels in a tile, if one's sums take `pitch` bytes and each thread wants tasks."""
     blocks = divide_up(stage.domain.channels, block)
-    share = -(-math.prod(stage.domain.extent) * blocks // scope.tasks)
+    share = divide_up(math.prod(stage.domain.extent) * blocks, scope.tasks)
     return min(max(share, _LEAST_SUMS_BYTES // pitch), _MOST_SUMS_BYTES // pitch)
 
 

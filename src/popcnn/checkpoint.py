@@ -18,6 +18,7 @@ from popcnn.errors import ModelError
 from popcnn.files import write_atomically
 from popcnn.graph import documents
 from popcnn.graph.tensor import Array
+from popcnn.writing import reporting_failure
 
 # Version 2 adds the kind of training, which was binary, and the history.
 FORMAT_VERSION = 2
@@ -45,10 +46,8 @@ class Checkpoint:
         content = {name: value for name, value in vars(self).items() if name != "arrays"}
         document = {"version": FORMAT_VERSION, "crc32": _checksum(content, self.arrays), **content}
         file = safetensors.numpy.save(dict(self.arrays), {_METADATA_KEY: json.dumps(document)})
-        try:
+        with reporting_failure(path, ModelError):
             write_atomically(path, file)
-        except OSError as error:
-            raise ModelError(f"cannot write {path}: {error.strerror}") from None
 
     @classmethod
     def read(cls, path: Path) -> Checkpoint:

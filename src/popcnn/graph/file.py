@@ -24,6 +24,7 @@ from popcnn.graph.network import Network
 from popcnn.graph.operations import OPERATIONS
 from popcnn.graph.preprocessing import Preprocessing
 from popcnn.graph.tensor import Array, Kind, TensorType
+from popcnn.writing import reporting_failure
 
 # Version 2 adds operations, and fields whose defaults are what version 1 meant.
 # Version 3 adds Rescale and IntegerMean, and integers of up to 31 bits.
@@ -33,13 +34,9 @@ _METADATA_KEY = "popcnn"
 
 def write_network(network: Network, path: Path) -> None:
     content = network_bytes(network)
-    try:
+    with reporting_failure(path, ModelError):
         documents.require_small_header(content, len(content))
         write_atomically(path, content)
-    except ModelError as error:
-        raise ModelError(f"cannot write {path}: {error}") from None
-    except OSError as error:
-        raise ModelError(f"cannot write {path}: {error.strerror}") from None
 
 
 def network_bytes(network: Network) -> bytes:

@@ -15,6 +15,7 @@ from popcnn.formats.onnx_export.ports import Declared, interface_of
 from popcnn.formats.onnx_export.spellings import SPELLINGS
 from popcnn.formats.onnx_export.writer import Writer
 from popcnn.graph.network import Network
+from popcnn.writing import reporting_failure
 
 OPSET = 13
 _IR_VERSION = 7  # the one that came with that opset: a runtime refuses any newer than its own
@@ -47,9 +48,5 @@ def to_onnx(network: Network) -> onnx.ModelProto:
 
 def write_onnx(network: Network, path: Path) -> None:
     """If that fails, an earlier file at `path` stays as it was."""
-    try:
+    with reporting_failure(path, ModelError):
         write_atomically(path, to_onnx(network).SerializeToString())
-    except ModelError as error:
-        raise ModelError(f"cannot write {path}: {error}") from None
-    except OSError as error:
-        raise ModelError(f"cannot write {path}: {error.strerror}") from None

@@ -17,6 +17,7 @@ from typing import BinaryIO
 
 from popcnn.errors import InputError
 from popcnn.files import write_atomically
+from popcnn.writing import reporting_failure
 
 _SECONDS_BETWEEN_NOTES = 1.0
 _AGAIN = "start again with --overwrite"
@@ -42,7 +43,7 @@ def open_result_file(path: Path, resume: bool, overwrite: bool) -> Iterator[Resu
     if path.is_symlink() or (path.exists() and not path.is_file()):
         raise InputError(f"cannot write {path}: it is not a plain file. Name another")
     draft = path.with_name(f"{path.name}.partial")
-    with _writing(path):
+    with reporting_failure(path):
         rows = draft.open("a+b", buffering=0)
     with rows:
         try:
@@ -90,7 +91,7 @@ class ResultFile:
         size = 0 if self.is_complete else progress.size
         if self._draft.stat().st_size < size:
             raise InputError(f"cannot resume {self.path}: {self._draft} has lost rows, so {_AGAIN}")
-        with _writing(self.path):
+        with reporting_failure(self.path):
             self._rows.truncate(size)
             if not self._earlier:
                 self._save()
@@ -98,7 +99,7 @@ class ResultFile:
     def add(self, text: str, failures: int) -> None:
         """The rows of the next chunk."""
         content, progress = text.encode(errors="backslashreplace"), self.progress
-        with _writing(self.path):
+        with reporting_failure(self.path):
             rest = memoryview(content)
             while rest:
                 rest = rest[self._rows.write(rest) :]
@@ -113,7 +114,7 @@ class ResultFile:
 
     def finish(self, convert: Convert | None = None) -> None:
         whole = self._note.with_suffix(".whole") if convert else self._draft
-        with _writing(self.path):
+        with reporting_failure(self.path):
             self._save()
             if convert:
                 self._convert(convert, whole)
@@ -164,11 +165,3 @@ def _stamp(path: Path) -> str | None:
     except FileNotFoundError:
         return None
     return f"{status.st_size} bytes at {status.st_mtime_ns}"
-
-
-@contextlib.contextmanager
-def _writing(path: Path) -> Iterator[None]:
-    try:
-        yield
-    except OSError as error:
-        raise InputError(f"cannot write {path}: {error.strerror or error}") from None

@@ -8,13 +8,13 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-import typer
-
 from popcnn import InputError
 from popcnn.bulk.reading import Origin
+from popcnn.cli.options import require_suffix
 from popcnn.cli.terminal import report_warning
 from popcnn.files import write_atomically
 from popcnn.vision import Detections
+from popcnn.writing import reporting_failure
 
 _NEVER_LABELLED = {12, 26, 29, 30, 45, 66, 68, 69, 71, 83}
 _COCO_IDS = [number for number in range(1, 91) if number not in _NEVER_LABELLED]
@@ -31,9 +31,7 @@ _LANDMARKS = {
 
 class CocoResults:
     def __init__(self, path: Path, labels: Sequence[str] | None) -> None:
-        # A slip such as `--coco photos/*.jpg` must not overwrite a picture.
-        if path.suffix.lower() != ".json":
-            raise typer.BadParameter(f"{str(path)!r} must end in .json", param_hint="--coco")
+        require_suffix(path, (".json",), "--coco")
         if not path.parent.is_dir():
             raise InputError(f"cannot write {path}: there is no folder {path.parent}")
         self._path, self._is_coco = path, _are_cocos(labels or ())
@@ -61,10 +59,8 @@ class CocoResults:
 
     def write(self) -> None:
         lines = ",\n".join(map(json.dumps, self._results))
-        try:
+        with reporting_failure(self._path):
             write_atomically(self._path, f"[\n{lines}\n]\n".encode())
-        except OSError as error:
-            raise InputError(f"cannot write {self._path}: {error.strerror}") from None
 
 
 def _are_cocos(labels: Sequence[str]) -> bool:

@@ -15,6 +15,7 @@ from popcnn.files import write_atomically
 from popcnn.graph.tensor import Array
 from popcnn.vision import Detections
 from popcnn.vision.box_drawing import draw_boxes
+from popcnn.writing import reporting_failure
 
 
 class Drawings:
@@ -44,10 +45,8 @@ class Drawings:
             drawing.save(content, "JPEG", quality=92, subsampling=0)
         else:
             drawing.save(content, "PNG")
-        try:
+        with reporting_failure(path):
             write_atomically(path, content.getvalue())
-        except OSError as error:
-            raise OSError(f"cannot write {path}: {error.strerror}") from None
 
     def _new_name(self, origin: Origin, suffix: str) -> str:
         stem = Path(origin.path).stem + ("" if origin.row is None else f"-{origin.row}")

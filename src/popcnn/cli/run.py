@@ -98,14 +98,12 @@ def _check_output(
     if output is None:
         if resume or overwrite:
             raise typer.BadParameter("it needs --output", param_hint=flag)
-    elif output.suffix.lower() not in (".jsonl", ".csv", ".parquet"):
-        raise typer.BadParameter(
-            f"{str(output)!r} must end in .jsonl, .csv or .parquet", param_hint="--output"
-        )
-    elif resume and (overwrite or has_other_files):
+        return
+    options.require_suffix(output, (".jsonl", ".csv", ".parquet"), "--output")
+    if resume and (overwrite or has_other_files):
         raise typer.BadParameter(
             "it cannot go with --overwrite, --coco or --draw, which start from the beginning",
             param_hint=flag,
         )
-    elif output.suffix.lower() == ".parquet":
+    if output.suffix.lower() == ".parquet":
         require_extra("parquet", "pyarrow", "Parquet")

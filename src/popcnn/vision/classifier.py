@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import math
 from typing import Any, NamedTuple
 
@@ -52,6 +53,12 @@ class Classifier:
         scores = outputs[0] if isinstance(outputs, tuple) else outputs
         found = [self._best(np.ravel(row)) for row in scores.tolist()]  # which leaves a GPU too
         return found if is_batch else found[0]
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """Unpickling compiles again, for the hardware that is there."""
+        device, threads, precision = self._engine._backend.request
+        make = functools.partial(type(self), device=device, threads=threads, precision=precision)
+        return make, (Model(self._engine._network), None, self._top)
 
     def _best(self, scores: Any) -> list[Classification]:
         labels, best = self._labels, np.argsort(-scores, kind="stable")[: self._top].tolist()

@@ -48,6 +48,12 @@ def refusal(write, length=4):
         (lambda s, x: s.Einsum(*[zeros(s, 9999)] * 3, equation="a,b,c->"), "steps to compute"),
         (lambda s, x: s.ConstantOfShape(np.int32([10**9])), "cannot be computed"),
         (lambda s, x: s.Add(zeros(s, 10**5, 1), zeros(s, 10**5), wrong=1), "268,435,456 values"),
+        (lambda s, x: s.Resize(zeros(s, 1, 1, 2, 2), "", "", [1, 1, 2, 10**7]), "steps to"),
+        (lambda s, x: s.Split(zeros(s, 4), num_outputs=10**12), "num_outputs"),
+        (
+            lambda s, x: s.MaxPool(zeros(s, 1, 1, 4), kernel_shape=[10**9], pads=[0, 10**9]),
+            "values",
+        ),
         (lambda s, x: s.ImageDecoder(np.uint8([0])), "does not run these operators: ImageDecoder"),
     ],
 )
@@ -69,6 +75,13 @@ def test_a_model_that_holds_more_may_compute_more(few_constants):
 
 def test_a_constant_for_each_of_many_values():
     assert "needs a table" in refusal(lambda s, x: s.Add(x, 1.0), length=2**28)
+
+
+def test_a_block_longer_than_its_axis():
+    s = Sketch(opset=21)
+    row = s.DequantizeLinear(np.int8([[1, 2]]), np.float32([[3]]), axis=1, block_size=10**12)
+    engine = imported(s.model(s.Add(s.input(1, 2), row))).compile("reference")
+    assert engine(np.ones((1, 2))).tolist() == [[4, 7]]
 
 
 def test_sparse_constants_are_counted_as_dense():

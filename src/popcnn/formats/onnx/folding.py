@@ -21,12 +21,13 @@ from popcnn.graph.tensor import Array
 
 # These are random, run for as long as they please, or hand the file's bytes to another parser.
 _UNFOLDABLE = re.compile(
-    "Random|Bernoulli|Multinomial|Loop|Scan|Sequence|Optional|ImageDecoder|Regex|String|TfIdf"
+    "Random|Bernoulli|Multinomial|Loop|Scan|Sequence|Optional|ImageDecoder|Regex|String|TfIdf|"
+    "RoiAlign|MaxUnpool|STFT"
 )
 # The evaluator computes these value by value in Python, where a step is a thousand of NumPy's.
 _SLOW = re.compile(
-    "Pool|Resize|Upsample|Scatter|GatherND|GridSample|RoiAlign|LRN|Col2Im|ConvTranspose|Deform|"
-    "NonMax|DFT|STFT|Erf|Gelu|Unique"
+    "Pool|Resize|Upsample|Scatter|GatherND|GridSample|LRN|Col2Im|ConvTranspose|Deform|"
+    "NonMax|DFT|Erf|Gelu|Unique"
 )
 # A setting sizes their results, so they are computed only where the size is known beforehand.
 _GROWING = re.compile("OfShape|Expand|Tile|Range|Pad|OneHot|Window|Matrix|Grid|Col2Im|Conv|[Pp]ool")
@@ -52,6 +53,7 @@ def fold(
         encoded = numpy_helper.from_array(value) if isinstance(value, np.ndarray) else value
         kind = onnx.AttributeProto.INTS if isinstance(value, list) and not value else None
         node.attribute.append(helper.make_attribute(name, encoded, attr_type=kind))
+    _require_modest_settings(inputs, attributes, output_count)
     sizes = _foreseen_results(node, given, opset)
     values = sum(x.size for x in given.values()) + sum(sizes) * _terms(op_type, inputs, attributes)
     allowance().folding.add(_NODE_STEPS + values * (_SLOW_STEP if _SLOW.search(op_type) else 1))
@@ -69,6 +71,20 @@ def fold(
     return [np.asarray(result) for result in results]
 
 
+def _require_modest_settings(
+    inputs: Sequence[Array | None], attributes: Mapping[str, Any], output_count: int
+) -> None:
+    """The evaluator allocates by these before it looks whether they suit."""
+    if attributes.get("num_outputs", output_count) != output_count:
+        raise ModelError(f"its num_outputs is not the {output_count} outputs that it has")
+    size, dilation, pad = (
+        max(attributes.get(name) or [1]) for name in ("kernel_shape", "dilations", "pads")
+    )
+    if (reach := size * dilation + 2 * pad) > 3 and inputs[0] is not None:
+        shape = inputs[0].shape
+        require_size([*shape[:2], *(length + reach for length in shape[2:])])
+
+
 def _incomputable(error: Exception) -> ModelError:
     cause = str(error.__cause__ or error).strip().partition("\n")[0]
     return ModelError(f"it cannot be computed from its constant inputs ({cause})")
@@ -79,6 +95,8 @@ def _terms(op_type: str, inputs: Sequence[Array | None], attributes: Mapping[str
     shapes = [x.shape for x in inputs if x is not None]
     if "Conv" in op_type:
         return math.prod(shapes[3 if op_type == "QLinearConv" else 1][1:])
+    if op_type in ("Resize", "Upsample"):
+        return 16  # the taps of a cubic one
     if op_type == "Einsum":
         given, _, kept = attributes["equation"].replace(" ", "").partition("->")
         lengths: dict[str, int] = {}

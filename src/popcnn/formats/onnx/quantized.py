@@ -14,6 +14,8 @@ import numpy as np
 from popcnn.errors import ModelError
 from popcnn.formats.onnx.calls import Call, Value, rewrite
 from popcnn.formats.onnx.reading import number_type
+from popcnn.formats.onnx.storage import require_table_size
+from popcnn.formats.onnx.variables import Variable
 from popcnn.graph.tensor import Array
 
 _RUNTIME = ("com.microsoft",)
@@ -144,7 +146,11 @@ def _along_axis(call: Call, index: int) -> Value:
         return values.reshape(())
     axis = call.axis(1)
     if block := call.attribute("block_size", 0):
-        return _scale(call, index).repeat(block, axis).take(np.arange(x.shape[axis]), axis)
+        blocks, length = _scale(call, index), x.shape[axis]
+        require_table_size(
+            blocks.size // blocks.shape[axis] * length if isinstance(x, Variable) else length
+        )
+        return blocks.take(np.arange(length) // block, axis)
     return values.reshape((values.size, *[1] * (x.ndim - 1 - axis)))
 
 

@@ -118,7 +118,8 @@ def resampled(
     """`Resample` along an axis of `x`. `positions` is (results, taps), or (results,) for a copy."""
     table = np.ascontiguousarray(positions, np.int32).reshape(len(positions), -1)
     copies = weights is None or bool((weights == 1).all())
-    if copies and np.array_equal(table, np.arange(x.shape[axis])[:, None]):
+    keeps_length = len(table) == x.shape[axis]
+    if copies and keeps_length and np.array_equal(table, np.arange(len(table))[:, None]):
         return x
     factors = None if weights is None else np.full(table.shape, weights, np.float32)
     along = Along.any_axis(x, axis)

@@ -8,6 +8,7 @@ import popcnn
 from popcnn.backends.cpu import cores
 from popcnn.backends.cuda import driver
 from tests.support import HAND_MADE
+from tests.support.served import call_all, services
 
 COPIES = [copy.copy, copy.deepcopy, lambda x: pickle.loads(pickle.dumps(x))]
 
@@ -53,3 +54,7 @@ def test_a_copy_chooses_for_its_own_hardware(case, monkeypatch):
     monkeypatch.setattr(driver, "require_gpu", refuse)
     with pytest.raises(popcnn.DeviceError, match="it chose the GPU"):
         pickle.loads(content)
+
+
+def test_classifiers_and_detectors_keep_their_settings_in_a_copy():
+    call_all(copy.deepcopy(services()))

@@ -11,6 +11,7 @@ import numpy as np
 from popcnn.backends.cpu import jit, memory
 from popcnn.backends.cpu.backend import Processor
 from popcnn.backends.cpu.ir import Module
+from popcnn.backends.forking import compiling
 from popcnn.backends.rounding import round_up
 from popcnn.errors import DeviceError
 from popcnn.graph.tensor import Array
@@ -55,6 +56,7 @@ class CpuMachine:
     def allocate(self, size: int) -> CpuMemory:
         return CpuMemory(size)
 
+    @compiling()
     def prepare(self, runs: Sequence[Sequence[Phase]]) -> list[Callable[[], None]]:
         kernels = dict.fromkeys(call.kernel for run in runs for phase in run for call in phase)
         self._compile([kernel for kernel in kernels if kernel not in self._tasks])

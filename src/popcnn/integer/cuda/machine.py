@@ -3,9 +3,7 @@
 from __future__ import annotations
 
 import functools
-import os
 from collections.abc import Callable, Sequence
-from concurrent.futures import ThreadPoolExecutor
 from types import SimpleNamespace
 from typing import Any
 
@@ -13,10 +11,11 @@ import numpy as np
 from cuda.bindings import driver as cuda
 
 from popcnn.backends.cuda.blueprint import Launch
-from popcnn.backends.cuda.compiler import compile_cubin
+from popcnn.backends.cuda.compiler import compile_cubins
 from popcnn.backends.cuda.driver import checked
 from popcnn.backends.cuda.gpu import Gpu, open_gpu
 from popcnn.backends.cuda.launching import Arguments, KernelChain, Kernels
+from popcnn.backends.forking import compiling
 from popcnn.graph.tensor import Array
 from popcnn.integer.cuda.launches import Bundle, bundle, write_unit
 from popcnn.integer.cuda.tiles import THREADS
@@ -64,6 +63,7 @@ class CudaMachine:
     def allocate(self, size: int) -> GpuMemory:
         return GpuMemory(self._gpu, self._stream, size)
 
+    @compiling()
     def prepare(self, runs: Sequence[Sequence[Phase]]) -> list[Callable[[], None]]:
         count = self._target.multiprocessors
         bundled = [[each for phase in run for each in bundle(phase, count)] for run in runs]
@@ -87,14 +87,13 @@ class CudaMachine:
             chain.start(self._stream)
 
     def _compile(self, bundles: list[Bundle]) -> None:
-        sources, first_unit = {}, len(self._launches)
+        sources, launches, first_unit = {}, {}, len(self._launches)
         for start in range(0, len(bundles), _UNIT_BUNDLES):
             named = {f"phase{i}": each for i, each in enumerate(bundles[start:][:_UNIT_BUNDLES])}
             unit = first_unit + start
             sources["step", unit] = write_unit([each.write(name) for name, each in named.items()])
             for name, each in named.items():
                 shape = each.blocks, THREADS, each.shared_bytes
-                self._launches[each] = Launch("step", name, *shape, unit=unit)
-        with ThreadPoolExecutor(os.cpu_count()) as pool:
-            cubins = pool.map(lambda source: compile_cubin(source, self._target), sources.values())
-            self._kernels.load(dict(zip(sources, cubins, strict=True)))
+                launches[each] = Launch("step", name, *shape, unit=unit)
+        self._kernels.load(compile_cubins(sources, self._target))
+        self._launches |= launches

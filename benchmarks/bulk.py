@@ -8,7 +8,6 @@ import contextlib
 import filecmp
 import io
 import random
-import statistics
 import subprocess
 import sys
 import tempfile
@@ -78,12 +77,15 @@ def kill_and_resume(folder, output, whole_time):
 
 def report_speed(folder, count, output, rounds):
     decode = [sys.executable, str(Path(__file__).with_name("bulk_decoding.py")), str(folder)]
+    for path in folder.iterdir():
+        path.read_bytes()  # or the first to run would wait for the disk
     commands = (decode, run_command(folder, output))
     times = [[seconds(command) for command in commands] for _ in range(rounds)]
-    alone, ours = map(statistics.median, zip(*times, strict=True))
+    alone, ours = map(min, zip(*times, strict=True))
     print(
         f"{count:,} files: decoding alone {alone:.2f} s, popcnn run {ours:.2f} s "
-        f"({count / ours:,.0f} a second): {alone / ours:.0%} of its speed"
+        f"({count / ours:,.0f} a second): {alone / ours:.0%} of its speed. "
+        f"By round: {', '.join(f'{a / b:.0%}' for a, b in times)}"
     )
 
 

@@ -45,6 +45,7 @@ def refusal(write, length=4):
         (lambda s, x: s.MatMul(zeros(s, 4096, 4096), zeros(s, 4096, 4096)), "steps to compute"),
         (lambda s, x: s.MaxPool(zeros(s, 1, 1, 999, 999), kernel_shape=[99, 99]), "steps to"),
         (lambda s, x: s.Conv(zeros(s, 1, 1, 2000, 2000), zeros(s, 1, 1, 999, 999)), "steps to"),
+        (lambda s, x: s.Conv(zeros(s, 1, 1, 999, 999), zeros(s, 1, 1, 50, 50)), "needs a table"),
         (lambda s, x: s.Einsum(*[zeros(s, 9999)] * 3, equation="a,b,c->"), "steps to compute"),
         (lambda s, x: s.ConstantOfShape(np.int32([10**9])), "cannot be computed"),
         (lambda s, x: s.Add(zeros(s, 10**5, 1), zeros(s, 10**5), wrong=1), "268,435,456 values"),

@@ -16,6 +16,7 @@ from onnx.reference import ReferenceEvaluator
 
 from popcnn.errors import ModelError
 from popcnn.formats.onnx.allowance import allowance
+from popcnn.formats.onnx.storage import require_table_size
 from popcnn.formats.onnx.variables import require_size
 from popcnn.graph.tensor import Array
 
@@ -55,8 +56,11 @@ def fold(
         node.attribute.append(helper.make_attribute(name, encoded, attr_type=kind))
     _require_modest_settings(inputs, attributes, output_count)
     sizes = _foreseen_results(node, given, opset)
-    values = sum(x.size for x in given.values()) + sum(sizes) * _terms(op_type, inputs, attributes)
-    allowance().folding.add(_NODE_STEPS + values * (_SLOW_STEP if _SLOW.search(op_type) else 1))
+    products = sum(sizes) * _terms(op_type, inputs, attributes)
+    steps = products + sum(x.size for x in given.values())
+    allowance().folding.add(_NODE_STEPS + steps * (_SLOW_STEP if _SLOW.search(op_type) else 1))
+    if op_type == "Conv":  # the evaluator lays out every window at once
+        require_table_size(max(products // len(given["x1"]), 1))
     inputs_info, outputs_info = (
         [helper.make_empty_tensor_value_info(name) for name in group]
         for group in (given, node.output)
@@ -93,8 +97,9 @@ def _incomputable(error: Exception) -> ModelError:
 def _terms(op_type: str, inputs: Sequence[Array | None], attributes: Mapping[str, Any]) -> int:
     """At most how many values go into one result."""
     shapes = [x.shape for x in inputs if x is not None]
+    taps: int = math.prod(map(abs, attributes.get("kernel_shape", ())))
     if "Conv" in op_type:
-        return math.prod(shapes[3 if op_type == "QLinearConv" else 1][1:])
+        return max(math.prod(shapes[3 if op_type == "QLinearConv" else 1][1:]), taps)
     if op_type in ("Resize", "Upsample"):
         return 16  # the taps of a cubic one
     if op_type == "Einsum":
@@ -107,7 +112,7 @@ def _terms(op_type: str, inputs: Sequence[Array | None], attributes: Mapping[str
         return math.prod(length for letter, length in lengths.items() if letter not in kept)
     if "MatMul" in op_type or op_type == "Gemm":
         return int(shapes[0][0 if attributes.get("transA") else -1])
-    return math.prod(map(abs, attributes.get("kernel_shape", ())))
+    return taps
 
 
 def _foreseen_results(node: onnx.NodeProto, given: Mapping[str, Array], opset: int) -> list[int]:

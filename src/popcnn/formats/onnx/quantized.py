@@ -150,7 +150,7 @@ def _along_axis(call: Call, index: int) -> Value:
         require_table_size(
             blocks.size // blocks.shape[axis] * length if isinstance(x, Variable) else length
         )
-        return blocks.take(np.arange(length) // block, axis)
+        return np.asarray(blocks.take(np.arange(length) // block, axis))
     return values.reshape((values.size, *[1] * (x.ndim - 1 - axis)))
 
 

@@ -111,17 +111,18 @@ def test_two_nodes_give_the_same_results_though_workers_are_killed(run, start, g
             time.sleep(0.05)
         for (worker,) in workers:  # one of them is in the middle of a chunk
             worker.kill()
-        errors = process.communicate(timeout=120)[1]
+        printed, errors = process.communicate(timeout=120)
     result = run(*INPUTS, "--output=one.parquet", "--threads=1")
-    assert (process.returncode, errors.endswith(result.err)) == (1, True)  # after Ray's own line
+    assert (process.returncode, printed) == (1, "")
+    assert [x for x in errors.splitlines() if x.startswith("error: ")] == result.err.splitlines()
     assert Path("ray.parquet").read_bytes() == Path("one.parquet").read_bytes()
 
     pictures = [str(Path(f"photos/{n:02}.png").resolve()) for n in range(5)]
     command = [sys.executable, "-c", PREDICT, two_nodes.address, MODEL, *pictures]
     subprocess.run(command, check=True, timeout=120)
     rows = sorted(json.loads(Path("predicted.json").read_text()), key=lambda row: row["path"])
-    printed = map(json.loads, run(*pictures, "--json").out.splitlines())
-    assert [row | {"index": None} for row in rows] == list(printed)
+    expected = map(json.loads, run(*pictures, "--json").out.splitlines())
+    assert [row | {"index": None} for row in rows] == list(expected)
 
 
 def test_an_address_with_no_cluster_is_refused_at_once(start):

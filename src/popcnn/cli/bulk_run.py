@@ -7,9 +7,10 @@ import hashlib
 import itertools
 import sys
 from collections.abc import Sequence
-from contextlib import ExitStack
+from contextlib import ExitStack, redirect_stdout
 from dataclasses import dataclass
 from pathlib import Path
+from typing import TextIO
 
 from popcnn.bulk import rows
 from popcnn.bulk.answerer import finds_boxes
@@ -82,7 +83,10 @@ class Run:
     def _answer_from(self, skipped: int) -> None:
         listing, chunks = self._listing, iter(self._listing)
         inputs = sum(chunk.size for chunk in itertools.islice(chunks, skipped))
+        pipe = None if sys.stdout.isatty() else sys.stdout  # the bar takes over a terminal's
         with ExitStack() as stack:
+            if self.ray and pipe:  # Ray prints its news of lost workers, which is no result
+                stack.enter_context(redirect_stdout(sys.stderr))
             with opening_device():
                 if self.ray is None:
                     running = run_here(self.job, chunks, listing.chunks - skipped)
@@ -93,17 +97,16 @@ class Run:
                 results = stack.enter_context(running)
             show = stack.enter_context(progress_bar("Running"))
             for done in results:
-                self._take(done)
+                self._take(done, pipe or sys.stdout)
                 inputs += done.answered + len(done.failures)
                 show(inputs, listing.inputs)
 
-    def _take(self, done: Done) -> None:
+    def _take(self, done: Done, stdout: TextIO) -> None:
         self._answered += done.answered
         for failure in done.failures:
             self._errors.report(failure.message, failure.origin.path)
         if self.file is None:
-            sys.stdout.write(done.text)
-            sys.stdout.flush()
+            print(done.text, end="", file=stdout, flush=True)
         else:
             has_header = self._suffix == ".csv" and not self.file.progress.chunks
             header = rows.csv_header(self._boxes) if has_header else ""

@@ -20,7 +20,7 @@ from tests.formats.onnx.node_cases import (
     variable_counts,
 )
 
-DOCS = Path(__file__).parents[3] / "docs" / "onnx.md"
+DOCS = Path(__file__).parents[3] / "docs" / "formats.md"
 _CPU_SHARE = int(os.environ.get("POPCNN_NODE_TEST_SHARE", "16"))
 _WRONG_ANSWER = "expects what ONNX Runtime does not compute"
 _BY_NAME = {

@@ -1,6 +1,7 @@
 import numpy as np
 import pytest
 
+import popcnn
 from popcnn.graph.operations import Conv, Threshold
 from popcnn.graph.tensor import Kind, TensorType
 from popcnn.plan import raw_sums
@@ -45,3 +46,10 @@ def test_integer_levels_give_the_same_bits():
     levels = raw_sums.integer_levels(threshold, TensorType(Kind.INTEGER, (9,), 300))
     x = np.arange(-300, 301)[:, None]
     np.testing.assert_array_equal(x >= levels, x >= threshold.levels)
+
+
+def test_a_mean_whose_total_would_overflow():
+    b = popcnn.Builder()
+    model = b.build(b.binary_dense(b.input((1, 2, 2)), np.ones((1, 4))))
+    engine = model.with_preprocessing(mean=2.0**127, scale=2.0**-120).compile("cpu")
+    assert engine(np.zeros((1, 2, 2, 1), np.uint8)).tolist() == [[-512]]

@@ -10,7 +10,7 @@ from popcnn.graph.bits import Signs
 from popcnn.graph.graph import Graph, Node
 from popcnn.graph.operations import ByteProduct, Conv, Dense, FloatProduct, MaxPool, Normalize
 from popcnn.graph.operations.products import WidenedSigns
-from popcnn.graph.tensor import Array, Kind, TensorType
+from popcnn.graph.tensor import LARGEST_FLOAT, Array, Kind, TensorType
 from popcnn.graph.window import Window
 
 # Sums of this many pixels, or fewer, convert to float32 exactly.
@@ -103,13 +103,19 @@ def _product_of(graph: Graph, node: Node) -> Product | None:
             )
         case Conv(signs) | Dense(signs):
             conv = operation if isinstance(operation, Conv) else Conv(signs, whole)
-            one_scale = normalize is not None and normalize.scale.min() == normalize.scale.max() > 0
-            if one_scale and math.prod(signs.shape[1:]) <= MAX_PIXEL_FAN_IN:
+            if normalize and _sums_pixels(normalize, math.prod(signs.shape[1:])):
                 return SignProduct(name, pixels, graph.types[pixels], signs, conv.window, normalize)
             return SignProduct(
                 name, source, tensor, signs, conv.window, None, conv.pad_value, conv.groups
             )
     return None
+
+
+def _sums_pixels(normalize: Normalize, fan_in: int) -> bool:
+    """Whether the mean and the scale can be applied to the sum. The means' total must be finite."""
+    one_scale = normalize.scale.min() == normalize.scale.max() > 0
+    is_finite = float(abs(normalize.mean).max()) * fan_in <= LARGEST_FLOAT
+    return bool(one_scale and is_finite and fan_in <= MAX_PIXEL_FAN_IN)
 
 
 def _with_source_pool(graph: Graph, product: Product, takes_in_pool: TakesInPool) -> Product:

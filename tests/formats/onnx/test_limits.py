@@ -74,6 +74,11 @@ def test_a_model_that_holds_more_may_compute_more(few_constants):
     assert imported(s.model(s.MatMul(s.input(1, 2**8), weights))).output_shapes == ((2**8,),)
 
 
+def test_dropout_masks_take_no_memory(few_constants):
+    s = Sketch()
+    assert imported(s.model(s.Relu(s.Dropout(s.input(1, 2**24))))).output_shapes == ((2**24,),)
+
+
 def test_a_constant_for_each_of_many_values():
     assert "needs a table" in refusal(lambda s, x: s.Add(x, 1.0), length=2**28)
 

@@ -29,7 +29,8 @@ def translate(graph: onnx.GraphProto, given: Mapping[str, Value], opset: int) ->
         try:
             with np.errstate(all="ignore"):
                 results = _results(node, values, opset)
-            allowance().constants.add(sum(x.nbytes for x in results if isinstance(x, np.ndarray)))
+            stored = (x for x in results if isinstance(x, np.ndarray) and any(x.strides))
+            allowance().constants.add(sum(x.nbytes for x in stored))
         except MixesImages:
             raise MixesImages(where) from None
         except ModelError as error:

@@ -126,6 +126,7 @@ def _softmax(call: Call) -> Value:
         below = subtract(x, largest(x, [axis]))
         y = subtract(below, curve("log", summed(curve("exp", below), [axis])))
     else:
+        require_table_size(x.shape[axis])
         numbers = np.arange(x.shape[axis]).reshape(-1, *[1] * (x.ndim - 1 - axis))
         y = replace(combine("equal", _ranked(x, axis, 1)[1], numbers), dtype=x.dtype)
     return y.reshape(shape)

@@ -122,7 +122,7 @@ def resampled(
     if copies and keeps_length and np.array_equal(table, np.arange(len(table))[:, None]):
         return x
     factors = None if weights is None else np.full(table.shape, weights, np.float32)
-    along = Along.any_axis(x, axis)
+    along, fill = Along.any_axis(x, axis), float(np.float32(fill))
     return along.result(along.tensor.then(Resample(along.stored_axis, table, factors, fill)))
 
 

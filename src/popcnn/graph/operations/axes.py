@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 import numpy as np
 
 from popcnn.errors import ModelError
-from popcnn.graph.operations.base import Operation, require_kind
+from popcnn.graph.operations.base import Operation, require_finite, require_kind
 from popcnn.graph.tensor import Array, Kind, TensorType
 
 OUTSIDE = -1
@@ -31,6 +32,8 @@ class Resample(Operation):
     def infer(self, operands: Sequence[TensorType]) -> TensorType:
         (x,) = operands
         require_kind(x, Kind.FLOAT)
+        if math.isfinite(self.fill):
+            require_finite("fill", self.fill)
         positions, weights = self.positions, self.weights
         if not (
             0 <= self.axis < len(x.shape)

@@ -119,3 +119,21 @@ def test_bad_outputs_are_refused_up_front(run, monkeypatch):
     assert "parquet extra" in run("photos", "--output=a.parquet").err
     assert "ray extra" in run("photos", "--ray=local").err
     assert {path.name for path in Path().iterdir()} == {"photos", "folder.csv"}
+
+
+def test_only_answered_files_must_stay_as_they_were(run, monkeypatch):
+    def add_once(file, *arguments):
+        add(file, *arguments)
+        raise KeyboardInterrupt
+
+    add, flags = result_file.ResultFile.add, ("photos", "--output=out.csv", "--threads=1")
+    with monkeypatch.context() as patch:
+        patch.setattr(result_file, "_SECONDS_BETWEEN_NOTES", 0)
+        patch.setattr(result_file.ResultFile, "add", add_once)
+        assert run(*flags).status == 130
+    shutil.copy("photos/01.png", "photos/99.png")
+    run(*flags, "--resume")
+    run("photos", "--output=clean.csv")
+    assert Path("out.csv").read_bytes() == Path("clean.csv").read_bytes()
+    shutil.copy("photos/01.png", "photos/zz.png")
+    assert "the files' names, sizes or times changed" in run(*flags, "--resume").err

@@ -17,6 +17,7 @@ from popcnn.errors import InputError
 from popcnn.vision.folders import picture_names
 
 _CHUNK_BYTES = 2**22  # of picture files, so that large ones are few to a chunk
+_LEAD = 8  # chunks that are listed for each one that is read
 
 
 class _File(NamedTuple):
@@ -25,10 +26,15 @@ class _File(NamedTuple):
     changed: int
 
 
+_Part = tuple[list[_File], range | None]  # a chunk's files, and its rows of an array
+
+
 class Listing:
     """The chunks depend only on the files and the model, so a chunk's number is a place to resume.
 
-    `on_error` gets a message for each path that is missing or holds nothing.
+    Files are listed ahead of their readers, but not all first, which would keep every other core
+    waiting. So `chunks` and `inputs` count those found so far. `on_error` gets a message for each
+    path that is missing or holds nothing.
     """
 
     def __init__(
@@ -43,20 +49,38 @@ class Listing:
         self._spool = tempfile.TemporaryFile()  # noqa: SIM115
         weakref.finalize(self, self._spool.close)
         self._digest = hashlib.sha256()
-        files = itertools.chain.from_iterable(map(self._expand, paths))
-        for is_array, group in itertools.groupby(files, _is_array):
-            (self._add_arrays if is_array else self._add_pictures)(group)
-        self._spool.flush()
-
-    @property
-    def digest(self) -> str:
-        """Of the files' names, sizes and times of change."""
-        return self._digest.hexdigest()
+        self._unlisted = self._cut(itertools.chain.from_iterable(map(self._expand, paths)))
+        self._list_up_to(_LEAD)
 
     def __iter__(self) -> Iterator[Chunk]:
-        self._spool.seek(0)
-        for _ in range(self.chunks):
-            yield pickle.load(self._spool)
+        return (chunk for chunk, _ in self._entries())
+
+    def digests(self) -> Iterator[str]:
+        """For each chunk, that of the names, sizes and times of all files up to its end."""
+        return (digest for _, digest in self._entries())
+
+    def _entries(self) -> Iterator[tuple[Chunk, str]]:
+        position = read = 0
+        while read < self.chunks:
+            self._spool.seek(position)
+            entry = pickle.load(self._spool)
+            position, read = self._spool.tell(), read + 1
+            self._list_up_to(_LEAD * read)
+            yield entry
+
+    def _list_up_to(self, count: int) -> None:
+        self._spool.seek(0, os.SEEK_END)
+        for files, rows in itertools.islice(self._unlisted, max(count - self.chunks, 0)):
+            paths, sizes, times = zip(*files, strict=True)
+            chunk = Chunk(paths, rows)
+            self._digest.update(ascii((paths, sizes, times, rows)).encode())
+            pickle.dump((chunk, self._digest.hexdigest()), self._spool)
+            self.chunks += 1
+            self.inputs += chunk.size
+
+    def _cut(self, files: Iterable[_File]) -> Iterator[_Part]:
+        for is_array, group in itertools.groupby(files, _is_array):
+            yield from (self._cut_arrays if is_array else self._cut_pictures)(group)
 
     def _expand(self, path: Path) -> Iterator[_File]:
         if not os.path.exists(path):  # noqa: PTH110 (Path.exists raises for some names)
@@ -70,18 +94,18 @@ class Listing:
             if name is None:
                 self._on_error(f"there are no pictures in {path}")
 
-    def _add_pictures(self, files: Iterable[_File]) -> None:
+    def _cut_pictures(self, files: Iterable[_File]) -> Iterator[_Part]:
         most, size = self._reader.largest_batch, 0
         waiting: list[_File] = []
         for file in files:
             if len(waiting) == most or size >= _CHUNK_BYTES:
-                self._add(waiting)
+                yield waiting, None
                 waiting, size = [], 0
             waiting.append(file)
             size += file.size
-        self._add(waiting)
+        yield waiting, None
 
-    def _add_arrays(self, files: Iterable[_File]) -> None:
+    def _cut_arrays(self, files: Iterable[_File]) -> Iterator[_Part]:
         most = self._reader.largest_batch
         for file in files:
             try:
@@ -89,15 +113,7 @@ class Listing:
             except InputError:
                 length = 0  # reading its one chunk reports that, in its turn
             for start in range(0, max(length, 1), most):
-                self._add([file], range(start, min(start + most, length)))
-
-    def _add(self, files: list[_File], rows: range | None = None) -> None:
-        paths, sizes, times = zip(*files, strict=True)
-        chunk = Chunk(paths, rows)
-        pickle.dump(chunk, self._spool)
-        self._digest.update(ascii((paths, sizes, times, rows)).encode())
-        self.chunks += 1
-        self.inputs += chunk.size
+                yield [file], range(start, min(start + most, length))
 
 
 def _file(path: str) -> _File:

@@ -6,7 +6,9 @@ replaced by a note of how many chunks and bytes there are. Resuming cuts off wha
 
 from __future__ import annotations
 
+import collections
 import contextlib
+import itertools
 import json
 import os
 import time
@@ -33,6 +35,7 @@ class Progress:
     chunks: int = 0
     size: int = 0
     failures: int = 0
+    files: str = ""  # the digest of those chunks' files
 
 
 @contextlib.contextmanager
@@ -80,10 +83,17 @@ class ResultFile:
     def is_complete(self) -> bool:
         return self._found is not None and self._found == self.progress.result
 
-    def begin(self, run: dict[str, str]) -> None:
-        """`run` has a digest or a value for each thing that must stay the same, by its name."""
+    def begin(self, run: dict[str, str], digests: Iterator[str]) -> None:
+        """`run` has a digest or a value for each thing that must stay the same, by its name.
+
+        `digests` are those of the files, up to each chunk. Only the answered ones must be the same.
+        """
         self.progress = progress = self._earlier or Progress(run, self._found)
-        if changed := [name for name in run if progress.run.get(name) != run[name]]:
+        changed = [name for name in run if progress.run.get(name) != run[name]]
+        answered = digests if self.is_complete else itertools.islice(digests, progress.chunks)
+        if "".join(collections.deque(answered, maxlen=1)) != progress.files:
+            changed.append("the files' names, sizes or times")
+        if changed:
             raise InputError(
                 f"cannot resume {self.path}: since it was begun, {' and '.join(changed)} changed. "
                 f"Run it as it was, or {_AGAIN}"
@@ -96,7 +106,7 @@ class ResultFile:
             if not self._earlier:
                 self._save()
 
-    def add(self, text: str, failures: int) -> None:
+    def add(self, text: str, failures: int, digest: str) -> None:
         """The rows of the next chunk."""
         content, progress = text.encode(errors="backslashreplace"), self.progress
         with reporting_failure(self.path):
@@ -108,6 +118,7 @@ class ResultFile:
                 chunks=progress.chunks + 1,
                 size=progress.size + len(content),
                 failures=progress.failures + failures,
+                files=digest,
             )
             if time.monotonic() - self._noted_at >= _SECONDS_BETWEEN_NOTES:
                 self._save()

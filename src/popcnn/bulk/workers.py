@@ -12,7 +12,7 @@ import queue
 import signal
 import sys
 import threading
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import replace
 from multiprocessing.connection import Connection
 from typing import Any
@@ -28,13 +28,15 @@ _CHUNKS_TO_SHARE = 4  # for each core; with fewer, too many would be idle at the
 
 
 @contextlib.contextmanager
-def run_here(job: Job, chunks: Iterable[Chunk], count: int) -> Iterator[Iterator[Done]]:
-    """Compiles, and gives the results of the `count` chunks in order.
+def run_here(job: Job, chunks: Iterator[Chunk]) -> Iterator[Iterator[Done]]:
+    """Compiles, and gives the results in order.
 
     On a CPU with enough to do, each core takes whole chunks. Otherwise the workers only decode.
     """
     on_gpu = choose_device(job.device, job.threads).kind == "cuda"
     cores = job.threads or default_threads()
+    first = list(itertools.islice(chunks, _CHUNKS_TO_SHARE * cores))
+    count, chunks = len(first), itertools.chain(first, chunks)
     is_alone = count < 2 or (cores == 1 and not on_gpu) or os.name != "posix"
     shares_all = not (is_alone or on_gpu) and count >= _CHUNKS_TO_SHARE * cores
     job = replace(job, threads=1) if shares_all else job
@@ -43,7 +45,7 @@ def run_here(job: Job, chunks: Iterable[Chunk], count: int) -> Iterator[Iterator
         yield map(job, chunks)
         return
     with _started(job if shares_all else job.reader.read, min(cores, count)) as pipes:
-        results = _in_order(pipes, iter(chunks))
+        results = _in_order(pipes, chunks)
         yield results if shares_all else map(job.answer, results)
 
 

@@ -49,7 +49,7 @@ class Run:
         if not self._listing.chunks:
             return self._errors.count
         if file:
-            file.begin(self._identity())
+            file.begin(self._identity(), self._listing.digests())
             skipped = file.progress.chunks
             if earlier := file.progress.failures:
                 self._errors.report(f"{earlier:,} input(s) failed before; their rows say why")
@@ -74,7 +74,6 @@ class Run:
             "the model, its labels or its preprocessing": hashlib.sha256(
                 network_bytes(job.model._network)
             ).hexdigest(),
-            "the files' names, sizes or times": self._listing.digest,
             "--threshold, --iou or --distance-iou": repr(job.selection),
             "--device": job.device,
             "--precision": job.precision,
@@ -89,19 +88,20 @@ class Run:
                 stack.enter_context(redirect_stdout(sys.stderr))
             with opening_device():
                 if self.ray is None:
-                    running = run_here(self.job, chunks, listing.chunks - skipped)
+                    running = run_here(self.job, chunks)
                 else:
                     from popcnn.bulk.cluster import run_on_ray
 
                     running = run_on_ray(self.job, chunks, self.ray, self.inputs)
                 results = stack.enter_context(running)
             show = stack.enter_context(progress_bar("Running"))
-            for done in results:
-                self._take(done, pipe or sys.stdout)
+            digests = itertools.islice(listing.digests(), skipped, None)
+            for done, digest in zip(results, digests, strict=True):
+                self._take(done, digest, pipe or sys.stdout)
                 inputs += done.answered + len(done.failures)
                 show(inputs, listing.inputs)
 
-    def _take(self, done: Done, stdout: TextIO) -> None:
+    def _take(self, done: Done, digest: str, stdout: TextIO) -> None:
         self._answered += done.answered
         for failure in done.failures:
             self._errors.report(failure.message, failure.origin.path)
@@ -110,7 +110,7 @@ class Run:
         else:
             has_header = self._suffix == ".csv" and not self.file.progress.chunks
             header = rows.csv_header(self._boxes) if has_header else ""
-            self.file.add(header + done.text, len(done.failures))
+            self.file.add(header + done.text, len(done.failures), digest)
         for origin, found, pixels in done.found:
             if self._coco:
                 self._coco.add(origin, found)

@@ -99,19 +99,18 @@ class _Writer(Speller):
                 continue
             kind, place = f"i{each.bits}", self.reserve(self.leaders if each.level else 1)
             shelf = f"shared_bytes({place})"
-            stores.append(f"at<{kind}>({shelf}, {'threadIdx.x' if each.level else 0}) = v{i};")
             if each.level:
                 self._vectors.add(i)
-                vector, index = (
-                    f"Vector<{kind}, Mine::WIDTH>",
-                    "tile.channel % THREADS / Mine::WIDTH",
+                index = "tile.channel % THREADS / Mine::WIDTH"
+                stores.append(f"at<{kind}>({shelf}, threadIdx.x) = v{i};")
+                loads.append(
+                    f"const auto m{i} = at<Vector<{kind}, Mine::WIDTH>>({shelf}, {index});"
                 )
-                loads.append(f"const auto m{i} = at<{vector}>({shelf}, {index});")
             else:
+                stores.append(f"if (threadIdx.x == 0) at<{kind}>({shelf}, 0) = v{i};")
                 loads.append(f"const {kind} v{i} = at<{kind}>({shelf}, 0);")
-        yield from self._lead(
-            "tile.block_channel / THREADS * THREADS", "block < Mine::ACROSS", stores
-        )
+        first_channel = "tile.block_channel / THREADS * THREADS"
+        yield from self._lead(first_channel, "block < Mine::ACROSS", stores)
         yield "__syncthreads();"
         yield from loads
 

@@ -27,6 +27,8 @@ def run(popcnn_command, monkeypatch):  # noqa: F811
 def start(run):
     """The same in a process of its own, which notes its progress after every chunk."""
     script = (
+        # A shell's background job inherits Ctrl-C as ignored.
+        "import signal; signal.signal(signal.SIGINT, signal.default_int_handler);"
         "from popcnn.bulk import reading, result_file; from popcnn.cli import main;"
         "reading._LARGEST_BATCH = reading._LARGEST_UNFITTED_BATCH = 4;"
         "result_file._SECONDS_BETWEEN_NOTES = 0; main()"

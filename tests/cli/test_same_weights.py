@@ -25,9 +25,16 @@ TORCHRUN = [sys.executable, "-m", "torch.distributed.run", "--standalone", "--lo
 # Saves between any two groups of steps, and is killed as it tries the third time.
 KILLED = """
 import itertools, os, signal
+from popcnn import checkpoint
 from popcnn.cli import integer_run, main
+
+def write(path, content, write=checkpoint.write_atomically):
+    if next(saves) == 3:
+        os.fsync = lambda file: os.kill(os.getpid(), signal.SIGKILL)
+    write(path, content)
+
 integer_run._SECONDS_BETWEEN_SAVES, saves = 0, itertools.count(1)
-os.fsync = lambda file: next(saves) == 3 and os.kill(os.getpid(), signal.SIGKILL)
+checkpoint.write_atomically = write
 main()
 """
 

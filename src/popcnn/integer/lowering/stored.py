@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import math
+
 import numpy as np
 
 from popcnn.backends.rounding import round_up
@@ -33,12 +35,12 @@ class StoredState:
         self._like = {name: (array.shape, array.dtype) for name, array in like.items()}
         self._shapes = {name: array.shape for name, array in like.items()}
         for layer in wiring.layers:
-            for part in ("", "momentum") if isinstance(layer, Conv) else ():
-                assert isinstance(layer, Conv)
-                self._shapes[Site(layer, Role.WEIGHT).name(part)] = filter_shape(layer, wiring)
+            if isinstance(layer, Conv):
+                names = map(Site(layer, Role.WEIGHT).name, ("", "momentum"))
+                self._shapes.update(dict.fromkeys(names, filter_shape(layer, wiring)))
         self.now, self.next = (
             {
-                name: Buffer(Region.OUTER, array.dtype.name, int(np.prod(self._padded(name))))
+                name: Buffer(Region.OUTER, array.dtype.name, math.prod(self._padded(name)))
                 for name, array in like.items()
             }
             for _ in range(2)

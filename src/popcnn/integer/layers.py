@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 from dataclasses import dataclass, field
 
+from popcnn.backends.rounding import divide_up
 from popcnn.graph.window import Pair, Window
 
 Shape = tuple[int, int, int]  # height, width, channels
@@ -48,7 +49,7 @@ class Windowed(Layer):
     def overlap(self) -> Pair:
         """The most windows that lie over one pixel of its input, down and across."""
         rows, columns = (
-            min(-(-self.window.size[axis] // self.window.stride[axis]), self.shape[axis])
+            min(divide_up(self.window.size[axis], self.window.stride[axis]), self.shape[axis])
             for axis in (0, 1)
         )
         return rows, columns

@@ -9,7 +9,7 @@ from popcnn.backends.cpu import chaining, jit
 from popcnn.backends.cpu.driver import write_driver
 from popcnn.backends.cpu.kernel import write_kernel
 from popcnn.backends.cpu.schedule import make_schedule
-from popcnn.backends.cpu.target import INSTRUCTION_SETS, Target
+from popcnn.backends.cpu.target import INSTRUCTION_SETS
 from popcnn.plan.fusion import make_plan
 from tests.support import (
     EXACT_CASES,
@@ -19,6 +19,7 @@ from tests.support import (
     assert_close_to_reference,
     assert_matches_reference,
 )
+from tests.support.int8_cpus import each_int8_cpu
 from tests.support.number_cases import NumberSketch
 from tests.support.random_number_graphs import check_number_graph, random_number_graph
 
@@ -145,18 +146,8 @@ def test_exact_epilogues_at_their_edges(isa):
     assert_matches_reference(model.compile("cpu", 1), model, values)
 
 
-@pytest.mark.parametrize(
-    ("path", "cpu", "feature", "instruction", "register"),
-    [
-        ("avx512", "cascadelake", "avx512vnni", "vpdpbusd", "zmm"),
-        ("avx512", "skylake-avx512", "avx512bw", "vpmaddwd", "zmm"),
-        ("avx2", "alderlake", "avxvnni", "vpdpbusd", "ymm"),
-        ("neon", "cortex-a76", "dotprod", "sdot", ".4s"),
-    ],
-)
-def test_int8_compiles_to_each_cpus_own_instruction(path, cpu, feature, instruction, register):
-    isa, machine = INSTRUCTION_SETS[path], "aarch64" if path == "neon" else "x86_64"
-    target = Target(isa, f"{machine}-unknown-linux-gnu", cpu, isa.needs | {feature})
+@each_int8_cpu
+def test_int8_compiles_to_each_cpus_own_instruction(target, instruction, register):
     plan = make_plan(EXACT_CASES["int8_sums_that_would_saturate_in_pairs"]().model._network.graph)
     schedule, numbers = make_schedule(plan), range(len(plan.stages))
     kernels = [write_kernel(plan, schedule, i, target, lambda _: False) for i in numbers]

@@ -6,10 +6,10 @@ import pytest
 
 from popcnn.backends.cpu import backend, jit, memory
 from popcnn.backends.cpu.ir import Module
-from popcnn.backends.cpu.target import INSTRUCTION_SETS, Target
 from popcnn.integer.cpu import tasks
 from tests.backends.cpu.test_arm import ARM, ARM_WITH_DOT, emulate
 from tests.integer.cpu import kernels
+from tests.support.int8_cpus import each_int8_cpu
 
 __all__ = ["emulate"]
 
@@ -40,18 +40,8 @@ def test_kernels_on_arm(target, monkeypatch):
     kernels.assert_match_the_interpreter(products + others, threads=1)
 
 
-@pytest.mark.parametrize(
-    ("path", "cpu", "feature", "instruction", "register"),
-    [
-        ("avx512", "cascadelake", "avx512vnni", "vpdpbusd", "zmm"),
-        ("avx512", "skylake-avx512", "avx512bw", "vpmaddwd", "zmm"),
-        ("avx2", "alderlake", "avxvnni", "vpdpbusd", "ymm"),
-        ("neon", "cortex-a76", "dotprod", "sdot", ".4s"),
-    ],
-)
-def test_each_product_takes_each_cpus_own_instruction(path, cpu, feature, instruction, register):
-    isa, machine = INSTRUCTION_SETS[path], "aarch64" if path == "neon" else "x86_64"
-    target = Target(isa, f"{machine}-unknown-linux-gnu", cpu, isa.needs | {feature})
+@each_int8_cpu
+def test_each_product_takes_each_cpus_own_instruction(target, instruction, register):
     for kernel, _ in kernels.random_products(1):
         module = Module()
         tasks.write_task(kernel, module, target, threads=2)

@@ -7,13 +7,11 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from importlib import resources
 
+from popcnn.backends.cuda.blueprint import MAX_SLOTS
 from popcnn.integer.cuda.functions import Function, write_function
 from popcnn.integer.cuda.tiles import THREADS
 from popcnn.integer.program.kernel import Kernel
 from popcnn.integer.program.machine import Call, Phase
-
-# A launch's argument may take 32,764 bytes.
-_MOST_SLOTS = 4000
 
 
 @dataclass(frozen=True)
@@ -61,7 +59,7 @@ def bundle(phase: Phase, multiprocessors: int) -> Iterator[tuple[Bundle, list[in
     pending: dict[Kernel, list[Call]] = {}
     slots = 0
     for call in phase:
-        if slots + len(call.addresses) > _MOST_SLOTS:
+        if slots + len(call.addresses) > MAX_SLOTS:
             yield _bundled(pending, multiprocessors)
             pending, slots = {}, 0
         pending.setdefault(call.kernel, []).append(call)

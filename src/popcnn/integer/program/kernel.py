@@ -9,6 +9,8 @@ from __future__ import annotations
 from dataclasses import dataclass
 from enum import Enum, IntFlag, auto
 
+from popcnn.backends.rounding import round_up
+
 CHANNEL_MULTIPLE = 16
 
 
@@ -119,4 +121,4 @@ class Kernel:
 
 
 def padded(channels: int) -> int:
-    return -(-channels // CHANNEL_MULTIPLE) * CHANNEL_MULTIPLE
+    return round_up(channels, CHANNEL_MULTIPLE)

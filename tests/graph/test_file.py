@@ -11,6 +11,7 @@ from popcnn import ModelError
 from popcnn.graph.file import _checksum
 from popcnn.graph.operations import OPERATIONS
 from popcnn.graph.preprocessing import Preprocessing
+from popcnn.vision import Detector
 from tests.support import EXACT_CASES, FLOAT_CASES, HAND_MADE, assert_matches_reference
 
 SAMPLE = Path(__file__).with_name("samples") / "version1.popcnn"
@@ -70,6 +71,18 @@ def test_format_version_3_still_reads():
     pixels = np.uint8([[[0, 255], [7, 100]]])
     # The mean pixel rounds to 91, and the sums are -37 times 3 and -5.
     assert model.compile("reference")(pixels).tolist() == [[(-111 * 2**30 + 2**40) >> 20, -1000]]
+
+
+def test_format_version_4_still_reads():
+    """Its two boxes have an IoU of 0.75, of which the distance takes 0.43, or 0.08 by greedynms."""
+    model, image = popcnn.load(SAMPLE.with_name("version4.popcnn")), np.zeros((1, 2, 3), np.uint8)
+    found = Detector(model, device="reference")(image)
+    assert found.boxes.tolist() == [[-3, 0.25, 4, 0.75], [-2, 0.25, 5, 0.75]]
+    assert len(Detector(model, distance_iou=True, device="reference")(image)) == 1
+
+
+def test_a_detector_of_an_earlier_version_suppresses_by_plain_overlap():
+    assert popcnn.load(SAMPLE.with_name("version2.popcnn"))._network.distance_power is None
 
 
 def test_the_samples_hold_every_operation():
@@ -141,13 +154,15 @@ def test_foreign_files(path, content, message):
 @pytest.mark.parametrize(
     ("edit", "message"),
     [
-        (lambda d: d.update(version=4), "version 4.*Upgrade popcnn"),
+        (lambda d: d.update(version=5), "version 5.*Upgrade popcnn"),
         (lambda d: d["network"]["nodes"][0].update(operation="eval"), "unknown operation 'eval'"),
         (lambda d: d["network"]["nodes"].reverse(), "no earlier layer gives"),
         (lambda d: d["network"]["nodes"][0].update(fields=[]), "malformed"),
         (lambda d: d["network"]["inputs"][0].update(shape=[3, "5", 6]), "malformed"),
         (lambda d: d["network"]["inputs"][0].update(shape=[3, 10**6, 10**6]), "past the limit"),
         (lambda d: d["network"].update(labels=["one"]), "1 labels for 3 classes"),
+        (lambda d: d["network"].update(distance_power=1e39), "must be finite"),
+        (lambda d: d["network"].update(distance_power="0.6"), "malformed"),
     ],
 )
 def test_impossible_contents(path, edit, message):

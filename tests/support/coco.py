@@ -1,6 +1,6 @@
 """Mean average precision on the COCO photographs of the shared folder, as pycocotools scores it.
 
-detector = Detector(model, threshold=THRESHOLD)
+detector = Detector(model, threshold=THRESHOLD, distance_iou=False)
 map50, map50_95 = mean_average_precision(shared, detector(photographs(shared)))
 """
 

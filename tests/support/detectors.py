@@ -31,18 +31,18 @@ def random_picture(height=HEIGHT, width=WIDTH, channels=3, seed=0):
     return np.random.default_rng(seed).integers(0, 256, (height, width, channels), np.uint8)
 
 
-def overlap(a, b, with_distance=False):
+def overlap(a, b, distance_power=None):
     across, down = (max(min(a[i + 2], b[i + 2]) - max(a[i], b[i]), 0) for i in (0, 1))
     areas = sum((box[2] - box[0]) * (box[3] - box[1]) for box in (a, b))
     iou = across * down / (areas - across * down)
-    if not with_distance:
+    if distance_power is None:
         return iou
     apart = sum(((a[i] + a[i + 2] - b[i] - b[i + 2]) / 2) ** 2 for i in (0, 1))
     around = sum((max(a[i + 2], b[i + 2]) - min(a[i], b[i])) ** 2 for i in (0, 1))
-    return iou - (apart / around) ** 0.6
+    return iou - (apart / around) ** distance_power
 
 
-def plain_boxes(model, picture, threshold, iou, with_distance=False):
+def plain_boxes(model, picture, threshold, iou, distance_power=None):
     """Rows of (x0, y0, x1, y1, score, class) from the reference, for a model that stretches."""
     outputs = model.compile("reference").run_pictures([picture])
     kept = {}
@@ -56,7 +56,7 @@ def plain_boxes(model, picture, threshold, iou, with_distance=False):
     rows = []
     for score, class_id, box in sorted(candidates, reverse=True):
         rivals = kept.setdefault(class_id, [])
-        if all(overlap(box, rival, with_distance) <= iou for rival in rivals):
+        if all(overlap(box, rival, distance_power) <= iou for rival in rivals):
             rivals.append(box)
             rows.append([*np.multiply(box, picture.shape[1::-1] * 2), score, class_id])
     return np.reshape(rows, (-1, 6))

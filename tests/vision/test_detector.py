@@ -1,5 +1,7 @@
 import gc
+import pickle
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -48,8 +50,32 @@ def test_boxes_are_those_of_plain_greedy_suppression(detector, threshold):
 
 def test_distance_keeps_more_boxes(device):
     found = Detector(MODEL, threshold=0.5, iou=0.2, distance_iou=True, device=device)(PICTURE)
-    assert_same_boxes(found, plain_boxes(MODEL, PICTURE, 0.5, 0.2, with_distance=True))
+    assert_same_boxes(found, plain_boxes(MODEL, PICTURE, 0.5, 0.2, distance_power=0.6))
     assert len(found) > len(plain_boxes(MODEL, PICTURE, 0.5, 0.2))
+
+
+def with_distance_power(model, power):
+    return popcnn.Model(replace(model._network, distance_power=power))
+
+
+@pytest.mark.parametrize(
+    ("own", "distance_iou", "power"),
+    [(1.3, None, 1.3), (0.0, None, 0.0), (1.3, True, 0.6), (1.3, False, None)],
+)
+def test_suppression_is_the_models_unless_overridden(device, own, distance_iou, power):
+    model = with_distance_power(MODEL, own)
+    detector = Detector(model, iou=0.2, distance_iou=distance_iou, device=device)
+    for threshold in (0.7, 0.4):  # a GPU's short list, and its long one
+        expected = plain_boxes(MODEL, PICTURE, threshold, 0.2, power)
+        assert_same_boxes(detector(PICTURE, threshold=threshold), expected)
+    assert pickle.loads(pickle.dumps(detector))(PICTURE) == detector(PICTURE)
+
+
+def test_a_model_keeps_its_suppression(tmp_path):
+    model = with_distance_power(MODEL, 1.3).with_labels(LABELS).with_preprocessing(resize="crop")
+    model = popcnn.quantize(model, random_picture()[None], device="reference", max_noise=1).model
+    pickle.loads(pickle.dumps(model)).save(tmp_path / "a.popcnn")
+    assert popcnn.load(tmp_path / "a.popcnn")._network.distance_power == 1.3
 
 
 def test_a_batch_gives_each_pictures_boxes(detector):

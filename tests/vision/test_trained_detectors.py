@@ -17,7 +17,8 @@ pytestmark = pytest.mark.parametrize("where", ["cpu", pytest.param("cuda", marks
 
 @functools.cache
 def detector_of(shared, name, where):
-    return Detector(trained(shared, name), device=where)
+    """The boxes were recorded with plain suppression, whatever the cfg says."""
+    return Detector(trained(shared, name), distance_iou=False, device=where)
 
 
 def in_pixels(recorded, picture):

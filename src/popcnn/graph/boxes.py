@@ -20,7 +20,7 @@ from popcnn.graph.tensor import Array, Kind, TensorType
 
 SCORE, CLASS, ROW = 4, 5, 6
 LARGEST_CORNER = 2.0**40  # past this lie only the boxes of a diverged network, whose areas overflow
-DISTANCE_POWER = 0.6  # Darknet's
+DISTANCE_POWER = 0.6  # that of Darknet's greedynms
 _OBJECTNESS = 4
 _ROUNDING = 1e-6
 _BLOCK = 128  # boxes whose overlaps are worked out together
@@ -32,7 +32,7 @@ class Selection:
 
     threshold: float
     iou: float
-    distance_iou: bool = False
+    distance_power: float | None = None  # as a network's
 
     def __post_init__(self) -> None:
         for what, value in (("threshold", self.threshold), ("iou", self.iou)):
@@ -111,7 +111,7 @@ def _survivors(boxes: Array, selection: Selection) -> Array:
         end = fields[CLASS].searchsorted(fields[CLASS, block[-1]], "right")
         rivals = start + kept[start:end].nonzero()[0]
         a, b = fields.take(block, axis=1)[:, :, None], fields.take(rivals, axis=1)[:, None]
-        beats = _overlaps(a, b, selection.distance_iou) > np.float32(selection.iou)
+        beats = _overlaps(a, b, selection.distance_power) > np.float32(selection.iou)
         beats &= (block[:, None] < rivals) & (a[CLASS] == b[CLASS])
         for row in np.flatnonzero(beats.any(axis=1)).tolist():
             if kept[block[row]]:
@@ -119,14 +119,14 @@ def _survivors(boxes: Array, selection: Selection) -> Array:
     return kept
 
 
-def _overlaps(a: Array, b: Array, with_distance: bool) -> Array:
+def _overlaps(a: Array, b: Array, distance_power: float | None) -> Array:
     """Intersection over union. The first axis of each is that of a row's fields."""
     a_low, a_high, b_low, b_high = a[:2], a[2:4], b[:2], b[2:4]
     inner = np.maximum(np.minimum(a_high, b_high) - np.maximum(a_low, b_low), 0)
     shared, a_area, b_area = (x * y for x, y in (inner, a_high - a_low, b_high - b_low))
     overlaps: Array = shared / (a_area + b_area - shared)
-    if with_distance:
+    if distance_power is not None:
         apart = ((a_low + a_high) - (b_low + b_high)) / 2
         around = np.maximum(a_high, b_high) - np.minimum(a_low, b_low)
-        overlaps -= ((apart**2).sum(axis=0) / (around**2).sum(axis=0)) ** DISTANCE_POWER
+        overlaps -= ((apart**2).sum(axis=0) / (around**2).sum(axis=0)) ** distance_power
     return overlaps

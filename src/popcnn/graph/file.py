@@ -28,7 +28,8 @@ from popcnn.writing import reporting_failure
 
 # Version 2 adds operations, and fields whose defaults are what version 1 meant.
 # Version 3 adds Rescale and IntegerMean, and integers of up to 31 bits.
-FORMAT_VERSION = 3
+# Version 4 adds a detector's distance_power.
+FORMAT_VERSION = 4
 _METADATA_KEY = "popcnn"
 
 
@@ -59,6 +60,8 @@ def network_bytes(network: Network) -> bytes:
     }
     if network.interface:
         content["interface"] = _encode(network.interface, arrays)
+    if network.distance_power is not None:
+        content["distance_power"] = network.distance_power
     # One key: safetensors orders several at random, and equal models should be equal files.
     document = {"version": FORMAT_VERSION, "crc32": _checksum(content, arrays), "network": content}
     metadata = {_METADATA_KEY: json.dumps(document, separators=(",", ":"))}
@@ -172,4 +175,5 @@ def _decode_network(content: Mapping[str, Any], arrays: dict[str, Array]) -> Net
         field(content, "preprocessing", Preprocessing | None),
         field(content, "labels", tuple[str, ...] | None),
         _decode(Interface | None, content.get("interface"), arrays),
+        _decode(float | None, content.get("distance_power"), arrays),
     )

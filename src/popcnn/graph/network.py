@@ -11,6 +11,7 @@ from popcnn.graph.graph import Graph, Node
 from popcnn.graph.interface import Interface
 from popcnn.graph.operations.heads import BOX_FIELDS, DecodeBoxes
 from popcnn.graph.preprocessing import Preprocessing
+from popcnn.graph.tensor import LARGEST_FLOAT
 
 
 @dataclass(frozen=True, eq=False)
@@ -19,6 +20,8 @@ class Network:
     preprocessing: Preprocessing | None = None
     labels: tuple[str, ...] | None = None
     interface: Interface | None = None  # none if the graph says it all
+    # A detector's suppression takes (d² / c²) to this power off each overlap. None: plain IoU.
+    distance_power: float | None = None
     pixel_graph: Graph | None = field(init=False, repr=False)
 
     def __post_init__(self) -> None:
@@ -28,6 +31,8 @@ class Network:
         if self.interface:
             self.interface.require_suits(self.graph)
         require_one_label_a_class(self.labels, self.classes)
+        if (power := self.distance_power) is not None and not abs(power) <= LARGEST_FLOAT:
+            raise ModelError(f"the power of the distance must be finite in float32, not {power}")
 
     def with_preprocessing(self, preprocessing: Preprocessing) -> Network:
         """Pictures become (C, H, W), so a network that takes (H, W, C) is turned to suit."""

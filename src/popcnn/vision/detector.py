@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -12,7 +13,7 @@ from popcnn.backends.devices import open_backend
 from popcnn.backends.interface import GpuBackend, Variant, gpu_array_error
 from popcnn.errors import InputError
 from popcnn.graph.arrays import exports_gpu_memory
-from popcnn.graph.boxes import Selection, without_decoding
+from popcnn.graph.boxes import DISTANCE_POWER, Selection, without_decoding
 from popcnn.graph.pictures import Pictures
 from popcnn.graph.resizing import Fitting, fitting_of
 from popcnn.graph.signature import Signature
@@ -28,8 +29,9 @@ class Detector:
 
     `labels` is a list of names or the path of a file of them; by default, the model's own. A box
     counts for each class whose score is above `threshold`, unless a better box of that class
-    overlaps it by more than `iou`. `distance_iou` takes Darknet's term for the distance between
-    their centres off that overlap. The other arguments are those of `Model.compile`.
+    overlaps it by more than `iou`. A term for the distance between their centres comes off that
+    overlap as the model says (Darknet's `nms_kind`), unless `distance_iou` is set: True is as
+    `greedynms`, and False is plain overlap. The other arguments are those of `Model.compile`.
     """
 
     def __init__(
@@ -39,7 +41,7 @@ class Detector:
         threshold: float = 0.25,
         iou: float = 0.45,
         *,
-        distance_iou: bool = False,
+        distance_iou: bool | None = None,
         device: str = "auto",
         threads: int | None = None,
         precision: str = "float32",
@@ -50,9 +52,11 @@ class Detector:
                 "the model is not a detector: no output of it is a head of boxes, such as "
                 "Darknet's [yolo] or [region]. For a classifier, use Classifier"
             )
+        if distance_iou is not None:
+            network = replace(network, distance_power=DISTANCE_POWER if distance_iou else None)
         self._network = network
         self._labels, self._fitting = network.labels, fitting_of(network)
-        self._selection = Selection(threshold, iou, bool(distance_iou))
+        self._selection = Selection(threshold, iou, network.distance_power)
         self._backend = backend = open_backend(device, threads, precision)
         self._takes_gpu_arrays = isinstance(backend, GpuBackend)
         graph, heads = without_decoding(network)
@@ -69,7 +73,7 @@ class Detector:
         started = self._program.start_early(picture, bgr) if on_gpu else None
         fitting, selection = self._fitting, self._selection
         if threshold is not None:
-            selection = Selection(threshold, selection.iou, selection.distance_iou)
+            selection = Selection(threshold, selection.iou, selection.distance_power)
         arrays, is_batch = as_arrays(picture, fitting, bgr)
         pictures = Pictures.checked(arrays, fitting.channels, bgr)
         if pictures.on_gpu and not self._takes_gpu_arrays:
@@ -83,7 +87,7 @@ class Detector:
         """Unpickling compiles again, for the hardware that is there."""
         (device, threads, precision), selection = self._backend.request, self._selection
         options: dict[str, Any] = {"device": device, "threads": threads, "precision": precision}
-        make = functools.partial(type(self), distance_iou=selection.distance_iou, **options)
+        make = functools.partial(type(self), **options)
         return make, (Model(self._network), None, selection.threshold, selection.iou)
 
     def __repr__(self) -> str:

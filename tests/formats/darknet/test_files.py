@@ -181,3 +181,27 @@ def test_files_in_the_wrong_place_are_explained(load_text):
     Path("net.cfg").write_text("[net]", "utf-16")
     with pytest.raises(popcnn.ModelError, match="Save it with the encoding UTF-8"):
         popcnn.load("net.cfg")
+
+
+YOLO = "[route] layers=0 [yolo] classes=1 anchors=1,1"
+REGION = YOLO.replace("yolo", "region")
+
+
+@pytest.mark.parametrize(
+    ("heads", "power"),
+    [
+        (YOLO, None),
+        (f"{YOLO} beta_nms=0.2", None),
+        (f"{YOLO} nms_kind=default", None),
+        (f"{YOLO} nms_kind=cornersnms", None),
+        (f"{YOLO} nms_kind=greedynms beta_nms=0.2", 0.6),
+        (f"{YOLO} nms_kind=diounms", 0.6),
+        (f"{YOLO} nms_kind=DIoUNMS beta_nms=0.2", 0.2),
+        (f"{YOLO} nms_kind=diounms beta_nms=0", 0),
+        (f"{YOLO} nms_kind=greedynms {YOLO}", None),
+        (f"{YOLO} nms_kind=greedynms {YOLO} nms_kind=diounms beta_nms=1", 1),
+        (f"{YOLO} nms_kind=greedynms {REGION} nms_kind=greedynms", None),
+    ],
+)
+def test_the_last_head_says_how_boxes_are_suppressed(load_text, heads, power):
+    assert load_text(f"[empty] {heads}", shape=(6, 1, 1))._network.distance_power == power

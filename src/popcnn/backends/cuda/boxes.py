@@ -16,7 +16,7 @@ from popcnn.backends.cuda.driver import checked
 from popcnn.backends.cuda.launching import Arguments, DirectLaunches, Kernels
 from popcnn.backends.rounding import divide_up
 from popcnn.errors import ModelError
-from popcnn.graph.boxes import DISTANCE_POWER, LARGEST_CORNER, ROW, Head, Selection
+from popcnn.graph.boxes import LARGEST_CORNER, ROW, Head, Selection
 from popcnn.graph.operations.heads import BOX_FIELDS, CLASS_SCORES
 from popcnn.graph.tensor import Array
 
@@ -40,7 +40,6 @@ def box_settings(heads: Sequence[Head]) -> dict[str, float]:
         "BOXES": _boxes_of(heads),
         "ROW": ROW,
         "LARGEST_CORNER": LARGEST_CORNER,
-        "DISTANCE_POWER": DISTANCE_POWER,
         "SHORT_LIST": _SHORT_LIST,
         "SHARED_BYTES": _SHARED_BYTES,
         "SELECT_THREADS": _SELECT_THREADS,
@@ -60,7 +59,7 @@ class BoxFinder:
 
     def find(self, batch: int, selection: Selection, stream: Any) -> tuple[Array, list[int]]:
         """Waits for the stream. If a picture has more candidates than room, it makes room."""
-        words = _selection_words(selection.threshold, selection.iou, selection.distance_iou)
+        words = _selection_words(selection.threshold, selection.iou, selection.distance_power)
         while True:
             room = self._room
             if batch not in room.launches:
@@ -113,8 +112,9 @@ def _anchor_table(heads: Sequence[Head], addresses: Sequence[int]) -> bytes:
 
 
 @functools.lru_cache(maxsize=64)
-def _selection_words(threshold: float, iou: float, distance_iou: bool) -> list[int]:
-    return _words(struct.pack("<2fq", threshold, iou, bool(distance_iou)))
+def _selection_words(threshold: float, iou: float, distance_power: float | None) -> list[int]:
+    distance = (distance_power or 0.0, distance_power is not None)
+    return _words(struct.pack("<3fI", threshold, iou, *distance))
 
 
 def _words(content: bytes) -> list[int]:

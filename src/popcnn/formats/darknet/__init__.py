@@ -7,10 +7,11 @@ from pathlib import Path
 
 from popcnn.errors import ModelError, naming
 from popcnn.formats import Progress
-from popcnn.formats.darknet.assembly import Assembly
+from popcnn.formats.darknet.assembly import HEADS, Assembly
 from popcnn.formats.darknet.cfg import Section, locate, read_cfg
 from popcnn.formats.darknet.layers import RULES
 from popcnn.formats.darknet.weights import Weights, WeightsFile
+from popcnn.graph.boxes import DISTANCE_POWER
 from popcnn.graph.graph import Graph
 from popcnn.graph.network import Network
 from popcnn.graph.preprocessing import DEFAULT_SCALE, Preprocessing
@@ -52,9 +53,9 @@ def build_network(
         raise ModelError(f"the input shape is (channels, height, width), not {input_shape}")
     shape, fill = input_shape or _input_shape(net), -1 if pad_value is None else pad_value
     graph = Assembly(layers, shape, weights, fill).assemble(RULES)
-    preprocessing = _preprocessing(net, graph)
+    preprocessing, distance_power = _preprocessing(net, graph), _distance_power(layers)
     with naming(net.path):
-        return Network(graph, preprocessing)
+        return Network(graph, preprocessing, distance_power=distance_power)
 
 
 def _input_shape(net: Section) -> tuple[int, ...]:
@@ -63,6 +64,18 @@ def _input_shape(net: Section) -> tuple[int, ...]:
         return TensorType(Kind.FLOAT, shape).shape
     except ModelError as error:
         raise locate(error, net) from None
+
+
+def _distance_power(layers: Sequence[Section]) -> float | None:
+    """As in `darknet detector test`, the last head's `nms_kind` holds for the boxes of all."""
+    heads = [section for section in layers if section.kind in HEADS]
+    if not heads or heads[-1].kind == "region":
+        return None
+    kind = heads[-1].values.get("nms_kind")
+    if kind == "diounms":
+        return heads[-1].number("beta_nms", DISTANCE_POWER)
+    # Darknet suppresses by plain IoU for cornersnms, and for any word that it does not know.
+    return DISTANCE_POWER if kind == "greedynms" else None
 
 
 def _preprocessing(net: Section, graph: Graph) -> Preprocessing | None:

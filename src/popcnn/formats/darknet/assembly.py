@@ -13,7 +13,7 @@ from popcnn.graph.builder import GraphBuilder, Tensor, build_graph
 from popcnn.graph.graph import Graph, Node
 from popcnn.graph.operations import AsFloat, Operation
 
-_HEADS = ("region", "yolo")
+HEADS = ("region", "yolo")
 _ACTIVATIONS: dict[str, Callable[..., Tensor]] = {
     "linear": lambda builder, x, name: x,
     "leaky": partial(GraphBuilder.leaky_relu, slope=0.1),
@@ -59,7 +59,7 @@ class Assembly(GraphBuilder):
                 raise locate(error, section) from None
             names[last.name] = f"layer{section.index}"
             self._results.append(result)
-        heads = [self._results[s.index] for s in self._layers if s.kind in _HEADS]
+        heads = [self._results[s.index] for s in self._layers if s.kind in HEADS]
         with naming(self._layers[0].path):
             graph = build_graph(self, *heads or [last if result is self.image else result])
         nodes = tuple(
@@ -100,7 +100,7 @@ class Assembly(GraphBuilder):
         if not 0 <= index < len(self._results):
             problem = f"layer {len(self._results)} reads layer {index}, which is not an earlier one"
             raise self._section.error(problem, key)
-        if self._layers[index].kind in _HEADS:
+        if self._layers[index].kind in HEADS:
             problem = f"it reads the boxes of layer {index}. Route an earlier layer to it"
             raise self._section.error(problem, key)
         return self._results[index]

@@ -74,5 +74,5 @@ LAYERS = {
     "region": Keys(
         "anchors classes num softmax", _HEAD, {"classfix": "0", "coords": "4", "tree": None}
     ),
-    "yolo": Keys("anchors classes mask new_coords num scale_x_y", _HEAD),
+    "yolo": Keys("anchors beta_nms classes mask new_coords nms_kind num scale_x_y", _HEAD),
 }

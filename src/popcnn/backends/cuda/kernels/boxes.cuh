@@ -1,6 +1,5 @@
 // From a detector's raw heads to its boxes. graph/boxes.py defines it. The source before this gives
-// ANCHORS, BOXES (of one image), ROW, LARGEST_CORNER, DISTANCE_POWER, SHORT_LIST, SHARED_BYTES
-// and the threads.
+// ANCHORS, BOXES (of one image), ROW, LARGEST_CORNER, SHORT_LIST, SHARED_BYTES and the threads.
 
 enum ClassScores { SIGMOID, SOFTMAX, LINEAR };
 enum Field { X, Y, WIDTH, HEIGHT, OBJECTNESS, FIRST_CLASS };
@@ -27,8 +26,9 @@ struct Call {
   int* counts;            // On the host. If an image lacks room, minus the room that it needs.
   float* rows;            // On the host; `capacity` for each image.
   long long capacity;
-  float threshold, iou;
-  long long distance_iou, batch;
+  float threshold, iou, distance_power;
+  u32 with_distance;
+  long long batch;
 };
 
 // ---- Selection: a warp for each box. Nearly all leave after one load.
@@ -139,14 +139,14 @@ INLINE void sort_candidates(Candidate* list, u32 count) {
 
 INLINE float squared_length(float x, float y) { return x * x + y * y; }
 
-INLINE float overlap(const Candidate& a, const Candidate& b, bool with_distance) {
+INLINE float overlap(const Call& call, const Candidate& a, const Candidate& b) {
   const float shared = fmaxf(fminf(a.x1, b.x1) - fmaxf(a.x0, b.x0), 0.0f) * fmaxf(fminf(a.y1, b.y1) - fmaxf(a.y0, b.y0), 0.0f);
   if (shared == 0.0f) return 0.0f;
   const float iou = shared / ((a.x1 - a.x0) * (a.y1 - a.y0) + (b.x1 - b.x0) * (b.y1 - b.y0) - shared);
-  if (!with_distance) return iou;
+  if (!call.with_distance) return iou;
   const float apart = squared_length(((a.x0 + a.x1) - (b.x0 + b.x1)) / 2, ((a.y0 + a.y1) - (b.y0 + b.y1)) / 2);
   const float around = squared_length(fmaxf(a.x1, b.x1) - fminf(a.x0, b.x0), fmaxf(a.y1, b.y1) - fminf(a.y0, b.y0));
-  return iou - powf(apart / around, DISTANCE_POWER);
+  return iou - powf(apart / around, call.distance_power);
 }
 
 // One warp goes through the class that starts at `first`, best first.
@@ -156,7 +156,7 @@ INLINE void suppress_class(const Call& call, Candidate* list, u32 first, u32 cou
     const Candidate best = list[i];
     if (best.group == DROPPED) continue;
     for (u32 j = i + 1 + threadIdx.x % 32; j < count && list[j].class_id == class_id; j += 32)
-      if (overlap(best, list[j], call.distance_iou) > call.iou) list[j].group = DROPPED;
+      if (overlap(call, best, list[j]) > call.iou) list[j].group = DROPPED;
     __syncwarp();
   }
 }
@@ -199,7 +199,7 @@ struct ShortList {
       for (u32 i = threadIdx.x / 32; i < count; i += SUPPRESS_THREADS / 32) {
         const Candidate box = list[i];
         const bool is_better = j < count && scores_higher(other, box);
-        const bool is_rival = is_better && other.class_id == box.class_id && overlap(other, box, call.distance_iou) > call.iou;
+        const bool is_rival = is_better && other.class_id == box.class_id && overlap(call, other, box) > call.iou;
         const u32 better_bits = __ballot_sync(~0u, is_better), rival_bits = __ballot_sync(~0u, is_rival);
         if (threadIdx.x % 32 == 0) better[word][i] = better_bits, rivals[word][i] = rival_bits;
       }

@@ -1,13 +1,14 @@
 """Paths, the summary, the profile and the cache."""
 
 from pathlib import Path
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
 
 import popcnn
 from popcnn.backends import cache
-from popcnn.backends.cpu import backend, jit, tuning
+from popcnn.backends.cpu import backend, idioms, jit, tuning
 from popcnn.backends.cpu.driver import write_driver
 from popcnn.backends.cpu.kernel import write_kernel
 from popcnn.backends.cpu.schedule import make_schedule
@@ -45,6 +46,27 @@ def test_the_summary_names_the_path_and_why_it_is_slow(case, isa):
     is_native, note = host_target().is_native, summary.stages[1].note
     assert ("lowered" in summary.device) == ("emulated" in note) == (not is_native)
     assert ("portable" in note) == (isa == "generic")
+
+
+@pytest.mark.parametrize(
+    ("system", "hwcap", "expected"),
+    [
+        ("linux", 0x10119FFF, True),  # a Raspberry Pi 5
+        ("linux", 0x887, False),  # a Raspberry Pi 4
+        ("darwin", 0, True),
+        ("win32", 0, True),
+    ],
+)
+def test_arms_dot_product_is_asked_of_the_system(system, hwcap, expected, monkeypatch):
+    library = SimpleNamespace(getauxval={16: hwcap}.get, IsProcessorFeaturePresent={43: 1}.get)
+    with monkeypatch.context() as patch:
+        patch.setattr("llvmlite.binding.get_process_triple", lambda: "aarch64-unknown-any")
+        patch.setattr("llvmlite.binding.get_host_cpu_features", lambda: {"crc": True})
+        patch.setattr("ctypes.CDLL", lambda name: library)
+        patch.setattr("sys.platform", system)
+        target = host_target()
+    assert target.isa.name == "neon"
+    assert idioms.has_byte_quads(target) == expected
 
 
 def test_an_unknown_path_is_an_error(case, monkeypatch):

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import ctypes
 import os
 import sys
 from dataclasses import dataclass
@@ -81,7 +82,7 @@ def host_target() -> Target:
     except RuntimeError:  # LLVM cannot read them on every system
         flags = {}
     if triple.startswith(("aarch64", "arm64")):
-        flags["neon"] = True
+        flags |= {"neon": True, "dotprod": _has_arm_dot_product()}
     features = frozenset(name for name, present in flags.items() if present)
 
     wanted = os.environ.get("POPCNN_ISA", "").strip().lower()
@@ -90,3 +91,15 @@ def host_target() -> Target:
     best = next(isa for isa in INSTRUCTION_SETS.values() if isa.needs <= features)
     isa = INSTRUCTION_SETS.get(wanted, best)
     return Target(isa, triple, llvm.get_host_cpu_name(), features, frozenset(flags) - features)
+
+
+def _has_arm_dot_product() -> bool:
+    """LLVM's list of the host's features leaves it out, so the operating system is asked."""
+    if sys.platform == "darwin":
+        return True  # every Arm Mac has it
+    if sys.platform == "win32":
+        pf_arm_v82_dp_instructions_available = 43
+        kernel = ctypes.CDLL("kernel32")
+        return bool(kernel.IsProcessorFeaturePresent(pf_arm_v82_dp_instructions_available))
+    at_hwcap, hwcap_asimddp = 16, 1 << 20
+    return sys.platform == "linux" and bool(ctypes.CDLL(None).getauxval(at_hwcap) & hwcap_asimddp)

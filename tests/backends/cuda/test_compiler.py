@@ -29,6 +29,13 @@ def graph():
     return model.with_preprocessing()._network.pixel_graph
 
 
+def test_turing_has_tensor_cores_only_in_some_gpus():
+    for name in ("Tesla T4", "NVIDIA T4G", "Tesla T10", "Quadro RTX 4000", "NVIDIA TITAN RTX"):
+        assert choose_path(75, name) is Path.XOR
+    for name in ("NVIDIA T400 4GB", "NVIDIA T600", "Quadro T1000", "NVIDIA GeForce MX550"):
+        assert choose_path(75, name) is Path.POPC
+
+
 @pytest.mark.parametrize(
     ("capability", "name", "path"),
     [

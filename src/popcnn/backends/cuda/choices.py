@@ -21,9 +21,10 @@ def describe(tile: Tile, target: Target, small_tiles_forced: bool) -> KernelChoi
         instruction = f"{'wgmma' if tile.on_wgmma else 'mma'} {_NUMBERS[tile.work.slices]}"
         zeros = 1 - tile.work.useful_share
         reason = f"its groups are narrower than a tile: {zeros:.0%} of its work is on zeros"
-        return KernelChoice(
-            f"{instruction} {tile.rows}x{tile.width}", reason if zeros > 0.3 else ""
-        )
+        reason = reason if zeros > 0.3 else ""
+        if target.path is Path.POPC:
+            reason = "without tensor cores, matrix instructions are slow"
+        return KernelChoice(f"{instruction} {tile.rows}x{tile.width}", reason)
     kind = tile.work.operand
     if isinstance(tile, WarpgroupTile):
         return KernelChoice(f"wgmma {_OPERANDS[kind]} 64x{tile.width}")

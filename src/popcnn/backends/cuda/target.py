@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import re
 from dataclasses import dataclass
 from enum import Enum
 
@@ -11,6 +12,9 @@ from popcnn.errors import DeviceError
 # Of one multiprocessor: its registers, and its share of an H100's memory bandwidth.
 REGISTERS = 65536
 MEMORY_BYTES_PER_CYCLE = 11
+# The other GPUs of capability 7.5 have none (GTX 16, MX450, MX550, T400 to T2000), and no device
+# attribute says so.
+_TURING_WITH_TENSOR_CORES = re.compile(r"RTX|\b(T4G?|T10|T40|[45]0HX)\b")
 
 
 class Path(Enum):
@@ -56,5 +60,6 @@ def choose_path(capability: int, name: str) -> Path:
         return Path(forced)
     if capability >= 100:
         return Path.INT8
-    # The GTX 16 series is Turing without tensor cores, and no device attribute says so.
-    return Path.POPC if "GTX" in name else possible[0]
+    if capability == 75 and not _TURING_WITH_TENSOR_CORES.search(name):
+        return Path.POPC
+    return possible[0]

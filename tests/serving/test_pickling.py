@@ -39,7 +39,7 @@ def test_a_copy_of_a_used_engine_gives_the_same(case, device, duplicate):
 
 
 def test_a_copy_chooses_for_its_own_hardware(case, monkeypatch):
-    monkeypatch.setattr(driver, "gpu_count", lambda: 0)
+    monkeypatch.setattr(driver, "has_visible_driver", lambda: False)
     monkeypatch.setattr(cores, "default_threads", lambda: 1)
     content = pickle.dumps(case.model.compile())
     monkeypatch.setattr(cores, "default_threads", lambda: 5)
@@ -47,11 +47,11 @@ def test_a_copy_chooses_for_its_own_hardware(case, monkeypatch):
     monkeypatch.setenv("POPCNN_ISA", "generic")
     assert "generic, 5 threads" in repr(pickle.loads(content))
 
-    def refuse(index):
+    def refuse(*arguments):
         raise popcnn.DeviceError("it chose the GPU")
 
-    monkeypatch.setattr(driver, "gpu_count", lambda: 1)
-    monkeypatch.setattr(driver, "require_gpu", refuse)
+    monkeypatch.setattr(driver, "require_gpu", lambda index: 1)
+    monkeypatch.setattr("popcnn.backends.cuda.backend.CudaBackend", refuse)
     with pytest.raises(popcnn.DeviceError, match="it chose the GPU"):
         pickle.loads(content)
 

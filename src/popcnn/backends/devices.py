@@ -32,13 +32,26 @@ def choose_device(device: str, threads: int | None = None) -> Device:
     if threads is not None and not (isinstance(threads, int) and 1 <= threads <= 1024):
         raise InputError(f"threads is a whole number from 1 to 1024, not {threads!r}")
     if name == "auto":
-        name = "cuda" if driver.gpu_count() else "cpu"
+        name = _best_device()
     if name in ("cpu", "reference"):
         return Device(name)
     if match := re.fullmatch(r"cuda(?::(\d{1,4}))?", name):
         driver.require_gpu(index := int(match[1] or 0))
         return Device("cuda", index)
     raise InputError(f"unknown device {device!r}. Use auto, cpu, cuda, cuda:N or reference")
+
+
+def _best_device() -> str:
+    try:
+        driver.require_gpu(0)
+    except driver.NoGpuError:
+        return "cpu"
+    except driver.ForkError:
+        raise
+    except DeviceError as error:
+        warnings.warn(f"running on the CPU, since {error}", stacklevel=1)
+        return "cpu"
+    return "cuda"
 
 
 @compiling()

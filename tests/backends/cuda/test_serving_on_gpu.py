@@ -120,4 +120,5 @@ def test_all_that_dropped_engines_took_is_released(monkeypatch):
     assert "cuMemFree" in held
     del all_services
     gc.collect()
+    open_gpu(0).finish_releases()
     assert held == []

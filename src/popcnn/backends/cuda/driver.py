@@ -2,23 +2,31 @@
 
 from __future__ import annotations
 
+import ctypes
 import os
+import sys
 from typing import Any
 
 from popcnn.backends.forking import compiling
 from popcnn.errors import DeviceError
 from popcnn.extras import how_to_install
 
-_OLDEST_DRIVER, _OLDEST_CAPABILITY = 13000, (7, 5)
-AFTER_FORK = (
-    "CUDA cannot run in a process that was forked after CUDA had started. Start workers with the "
-    "method 'spawn', or leave the GPU alone until after the fork. Or use the device cpu"
-)
+_CUDA_VERSION, _OLDEST_CAPABILITY = 13, (7, 5)
+_INSTALL_DRIVER = "Install NVIDIA's driver, version 580 or later"
 _started_in: set[int] = set()  # this process or an ancestor, once it has found a usable GPU
 
 
-class _ForkError(DeviceError):
-    pass
+class NoGpuError(DeviceError):
+    """There is no NVIDIA GPU, as opposed to one that lacks its software."""
+
+
+class ForkError(DeviceError):
+    def __init__(self, *_: object) -> None:
+        super().__init__(
+            "CUDA cannot run in a process that was forked after CUDA had started. Start workers "
+            "with the method 'spawn', or leave the GPU alone until after the fork. Or use the "
+            "device cpu"
+        )
 
 
 def checked(result: tuple[Any, ...]) -> Any:
@@ -30,11 +38,9 @@ def checked(result: tuple[Any, ...]) -> Any:
 
 
 def gpu_count() -> int:
-    """0 unless the first GPU can be used, or could before a fork."""
+    """0 unless the first GPU can be used."""
     try:
         return require_gpu(0)
-    except _ForkError:
-        return 1  # so that "auto" tells of the fork, and is not quietly slow
     except DeviceError:
         return 0
 
@@ -43,26 +49,27 @@ def gpu_count() -> int:
 def require_gpu(index: int) -> int:
     """Says what is missing if that GPU cannot be used; else returns how many GPUs there are."""
     if _started_in - {os.getpid()}:
-        raise _ForkError(AFTER_FORK)
-    try:
-        from cuda.bindings import driver
-        from cuda.core import Device
-    except ImportError as error:
+        raise ForkError
+    if not has_visible_driver():
+        raise NoGpuError(
+            f"no NVIDIA GPU was found. {_INSTALL_DRIVER}, on a machine with a Turing or newer GPU, "
+            f"and check CUDA_VISIBLE_DEVICES. Or use the device cpu"
+        )
+    _require_packages()
+    from cuda.bindings import driver
+    from cuda.core import Device
+
+    (status,) = driver.cuInit(0)
+    if status.name == "CUDA_ERROR_NOT_INITIALIZED":  # another library started it in the parent
+        raise ForkError
+    if status.name in ("CUDA_ERROR_NO_DEVICE", "CUDA_ERROR_STUB_LIBRARY"):
+        raise NoGpuError(f"no NVIDIA GPU was found ({status.name}). Use the device cpu")
+    if status:
+        raise DeviceError(f"CUDA did not start ({status.name}). {_INSTALL_DRIVER}")
+    if (version := checked(driver.cuDriverGetVersion()) // 1000) < _CUDA_VERSION:
         raise DeviceError(
-            f"running on a GPU needs NVIDIA's packages ({error}). {how_to_install('cuda')}"
-        ) from None
-    try:
-        checked(driver.cuInit(0))
-        if checked(driver.cuDriverGetVersion()) < _OLDEST_DRIVER:
-            raise DeviceError("its driver is too old for CUDA 13")
-    except RuntimeError as error:
-        cause = str(error) if isinstance(error, DeviceError) else "no NVIDIA driver is installed"
-        if "NOT_INITIALIZED" in cause:  # another library, such as PyTorch, started it in the parent
-            raise _ForkError(f"{cause}. {AFTER_FORK}") from None
-        raise DeviceError(
-            f"no usable NVIDIA GPU was found ({cause}). Install NVIDIA's driver, version 580 or "
-            f"later, on a machine with a Turing or newer GPU. Or use the device cpu"
-        ) from None
+            f"the GPU's driver is for CUDA {version}, not {_CUDA_VERSION}. {_INSTALL_DRIVER}"
+        )
     count = int(checked(driver.cuDeviceGetCount()))
     if index >= count:
         raise DeviceError(f"there is no cuda:{index}: this machine has {count} NVIDIA GPU(s)")
@@ -70,3 +77,32 @@ def require_gpu(index: int) -> int:
         raise DeviceError(f"{device.name} is older than Turing, which CUDA 13 needs. Use the cpu")
     _started_in.add(os.getpid())
     return count
+
+
+def has_visible_driver() -> bool:
+    """It needs none of NVIDIA's packages, and does not start CUDA."""
+    if os.environ.get("CUDA_VISIBLE_DEVICES") in ("", "-1"):
+        return False
+    try:
+        ctypes.CDLL("nvcuda.dll" if sys.platform == "win32" else "libcuda.so.1")
+    except OSError:
+        return False
+    return True
+
+
+def _require_packages() -> None:
+    """Another package, such as PyTorch for CUDA 12, may have installed some or other versions."""
+    try:
+        from cuda import bindings
+
+        if not bindings.__version__.startswith(f"{_CUDA_VERSION}."):
+            raise ImportError(f"cuda-bindings is version {bindings.__version__}")
+        from cuda.bindings import nvrtc
+        from cuda.core import Device  # noqa: F401
+
+        nvrtc.nvrtcVersion()  # which loads its library
+    except (ImportError, RuntimeError) as error:
+        raise DeviceError(
+            f"a GPU needs NVIDIA's packages for CUDA {_CUDA_VERSION} "
+            f"({str(error).splitlines()[0]}). {how_to_install('cuda')}"
+        ) from None

@@ -2,9 +2,12 @@
 
 from __future__ import annotations
 
+import atexit
 import contextlib
 import ctypes
 import functools
+import queue
+import threading
 import weakref
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -12,10 +15,9 @@ from typing import Any
 import numpy as np
 from cuda.bindings import driver as cuda
 
-from popcnn.backends.cuda.driver import AFTER_FORK, checked
+from popcnn.backends.cuda.driver import ForkError, checked
 from popcnn.backends.cuda.target import Target, choose_path
 from popcnn.backends.forking import in_forked_child
-from popcnn.errors import DeviceError
 from popcnn.graph.tensor import Array
 
 
@@ -30,12 +32,15 @@ class Gpu:
         self._context = checked(cuda.cuDevicePrimaryCtxRetain(self._device))
         self._context_address = int(self._context)
         self.name: str = checked(cuda.cuDeviceGetName(256, self._device)).split(b"\0")[0].decode()
+        self._releases: queue.SimpleQueue[Callable[[], object]] = queue.SimpleQueue()
+        threading.Thread(target=self._serve_releases, name="popcnn-release", daemon=True).start()
+        atexit.register(self.finish_releases)  # the driver must not shut down during one
         with self:
             self.setup_stream = self.new_stream(self)
 
     def __enter__(self) -> None:
         if self._is_inherited:
-            raise DeviceError(AFTER_FORK)
+            raise ForkError
         checked(cuda.cuCtxPushCurrent(self._context))
 
     def __exit__(self, *exception: object) -> None:
@@ -59,12 +64,20 @@ class Gpu:
         )
 
     def free_bytes(self) -> int:
+        self.finish_releases()
         return int(checked(cuda.cuMemGetInfo()))
 
     def own(self, owner: object, handle: Any, release: Callable[[Any], object]) -> Any:
-        """Returns `handle`, and releases it once `owner` is dropped and the GPU is idle."""
-        weakref.finalize(owner, self._release, handle, release).atexit = False
+        """Returns `handle`, and has it released once `owner` is dropped."""
+        job = functools.partial(release, handle)
+        weakref.finalize(owner, self._releases.put, job).atexit = False
         return handle
+
+    def finish_releases(self) -> None:
+        if not self._is_inherited:
+            done = threading.Event()
+            self._releases.put(done.set)
+            done.wait()
 
     def new_stream(self, owner: object) -> Any:
         flags = cuda.CUstream_flags.CU_STREAM_NON_BLOCKING
@@ -72,7 +85,10 @@ class Gpu:
 
     def allocate(self, owner: object, size: int, content: bytearray | None = None) -> int:
         """The address of new memory, which holds `content` or zeros."""
-        address = self.own(owner, checked(cuda.cuMemAlloc(size)), cuda.cuMemFree)
+        if (result := cuda.cuMemAlloc(size))[0] == cuda.CUresult.CUDA_ERROR_OUT_OF_MEMORY:
+            self.finish_releases()
+            result = cuda.cuMemAlloc(size)
+        address = self.own(owner, checked(result), cuda.cuMemFree)
         if content is None:
             checked(cuda.cuMemsetD8Async(address, 0, size, self.setup_stream))
         else:
@@ -84,12 +100,14 @@ class Gpu:
         address = self.own(owner, checked(cuda.cuMemAllocHost(size)), cuda.cuMemFreeHost)
         return np.ctypeslib.as_array((ctypes.c_uint8 * size).from_address(int(address)))
 
-    def _release(self, handle: Any, release: Callable[[Any], object]) -> None:
-        # No status is checked: a finaliser has no caller to tell.
-        if not self._is_inherited and not cuda.cuCtxPushCurrent(self._context)[0]:
-            cuda.cuCtxSynchronize()
-            release(handle)
-            cuda.cuCtxPopCurrent()
+    def _serve_releases(self) -> None:
+        """The driver waits for queued kernels before it frees their memory or their code.
+
+        A finaliser can run anywhere, even inside a caller's graph capture, so it must not do that.
+        """
+        with self, beside_capture():
+            while True:
+                self._releases.get()()
 
 
 @functools.cache
@@ -99,7 +117,7 @@ def open_gpu(index: int) -> Gpu:
 
 @contextlib.contextmanager
 def beside_capture() -> Iterator[None]:
-    """Lets this thread allocate and load while a caller captures a CUDA graph."""
+    """Lets this thread allocate, load and free while a caller captures a CUDA graph."""
     relaxed = cuda.CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_RELAXED
     previous = checked(cuda.cuThreadExchangeStreamCaptureMode(relaxed))
     try:

@@ -1,6 +1,7 @@
 import numpy as np
 import pytest
 
+import popcnn
 from popcnn import InputError
 from tests.support import HAND_MADE, Case
 from tests.support.hand_made import Sketch
@@ -108,3 +109,21 @@ def test_trace_gives_the_layers_that_are_asked_for(engine, case):
     assert np.unique(engine.trace(pixels, layers="sign1")["sign1"]).tolist() == [-1, 1]
     with pytest.raises(InputError, match="no layer 'conv9'"):
         engine.trace(pixels, layers=["conv9"])
+
+
+@pytest.mark.parametrize("shift", [0, 1, -1])
+def test_out_may_overlap_the_input(shift):
+    random, builder = np.random.default_rng(0), popcnn.Builder()
+    y = builder.conv(builder.input((8, 40, 40)), random.normal(size=(8, 8, 3, 3)), padding=1)
+    engine = builder.build(y).compile("cpu")
+    memory = random.standard_normal((5, 8, 40, 40), np.float32)
+    wanted = engine(memory[1:4])
+    np.testing.assert_array_equal(engine(memory[1:4], out=memory[1 + shift :][:3]), wanted)
+
+
+def test_outputs_that_overlap_are_refused():
+    builder = popcnn.Builder()
+    x, y = builder.input((8,)), np.ones((3, 8), np.float32)
+    engine = builder.build(builder.relu(x), builder.tanh(x)).compile("reference")
+    with pytest.raises(popcnn.InputError, match="share memory"):
+        engine(y.copy(), out=(y, y))

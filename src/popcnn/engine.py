@@ -215,6 +215,10 @@ class Engine:
         else:
             require_writable(out)
             variant.signature.check_outputs(out, batch)
+            # Kernels write results before they have read all of their input.
+            arrays = [
+                x.copy() if any(np.may_share_memory(x, y) for y in out) else x for x in arrays
+            ]
         return variant, arrays, out
 
     def _variant(self, pixels: bool, names: tuple[str, ...]) -> Variant:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Sequence
 from typing import Any
 
@@ -70,6 +71,12 @@ class Signature:
 def require_writable(out: Sequence[Any]) -> None:
     if not all(isinstance(y, np.ndarray) and y.flags.carray for y in out):
         raise InputError("for NumPy input, out must be a writable, contiguous NumPy array")
+    if any(np.may_share_memory(*pair) for pair in itertools.combinations(out, 2)):
+        raise overlapping_outputs()
+
+
+def overlapping_outputs() -> InputError:
+    return InputError("two arrays of out share memory. Give each output an array of its own")
 
 
 def copy_into(out: Sequence[Any], results: Sequence[Array]) -> None:

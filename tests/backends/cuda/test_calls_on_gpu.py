@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 
 import popcnn
+from popcnn.backends.cuda.gpu import open_gpu
 from tests.support.cases import Case
 
 pytestmark = pytest.mark.gpu
@@ -177,12 +178,66 @@ def test_profile_sets_stages_against_the_ceiling(engine, pixels):
     assert all(stage.seconds > 0 and stage.share_of_ceiling > 0 for stage in stages)
 
 
-def test_a_dropped_engine_frees_its_memory(model, pixels, monkeypatch):
-    from popcnn.backends.cuda.gpu import Gpu
+def test_dropping_an_engine_leaves_a_capture_whole(model, torch, x, pixels, expected):
+    kept, dropped = model.compile("cuda"), model.compile("cuda")
+    dropped(x), dropped(pixels)
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        y = kept(x)
+        del dropped
+        gc.collect()
+        open_gpu(0).finish_releases()
+        doubled = 2 * y
+    graph.replay()
+    assert equal(doubled, 2 * expected)
 
-    engine, released, release = model.compile("cuda"), [], Gpu._release
-    gc.collect()
-    monkeypatch.setattr(Gpu, "_release", lambda *args: (released.append(args), release(*args)))
-    engine(pixels)
-    del engine
-    assert {"cuMemFree", "cuMemFreeHost"} <= {args[2].__name__ for args in released}
+
+def test_dropping_an_engine_neither_waits_nor_harms_its_queued_work(model, torch, x, expected):
+    engine, stream = model.compile("cuda"), torch.cuda.Stream()
+    torch.cuda.synchronize()
+    with torch.cuda.stream(stream):
+        engine(x)
+        torch.cuda._sleep(2_000_000_000)
+        y = engine(x)
+        del engine
+        assert not stream.query()
+        assert equal(y, expected)
+
+
+@pytest.mark.parametrize("step", [1, 2], ids=["dense", "copied"])
+def test_an_output_is_allocated_on_the_stream_that_writes_it(engine, torch, x, expected, step):
+    """Else it could get memory that work on the current stream has yet to write."""
+    stream = torch.cuda.Stream()
+    torch.cuda.synchronize()
+    engine(x[::step], stream=stream)
+    torch.cuda.synchronize()
+    torch.cuda._sleep(200_000_000)
+    torch.full(expected[::step].shape, 7.0, device="cuda")  # freed at once, and filled late
+    y = engine(x[::step], stream=stream)
+    torch.cuda.synchronize()
+    assert equal(y, expected[::step])
+
+
+def test_pytorchs_private_call_still_gives_its_current_stream(torch, x):
+    from popcnn.backends.cuda.array_libraries import library_of
+
+    with torch.cuda.stream(stream := torch.cuda.Stream()):
+        assert library_of(type(x)).current_stream(x) == stream.cuda_stream
+
+
+@pytest.mark.parametrize("shift", [0, 1, -1])
+def test_out_may_overlap_the_input(torch, shift):
+    random, b = np.random.default_rng(0), popcnn.Builder()
+    y = b.conv(b.input((8, 40, 40)), random.normal(size=(8, 8, 3, 3)), padding=1)
+    engine = b.build(y).compile("cuda")
+    memory = torch.randn(402, 8, 40, 40, device="cuda")
+    wanted = engine(memory[1:401])
+    assert torch.equal(engine(memory[1:401], out=memory[1 + shift :][:400]), wanted)
+
+
+def test_outputs_that_overlap_are_refused(torch):
+    b = popcnn.Builder()
+    source = b.input((8,))
+    engine, y = b.build(b.relu(source), b.tanh(source)).compile("cuda"), torch.ones(3, 8).cuda()
+    with pytest.raises(popcnn.InputError, match="share memory"):
+        engine(y.clone(), out=(y, y))

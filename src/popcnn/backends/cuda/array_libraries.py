@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import sys
-from collections.abc import Hashable, Sequence
+from collections.abc import Hashable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -21,6 +22,10 @@ class Library:
 
     def current_stream(self, like: Any) -> int | None:
         return None
+
+    def on_stream(self, like: Any, stream: int) -> contextlib.AbstractContextManager[Any]:
+        """Makes `stream` current. A library reuses freed memory on the stream that allocated it."""
+        return contextlib.nullcontext()
 
     def view(self, array: Any, stream: int = 0) -> Any:
         """The library makes `stream` wait for the work that gives this array."""
@@ -51,6 +56,12 @@ class _Torch(Library):
         # What Triton and PyTorch's own compiler call: `current_stream()` outlasts a launch.
         return int(self._torch._C._cuda_getCurrentRawStream(like.get_device()))
 
+    def on_stream(self, like: Any, stream: int) -> contextlib.AbstractContextManager[Any]:
+        cuda = self._torch.cuda
+        if stream in (0, _LEGACY_STREAM):
+            return cuda.stream(cuda.default_stream(like.device))  # type: ignore[no-any-return]
+        return cuda.stream(cuda.ExternalStream(stream, like.device))  # type: ignore[no-any-return]
+
     def view(self, array: Any, stream: int = 0) -> Any:
         return StridedMemoryView.from_dlpack(array.detach(), _NO_ORDERING)
 
@@ -73,6 +84,11 @@ class _Torch(Library):
 class _CuPy(Library):
     def current_stream(self, like: Any) -> int | None:
         return int(sys.modules["cupy"].cuda.get_current_stream(like.device.id).ptr)
+
+    @contextlib.contextmanager
+    def on_stream(self, like: Any, stream: int) -> Iterator[None]:
+        with like.device, sys.modules["cupy"].cuda.ExternalStream(stream):
+            yield
 
     def view(self, array: Any, stream: int = 0) -> Any:
         return StridedMemoryView.from_dlpack(array, _NO_ORDERING)

@@ -16,7 +16,7 @@ from popcnn.backends.cuda.program import CudaProgram
 from popcnn.backends.interface import Variant
 from popcnn.errors import InputError
 from popcnn.graph.pictures import check_picture_type
-from popcnn.graph.signature import Signature
+from popcnn.graph.signature import Signature, overlapping_outputs
 
 _MAX_REMEMBERED = 1024
 _FOREIGN_ARRAY = (AttributeError, BufferError, RuntimeError, TypeError, ValueError)
@@ -30,6 +30,7 @@ class _CheckedCall:
     executor: Executor
     batch: int
     needs_copies: bool
+    pairs: list[tuple[int, int, int, int]]  # each `out` array with each one before it; their bytes
 
 
 class GpuCalls:
@@ -62,22 +63,28 @@ class GpuCalls:
             call = self._checked[key] = self._check(select, names, library, inputs, out)
 
         signature, executor = call.signature, call.executor
-        if call.needs_copies or pointers[0] % 4:  # kernels read pixels a word at a time
-            copies = (library.dense_copy(x, signature.input_dtype) for x in inputs)
-            if current is not None:
-                return self.call(select, names, list(copies), out, None)
-            # The copies are made on the library's stream, and must outlive the work on this one.
-            _wait(executor, handle)
-            made = list(copies)
-            _wait(executor, library.current_stream(like) or 0)
-            outputs = self.call(select, names, made, out, stream)
-            _wait(executor, handle)
-            return outputs
-        if not out:
+        # Kernels read pixels a word at a time.
+        needs_copies = call.needs_copies or pointers[0] % 4
+        for output, other, output_bytes, other_bytes in call.pairs:
+            if -other_bytes < pointers[other] - pointers[output] < output_bytes:
+                if other >= len(inputs):
+                    raise overlapping_outputs()
+                needs_copies = True
+        if out and not needs_copies:
+            if call.batch:
+                executor.enqueue(pointers, call.batch, handle)
+        elif stream is not None and library.current_stream(like) not in (None, handle):
+            with library.on_stream(like, handle):
+                return self.call(select, names, inputs, out, None)
+        elif needs_copies:
+            copies = [library.dense_copy(x, signature.input_dtype) for x in inputs]
+            out = self.call(select, names, copies, out, stream)
+            if library.current_stream(like) is None:  # the copies must outlive the work on them
+                _wait(executor, handle)
+        else:
             out = [library.empty(like, (call.batch, *shape), t) for shape, t in signature.outputs]
-            pointers += library.locate(out, handle)[0]
-        if call.batch:
-            executor.enqueue(pointers, call.batch, handle)
+            if call.batch:
+                executor.enqueue(pointers + library.locate(out, handle)[0], call.batch, handle)
         if stream is None and current is None:  # such a library cannot wait for the results itself
             _wait(executor, handle)
         return out
@@ -96,13 +103,16 @@ class GpuCalls:
         for view in views:
             signature.check_input_type(view.dtype)
         batch = signature.batch_of(views)
-        if out:
-            results = [_view(library, y, self._gpu_index) for y in out]
+        results = [_view(library, y, self._gpu_index) for y in out or ()]
+        if results:
             signature.check_outputs(results, batch)
             if not all(_is_dense(view) and not view.readonly for view in results):
                 raise InputError("out must be writable and contiguous")
         as_wanted = all(view.dtype == signature.input_dtype and _is_dense(view) for view in views)
-        return _CheckedCall(signature, executor, batch, needs_copies=not as_wanted)
+        sizes = [view.size * view.dtype.itemsize for view in views + results]
+        outputs = range(len(views), len(sizes))
+        pairs = [(i, j, sizes[i], sizes[j]) for i in outputs for j in range(i)]
+        return _CheckedCall(signature, executor, batch, not as_wanted, pairs)
 
 
 class LocatedPictures(NamedTuple):

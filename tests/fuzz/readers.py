@@ -16,7 +16,7 @@ import numpy as np
 import popcnn
 from popcnn.checkpoint import Checkpoint
 from popcnn.formats.darknet import build_network
-from popcnn.formats.darknet.assembly import _ACTIVATIONS
+from popcnn.formats.darknet.activations import ACTIVATIONS
 from popcnn.formats.darknet.cfg import read_cfg
 from popcnn.formats.darknet.vocabulary import LAYERS, SYNONYMS
 from popcnn.formats.darknet.weights import WeightsError
@@ -128,7 +128,7 @@ def _by_lines(lines):
 _CFG_LINES = [
     *(f"[{kind}]" for kind in (*LAYERS, *SYNONYMS)),
     *(f"{key}={n}" for keys in LAYERS.values() for key in keys.read.split() for n in (1, 2, 3)),
-    *(f"activation={name}" for name in _ACTIVATIONS),
+    *(f"activation={name}" for name in ACTIVATIONS),
     *("layers=-1,-1", "layers=-2,0,-1", "from=-2,-1", "# a", "; a", "=", "tree=a"),
 ]
 _TOML_LINES = [

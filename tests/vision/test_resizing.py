@@ -77,6 +77,7 @@ def test_a_letterbox_has_grey_bars_and_a_crop_keeps_the_centre(interpolation, gr
     [
         {"interpolation": "half_pixel", "resize": "crop", "mean": [1, 20, 99.5], "bgr": True},
         {"interpolation": "asymmetric", "resize": "letterbox", "scale": [0.1, -0.2, 0.3]},
+        {"interpolation": "align_corners", "resize": "darknet_crop"},
         {"interpolation": "align_corners", "channels": 1, "scale": 1 / 255},
         {"interpolation": "half_pixel", "channels": 4, "mean": [1, 2, 3, 4]},
     ],
@@ -154,6 +155,8 @@ def test_read_picture_rounds_the_models_own_resize(tmp_path, interpolation):
 def test_what_does_not_suit_is_named():
     with pytest.raises(ModelError, match=r"interpolation is one of .* not 'cubic'"):
         echo(interpolation="cubic")
+    with pytest.raises(ModelError, match="darknet_crop is bilinear"):
+        echo(resize="darknet_crop")
     with pytest.raises(ModelError, match="bgr needs a model with 3 input channels"):
         echo(1, bgr=True)
     with pytest.raises(InputError, match="Put a single picture in a list"):

@@ -15,7 +15,7 @@ from popcnn.graph.graph import Graph, Node
 from popcnn.graph.operations import Conv, Dense, FloatProduct, Normalize, Rearrange
 from popcnn.graph.tensor import LARGEST_FLOAT, Kind, TensorType
 
-RESIZES = ("stretch", "crop", "letterbox")
+RESIZES = ("stretch", "crop", "letterbox", "darknet_crop")
 INTERPOLATIONS = ("antialiased", "half_pixel", "align_corners", "asymmetric")
 DEFAULT_SCALE = 1 / 255
 
@@ -26,7 +26,8 @@ class Preprocessing:
 
     `resize` says how a picture of another size is fitted: "stretch", "crop" (the short side is
     fitted and the centre kept), "letterbox" (the long side is fitted, between grey bars), or None,
-    which makes such a picture an error. `mean` and `scale` are in RGB order, even with `bgr`.
+    which makes such a picture an error. "darknet_crop" scales the short side of every image to the
+    input's width, and keeps the centre. `mean` and `scale` are in RGB order, even with `bgr`.
     """
 
     mean: tuple[float, ...]
@@ -41,6 +42,11 @@ class Preprocessing:
         if self.interpolation not in INTERPOLATIONS:
             raise ModelError(
                 f"interpolation is one of {', '.join(INTERPOLATIONS)}, not {self.interpolation!r}"
+            )
+        if (self.resize, self.interpolation) == ("darknet_crop", "antialiased"):
+            raise ModelError(
+                "the resize darknet_crop is bilinear, and cannot be antialiased. Use the "
+                "interpolation align_corners, or the resize crop"
             )
         for what, values in (("mean", self.mean), ("scale", self.scale)):
             if not all(abs(value) <= LARGEST_FLOAT for value in values):

@@ -98,6 +98,8 @@ class Fitting:
                 rows = max(height * columns // width, 1)
             else:
                 columns = max(width * rows // height, 1)
+        elif resize == "darknet_crop":
+            rows, columns = (length * columns // min(size) for length in size)
         top, left = int((self.extent[0] - rows) / 2), int((self.extent[1] - columns) / 2)
         return Span(top, rows), Span(left, columns)
 
@@ -136,6 +138,8 @@ class Fitting:
                 "it to the host, or use model.with_preprocessing(interpolation=...)"
             )
         first, stop = max(span.start, 0), min(span.start + span.length, whole)
+        if self.preprocessing.resize == "darknet_crop":
+            first, stop = 0, whole  # where the image is too short, the clamp repeats its edge
         return Axis(length, first, stop, step, origin - span.start * step, float(limit))
 
 

@@ -57,8 +57,9 @@ def test_every_known_section_has_a_rule():
         "# Größe\n; note\n" + CFG.replace("\n", " # [x], y=1\n").replace("pad=1", "pad=1 ; z"),
         CFG.replace("[net]", "[ network ]\nmomentum=.9\nsteps=1,2").replace("olutional", ""),
         CFG.replace("size=3", "size=3.0\nsize=5\nstopbackward=1\nbinary=0") + "jitter=.3",
+        CFG + "uc_normalizer=0.07\nbeta1=0.6",
     ],
-    ids=["windows", "mac", "capitals", "spaces", "comments", "synonyms", "extra keys"],
+    ids=["windows", "mac", "capitals", "spaces", "comments", "synonyms", "extra keys", "loss keys"],
 )
 def test_other_spellings_read_the_same(saved, text):
     assert saved(text) == saved(CFG)
@@ -92,7 +93,7 @@ def test_no_slip_in_a_cfg_gives_a_traceback(saved):
         ("[upsample] stride=-2", "line 6.*at least 1"),
         ("[upsample] scale=0,5", "line 6.*a point as the decimal mark"),
         ("[upsample] stride=100000", "line 5.*past the limit"),
-        ("[activation] activation=selu", "line 6.*no activation 'selu'"),
+        ("[activation] activation=prelu", "line 6.*no activation 'prelu'"),
         ("[route]", "line 5.*layers is missing"),
         ("[empty] [route] layers=-2", "line 7.*layer 1 reads layer -1"),
         ("[empty] [route] layers=1", "line 7.*not an earlier one"),

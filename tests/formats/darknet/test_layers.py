@@ -5,9 +5,13 @@ import struct
 import numpy as np
 import pytest
 import torch
+from PIL import Image
 from torch.nn import functional
 
+from popcnn.formats.darknet.activations import ACTIVATIONS
+from popcnn.vision import read_picture
 from tests.support import assert_close
+from tests.support.detectors import random_picture
 
 CONV = "[convolutional] activation=linear"
 
@@ -59,19 +63,56 @@ def test_the_default_activation_is_logistic(load_text):
     assert_close(run(load_text("[conv]", [[0], [1, 0]])), sigmoid(X[:, :1]))
 
 
+def normalized(x):
+    return x / (1e-4 + x.sum(1, keepdim=True))
+
+
+FORMULAS = {
+    "linear": lambda x: x,
+    "leaky": lambda x: functional.leaky_relu(x, 0.1),
+    "revleaky": lambda x: functional.leaky_relu(x, 0.1),
+    "relie": functional.leaky_relu,
+    "ramp": lambda x: x.relu() + 0.1 * x,
+    "relu": torch.relu,
+    "relu6": functional.relu6,
+    "hardtan": functional.hardtanh,
+    "lhtan": lambda x: x.where(x <= 1, 0.001 * (x - 1) + 1).where(x >= 0, 0.001 * x),
+    "plse": lambda x: (x / 8 + 0.5).where(x <= 4, (x - 4) / 100 + 1).where(x >= -4, (x + 4) / 100),
+    "stair": lambda x: (x / 2).floor() + (x % 1) * (x.floor() % 2),
+    "logistic": torch.sigmoid,
+    "loggy": lambda x: 2 * x.sigmoid() - 1,
+    "tanh": torch.tanh,
+    "swish": functional.silu,
+    "silu": functional.silu,
+    "mish": functional.mish,
+    "hard_mish": lambda x: x.where(x > 0, (x * x / 2 + x) * (x > -2)),
+    "elu": functional.elu,
+    "selu": lambda x: 1.0507 * functional.elu(x, 1.6732),
+    "gelu": lambda x: functional.gelu(x, approximate="tanh"),
+    "normalize_channels": lambda x: normalized(x.relu()),
+    "normalize_channels_softmax": lambda x: normalized(x.exp()),
+    "normalize_channels_softmax_maxval": lambda x: normalized((x - x.amax(1, True)).exp()),
+}
+
+
+@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+@pytest.mark.parametrize("name", ACTIVATIONS)
+def test_activations(load_text, device, name):
+    x = 5 * draw(3, 5, 4, 7)
+    x[0, 0], x[1, :, 0] = x[0, 0].round(), x[1, :, 0] - 12  # the bends, and sums below the epsilon
+    model = load_text(f"[conv] filters=5 activation={name}", [np.zeros(5), np.eye(5)], x.shape[1:])
+    expected = FORMULAS[name](torch.tensor(x).double()).numpy()
+    np.testing.assert_allclose(model.compile(device)(x), expected, rtol=1e-5, atol=2e-6)
+
+
+@pytest.mark.parametrize("name", ACTIVATIONS)
 @pytest.mark.parametrize(
-    ("name", "function"),
-    [
-        ("relu6", functional.relu6),
-        ("relie", functional.leaky_relu),
-        ("hardtan", functional.hardtanh),
-        ("tanh", torch.tanh),
-        ("swish", functional.silu),
-    ],
+    "layer", ["[activation]", "[shortcut] from=0", "[sam] from=0", "[conv] xnor=1", "[conn]"]
 )
-def test_activations(load_text, name, function):
-    model = load_text(f"[activation] activation={name}")
-    assert_close(run(model, 5 * X), function(torch.tensor(5 * X)).numpy())
+def test_every_activation_suits_every_layer(load_text, layer, name):
+    values = {"[conv] xnor=1": [draw(3)], "[conn]": [draw(49)]}.get(layer)
+    x, y = (run(load_text(f"[empty] {layer} activation={f}", values)) for f in ("linear", name))
+    np.testing.assert_allclose(y, FORMULAS[name](torch.tensor(x).double()), rtol=1e-5, atol=2e-6)
 
 
 @pytest.mark.parametrize("kind", ["convolutional", "connected", "batchnorm"])
@@ -167,7 +208,7 @@ def test_every_layer_has_its_number_in_a_trace(load_text):
     [
         ("", "[region] classes=1 anchors=1,1", "stretch"),
         ("letter_box=1", "[region] classes=1 anchors=1,1", "letterbox"),
-        ("", "[avgpool] [softmax]", "crop"),
+        ("", "[avgpool] [softmax]", "darknet_crop"),
     ],
 )
 def test_the_model_carries_its_preprocessing(load_text, net, last, resize):
@@ -176,3 +217,20 @@ def test_the_model_carries_its_preprocessing(load_text, net, last, resize):
     assert (settings.resize, settings.interpolation) == (resize, "align_corners")
     pixels = np.random.default_rng(0).integers(0, 256, (2, 4, 6, 3), np.uint8)
     assert_close(run(model, pixels), run(model, pixels.transpose(0, 3, 1, 2) / 255))
+
+
+@pytest.mark.parametrize("size", [(24, 40), (41, 23), (9, 9), (8, 16), (16, 8), (3, 50)])
+@pytest.mark.parametrize("extent", [(8, 16), (16, 8), (7, 7)])
+def test_a_classifier_sees_the_crop_of_darknets_predict(load_text, extent, size):
+    """The short side becomes the network's width. Past the image, its edge repeats."""
+    model, image = load_text("[avgpool]", shape=(3, *extent)), random_picture(*size)
+    resized = [length * extent[1] // min(size) for length in size]
+    planes = torch.tensor(image).permute(2, 0, 1)[None].double()
+    planes = functional.interpolate(planes, resized, mode="bilinear", align_corners=True)
+    rows, columns = (
+        (np.arange(kept) + int((length - kept) / 2)).clip(0, length - 1)
+        for kept, length in zip(extent, resized, strict=True)
+    )
+    expected = planes[0].permute(1, 2, 0).numpy()[rows][:, columns]
+    Image.fromarray(image).save("image.png")
+    np.testing.assert_allclose(read_picture("image.png", model), expected, atol=0.51)

@@ -83,7 +83,9 @@ def _preprocessing(net: Section, graph: Graph) -> Preprocessing | None:
         return None
     output = graph.types[graph.outputs[0]]
     if output.size == output.channels and len(output.shape) <= 3:
-        resize = "crop"  # as `darknet classifier predict` does
+        # As `darknet classifier predict` does. For a square input, that is the usual crop.
+        height, width = graph.types["input"].extent
+        resize = "crop" if height == width else "darknet_crop"
     else:
         resize = "letterbox" if net.flag("letter_box") else "stretch"
     return Preprocessing((0.0,), (DEFAULT_SCALE,), resize, "align_corners")

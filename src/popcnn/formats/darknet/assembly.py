@@ -3,10 +3,10 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
-from functools import partial
 
 from popcnn import limits
 from popcnn.errors import ModelError, naming
+from popcnn.formats.darknet.activations import ACTIVATIONS
 from popcnn.formats.darknet.cfg import Section, locate
 from popcnn.formats.darknet.weights import Weights, WeightsError
 from popcnn.graph.builder import GraphBuilder, Tensor, build_graph
@@ -14,18 +14,6 @@ from popcnn.graph.graph import Graph, Node
 from popcnn.graph.operations import AsFloat, Operation
 
 HEADS = ("region", "yolo")
-_ACTIVATIONS: dict[str, Callable[..., Tensor]] = {
-    "linear": lambda builder, x, name: x,
-    "leaky": partial(GraphBuilder.leaky_relu, slope=0.1),
-    "relie": partial(GraphBuilder.leaky_relu, slope=0.01),
-    "relu": GraphBuilder.relu,
-    "relu6": partial(GraphBuilder.clip, low=0, high=6),
-    "hardtan": partial(GraphBuilder.clip, low=-1, high=1),
-    "logistic": GraphBuilder.sigmoid,
-    "tanh": GraphBuilder.tanh,
-    "swish": GraphBuilder.swish,
-    "mish": GraphBuilder.mish,
-}
 
 
 class Assembly(GraphBuilder):
@@ -52,7 +40,7 @@ class Assembly(GraphBuilder):
                 result = last = rules[section.kind](self, section)
                 if not result.name.startswith(self.step("")):
                     # Later layers read the original. The copy serves a trace alone.
-                    last = self.apply(AsFloat(), result, "copy")
+                    last = self.apply(AsFloat(), "copy", result)
             except WeightsError:
                 raise
             except ModelError as error:
@@ -71,15 +59,15 @@ class Assembly(GraphBuilder):
     def step(self, suffix: str) -> str:
         return f"layer{self._section.index}.{suffix}"
 
-    def apply(self, operation: Operation, x: Tensor, suffix: str) -> Tensor:
-        return self._add(self.step(suffix), lambda: operation, x)
+    def apply(self, operation: Operation, suffix: str, *operands: Tensor) -> Tensor:
+        return self._add(self.step(suffix), lambda: operation, *operands)
 
     def activate(self, x: Tensor, default: str = "linear") -> Tensor:
         function = self._section.values.get("activation", default)
-        if function not in _ACTIVATIONS:
-            problem = f"popcnn has no activation {function!r}. It has {', '.join(_ACTIVATIONS)}"
+        if function not in ACTIVATIONS:
+            problem = f"popcnn has no activation {function!r}. It has {', '.join(ACTIVATIONS)}"
             raise self._section.error(problem, "activation")
-        return _ACTIVATIONS[function](self, x, name=self.step(function))
+        return ACTIVATIONS[function](self, x, self.step(function))
 
     def last(self) -> Tensor:
         """The result of the layer before."""

@@ -130,7 +130,7 @@ def _crop(net: Assembly, section: Section) -> Tensor:
     if rows > height or columns > width:
         raise section.error(f"it cannot cut {rows}x{columns} pixels from {height}x{width}")
     shape, corner = (channels, rows, columns), (height - rows) // 2 * width + (width - columns) // 2
-    x = net.apply(Rearrange(shape, shape, (height * width, width, 1), corner), x, "centre")
+    x = net.apply(Rearrange(shape, shape, (height * width, width, 1), corner), "centre", x)
     return x if section.flag("noadjust") else net.affine(x, 2, -1, name=net.step("scaled"))
 
 

@@ -35,11 +35,12 @@ EVERY_LAYER = Keys(
 
 _POOL = "size stride stride_x stride_y padding"
 _HEAD = """
-    absolute beta_nms bias_match class_scale cls_normalizer coord_scale counters_per_class
+    absolute beta1 beta_nms bias_match class_scale cls_normalizer coord_scale counters_per_class
     delta_normalizer dets_for_show dets_for_track embedding_layer focal_loss ignore_thresh iou_loss
     iou_normalizer iou_thresh iou_thresh_kind jitter label_smooth_eps log map mask_scale max
     max_delta nms_kind noobject_scale obj_normalizer object_scale objectness_smooth random rescore
     resize show_details sim_thresh sqrt thresh track_ciou_norm track_history_size truth_thresh
+    uc_normalizer
 """
 
 LAYERS = {
@@ -60,7 +61,9 @@ LAYERS = {
     "local_avgpool": Keys(_POOL),
     "avgpool": Keys(),
     "route": Keys("layers groups group_id"),
-    "shortcut": Keys("activation from", "weights_normalization", {"weights_type": "none"}),
+    "shortcut": Keys(
+        "activation from", "weights_normalizion weights_normalization", {"weights_type": "none"}
+    ),
     "scale_channels": Keys("activation from", fixed={"scale_wh": "0"}),
     "sam": Keys("activation from"),
     "upsample": Keys("scale stride"),

@@ -13,6 +13,7 @@ from popcnn.vision import Detection, Detector
 from tests.support.detectors import (
     CLASSES,
     assert_same_boxes,
+    overlap,
     plain_boxes,
     random_picture,
     rows_of,
@@ -69,6 +70,25 @@ def test_suppression_is_the_models_unless_overridden(device, own, distance_iou, 
         expected = plain_boxes(MODEL, PICTURE, threshold, 0.2, power)
         assert_same_boxes(detector(PICTURE, threshold=threshold), expected)
     assert pickle.loads(pickle.dumps(detector))(PICTURE) == detector(PICTURE)
+
+
+@pytest.mark.parametrize("interpolation", ["align_corners", "antialiased"])
+def test_the_distance_is_in_shares_of_a_letterboxed_image(device, interpolation):
+    model = with_distance_power(toy_detector("letterbox", interpolation), 0.6)
+    images = [random_picture(6, 36), random_picture(32, 8), random_picture(16, 24)]
+    everything, detector = (Detector(model, iou=iou, device=device) for iou in (1, 0.2))
+    for threshold in (0.7, 0.4):
+        results = (run(images, threshold=threshold) for run in (everything, detector))
+        for image, candidates, found in zip(images, *results, strict=True):
+            rows = rows_of(candidates)
+            shares = rows[:, :4] / (image.shape[1::-1] * 2)
+            kept = []
+            for i, box in enumerate(shares):
+                rivals = (shares[j] for j in kept if rows[j, 5] == rows[i, 5])
+                kept += [i] * all(overlap(box, rival, 0.6) <= 0.2 for rival in rivals)
+            assert_same_boxes(found, rows[kept])
+    for found in detector(np.stack([images[0]] * 2)):
+        assert_same_boxes(found, rows_of(detector(images[0])))
 
 
 def test_a_model_keeps_its_suppression(tmp_path):

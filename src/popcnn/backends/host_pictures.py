@@ -39,7 +39,7 @@ class HostPictures:
         self, pictures: Pictures, selection: Selection, started: None
     ) -> tuple[Array, list[int]]:
         each = zip(*self.run(pictures), strict=True)
-        found = [find_boxes(self._heads, raws, selection) for raws in each]
+        found = [find_boxes(self._heads, raws, selection, i) for i, raws in enumerate(each)]
         counts = [len(boxes) for boxes in found]
         rows = np.zeros((len(found), max(counts), ROW), np.float32)
         for place, boxes in zip(rows, found, strict=True):

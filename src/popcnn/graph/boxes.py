@@ -33,6 +33,9 @@ class Selection:
     threshold: float
     iou: float
     distance_power: float | None = None  # as a network's
+    # Darknet measures the distance in shares of the image, which a letterbox or a crop makes differ
+    # from the input's. For each image: what a height is multiplied by, if a width is kept.
+    aspects: tuple[float, ...] | None = None
 
     def __post_init__(self) -> None:
         for what, value in (("threshold", self.threshold), ("iou", self.iou)):
@@ -65,15 +68,18 @@ def without_decoding(network: Network) -> tuple[Graph, list[Head]]:
     return replace(graph, outputs=tuple(outputs)), heads
 
 
-def find_boxes(heads: Sequence[Head], raws: Sequence[Array], selection: Selection) -> Array:
+def find_boxes(
+    heads: Sequence[Head], raws: Sequence[Array], selection: Selection, image: int
+) -> Array:
     """One picture's boxes, best first. Ties go by head, anchor, cell and class."""
-    threshold = selection.threshold
+    threshold, aspect = selection.threshold, selection.aspects[image] if selection.aspects else 1.0
     with np.errstate(all="ignore"):
         pairs = zip(heads, raws, strict=True)
         boxes = np.concatenate([_candidates(head, raw, threshold) for head, raw in pairs])
         boxes = boxes[np.argsort(-boxes[:, SCORE], kind="stable")]
         by_class = np.argsort(boxes[:, CLASS], kind="stable")
-        return np.asarray(boxes[np.sort(by_class[_survivors(boxes[by_class], selection)])])
+        kept = _survivors(boxes[by_class], selection, aspect)
+        return np.asarray(boxes[np.sort(by_class[kept])])
 
 
 def _candidates(head: Head, raw: Array, threshold: float) -> Array:
@@ -101,7 +107,7 @@ def _candidates(head: Head, raw: Array, threshold: float) -> Array:
     return np.column_stack([corners[boxes], scores[boxes, classes], classes]).astype(np.float32)
 
 
-def _survivors(boxes: Array, selection: Selection) -> Array:
+def _survivors(boxes: Array, selection: Selection, aspect: float) -> Array:
     """Whether each box stays. They come class by class, and best first within a class."""
     kept, fields = np.ones(len(boxes), bool), np.ascontiguousarray(boxes.T)
     for start in range(0, len(boxes), _BLOCK):
@@ -111,7 +117,7 @@ def _survivors(boxes: Array, selection: Selection) -> Array:
         end = fields[CLASS].searchsorted(fields[CLASS, block[-1]], "right")
         rivals = start + kept[start:end].nonzero()[0]
         a, b = fields.take(block, axis=1)[:, :, None], fields.take(rivals, axis=1)[:, None]
-        beats = _overlaps(a, b, selection.distance_power) > np.float32(selection.iou)
+        beats = _overlaps(a, b, selection.distance_power, aspect) > np.float32(selection.iou)
         beats &= (block[:, None] < rivals) & (a[CLASS] == b[CLASS])
         for row in np.flatnonzero(beats.any(axis=1)).tolist():
             if kept[block[row]]:
@@ -119,7 +125,7 @@ def _survivors(boxes: Array, selection: Selection) -> Array:
     return kept
 
 
-def _overlaps(a: Array, b: Array, distance_power: float | None) -> Array:
+def _overlaps(a: Array, b: Array, distance_power: float | None, aspect: float) -> Array:
     """Intersection over union. The first axis of each is that of a row's fields."""
     a_low, a_high, b_low, b_high = a[:2], a[2:4], b[:2], b[2:4]
     inner = np.maximum(np.minimum(a_high, b_high) - np.maximum(a_low, b_low), 0)
@@ -128,5 +134,6 @@ def _overlaps(a: Array, b: Array, distance_power: float | None) -> Array:
     if distance_power is not None:
         apart = ((a_low + a_high) - (b_low + b_high)) / 2
         around = np.maximum(a_high, b_high) - np.minimum(a_low, b_low)
-        overlaps -= ((apart**2).sum(axis=0) / (around**2).sum(axis=0)) ** distance_power
+        distance, diagonal = (x**2 + (y * aspect) ** 2 for x, y in (apart, around))
+        overlaps -= (distance / diagonal) ** distance_power
     return overlaps

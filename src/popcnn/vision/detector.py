@@ -96,6 +96,10 @@ class Detector:
     def _detect(self, pictures: Pictures, selection: Selection, started: Any) -> list[Detections]:
         fitting, labels = self._fitting, self._labels
         scales, shifts = _to_pixels(fitting, tuple(pictures.sizes))
+        if selection.distance_power is not None and fitting.preprocessing.resize != "stretch":
+            repeats = pictures.count if pictures.is_stack else 1
+            aspects = _aspects(fitting, tuple(pictures.sizes)) * repeats
+            selection = replace(selection, aspects=aspects)
         if fitting.is_antialiased and not pictures.on_gpu:
             pictures = stack_antialiased(pictures, fitting)
         rows, counts = self._program.find_boxes(pictures, selection, started)
@@ -116,3 +120,10 @@ def _to_pixels(fitting: Fitting, sizes: tuple[Pair, ...]) -> tuple[Array, Array 
         shifts.append([*[-columns.start * across, -rows.start * down] * 2, 0, 0])
     scale, shift = np.array([scales, shifts], np.float32)[:, :, None]
     return scale, shift if shift.any() else None
+
+
+@functools.lru_cache(maxsize=256)
+def _aspects(fitting: Fitting, sizes: tuple[Pair, ...]) -> tuple[float, ...]:
+    height, width = fitting.extent
+    spans = map(fitting.spans, sizes)
+    return tuple(height * columns.length / (width * rows.length) for rows, columns in spans)

@@ -65,6 +65,8 @@ class BoxFinder:
             if batch not in room.launches:
                 arguments = Arguments([*self._anchors, *room.words], words, batch)
                 room.launches[batch] = DirectLaunches(self._kernels, self._shapes(batch), arguments)
+            if selection.distance_power is not None:
+                room.aspects[:batch] = selection.aspects or 1.0
             room.launches[batch].enqueue(words, stream)
             checked(cuda.cuStreamSynchronize(stream))
             counts = room.counts[:batch].tolist()
@@ -87,11 +89,13 @@ class _Room:
         gpu, slots = kernels.gpu, images * capacity
         self.launches: dict[int, DirectLaunches] = {}
         self.counts = gpu.allocate_pinned(self, 4 * images).view(np.int32)
+        self.aspects = gpu.allocate_pinned(self, 4 * images).view(np.float32)
         self.rows = gpu.allocate_pinned(self, 4 * ROW * slots).view(np.float32)
         self.rows = self.rows.reshape(images, capacity, ROW)
         self.rows.fill(0)
         on_gpu = [gpu.allocate(self, size) for size in (4 * images, _CANDIDATE_BYTES * slots)]
-        self.words = [*on_gpu, self.counts.ctypes.data, self.rows.ctypes.data, capacity]
+        on_host = [array.ctypes.data for array in (self.counts, self.rows, self.aspects)]
+        self.words = [*on_gpu, *on_host, capacity]
 
 
 def _boxes_of(heads: Sequence[Head]) -> int:

@@ -25,6 +25,7 @@ struct Call {
   Candidate* candidates;  // `capacity` for each image.
   int* counts;            // On the host. If an image lacks room, minus the room that it needs.
   float* rows;            // On the host; `capacity` for each image.
+  const float* aspects;   // On the host; one for each image, if `with_distance`.
   long long capacity;
   float threshold, iou, distance_power;
   u32 with_distance;
@@ -139,24 +140,30 @@ INLINE void sort_candidates(Candidate* list, u32 count) {
 
 INLINE float squared_length(float x, float y) { return x * x + y * y; }
 
-INLINE float overlap(const Call& call, const Candidate& a, const Candidate& b) {
-  const float shared = fmaxf(fminf(a.x1, b.x1) - fmaxf(a.x0, b.x0), 0.0f) * fmaxf(fminf(a.y1, b.y1) - fmaxf(a.y0, b.y0), 0.0f);
-  if (shared == 0.0f) return 0.0f;
-  const float iou = shared / ((a.x1 - a.x0) * (a.y1 - a.y0) + (b.x1 - b.x0) * (b.y1 - b.y0) - shared);
-  if (!call.with_distance) return iou;
-  const float apart = squared_length(((a.x0 + a.x1) - (b.x0 + b.x1)) / 2, ((a.y0 + a.y1) - (b.y0 + b.y1)) / 2);
-  const float around = squared_length(fmaxf(a.x1, b.x1) - fminf(a.x0, b.x0), fmaxf(a.y1, b.y1) - fminf(a.y0, b.y0));
-  return iou - powf(apart / around, call.distance_power);
-}
+// Whether two boxes of this block's image overlap too much for both to stay.
+struct Overlap {
+  const Call& call;
+  float aspect;
+
+  INLINE bool is_too_large(const Candidate& a, const Candidate& b) const {
+    const float shared = fmaxf(fminf(a.x1, b.x1) - fmaxf(a.x0, b.x0), 0.0f) * fmaxf(fminf(a.y1, b.y1) - fmaxf(a.y0, b.y0), 0.0f);
+    if (shared == 0.0f) return false;
+    const float iou = shared / ((a.x1 - a.x0) * (a.y1 - a.y0) + (b.x1 - b.x0) * (b.y1 - b.y0) - shared);
+    if (!call.with_distance) return iou > call.iou;
+    const float apart = squared_length(((a.x0 + a.x1) - (b.x0 + b.x1)) / 2, ((a.y0 + a.y1) - (b.y0 + b.y1)) / 2 * aspect);
+    const float around = squared_length(fmaxf(a.x1, b.x1) - fminf(a.x0, b.x0), (fmaxf(a.y1, b.y1) - fminf(a.y0, b.y0)) * aspect);
+    return iou - powf(apart / around, call.distance_power) > call.iou;
+  }
+};
 
 // One warp goes through the class that starts at `first`, best first.
-INLINE void suppress_class(const Call& call, Candidate* list, u32 first, u32 count) {
+INLINE void suppress_class(const Overlap& overlap, Candidate* list, u32 first, u32 count) {
   const u32 class_id = list[first].class_id;
   for (u32 i = first; i < count && list[i].class_id == class_id; ++i) {
     const Candidate best = list[i];
     if (best.group == DROPPED) continue;
     for (u32 j = i + 1 + threadIdx.x % 32; j < count && list[j].class_id == class_id; j += 32)
-      if (overlap(call, best, list[j]) > call.iou) list[j].group = DROPPED;
+      if (overlap.is_too_large(best, list[j])) list[j].group = DROPPED;
     __syncwarp();
   }
 }
@@ -173,10 +180,10 @@ INLINE void write_rows(const Call& call, u32 count, Survivor survivor) {
 }
 
 // A long list is sorted by class, suppressed a class a warp, and sorted again with the dropped last.
-INLINE void suppress_long_list(const Call& call, Candidate* list, u32 count, u32& survivors) {
+INLINE void suppress_long_list(const Call& call, const Overlap& overlap, Candidate* list, u32 count, u32& survivors) {
   sort_candidates(list, count);
   for (u32 i = threadIdx.x / 32; i < count; i += SUPPRESS_THREADS / 32)
-    if (i == 0 || list[i - 1].class_id != list[i].class_id) suppress_class(call, list, i, count);
+    if (i == 0 || list[i - 1].class_id != list[i].class_id) suppress_class(overlap, list, i, count);
   __syncthreads();
   for (u32 i = threadIdx.x; i < count; i += SUPPRESS_THREADS)
     if (list[i].group != DROPPED) list[i].group = 0, atomicAdd(&survivors, 1u);
@@ -192,14 +199,14 @@ struct ShortList {
   u32 better[WORDS][SHORT_LIST], rivals[WORDS][SHORT_LIST];  // Its rivals drop it if they stay.
   u32 kept[WORDS], order[SHORT_LIST], survivors;
 
-  INLINE void compare_all_pairs(const Call& call, u32 count, u32 words) {
+  INLINE void compare_all_pairs(const Overlap& overlap, u32 count, u32 words) {
     for (u32 word = 0; word < words; ++word) {
       const u32 j = 32 * word + threadIdx.x % 32;
       const Candidate other = list[j];
       for (u32 i = threadIdx.x / 32; i < count; i += SUPPRESS_THREADS / 32) {
         const Candidate box = list[i];
         const bool is_better = j < count && scores_higher(other, box);
-        const bool is_rival = is_better && other.class_id == box.class_id && overlap(call, other, box) > call.iou;
+        const bool is_rival = is_better && other.class_id == box.class_id && overlap.is_too_large(other, box);
         const u32 better_bits = __ballot_sync(~0u, is_better), rival_bits = __ballot_sync(~0u, is_rival);
         if (threadIdx.x % 32 == 0) better[word][i] = better_bits, rivals[word][i] = rival_bits;
       }
@@ -223,9 +230,9 @@ struct ShortList {
     }
   }
 
-  INLINE void suppress(const Call& call, u32 count) {
+  INLINE void suppress(const Call& call, const Overlap& overlap, u32 count) {
     const u32 words = (count + 31) / 32, i = threadIdx.x;
-    compare_all_pairs(call, count, words);
+    compare_all_pairs(overlap, count, words);
     __syncthreads();
     if (i < 32) settle(count, words);
     __syncthreads();
@@ -248,6 +255,7 @@ KERNEL(suppress_boxes, SUPPRESS_THREADS) {
   Candidate* list = call.candidates + blockIdx.x * call.capacity;
   if (threadIdx.x < ShortList::WORDS) shared.kept[threadIdx.x] = ~0u;
   if (threadIdx.x == 0) shared.survivors = 0;
+  const Overlap overlap{call, call.with_distance ? call.aspects[blockIdx.x] : 1.0f};
   await_previous_kernel();
   // The list is fetched beside its count, not after it. There is always room for a short one.
   const u32 count = call.found[blockIdx.x];
@@ -255,9 +263,9 @@ KERNEL(suppress_boxes, SUPPRESS_THREADS) {
   __syncthreads();
   if (threadIdx.x == 0) call.found[blockIdx.x] = 0;
   if (count <= SHORT_LIST) {
-    shared.suppress(call, count);
+    shared.suppress(call, overlap, count);
   } else if (count <= call.capacity) {
-    suppress_long_list(call, list, count, shared.survivors);
+    suppress_long_list(call, overlap, list, count, shared.survivors);
   } else if (threadIdx.x == 0) {
     call.counts[blockIdx.x] = -int(count);
   }

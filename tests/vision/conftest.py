@@ -36,6 +36,8 @@ def _emulate_gpu(patch, folder):
     if not shutil.which("g++"):
         stop = pytest.fail if os.environ.get("CI") else pytest.skip
         stop("emulating the CUDA kernels needs g++")
+    from cuda.bindings import driver as cuda
+
     import popcnn.vision  # noqa: F401
     from popcnn.backends.devices import open_backend
     from tests.backends.cuda.emulated_gpu import EmulatedBackend, emulate_driver
@@ -44,5 +46,7 @@ def _emulate_gpu(patch, folder):
         return EmulatedBackend() if device == "emulated" else open_backend(device, *options)
 
     emulate_driver(patch, folder)
+    idle = (cuda.CUresult.CUDA_SUCCESS, cuda.CUstreamCaptureStatus.CU_STREAM_CAPTURE_STATUS_NONE)
+    patch.setattr(cuda, "cuStreamIsCapturing", lambda stream: idle)
     for module in ("model", "vision.detector", "vision.classifier"):
         patch.setattr(sys.modules[f"popcnn.{module}"], "open_backend", open_emulated)

@@ -18,16 +18,16 @@ def stack_antialiased(pictures: Pictures, fitting: Fitting) -> Pictures:
         place[...] = resize_antialiased(picture, fitting)
     if pictures.bgr and fitting.channels >= 3:
         pixels[..., :3] = pixels[..., 2::-1]
-    return Pictures.checked(pixels, fitting.channels, bgr=False)
+    return Pictures([pixels], [fitting.extent], len(pixels), is_stack=True, on_gpu=False, bgr=False)
 
 
 def resize_antialiased(picture: Array, fitting: Fitting) -> Array:
     """To the input's size, from and to (H, W, C)."""
     if picture.shape[:2] == fitting.extent:
         return picture
-    if picture.dtype == np.uint8 and fitting.channels > 1:
+    if picture.dtype == np.uint8 and fitting.channels == 3:
         return _resize(picture, fitting)
-    # Pillow's only images of floats are grey.
+    # Pillow's only images of floats are grey, and it takes the last of 2 or 4 channels for alpha.
     return np.dstack([_resize(plane, fitting) for plane in np.moveaxis(picture, -1, 0)])
 
 

@@ -14,6 +14,7 @@ from popcnn.graph.tensor import Array
 from popcnn.graph.window import Pair
 
 _LONGEST_SIDE = 2**24  # coordinates are float32
+_SAMPLE_STEP = 101  # a prime, so that a sample meets every channel
 
 
 @dataclass(slots=True)
@@ -40,6 +41,8 @@ class Pictures:
             on_gpu = is_there
             arrays.append(array if on_gpu else _host_picture(array))
             sizes.append(_size(tuple(arrays[-1].shape), channels, is_stack))
+            if not on_gpu and arrays[-1].dtype != np.uint8:  # a GPU's back end checks its own
+                check_float_range(arrays[-1], is_stack)
         count = arrays[0].shape[0] if is_stack else len(arrays)
         return cls(arrays, sizes, count, is_stack, on_gpu, bool(bgr))
 
@@ -64,6 +67,24 @@ def check_picture_type(dtype: np.dtype[Any]) -> None:
         raise InputError(
             f"a picture is an array of uint8, or of floats from 0 to 255, not of {dtype}. "
             f"Convert it with astype"
+        )
+
+
+def check_float_range(array: Any, is_stack: bool) -> None:
+    """Refuses an image from 0 to 1, which would count as almost black.
+
+    The methods are those that NumPy, PyTorch, CuPy and JAX share. On a GPU, this waits for them.
+    """
+    if not array.shape[0]:
+        return
+    images = array.reshape(array.shape[0] if is_stack else 1, -1)
+    if (images[:, ::_SAMPLE_STEP] > 1).any(1).all():  # which spares most images a whole pass
+        return
+    dark = images[~(images > 1).any(1)]
+    if (dark % 1 > 0).any():
+        raise InputError(
+            "an image of floats has fractions and no value above 1, but floats go from 0 to 255, "
+            "so it would be almost black. Multiply it by 255, or give it as uint8"
         )
 
 

@@ -8,7 +8,7 @@ import os
 from collections.abc import Callable, Iterator
 from pathlib import Path
 
-from popcnn.vision.pictures import picture_formats
+from popcnn.vision.image_formats import is_image
 
 _SORTED_IN_MEMORY = 4096  # names of one folder
 
@@ -17,32 +17,81 @@ _Entry = tuple[bool, bytes]  # whether it is a folder; and its name, in bytes th
 
 
 def find_pictures(folder: Path, on_error: OnError) -> Iterator[Path]:
-    """Those in subfolders too, in order of name. Hidden files and folders are left out."""
+    """Those in subfolders too, in order of name. Hidden files and folders are left out.
+
+    Images that cannot be read are among them, so that reading reports them. Links are followed,
+    and a folder that several paths lead to is listed once.
+    """
     return map(Path, picture_names(folder, on_error))
 
 
 def picture_names(folder: Path, on_error: OnError, skipped: Path | None = None) -> Iterator[str]:
     """`find_pictures` as text, which is quicker, and without the subfolder `skipped`."""
-    prefix = str(folder / "_")[:-1]
-    for is_folder, key in _sorted(_entries(folder, on_error)):
-        name = prefix + key.decode(errors="surrogatepass")
-        if not is_folder:
-            yield name
-        elif skipped is None or os.path.realpath(name) != os.path.realpath(skipped):
-            yield from picture_names(Path(name), on_error, skipped)
+    return _Walk(folder, on_error, skipped).names(folder)
+
+
+class _Walk:
+    """It remembers where links led, and not every folder, so a large tree takes no memory."""
+
+    def __init__(self, root: Path, on_error: OnError, skipped: Path | None) -> None:
+        self._root, self._on_error = _real(root), on_error
+        self._skipped = skipped and _real(skipped)
+        self._trees = {self._root}  # each is listed, or will be, with its subfolders
+
+    def names(self, folder: Path) -> Iterator[str]:
+        prefix = str(folder / "_")[:-1]
+        for is_folder, key in _sorted(_entries(folder, self._on_error)):
+            name = prefix + key.decode(errors="surrogatepass")
+            if not is_folder:
+                yield name
+            elif self._enters(Path(name)):
+                yield from self.names(Path(name))
+
+    def _enters(self, folder: Path) -> bool:
+        real = _real(folder)
+        if real == self._skipped or real in self._trees:
+            return False
+        if not os.path.islink(folder):  # noqa: PTH114 (is_symlink may raise)
+            return True
+        if real in self._root.parents:
+            self._on_error(OSError(f"{folder} is left out: it is a link to a folder that holds it"))
+            return False
+        if self._is_in_a_tree(real):
+            return False
+        self._trees.add(real)
+        return True
+
+    def _is_in_a_tree(self, real: Path) -> bool:
+        visible = itertools.takewhile(lambda x: not x.name.startswith("."), (real, *real.parents))
+        return any(folder.parent in self._trees for folder in visible)
+
+
+def _real(path: Path) -> Path:
+    return Path(os.path.realpath(path))  # `resolve` may raise for a loop
 
 
 def _entries(folder: Path, on_error: OnError) -> Iterator[_Entry]:
-    suffixes = tuple(picture_formats())
     try:
         with os.scandir(folder) as entries:
             for entry in entries:
-                name, is_folder = entry.name, entry.is_dir(follow_symlinks=False)
-                is_wanted = is_folder or (name.lower().endswith(suffixes) and _is_file(entry))
-                if is_wanted and not name.startswith("."):
-                    yield is_folder, name.encode(errors="surrogatepass")
+                if entry.name.startswith("."):
+                    continue
+                is_folder = _is_folder(entry, on_error)
+                if is_folder or (is_image(entry.path) and _is_file(entry)):
+                    yield is_folder, entry.name.encode(errors="surrogatepass")
     except OSError as error:
         on_error(error)
+
+
+def _is_folder(entry: os.DirEntry[str], on_error: OnError) -> bool:
+    try:
+        if entry.is_symlink():
+            entry.stat()
+        return entry.is_dir()
+    except OSError as error:
+        if not Path(entry).suffix[1:2].isalpha():  # perhaps a folder on a disk that is not mounted
+            on_error(OSError(f"cannot follow the link {entry.path}: {error.strerror}"))
+        return False
 
 
 def _is_file(entry: os.DirEntry[str]) -> bool:

@@ -2,15 +2,13 @@
 
 from __future__ import annotations
 
-import functools
 import io
 import math
 import os
 import re
-from collections.abc import Mapping
 
 import numpy as np
-from PIL import Image, ImageOps, UnidentifiedImageError
+from PIL import ExifTags, Image, ImageOps
 
 from popcnn.backends.antialiased import resize_antialiased
 from popcnn.errors import InputError
@@ -18,12 +16,23 @@ from popcnn.graph.resizing import Fitting, fitting_of
 from popcnn.graph.tensor import Array
 from popcnn.limits import PICTURE_PIXELS
 from popcnn.model import Model
+from popcnn.vision.image_formats import open_image, picture_formats
 
-# Not all that Pillow opens: for some formats, such as EPS, it runs another program.
-_FORMATS = ("JPEG", "PNG", "BMP", "GIF", "TIFF", "WEBP", "AVIF", "PPM")
+__all__ = ["fitted_pixels", "picture_formats", "picture_pixels", "read_picture", "upright_pixels"]
+
 _MODES = {1: "L", 2: "LA", 3: "RGB", 4: "RGBA"}
 _READ_AT_ONCE = 2**20  # bytes
 _ORIENTATION_HOMES = re.compile("exif|xmp")  # among the names of a picture's metadata
+_TO_UPRIGHT = {  # by EXIF orientation
+    2: Image.Transpose.FLIP_LEFT_RIGHT,
+    3: Image.Transpose.ROTATE_180,
+    4: Image.Transpose.FLIP_TOP_BOTTOM,
+    5: Image.Transpose.TRANSPOSE,
+    6: Image.Transpose.ROTATE_270,
+    7: Image.Transpose.TRANSVERSE,
+    8: Image.Transpose.ROTATE_90,
+}
+_WHITE_IS_ZERO, _SIGNED, _NOT_ALPHA = 0, 2, 0  # values of TIFF tags
 
 
 def read_picture(path: str | os.PathLike[str], model: Model) -> Array:
@@ -36,12 +45,13 @@ def fitted_pixels(path: str | os.PathLike[str], fitting: Fitting) -> Array:
     fitting.require_resize(picture.size[::-1], _name(path))
     if not fitting.is_antialiased:
         return np.asarray(np.rint(fitting.resize(_pixels(picture))), np.uint8)
-    # While it is Pillow's, since copying it to NumPy and back costs as much as the resize.
-    size, resize = fitting.extent[::-1], fitting.preprocessing.resize
-    if picture.size != size and resize == "stretch":
-        picture = picture.resize(size, Image.Resampling.BILINEAR)
-    elif picture.size != size and resize == "crop":
-        picture = ImageOps.fit(picture, size, Image.Resampling.BILINEAR)
+    if not picture.mode.endswith("A"):  # by which Pillow would weight the other channels
+        # While it is Pillow's, since copying it to NumPy and back costs as much as the resize.
+        size, resize = fitting.extent[::-1], fitting.preprocessing.resize
+        if picture.size != size and resize == "stretch":
+            picture = picture.resize(size, Image.Resampling.BILINEAR)
+        elif picture.size != size and resize == "crop":
+            picture = ImageOps.fit(picture, size, Image.Resampling.BILINEAR)
     return resize_antialiased(_pixels(picture), fitting)
 
 
@@ -61,16 +71,13 @@ def _upright(source: str | os.PathLike[str] | Image.Image, channels: int) -> Ima
     try:
         if isinstance(source, Image.Image):
             PICTURE_PIXELS.require(source.width * source.height, _name(source), InputError)
-            picture = ImageOps.exif_transpose(source)
-        else:
-            picture = _decode(source)
-        return _to_mode(_to_8_bits(picture), _MODES[channels])
+            source.load()
+        image = source if isinstance(source, Image.Image) else _decode(source)
+        _require_all_channels(image, channels)
+        turn, image = _turn_to_upright(image), _to_mode(_to_8_bits(image), _MODES[channels])
+        return image if turn is None else image.transpose(turn)
     except InputError:
         raise
-    except UnidentifiedImageError:
-        raise InputError(
-            f"{source} is not a picture that popcnn can read. It reads {', '.join(_FORMATS)}"
-        ) from None
     except Exception as error:  # for a damaged file, Pillow's decoders raise many kinds
         raise InputError(f"cannot read {_name(source)}: {_reason(error)}") from None
 
@@ -80,26 +87,22 @@ def _decode(path: str | os.PathLike[str]) -> Image.Image:
     with io.FileIO(path) as file:
         is_small = 0 < os.fstat(file.fileno()).st_size <= _READ_AT_ONCE
         stream = io.BytesIO(file.readall()) if is_small else io.BufferedReader(file)
-        picture = Image.open(stream, formats=_readable_formats())
-        PICTURE_PIXELS.require(math.prod(picture.size), os.fspath(path), InputError)
-        if picture.format != "TIFF":
-            picture.load()  # a PNG's metadata may follow its pixels
-        # Searching for an orientation costs a tenth of a small picture's time.
-        if picture.format == "TIFF" or _ORIENTATION_HOMES.search(" ".join(map(str, picture.info))):
-            ImageOps.exif_transpose(picture, in_place=True)
-        return picture
+        image = open_image(stream, os.fspath(path))
+        PICTURE_PIXELS.require(math.prod(image.size), os.fspath(path), InputError)
+        image.load()
+        return image
 
 
-@functools.cache
-def picture_formats() -> Mapping[str, str]:
-    """The readable formats, by lower-case suffix."""
-    known = Image.registered_extensions()
-    return {suffix: name for suffix, name in known.items() if name in _FORMATS}
-
-
-@functools.cache
-def _readable_formats() -> tuple[str, ...]:
-    return tuple(name for name in _FORMATS if name in picture_formats().values())
+def _turn_to_upright(image: Image.Image) -> Image.Transpose | None:
+    """For a loaded image: a PNG's metadata may follow its pixels, and loading turns a TIFF."""
+    # Searching for an orientation costs a tenth of a small image's time.
+    names = " ".join(map(str, image.info))
+    if image.format in ("JPEG", "PNG") and not _ORIENTATION_HOMES.search(names):
+        return None
+    try:
+        return _TO_UPRIGHT.get(image.getexif().get(ExifTags.Base.Orientation, 1))
+    except Exception:  # as in a viewer, damaged metadata does not spoil the pixels
+        return None
 
 
 def _reason(error: Exception) -> str:
@@ -120,14 +123,47 @@ def _pixels(picture: Image.Image) -> Array:
     return np.ndarray(shape, np.uint8, bytearray(picture.tobytes()))
 
 
-def _to_8_bits(picture: Image.Image) -> Image.Image:
-    """Pillow narrows 16-bit colour by itself, but would clip 16-bit grey at 255."""
-    if picture.mode != "F" and not picture.mode.startswith("I"):
-        return picture
-    values = np.asarray(picture)
-    if picture.mode == "F" or values.min() < 0 or values.max() > 65535:
-        raise ValueError("its 32-bit samples have no fixed white. Save it with 8 or 16 bits")
-    return Image.fromarray((values >> 8).astype(np.uint8))
+def _require_all_channels(image: Image.Image, channels: int) -> None:
+    """Pillow drops a TIFF's channel that is not alpha, such as infrared."""
+    extra = getattr(image, "tag_v2", {}).get(ExifTags.Base.ExtraSamples, ())
+    if _MODES[channels].endswith("A") and extra[:1] == (_NOT_ALPHA,):
+        raise ValueError(
+            f"the model takes {channels} channels, and a TIFF's extra channel is read only if it "
+            f"is marked as alpha. Save it as PNG, or give it as an array"
+        )
+
+
+def _to_8_bits(image: Image.Image) -> Image.Image:
+    """Pillow narrows colour by itself. Deeper grey it leaves as stored, and would clip at 255."""
+    tags = getattr(image, "tag_v2", {})
+    bits = tags.get(ExifTags.Base.BitsPerSample, (16,))[0]
+    # FITS has only signed 16-bit samples, which Pillow takes for unsigned ones.
+    is_signed = _SIGNED in tags.get(ExifTags.Base.SampleFormat, ())
+    if is_signed or (image.format == "FITS" and image.mode == "I;16"):
+        raise _no_fixed_white(f"signed {bits}-bit")
+    if image.mode == "F":
+        raise _no_fixed_white("32-bit float")
+    if not image.mode.startswith("I"):
+        return image
+    values = np.asarray(image)
+    # Of 16-bit images, PNG and PPM files may have the mode I. An edited copy of one has no format,
+    # and only its values show its depth.
+    if image.mode == "I" and image.format not in ("PNG", "PPM"):
+        is_16_bit = not image.format and values.min() >= 0 and 255 < values.max() < 2**16
+        if not is_16_bit:
+            raise _no_fixed_white("32-bit")
+    grey = (values >> (bits - 8)).astype(np.uint8)
+    if tags.get(ExifTags.Base.PhotometricInterpretation) == _WHITE_IS_ZERO:
+        grey = 255 - grey
+    if (transparent := image.info.get("transparency")) is not None:
+        grey = np.dstack([grey, (values != transparent) * np.uint8(255)])
+    return Image.fromarray(grey)
+
+
+def _no_fixed_white(kind: str) -> ValueError:
+    return ValueError(
+        f"its {kind} samples have no fixed black and white. Save it with 8 or 16 bits, unsigned"
+    )
 
 
 def _to_mode(picture: Image.Image, mode: str) -> Image.Image:

@@ -12,14 +12,14 @@ from cuda.bindings import driver as cuda
 from popcnn.backends.cuda import boxes, resizing
 from popcnn.backends.cuda.driver import checked
 from popcnn.backends.cuda.gpu import Gpu, beside_capture
-from popcnn.backends.cuda.gpu_arrays import GpuPictures, locate_unchecked
+from popcnn.backends.cuda.gpu_arrays import GpuPictures, LocatedPictures, locate_unchecked
 from popcnn.backends.cuda.program import CudaProgram
 from popcnn.backends.cuda.standalone import load_kernels
 from popcnn.backends.cuda.target import Target
 from popcnn.backends.interface import Variant
 from popcnn.backends.rounding import round_up
 from popcnn.graph.boxes import Head, Selection
-from popcnn.graph.pictures import Pictures
+from popcnn.graph.pictures import Pictures, check_float_range
 from popcnn.graph.resizing import Fitting
 from popcnn.graph.tensor import Array
 
@@ -43,7 +43,7 @@ class _Lane:
         self.uploads: _Memory | None = None
         self.tensors: _Memory | None = None  # the network's input, then its outputs
         self.finder: boxes.BoxFinder | None = None
-        # If its last call read one GPU array: the array's form, `bgr`, and its count of pictures.
+        # If its last call read one `uint8` GPU array: its form, `bgr`, and its count of pictures.
         self.repeatable: tuple[Hashable, bool] | None = None
         self.count = 0
 
@@ -103,10 +103,10 @@ class CudaPictures:
         if not pictures.on_gpu:
             self._enqueue(lane, pictures, self._upload(lane, pictures), tensors, lane.stream)
             return lane, lane.stream, pictures
-        located = self._locate(pictures.arrays)
+        located = self._checked(pictures)
         sources = (located.addresses, located.are_floats)
         self._enqueue(lane, pictures, sources, tensors, located.stream)
-        if len(pictures.arrays) == 1:
+        if located.are_floats == [False]:  # floats are checked before each call
             lane.repeatable, lane.count = (located.forms, pictures.bgr), pictures.count
         return lane, located.stream, located.arrays
 
@@ -121,7 +121,7 @@ class CudaPictures:
 
     def _run_on_gpu(self, lane: _Lane, pictures: Pictures) -> Sequence[Any]:
         """The call does not wait, so its tensors come from the pictures' library."""
-        located, like = self._locate(pictures.arrays), pictures.arrays[0]
+        located, like = self._checked(pictures), pictures.arrays[0]
         library, stream = located.library, located.stream
         forms = [(self._fitting.shape, np.dtype(np.float32)), *self._signature.outputs]
         tensors = [library.empty(like, (pictures.count, *shape), dtype) for shape, dtype in forms]
@@ -131,6 +131,15 @@ class CudaPictures:
         if library.current_stream(like) is None:  # such a library cannot wait for the results
             checked(cuda.cuStreamSynchronize(stream))
         return tensors[1:]
+
+    def _checked(self, pictures: Pictures) -> LocatedPictures:
+        """Floats wait for their stream, unless it is being captured: then they have no values."""
+        located = self._locate(pictures.arrays)
+        if any(located.are_floats) and not _is_captured(located.stream):
+            with beside_capture():
+                for array in itertools.compress(located.arrays, located.are_floats):
+                    check_float_range(array, pictures.is_stack)
+        return located
 
     def _enqueue(
         self,
@@ -172,3 +181,8 @@ class CudaPictures:
         for address, array in zip(addresses, arrays, strict=True):
             checked(cuda.cuMemcpyHtoDAsync(address, array.ctypes.data, array.nbytes, lane.stream))
         return addresses, [array.dtype.kind == "f" for array in arrays]
+
+
+def _is_captured(stream: int) -> bool:
+    status = checked(cuda.cuStreamIsCapturing(stream))
+    return bool(status != cuda.CUstreamCaptureStatus.CU_STREAM_CAPTURE_STATUS_NONE)

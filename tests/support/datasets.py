@@ -46,3 +46,10 @@ def write_folders(root, pixels, classes, names):
         (root / names[number]).mkdir(parents=True, exist_ok=True)
         Image.fromarray(picture).save(root / names[number] / f"{index:04}.png")
     return root
+
+
+def write_tree(root, **counts):
+    """That many images in each named folder."""
+    for seed, (name, count) in enumerate(counts.items()):
+        write_folders(root, shaded(count, seed=seed)[0], [0] * count, [name])
+    return root

@@ -10,6 +10,7 @@ from popcnn import Model
 from popcnn.checkpoint import Checkpoint
 from popcnn.cli import options
 from popcnn.cli.training_run import Flags, TrainingRun
+from popcnn.data import Dataset
 from popcnn.formats import Progress
 from popcnn.graph.tensor import Array
 from popcnn.nn import zoo
@@ -55,6 +56,9 @@ class BinaryRun(TrainingRun):
 
     def _checkpoint(self) -> Checkpoint:
         return self._trainer.checkpoint()
+
+    def _is_trained_on(self, checkpoint: Checkpoint, data: Dataset) -> bool:
+        return checkpoint.settings.get("list_of_classes") == list(data.labels)
 
     def _restore(self, checkpoint: Checkpoint) -> None:
         self._trainer.restore(checkpoint, self._path)

@@ -9,8 +9,8 @@ import typer
 
 from popcnn.cli import options
 from popcnn.cli.model_flags import ModelFlags, takes_model
-from popcnn.cli.terminal import print_json, progress_bar, report_error
-from popcnn.tables import format_table
+from popcnn.cli.terminal import print_json, progress_bar, report_error, report_warning
+from popcnn.tables import format_table, printable
 
 if TYPE_CHECKING:
     from popcnn.graph.tensor import Array
@@ -29,6 +29,7 @@ def evaluate(
 ) -> None:
     """Give a classifier's accuracy and confusion matrix on labelled pictures."""
     from popcnn.data.evaluation import confusion_matrix, open_test_set
+    from popcnn.data.summary import DataSummary
 
     model = flags.open()
     failures = []
@@ -37,17 +38,22 @@ def evaluate(
         failures.append(reason)
         report_error(reason)
 
-    examples = open_test_set(data, model, fail)
+    examples, source = open_test_set(data, model, fail)
+    for reason in source.skipped:
+        report_warning(f"left out: {reason}")
     engine = options.compile_model(model, device, threads, precision)
     with progress_bar("Evaluating") as show:
         matrix = confusion_matrix(model, engine, examples, fail, show)
     names = model.labels or [str(number) for number in range(len(matrix))]
     right, total = int(matrix.trace()), int(matrix.sum())
+    origin = examples.origin if source.test else f"all of {examples.origin}"
+    used = DataSummary(names, {"test": (origin, matrix.sum(axis=1))}, source.unused)
     if json:
         counts = {"accuracy": right / total, "correct": right, "total": total}
-        print_json(counts | {"labels": names, "confusion": matrix.tolist()})
+        print_json(counts | {"labels": names, "confusion": matrix.tolist(), "data": used.record()})
     else:
-        print(f"accuracy {right / total:.2%} ({right:,} of {total:,} pictures)\n")
+        print(f"accuracy {right / total:.2%} ({right:,} of {total:,} pictures)")
+        print(*map(printable, used.lines()), "", sep="\n")
         print((_matrix if len(matrix) <= _WIDEST_MATRIX else _commonest_mistakes)(matrix, names))
     raise typer.Exit(1 if failures else 0)
 

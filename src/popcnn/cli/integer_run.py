@@ -15,10 +15,12 @@ from popcnn.backends.devices import choose_device
 from popcnn.checkpoint import Checkpoint
 from popcnn.cli import options
 from popcnn.cli.training_run import Flags, TrainingRun
+from popcnn.data import Dataset
 from popcnn.extras import require_extra
 from popcnn.formats import Progress
 from popcnn.graph.tensor import Array
 from popcnn.integer import Recipe, Trainer, zoo
+from popcnn.integer.checkpoints import data_checksum
 
 _USUAL_SIZE = (32, 32)
 _SECONDS_BETWEEN_SAVES = 30
@@ -108,6 +110,10 @@ class IntegerRun(TrainingRun):
 
     def _checkpoint(self) -> Checkpoint:
         return self._trainer._checkpoints.of(self._trainer.state())
+
+    def _is_trained_on(self, checkpoint: Checkpoint, data: Dataset) -> bool:
+        checksum = data_checksum(data.train.pixels, data.train.classes)
+        return checkpoint.settings.get("data_checksum") == checksum
 
     def _restore(self, checkpoint: Checkpoint) -> None:
         self._trainer._restore(checkpoint, self._path)

@@ -16,7 +16,9 @@ from popcnn import InputError, Model, load
 from popcnn.checkpoint import Checkpoint, Epoch, require_no_unfinished_run
 from popcnn.cli import curves
 from popcnn.cli.terminal import print_json, progress_bar, report_warning
-from popcnn.data import Dataset, read_dataset
+from popcnn.data import Dataset
+from popcnn.data.dataset import in_order, load_dataset
+from popcnn.data.summary import DataSummary
 from popcnn.formats import Progress
 from popcnn.graph.tensor import Array
 from popcnn.tables import printable
@@ -65,7 +67,8 @@ class TrainingRun(ABC):
         flags = self._flags
         self._require_files()
         resumed = Checkpoint.read(self._path) if flags.resume else None
-        self._data = data = self._read()
+        self._data, self._used = self._read(resumed)
+        data = self._data
         with self._working():
             self._begin(min(data.input_shape[1:]) // 16 if flags.shift is None else flags.shift)
             if resumed:
@@ -110,6 +113,10 @@ class TrainingRun(ABC):
     def _checkpoint(self) -> Checkpoint: ...
 
     @abstractmethod
+    def _is_trained_on(self, checkpoint: Checkpoint, data: Dataset) -> bool:
+        """With its classes in this order."""
+
+    @abstractmethod
     def _restore(self, checkpoint: Checkpoint) -> None: ...
 
     @abstractmethod
@@ -124,10 +131,10 @@ class TrainingRun(ABC):
                 if not os.access(path.parent, os.W_OK):
                     raise InputError(f"cannot write in {path.parent}. Choose another {flag}")
 
-    def _read(self) -> Dataset:
+    def _read(self, resumed: Checkpoint | None) -> tuple[Dataset, DataSummary]:
         flags = self._flags
         with self._progress("Reading pictures") as show:
-            return read_dataset(
+            data, origins = load_dataset(
                 flags.data,
                 input_shape=flags.input_shape,
                 largest_size=self._usual_size,
@@ -135,6 +142,16 @@ class TrainingRun(ABC):
                 on_error=lambda reason: self._warn(f"left out: {reason}"),
                 progress=show,
             )
+        if resumed and not origins.is_numbered and not self._is_trained_on(resumed, data):
+            # A checkpoint may have numbered folders in text order, and its outputs keep that order.
+            as_text = in_order(data, sorted(data.labels))
+            data = as_text if self._is_trained_on(resumed, as_text) else data
+        train, test = (
+            np.bincount(split.classes, minlength=len(data.labels))
+            for split in (data.train, data.test)
+        )
+        splits = {"train": (origins.train, train), "test": (origins.test, test)}
+        return data, DataSummary(data.labels, splits, origins.unused)
 
     def _introduce(self) -> None:
         data, workers = self._data, self._place.count
@@ -144,6 +161,8 @@ class TrainingRun(ABC):
             f"{len(data.train):,} training and {len(data.test):,} test pictures of "
             f"{'x'.join(map(str, data.input_shape))}, in {len(data.labels):,} classes"
         )
+        for line in self._used.lines():
+            self._say(line)
         if self._flags.resume:
             self._say(f"resuming from {self._path}, after step {self._step:,}")
 
@@ -184,6 +203,7 @@ class TrainingRun(ABC):
                 "bytes": size,
                 "accuracy": float(accuracy),
                 "agreement": float(agreed / count),
+                "data": self._used.record(),
             },
         )
 

@@ -8,6 +8,7 @@ import zlib
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 
@@ -23,7 +24,6 @@ from popcnn.graph.tensor import Array, Kind, TensorType
 from popcnn.limits import reporting_memory
 
 RESIZE = "stretch"
-_HELD_OUT_ONE_IN = 10
 _MEASURED_PIXELS = 2**22
 
 
@@ -59,7 +59,13 @@ class Dataset:
         return zlib.crc32(pixels.data, zlib.crc32(classes.data))
 
 
-@reporting_memory("hold the data set", "Use fewer pictures, or a smaller input shape")
+class Origins(NamedTuple):
+    train: str
+    test: str
+    unused: Sequence[str]  # folders of images
+    is_numbered: bool  # whether the files number the classes, which folders do not
+
+
 def read_dataset(
     path: str | os.PathLike[str],
     *,
@@ -73,10 +79,39 @@ def read_dataset(
 
     Pictures are stretched to `input_shape`, (C, H, W). Without it, arrays keep their shape; so do
     picture files that share one size within `largest_size`, and others get that size. `labels`
-    names the numbered classes of arrays. Where there is no test set, every tenth picture of each
-    class becomes one. An unreadable picture is left out, and `on_error` gets the reason.
+    names the numbered classes of arrays, or orders class folders. Where there is no test set, every
+    tenth picture of each class becomes one. `on_error` gets the reason for each thing left out.
     """
-    source = open_source(Path(path), on_error)
+    return load_dataset(Path(path), input_shape, largest_size, labels, on_error, progress)[0]
+
+
+def in_order(data: Dataset, labels: Sequence[str]) -> Dataset:
+    """As if its class folders had been read in the order of `labels`."""
+    if tuple(labels) == data.labels:
+        return data
+    places = {name: number for number, name in enumerate(labels)}
+    numbers = np.array([places[name] for name in data.labels], np.int64)
+
+    def sort(split: Split) -> Split:
+        order = np.argsort(numbers[split.classes], kind="stable")
+        return Split(split.pixels[order], numbers[split.classes[order]])
+
+    return Dataset(sort(data.train), sort(data.test), tuple(labels))
+
+
+@reporting_memory("hold the data set", "Use fewer pictures, or a smaller input shape")
+def load_dataset(
+    path: Path,
+    input_shape: Sequence[int] | None,
+    largest_size: Sequence[int],
+    labels: Sequence[str] | None,
+    on_error: OnError,
+    progress: Progress | None,
+) -> tuple[Dataset, Origins]:
+    """`read_dataset`, and where its two splits came from."""
+    source = open_source(path, on_error, labels or ()).numbered_for(len(labels or ()))
+    for reason in source.skipped:
+        on_error(reason)
     if source.train is None:
         raise InputError(f"{path} has only a test set. Add the training pictures and labels")
     names = _class_names(source, source.train, labels)
@@ -91,14 +126,20 @@ def read_dataset(
             f"the input shape is 1 to {MAX_CHANNELS} channels, a height and a width, not {shape}"
         )
     fitting = Fitting(Preprocessing.from_arguments(resize=RESIZE), TensorType(Kind.FLOAT, shape))
-    parts = _hold_out(source.train) if source.test is None else (source.train, source.test)
+    parts = source.train.hold_out() if source.test is None else (source.train, source.test)
     train, test = (_fitted(part, fitting, on_error, progress) for part in parts)
-    return Dataset(train, test, names)
+    data = in_order(Dataset(train, test, names), labels or names)
+    return data, Origins(parts[0].origin, parts[1].origin, source.unused, source.is_numbered)
 
 
 def _class_names(source: Source, train: Examples, labels: Sequence[str] | None) -> tuple[str, ...]:
     if labels is not None and not source.is_numbered:
-        raise InputError(f"the folders in {train.origin} name its classes, so give no labels")
+        if sorted(labels) != sorted(source.names or ()):
+            raise InputError(
+                f"the folders in {train.origin} name its classes, so give no labels, or just "
+                f"those names in the order that you want"
+            )
+        labels = None
     given = source.names if labels is None else tuple(labels)
     count = int(train.classes.max()) + 1 if given is None else len(given)
     used = len(np.unique(train.classes))
@@ -114,16 +155,6 @@ def _class_names(source: Source, train: Examples, labels: Sequence[str] | None) 
     return given or tuple(map(str, range(count)))
 
 
-def _hold_out(examples: Examples) -> tuple[Examples, Examples]:
-    held = np.zeros(len(examples), bool)
-    for number in np.unique(examples.classes):
-        members = np.flatnonzero(examples.classes == number)
-        held[members[1::_HELD_OUT_ONE_IN]] = True  # from the second, so a lone picture is learnt
-    if not held.any():
-        raise InputError(f"{examples.origin} has one picture a class, so none to test on. Add more")
-    return examples.select(~held), examples.select(held)
-
-
 def _fitted(
     examples: Examples, fitting: Fitting, on_error: OnError, progress: Progress | None
 ) -> Split:
@@ -131,7 +162,7 @@ def _fitted(
     if isinstance(examples.pictures, np.ndarray) and examples.pictures.shape == shape:
         return Split(examples.pictures, examples.classes)
     pixels, classes = np.empty(shape, np.uint8), list[int]()
-    for picture, number in examples.decode(fitting.channels, on_error):
+    for picture, number in examples.decode(fitting, on_error):
         pixels[len(classes)] = resize_antialiased(picture, fitting)
         classes.append(number)
         if progress:

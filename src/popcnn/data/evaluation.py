@@ -2,14 +2,14 @@
 
 from __future__ import annotations
 
-import itertools
-from collections.abc import Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
 
-from popcnn.data.examples import Examples, OnError
+from popcnn.data.examples import Examples, OnError, Source
+from popcnn.data.names import are_numbers, in_class_order, match_names
 from popcnn.data.sources import open_source
 from popcnn.engine import Engine
 from popcnn.errors import InputError
@@ -18,11 +18,11 @@ from popcnn.graph.resizing import fitting_of
 from popcnn.graph.tensor import Array
 from popcnn.model import Model
 
-_ARRAY_BATCH, _FILE_BATCH = 256, 16  # a file's picture may take many megabytes
+_BATCH_IMAGES, _BATCH_BYTES = 256, 2**24
 
 
-def open_test_set(path: Path, model: Model, on_error: OnError) -> Examples:
-    """The test part, or everything if there are no parts, numbered as the model's classes are."""
+def open_test_set(path: Path, model: Model, on_error: OnError) -> tuple[Examples, Source]:
+    """The test set, or everything if there is none, numbered as the model's classes are."""
     network = model._network
     if network.heads or np.prod(model.output_shapes[0]) != network.classes:
         raise InputError(
@@ -30,15 +30,18 @@ def open_test_set(path: Path, model: Model, on_error: OnError) -> Examples:
             f"{model.output_shapes[0]}, not one score a class"
         )
     fitting_of(network)  # refuses a model that takes no pictures
-    source = open_source(path, on_error)
+    labels = model.labels or ()
+    source = open_source(path, on_error, labels).numbered_for(network.classes)
     examples = source.test or source.train
     assert examples is not None
-    is_named_alike = set(source.names or ()) <= set(model.labels or ())
-    if source.names is not None and (is_named_alike or not source.is_numbered):
+    if source.names is not None and (not source.is_numbered or set(source.names) <= set(labels)):
+        examples.require_classes_below(len(source.names), "its data set")
         numbers = _class_numbers(source.names, model, examples.origin)
         examples = replace(examples, classes=np.array(numbers)[examples.classes])
+    elif are_numbers(labels) and tuple(labels) in (tuple(sorted(labels)), in_class_order(labels)):
+        examples = _by_numeric_labels(examples, source, labels)
     examples.require_classes_below(network.classes, "the model")
-    return examples
+    return examples, source
 
 
 def confusion_matrix(
@@ -47,26 +50,54 @@ def confusion_matrix(
     """Counts of pictures, with a row for each true class and a column for each answer."""
     fitting, classes = fitting_of(model._network), model._network.classes
     matrix, done = np.zeros((classes, classes), np.int64), 0
-    most = _ARRAY_BATCH if isinstance(examples.pictures, np.ndarray) else _FILE_BATCH
-    decoded = examples.decode(fitting.channels, on_error)
-    while batch := list(itertools.islice(decoded, most)):
-        pictures, truths = zip(*batch, strict=True)
-        outputs = engine.run_pictures(pictures)
+    for images, truths in _batches(examples.decode(fitting, on_error)):
+        outputs = engine.run_pictures(images)
         scores = outputs[0] if isinstance(outputs, tuple) else outputs
-        np.add.at(matrix, (np.array(truths), scores.reshape(len(batch), -1).argmax(axis=1)), 1)
-        done += len(batch)
+        np.add.at(matrix, (np.array(truths), scores.reshape(len(truths), -1).argmax(axis=1)), 1)
+        images.clear()  # before the next are decoded
+        done += len(truths)
         progress(done, len(examples))
     if not done:
         raise InputError(f"none of the pictures of {examples.origin} can be read")
     return matrix
 
 
+def _batches(decoded: Iterable[tuple[Array, int]]) -> Iterator[tuple[list[Array], list[int]]]:
+    images, truths, size = [], [], 0
+    for image, truth in decoded:
+        images.append(image)
+        truths.append(truth)
+        size += image.nbytes
+        del image
+        if len(truths) == _BATCH_IMAGES or size >= _BATCH_BYTES:
+            yield images, truths
+            images, truths, size = [], [], 0
+    if truths:
+        yield images, truths
+
+
+def _by_numeric_labels(examples: Examples, source: Source, labels: Sequence[str]) -> Examples:
+    """For a model trained on numbered folders, which may start at 1, or be in text order.
+
+    A number in the data is the label with that value. If one is no label, all count the labels
+    from the smallest.
+    """
+    values = np.array([int(label) for label in labels])
+    ascending = np.argsort(values, kind="stable")
+    if all(np.isin(part.classes, values).all() for part in (source.train, source.test) if part):
+        ranks = np.searchsorted(values[ascending], examples.classes)
+        return replace(examples, classes=ascending[ranks])
+    examples.require_classes_below(len(labels), "the model")
+    return replace(examples, classes=ascending[examples.classes])
+
+
 def _class_numbers(folders: Sequence[str], model: Model, origin: str) -> list[int]:
     labels, count = model.labels or (), model._network.classes
-    strangers = [name for name in folders if name not in labels]
+    numbers = match_names(folders, labels)
+    strangers = [name for name in folders if name not in numbers]
     if not strangers:
-        return [labels.index(name) for name in folders]
-    if folders == tuple(strangers) and all(name.isdecimal() and len(name) < 10 for name in folders):
+        return [numbers[name] for name in folders]
+    if not numbers and are_numbers(folders):
         return [int(name) for name in folders]
     if not labels and len(folders) == count:
         return list(range(count))

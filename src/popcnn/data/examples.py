@@ -3,17 +3,20 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import numpy as np
 from PIL import Image
 
 from popcnn.errors import InputError
+from popcnn.graph.resizing import Fitting
 from popcnn.graph.tensor import Array
-from popcnn.vision.pictures import upright_pixels
+from popcnn.vision.pictures import fitted_pixels, upright_pixels
 
 OnError = Callable[[str], object]
+
+_HELD_OUT_ONE_IN = 10
 
 
 @dataclass(frozen=True)
@@ -25,18 +28,30 @@ class Examples:
     def __len__(self) -> int:
         return len(self.classes)
 
-    def select(self, chosen: Array) -> Examples:
-        """Those where `chosen` is true."""
-        if isinstance(self.pictures, np.ndarray):
-            return Examples(self.origin, self.pictures[chosen], self.classes[chosen])
-        files = [self.pictures[index] for index in np.flatnonzero(chosen).tolist()]
-        return Examples(self.origin, files, self.classes[chosen])
+    def hold_out(self) -> tuple[Examples, Examples]:
+        """A training set, and a test set of every tenth image of each class."""
+        held = np.zeros(len(self), bool)
+        for number in np.unique(self.classes):
+            members = np.flatnonzero(self.classes == number)
+            held[members[1::_HELD_OUT_ONE_IN]] = True  # from the second, so a lone image is learnt
+        if not held.any():
+            raise InputError(f"{self.origin} has one picture a class, so none to test on. Add more")
+        return self._select(~held, self.origin), self._select(held, f"a tenth of {self.origin}")
 
-    def decode(self, channels: int, on_error: OnError) -> Iterator[tuple[Array, int]]:
-        """Each picture, (H, W, channels), and its class. One that is unreadable is left out."""
+    def _select(self, chosen: Array, origin: str) -> Examples:
+        if isinstance(self.pictures, np.ndarray):
+            return Examples(origin, self.pictures[chosen], self.classes[chosen])
+        files = [self.pictures[index] for index in np.flatnonzero(chosen).tolist()]
+        return Examples(origin, files, self.classes[chosen])
+
+    def decode(self, fitting: Fitting, on_error: OnError) -> Iterator[tuple[Array, int]]:
+        """Each image, (H, W, C), and its class. One that is unreadable is left out.
+
+        A file that Pillow is to resize is resized at once, so that a large photo is never copied.
+        """
         for picture, number in zip(self.pictures, self.classes.tolist(), strict=True):
             try:
-                pixels = _pixels(picture, channels)
+                pixels = _pixels(picture, fitting)
             except InputError as error:
                 on_error(str(error))
             else:
@@ -58,10 +73,26 @@ class Source:
     test: Examples | None
     names: tuple[str, ...] | None = None  # of the classes, where the files name them
     is_numbered: bool = True  # whether the files number them too, which folders do not
+    first_label: int = 0  # the files' number for class 0
+    unused: Sequence[str] = ()  # folders of images
+    skipped: Sequence[str] = ()  # a reason for each thing left out, other than a further test set
+
+    def numbered_for(self, count: int) -> Source:
+        """With the files' own numbers, if `count` classes include the unused ones before them."""
+        if not self.first_label or count != self.first_label + len(self.names or ()):
+            return self
+        train, test = (
+            None if part is None else replace(part, classes=part.classes + self.first_label)
+            for part in (self.train, self.test)
+        )
+        return Source(train, test)
 
 
-def _pixels(picture: Array | Path, channels: int) -> Array:
+def _pixels(picture: Array | Path, fitting: Fitting) -> Array:
+    channels = fitting.channels
     if isinstance(picture, Path):
+        if fitting.is_antialiased and fitting.preprocessing.resize:
+            return fitted_pixels(picture, fitting)
         return upright_pixels(picture, channels)
     if picture.shape[-1] == channels:
         return picture

@@ -4,7 +4,10 @@ from __future__ import annotations
 
 import math
 import re
+from collections.abc import Iterable
+from dataclasses import replace
 from pathlib import Path
+from string import ascii_lowercase, ascii_uppercase, digits
 
 import numpy as np
 
@@ -18,28 +21,69 @@ _NAME = re.compile(
     r"(?!\.).*(train|t10k|test)[-_.](images|labels)[-_.]idx\d[-_.]ubyte(\.gz)?", re.I
 )
 _BYTES_MAGIC = b"\0\0\x08"
+_EMNIST = re.compile(r"(?<![a-z])emnist[-_.]([a-z]*)", re.I)
+# The other lower-case letters look like their capitals, and share their classes.
+_MERGED = digits + ascii_uppercase + "abdefghnqrt"
+_EMNIST_CLASSES = {
+    "balanced": _MERGED,
+    "byclass": digits + ascii_uppercase + ascii_lowercase,
+    "bymerge": _MERGED,
+    "letters": ascii_uppercase,
+}
 
 Files = dict[tuple[str, str], Path]
 
 
 def find_idx_files(folder: Path) -> Files:
+    return _by_role(folder.iterdir())
+
+
+def idx_files_beside(path: Path) -> Files:
+    """Those with the prefix of this one, which chooses among a folder's data sets."""
+    if (prefix := _prefix(path)) is None:
+        return {}
+    return _by_role(other for other in path.parent.iterdir() if _prefix(other) == prefix)
+
+
+def read_idx(files: Files) -> Source:
+    train, test = _part(files, "train"), _part(files, "test")
+    subset = _emnist_subset(next(iter(files.values())))
+    if subset is None:
+        return Source(train, test)
+    # EMNIST stores each image column by column, and numbers its letters from 1.
+    first = int(subset == "letters" and all(x.classes.min() > 0 for x in (train, test) if x))
+    train, test = (None if x is None else _upright(x, first) for x in (train, test))
+    return Source(train, test, tuple(_EMNIST_CLASSES.get(subset, "")) or None, first_label=first)
+
+
+def _by_role(paths: Iterable[Path]) -> Files:
     """By "train" or "test", and "images" or "labels". A plain file wins over its `.gz`."""
     files: Files = {}
-    prefixes: dict[tuple[str, str], str] = {}
-    for path in sorted(folder.iterdir()):
+    for path in sorted(paths):
         if (match := _NAME.fullmatch(path.name)) and path.is_file():
             key = match[1].lower().replace("t10k", "test"), match[2].lower()
-            first, prefix = files.setdefault(key, path), path.name[: match.start(1)]
-            if prefixes.setdefault(key, prefix) != prefix:
+            rival, first = files.setdefault(key, path), next(iter(files.values()))
+            is_rival = _prefix(rival) != _prefix(path)
+            if is_rival or _emnist_subset(first) != _emnist_subset(path):
                 raise InputError(
-                    f"{folder} has both {first.name} and {path.name}. "
-                    f"Give each data set its own folder"
+                    f"{path.parent} has both {(rival if is_rival else first).name} and "
+                    f"{path.name}. Name one file of the data set that you want, or give each data "
+                    f"set its own folder"
                 )
     return files
 
 
-def read_idx(files: Files) -> Source:
-    return Source(_part(files, "train"), _part(files, "test"))
+def _prefix(path: Path) -> str | None:
+    return path.name[: match.start(1)] if (match := _NAME.fullmatch(path.name)) else None
+
+
+def _emnist_subset(path: Path) -> str | None:
+    return match[1].lower() if (match := _EMNIST.search(_prefix(path) or "")) else None
+
+
+def _upright(examples: Examples, first_label: int) -> Examples:
+    pixels = np.ascontiguousarray(np.asarray(examples.pictures).swapaxes(1, 2))
+    return replace(examples, pictures=pixels, classes=examples.classes - first_label)
 
 
 def _part(files: Files, part: str) -> Examples | None:

@@ -58,9 +58,13 @@ class Checkpoints:
             "input_shape": (channels, height, width),
             "class_count": self._wiring.logits.channels,
             "layer_checksum": zlib.crc32(json.dumps(list(map(_described, layers))).encode()),
-            "data_checksum": zlib.crc32(feed.pixels.data, zlib.crc32(feed.classes.data)),
+            "data_checksum": data_checksum(feed.pixels, feed.classes),
             **recipe,
         }
+
+
+def data_checksum(pixels: Array, classes: Array) -> int:
+    return zlib.crc32(np.ascontiguousarray(pixels).data, zlib.crc32(classes.astype(np.int32).data))
 
 
 def _described(layer: Layer) -> list[object]:

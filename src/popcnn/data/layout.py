@@ -1,0 +1,239 @@
+"""Which folders of an image folder are splits, and which are classes.
+
+Splits hold the same class folders, and their names tell which is for training. Neither is enough
+alone: `train` may be a class, and classes may all have the subfolders `day` and `night`.
+"""
+
+from __future__ import annotations
+
+import os
+import re
+from collections import Counter
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+
+from popcnn.data.names import match_names
+from popcnn.errors import InputError
+from popcnn.vision.folders import find_pictures
+from popcnn.vision.image_formats import is_image
+
+_TRAIN = ("train", "training", "trainval", "learn", "learning")
+_TEST = (  # in order of preference
+    *("test", "testing", "val", "valid", "validation", "validate"),
+    *("dev", "development", "eval", "evaluation", "holdout", "heldout"),
+)
+_UNLABELLED = ("pred", "predict", "prediction", "unlabeled", "unlabelled", "inference")
+_FILLER = "(?:set|data|split|images?|imgs?|pictures|photos|files|folder|dir)*"
+_ARCHIVE_LITTER = "__MACOSX"
+
+
+class Folder:
+    """It is listed once, when first needed. Links are followed."""
+
+    def __init__(self, path: Path) -> None:
+        self.path, self.name = path, path.name
+
+    @cached_property
+    def _entries(self) -> tuple[list[Folder], list[Path], int]:
+        folders, dead_links, images = [], [], 0
+        here = self.path.resolve()
+        with os.scandir(self.path) as entries:
+            for entry in entries:
+                if entry.name.startswith(".") or entry.name == _ARCHIVE_LITTER:
+                    continue
+                if entry.is_symlink() and not _leads_on(entry.path, here):
+                    dead_links.append(Path(entry))
+                elif entry.is_dir():
+                    folders.append(Folder(Path(entry)))
+                else:
+                    images += is_image(entry.path)
+        return sorted(folders, key=lambda folder: folder.name), sorted(dead_links), images
+
+    @property
+    def subfolders(self) -> list[Folder]:
+        return self._entries[0]
+
+    @property
+    def dead_links(self) -> list[Path]:
+        """Those to nothing, and those back to a folder around this one."""
+        return self._entries[1]
+
+    @property
+    def own_images(self) -> int:
+        """The count of those outside its subfolders."""
+        return self._entries[2]
+
+    @cached_property
+    def filled(self) -> list[Folder]:
+        """The subfolders with an image at any depth."""
+        return [x for x in self.subfolders if any(find_pictures(x.path, lambda error: None))]
+
+    @cached_property
+    def unwrapped(self) -> Folder:
+        """An archive unpacks into a lone folder. A lone class is not such a folder."""
+        if len(self.subfolders) != 1 or self.dead_links or not self.filled:
+            return self
+        inner = self.filled[0]
+        if inner.own_images and not _named(inner.filled, _TRAIN):
+            return self
+        return inner.unwrapped if len(inner.unwrapped.filled) > 1 else self
+
+    @property
+    def classes(self) -> list[str]:
+        """Those that it would have as a split."""
+        return [folder.name for folder in self.unwrapped.filled]
+
+
+@dataclass(frozen=True)
+class Part:
+    """The class folders of one split."""
+
+    origin: Path
+    classes: dict[str, Folder]
+    parent: Folder | None = None  # of all the classes
+
+    @classmethod
+    def inside(cls, parent: Folder, without: Sequence[Folder] = ()) -> Part:
+        return cls(parent.path, {x.name: x for x in parent.subfolders if x not in without}, parent)
+
+
+@dataclass(frozen=True)
+class Layout:
+    root: Folder
+    train: Part | None  # or everything, where there are no splits
+    test: Part | None = None
+    spare: Sequence[Folder] = ()  # further test sets
+    unlabelled: Sequence[Folder] = ()  # splits without class folders
+    strangers: Sequence[Folder] = ()  # beside the splits
+
+
+def find_layout(path: Path, known: Sequence[str]) -> Layout:
+    """`known` names classes. Folders that all have such names need no question."""
+    given = Folder(path)
+    root = given.unwrapped
+    if layout := _splits(root) or _splits_in_classes(root):
+        return layout
+    is_declared = root.path.absolute().name.lower() in _TRAIN + _TEST
+    names = [folder.name for folder in root.filled]
+    if not is_declared and len(match_names(names, known)) < len(names):
+        _require_classes(root)
+    if root is not given and _named([root], _TEST):
+        return Layout(root, None, Part.inside(root))
+    return Layout(root, Part.inside(root))
+
+
+def _splits(root: Folder) -> Layout | None:
+    """Where both the names and the structure say so."""
+    folders = root.filled
+    trains = [x for x in _named(folders, _TRAIN) if x.classes]
+    trains = trains or [x for x in _named(folders, _TRAIN, loosely=True) if x.classes]
+    if len(trains) > 1:
+        trains = [x for x in trains if x.name.lower() == "train"] or trains
+    if len(trains) != 1:
+        return None if trains else _test_splits(root)
+    train = trains[0]
+    candidates = [x for x in _named(folders, _TEST, loosely=True) if x is not train]
+    tests = [x for x in candidates if _is_labelled(x, train)]
+    unlabelled = [x for x in candidates + _named(folders, _UNLABELLED, True) if x not in tests]
+    others = [x for x in folders if x not in (train, *tests, *unlabelled)]
+    if any(_shared_classes(x, train) for x in tests):
+        is_sure = bool(_named([train], _TRAIN)) or sum(bool(x.classes) for x in others) < 2
+    else:
+        is_sure = not others and bool(_named([train], _TRAIN) or candidates)
+    if not is_sure:
+        return None
+    unlabelled += [x for x in _named(root.subfolders, _TEST) if x not in folders]
+    test = Part.inside(_class_parent(tests[0], train)) if tests else None
+    return Layout(root, Part.inside(train.unwrapped), test, tests[1:], unlabelled, others)
+
+
+def _test_splits(root: Folder) -> Layout | None:
+    """Test sets alone, or beside the class folders of the training set."""
+    tests = [x for x in _named(root.filled, _TEST) if x.classes]
+    others = [x.name for x in root.filled if x not in tests]
+    if not tests or (others and not match_names(tests[0].classes, others)):
+        return None
+    train = Part.inside(root, without=tests) if others else None
+    return Layout(root, train, Part.inside(tests[0].unwrapped), tests[1:])
+
+
+def _splits_in_classes(root: Folder) -> Layout | None:
+    """`cat/train`, `cat/test`, `dog/train` and so on."""
+    trains, tests, spare = {}, {}, list[Folder]()
+    for folder in root.filled:
+        train, test = _named(folder.filled, _TRAIN), _named(folder.filled, _TEST)
+        is_split = len(train) == 1 and test and len(folder.filled) == 1 + len(test)
+        if not is_split or folder.own_images or train[0].filled:
+            return None
+        trains[folder.name], tests[folder.name] = train[0], test[0]
+        spare += test[1:]
+    if not trains:
+        return None
+    parts = [Part(root.path / "*" / next(iter(x.values())).name, x) for x in (trains, tests)]
+    return Layout(root, parts[0], parts[1], spare)
+
+
+def _require_classes(root: Folder) -> None:
+    """Asks, where the folders could as well be splits."""
+    folders = root.filled
+    counts = Counter(name.lower() for folder in folders for name in folder.classes)
+    alike = [x for x in folders if sum(counts[name.lower()] > 1 for name in x.classes) > 1]
+    trains, tests = _named(folders, _TRAIN), _named(folders, _TEST)
+    nested = [x for x in trains + tests if x.classes and not x.own_images]
+    others = len(folders) - len(trains) - len(tests)
+    if 2 * len(alike) >= len(folders) and not all(x.own_images for x in alike):
+        shared = [name for name in alike[0].classes if counts[name.lower()] > 1]
+        finding = f"{_listed(alike)} hold the same folders, such as {shared[:3]}"
+    elif nested and (others < 2 or (trains and tests)):
+        finding = f"{nested[0].name!r} holds the folders {nested[0].classes[:3]}"
+    elif others < 2 and trains and tests:
+        finding = f"{_listed(trains + tests)} have no class folders"
+    else:
+        return
+    raise InputError(
+        f"cannot tell whether the folders {_listed(folders)} in {root.path} are splits or "
+        f"classes: {finding}. If they are splits, name them train and test, give each a folder a "
+        f"class, and move any others away; or give the path of one. If they are classes, move "
+        f"them all into a new folder named train"
+    )
+
+
+def _named(folders: Sequence[Folder], words: Iterable[str], loosely: bool = False) -> list[Folder]:
+    """`train` fits `TrainSet` and `train_2017`, and loosely `seg_train`. The best come first."""
+    ranks: dict[Folder, tuple[int, int]] = {}
+    for rank, word in enumerate(words):
+        pattern = re.compile(word + _FILLER)
+        for folder in folders:
+            if word not in (letters := re.sub(r"[\W\d_]", "", folder.name.lower())):
+                continue
+            parts = re.findall("[A-Z]?[a-z]+|[A-Z]+(?![a-z])", folder.name)
+            if pattern.fullmatch(letters):
+                ranks.setdefault(folder, (folder.name.lower() != word, rank))
+            elif loosely and any(pattern.fullmatch(part.lower()) for part in parts):
+                ranks.setdefault(folder, (2, rank))
+    return sorted(ranks, key=ranks.__getitem__)
+
+
+def _class_parent(test: Folder, train: Folder) -> Folder:
+    """A test set's lone folder is a class if the training set has it."""
+    return test if match_names((x.name for x in test.filled), train.classes) else test.unwrapped
+
+
+def _shared_classes(test: Folder, train: Folder) -> int:
+    return len(match_names((x.name for x in _class_parent(test, train).filled), train.classes))
+
+
+def _is_labelled(test: Folder, train: Folder) -> bool:
+    """A competition's test images lie in `test` itself, or in one folder such as `test/unknown`."""
+    return len(test.classes) > 1 or _shared_classes(test, train) > 0
+
+
+def _listed(folders: Sequence[Folder]) -> list[str]:
+    return [folder.name for folder in folders[:10]]
+
+
+def _leads_on(link: str, here: Path) -> bool:
+    target = Path(os.path.realpath(link))
+    return os.path.exists(link) and not here.is_relative_to(target)  # noqa: PTH110 (it never raises)

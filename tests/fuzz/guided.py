@@ -8,15 +8,25 @@ import sys
 from pathlib import Path
 
 import atheris
+from atheris.import_hook import HookManager
 
 MEMORY_CAP, HANG_SECONDS, LONGEST_SAMPLE = 2**31, 30, 2**17
+
+
+def instrumenting():
+    """As `atheris.instrument_imports`, for branches alone.
+
+    A comparison that atheris traces never frees its result, which here is often an array.
+    """
+    # The vocabulary of IR takes most of the time, and its branches say little.
+    skipped = {"popcnn.backends.cpu.ir"}
+    return HookManager({"popcnn"}, skipped, enable_loader_override=True, trace_dataflow=False)
 
 
 def main(name, folder, seconds):
     resource.setrlimit(resource.RLIMIT_AS, (MEMORY_CAP, MEMORY_CAP))
     os.environ["POPCNN_CACHE"] = str(folder.parent / "kernels")
-    # The vocabulary of IR takes most of the time, and its branches say little.
-    with atheris.instrument_imports(include=["popcnn"], exclude=["popcnn.backends.cpu.ir"]):
+    with instrumenting():
         import popcnn.backends.cpu.backend
         import popcnn.checkpoint
         import popcnn.loading  # noqa: F401

@@ -97,7 +97,7 @@ def time_peer(twins: list[Twin], x: torch.Tensor, threshold: float, expected: li
 
 def compile_popcnn(model: popcnn.Model, precision: str) -> tuple[Detector, popcnn.Engine]:
     """The engine has the detector's network kernels, and no others."""
-    detector = Detector(model, iou=IOU, device="cuda", precision=precision)
+    detector = Detector(model, iou=IOU, distance_iou=False, device="cuda", precision=precision)
     network = popcnn.Model(Network(without_decoding(model._network)[0]))
     return detector, network.compile("cuda", precision=precision)
 
@@ -124,7 +124,9 @@ def measure(
         level = threshold or float(scores[:batch].flatten().topk(SEEDED_CANDIDATES * batch)[0][-1])
         expected = as_rows(compiled["float32"][0](x, threshold=level))
         if batch == 1:
-            reference = Detector(model, threshold=level, iou=IOU, device="reference")
+            reference = Detector(
+                model, threshold=level, iou=IOU, distance_iou=False, device="reference"
+            )
             check(f"{name} and the reference", expected, as_rows(reference(pixels[:1])), "float32")
         row = {"network": name, "batch": batch, "threshold": level}
         row["candidates"] = float((scores[:batch] > level).sum()) / batch

@@ -3,7 +3,6 @@
 using std::isfinite;
 
 #define atomicAdd(COUNTER, AMOUNT) ((*(COUNTER) += (AMOUNT)) - (AMOUNT))
-#define __syncwarp() emulation::exchange({})
 
 u32 __ballot_sync(u32, bool vote) {
   const auto& lanes = emulation::exchange({vote});

@@ -121,6 +121,7 @@ u32 __vmaxu2(u32 a, u32 b) { return max<uint16_t>(a, b) | max(a >> 16, b >> 16) 
 int __float2int_rn(float x) { return __float2int_rz(std::nearbyint(x)); }
 float __fdividef(float a, float b) { return a / b; }
 #define __expf expf
+void __syncwarp() { emulation::exchange({}); }
 void __syncthreads() { emulation::sync(emulation::blocks[blockIdx.x].barriers[0], blockDim.x); }
 
 u32 __byte_perm(u32 low, u32 high, u32 selectors) {

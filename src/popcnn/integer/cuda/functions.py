@@ -113,6 +113,10 @@ class _Writer(Speller):
         yield from self._lead(first_channel, "block < Mine::ACROSS", stores)
         yield "__syncthreads();"
         yield from loads
+        if self._kernel.pixels % 8:
+            # The last warp splits at its spare lanes. If its reads of shared memory come after
+            # that, racecheck misses the barrier above, so they are kept before it.
+            yield "__syncwarp();"
 
     def _lead(self, first_channel: str, publishes: str, then: list[str]) -> Iterator[str]:
         last = max(self._kernel.channels - 1, 0)

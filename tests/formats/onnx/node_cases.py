@@ -8,8 +8,11 @@ import onnx
 from onnx import numpy_helper
 from onnx.backend.test.case.node import collect_testcases
 
-from popcnn.formats.onnx.calls import OPERATORS, REWRITES
+from popcnn.formats.onnx.calls import OPERATORS
+from popcnn.formats.onnx.survey import opset_of
+from popcnn.formats.onnx.translation import translate
 from popcnn.loading import model_from_onnx
+from tests.formats.onnx.graphs import as_list
 
 # These keep all their inputs as inputs, and are run a second time with the later ones bound.
 _TAKES_VARIABLES = {
@@ -25,7 +28,7 @@ def supported_cases():
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")
         cases = collect_testcases(None)
-    known = {*OPERATORS, *REWRITES}
+    known = set(OPERATORS)
     return {
         case.name: case
         for case in cases
@@ -57,9 +60,11 @@ def check_case(case, device, variables):
     proto.CopyFrom(case.model)
     for declared, array in zip(proto.graph.input[variables:], inputs[variables:], strict=True):
         proto.graph.initializer.append(numpy_helper.from_array(*arrays_of([array]), declared.name))
-    engine = model_from_onnx(proto, name=case.name).compile(device, threads=1)
-    results = engine(*arrays_of(inputs[:variables]))
-    results = results if isinstance(results, tuple) else (results,)
+    if variables:
+        engine = model_from_onnx(proto, name=case.name).compile(device, threads=1)
+        results = as_list(engine(*arrays_of(inputs[:variables])))
+    else:
+        results = translate(proto.graph, {}, opset_of(proto))
     for result, wanted in zip(results, arrays_of(expected), strict=True):
         if wanted.dtype.kind != "f":
             np.testing.assert_array_equal(result, wanted, case.name, strict=True)

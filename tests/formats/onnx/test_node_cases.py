@@ -11,7 +11,7 @@ import onnx
 import pytest
 
 from popcnn import PopcnnError
-from popcnn.formats.onnx.calls import OPERATORS, REWRITES
+from popcnn.formats.onnx.calls import OPERATORS
 from tests.formats.onnx.node_cases import (
     arrays_of,
     check_case,
@@ -61,11 +61,11 @@ def kept_cases():
     return [case for case in supported_cases().values() if not why_left_out(case)]
 
 
-def assert_all_pass(cases, device):
+def assert_all_pass(cases, device, counts_of=variable_counts):
     failures = {}
     for case in cases:
         try:
-            for count in variable_counts(case):
+            for count in counts_of(case):
                 check_case(case, device, count)
         except (AssertionError, PopcnnError) as error:
             failures[case.name] = str(error)
@@ -75,6 +75,10 @@ def assert_all_pass(cases, device):
 
 def test_all_pass_on_the_reference():
     assert_all_pass(kept_cases(), "reference")
+
+
+def test_all_pass_on_constants():
+    assert_all_pass(kept_cases(), None, lambda case: [0])
 
 
 def test_a_share_passes_on_the_cpu():
@@ -100,7 +104,7 @@ def test_those_left_out_are_refused_and_never_answered_wrongly():
 
 def test_the_docs_name_every_operator_and_give_the_counts():
     text = DOCS.read_text(encoding="utf-8")
-    plain = {op_type for domain, op_type in (*OPERATORS, *REWRITES) if not domain}
+    plain = {op_type for domain, op_type in OPERATORS if not domain}
     assert plain <= set(re.findall(r"`(\w+)`", text))
     assert plain - {"Constant"} <= set(map(operator_of, kept_cases()))
     if f"onnx {onnx.__version__.rpartition('.')[0]}" in text:  # other versions have other tests

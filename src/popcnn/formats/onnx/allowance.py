@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 from collections.abc import Iterator
 from contextvars import ContextVar
+from dataclasses import replace
 
 from popcnn import limits
 
@@ -19,6 +20,10 @@ class Allowance:
         """A model that holds more may compute more."""
         for tally in (self.constants, self.weights, self.folding):
             tally.total -= tally.limit.per_byte * stored_bytes
+
+    def require_room(self, constant_bytes: int) -> None:
+        """To be called before a constant is made. A node's results count once it is done."""
+        replace(self.constants).add(constant_bytes)
 
 
 _current: ContextVar[Allowance | None] = ContextVar("allowance", default=None)

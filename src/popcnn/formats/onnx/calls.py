@@ -9,11 +9,13 @@ from typing import Any
 import numpy as np
 
 from popcnn.errors import ModelError
-from popcnn.formats.onnx.folding import fold
+from popcnn.formats.onnx.allowance import allowance
+from popcnn.formats.onnx.evaluator import evaluate
+from popcnn.formats.onnx.folding import as_constant, as_variable
 from popcnn.formats.onnx.variables import Value, Variable
 from popcnn.graph.tensor import Array
 
-__all__ = ["OPERATORS", "REWRITES", "Call", "Value", "operator", "rewrite"]
+__all__ = ["OPERATORS", "Call", "Value", "on_constants", "operator"]
 
 _APPLIED_OPSET = 21
 _REQUIRED: Any = object()
@@ -28,6 +30,10 @@ class Call:
     domain: str = ""
     output_count: int = 1
 
+    @property
+    def is_constant(self) -> bool:
+        return not any(isinstance(x, Variable) for x in self.inputs)
+
     def optional(self, index: int) -> Value | None:
         return self.inputs[index] if index < len(self.inputs) else None
 
@@ -37,12 +43,15 @@ class Call:
         return value
 
     def variable(self, index: int = 0) -> Variable:
-        if not isinstance(value := self.value(index), Variable):
+        """If all inputs are constants, one stands in as a variable, and `results` computes it."""
+        if isinstance(value := self.value(index), Variable):
+            return value
+        if not self.is_constant:
             raise ModelError(
                 f"its input {index} is a constant while a later one is computed at run time. "
                 f"popcnn needs weights and settings to be the constants"
             )
-        return value
+        return as_variable(value)
 
     def constant(self, index: int, default: Any = _REQUIRED) -> Array:
         if self.optional(index) is None and default is not _REQUIRED:
@@ -77,13 +86,21 @@ class Call:
 
     def results(self) -> Sequence[Value]:
         key = (self.domain, self.op_type)
-        translate = REWRITES.get(key)
-        if translate is None and not any(isinstance(x, Variable) for x in self.inputs):
-            arrays = [None if x is None else np.asarray(x) for x in self.inputs]
-            return fold(self.op_type, arrays, self.attributes, self.opset, self.output_count)
-        results = (translate or OPERATORS[key])(self)
+        if self.is_constant:
+            allowance().folding.add(sum(x.size for x in self.inputs if x is not None))
+            translate = _ON_CONSTANTS.get(key) or OPERATORS.get(key, Call.evaluated)
+        else:
+            translate = OPERATORS[key]
+        results = translate(self)
         values = results if isinstance(results, Sequence) else [results]
+        if self.is_constant:
+            values = [as_constant(x) if isinstance(x, Variable) else x for x in values]
         return [x if isinstance(x, Variable) else np.asarray(x) for x in values]
+
+    def evaluated(self) -> Sequence[Value]:
+        """By the onnx package, for constants."""
+        arrays = [None if x is None else np.asarray(x) for x in self.inputs]
+        return evaluate(self.op_type, arrays, self.attributes, self.opset, self.output_count)
 
     def apply(self, op_type: str, *inputs: Any, **attributes: Any) -> Value:
         """The first result of a plain operator, as opset 21 defines it."""
@@ -102,17 +119,17 @@ class Call:
 
 Translate = Callable[[Call], Value | Sequence[Value]]
 OPERATORS: dict[tuple[str, str], Translate] = {}
-REWRITES: dict[tuple[str, str], Translate] = {}
+_ON_CONSTANTS: dict[tuple[str, str], Translate] = {}
 
 
-def operator(*op_types: str) -> Callable[[Translate], Translate]:
-    """Registers a plain operator. Where all its inputs are constants, it is folded instead."""
-    return _registering(OPERATORS, op_types, ("",))
+def operator(*op_types: str, domains: Sequence[str] = ("",)) -> Callable[[Translate], Translate]:
+    """Registers an operator's translation, for variables and constants alike."""
+    return _registering(OPERATORS, op_types, domains)
 
 
-def rewrite(*op_types: str, domains: Sequence[str] = ("",)) -> Callable[[Translate], Translate]:
-    """Registers a function that is called on constants too."""
-    return _registering(REWRITES, op_types, domains)
+def on_constants(*op_types: str) -> Callable[[Translate], Translate]:
+    """Registers a function that takes the translation's place where all inputs are constants."""
+    return _registering(_ON_CONSTANTS, op_types, ("",))
 
 
 def axes_of(axes: Sequence[int], rank: int) -> list[int]:

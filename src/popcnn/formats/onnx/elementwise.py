@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from dataclasses import replace
+from typing import Any
 
 import numpy as np
 
@@ -60,6 +61,11 @@ def clipped(x: Variable, low: float | None, high: float | None) -> Variable:
 
 def truncated(x: Variable) -> Variable:
     return mapped(x, Truncate(), AsFloat())
+
+
+def as_type(x: Variable, dtype: np.dtype[Any]) -> Variable:
+    """An integer type drops the fractions."""
+    return replace(x if dtype.kind == "f" else truncated(x), dtype=dtype)
 
 
 def with_constants(x: Variable, make: Callable[..., Operation], *values: Array | float) -> Variable:

@@ -1,149 +1,91 @@
-"""Computes a node whose inputs are all constants, with the onnx package's reference evaluator."""
+"""Runs an operator's translation on a constant, so that it means what it does on a variable.
+
+The constant stands in as a variable. The operations that the translation puts behind it are
+evaluated here, as the reference back end would, and never reach the graph.
+"""
 
 from __future__ import annotations
 
-import contextlib
 import math
-import re
-from collections.abc import Mapping, Sequence
-from dataclasses import replace
-from typing import Any
+from collections import Counter
+from dataclasses import dataclass
 
 import numpy as np
-import onnx
-from onnx import helper, numpy_helper
-from onnx.reference import ReferenceEvaluator
 
 from popcnn.errors import ModelError
 from popcnn.formats.onnx.allowance import allowance
-from popcnn.formats.onnx.storage import require_table_size
-from popcnn.formats.onnx.variables import require_size
-from popcnn.graph.tensor import Array
+from popcnn.formats.onnx.variables import FLOAT, Tensor, Variable, ancestors, storable
+from popcnn.graph.operations import Curve, FloatProduct, Pool, Resample, TopK
+from popcnn.graph.operations.elementwise import TRUNCATE_LIMIT
+from popcnn.graph.tensor import Array, Kind, TensorType
 
-# These are random, run for as long as they please, or hand the file's bytes to another parser.
-_UNFOLDABLE = re.compile(
-    "Random|Bernoulli|Multinomial|Loop|Scan|Sequence|Optional|ImageDecoder|Regex|String|TfIdf|"
-    "RoiAlign|MaxUnpool|STFT"
-)
-# The evaluator computes these value by value in Python, where a step is a thousand of NumPy's.
-_SLOW = re.compile(
-    "Pool|Resize|Upsample|Scatter|GatherND|GridSample|LRN|Col2Im|ConvTranspose|Deform|"
-    "NonMax|DFT|Erf|Gelu|Unique"
-)
-# A setting sizes their results, so they are computed only where the size is known beforehand.
-_GROWING = re.compile("OfShape|Expand|Tile|Range|Pad|OneHot|Window|Matrix|Grid|Col2Im|Conv|[Pp]ool")
-_SLOW_STEP, _NODE_STEPS = 2**10, 2**19
-_LONGEST_SETTING = 64  # a longer input is data, which no result's shape depends on
+_VALUE_STEPS = 2**4  # to compute a value and store it
+_PYTHON_STEPS = 2**12  # for one turn of a loop in Python
 
 
-def can_fold(op_type: str) -> bool:
-    return onnx.defs.has(op_type) and not _UNFOLDABLE.match(op_type)
+@dataclass(eq=False, kw_only=True)
+class _Known(Tensor):
+    values: Array
 
 
-def fold(
-    op_type: str,
-    inputs: Sequence[Array | None],
-    attributes: Mapping[str, Any],
-    opset: int,
-    output_count: int,
-) -> list[Array]:
-    names = ["" if x is None else f"x{index}" for index, x in enumerate(inputs)]
-    given = {name: x for name, x in zip(names, inputs, strict=True) if x is not None}
-    node = helper.make_node(op_type, names, [f"y{index}" for index in range(output_count)])
-    for name, value in attributes.items():
-        encoded = numpy_helper.from_array(value) if isinstance(value, np.ndarray) else value
-        kind = onnx.AttributeProto.INTS if isinstance(value, list) and not value else None
-        node.attribute.append(helper.make_attribute(name, encoded, attr_type=kind))
-    _require_modest_settings(inputs, attributes, output_count)
-    sizes = _foreseen_results(node, given, opset)
-    products = sum(sizes) * _terms(op_type, inputs, attributes)
-    steps = products + sum(x.size for x in given.values())
-    allowance().folding.add(_NODE_STEPS + steps * (_SLOW_STEP if _SLOW.search(op_type) else 1))
-    if op_type == "Conv":  # the evaluator lays out every window at once
-        require_table_size(max(products // len(given["x1"]), 1))
-    inputs_info, outputs_info = (
-        [helper.make_empty_tensor_value_info(name) for name in group]
-        for group in (given, node.output)
-    )
-    graph = helper.make_graph([node], op_type, inputs_info, outputs_info)
-    try:
-        results = ReferenceEvaluator(graph, opsets={"": opset}).run(None, given)
-    except MemoryError:
-        raise
-    except Exception as error:  # the evaluator raises what NumPy does, and more
-        raise _incomputable(error) from None
-    return [np.asarray(result) for result in results]
+def as_variable(x: Array) -> Variable:
+    if not x.size:
+        raise ModelError(f"its constant input of shape {x.shape} is empty")
+    if x.dtype.kind in "iu" and max(int(x.max()), -int(x.min())) > TRUNCATE_LIMIT:
+        raise ModelError(
+            f"it is computed in float32, and its constant input holds integers past "
+            f"{TRUNCATE_LIMIT:,}. Export the model with its constants folded"
+        )
+    stored = TensorType(Kind.FLOAT, storable(x.shape[1:] if x.shape[:1] == (1,) else x.shape))
+    return Variable.of(_Known(stored, 1, values=x), x.shape, x.dtype)
 
 
-def _require_modest_settings(
-    inputs: Sequence[Array | None], attributes: Mapping[str, Any], output_count: int
-) -> None:
-    """The evaluator allocates by these before it looks whether they suit."""
-    if attributes.get("num_outputs", output_count) != output_count:
-        raise ModelError(f"its num_outputs is not the {output_count} outputs that it has")
-    size, dilation, pad = (
-        max(attributes.get(name) or [1]) for name in ("kernel_shape", "dilations", "pads")
-    )
-    if (reach := size * dilation + 2 * pad) > 3 and inputs[0] is not None:
-        shape = inputs[0].shape
-        require_size([*shape[:2], *(length + reach for length in shape[2:])])
+def as_constant(y: Variable) -> Array:
+    """The values of a variable that follows from those of `as_variable` alone."""
+    tensors = ancestors([y.stored_as(y.image_shape)])
+    for tensor in tensors:
+        allowance().folding.add(_steps(tensor))
+        allowance().require_room(_working_size(tensor) * FLOAT.itemsize)
+    readers = Counter(operand for tensor in tensors for operand in tensor.operands)
+    values: dict[Tensor, Array] = {}
+    for tensor in tensors:
+        if isinstance(tensor, _Known):
+            result = tensor.values.reshape(1, *tensor.shape)
+        else:
+            assert tensor.operation
+            result = tensor.operation.evaluate([values[x] for x in tensor.operands], tensor.type)
+        values[tensor] = np.ascontiguousarray(result, tensor.type.kind.dtype)
+        for operand in tensor.operands:
+            readers[operand] -= 1
+            if not readers[operand]:
+                del values[operand]
+    return values[tensors[-1]].reshape(y.shape).astype(y.dtype, copy=False)
 
 
-def _incomputable(error: Exception) -> ModelError:
-    cause = str(error.__cause__ or error).strip().partition("\n")[0]
-    return ModelError(f"it cannot be computed from its constant inputs ({cause})")
+def _working_size(tensor: Tensor) -> int:
+    """The most values that its operation's `evaluate` holds in one array."""
+    source = (tensor.operands or (tensor,))[0].type
+    size = source.size
+    if isinstance(tensor.operation, FloatProduct) and (window := tensor.operation.window):
+        sides = zip(source.extent, window.pad_before, window.pad_after, strict=True)
+        size = source.channels * math.prod(map(sum, sides))
+    return max(size, tensor.type.size)
 
 
-def _terms(op_type: str, inputs: Sequence[Array | None], attributes: Mapping[str, Any]) -> int:
-    """At most how many values go into one result."""
-    shapes = [x.shape for x in inputs if x is not None]
-    taps: int = math.prod(map(abs, attributes.get("kernel_shape", ())))
-    if "Conv" in op_type:
-        return max(math.prod(shapes[3 if op_type == "QLinearConv" else 1][1:]), taps)
-    if op_type in ("Resize", "Upsample"):
-        return 16  # the taps of a cubic one
-    if op_type == "Einsum":
-        given, _, kept = attributes["equation"].replace(" ", "").partition("->")
-        lengths: dict[str, int] = {}
-        for term, shape in zip(given.split(","), shapes, strict=True):
-            front, _, back = term.partition("...")
-            lengths |= zip(front, shape, strict=False)
-            lengths |= zip(back[::-1], shape[::-1], strict=False)
-        return math.prod(length for letter, length in lengths.items() if letter not in kept)
-    if "MatMul" in op_type or op_type == "Gemm":
-        return int(shapes[0][0 if attributes.get("transA") else -1])
-    return taps
-
-
-def _foreseen_results(node: onnx.NodeProto, given: Mapping[str, Array], opset: int) -> list[int]:
-    """How many values each has, as far as that is known. Too large a one is refused."""
-    types = {
-        name: helper.make_tensor_type_proto(helper.np_dtype_to_tensor_dtype(x.dtype), x.shape)
-        for name, x in given.items()
-    }
-    settings = {
-        name: numpy_helper.from_array(x) for name, x in given.items() if x.size <= _LONGEST_SETTING
-    }
-    results = {}
-    try:
-        schema = onnx.defs.get_schema(node.op_type, opset)
-        results = onnx.shape_inference.infer_node_outputs(schema, node, types, settings)
-    except (
-        onnx.defs.SchemaError,
-        onnx.checker.ValidationError,
-        onnx.shape_inference.InferenceError,
-    ) as error:
-        if _GROWING.search(node.op_type):
-            raise _incomputable(error) from None
-        # Exporters break small rules; the evaluator decides.
-        with contextlib.suppress(ValueError):
-            widest = np.broadcast_shapes(*(x.shape for x in given.values()))
-            results = {"": helper.make_tensor_type_proto(onnx.TensorProto.FLOAT, widest)}
-    sizes, constants = [], replace(allowance().constants)  # a copy: the node's results count later
-    for result in results.values():
-        shape = [axis.dim_value for axis in result.tensor_type.shape.dim]
-        require_size(shape)
-        sizes.append(math.prod(shape))
-        if code := result.tensor_type.elem_type:
-            constants.add(sizes[-1] * np.dtype(helper.tensor_dtype_to_np_dtype(code)).itemsize)
-    return sizes
+def _steps(tensor: Tensor) -> int:
+    """Roughly how long its operation's `evaluate` takes."""
+    size, source = tensor.type.size, (tensor.operands or (tensor,))[0].type
+    terms, turns = 0, 1
+    match tensor.operation:
+        case FloatProduct(weights, _, window):
+            turns = window.taps if window else 1
+            terms = weights[0].size + turns * _VALUE_STEPS
+        case Pool(window):
+            size = source.channels * tensor.type.extent[0] * source.extent[1] + size
+            terms, turns = sum(window.size), sum(tensor.type.extent)
+        case Resample(_, positions):
+            turns = positions.shape[1]
+            terms = turns * _VALUE_STEPS
+        case TopK() | Curve("erf"):
+            size, terms = source.size, _VALUE_STEPS**2
+    return size * terms + _working_size(tensor) * _VALUE_STEPS + turns * _PYTHON_STEPS

@@ -5,7 +5,7 @@ from __future__ import annotations
 import numpy as np
 
 from popcnn.errors import ModelError
-from popcnn.formats.onnx.calls import Call, Value, rewrite
+from popcnn.formats.onnx.calls import Call, Value, operator
 from popcnn.formats.onnx.quantized import retyped
 from popcnn.graph.tensor import Array
 
@@ -21,12 +21,12 @@ _MIRRORED_ROUNDINGS = {
 _LAYOUTS = {2: "NC", 3: "NWC", 4: "NCHW"}  # by rank, where a node names none
 
 
-@rewrite("BipolarQuant", domains=_DOMAINS)
+@operator("BipolarQuant", domains=_DOMAINS)
 def _bipolar(call: Call) -> Value:
     return call.apply("Mul", _signs(call, _input(call, 0)), _input(call, 1))
 
 
-@rewrite("Quant", "IntQuant", domains=_DOMAINS)
+@operator("Quant", "IntQuant", domains=_DOMAINS)
 def _quantize(call: Call) -> Value:
     steps, bits = _steps(call), call.constant(3)
     if call.attribute("signed", 1) and (bits == 1).all():
@@ -36,7 +36,7 @@ def _quantize(call: Call) -> Value:
     return call.apply("Mul", call.apply("Sub", whole, _input(call, 2)), _input(call, 1))
 
 
-@rewrite("Trunc", domains=_DOMAINS)
+@operator("Trunc", domains=_DOMAINS)
 def _truncate(call: Call) -> Value:
     """Its second version has a sixth input, a scale for its output, and limits."""
     steps, scale, zero = call.apply("Round", _steps(call)), call.constant(1), _input(call, 2)
@@ -51,7 +51,7 @@ def _truncate(call: Call) -> Value:
     return call.apply("Mul", call.apply("Sub", whole, zero), retyped(scale))
 
 
-@rewrite("MultiThreshold", domains=_DOMAINS)
+@operator("MultiThreshold", domains=_DOMAINS)
 def _count_thresholds(call: Call) -> Value:
     x, thresholds = _input(call, 0), call.constant(1).astype(np.float32)
     axis = (call.attribute("data_layout", "") or _LAYOUTS.get(x.ndim, "NC")).find("C")
@@ -67,7 +67,7 @@ def _count_thresholds(call: Call) -> Value:
     return call.apply("Add", scaled, call.attribute("out_bias", 0.0))
 
 
-@rewrite("QuantAvgPool2d", domains=_DOMAINS)
+@operator("QuantAvgPool2d", domains=_DOMAINS)
 def _pool(call: Call) -> Value:
     """The window's sum, less as many low bits as do not fit the output's width."""
     size, stride = call.attribute("kernel"), call.attribute("stride")
@@ -83,7 +83,7 @@ def _pool(call: Call) -> Value:
     return y.transpose((0, 2, 3, 1)) if channels_last else y
 
 
-@rewrite("XnorPopcountMatMul", domains=_DOMAINS)
+@operator("XnorPopcountMatMul", domains=_DOMAINS)
 def _count_matches(call: Call) -> Value:
     """Its inputs are 0 and 1."""
     signs = (_signs(call, call.apply("Sub", _input(call, index), 0.5)) for index in (0, 1))

@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 
 from popcnn.errors import ModelError
-from popcnn.formats.onnx.calls import Call, Value, rewrite
+from popcnn.formats.onnx.calls import Call, Value, operator
 from popcnn.formats.onnx.reading import number_type
 from popcnn.formats.onnx.storage import require_table_size
 from popcnn.formats.onnx.variables import Variable
@@ -23,7 +23,7 @@ _BOTH = ("", *_RUNTIME)
 _FLOAT, _UINT8, _INT32 = np.dtype(np.float32), np.dtype(np.uint8), np.dtype(np.int32)
 
 
-@rewrite("QuantizeLinear", domains=_BOTH)
+@operator("QuantizeLinear", domains=_BOTH)
 def _quantize(call: Call) -> Value:
     wanted, zero = call.attribute("output_dtype", 0), call.optional(2)
     dtype = zero.dtype if zero is not None else number_type(wanted) if wanted else _UINT8
@@ -31,19 +31,19 @@ def _quantize(call: Call) -> Value:
     return _saturated(call, steps, _along_axis(call, 2), dtype)
 
 
-@rewrite("DequantizeLinear", domains=_BOTH)
+@operator("DequantizeLinear", domains=_BOTH)
 def _dequantize(call: Call) -> Value:
     wanted, scale = call.attribute("output_dtype", 0), call.value(1)
     y = call.apply("Mul", _centred(call, 0, _along_axis(call, 2)), _along_axis(call, 1))
     return retyped(y, number_type(wanted) if wanted else scale.dtype)
 
 
-@rewrite("ConvInteger")
+@operator("ConvInteger")
 def _convolve_integers(call: Call) -> Value:
     return retyped(_convolved(call, (0, 2), (1, 3), None), _INT32)
 
 
-@rewrite("QLinearConv", domains=_BOTH)
+@operator("QLinearConv", domains=_BOTH)
 def _convolve(call: Call) -> Value:
     sums = _convolved(call, (0, 2), (3, 5), call.optional(8))
     factor = _scale(call, 1) * _scale(call, 4) / _scale(call, 6)
@@ -51,19 +51,19 @@ def _convolve(call: Call) -> Value:
     return _channels_back(call, _saturated(call, steps, _zero(call, 7), call.value(7).dtype))
 
 
-@rewrite("MatMulInteger")
+@operator("MatMulInteger")
 def _multiply_integer_matrices(call: Call) -> Value:
     return retyped(_matrix_sums(call, (0, 2), (1, 3)), _INT32)
 
 
-@rewrite("QLinearMatMul")
+@operator("QLinearMatMul")
 def _multiply_matrices(call: Call) -> Value:
     factor = _by_row(_scale(call, 1)) * _scale(call, 4) / _by_row(_scale(call, 6))
     steps = call.apply("Mul", _matrix_sums(call, (0, 2), (3, 5)), factor)
     return _saturated(call, steps, _by_row(_zero(call, 7)), call.value(7).dtype)
 
 
-@rewrite("QGemm", domains=_RUNTIME)
+@operator("QGemm", domains=_RUNTIME)
 def _gemm(call: Call) -> Value:
     """Its bias counts in the steps of the sums. With no scale for its output, that is float."""
     flags = {name: call.attribute(name, 0) for name in ("transA", "transB")}
@@ -78,36 +78,36 @@ def _gemm(call: Call) -> Value:
     return _saturated(call, steps, _zero(call, 8), _type_of(call, 8, 0))
 
 
-@rewrite("QLinearAdd", "QLinearMul", domains=_RUNTIME)
+@operator("QLinearAdd", "QLinearMul", domains=_RUNTIME)
 def _combine(call: Call) -> Value:
     return _requantized(call, call.apply(_plain(call), _real(call, 0), _real(call, 3)), 6, 0)
 
 
-@rewrite("QLinearLeakyRelu", "QLinearSigmoid", domains=_RUNTIME)
+@operator("QLinearLeakyRelu", "QLinearSigmoid", domains=_RUNTIME)
 def _map(call: Call) -> Value:
     return _requantized(call, call.apply(_plain(call), _real(call, 0), **call.attributes), 3, 0)
 
 
-@rewrite("QLinearAveragePool", "QLinearGlobalAveragePool", domains=_RUNTIME)
+@operator("QLinearAveragePool", "QLinearGlobalAveragePool", domains=_RUNTIME)
 def _pool(call: Call) -> Value:
     means = call.apply(_plain(call), _channels_first(call, _real(call, 0)), **_geometry(call))
     return _requantized(call, _channels_back(call, means), 3, 0)
 
 
-@rewrite("QLinearSoftmax", domains=_RUNTIME)
+@operator("QLinearSoftmax", domains=_RUNTIME)
 def _softmax(call: Call) -> Value:
     settings, opset = {"axis": call.attribute("axis", -1)}, call.attribute("opset")
     (shares,) = Call("Softmax", (_real(call, 0),), settings, opset).results()
     return _requantized(call, shares, 3, 0)
 
 
-@rewrite("QLinearConcat", domains=_RUNTIME)
+@operator("QLinearConcat", domains=_RUNTIME)
 def _concatenate(call: Call) -> Value:
     parts = (_requantized(call, _real(call, at), 0, at) for at in range(2, len(call.inputs), 3))
     return call.apply("Concat", *parts, axis=call.attribute("axis"))
 
 
-@rewrite("QLinearWhere", domains=_RUNTIME)
+@operator("QLinearWhere", domains=_RUNTIME)
 def _where(call: Call) -> Value:
     chosen = call.apply("Where", call.value(0), _real(call, 1), _real(call, 4))
     return _requantized(call, chosen, 7, 1)

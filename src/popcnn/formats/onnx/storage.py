@@ -13,7 +13,10 @@ from popcnn.errors import ModelError
 from popcnn.formats.onnx.variables import MixesImages, Tensor, Variable
 from popcnn.formats.onnx.views import Run, View, from_axes
 from popcnn.graph.operations import Resample
+from popcnn.graph.operations.axes import OUTSIDE
 from popcnn.graph.tensor import Array
+
+_LONGEST_SUM = 128  # taps that are added in order: float32's error grows with their number
 
 
 def settled(x: Variable) -> Variable:
@@ -122,8 +125,20 @@ def resampled(
     if copies and keeps_length and np.array_equal(table, np.arange(len(table))[:, None]):
         return x
     factors = None if weights is None else np.full(table.shape, weights, np.float32)
+    if factors is not None and not fill and table.shape[1] > _LONGEST_SUM:
+        return _summed_in_blocks(x, axis, table, factors)
     along, fill = Along.any_axis(x, axis), float(np.float32(fill))
     return along.result(along.tensor.then(Resample(along.stored_axis, table, factors, fill)))
+
+
+def _summed_in_blocks(x: Variable, axis: int, positions: Array, weights: Array) -> Variable:
+    """Sums blocks of each row's taps, and then the blocks."""
+    results, taps = positions.shape
+    size = min(math.isqrt(taps) + 1, _LONGEST_SUM)
+    padding = ((0, 0), (0, -taps % size))
+    blocks = np.pad(positions, padding, constant_values=OUTSIDE).reshape(-1, size)
+    sums = resampled(x, axis, blocks, np.pad(weights, padding).reshape(-1, size))
+    return resampled(sums, axis, np.arange(len(blocks)).reshape(results, -1), np.ones(1))
 
 
 def _restored(x: Variable, first: Sequence[int], shape: Sequence[int] | None = None) -> Variable:

@@ -10,8 +10,8 @@ from onnx import inliner
 
 from popcnn import limits
 from popcnn.errors import ModelError
-from popcnn.formats.onnx.calls import OPERATORS, REWRITES
-from popcnn.formats.onnx.folding import can_fold
+from popcnn.formats.onnx.calls import OPERATORS
+from popcnn.formats.onnx.evaluator import can_evaluate
 from popcnn.formats.onnx.reading import subgraphs_of
 
 OLDEST_OPSET = 7
@@ -79,8 +79,8 @@ def require_supported(nodes: Sequence[onnx.NodeProto], variables: Iterable[str])
         is_constant = key in (("", "Shape"), ("", "Size")) or computed.isdisjoint(_reads(node))
         if not is_constant:
             computed.update(name for name in node.output if name)
-        is_known = key in OPERATORS or key in REWRITES or key == ("", "If")
-        if not (is_known or (is_constant and not key[0] and can_fold(str(node.op_type)))):
+        is_known = key in OPERATORS or key == ("", "If")
+        if not (is_known or (is_constant and not key[0] and can_evaluate(str(node.op_type)))):
             missing.setdefault(".".join(map(str, filter(None, key))), []).append(name_of(node))
     if missing:
         listed = "; ".join(f"{op_type} ({_some(names)})" for op_type, names in missing.items())

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 
 import numpy as np
 import onnx
@@ -12,9 +12,11 @@ from popcnn.formats.onnx.allowance import allowance
 from popcnn.formats.onnx.calls import Call
 from popcnn.formats.onnx.reading import array_of, attributes_of
 from popcnn.formats.onnx.survey import domain_of, live_nodes, name_of, require_supported
-from popcnn.formats.onnx.variables import MixesImages, Tensor, Value, Variable
+from popcnn.formats.onnx.variables import MixesImages, Tensor, Value, Variable, ancestors
 from popcnn.graph.documents import MALFORMED
 from popcnn.graph.graph import Graph, Node
+
+_ROUNDINGS = ("Floor", "Ceil", "Round")  # some exporters apply them to integers, which is harmless
 
 
 def translate(graph: onnx.GraphProto, given: Mapping[str, Value], opset: int) -> list[Value]:
@@ -52,7 +54,7 @@ def gather(inputs: Mapping[str, Tensor], outputs: Sequence[tuple[str, Tensor]]) 
     taken: set[str] = set()
     for name, tensor in outputs:
         _name_new_tensors(tensor, name)
-    tensors = _ancestors((tensor for _, tensor in outputs), stop_at_names=False)
+    tensors = ancestors(tensor for _, tensor in outputs)
     wanted = [*inputs.items(), *outputs, *((str(x.name), x) for x in tensors)]
     for name, tensor in wanted:
         if tensor not in names:
@@ -76,7 +78,22 @@ def _results(node: onnx.NodeProto, values: Mapping[str, Value], opset: int) -> S
     if (call.domain, call.op_type) == ("", "If"):
         branch = call.attribute("then_branch" if call.constant(0).item() else "else_branch")
         return translate(branch, values, opset)
+    _require_floats_where_needed(call)
     return call.results()
+
+
+def _require_floats_where_needed(call: Call) -> None:
+    """An operator that ONNX defines for floats alone would put fractions in an integer tensor."""
+    x = call.optional(0)
+    if x is None or x.dtype.kind not in "iu" or call.domain or call.op_type in _ROUNDINGS:
+        return
+    if onnx.defs.has(call.op_type):
+        inputs = onnx.defs.get_schema(call.op_type).inputs
+        if inputs and not any("int" in name for name in inputs[0].types):
+            raise ModelError(
+                f"its input is {x.dtype.name}, but ONNX does not define it for integers. "
+                f"Put a Cast to float before it"
+            )
 
 
 def _value(values: Mapping[str, Value], name: str, verb: str) -> Value:
@@ -89,16 +106,5 @@ def _value(values: Mapping[str, Value], name: str, verb: str) -> Value:
 
 
 def _name_new_tensors(result: Tensor, name: str) -> None:
-    for step, tensor in enumerate(_ancestors([result], stop_at_names=True), 1):
+    for step, tensor in enumerate(ancestors([result], stop_at_names=True), 1):
         tensor.name = name if tensor is result else f"{name}.{step}"
-
-
-def _ancestors(tensors: Iterable[Tensor], stop_at_names: bool) -> list[Tensor]:
-    """In the order in which they were made."""
-    waiting, found = list(tensors), set()
-    while waiting:
-        tensor = waiting.pop()
-        if tensor not in found and not (stop_at_names and tensor.name):
-            found.add(tensor)
-            waiting += tensor.operands
-    return sorted(found, key=lambda tensor: tensor.serial)

@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import itertools
 import math
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -165,6 +165,22 @@ Value = Variable | Array
 def require_size(shape: Sequence[int], images: int = 1) -> None:
     limits.DECLARED_AXES.require(len(shape), "a tensor")
     limits.TENSOR_VALUES.require(math.prod(shape) // images, f"a tensor of shape {tuple(shape)}")
+
+
+def require_constant_size(shape: Sequence[int], dtype: np.dtype[Any]) -> None:
+    require_size(shape)
+    allowance().require_room(math.prod(shape) * dtype.itemsize)
+
+
+def ancestors(tensors: Iterable[Tensor], stop_at_names: bool = False) -> list[Tensor]:
+    """In the order in which they were made."""
+    waiting, found = list(tensors), set()
+    while waiting:
+        tensor = waiting.pop()
+        if tensor not in found and not (stop_at_names and tensor.name):
+            found.add(tensor)
+            waiting += tensor.operands
+    return sorted(found, key=lambda tensor: tensor.serial)
 
 
 def storable(shape: Sequence[int]) -> Shape:

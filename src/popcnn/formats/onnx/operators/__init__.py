@@ -4,6 +4,7 @@ from popcnn.formats.onnx.operators import (  # noqa: F401
     activations,
     arithmetic,
     convolutions,
+    exact,
     matrices,
     normalizations,
     pools,

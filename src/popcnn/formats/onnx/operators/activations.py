@@ -4,9 +4,12 @@ from __future__ import annotations
 
 import math
 
+import numpy as np
+
 from popcnn.formats.onnx.calls import Call, operator
 from popcnn.formats.onnx.elementwise import (
     add,
+    as_type,
     clipped,
     combine,
     curve,
@@ -23,7 +26,8 @@ from popcnn.graph.operations import Affine, Leaky
 @operator("Sigmoid", "Tanh", "Mish", "Softplus", "Exp", "Log", "Erf", "Sqrt")
 @operator("Abs", "Floor", "Ceil", "Round", "Sign")
 def _curve(call: Call) -> Value:
-    return curve(call.op_type.lower(), call.variable())
+    y = curve(call.op_type.lower(), call.variable())
+    return as_type(y, y.dtype) if call.op_type == "Erf" else y  # it alone gives integers fractions
 
 
 @operator("Relu")
@@ -33,12 +37,21 @@ def _relu(call: Call) -> Value:
 
 @operator("Clip")
 def _clip(call: Call) -> Value:
-    x, low, high = call.value(0), call.optional(1), call.optional(2)
-    if isinstance(low, Variable) or isinstance(high, Variable):
-        x = x if low is None else call.apply("Max", x, low)
-        return x if high is None else call.apply("Min", x, high)
-    (least,), (most,) = call.setting(1, "min", -math.inf), call.setting(2, "max", math.inf)
-    return clipped(call.variable(), least, most)
+    x, low, high = call.value(0), _limit(call, 1, "min"), _limit(call, 2, "max")
+    if isinstance(x, Variable) and not (isinstance(low, Variable) or isinstance(high, Variable)):
+        return clipped(
+            x, None if low is None else float(low), None if high is None else float(high)
+        )
+    x = x if low is None else call.apply("Max", x, low)
+    return x if high is None else call.apply("Min", x, high)
+
+
+def _limit(call: Call, index: int, name: str) -> Value | None:
+    """An attribute before opset 11, and an input since."""
+    if name in call.attributes:
+        return np.asarray(call.attribute(name), call.value(0).dtype)
+    limit = call.optional(index)
+    return limit if limit is None or limit.size > 1 else limit.reshape(())
 
 
 @operator("LeakyRelu")
@@ -61,7 +74,8 @@ def _hard_sigmoid(call: Call) -> Value:
 
 @operator("HardSwish")
 def _hard_swish(call: Call) -> Value:
-    return multiply(call.variable(), _ramp(call.variable(), 1 / 6, 0.5))
+    x = call.variable()
+    return multiply(x, _ramp(x, 1 / 6, 0.5))
 
 
 @operator("Swish")
@@ -114,7 +128,7 @@ def _thresholded(call: Call) -> Value:
 def _shrink(call: Call) -> Value:
     x, bias, limit = call.variable(), call.attribute("bias", 0.0), call.attribute("lambd", 0.5)
     above = select(combine("less", limit, x), subtract(x, bias), 0)
-    return select(combine("less", x, -limit), add(x, bias), above)
+    return as_type(select(combine("less", x, -limit), add(x, bias), above), x.dtype)
 
 
 def _ramp(x: Variable, slope: float, middle: float) -> Variable:

@@ -12,14 +12,15 @@ from onnx import helper
 from popcnn.formats.onnx.calls import Call, operator
 from popcnn.formats.onnx.elementwise import (
     add,
+    as_type,
     combine,
     curve,
     divide,
     multiply,
     select,
     subtract,
-    truncated,
 )
+from popcnn.formats.onnx.quantized import retyped
 from popcnn.formats.onnx.reading import number_type
 from popcnn.formats.onnx.variables import Value, Variable
 
@@ -45,7 +46,7 @@ def _arithmetic(call: Call) -> Value:
 
 @operator("Div")
 def _divide(call: Call) -> Value:
-    return _rounded(divide(call.value(0), call.value(1)), call.value(0).dtype)
+    return as_type(divide(call.value(0), call.value(1)), call.value(0).dtype)
 
 
 @operator("Pow")
@@ -59,18 +60,42 @@ def _power(call: Call) -> Value:
     if x.dtype.kind != "f" and exponent.dtype.kind != "f":
         # A whole power may come out a last place short of its integer.
         power = multiply(power, 1 + 2**-22)
-    return _rounded(power, x.dtype)
+    return as_type(power, x.dtype)
 
 
 @operator("Mod")
 def _remainder(call: Call) -> Value:
     x, y = call.value(0), call.value(1)
-    quotient = divide(x, y)
-    whole = multiply(curve("floor", curve("abs", quotient)), curve("sign", quotient))
-    rest = select(whole, subtract(x, multiply(whole, y)), x)
+    is_shift = isinstance(y, np.ndarray) and ((abs(y) >= 1) & (np.frexp(abs(y))[0] == 0.5)).all()
+    is_plain = x.dtype.kind != "f" or is_shift
+    rest = _plain_remainder(x, y) if is_plain else _float_remainder(call, x, y)
     if not call.attribute("fmod", 0):  # the remainder takes the divisor's sign
         rest = select(combine("less", multiply(curve("sign", rest), y), 0), add(rest, y), rest)
     return replace(rest, dtype=x.dtype)
+
+
+def _plain_remainder(x: Value, y: Value) -> Variable:
+    """Exact for integers, and where the divisor is a whole power of two."""
+    quotient = divide(x, y)
+    whole = multiply(curve("floor", curve("abs", quotient)), curve("sign", quotient))
+    return select(whole, subtract(x, multiply(whole, y)), x)
+
+
+def _float_remainder(call: Call, x: Value, y: Value) -> Variable:
+    """C's `fmod`, by long division: a multiple that is at least half the rest subtracts exactly."""
+    divisor, limits = call.apply("Abs", retyped(y)), np.finfo(np.float32)
+    least = limits.smallest_subnormal
+    if isinstance(divisor, np.ndarray):
+        least = divisor[divisor > 0].min(initial=limits.max)
+    multiples = [divisor]
+    for _ in range(limits.maxexp - int(np.frexp(least)[1])):
+        multiples.append(call.apply("Mul", multiples[-1], 2))
+    rest = call.apply("Abs", retyped(x))
+    for multiple in reversed(multiples):
+        rest = select(combine("less", rest, multiple), rest, subtract(rest, multiple))
+    # What is left is no remainder if the divisor was 0, or the dividend infinite.
+    rest = select(combine("less", rest, divisor), rest, np.nan)
+    return multiply(rest, call.apply("Sign", retyped(x)))
 
 
 @operator(*_FOLDS)
@@ -86,7 +111,7 @@ def _fold_inputs(call: Call) -> Value:
 
 @operator("Neg")
 def _negate(call: Call) -> Value:
-    return multiply(call.variable(), -1)
+    return _wrapped(multiply(call.variable(), -1), call.value(0).dtype)
 
 
 @operator("Reciprocal")
@@ -114,16 +139,16 @@ def _differ(call: Call) -> Value:
 
 @operator("IsNaN")
 def _is_nan(call: Call) -> Value:
-    return _unequal(call.variable(), call.variable())
+    return call.apply("Not", call.apply("Equal", call.value(0), call.value(0)))
 
 
 @operator("IsInf")
 def _is_infinite(call: Call) -> Value:
     above, below = (
-        multiply(combine("equal", call.variable(), limit), bool(call.attribute(flag, 1)))
+        call.apply("Equal", call.value(0), limit if call.attribute(flag, 1) else np.nan)
         for limit, flag in ((np.inf, "detect_positive"), (-np.inf, "detect_negative"))
     )
-    return replace(add(above, below), dtype=BOOL)
+    return call.apply("Or", above, below)
 
 
 @operator("Where")
@@ -139,9 +164,8 @@ def _cast(call: Call) -> Value:
 
 @operator("CastLike")
 def _cast_like(call: Call) -> Value:
-    x = call.value(0)
-    dtype = number_type(helper.np_dtype_to_tensor_dtype(call.value(1).dtype))
-    return _converted(x, dtype) if isinstance(x, Variable) else x.astype(dtype)
+    code = helper.np_dtype_to_tensor_dtype(call.value(1).dtype)
+    return call.apply("Cast", call.value(0), to=code, **call.attributes)
 
 
 def _converted(x: Variable, dtype: np.dtype[Any]) -> Variable:
@@ -149,15 +173,11 @@ def _converted(x: Variable, dtype: np.dtype[Any]) -> Variable:
         return replace(x, dtype=dtype)
     if dtype == BOOL:
         return _unequal(x, 0)
-    return _rounded(x, dtype) if x.dtype.kind == "f" else _wrapped(x, dtype)
+    return as_type(x, dtype) if x.dtype.kind == "f" else _wrapped(x, dtype)
 
 
 def _unequal(x: Value, y: Value | float) -> Variable:
     return replace(subtract(1, combine("equal", x, y)), dtype=BOOL)
-
-
-def _rounded(x: Variable, dtype: np.dtype[Any]) -> Variable:
-    return replace(x if dtype.kind == "f" else truncated(x), dtype=dtype)
 
 
 def _wrapped(x: Variable, dtype: np.dtype[Any]) -> Variable:

@@ -10,6 +10,7 @@ from popcnn.errors import ModelError
 from popcnn.formats.onnx.calls import Call, operator
 from popcnn.formats.onnx.elementwise import multiply
 from popcnn.formats.onnx.operators.reductions import summed
+from popcnn.formats.onnx.quantized import retyped
 from popcnn.formats.onnx.storage import Along, settled
 from popcnn.formats.onnx.variables import Value, Variable
 from popcnn.graph.operations import FloatProduct
@@ -36,6 +37,10 @@ def _gemm(call: Call) -> Value:
         for index, flag in enumerate(("transA", "transB"))
     )
     alpha, beta, addend = call.attribute("alpha", 1), call.attribute("beta", 1), call.optional(2)
+    if left.dtype.kind in "iu" and (alpha % 1 or beta % 1):
+        floats = (None if x is None else retyped(x) for x in call.inputs)
+        y = call.apply("Gemm", *floats, **call.attributes)
+        return call.apply("CastLike", y, np.zeros((), left.dtype))
     if addend is not None and beta != 1:
         addend = None if beta == 0 else call.apply("Mul", addend, beta)
     is_layer = isinstance(left, Variable) and isinstance(right, np.ndarray) and alpha == 1

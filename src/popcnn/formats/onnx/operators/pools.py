@@ -9,7 +9,7 @@ import numpy as np
 
 from popcnn.formats.onnx.calls import Call, operator
 from popcnn.formats.onnx.elementwise import combine, curve
-from popcnn.formats.onnx.operators.reductions import averaged, largest, summed
+from popcnn.formats.onnx.operators.reductions import LONGEST_MEAN_POOL, averaged, largest, summed
 from popcnn.formats.onnx.operators.windows import Sweep, require_room, sweeps_of, window_of
 from popcnn.formats.onnx.storage import resampled
 from popcnn.formats.onnx.variables import Value, Variable
@@ -44,8 +44,9 @@ def _mean_pool(call: Call) -> Value:
     x, (declared, sweeps) = call.variable(), _sweeps(call)
     counts_padding = bool(call.attribute("count_include_pad", 0))
     counts_padding &= any(sweep.before or sweep.after for sweep in declared)
+    is_short = all(sweep.size <= LONGEST_MEAN_POOL for sweep in sweeps)
     # What `ceil_mode` adds is never counted.
-    if _is_plain(x, sweeps) and (sweeps == declared or not counts_padding):
+    if is_short and _is_plain(x, sweeps) and (sweeps == declared or not counts_padding):
         return _pooled(x, sweeps, lambda window: MeanPool(window, counts_padding))
     for axis, (padded, sweep) in enumerate(zip(declared, sweeps, strict=True), 2):
         positions = sweep.positions()

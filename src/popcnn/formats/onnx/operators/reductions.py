@@ -18,6 +18,7 @@ from popcnn.formats.onnx.elementwise import (
     subtract,
     truncated,
 )
+from popcnn.formats.onnx.operators.exact import quotient
 from popcnn.formats.onnx.storage import Along, require_table_size, resampled, settled
 from popcnn.formats.onnx.variables import Value, Variable
 from popcnn.formats.onnx.views import Run, View, from_axes
@@ -27,6 +28,8 @@ from popcnn.graph.tensor import Array
 from popcnn.graph.window import Window
 
 Axes = Sequence[int]
+# Back ends sum a pool's rows and columns in float32, in order. Longer ones go through tables.
+LONGEST_MEAN_POOL = 512
 _INDEX = np.dtype(np.int64)
 
 
@@ -82,13 +85,34 @@ _REDUCTIONS: dict[str, Callable[[Variable, Axes], Variable]] = {
 }
 
 
+def _integer_mean(x: Array, axes: tuple[int, ...], keepdims: bool) -> Array:
+    count = math.prod(x.shape[axis] for axis in axes)
+    sums = np.asarray(x.sum(axes, keepdims=keepdims))
+    return quotient(sums, np.asarray(count, sums.dtype))
+
+
+# Constant integers keep all their bits, and may be empty, as parts of shapes are.
+_OF_INTEGERS: dict[str, Callable[..., Array]] = {
+    "ReduceSum": np.sum,
+    "ReduceMean": _integer_mean,
+    "ReduceMax": np.max,
+    "ReduceMin": np.min,
+    "ReduceProd": np.prod,
+    "ReduceL1": lambda x, axes, keepdims: np.abs(x).sum(axes, keepdims=keepdims),
+    "ReduceSumSquare": lambda x, axes, keepdims: (x * x).sum(axes, keepdims=keepdims),
+}
+
+
 @operator(*_REDUCTIONS)
 def _reduce(call: Call) -> Value:
-    x, axes = call.variable(), call.setting(1, "axes", [])
+    x, axes = call.value(0), call.setting(1, "axes", [])
     if not axes and not call.attribute("noop_with_empty_axes", 0):
         axes = range(x.ndim)
     axes = axes_of(axes, x.ndim)
-    y = _REDUCTIONS[call.op_type](x, axes)
+    if isinstance(x, np.ndarray) and x.dtype.kind in "iu" and call.op_type in _OF_INTEGERS:
+        exact = _OF_INTEGERS[call.op_type](x, tuple(axes), keepdims=True)
+        return _as_kept(call, np.asarray(exact, x.dtype), axes)
+    y = _REDUCTIONS[call.op_type](call.variable(), axes)
     may_be_fraction = call.op_type in ("ReduceMean", "ReduceL2") or "Log" in call.op_type
     return _as_kept(call, truncated(y) if may_be_fraction and x.dtype.kind != "f" else y, axes)
 
@@ -138,7 +162,7 @@ def _ranked(x: Variable, axis: int, count: int) -> tuple[Variable, Variable]:
     return along.result(along.tensor.then(TopK(count))), replace(positions, dtype=_INDEX)
 
 
-def _as_kept(call: Call, y: Variable, axes: Axes) -> Variable:
+def _as_kept(call: Call, y: Value, axes: Axes) -> Value:
     if call.attribute("keepdims", 1):
         return y
     return y.reshape([length for axis, length in enumerate(y.shape) if axis not in axes])
@@ -148,7 +172,8 @@ def _pooled(x: Variable, axes: Axes, pool: Callable[[Window], Pool]) -> Variable
     """Reduces some of the axes by a global pool, if they are all the pixels of the stored map."""
     x = settled(x)
     runs, tensor = x.view.by_axis(), x.tensor
-    if runs is None or tensor.plane == 1:
+    is_too_long = pool is MeanPool and max(tensor.type.extent) > LONGEST_MEAN_POOL
+    if runs is None or tensor.plane == 1 or is_too_long:
         return x
     axes = [axis for axis in axes if all(run.stride < tensor.plane for run in runs[axis])]
     reduced = View.of([tensor.plane], (run for axis in axes for run in runs[axis])).by_stride()

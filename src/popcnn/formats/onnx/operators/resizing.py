@@ -9,6 +9,7 @@ import numpy as np
 
 from popcnn.errors import ModelError
 from popcnn.formats.onnx.calls import Call, axes_of, operator
+from popcnn.formats.onnx.elementwise import clipped, curve, multiply, truncated
 from popcnn.formats.onnx.storage import Along, require_table_size, resampled
 from popcnn.formats.onnx.variables import Value, Variable
 from popcnn.graph.operations import Upsample
@@ -52,7 +53,20 @@ def _resize(call: Call) -> Value:
         else:
             fill = call.attribute("extrapolation_value", 0.0)
             x = resampled(x, stretch.axis, positions, weights, fill)
-    return x
+    return x if x.dtype.kind == "f" else _whole(call, x)
+
+
+def _whole(call: Call, x: Variable) -> Variable:
+    """As in ONNX Runtime, plain linear results are truncated, and filtered ones are rounded."""
+    mode = call.attribute("mode", "nearest")
+    if mode == "nearest" and not call.attribute("extrapolation_value", 0.0):
+        return x
+    if mode == "cubic" or call.attribute("antialias", 0):
+        x = curve("round", x)
+    elif x.dtype.itemsize <= 2:  # rounded weights may leave an even area a last place short
+        x = multiply(x, 1 + 2**-21)
+    limits = (0, 1) if x.dtype.kind == "b" else (np.iinfo(x.dtype).min, np.iinfo(x.dtype).max)
+    return truncated(clipped(x, *limits))
 
 
 def _is_early_form(call: Call) -> bool:

@@ -20,6 +20,8 @@ def _scatter(call: Call) -> Value:
     x, indices, updates = call.value(0), call.constant(1), call.value(2)
     depth = indices.shape[-1]
     lengths, rest = x.shape[:depth], x.shape[depth:]
+    if not updates.size:
+        return x
     indices = indices.reshape(-1, depth)
     if ((indices < np.negative(lengths)) | (indices >= lengths)).any():
         raise ModelError(f"its indices do not lie within axes of lengths {lengths}")

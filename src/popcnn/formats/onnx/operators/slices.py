@@ -12,17 +12,18 @@ from popcnn.errors import ModelError
 from popcnn.formats.onnx.calls import Call, axes_of, operator
 from popcnn.formats.onnx.elementwise import combine
 from popcnn.formats.onnx.storage import Along, in_stored_order, require_table_size, resampled
-from popcnn.formats.onnx.variables import Value, Variable
+from popcnn.formats.onnx.variables import Value, Variable, require_constant_size
 from popcnn.graph.operations import Concatenate, Rearrange
 from popcnn.graph.operations.axes import OUTSIDE
+from popcnn.graph.tensor import Array
 
 
 @operator("Slice")
 def _slice(call: Call) -> Value:
-    x, starts, ends = call.variable(), call.setting(1, "starts"), call.setting(2, "ends")
+    x, starts, ends = call.value(0), call.setting(1, "starts"), call.setting(2, "ends")
     axes = axes_of(call.setting(3, "axes", range(len(starts))), x.ndim)
     steps = call.setting(4, "steps", [1] * len(starts))
-    y: Value = x
+    y = x
     for axis, start, end, step in zip(axes, starts, ends, steps, strict=True):
         length = x.shape[axis]
         # Unlike Python, ONNX clamps a start before the front to the first value, going backwards.
@@ -32,8 +33,10 @@ def _slice(call: Call) -> Value:
 
 @operator("Split")
 def _split(call: Call) -> list[Value]:
-    x, axis = call.variable(), call.axis(0)
+    x, axis = call.value(0), call.axis(0)
     length, count = x.shape[axis], call.output_count
+    if call.attribute("num_outputs", count) != count:
+        raise ModelError(f"its num_outputs is not the {count} outputs that it has")
     even = -(-length // count)
     sizes = call.setting(1, "split", [even] * (count - 1) + [length - even * (count - 1)])
     if sum(sizes) != length or min(sizes) < 0:
@@ -44,21 +47,25 @@ def _split(call: Call) -> list[Value]:
 
 @operator("Gather")
 def _gather(call: Call) -> Value:
-    indices, x, axis = call.constant(1), call.variable(), call.axis(0)
+    indices, x, axis = call.constant(1), call.value(0), call.axis(0)
     length = x.shape[axis]
-    if not indices.size or indices.min() < -length or indices.max() >= length:
+    if ((indices < -length) | (indices >= length)).any():
         raise ModelError(f"its indices do not lie within an axis of length {length}")
     positions = indices.ravel().astype(np.int64) % length
-    first, step = int(positions[0]), int(np.diff(positions[:2]).sum()) or 1
+    first, step = int(positions[:1].sum()), int(np.diff(positions[:2]).sum()) or 1
     evenly = range(first, first + step * len(positions), step)
-    y = x.pick(axis, evenly) if np.array_equal(positions, evenly) else resampled(x, axis, positions)
+    y = (
+        _picked(x, axis, evenly)
+        if np.array_equal(positions, evenly)
+        else _taken(x, axis, positions)
+    )
     return y.reshape((*x.shape[:axis], *indices.shape, *x.shape[axis + 1 :]))
 
 
 @operator("GatherND")
 def _gather_points(call: Call) -> Value:
     """The indexed axes become one, along which it is a plain gather."""
-    indices, x, shared = call.constant(1), call.variable(), call.attribute("batch_dims", 0)
+    indices, x, shared = call.constant(1), call.value(0), call.attribute("batch_dims", 0)
     *places, depth = indices.shape
     lengths, rest = x.shape[: shared + depth], x.shape[shared + depth :]
     limits = np.array(lengths[shared:])
@@ -72,12 +79,16 @@ def _gather_points(call: Call) -> Value:
 @operator("Concat")
 def _concatenate(call: Call) -> Value:
     axis = call.axis()
-    parts = [x for x in map(call.value, range(len(call.inputs))) if x.size]
+    parts = [call.value(index) for index in range(len(call.inputs))]
+    parts = [x for x in parts if x.size] or parts
     if len({(*x.shape[:axis], *x.shape[axis + 1 :], x.ndim) for x in parts}) > 1:
         shapes = " and ".join(str(x.shape) for x in parts)
         raise ModelError(f"it joins shapes {shapes} along axis {axis}. Their others must be equal")
     if len(parts) == 1:
         return parts[0]
+    if call.is_constant:
+        require_constant_size([sum(x.size for x in parts)], parts[0].dtype)
+        return np.concatenate([np.asarray(x) for x in parts], axis)
     first = next(x for x in parts if isinstance(x, Variable))
     along = Along.channels(first, axis)
     is_moved = isinstance(along.tensor.operation, Rearrange) and along.tensor is not first.tensor
@@ -99,30 +110,44 @@ def _concatenate(call: Call) -> Value:
 
 @operator("Pad")
 def _pad(call: Call) -> Value:
-    x, pads = call.variable(), call.setting(1, "pads")
+    x, pads = call.value(0), call.setting(1, "pads")
     (fill,) = call.setting(2, "value", 0.0) or [0.0]
     axes = axes_of(call.setting(3, "axes", range(x.ndim)), x.ndim)
     mode = call.choice("mode", "constant", "reflect", "edge", "wrap")
     for axis, before, after in zip(axes, pads[: len(axes)], pads[len(axes) :], strict=True):
         length = x.shape[axis]
+        if not (before or after):
+            continue
         require_table_size(before + length + after)
         kept = range(max(-before, 0), length - max(-after, 0))
         if max(before, after) <= 0:
-            x = x.pick(axis, kept)
+            x = _picked(x, axis, kept)
         elif mode == "constant":
             places = np.arange(-before, length + after)
             positions = np.where((places >= 0) & (places < length), places, OUTSIDE)
-            x = resampled(x, axis, positions, fill=float(fill))
+            x = _taken(x, axis, positions, fill)
         else:
             widths = (max(before, 0), max(after, 0))
-            x = resampled(x, axis, np.pad(np.array(kept), widths, mode))  # type: ignore[call-overload]
+            x = _taken(x, axis, np.pad(np.array(kept), widths, mode))  # type: ignore[call-overload]
     return x
+
+
+def _taken(x: Value, axis: int, positions: Array, fill: float = 0) -> Value:
+    """The values at `positions` of an axis, and `fill` for those `OUTSIDE`."""
+    if isinstance(x, Variable):
+        return resampled(x, axis, positions, fill=fill)
+    shape = (*x.shape[:axis], len(positions), *x.shape[axis + 1 :])
+    require_constant_size(shape, x.dtype)
+    y, is_inside = np.full(shape, fill, x.dtype), positions != OUTSIDE
+    y.swapaxes(0, axis)[is_inside] = x.swapaxes(0, axis)[positions[is_inside]]
+    return y
 
 
 def _picked(x: Value, axis: int, positions: range) -> Value:
     """An empty slice is a constant, which a concatenation may go on to ignore."""
     if not isinstance(x, Variable):
-        return x.take(np.array(positions, np.int64), axis)
+        onward = x.swapaxes(0, axis)[positions.start :: positions.step]
+        return onward[: len(positions)].swapaxes(0, axis)
     if positions:
         return x.pick(axis, positions)
     return np.empty((*x.shape[:axis], 0, *x.shape[axis + 1 :]), x.dtype)

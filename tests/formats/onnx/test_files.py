@@ -163,7 +163,8 @@ BAD_NODES = {
     "no earlier node gives": [lambda s, x: s.Relu("nothing"), lambda s, x: s.Relu("relu0")],
     "NaN": [lambda s, x: s.Conv(x, np.full((1, 2, 1, 1), np.nan, np.float32))],
     "is malformed": [lambda s, x: s.DepthToSpace(x, blocksize="two")],
-    "from its constant inputs": [lambda s, x: s.Add(x, s.Reshape(s.normal(3), [2]))],
+    r"cannot reshape \(3,\)": [lambda s, x: s.Add(x, s.Reshape(s.normal(3), [2]))],
+    "from its constant inputs": [lambda s, x: s.Add(x, s.CumSum([1, 2, 3], 5))],
 }
 
 

@@ -20,7 +20,7 @@ from popcnn.graph.operations.activations import CURVES, EXACT_CURVES
 from popcnn.graph.tensor import Array
 
 
-def quotient(x: Array, y: Array) -> Array:
+def _quotient(x: Array, y: Array) -> Array:
     """That of integers goes toward zero."""
     return np.asarray((x - np.fmod(x, y)) // y if x.dtype.kind in "iu" else x / y)
 
@@ -39,7 +39,7 @@ _NUMBERS: dict[str, Callable[..., Array]] = {
     "Add": np.add,
     "Sub": np.subtract,
     "Mul": np.multiply,
-    "Div": quotient,
+    "Div": _quotient,
     "Pow": _power,
     "Sum": _chained(np.add),
     "Max": _chained(np.maximum),
@@ -60,6 +60,28 @@ _TRUTHS: dict[str, Callable[..., Array]] = {
     "Or": np.logical_or,
     "Xor": np.logical_xor,
     "Not": np.logical_not,
+}
+
+
+def _sum(x: Array, axes: tuple[int, ...]) -> Array:
+    return np.asarray(x.sum(axes, np.float64 if x.dtype.kind == "f" else None, keepdims=True))
+
+
+def _mean(x: Array, axes: tuple[int, ...]) -> Array:
+    sums = _sum(x, axes)
+    return _quotient(sums, np.asarray(math.prod(x.shape[axis] for axis in axes), sums.dtype))
+
+
+# For the translation, which finds the axes. They stay in place with length 1.
+REDUCTIONS: dict[str, Callable[[Array, tuple[int, ...]], Array]] = {
+    "ReduceSum": _sum,
+    "ReduceMean": _mean,
+    "ReduceMax": lambda x, axes: x.max(axes, keepdims=True),
+    "ReduceMin": lambda x, axes: x.min(axes, keepdims=True),
+    "ReduceProd": lambda x, axes: x.prod(axes, keepdims=True),
+    "ReduceL1": lambda x, axes: _sum(np.abs(x), axes),
+    "ReduceL2": lambda x, axes: np.sqrt(_sum(x * x, axes)),
+    "ReduceSumSquare": lambda x, axes: _sum(x * x, axes),
 }
 
 

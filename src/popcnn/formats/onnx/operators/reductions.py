@@ -18,7 +18,7 @@ from popcnn.formats.onnx.elementwise import (
     subtract,
     truncated,
 )
-from popcnn.formats.onnx.operators.exact import quotient
+from popcnn.formats.onnx.operators import exact
 from popcnn.formats.onnx.storage import Along, require_table_size, resampled, settled
 from popcnn.formats.onnx.variables import Value, Variable
 from popcnn.formats.onnx.views import Run, View, from_axes
@@ -85,33 +85,15 @@ _REDUCTIONS: dict[str, Callable[[Variable, Axes], Variable]] = {
 }
 
 
-def _integer_mean(x: Array, axes: tuple[int, ...], keepdims: bool) -> Array:
-    count = math.prod(x.shape[axis] for axis in axes)
-    sums = np.asarray(x.sum(axes, keepdims=keepdims))
-    return quotient(sums, np.asarray(count, sums.dtype))
-
-
-# Constant integers keep all their bits, and may be empty, as parts of shapes are.
-_OF_INTEGERS: dict[str, Callable[..., Array]] = {
-    "ReduceSum": np.sum,
-    "ReduceMean": _integer_mean,
-    "ReduceMax": np.max,
-    "ReduceMin": np.min,
-    "ReduceProd": np.prod,
-    "ReduceL1": lambda x, axes, keepdims: np.abs(x).sum(axes, keepdims=keepdims),
-    "ReduceSumSquare": lambda x, axes, keepdims: (x * x).sum(axes, keepdims=keepdims),
-}
-
-
 @operator(*_REDUCTIONS)
 def _reduce(call: Call) -> Value:
     x, axes = call.value(0), call.setting(1, "axes", [])
     if not axes and not call.attribute("noop_with_empty_axes", 0):
         axes = range(x.ndim)
     axes = axes_of(axes, x.ndim)
-    if isinstance(x, np.ndarray) and x.dtype.kind in "iu" and call.op_type in _OF_INTEGERS:
-        exact = _OF_INTEGERS[call.op_type](x, tuple(axes), keepdims=True)
-        return _as_kept(call, np.asarray(exact, x.dtype), axes)
+    if isinstance(x, np.ndarray) and call.op_type in exact.REDUCTIONS:
+        reduced = exact.REDUCTIONS[call.op_type](x, tuple(axes))
+        return _as_kept(call, np.asarray(reduced, x.dtype), axes)
     y = _REDUCTIONS[call.op_type](call.variable(), axes)
     may_be_fraction = call.op_type in ("ReduceMean", "ReduceL2") or "Log" in call.op_type
     return _as_kept(call, truncated(y) if may_be_fraction and x.dtype.kind != "f" else y, axes)

@@ -51,6 +51,8 @@ def _reshape(call: Call) -> Value:
     known = math.prod(length for length in shape if length != -1)
     if shape.count(-1) == 1 and known > 0 and x.size % known == 0:
         shape[shape.index(-1)] = x.size // known
+    if math.prod(shape) != x.size or min(shape, default=0) < 0:
+        raise ModelError(f"it cannot reshape {x.shape} to {tuple(shape)}")
     return x.reshape(shape)
 
 

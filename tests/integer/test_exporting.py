@@ -3,12 +3,14 @@
 import functools
 
 import numpy as np
+import onnx
 import pytest
 
 import popcnn
 from popcnn import integer
 from popcnn.backends.cuda.blueprint import Family
 from popcnn.backends.cuda.compiler import compile_cubin
+from popcnn.formats.onnx_export import write_onnx
 from popcnn.graph.tensor import Kind
 from popcnn.integer import zoo
 from popcnn.integer.exporting import to_model
@@ -19,7 +21,7 @@ from popcnn.passes import optimize
 from tests.backends.cuda.blueprints import H100, blueprint_of
 from tests.integer import cases
 from tests.support import Case, assert_matches_reference
-from tests.support.exported import run_exported
+from tests.support.exported import change_constant, editing, run_exported, run_file
 
 
 def windows_after_dense():
@@ -164,3 +166,88 @@ def test_awkward_networks_on_a_gpu(name):
 @pytest.mark.parametrize("batch", [1, 300])
 def test_a_resnet_on_a_gpu(batch):
     resnet().assert_same_logits("cuda", batch)
+
+
+@pytest.fixture
+def exported(tmp_path):
+    write_onnx(resnet().model._network, tmp_path / "net.onnx")
+    return tmp_path / "net.onnx"
+
+
+def test_an_onnx_export_loads_onto_the_same_kernels(exported):
+    model, again = resnet().model, popcnn.load(exported)
+    engine, twin = (x.compile("cpu", 1) for x in (model, again))
+    pixels = Case(model).pixels(4)
+    np.testing.assert_array_equal(twin(pixels), engine(pixels), strict=True)
+    found, wanted = ([(x.name, x.kernel) for x in y.summary().stages] for y in (twin, engine))
+    assert found == wanted
+
+
+@pytest.mark.parametrize("seed", range(12))
+def test_an_onnx_export_loads_with_the_same_integers(seed, tmp_path):
+    model = random_case(seed).model
+    write_onnx(model._network, tmp_path / "net.onnx")
+    again, pixels = popcnn.load(tmp_path / "net.onnx"), Case(model).pixels(3)
+    found, wanted = (x.compile("reference").trace(pixels) for x in (again, model))
+    for name, values in wanted.items():
+        if values.dtype.kind != "f" or name == "logits":
+            np.testing.assert_array_equal(found[name], values, name, strict=True)
+
+
+def assert_as_in_onnx_runtime(path):
+    (x,) = Case(resnet().model).floats(4)
+    (wanted,) = run_file(path, x)
+    assert not np.array_equal(wanted, resnet().model.compile("reference")(x))
+    np.testing.assert_array_equal(popcnn.load(path).compile("reference")(x), wanted, strict=True)
+
+
+@pytest.mark.parametrize(
+    ("constant", "change"),
+    [
+        ("input.bytes/factor", lambda x: x / 3),
+        ("conv1/weights", lambda x: x[::-1]),
+        ("conv1/zero", lambda x: x + 1),
+        ("batchnorm2/biases", lambda x: x // 2),
+        ("batchnorm2/divisor", lambda x: 2 * x),
+        ("input.int8/limit", lambda x: x + 50),
+        ("logits/scale", lambda x: 3 * x),
+    ],
+)
+def test_edited_constants_of_an_onnx_export_count(exported, constant, change):
+    change_constant(exported, constant, change)
+    assert_as_in_onnx_runtime(exported)
+
+
+def insert_after(path, tensor, op_type):
+    with editing(path) as graph:
+        index, node = next(x for x in enumerate(graph.node) if x[1].output[0] == tensor)
+        node.output[0] = "before"
+        graph.node.insert(index + 1, onnx.helper.make_node(op_type, ["before"], [tensor]))
+
+
+@pytest.mark.parametrize(("tensor", "op_type"), [("logits", "Neg"), ("input.bytes/Mul", "Abs")])
+def test_nodes_added_to_an_onnx_export_count(exported, tensor, op_type):
+    insert_after(exported, tensor, op_type)
+    assert_as_in_onnx_runtime(exported)
+
+
+def negate_wide_logits(path):
+    last = resnet().model._network.graph.producers["logits"].operands[0]
+    change_constant(path, f"{last}/biases", lambda x: x + 2**25)
+    insert_after(path, last, "Neg")
+
+
+@pytest.mark.parametrize(
+    ("edit", "words"),
+    [
+        (lambda x: change_constant(x, "batchnorm2/divisor", lambda d: d + 1), "power of two"),
+        (lambda x: change_constant(x, "batchnorm2/factors", lambda f: f << 40), "32-bit factors"),
+        (lambda x: insert_after(x, "batchnorm2/Mul", "Neg"), "no exact form"),
+        (lambda x: insert_after(x, "conv1", "Neg"), "runs in float32"),
+        (negate_wide_logits, "would round them"),
+    ],
+)
+def test_an_edit_that_would_not_run_exactly_is_refused(exported, edit, words):
+    edit(exported)
+    with pytest.raises(popcnn.ModelError, match=rf"net\.onnx: .*{words}.*export the model again"):
+        popcnn.load(exported)

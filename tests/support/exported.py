@@ -1,7 +1,9 @@
 """Runs ONNX exports in ONNX Runtime with all of its graph optimisations; small ONNX sources."""
 
+import contextlib
 from dataclasses import replace
 
+import numpy as np
 import onnx
 import onnx.parser
 import onnxruntime
@@ -19,6 +21,29 @@ def run_exported(model, inputs):
     session = onnxruntime.InferenceSession(exported.SerializeToString(), options)
     feeds = {source.name: x for source, x in zip(session.get_inputs(), inputs, strict=True)}
     return dict(zip(model._network.graph.outputs, session.run(None, feeds), strict=True))
+
+
+def run_file(path, x):
+    """The outputs of an ONNX file with one input, in ONNX Runtime."""
+    options = onnxruntime.SessionOptions()
+    options.intra_op_num_threads, options.log_severity_level = 1, 3
+    session = onnxruntime.InferenceSession(path, options)
+    return session.run(None, {session.get_inputs()[0].name: x})
+
+
+@contextlib.contextmanager
+def editing(path):
+    """The graph of an ONNX file, which is saved with its changes and its old metadata."""
+    model = onnx.load(path)
+    yield model.graph
+    onnx.save(model, path)
+
+
+def change_constant(path, name, change):
+    with editing(path) as graph:
+        (tensor,) = (x for x in graph.initializer if x.name == name)
+        values = onnx.numpy_helper.to_array(tensor)
+        tensor.CopyFrom(onnx.numpy_helper.from_array(np.array(change(values), values.dtype), name))
 
 
 def with_every_layer_as_output(model):

@@ -11,12 +11,9 @@ from popcnn.formats.onnx_export import write_onnx
 from popcnn.graph import operations as ops
 from popcnn.graph.tensor import Kind
 from tests.support import EXACT_CASES, FLOAT_CASES, HAND_MADE, Case, assert_close
-from tests.support.detectors import CLASSES, toy_detector
 from tests.support.exported import DECLARED, run_exported, write_onnx_text
 
 CASES = HAND_MADE | EXACT_CASES | FLOAT_CASES
-# Loading keeps integers exact up to 2**24 only.
-TOO_WIDE = ("fixed_point_blocks", "fixed_point_extremes")
 # Loading gives these the same answers by other products.
 ON_OTHER_KERNELS = (
     "sums_past_16_bits",  # every channel's sign is constant
@@ -47,7 +44,7 @@ def low_bit_products(model):
     return Counter(kind for kind in kinds if kind in (Kind.BITS, Kind.BYTES))
 
 
-@pytest.mark.parametrize("name", [name for name in CASES if name not in TOO_WIDE])
+@pytest.mark.parametrize("name", CASES)
 def test_answers_and_low_bit_products_survive(name, path):
     case = CASES[name]()
     again, inputs = reloaded(case.model, path), case.floats(2)
@@ -74,12 +71,6 @@ def test_labels_and_preprocessing_come_back(path):
     model = model.with_preprocessing(mean=[1, 2, 3], scale=0.1, resize="letterbox", bgr=True)
     again = reloaded(model, path)
     assert (again.labels, again.preprocessing) == (model.labels, model.preprocessing)
-
-
-def test_a_detector_comes_back_without_labels(path):
-    model = toy_detector().with_labels(map(str, range(CLASSES)))
-    again = reloaded(model, path)
-    assert (again.labels, again.preprocessing) == (None, model.preprocessing)
 
 
 @pytest.mark.parametrize(

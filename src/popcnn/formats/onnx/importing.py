@@ -19,7 +19,11 @@ import onnx
 
 from popcnn.errors import ModelError, naming
 from popcnn.formats.onnx.allowance import new_allowance
+from popcnn.formats.onnx.box_heads import box_heads
 from popcnn.formats.onnx.elementwise import combine
+from popcnn.formats.onnx.fixed_point import require_exact
+from popcnn.formats.onnx.fixed_point_patterns import fixed_point_layers
+from popcnn.formats.onnx.patterns import Matcher, with_replacements
 from popcnn.formats.onnx.reading import number_type
 from popcnn.formats.onnx.survey import opset_of, with_functions_inlined
 from popcnn.formats.onnx.translation import gather, translate
@@ -52,12 +56,17 @@ class _Input:
 def import_onnx(
     model: onnx.ModelProto, name: str, input_shape: Sequence[int] | None = None
 ) -> Network:
-    """The model as plain float32 operations. Errors begin with `name`."""
+    """The model as float32 operations, but for fixed-point layers. Errors begin with `name`."""
     try:
         opset, graph = opset_of(model), with_functions_inlined(model).graph
-        inputs = _inputs(graph, input_shape)
+        inputs, matcher = _inputs(graph, input_shape), Matcher(graph)
+        fixed_point = fixed_point_layers(graph, matcher)
+        graph = with_replacements(graph, fixed_point | box_heads(graph, matcher))
         with _blaming_the_size(graph, inputs[0]):
-            return _with_any_batch(graph, inputs, opset)
+            network = _with_any_batch(graph, inputs, opset)
+        if fixed_point:
+            require_exact(network.graph)
+        return network
     except ModelError as error:
         raise ModelError(f"{name}: {error}") from None
     except (*MALFORMED, RecursionError) as error:

@@ -7,6 +7,7 @@ import numpy as np
 from popcnn.formats.onnx_export.writer import Value, Writer
 from popcnn.graph import operations as ops
 from popcnn.graph.operations.heads import BOX_FIELDS
+from popcnn.graph.tensor import Array
 
 
 def softmax(w: Writer, op: ops.Softmax, x: Value) -> Value:
@@ -39,10 +40,16 @@ def decode_boxes(w: Writer, op: ops.DecodeBoxes, x: Value) -> Value:
     elif op.class_scores == "softmax":
         classes = w.node("Softmax", classes, axis=4)
 
-    grid = np.array([width, height])
-    cells = np.stack(np.meshgrid(np.arange(width), np.arange(height)), axis=-1)[:, :, None]
-    centre = w.node("Mul", centre, w.constant(op.scale_xy / grid))
-    corners = w.constant((cells - (op.scale_xy - 1) / 2) / grid, role="cells")
-    centre = w.node("Add", centre, corners)
+    step, cells = cell_constants(height, width, op.scale_xy)
+    centre = w.node("Mul", centre, w.constant(step))
+    centre = w.node("Add", centre, w.constant(cells, role="cells"))
     size = w.node("Mul", size, w.constant(anchors, role="anchors"))
     return w.node("Concat", centre, size, objectness, classes, axis=4)
+
+
+def cell_constants(height: int, width: int, scale_xy: float) -> tuple[Array, Array]:
+    """A box's centre is its place within its cell times the first, plus the second."""
+    grid = np.array([width, height])
+    cells = np.stack(np.meshgrid(np.arange(width), np.arange(height)), axis=-1)[:, :, None]
+    corners = (cells - (scale_xy - 1) / 2) / grid
+    return (scale_xy / grid).astype(np.float32), corners.astype(np.float32)

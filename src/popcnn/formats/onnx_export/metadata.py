@@ -1,4 +1,4 @@
-"""Labels and preprocessing, as JSON in an ONNX model's metadata."""
+"""Labels, preprocessing and a detector's suppression, as JSON in an ONNX model's metadata."""
 
 from __future__ import annotations
 
@@ -12,12 +12,17 @@ from popcnn.graph.network import Network
 from popcnn.graph.preprocessing import Preprocessing
 
 _LABELS, _PREPROCESSING = "popcnn.labels", "popcnn.preprocessing"
+_DISTANCE_POWER = "popcnn.distance_power"
 
 
 def metadata_of(network: Network) -> dict[str, str]:
     preprocessing = network.preprocessing and dataclasses.asdict(network.preprocessing)
-    entries = {_LABELS: network.labels, _PREPROCESSING: preprocessing}
-    return {key: json.dumps(value) for key, value in entries.items() if value}
+    entries = {
+        _LABELS: network.labels,
+        _PREPROCESSING: preprocessing,
+        _DISTANCE_POWER: network.distance_power,
+    }
+    return {key: json.dumps(value) for key, value in entries.items() if value is not None}
 
 
 def with_metadata(network: Network, metadata: Mapping[str, str]) -> Network:
@@ -26,13 +31,16 @@ def with_metadata(network: Network, metadata: Mapping[str, str]) -> Network:
         if _PREPROCESSING in metadata:
             preprocessing = Preprocessing.from_arguments(**parse_json(metadata[_PREPROCESSING]))
             network = dataclasses.replace(network, preprocessing=preprocessing)
+        if _DISTANCE_POWER in metadata and network.heads:
+            power = float(parse_json(metadata[_DISTANCE_POWER]))
+            network = dataclasses.replace(network, distance_power=power)
         labels = tuple(map(str, parse_json(metadata.get(_LABELS, "[]"))))
-    except (TypeError, ValueError) as error:
+    except (OverflowError, TypeError, ValueError) as error:
         raise ModelError(
             f"its metadata does not suit it: {error}. "
-            f"Correct or remove the entries {_PREPROCESSING} and {_LABELS}"
+            f"Correct or remove the entries {_PREPROCESSING}, {_LABELS} and {_DISTANCE_POWER}"
         ) from None
-    # A detector comes back as plain arithmetic, with no classes to name.
+    # A graph that was edited may have other classes than its labels name.
     return (
         dataclasses.replace(network, labels=labels) if len(labels) == network.classes else network
     )

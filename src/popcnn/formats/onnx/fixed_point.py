@@ -1,0 +1,202 @@
+"""Translates the layers that `fixed_point_patterns` finds, with no float between them.
+
+Every other translation expects float32, so each result here is an `AsFloat` of its integers. The
+next layer looks behind that, and an `AsFloat` that nothing reads never enters the graph.
+"""
+
+from __future__ import annotations
+
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+
+from popcnn.errors import ModelError
+from popcnn.formats.onnx.calls import Call, Value, operator
+from popcnn.formats.onnx.operators.windows import require_room, sweeps_of, window_of
+from popcnn.formats.onnx.patterns import DOMAIN
+from popcnn.formats.onnx.reading import number_type
+from popcnn.formats.onnx.variables import MixesImages, Tensor, Variable
+from popcnn.graph import operations as ops
+from popcnn.graph.graph import Graph
+from popcnn.graph.operations.elementwise import TRUNCATE_LIMIT as EXACT_IN_FLOAT32
+from popcnn.graph.tensor import LARGEST_INTEGER, Array, Kind
+from popcnn.graph.window import Window
+
+_OWN = (DOMAIN,)
+_REMEDY = "If the file was edited after `popcnn export`, export the model again"
+
+
+def require_exact(graph: Graph) -> None:
+    """Refuses a graph in which float32 would round integers that the file does not."""
+    for node in graph.nodes:
+        is_wide = graph.types[node.operands[0]].bound > EXACT_IN_FLOAT32
+        if is_wide and isinstance(node.operation, ops.AsFloat):
+            raise ModelError(
+                f"the integers of {node.operands[0]!r} can pass 2**24, and go to an operator that "
+                f"popcnn runs in float32, which would round them. {_REMEDY}"
+            )
+
+
+@operator("Quantize", domains=_OWN)
+def _quantize(call: Call) -> Value:
+    x = call.variable().in_order()
+    quantize = ops.Quantize(call.attribute("factor"), call.attribute("zero"))
+    return _result(call, x.tensor.then(quantize), x.shape, np.uint8)
+
+
+@operator("Rescale", domains=_OWN)
+def _rescale(call: Call) -> Value:
+    x, gives_bytes = call.variable(), bool(call.attribute("gives_bytes"))
+    source, divisor = _as_integers(x), int(call.attribute("divisor", 1))
+    factors, biases = (_per_channel(call, *table) for table in (("factors", 1), ("biases", 0)))
+    shift = divisor.bit_length() - 1
+    if divisor < 1 or divisor != 1 << shift or (factors != factors.astype(np.int32)).any():
+        raise ModelError(f"it needs 32-bit factors, and a power of two as its divisor. {_REMEDY}")
+    least, most = (0, 255) if gives_bytes else (-LARGEST_INTEGER, LARGEST_INTEGER)
+    low, high = int(call.attribute("low", least)), int(call.attribute("high", most))
+    rescale = ops.Rescale(factors.astype(np.int32), biases, shift, low, high, gives_bytes)
+    result = source.then(rescale)
+    # Where the file does not saturate, its cast would wrap round.
+    lowest, highest = (total >> shift for total in rescale.reach(source.type))
+    if (lowest < low and "low" not in call.attributes) or (
+        highest > high and "high" not in call.attributes
+    ):
+        raise ModelError(f"its result can overflow the type that it is cast to. {_REMEDY}")
+    return _result(call, result, x.shape, np.uint8 if gives_bytes else np.int32)
+
+
+@operator("IntegerMean", domains=_OWN)
+def _mean(call: Call) -> Value:
+    x, gives_bytes = call.variable(), call.attribute("gives_bytes")
+    source = _as_integers(x)
+    if x.ndim != 4 or (gives_bytes and source.type.kind is not Kind.BYTES):
+        raise ModelError(f"it needs a map, of the type that it gives. {_REMEDY}")
+    rows, columns = call.constant(1), call.constant(2)
+    strides = _stride(rows, x.shape[2]), _stride(columns, x.shape[3])
+    means = source.then(ops.IntegerMean(Window((rows.shape[1], columns.shape[1]), strides)))
+    return _result(call, means, (x.shape[0], *means.shape), np.uint8 if gives_bytes else np.int32)
+
+
+@operator("ConvInteger", domains=_OWN)
+def _convolve(call: Call) -> Value:
+    x, filters = call.value(0), _int8_weights(call)
+    if not isinstance(x, Variable) or filters is None or not x.ndim == filters.ndim == 4:
+        return _plain(call)
+    sweeps = sweeps_of(call, filters.shape[2:])
+    require_room(sweeps)
+    weights = np.ascontiguousarray(np.moveaxis(filters, 1, -1))
+    zero, groups = call.constant(2, 0).item(), call.attribute("group", 1)
+    sums = _as_integers(x).then(ops.ByteProduct(weights, zero, window_of(*sweeps), groups))
+    return _result(call, sums, (x.shape[0], *sums.shape), np.int32)
+
+
+@operator("MatMulInteger", domains=_OWN)
+def _multiply(call: Call) -> Value:
+    x, matrix = call.value(0), _int8_weights(call)
+    if not isinstance(x, Variable) or matrix is None or not x.ndim == matrix.ndim == 2:
+        return _plain(call)
+    if x.size == x.shape[0] * x.tensor.type.size:  # a flattened map needs no stage to flatten it
+        x = x.reshape((x.shape[0], *x.tensor.shape))
+    source = _as_integers(x)
+    filters = matrix.T.reshape(matrix.shape[1], source.type.channels, *source.type.extent)
+    weights = np.ascontiguousarray(np.moveaxis(filters, 1, -1))
+    sums = source.then(ops.ByteProduct(weights, call.constant(2, 0).item(), None))
+    return _result(call, sums, (x.shape[0], *sums.shape), np.int32)
+
+
+@operator("MaxPool", domains=_OWN)
+def _max_pool(call: Call) -> Value:
+    y = _plain(call)
+    if not isinstance(y, Variable) or not isinstance(pool := y.tensor.operation, ops.MaxPool):
+        return y
+    source = _behind(y.tensor.operands[0])
+    return _result(call, source.then(pool), y.shape, y.dtype) if source else y
+
+
+@operator("Add", domains=_OWN)
+def _add(call: Call) -> Value:
+    x, y = call.value(0), call.value(1)
+    first, second = _integers_of(x), _integers_of(y)
+    if first and second and x.shape == y.shape and x.dtype.name in ("int32", "float32"):
+        is_exact = x.dtype.kind == "i" or first.type.bound + second.type.bound <= EXACT_IN_FLOAT32
+        if is_exact and first.type.kind is second.type.kind is Kind.INTEGER:
+            return _result(call, first.then(ops.Add(first.type.channels), second), x.shape, x.dtype)
+    return _plain(call)
+
+
+@operator("Cast", domains=_OWN)
+def _cast(call: Call) -> Value:
+    x, dtype = call.value(0), number_type(call.attribute("to"))
+    if not isinstance(x, Variable) or not (source := _integers_of(x)):
+        return _plain(call)
+    if dtype == np.int64:
+        raise ModelError(f"popcnn has no exact form of the int64 steps that follow it. {_REMEDY}")
+    if dtype == np.float32 and source.type.bound > EXACT_IN_FLOAT32:  # here the file rounds too
+        ones = np.ones(source.type.channels, np.float32)
+        return Variable.of(source.then(ops.Affine(ones, np.zeros_like(ones))), x.shape)
+    return replace(x, dtype=dtype) if dtype == np.int32 else _plain(call)
+
+
+def _plain(call: Call) -> Value:
+    attributes = {name: value for name, value in call.attributes.items() if name != "layer"}
+    return replace(call, domain="", attributes=attributes).results()[0]
+
+
+def _result(call: Call, integers: Tensor, shape: tuple[int, ...], dtype: Any) -> Variable:
+    integers.name = call.attribute("layer")
+    return Variable.of(integers.then(ops.AsFloat()), shape, np.dtype(dtype))
+
+
+def _behind(floats: Tensor) -> Tensor | None:
+    return floats.operands[0] if isinstance(floats.operation, ops.AsFloat) else None
+
+
+def _integers_of(x: Value) -> Tensor | None:
+    """The integers or bytes that hold a value, in its order."""
+    if not isinstance(x, Variable) or not _behind(x.tensor) or not x.has_images_apart:
+        return None
+    return _behind(x.stored_as(x.image_shape))
+
+
+def _as_integers(x: Variable) -> Tensor:
+    if x.ndim < 2 or x.shape[0] != x.tensor.batch:
+        raise MixesImages
+    floats, is_bytes = x.stored_as(x.image_shape), x.dtype == np.uint8
+    source = _behind(floats)
+    if source and (source.type.kind is Kind.BYTES or not is_bytes):
+        return source
+    if not is_bytes:
+        raise ModelError(f"its input comes from an operator that popcnn runs in float32. {_REMEDY}")
+    return floats.then(ops.Quantize(1.0, 0))
+
+
+def _per_channel(call: Call, name: str, default: int) -> Array:
+    values, x = np.asarray(call.attribute(name, default), np.int64), call.value(0)
+    shape = (1,) * (x.ndim - values.ndim) + values.shape
+    if len(shape) != x.ndim or shape[1] != values.size:
+        raise ModelError(f"it needs {name} that change only from channel to channel. {_REMEDY}")
+    return values.ravel()
+
+
+def _stride(positions: Array, length: int) -> int:
+    """Of the windows along an axis, from the positions that each one takes."""
+    count, size = positions.shape
+    stride = int(positions[1, 0]) if count > 1 else max(size, length - size + 1)
+    if stride < 1 or not np.array_equal(
+        positions, np.arange(0, length - size + 1, stride)[:, None] + np.arange(size)
+    ):
+        raise ModelError(f"its windows are not those of a pool over {length} values. {_REMEDY}")
+    return stride
+
+
+def _int8_weights(call: Call) -> Array | None:
+    """A product's weights less their zero point, if it suits a `ByteProduct`."""
+    weights, *zeros = (call.optional(index) for index in (1, 2, 3))
+    if call.value(0).dtype != np.uint8 or not isinstance(weights, np.ndarray):
+        return None
+    if any(isinstance(zero, Variable) or np.size(zero) != 1 for zero in zeros if zero is not None):
+        return None
+    centred = weights.astype(np.int16) - call.constant(3, 0).item()
+    signed = centred.astype(np.int8)
+    return signed if np.array_equal(signed, centred) else None

@@ -5,6 +5,7 @@ from pathlib import Path
 import numpy as np
 import onnx
 import pytest
+from onnx import helper, numpy_helper
 from PIL import Image
 
 import popcnn
@@ -67,13 +68,11 @@ def test_trained_models_agree_with_their_sources(check, shared, name, source, st
     assert report["outputs"][0]["step"] == step
 
 
-def test_an_input_annotated_as_bytes_gets_bytes_of_every_size(check, shared, monkeypatch):
-    seen, call = [], popcnn.Engine.__call__
-    monkeypatch.setattr(popcnn.Engine, "__call__", lambda *x: seen.append(x[1]) or call(*x))
+def test_an_input_annotated_as_bytes_gets_bytes_of_every_size(check, shared, inputs_seen):
     result = check("--batch=2", model=shared / "data/qonnx/finn_tfc_w1a1.onnx")
     assert (result.status, ": equal" in result.out) == (0, True)
-    assert set(np.unique(seen)) <= set(range(256))
-    assert len(np.unique(seen)) > 200
+    assert set(np.unique(inputs_seen)) <= set(range(256))
+    assert len(np.unique(inputs_seen)) > 200
 
 
 def test_the_sources_sigmoid_of_very_negative_values_is_no_difference(check):
@@ -182,3 +181,127 @@ def test_a_layer_with_its_axes_in_another_order_is_no_difference(check, spoil):
     spoil(np.float32(1))
     report = json.loads(check("--json").out)
     assert (report["agrees"], report["difference"]) == (False, None)
+
+
+def write_cancelling_network():
+    """Like YOLOX on nearly black input: a faint signal on large activations, which then cancel."""
+    write_onnx_text("""net (float[1, 3, 16, 16] x) => (float[1, 8, 14, 14] y) {
+        sums = Conv(x, first, offsets)
+        gates = Sigmoid(sums)
+        features = Mul(sums, gates)
+        y = Conv(features, second, centring)
+    }""")
+    random, model = np.random.default_rng(0), onnx.load("net.onnx")
+    offsets, second = random.uniform(20, 40, 32), random.normal(size=(8, 32, 1, 1))
+    constants = {
+        "first": random.normal(size=(32, 3, 3, 3)) / 2000,
+        "offsets": offsets,
+        "second": second,
+        "centring": -second[:, :, 0, 0] @ offsets,
+    }
+    for name, values in constants.items():
+        model.graph.initializer.append(numpy_helper.from_array(np.float32(values), name))
+    onnx.save(model, "net.onnx")
+
+
+def test_rounding_that_the_network_amplifies_is_no_difference(check):
+    write_cancelling_network()
+    report = json.loads(check("--json").out)
+    (output,) = report["outputs"]
+    assert output["largest_error"] > 2 * report["tolerance"] * output["largest_value"]
+    result = check()
+    assert (result.status, "the last bits of the weights move it" in result.out) == (0, True)
+
+
+def test_a_fault_in_a_network_that_amplifies_rounding_is_a_difference(check, monkeypatch):
+    write_cancelling_network()
+    call = popcnn.Engine.__call__
+    monkeypatch.setattr(popcnn.Engine, "__call__", lambda *x: call(*x) * np.float32(1.008))
+    assert check().status == 1
+
+
+def test_a_sign_that_rounding_flips_excuses_no_fault(check, spoil):
+    write_onnx_text("""net (float[1, 2] x) => (float[1, 1] y)
+    <float[2, 1] weights = {0.1, -0.1}, float half = {0.5}> {
+        sums = MatMul(x, weights)
+        signs = Sign(sums)
+        y = Add(signs, half)
+    }""")
+    np.save("x.npy", np.ones((1, 2), np.float32))
+    spoil(np.float32(1e-3))
+    assert check("x.npy").status == 1
+
+
+@pytest.fixture
+def inputs_seen(monkeypatch):
+    seen, call = [], popcnn.Engine.__call__
+    monkeypatch.setattr(popcnn.Engine, "__call__", lambda *x: seen.append(x[1]) or call(*x))
+    return seen
+
+
+@pytest.mark.parametrize(
+    ("annotation", "values"),
+    [
+        ("BIPOLAR", [-1, 1]),
+        ("BINARY", [0, 1]),
+        ("TERNARY", [-1, 0, 1]),
+        ("INT1", [-1, 0]),
+        ("UINT2", [0, 1, 2, 3]),
+        ("FIXED<2,1>", [-1, -0.5, 0, 0.5]),
+    ],
+)
+def test_an_annotated_input_gets_the_values_of_its_type(check, inputs_seen, annotation, values):
+    write_onnx_text("""net (float[1, 64] x) => (float[1, 64] y) <float scale = {2}> {
+        y = qonnx.custom_op.general.BipolarQuant(x, scale)
+    }""")
+    model = onnx.load("net.onnx")
+    model.opset_import.append(helper.make_opsetid("qonnx.custom_op.general", 1))
+    note = model.graph.quantization_annotation.add(tensor_name="x")
+    note.quant_parameter_tensor_names.add(key="finn_datatype", value=annotation)
+    onnx.save(model, "net.onnx")
+    np.save("x.npy", np.linspace(-5, 5, 64, dtype=np.float32))
+    assert (check().status, check("x.npy").status) == (0, 0)
+    assert [np.unique(x).tolist() for x in inputs_seen] == [values, values]
+
+
+COMMANDS = [("check", "--against-source"), ("check",), ("bench",)]
+
+
+@pytest.fixture
+def one_timed_call(monkeypatch):
+    monkeypatch.setattr("popcnn.timing.median_seconds", lambda run: (run(), 1.0)[1])
+
+
+@pytest.mark.usefixtures("one_timed_call")
+@pytest.mark.parametrize("command", COMMANDS)
+@pytest.mark.parametrize("batch", [1, 3])
+@pytest.mark.parametrize("gain", ["float", "int64", "bool", "float[1]", "double[3]", "uint8[2, 1]"])
+def test_an_input_of_any_rank_and_type(popcnn_command, command, batch, gain):
+    write_onnx_text(f"""net (float[2, 3] x, {gain} gain) => (float[2, 3] y) {{
+        factor = Cast<to = 1>(gain)
+        y = Mul(x, factor)
+    }}""")
+    result = popcnn_command(*command, "net.onnx", "--device=reference", f"--batch={batch}")
+    assert (result.status, result.err) == (0, "")
+
+
+@pytest.mark.usefixtures("one_timed_call")
+@pytest.mark.parametrize("command", COMMANDS)
+@pytest.mark.parametrize(
+    ("dtype", "low", "high"), [("bool", 0, 1), ("uint8", 0, 255), ("int64", -128, 127)]
+)
+def test_a_typed_input_gets_the_values_of_its_type(
+    popcnn_command, inputs_seen, command, dtype, low, high
+):
+    write_onnx_text(f"net ({dtype}[N, 4000] x) => (float[N, 4000] y) {{ y = Cast<to = 1>(x) }}")
+    assert popcnn_command(*command, "net.onnx", "--device=reference").status == 0
+    assert np.unique(inputs_seen).tolist() == list(range(low, high + 1))
+
+
+def test_a_difference_is_traced_in_a_model_with_a_scalar_input(check, monkeypatch):
+    text = "net (float[1, 4] x, float gain) => (float[1, 4] y) {{ y = {}(x, gain) }}"
+    write_onnx_text(text.format("Mul"))
+    write_onnx_text(text.format("Add"), "misread.onnx")
+    monkeypatch.setattr("popcnn.load", lambda *_, load=popcnn.load, **__: load("misread.onnx"))
+    result = check()
+    assert (result.status, "first layer that differs is 'y'" in result.out) == (1, True)

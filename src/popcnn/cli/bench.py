@@ -27,12 +27,17 @@ def bench(
     json: options.Json = False,
 ) -> None:
     """Time a model on random input, from NumPy array to NumPy array."""
+    from popcnn.cli.input_values import random_values
     from popcnn.cli.inputs import random_inputs
     from popcnn.timing import median_seconds
 
     model = flags.open()
     engine = options.compile_model(model, device, threads, precision)
-    inputs = random_inputs(model, batch, pixels=model.preprocessing is not None)
+    inputs = (
+        random_inputs(model, batch, pixels=True)
+        if model.preprocessing
+        else random_values(model, batch)
+    )
     stages = engine.profile(*inputs) if profile else []
     seconds, summary = median_seconds(lambda: engine(*inputs)), engine.summary()
     if json:

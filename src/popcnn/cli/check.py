@@ -45,7 +45,7 @@ def check(
 ) -> None:
     """Compare a device with the reference, or a model with its source."""
     from popcnn.cli.comparison import FLOAT_TOLERANCE, HALF_TOLERANCE, Comparison
-    from popcnn.cli.inputs import random_inputs
+    from popcnn.cli.input_values import random_values
 
     if against_source and not flags.is_onnx:
         raise InputError(
@@ -56,17 +56,19 @@ def check(
     engine = options.compile_model(model, device, threads, precision)
     halves = precision.strip().endswith("16")
     tolerance, where = HALF_TOLERANCE if halves else FLOAT_TOLERANCE, engine.summary().device
-    floats = None if inputs else random_inputs(model, batch, pixels=False)
     if against_source:
         from popcnn.cli.source_comparison import SourceComparison
         from popcnn.cli.source_runtimes import open_runtime
 
         runtime = open_runtime(Path(flags.source), model)
         with_source = SourceComparison(model, engine, runtime, tolerance)
-        failures = _feed(with_source, model, inputs, floats and with_source.spread(floats))
+        floats = None if inputs else random_values(model, batch, runtime.levels)
+        failures = _feed(with_source, model, inputs, floats)
+        with_source.allow_for_rounding()
         agrees = _report_source(with_source, where, json)
     else:
         with_reference = Comparison(model, engine, tolerance)
+        floats = None if inputs else random_values(model, batch)
         failures = _feed(with_reference, model, inputs, floats)
         agrees = _report_reference(with_reference, where, json)
     raise typer.Exit(0 if agrees and not failures else 1)
@@ -136,6 +138,8 @@ def _report_source(comparison: SourceComparison, where: str, json: bool) -> bool
     print(f"{where} {verb} {comparison.runtime.name} on {checked:,} input(s)")
     for output in comparison.outputs:
         print(printable(f"Output {output.name!r}: {_describe(output)}"))
+        if moved := comparison.rounding.get(output.name):
+            print(f"In the source itself, the last bits of the weights move it by {moved:.3g}")
     if same_labels is not None:
         print(f"The label is the same for {same_labels:,} of {checked:,}")
     if difference:

@@ -10,7 +10,8 @@ import numpy as np
 
 from popcnn import Engine, Model, ModelError
 from popcnn.backends.reference import evaluate
-from popcnn.cli.comparison import Difference, compare_layer
+from popcnn.cli.comparison import Difference, compare_layer, largest_finite
+from popcnn.cli.input_values import Levels, in_declared_shapes
 from popcnn.cli.output_errors import errors_of
 from popcnn.cli.source_runtimes import SourceRuntime
 from popcnn.graph.arrays import host_input
@@ -18,6 +19,11 @@ from popcnn.graph.graph import Node
 from popcnn.graph.interface import Port
 from popcnn.graph.operations import Affine, AsFloat, Normalize
 from popcnn.graph.tensor import Array
+
+# How far rounding moves an output is measured this many times, and allowed with this margin.
+_ROUNDING_TRIALS, _ROUNDING_MARGIN = 3, 2
+# As a share of the output's largest value. More is a sign or a quantiser that has flipped.
+_MOST_ROUNDING = 1e-2
 
 
 class SourceComparison:
@@ -35,26 +41,17 @@ class SourceComparison:
         is_scores = first.size == first.channels > 1 and bool(self.outputs[0].tolerance)
         self.same_labels = 0 if is_scores else None
         self._worst: dict[str, Sequence[Array]] = {}  # the inputs behind each output's error
+        self.rounding: dict[str, float] = {}  # how far it moves the outputs that needed it allowed
 
     @property
     def agrees(self) -> bool:
         return all(output.agrees for output in self.outputs)
 
-    def spread(self, inputs: Sequence[Array]) -> list[Array]:
-        """Stretches random floats over an integer input's range, or over a byte's worth of it."""
-        stretched = []
-        for x, limits in zip(inputs, self.runtime.ranges, strict=True):
-            if limits:
-                low = max(limits[0], -128)
-                x = np.floor(np.interp(x, (-2, 2), (low, min(limits[1], low + 255) + 1)))
-            stretched.append(x)
-        return stretched
-
     def include(self, inputs: Sequence[Array]) -> None:
         inputs = [host_input(x) for x in inputs]
         if all(x.dtype.kind == "f" for x in inputs):
             inputs = [
-                *map(_representable, inputs, self.runtime.interface.inputs, self.runtime.ranges)
+                *map(_representable, inputs, self.runtime.interface.inputs, self.runtime.levels)
             ]
         results = self._engine(*inputs)
         results = results if isinstance(results, tuple) else (results,)
@@ -66,10 +63,30 @@ class SourceComparison:
             self._include_batch([x[part] for x in inputs], rows)
         self.inputs += count
 
+    def allow_for_rounding(self) -> None:
+        """A deep network, or one that cancels large values, amplifies float32's rounding.
+
+        No two runtimes then agree within a fixed tolerance. So a float output that is past it may
+        differ by as much as the source's own does when the last bits of the weights change.
+        """
+        outputs = [y for y in self.outputs if y.tolerance and y.step is None and not y.agrees]
+        wanted = {y.name: self._run_source(self._worst[y.name])[y.name] for y in outputs}
+        for seed in range(_ROUNDING_TRIALS if outputs else 0):
+            nudged = self.runtime.nudged(seed)
+            for output in outputs:
+                found = nudged.run(self._filled(self._worst[output.name]))[output.name]
+                with np.errstate(invalid="ignore"):
+                    moved = largest_finite(found - wanted[output.name])
+                if output.allowed < _ROUNDING_MARGIN * moved <= _MOST_ROUNDING * output.largest:
+                    output.least_allowed = _ROUNDING_MARGIN * moved
+                    self.rounding[output.name] = moved
+
     def first_difference(self) -> Difference | None:
         """Among the layers that have a tensor's name and shape, for the input that is worst."""
         inputs = self._worst[next(output.name for output in self.outputs if not output.agrees)]
-        theirs, ours = self._run_source(inputs, every_tensor=True), self._engine.trace(*inputs)
+        is_pixels = inputs[0].dtype == np.uint8
+        declared = inputs if is_pixels else in_declared_shapes(inputs, self.runtime.interface)
+        theirs, ours = self._run_source(inputs, every_tensor=True), self._engine.trace(*declared)
         tensors = dict(zip(self._network.graph.inputs, self._floats(inputs), strict=True)) | ours
         for name, actual in ours.items():
             step = self._step_behind(name)
@@ -110,9 +127,11 @@ class SourceComparison:
     def _run_source(
         self, inputs: Sequence[Array], every_tensor: bool = False
     ) -> Mapping[str, Array]:
+        return self.runtime.run(self._filled(inputs), every_tensor)
+
+    def _filled(self, inputs: Sequence[Array]) -> list[Array]:
         """Repeats the inputs where they do not fill the file's fixed batch."""
-        filled = [np.resize(x, (self.runtime.batch, *x.shape[1:])) for x in self._floats(inputs)]
-        return self.runtime.run(filled, every_tensor)
+        return [np.resize(x, (self.runtime.batch, *x.shape[1:])) for x in self._floats(inputs)]
 
     def _floats(self, inputs: Sequence[Array]) -> Sequence[Array]:
         """What the network itself takes, where the inputs are pixels."""
@@ -134,8 +153,6 @@ class SourceComparison:
         return node
 
 
-def _representable(x: Array, port: Port, limits: tuple[int, int] | None) -> Array:
+def _representable(x: Array, port: Port, levels: Levels | None) -> Array:
     """The nearest values that an input holds, so that both sides get the same."""
-    if limits:
-        return np.asarray(np.rint(x).clip(float(limits[0]), float(limits[1])))
-    return x.astype(port.dtype).astype(np.float32)
+    return levels.nearest(x) if levels else x.astype(port.dtype).astype(np.float32)

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import importlib
-import re
 import warnings
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Mapping, Sequence
@@ -17,6 +16,7 @@ import onnx
 from onnx import helper, numpy_helper
 
 from popcnn import DeviceError, Model, ModelError
+from popcnn.cli.input_values import Levels
 from popcnn.extras import how_to_install
 from popcnn.formats.onnx import read_onnx
 from popcnn.formats.onnx_export.ports import interface_of
@@ -33,6 +33,7 @@ _BYTE_PRODUCTS = {
     "QLinearConv": (2, 3, 5),
     "QLinearMatMul": (2, 3, 5),
 }
+_WEIGHTED = ("BatchNormalization", "Conv", "ConvTranspose", "Gemm", "MatMul")
 _ONLY_FATAL = 4  # ONNX Runtime's log level: it raises its errors too
 
 
@@ -73,8 +74,8 @@ class SourceRuntime(ABC):
             self._shapes[name] = (shape[0], *shape[2:], shape[1])
         for source in inputs:
             self._fix_shape(source, self._shapes[source.name])
-        self.ranges = [
-            _whole_numbers(graph, name, port.dtype)
+        self.levels = [
+            Levels.of(*_annotated_types(graph, name), port.dtype)
             for name, port in zip(self._shapes, interface.inputs, strict=True)
         ]
 
@@ -88,6 +89,13 @@ class SourceRuntime(ABC):
         }
         with self._reporting_failure():
             return self._run(feeds, every_tensor)
+
+    def nudged(self, seed: int) -> SourceRuntime:
+        """The same model, but for the last bit of each float weight."""
+        model = onnx.ModelProto()
+        model.CopyFrom(self._model)
+        _nudge_weights(model.graph, np.random.default_rng(seed))
+        return type(self)(self._path, model, self.interface)
 
     @abstractmethod
     def _run(self, feeds: dict[str, Array], every_tensor: bool) -> Mapping[str, Array]: ...
@@ -170,21 +178,30 @@ def _has_channels_last(source: onnx.ValueInfoProto, loaded: tuple[int, ...]) -> 
     return declared[3] == loaded[1] != declared[1] and declared[3] != loaded[3]
 
 
-def _whole_numbers(graph: onnx.GraphProto, name: str, dtype: str) -> tuple[int, int] | None:
-    """The least and the most that an input holds, if its type or QONNX's note says integers."""
-    notes = [
-        entry.value.lower()
+def _annotated_types(graph: onnx.GraphProto, name: str) -> list[str]:
+    """QONNX's notes on which values a tensor holds."""
+    return [
+        entry.value
         for annotation in graph.quantization_annotation
         for entry in annotation.quant_parameter_tensor_names
         if (annotation.tensor_name, entry.key) == (name, "finn_datatype")
     ]
-    for kind in (*notes, dtype):
-        if kind in ("binary", "bool"):
-            return 0, 1
-        if match := re.fullmatch("(u?)int([1-9][0-9]?)", kind):
-            count = 2 ** int(match[2])
-            return (0, count - 1) if match[1] else (-count // 2, count // 2 - 1)
-    return None
+
+
+def _nudge_weights(graph: onnx.GraphProto, random: np.random.Generator) -> None:
+    """Moves each float32 weight to the next value above or below it.
+
+    Tensors of whole numbers stay, since their sums are exact.
+    """
+    weights = {name for node in graph.node if node.op_type in _WEIGHTED for name in node.input}
+    stored = [tensor for tensor in graph.initializer if tensor.name in weights]
+    constants = (x for x in graph.node if x.op_type == "Constant" and x.output[0] in weights)
+    for tensor in stored + [entry.t for node in constants for entry in node.attribute]:
+        if tensor.data_type == onnx.TensorProto.FLOAT:
+            values = numpy_helper.to_array(tensor)
+            if (values % 1).any():
+                toward = np.where(random.integers(2, size=values.shape), 2 * values, 0)
+                tensor.CopyFrom(numpy_helper.from_array(np.nextafter(values, toward), tensor.name))
 
 
 def _unsign_weights(graph: onnx.GraphProto) -> None:

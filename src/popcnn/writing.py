@@ -1,11 +1,53 @@
-"""The one wording for a file that could not be written."""
+"""Which files a command may write, and the one wording for a file that could not be written."""
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+import os
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
+from pathlib import Path
 
+from popcnn.disk_dict import DiskDict
 from popcnn.errors import InputError, PopcnnError, naming
+
+
+def require_replaceable(
+    outputs: Iterable[Path],
+    inputs: Iterable[Path],
+    overwrite: bool,
+    is_resumed: Callable[[Path], bool] = lambda path: False,
+) -> None:
+    """The rule that every command applies before its work.
+
+    An input is never replaced, under any name. Another file is replaced only with `overwrite`, or
+    if it belongs to the run that `is_resumed`. `inputs` is read only if an output exists.
+    """
+    existing, any_exists, refused = DiskDict(), False, None
+    for path in filter(os.path.lexists, outputs):
+        if identity := _identity(path):
+            if not path.is_file():
+                raise InputError(f"cannot write {path}: it is not a plain file. Name another")
+            existing[identity], any_exists = str(path), True
+        if not (overwrite or refused or is_resumed(path)):
+            refused = path
+    for path in inputs if any_exists else ():
+        if (identity := _identity(path)) and (output := existing.get(identity)):
+            which = "an input" if output == str(path) else f"the input {path}"
+            raise InputError(
+                f"cannot write {output}: it is {which}, and inputs are never replaced. "
+                f"Name another output"
+            )
+    if refused:
+        raise InputError(
+            f"{refused} exists already. Name another output, or replace it with --overwrite"
+        )
+
+
+def require_folder_for(path: Path) -> None:
+    if not os.path.isdir(path.parent):  # noqa: PTH112 (Path.is_dir raises for some names)
+        raise InputError(f"cannot write {path}: there is no folder {path.parent}")
+    if not os.access(path.parent, os.W_OK):
+        raise InputError(f"cannot write {path}: the folder {path.parent} is read-only")
 
 
 @contextmanager
@@ -16,3 +58,12 @@ def reporting_failure(path: object, kind: type[PopcnnError] = InputError) -> Ite
             yield
     except OSError as error:
         raise kind(f"cannot write {path}: {error.strerror or error}") from None
+
+
+def _identity(path: Path) -> str | None:
+    """What a file's links and the spellings of its path have in common."""
+    try:
+        status = path.stat()
+    except (OSError, ValueError):
+        return None
+    return f"{status.st_dev} {status.st_ino}"

@@ -1,4 +1,5 @@
 import importlib.util
+import json
 import os
 import shutil
 import sys
@@ -18,8 +19,8 @@ def states_during(action):
     def trace(frame, event, argument):
         if frame.f_code.co_filename not in (result_file.__file__, popcnn.files.__file__):
             return None
-        files = [path for path in Path("out").iterdir() if path.suffix != ".tmp"]
-        if (state := frozenset((path.name, path.read_bytes()) for path in files)) not in seen:
+        files = [x for x in Path("out").rglob("*.*") if x.suffix not in (".tmp", ".lock")]
+        if (state := frozenset((path, path.read_bytes()) for path in files)) not in seen:
             seen[state] = shutil.copytree("out", f"state-{len(seen)}")
         return trace
 
@@ -66,6 +67,37 @@ def test_a_kill_at_any_moment_resumes_to_the_same_bytes(run, monkeypatch, name):
         assert (output.read_bytes(), draft.exists()) == (clean, False)
 
 
+def results_in(folder):
+    return {path.relative_to(folder): path.read_bytes() for path in Path(folder).rglob("[!.]*.*")}
+
+
+@pytest.mark.parametrize("start", ["--resume", "--overwrite"])
+def test_coco_results_and_drawings_resume_to_the_same_bytes(run, monkeypatch, start):
+    def detect(folder, flag):
+        flags = (f"--coco={folder}/a.json", f"--draw={folder}/boxes", "--threshold=0.7", flag)
+        return run(*inputs, *flags, "--device=reference", "--threads=1", model="toy.popcnn")
+
+    monkeypatch.setattr(result_file, "_SECONDS_BETWEEN_NOTES", 0)
+    toy_detector().save("toy.popcnn")
+    inputs = sorted(Path("photos").iterdir())[:7]
+    Path("out/boxes").mkdir(parents=True)
+    if start == "--overwrite":
+        Path("out/boxes/06.png").write_text("earlier")
+    states = states_during(lambda: detect("out", start))
+    clean = results_in("out")
+    assert len(clean) == 7 and len(json.loads(clean[Path("a.json")])) > 6
+    if start == "--overwrite":  # which holds from the first note on
+        states = [state for state in states if Path(state, "boxes/.popcnn.progress").exists()]
+    assert len(states) >= 15
+    for state in states:
+        assert detect(state, "--resume").status == 1  # for the damaged picture
+        assert results_in(state) == clean
+    assert detect("out", "--resume").out == ""
+    Path("out/boxes/01.png").unlink()
+    detect("out", "--resume")
+    assert results_in("out") == clean
+
+
 def test_an_earlier_output_goes_only_when_its_replacement_is_whole(run, unfinished):
     Path("out.csv").write_text("earlier")
     for flags in ([], ["--resume"]):
@@ -90,6 +122,7 @@ def test_resuming_names_what_changed_and_keeps_the_rows(run, unfinished):
         return result.err
 
     assert "begun, --threshold, --iou or --distance-iou changed" in refusal("--iou=0.5")
+    assert "--distance-iou changed" in refusal("--iou=0", "--no-distance-iou")
     assert "begun, the model, its labels or its" in refusal("--iou=0", "--bgr")
     assert "begun, --device changed" in refusal("--iou=0", "--device=reference")
     Path("out.csv").write_text("another program's")
@@ -109,7 +142,6 @@ def test_bad_outputs_are_refused_up_front(run, monkeypatch):
         ["--overwrite"],
         ["--output=photos/00.png"],
         ["--output=a.csv", "--resume", "--overwrite"],
-        ["--output=a.csv", "--resume", "--draw=out"],
     ):
         assert run("photos", *flags).status == 2
     Path("folder.csv").mkdir()

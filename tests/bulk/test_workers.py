@@ -1,3 +1,4 @@
+import contextlib
 import os
 import signal
 import sys
@@ -92,6 +93,31 @@ def test_a_stopped_run_ends_cleanly(start, gate, event):
     assert all(map(is_gone, workers))
     said = [line.split(" while ")[0] for line in process.stderr.read().splitlines() if line]
     assert said == ["error: a worker was killed"] * (event == "killed worker")
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="only there are workers forked")
+def test_a_worker_that_outlives_its_parent_does_not_hold_the_output(run, start, gate):
+    process = start(*INPUTS, "--output=a.csv")
+    with gate.reached(process):
+        wait_until(lambda: b'"chunks": 10' in Path(".a.csv.progress").read_bytes())
+        workers = psutil.Process(process.pid).children()
+        try:
+            for worker in workers:
+                worker.suspend()
+            process.kill()
+            process.wait()
+            run(*INPUTS, "--output=a.csv", "--resume")
+        finally:
+            for worker in workers:
+                with contextlib.suppress(psutil.NoSuchProcess):
+                    worker.kill()
+    assert len(Path("a.csv").read_text().splitlines()) == 82
+
+
+def test_only_filelock_needs_fcntl():
+    """Windows has none."""
+    sources = Path(popcnn.__file__).parent.rglob("*.py")
+    assert not [path for path in sources if b"fcntl" in path.read_bytes()]
 
 
 def test_a_terminal_gets_a_progress_bar(run, monkeypatch):

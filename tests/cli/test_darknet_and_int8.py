@@ -52,7 +52,7 @@ def test_convert_quantises_as_python_does_and_names_what_stays_float(popcnn_comm
     pixels = np.full((1, 8, 8, 3), 99, np.uint8)
     models = popcnn.load("int8.popcnn"), popcnn.quantize(model, "photos", device="reference").model
     np.testing.assert_allclose(*(x.compile("reference")(pixels) for x in models), 1e-5)
-    strict = json.loads(popcnn_command(*INT8, "--max-noise=0", "--json").out)
+    strict = json.loads(popcnn_command(*INT8, "--max-noise=0", "--json", "--overwrite").out)
     assert (strict["inputs"], strict["int8_layers"], len(strict["float_layers"])) == (3, [], 3)
 
 

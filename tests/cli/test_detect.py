@@ -32,6 +32,10 @@ def records(result):
     return [json.loads(line) for line in result.out.splitlines()]
 
 
+def drawings_in(folder):
+    return {path.relative_to(folder).as_posix() for path in Path(folder).rglob("[!.]*.*")}
+
+
 def assert_gives(record, detections):
     assert [found["class_id"] for found in record["detections"]] == detections.class_ids.tolist()
     boxes = [found["box"] for found in record["detections"]]
@@ -76,7 +80,7 @@ def test_arrays_of_any_size_are_pictures(run):
     assert (result.status, [record["index"] for record in records(result)]) == (1, [0, 0, 1])
     assert_gives(records(result)[2], Detector(MODEL, device="reference")(picture))
     assert "floats.npy holds float64" in result.err
-    assert {path.name for path in Path("out").iterdir()} == {"one-0.png", "two-0.png", "two-1.png"}
+    assert drawings_in("out") == {"one-0.png", "two-0.png", "two-1.png"}
 
 
 def test_an_unreadable_file_is_reported_and_the_rest_are_drawn(run):
@@ -85,13 +89,53 @@ def test_an_unreadable_file_is_reported_and_the_rest_are_drawn(run):
     Image.fromarray(PICTURES["7.png"]).convert("CMYK").save("photos/more/b.tiff")
     Image.fromarray(PICTURES["7.png"]).save("photos/more/c.JPG")
     for _ in range(2):  # the first run's drawings are not the second's pictures
-        result = run("photos", "--draw=photos/out", "--threshold=0.6")
+        result = run("photos", "--draw=photos/out", "--threshold=0.6", "--overwrite")
         assert (result.status, result.err.count("error"), "a.jpg" in result.err) == (1, 1, True)
-        names = {path.name for path in Path("photos/out").iterdir()}
-        assert names == {"7.png", "b.png", "b-2.png", "c.JPG"}
+        assert drawings_in("photos/out") == {"7.png", "b.png", "more/b.png", "more/c.JPG"}
     found = Detector(MODEL, threshold=0.6, device="reference")(PICTURES["7.png"])
     expected = draw_boxes(PICTURES["7.png"], found)
     np.testing.assert_array_equal(Image.open("photos/out/7.png"), expected)
+
+
+def test_no_two_inputs_share_a_drawing(run):
+    names = ["x/a/f.bmp", "x/a/f.png", "x/a/F.tiff", "x/b/f.png", "y/a/f.png", "y/a/f.jpg"]
+    for width, name in enumerate(names, 8):
+        Path(name).parent.mkdir(parents=True, exist_ok=True)
+        Image.new("RGB", (width, 8)).save(name)
+    assert run("x", "photos/../y", "--draw=out").status == 0
+    drawn = ["x/a/f-2.png", "x/a/f-3.png", "x/a/F.png", *names[3:]]
+    assert drawings_in("out") == set(drawn)
+    for width, name in enumerate(drawn, 8):
+        with Image.open(Path("out", name)) as drawing:
+            assert drawing.width == width
+    assert run("x/a/f.png", "x/b/f.png", "--draw=files").status == 0
+    assert drawings_in("files") == {"a/f.png", "b/f.png"}
+
+
+def write_two_boxes(keys=""):
+    """Each of two cells gives one sure box of 48x16 at its centre, in an input of 64x32."""
+    sections = f"""[net] width=64 height=32 channels=3 [maxpool] size=32 stride=32
+        [convolutional] filters=6 size=1 activation=linear
+        [yolo] mask=0 num=1 classes=1 anchors=48,16 {keys}"""
+    Path("two.cfg").write_text("\n".join(sections.split()))
+    header, values = np.int32([0, 2, 0, 0, 0]), np.float32([0, 0, 0, 0, 5, 5, *[0] * 18])
+    Path("two.weights").write_bytes(header.tobytes() + values.tobytes())
+    Image.new("RGB", (128, 64)).save("1.png")
+    return "1.png", "--weights=two.weights"
+
+
+def test_coco_boxes_are_clipped_to_the_image(run):
+    run(*write_two_boxes(), "--coco=out.json", "--iou=1", model="two.cfg")
+    boxes = sorted(result["bbox"] for result in json.loads(Path("out.json").read_text()))
+    assert boxes == [[0, 16, 80, 32], [48, 16, 80, 32]]
+
+
+@pytest.mark.parametrize(("keys", "own_count"), [("", 1), ("nms_kind=greedynms", 2)])
+def test_the_model_chooses_the_suppression_unless_a_flag_does(run, keys, own_count):
+    flags = (*write_two_boxes(keys), "--iou=0.15", "--json")  # the boxes overlap by 0.2
+    for flag, count in (([], own_count), (["--distance-iou"], 2), (["--no-distance-iou"], 1)):
+        (record,) = records(run(*flags, *flag, model="two.cfg"))
+        assert len(record["detections"]) == count
 
 
 def test_no_picture_is_overwritten(run):
@@ -110,14 +154,14 @@ def test_other_labels_keep_their_numbers_in_coco_results(run):
     results = json.loads(Path("out.json").read_text())
     assert {entry["image_id"] for entry in results} == {7, "b"}
     best = Detector(MODEL, device="reference")(PICTURES["7.png"])[0]
-    (x0, y0, x1, y1), first = best.box, results[0]
+    (x0, y0, x1, y1), first = np.clip(best.box, 0, [140, 90, 140, 90]), results[0]
     assert first["bbox"] == pytest.approx([x0, y0, x1 - x0, y1 - y0], abs=0.006)
     assert (first["category_id"], first["score"]) == (best.class_id, round(best.score, 6))
 
 
 def test_a_run_that_reads_nothing_keeps_earlier_results(run):
     Path("out.json").write_text("earlier")
-    assert run("missing.jpg", "--coco=out.json").status == 1
+    assert run("missing.jpg", "--coco=out.json", "--overwrite").status == 1
     assert Path("out.json").read_text() == "earlier"
     assert "there is no folder" in run("photos", "--coco=missing/out.json").err
 
@@ -125,7 +169,7 @@ def test_a_run_that_reads_nothing_keeps_earlier_results(run):
 def test_bad_usage_is_named(run):
     for flag in ("--threshold=25", "--iou=nan", "--precision=int4", "--input-shape=416"):
         assert run("photos", flag).status == 2
-    for flag in ("--threshold=0", "--distance-iou", "--draw=out"):
+    for flag in ("--threshold=0", "--distance-iou", "--no-distance-iou", "--draw=out"):
         result = run("photos", flag, model=CLASSIFIER)
         assert (result.status, flag.partition("=")[0] in result.err) == (2, True)
     assert run("photos", "--precision=fp16").err.startswith("warning: fp16 is for GPUs")
@@ -175,6 +219,9 @@ def test_pycocotools_scores_the_results_of_darknet_files(popcnn_command, shared)
     scorer.accumulate()
     scorer.summarize()
     found = Detector(popcnn.load(cfg, weights=weights), threshold=coco.THRESHOLD)(photographs)
+    for path, detections in zip(photographs, found, strict=True):
+        with Image.open(path) as image:
+            detections.boxes.clip(0, np.float32(image.size * 2), out=detections.boxes)
     assert coco.mean_average_precision(shared, found) == pytest.approx(
         scorer.stats[1::-1], abs=5e-4
     )

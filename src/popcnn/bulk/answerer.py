@@ -37,6 +37,7 @@ class Answerer:
     ) -> None:
         network, reader = model._network, reader_for(model)
         self._labels, self._batch = network.labels, reader.largest_batch
+        selection = {name: value for name, value in selection.items() if value is not None}
         self._run: Detector | Engine
         if finds_boxes(model):
             self._run = Detector(

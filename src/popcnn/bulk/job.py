@@ -12,15 +12,23 @@ from popcnn.bulk.reading import Batch, Chunk, Failure, Origin, Reader
 from popcnn.bulk.rows import Encode, Results
 from popcnn.errors import InputError
 from popcnn.graph.tensor import Array
+from popcnn.graph.window import Pair
 from popcnn.model import Model
 from popcnn.vision import Detections
+
+
+class Found(NamedTuple):
+    origin: Origin
+    detections: Detections
+    extent: Pair  # the image's height and width
+    pixels: Array | None
 
 
 class Done(NamedTuple):
     text: str
     answered: int
     failures: list[Failure]
-    found: list[tuple[Origin, Detections, Array | None]]  # what the job keeps
+    found: list[Found]  # what the job keeps
 
 
 @dataclass(frozen=True)
@@ -58,6 +66,6 @@ class Job:
         found = []
         if self.keeps_boxes and isinstance(answers, Boxes) and inputs is not None:
             pixels = inputs if self.keeps_pixels else [None] * len(inputs)
-            found = list(zip(batch.origins, answers.found, pixels, strict=True))
+            found = list(map(Found, batch.origins, answers.found, answers.sizes, pixels))
         text = self.encode(Results(batch.origins, answers, batch.failures))
         return Done(text, len(batch.origins), batch.failures, found)

@@ -12,7 +12,7 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
-from popcnn.bulk.reading import Chunk, Reader
+from popcnn.bulk.reading import Chunk, Origin, Reader
 from popcnn.errors import InputError
 from popcnn.vision.folders import picture_names
 
@@ -54,6 +54,12 @@ class Listing:
 
     def __iter__(self) -> Iterator[Chunk]:
         return (chunk for chunk, _ in self._entries())
+
+    def origins(self) -> Iterator[Origin]:
+        return (origin for chunk in self for origin in chunk.origins())
+
+    def paths(self) -> Iterator[Path]:
+        return (Path(path) for chunk in self for path in chunk.paths)
 
     def digests(self) -> Iterator[str]:
         """For each chunk, that of the names, sizes and times of all files up to its end."""

@@ -24,7 +24,8 @@ class Predictor:
     """For Ray Data's `map_batches`. Each worker compiles the model for its own hardware.
 
     `column` holds pictures, as (H, W, C) arrays or paths. The other arguments are those of
-    `Model.compile`, and a `Detector`'s `threshold`, `iou` and `distance_iou`.
+    `Model.compile`, and a `Detector`'s `threshold`, `iou` and `distance_iou`, where `None` is the
+    default.
     """
 
     def __init__(

@@ -38,6 +38,11 @@ class Chunk(NamedTuple):
     def size(self) -> int:
         return len(self.paths if self.rows is None else self.rows)
 
+    def origins(self) -> list[Origin]:
+        if self.rows is None:
+            return list(map(Origin, self.paths))
+        return [Origin(self.paths[0], row) for row in self.rows] or [Origin(self.paths[0])]
+
 
 class Failure(NamedTuple):
     place: int  # among the chunk's inputs

@@ -6,20 +6,19 @@ import functools
 import hashlib
 import itertools
 import sys
-from collections.abc import Sequence
+from collections.abc import Callable, Iterable, Sequence
 from contextlib import ExitStack, redirect_stdout
 from dataclasses import dataclass
 from pathlib import Path
-from typing import TextIO
 
 from popcnn.bulk import rows
 from popcnn.bulk.answerer import finds_boxes
-from popcnn.bulk.job import Done, Job
+from popcnn.bulk.job import Job
 from popcnn.bulk.listing import Listing
-from popcnn.bulk.result_file import ResultFile
+from popcnn.bulk.result_file import Output, Request, ResultFile
 from popcnn.bulk.workers import run_here
 from popcnn.cli.coco_results import CocoResults
-from popcnn.cli.drawings import Drawings
+from popcnn.cli.drawings import Drawings, holds_only_drawings
 from popcnn.cli.options import opening_device
 from popcnn.cli.terminal import ErrorCount, progress_bar, report_warning
 from popcnn.graph.file import network_bytes
@@ -29,44 +28,62 @@ from popcnn.graph.file import network_bytes
 class Run:
     job: Job
     inputs: Sequence[Path]
-    file: ResultFile | None
+    model_files: Callable[[], Iterable[Path]]
+    output: Path | None
     coco: Path | None
     draw: Path | None
+    resume: bool
+    overwrite: bool
     ray: str | None
 
     def __post_init__(self) -> None:
-        self._errors, self._answered = ErrorCount(), 0
-        self._coco = CocoResults(self.coco, self.job.model.labels) if self.coco else None
-        self._listing = Listing(self.inputs, self.job.reader, self._errors.report, self.draw)
-        paths = (Path(path) for chunk in self._listing for path in chunk.paths)
-        self._drawings = Drawings(self.draw, paths) if self.draw else None
-        self._suffix = self.file.path.suffix.lower() if self.file else None
-        self._boxes = finds_boxes(self.job.model)
+        self._errors = ErrorCount()
+        left_out = self.draw if self.draw and holds_only_drawings(self.draw) else None
+        self._listing = Listing(self.inputs, self.job.reader, self._errors.report, left_out)
 
     def to_the_end(self) -> int:
         """Gives the number of inputs that failed."""
-        file, skipped = self.file, 0
         if not self._listing.chunks:
             return self._errors.count
-        if file:
-            file.begin(self._identity(), self._listing.digests())
-            skipped = file.progress.chunks
-            if earlier := file.progress.failures:
-                self._errors.report(f"{earlier:,} input(s) failed before; their rows say why")
-            if file.is_complete:
-                report_warning(f"{file.path} is complete already")
-                return self._errors.count
-        if skipped < self._listing.chunks:
-            self._answer_from(skipped)
-        if self._coco and self._answered:
-            self._coco.write()
-        if file and self._suffix == ".parquet":
-            from popcnn.bulk.parquet import write_parquet
-
-            file.finish(functools.partial(write_parquet, boxes=self._boxes))
-        elif file:
-            file.finish()
+        outputs = self._outputs()
+        with ExitStack() as stack:
+            for output in outputs:
+                stack.enter_context(output.opened())
+            for output in outputs:
+                output.begin()
+            skipped = self._report_earlier(outputs) if outputs else 0
+            unfinished = [output for output in outputs if not output.is_complete]
+            if skipped < self._listing.chunks:
+                self._answer_from(skipped, unfinished)
+            for output in unfinished:
+                output.finish()
         return self._errors.count
+
+    def _outputs(self) -> list[Output]:
+        if not (self.output or self.coco or self.draw):
+            return []
+        model, outputs = self.job.model, list[Output]()
+        request = Request(
+            self._identity(), self._listing, self.model_files, self.resume, self.overwrite
+        )
+        if self.output:
+            outputs.append(_result_file(self.output, request, finds_boxes(model)))
+        if self.coco:
+            outputs.append(CocoResults(self.coco, request, model.labels))
+        if self.draw:
+            outputs.append(Drawings(self.draw, request, self.inputs))
+        return outputs
+
+    def _report_earlier(self, outputs: list[Output]) -> int:
+        """Gives the number of chunks that every output has already."""
+        earlier = min((output.progress for output in outputs), key=lambda x: x.chunks)
+        if earlier.failures:
+            where = "; their rows say why" if self.output else ""
+            self._errors.report(f"{earlier.failures:,} input(s) failed before{where}")
+        for output in outputs:
+            if output.is_complete:
+                report_warning(f"{output.path} is complete already")
+        return earlier.chunks
 
     def _identity(self) -> dict[str, str]:
         job = self.job
@@ -79,7 +96,7 @@ class Run:
             "--precision": job.precision,
         }
 
-    def _answer_from(self, skipped: int) -> None:
+    def _answer_from(self, skipped: int, outputs: list[Output]) -> None:
         listing, chunks = self._listing, iter(self._listing)
         inputs = sum(chunk.size for chunk in itertools.islice(chunks, skipped))
         pipe = None if sys.stdout.isatty() else sys.stdout  # the bar takes over a terminal's
@@ -96,26 +113,25 @@ class Run:
                 results = stack.enter_context(running)
             show = stack.enter_context(progress_bar("Running"))
             digests = itertools.islice(listing.digests(), skipped, None)
-            for done, digest in zip(results, digests, strict=True):
-                self._take(done, digest, pipe or sys.stdout)
+            for number, (done, digest) in enumerate(zip(results, digests, strict=True), skipped):
+                for failure in done.failures:
+                    self._errors.report(failure.message, failure.origin.path)
+                if self.output is None:
+                    print(done.text, end="", file=pipe or sys.stdout, flush=True)
+                for output in outputs:
+                    if output.progress.chunks == number:
+                        output.add(done, digest)
                 inputs += done.answered + len(done.failures)
                 show(inputs, listing.inputs)
 
-    def _take(self, done: Done, digest: str, stdout: TextIO) -> None:
-        self._answered += done.answered
-        for failure in done.failures:
-            self._errors.report(failure.message, failure.origin.path)
-        if self.file is None:
-            print(done.text, end="", file=stdout, flush=True)
-        else:
-            has_header = self._suffix == ".csv" and not self.file.progress.chunks
-            header = rows.csv_header(self._boxes) if has_header else ""
-            self.file.add(header + done.text, len(done.failures), digest)
-        for origin, found, pixels in done.found:
-            if self._coco:
-                self._coco.add(origin, found)
-            if self._drawings and pixels is not None:
-                self._drawings.add(origin, pixels, found)
+
+def _result_file(path: Path, request: Request, boxes: bool) -> ResultFile:
+    suffix = path.suffix.lower()
+    if suffix == ".parquet":
+        from popcnn.bulk.parquet import write_parquet
+
+        return ResultFile(path, request, convert=functools.partial(write_parquet, boxes=boxes))
+    return ResultFile(path, request, header=rows.csv_header(boxes) if suffix == ".csv" else "")
 
 
 def encoder(output: Path | None, json: bool, boxes: bool) -> rows.Encode:

@@ -4,17 +4,15 @@ from __future__ import annotations
 
 import json
 import re
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from pathlib import Path
-from typing import Any
+from typing import BinaryIO
 
-from popcnn import InputError
+from popcnn.bulk.job import Done, Found
 from popcnn.bulk.reading import Origin
-from popcnn.cli.options import require_suffix
+from popcnn.bulk.result_file import Request, ResultFile
 from popcnn.cli.terminal import report_warning
-from popcnn.files import write_atomically
-from popcnn.vision import Detections
-from popcnn.writing import reporting_failure
+from popcnn.disk_dict import DiskDict
 
 _NEVER_LABELLED = {12, 26, 29, 30, 45, 66, 68, 69, 71, 83}
 _COCO_IDS = [number for number in range(1, 91) if number not in _NEVER_LABELLED]
@@ -29,38 +27,48 @@ _LANDMARKS = {
 }
 
 
-class CocoResults:
-    def __init__(self, path: Path, labels: Sequence[str] | None) -> None:
-        require_suffix(path, (".json",), "--coco")
-        if not path.parent.is_dir():
-            raise InputError(f"cannot write {path}: there is no folder {path.parent}")
-        self._path, self._is_coco = path, _are_cocos(labels or ())
-        self._results: list[dict[str, Any]] = []
-        self._origins: dict[int | str, Origin] = {}
+class CocoResults(ResultFile):
+    """JSON Lines until the end, when they become one list."""
+
+    def __init__(self, path: Path, request: Request, labels: Sequence[str] | None) -> None:
+        super().__init__(path, request, convert=_write_list)
+        self._is_coco = _are_cocos(labels or ())
+
+    def begin(self) -> None:
+        super().begin()
         if not self._is_coco:
             report_warning(
-                f"the labels are not COCO's 80, so the category ids in {path} count from 0. "
+                f"the labels are not COCO's 80, so the category ids in {self.path} count from 0. "
                 f"For COCO's own, give --labels coco.names"
             )
+        origins = DiskDict()
+        for origin in self._request.listing.origins():
+            if first := origins.get(image_id := str(_image_id(origin))):
+                report_warning(f"{first} and {origin} have the same image id, {image_id}")
+            else:
+                origins[image_id] = str(origin)
 
-    def add(self, origin: Origin, detections: Detections) -> None:
-        image_id = _image_id(origin)
-        if (first := self._origins.setdefault(image_id, origin)) is not origin:
-            report_warning(f"{first} and {origin} have the same image id, {image_id}")
-        for (x0, y0, x1, y1), score, class_id, _ in detections:
-            self._results.append(
-                {
-                    "image_id": image_id,
-                    "category_id": _COCO_IDS[class_id] if self._is_coco else class_id,
-                    "bbox": [round(value, 2) for value in (x0, y0, x1 - x0, y1 - y0)],
-                    "score": round(score, 6),
-                }
-            )
+    def _text(self, done: Done) -> str:
+        return "".join(f"{json.dumps(x)}\n" for found in done.found for x in self._results(found))
 
-    def write(self) -> None:
-        lines = ",\n".join(map(json.dumps, self._results))
-        with reporting_failure(self._path):
-            write_atomically(self._path, f"[\n{lines}\n]\n".encode())
+    def _results(self, found: Found) -> Iterator[dict[str, object]]:
+        """Boxes are clipped to the image, as in Darknet's own results."""
+        image_id, (height, width) = _image_id(found.origin), found.extent
+        boxes = found.detections.boxes.clip(0, [width, height, width, height]).tolist()
+        for (x0, y0, x1, y1), (_, score, class_id, _) in zip(boxes, found.detections, strict=True):
+            yield {
+                "image_id": image_id,
+                "category_id": _COCO_IDS[class_id] if self._is_coco else class_id,
+                "bbox": [round(value, 2) for value in (x0, y0, x1 - x0, y1 - y0)],
+                "score": round(score, 6),
+            }
+
+
+def _write_list(lines: BinaryIO, target: BinaryIO) -> None:
+    target.write(b"[\n")
+    for number, line in enumerate(lines):
+        target.write((b",\n" if number else b"") + line.rstrip())
+    target.write(b"\n]\n")
 
 
 def _are_cocos(labels: Sequence[str]) -> bool:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from itertools import chain
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
@@ -11,6 +12,7 @@ from popcnn.cli import options
 from popcnn.cli.model_flags import ModelFlags, takes_model
 from popcnn.cli.terminal import print_json, progress_bar
 from popcnn.tables import printable
+from popcnn.writing import require_folder_for, require_replaceable
 
 if TYPE_CHECKING:
     from popcnn import Model, Quantized
@@ -37,6 +39,7 @@ def convert(
     max_noise: MaxNoise = None,
     device: options.Device = "auto",
     threads: options.Threads = None,
+    overwrite: options.Overwrite = False,
     json: options.Json = False,
 ) -> None:
     """Save a model, its preprocessing and labels as one .popcnn file."""
@@ -45,6 +48,10 @@ def convert(
         raise typer.BadParameter(
             "--int8 and --calibrate PICTURES go together, and --max-noise needs both"
         )
+    from popcnn.cli.inputs import files_in
+
+    require_folder_for(output)
+    require_replaceable([output], chain(flags.files(), files_in(calibrate or [])), overwrite)
     model = flags.open()
     result, failures = (
         _quantized(model, calibrate, max_noise, device, threads) if calibrate else (None, 0)

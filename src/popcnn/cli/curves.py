@@ -13,6 +13,8 @@ from popcnn.writing import reporting_failure
 if TYPE_CHECKING:
     from popcnn.checkpoint import Epoch
 
+_CREATOR = "popcnn train"  # in each plot, to tell it from a user's own file
+
 
 def draw(history: Sequence[Epoch], epoch_steps: int, title: str, path: Path) -> None:
     from matplotlib.figure import Figure
@@ -28,6 +30,15 @@ def draw(history: Sequence[Epoch], epoch_steps: int, title: str, path: Path) -> 
         axes.plot(epochs, values, marker=".")
         axes.set(xlabel="epoch", ylabel=name)
         axes.grid(alpha=0.3)
-    figure.savefig(picture := io.BytesIO(), format=path.suffix[1:].lower(), dpi=120)
+    kind, content = path.suffix[1:].lower(), io.BytesIO()
+    if kind in ("jpg", "jpeg"):
+        figure.savefig(content, format=kind, dpi=120, pil_kwargs={"comment": _CREATOR})
+    else:
+        figure.savefig(content, format=kind, dpi=120, metadata={"Creator": _CREATOR})
     with reporting_failure(path):
-        write_atomically(path, picture.getvalue())
+        write_atomically(path, content.getvalue())
+
+
+def is_plot(path: Path) -> bool:
+    """Whether `draw` wrote it."""
+    return path.is_file() and _CREATOR.encode() in path.read_bytes()

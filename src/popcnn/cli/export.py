@@ -11,16 +11,20 @@ from popcnn.cli import options
 from popcnn.cli.model_flags import ModelFlags, takes_model
 from popcnn.cli.terminal import print_json
 from popcnn.tables import printable
+from popcnn.writing import require_folder_for, require_replaceable
 
 
 @takes_model()
 def export(
     flags: ModelFlags,
     output: Annotated[Path, typer.Argument(help="The .onnx file to write.", readable=False)],
+    overwrite: options.Overwrite = False,
     json: options.Json = False,
 ) -> None:
     """Write a model as plain ONNX, for any other runtime."""
     options.require_suffix(output, (".onnx",), "OUTPUT")
+    require_folder_for(output)
+    require_replaceable([output], flags.files(), overwrite)
     model = flags.open()
     from popcnn.formats.onnx_export import OPSET, write_onnx
 

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+import os
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -46,6 +47,15 @@ class InputFiles:
                 self._errors.report(failure.message, failure.origin.path)
             done += chunk.size
             show(done, self._listing.inputs)
+
+
+def files_in(paths: Sequence[Path]) -> Iterator[Path]:
+    """The files among `paths`, and the images in the folders. Reading them reports any fault."""
+    from popcnn.vision.folders import find_pictures
+
+    for path in paths:
+        is_folder = os.path.isdir(path)  # noqa: PTH112 (Path.is_dir raises for some names)
+        yield from find_pictures(path, lambda error: None) if is_folder else [path]
 
 
 def random_inputs(model: Model, batch: int, pixels: bool) -> list[Array]:

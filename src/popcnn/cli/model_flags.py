@@ -4,8 +4,9 @@ from __future__ import annotations
 
 import dataclasses
 import inspect
+import os
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from enum import Enum
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
@@ -97,6 +98,14 @@ class ModelFlags:
         from popcnn.loading import is_onnx
 
         return is_onnx(Path(self.source))
+
+    def files(self) -> Iterator[Path]:
+        """All that `open` reads."""
+        yield from filter(None, (Path(self.source), self.weights, self.labels))
+        if self.is_onnx and os.path.isfile(self.source):  # noqa: PTH113 (raises for some names)
+            from popcnn.formats.onnx.external_files import external_files
+
+            yield from external_files(Path(self.source))
 
     def open(self) -> Model:
         changes = self._preprocessing()

@@ -38,6 +38,7 @@ Precision = Annotated[
 ]
 Batch = Annotated[int, option("--batch", "N", "How many random inputs.", min=1, max=2**20)]
 Json = Annotated[bool, option("--json", None, "Print JSON.")]
+Overwrite = Annotated[bool, option("--overwrite", None, "Replace files that exist already.")]
 
 
 def compile_model(

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from contextlib import ExitStack
 from pathlib import Path
 from typing import Annotated
 
@@ -21,7 +20,12 @@ Iou = Annotated[
     options.option("--iou", "X", "Most overlap with a better box; by default, 0.45.", min=0, max=1),
 ]
 DistanceIou = Annotated[
-    bool | None, options.option("--distance-iou", None, "Suppress as Darknet's greedynms does.")
+    bool | None,
+    options.option(
+        "--distance-iou/--no-distance-iou",
+        None,
+        "Take the distance between centres off the overlap; by default, as the model says.",
+    ),
 ]
 Coco = Annotated[
     Path | None,
@@ -35,8 +39,9 @@ Output = Annotated[
     Path | None,
     options.option("--output", "FILE", "Write a .jsonl, .csv or .parquet file.", readable=False),
 ]
-Resume = Annotated[bool, options.option("--resume", None, "Continue an unfinished --output.")]
-Overwrite = Annotated[bool, options.option("--overwrite", None, "Replace an earlier --output.")]
+Resume = Annotated[
+    bool, options.option("--resume", None, "Continue an unfinished --output, --coco or --draw.")
+]
 Ray = Annotated[
     str | None, options.option("--ray", "ADDRESS", "Run on a Ray cluster; local starts one.")
 ]
@@ -60,16 +65,15 @@ def run(
     draw: Draw = None,
     output: Output = None,
     resume: Resume = False,
-    overwrite: Overwrite = False,
+    overwrite: options.Overwrite = False,
     ray: Ray = None,
 ) -> None:
     """Classify pictures or arrays, or find the objects in them."""
     from popcnn.bulk.answerer import finds_boxes
     from popcnn.bulk.job import Job
-    from popcnn.bulk.result_file import open_result_file
     from popcnn.cli.bulk_run import Run, encoder
 
-    _check_output(output, resume, overwrite, has_other_files=bool(coco or draw))
+    _check_outputs(output, coco, draw, resume, overwrite)
     if ray is not None:
         if not ray.strip():
             raise typer.BadParameter("it is HOST:PORT, auto or local", param_hint="--ray")
@@ -79,31 +83,31 @@ def run(
     selection = {name: value for name, value in given.items() if value is not None}
     if not finds_boxes(model) and (selection or coco or draw):
         flag = next(iter(selection), "coco" if coco else "draw").replace("_", "-")
+        if flag == "distance-iou" and not distance_iou:
+            flag = "no-distance-iou"
         raise typer.BadParameter(
             f"it is for detectors that take pictures, and {flags.source} is not one",
             param_hint=f"--{flag}",
         )
     encode = encoder(output, json, finds_boxes(model))
     job = Job(model, encode, device, threads, precision, selection, bool(coco or draw), bool(draw))
-    with ExitStack() as stack:
-        file = stack.enter_context(open_result_file(output, resume, overwrite)) if output else None
-        failures = Run(job, inputs, file, coco, draw, ray).to_the_end()
-    raise typer.Exit(1 if failures else 0)
+    work = Run(job, inputs, flags.files, output, coco, draw, resume, overwrite, ray)
+    raise typer.Exit(1 if work.to_the_end() else 0)
 
 
-def _check_output(
-    output: Path | None, resume: bool, overwrite: bool, has_other_files: bool
+def _check_outputs(
+    output: Path | None, coco: Path | None, draw: Path | None, resume: bool, overwrite: bool
 ) -> None:
     flag = "--resume" if resume else "--overwrite"
-    if output is None:
-        if resume or overwrite:
-            raise typer.BadParameter("it needs --output", param_hint=flag)
-        return
-    options.require_suffix(output, (".jsonl", ".csv", ".parquet"), "--output")
-    if resume and (overwrite or has_other_files):
+    if (resume or overwrite) and not (output or coco or draw):
+        raise typer.BadParameter("it needs --output, --coco or --draw", param_hint=flag)
+    if resume and overwrite:
         raise typer.BadParameter(
-            "it cannot go with --overwrite, --coco or --draw, which start from the beginning",
-            param_hint=flag,
+            "it cannot go with --overwrite, which starts from the beginning", param_hint=flag
         )
-    if output.suffix.lower() == ".parquet":
-        require_extra("parquet", "pyarrow", "Parquet")
+    if coco:
+        options.require_suffix(coco, (".json",), "--coco")
+    if output:
+        options.require_suffix(output, (".jsonl", ".csv", ".parquet"), "--output")
+        if output.suffix.lower() == ".parquet":
+            require_extra("parquet", "pyarrow", "Parquet")

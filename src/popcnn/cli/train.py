@@ -3,16 +3,17 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Iterator
 from enum import Enum
 from pathlib import Path
 from typing import Annotated, Any
 
 import typer
 
-from popcnn import InputError
-from popcnn.cli import options
+from popcnn.cli import curves, options
 from popcnn.cli.options import option
 from popcnn.extras import require_extra
+from popcnn.writing import require_replaceable
 
 
 class Exponents(str, Enum):
@@ -92,6 +93,7 @@ Weights = Annotated[
 ]
 
 _USUAL_EPOCHS, _USUAL_LEARNING_RATE = 20, 0.005
+_OWN_SUFFIXES = (".popcnn", ".checkpoint")
 
 
 def train(
@@ -111,6 +113,7 @@ def train(
     device: Device = "auto",
     threads: options.Threads = None,
     resume: Resume = False,
+    overwrite: options.Overwrite = False,
     plot: Plot = None,
     json: options.Json = False,
     rate: RateDivisor = None,
@@ -145,7 +148,8 @@ def train(
     if epochs and steps:
         raise typer.BadParameter("give --epochs or --steps, not both")
     shape = None if input_shape is None else options.parse_shape(input_shape)
-    _require_outputs(out, plot)
+    _require_suffixes(out, plot)
+    _require_replaceable(out, plot, data, labels, resume, overwrite)
     if net is None:
         net = "resnet20" if integer else "reactnet-tiny"
     flags = Flags(
@@ -177,11 +181,30 @@ def train(
         BinaryRun(flags, learning_rate or _USUAL_LEARNING_RATE).run()
 
 
-def _require_outputs(out: Path, plot: Path | None) -> None:
+def _require_suffixes(out: Path, plot: Path | None) -> None:
     options.require_suffix(out, (".popcnn",), "--out")
     if plot:
         options.require_suffix(plot, (".png", ".svg", ".pdf", ".jpg", ".jpeg"), "--plot")
         require_extra("plot", "matplotlib", "--plot")
-    for flag, path in {"--out": out, "--plot": plot}.items():
-        if path and path.is_dir():
-            raise InputError(f"{path} is a folder. Name a file with {flag}")
+
+
+def _require_replaceable(
+    out: Path, plot: Path | None, data: Path, labels: Path | None, resume: bool, overwrite: bool
+) -> None:
+    from popcnn.checkpoint import require_no_unfinished_run
+
+    checkpoint = out.with_suffix(".checkpoint")
+    if not (resume or overwrite):
+        require_no_unfinished_run(checkpoint)
+    require_replaceable([out, checkpoint], _inputs(data, labels), overwrite, lambda path: resume)
+    if plot and not (curves.is_plot(plot) and (resume or overwrite)):
+        require_replaceable([plot], _inputs(data, labels), overwrite)
+
+
+def _inputs(data: Path, labels: Path | None) -> Iterator[Path]:
+    from popcnn.cli.inputs import files_in
+
+    yield from files_in([data, labels] if labels else [data])
+    # IDX and CIFAR-10 files, beside which a run may keep its own.
+    for pattern in ("*", "*/*"):
+        yield from (x for x in data.glob(pattern) if x.suffix.lower() not in _OWN_SUFFIXES)

@@ -56,6 +56,25 @@ with open("predicted.json", "w") as file:
     json.dump(answers.take_all(), file, default=lambda array: array.tolist())
 """
 
+DEADLY_CHUNK = """
+import os, sys, warnings, popcnn
+from popcnn.bulk import cluster, job, reading
+
+def die(results):
+    with open("deaths", "a") as file:
+        file.write("x")
+    os._exit(1)
+
+cluster._RETRIES = 0
+deadly = job.Job(popcnn.load(sys.argv[1]), die, "reference", 1)
+with cluster.run_on_ray(deadly, [reading.Chunk(("photos/00.png",))], "local", []) as results:
+    warnings.filterwarnings("error", ".*ray_remote_args")
+    try:
+        list(results)
+    except popcnn.DeviceError as error:
+        print(error)
+"""
+
 
 @pytest.fixture(autouse=True)
 def private_ray(tmp_path, monkeypatch):
@@ -123,6 +142,12 @@ def test_two_nodes_give_the_same_results_though_workers_are_killed(run, start, g
     rows = sorted(json.loads(Path("predicted.json").read_text()), key=lambda row: row["path"])
     expected = map(json.loads, run(*pictures, "--json").out.splitlines())
     assert [row | {"index": None} for row in rows] == list(expected)
+
+
+def test_a_chunk_that_always_kills_its_worker_ends_the_run(run):
+    out = subprocess.check_output([sys.executable, "-c", DEADLY_CHUNK, MODEL], timeout=120)
+    assert b"die each time they have the 1 input(s) from photos/00.png" in out
+    assert Path("deaths").read_text() == "x"
 
 
 def test_an_address_with_no_cluster_is_refused_at_once(start):

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import collections
 import contextlib
 import itertools
 import logging
@@ -75,15 +76,16 @@ def _connect(ray: Any, address: str, options: dict[str, Any]) -> None:
 def _results(ray: Any, job: Job, chunks: Iterator[Chunk], inputs: list[Path]) -> Generator[Done]:
     workers, gpus_each = _workers(job, ray.cluster_resources())
     arguments = (replace(job, threads=1), Path.cwd(), inputs)
-    while rows := [{"chunk": pickle.dumps(x)} for x in itertools.islice(chunks, _CHUNKS_A_DATASET)]:
+    counter = ray.remote(num_cpus=0, max_restarts=-1, max_task_retries=-1)(_Retries)
+    while part := list(itertools.islice(chunks, _CHUNKS_A_DATASET)):
+        rows = [{"chunk": pickle.dumps(numbered)} for numbered in enumerate(part)]
         dataset = ray.data.from_items(rows, override_num_blocks=len(rows)).map_batches(
             _Worker,
             batch_size=None,
-            fn_constructor_args=arguments,
+            fn_constructor_args=(*arguments, counter.remote(_RETRIES)),
             compute=ray.data.ActorPoolStrategy(size=min(workers, len(rows))),
             num_cpus=1,
             num_gpus=gpus_each,
-            max_task_retries=_RETRIES,
         )
         for batch in dataset.iter_batches(batch_size=None, batch_format="pyarrow"):
             for result in map(pickle.loads, batch["done"].to_pylist()):
@@ -105,11 +107,23 @@ def _workers(job: Job, resources: dict[str, float]) -> tuple[int, float]:
     return workers, 0
 
 
+class _Retries:
+    """Ray Data runs a dead worker's chunk for ever, and from 2.64 has no option to limit that."""
+
+    def __init__(self, most: int) -> None:
+        self._most = most
+        self._starts: collections.Counter[int] = collections.Counter()
+
+    def may_start(self, chunk: int) -> bool:
+        self._starts[chunk] += 1
+        return self._starts[chunk] <= 1 + self._most
+
+
 class _Worker:
     """Errors come back as values, since Ray would wrap them in tracebacks."""
 
-    def __init__(self, job: Job, folder: Path, inputs: list[Path]) -> None:
-        self._job = job
+    def __init__(self, job: Job, folder: Path, inputs: list[Path], retries: Any) -> None:
+        self._job, self._retries = job, retries
         with contextlib.suppress(OSError):  # absolute paths do without it
             os.chdir(folder)
         self._missing = [folder / path for path in inputs if not path.exists()]
@@ -117,13 +131,20 @@ class _Worker:
     def __call__(self, batch: dict[str, Any]) -> Any:
         import pyarrow
 
-        results = [pickle.dumps(self._result(pickle.loads(x))) for x in batch["chunk"]]
+        results = [pickle.dumps(self._result(*pickle.loads(x))) for x in batch["chunk"]]
         return pyarrow.table({"done": pyarrow.array(results, pyarrow.large_binary())})
 
-    def _result(self, chunk: Chunk) -> Done | PopcnnError:
+    def _result(self, number: int, chunk: Chunk) -> Done | PopcnnError:
+        import ray
+
         if self._missing:
             return InputError(
                 f"a Ray node has no {self._missing[0]}. Mount it at the same path on every node"
+            )
+        if not ray.get(self._retries.may_start.remote(number)):
+            return DeviceError(
+                f"Ray's workers die each time they have the {chunk.size} input(s) from "
+                f"{chunk.paths[0]} on. If memory ran out, use fewer --threads"
             )
         try:
             return self._job(chunk)

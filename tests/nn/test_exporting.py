@@ -73,6 +73,30 @@ class Branching(nn.Module):
         return x if x.sum() > 0 else -x
 
 
+class BranchingOnABuffer(nn.Module):
+    """Its buffer depends on the input by the time of the `if`."""
+
+    def __init__(self):
+        super().__init__()
+        self.register_buffer("total", torch.zeros(2))
+
+    def forward(self, x):
+        self.total[:1].copy_(x.sum())
+        return x if self.total[0] > 0 else -x
+
+
+class Configured(nn.Module):
+    def __init__(self, is_on):
+        super().__init__()
+        self.register_buffer("is_on", torch.tensor([is_on]))
+        self.bits = nn.Parameter(torch.tensor(3.0))
+
+    def forward(self, x):
+        if self.is_on.to(x) == 0:
+            return x + self.bits.item()
+        return x * 2 ** int(self.bits.round())
+
+
 class Counting(nn.Module):
     calls = 0
 
@@ -144,10 +168,42 @@ def test_brevitas_layers_match_brevitas():
     assert_matches(engine, module, x)
 
 
+def test_a_quant_tensor_is_its_value():
+    from brevitas import nn as qnn
+
+    module = nn.Sequential(
+        qnn.QuantIdentity(bit_width=4, return_quant_tensor=True),
+        nn.Upsample(scale_factor=2.1),
+        qnn.QuantConv2d(3, 4, 3, weight_bit_width=4, return_quant_tensor=True),
+        qnn.QuantReLU(bit_width=4, return_quant_tensor=True),
+        nn.MaxPool2d(2),
+        nn.Flatten(),
+        qnn.QuantLinear(144, 5, bias=False, return_quant_tensor=True),
+    )
+    x = torch.randn(3, 3, 7, 7)
+    module(x)  # sets the activations' scales
+    found = popcnn.from_torch(module, x).compile("reference")(x.numpy())
+    np.testing.assert_allclose(found, module.eval()(x).value.detach(), atol=1e-5)
+
+
+def test_a_compiled_module_is_its_original():
+    module, x = nn.Sequential(nn.Linear(3, 2)), torch.randn(2, 3)
+    engine = popcnn.from_torch(torch.compile(module, backend="eager"), x).compile("reference")
+    assert list(engine.trace(x.numpy()))[-1] == "0"
+    assert_matches(engine, module, x)
+
+
+def test_python_may_read_buffers_and_parameters():
+    module, x = nn.Sequential(Configured(0), Configured(1), Configured(0)), torch.randn(2, 3)
+    found = popcnn.from_torch(module, x).compile("reference")(x.numpy())
+    np.testing.assert_allclose(found, (x + 3) * 8 + 3, rtol=1e-5)
+
+
 @pytest.mark.parametrize(
     ("module", "example", "error", "message"),
     [
         (Branching(), torch.ones(1, 2), ModelError, "cannot trace Branching.*values"),
+        (BranchingOnABuffer(), torch.ones(1, 2), ModelError, "cannot trace Branching.*values"),
         (Counting(), torch.ones(1, 2), ModelError, "other answers"),
         (nn.Linear(3, 1), torch.ones(1, 2), ModelError, "Linear fails on the example: mat1"),
         (nn.Linear(3, 1), (1, 3), InputError, "batch of floats.*not int"),

@@ -133,3 +133,14 @@ def test_every_parameter_takes_part_in_distributed_training(tmp_path):
         torch.testing.assert_close(results(shared), results(every_layer()))
     finally:
         torch.distributed.destroy_process_group()
+
+
+@pytest.mark.parametrize("mode", ["reflect", "replicate", "circular"])
+@pytest.mark.parametrize("padding", ["same", "valid", (1, 2)])
+def test_a_binary_convolution_pads_as_conv2d_does(padding, mode):
+    torch.manual_seed(0)
+    options = {"padding": padding, "dilation": (1, 2), "padding_mode": mode}
+    binary, plain = BinaryConv2d(2, 3, (2, 3), **options), torch.nn.Conv2d(2, 3, (2, 3), **options)
+    plain.load_state_dict({"weight": binary.weight.sign(), "bias": binary.bias})
+    x = torch.randn(2, 2, 5, 6)
+    torch.testing.assert_close(binary(x), plain(x))

@@ -25,7 +25,7 @@ def to_model(module: nn.Sequential, input_shape: Sequence[int]) -> Model:
 
     Its layers keep their names.
     """
-    layers = list(_leaves("", module))
+    layers = list(_leaves(module))
     # Exact types, since a subclass may compute anything.
     if unknown := [f"{n!r} ({type(m).__name__})" for n, m in layers if type(m) not in _SUPPORTED]:
         raise ModelError(
@@ -55,14 +55,16 @@ def to_model(module: nn.Sequential, input_shape: Sequence[int]) -> Model:
     return builder.build(x)
 
 
-def _leaves(name: str, module: nn.Module) -> Iterator[tuple[str, nn.Module]]:
-    if type(module) is not nn.Sequential:
-        yield name or "module", module
-        return
-    # Not `named_children`, which gives a layer that is used twice only once.
-    for key, child in module._modules.items():
-        if child is not None:
-            yield from _leaves(f"{name}.{key}" if name else key, child)
+def _leaves(module: nn.Module) -> Iterator[tuple[str, nn.Module]]:
+    """The layers of nested `Sequential`s. One that is used twice comes twice."""
+    sequentials = set()
+    for name, layer in module.named_modules(remove_duplicate=False):
+        if name and name.rpartition(".")[0] not in sequentials:
+            continue
+        if type(layer) is nn.Sequential:
+            sequentials.add(name)
+        else:
+            yield name or "module", layer
 
 
 def _spatial(builder: Builder, name: str, layer: nn.Module, x: Tensor) -> Tensor:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import importlib.util
+import warnings
 from typing import Any
 
 import torch
@@ -12,7 +13,8 @@ from popcnn.errors import InputError, ModelError
 from popcnn.extras import how_to_install
 from popcnn.loading import model_from_onnx
 from popcnn.model import Model
-from popcnn.nn.tracing import trace_to_onnx, unwrapped
+from popcnn.nn.comparing import require_same_answers
+from popcnn.nn.tracing import isolated, trace_to_onnx, unwrapped
 
 
 def from_torch(module: nn.Module, example: Any, *, zero_sign: int | None = None) -> Model:
@@ -20,15 +22,24 @@ def from_torch(module: nn.Module, example: Any, *, zero_sign: int | None = None)
 
     `example` is a batch of floats for it, or a tuple with one for each input. `zero_sign` is what
     a bare `torch.sign` is to give for 0, +1 or -1, so that its result fits in a bit.
+    A model that differs from the module, on the example or on random input, is a `ModelError`.
     """
     if not isinstance(module, nn.Module):
         raise ModelError(f"from_torch takes a torch.nn.Module, not {type(module).__name__}")
     require_exporter()
     module = unwrapped(module)
     given = example if isinstance(example, tuple | list) and example else [example]
-    name = type(module).__name__
-    proto = trace_to_onnx(module, [_first_of_batch(x) for x in given], name)
-    return model_from_onnx(proto, name=name, zero_sign=zero_sign)
+    name, examples = type(module).__name__, [_first_of_batch(x) for x in given]
+    with isolated(module, examples):
+        trace = trace_to_onnx(module, examples, name)
+        model = model_from_onnx(trace.proto, name=name, zero_sign=zero_sign)
+        exact = model
+        if zero_sign is not None:  # which asks for other answers than the module's
+            with warnings.catch_warnings():
+                warnings.simplefilter("ignore")
+                exact = model_from_onnx(trace.proto, name=name)
+        require_same_answers(exact, trace.module, trace.examples, trace.layers)
+    return model
 
 
 def require_exporter() -> None:

@@ -87,17 +87,25 @@ class BinaryConv2d(nn.Conv2d):
 
     def forward(self, input: Tensor) -> Tensor:
         signs, bias = straight_through_sign(self.weight), None if self.scaled else self.bias
-        if self.pad_value == 0:
-            sums: Tensor = self._conv_forward(input, signs, bias)
-        else:
-            border = self._reversed_padding_repeated_twice
-            padded = nn.functional.pad(input, border, value=float(self.pad_value))
-            sums = torch.conv2d(padded, signs, bias, self.stride, 0, self.dilation, self.groups)
+        padding: Any = self.padding
+        if self.pad_value or self.padding_mode != "zeros":
+            mode = "constant" if self.pad_value else self.padding_mode
+            input, padding = nn.functional.pad(input, self._border(), mode, self.pad_value), 0
+        sums = torch.conv2d(input, signs, bias, self.stride, padding, self.dilation, self.groups)
         return _rescaled(sums, self.weight, self.bias) if self.scaled else sums
 
     def extra_repr(self) -> str:
         usual: str = super().extra_repr()  # type: ignore[no-untyped-call]
         return f"{usual}, pad_value={self.pad_value}, scaled={self.scaled}"
+
+    def _border(self) -> list[int]:
+        """The padding at the left, right, top and bottom."""
+        if isinstance(self.padding, str):
+            reaches = zip(self.dilation, self.kernel_size, strict=True)
+            totals = [step * (size - 1) if self.padding == "same" else 0 for step, size in reaches]
+        else:
+            totals = [2 * pad for pad in self.padding]
+        return [side for total in reversed(totals) for side in (total // 2, total - total // 2)]
 
 
 class BinaryLinear(nn.Linear):

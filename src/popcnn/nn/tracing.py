@@ -9,65 +9,115 @@ import io
 import logging
 import warnings
 from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from functools import partial
 from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor, nn
 
 from popcnn.errors import ModelError
-from popcnn.nn.idioms import Traceable, tensors_in
+from popcnn.nn.idioms import Rehearsal, Traceable
+from popcnn.nn.modes import tensors_in
 
 if TYPE_CHECKING:
     from onnx import ModelProto
 
 _WRAPPERS = (nn.DataParallel, nn.parallel.DistributedDataParallel)
-_TOLERANCE = 1e-4  # of an output's largest value
 
 
-def trace_to_onnx(module: nn.Module, examples: Sequence[Tensor], name: str) -> ModelProto:
-    """What `module` computes in eval mode and float32. It stays as it is."""
+@dataclass(frozen=True)
+class Trace:
+    proto: ModelProto
+    layers: dict[str, str]  # for each submodule's path, the last value that it computes
+    module: nn.Module  # a copy in eval mode and float32
+    examples: tuple[Tensor, ...]  # as that copy takes them
+
+
+def trace_to_onnx(module: nn.Module, examples: Sequence[Tensor], name: str) -> Trace:
+    """What `module` computes in eval mode and float32. It stays as it is. Call it `isolated`."""
     with _explaining(f"{name} cannot be copied", "Make copy.deepcopy work on it"):
         traced, eager = _private_copy(module), _private_copy(module)
-    device = next((t.device for t in (*eager.parameters(), *eager.buffers())), examples[0].device)
+    device = _device_of(module, examples)
 
     def inputs() -> tuple[Tensor, ...]:  # new each time, since a module may write to them
         return tuple(x.detach().to(device, torch.float32, copy=True) for x in examples)
 
-    with torch.no_grad(), torch.autocast(device.type, enabled=False), _quietly():
-        with _explaining(f"{name} fails on the example", "Give it a batch, as you would a call"):
-            expected = tensors_in(eager(*inputs()))
+    with _quietly():
+        given, remedy = inputs(), "Give it a batch, as you would a call"
+        with _explaining(f"{name} fails on the example", remedy), Rehearsal(given) as rehearsal:
+            expected = tensors_in(eager(*given))
         if not expected:
             raise ModelError(f"{name} must return a tensor, or a tuple, list or dict of tensors")
         expected = _with_batch_axes(expected, eager, inputs())
-        traceable = Traceable(traced, [y.shape for y in expected])
-        remedy = "Its steps and shapes must not depend on the values in its tensors"
+        traceable = Traceable(traced, [y.shape for y in expected], rehearsal.notes)
+        remedy = "Its steps and shapes must not depend on the values of its input"
         with _explaining(f"torch.export cannot trace {name}", remedy):
             program = torch.export.export(traceable, inputs(), strict=False)
-            found = program.module()(*inputs())
-        _require_same(found, expected, name)
         with _explaining(f"PyTorch cannot write {name} as ONNX", "Use other operations there"):
             # The optimiser would fold batch norms into +-1 weights, and so round their sums.
             exported = torch.onnx.export(program, dynamo=True, optimize=False, verbose=False)
             assert exported is not None
-    _name_after_modules(exported.model.graph)
-    return exported.model_proto
+    layers = _name_after_modules(exported.model.graph)
+    return Trace(exported.model_proto, layers, eager, inputs())
+
+
+@contextlib.contextmanager
+def isolated(module: nn.Module, examples: Sequence[Tensor]) -> Iterator[None]:
+    """Without gradients or autocast, and with PyTorch's random state put back afterwards."""
+    device = _device_of(module, examples)
+    gpus = [device] if device.type == "cuda" else []
+    with torch.random.fork_rng(gpus), torch.no_grad(), torch.autocast(device.type, enabled=False):
+        yield
 
 
 def unwrapped(module: nn.Module) -> nn.Module:
     """The module inside `torch.compile` and the data-parallel wrappers."""
-    inner = module.module if isinstance(module, _WRAPPERS) else module._modules.get("_orig_mod")
-    return module if inner is None else unwrapped(inner)
+    is_compiled = type(module).__name__ == "OptimizedModule"
+    is_wrapper = is_compiled or isinstance(module, _WRAPPERS)
+    return unwrapped(next(module.children())) if is_wrapper else module
 
 
 def _private_copy(module: nn.Module) -> nn.Module:
     # deepcopy refuses computed tensors, such as a weight that a hook keeps up to date.
     attributes = (value for layer in module.modules() for value in vars(layer).values())
     computed = {id(t): t.detach().clone() for t in attributes if torch.is_tensor(t) and t.grad_fn}
-    return copy.deepcopy(module, computed).float().eval()
+    private = copy.deepcopy(module, computed).float().eval()
+    for path, layer in private.named_modules():
+        if _is_observing(layer):  # which eval mode does not stop
+            layer.get_buffer("observer_enabled").zero_()
+            if _has_no_scale(layer):
+                layer.register_forward_pre_hook(partial(_refuse_to_run, path))
+    return private
 
 
-def _name_after_modules(graph: Any) -> None:
-    """A module's last value gets its name, such as `blocks.0.conv`; the others, names within it."""
+def _device_of(module: nn.Module, examples: Sequence[Tensor]) -> torch.device:
+    return next((t.device for t in (*module.parameters(), *module.buffers())), examples[0].device)
+
+
+def _is_observing(layer: nn.Module) -> bool:
+    """Whether it is a quantiser of `torch.ao` that adjusts its scale at each call."""
+    return bool(dict(layer.named_buffers(recurse=False)).get("observer_enabled", False))
+
+
+def _has_no_scale(quantizer: nn.Module) -> bool:
+    lowest = dict(quantizer.named_buffers()).get("activation_post_process.min_val")
+    return lowest is not None and not lowest.isfinite().any()
+
+
+def _refuse_to_run(path: str, *_: Any) -> None:
+    raise ModelError(
+        f"the quantiser {path!r} has seen no data, so it has no scale. "
+        f"Train the module, or run it on some batches, before you convert it"
+    )
+
+
+def _name_after_modules(graph: Any) -> dict[str, str]:
+    """A module's last value gets its name, such as `blocks.0.conv`; the others, names within it.
+
+    Returns the last value of each module, which may be that of a module within it.
+    """
+    last: dict[str, str] = {}
     taken = {*graph.initializers, *(value.name for value in graph.inputs)}
     for node in reversed(graph):
         # From the root to the operation itself, such as "", "module", "module.conv", "conv2d".
@@ -82,6 +132,9 @@ def _name_after_modules(graph: Any) -> None:
                 value.name += "_"
             taken.add(value.name)
         node.name = node.outputs[0].name
+        for scope in scopes[2:-1]:
+            last.setdefault(scope.partition(".")[2], node.name)
+    return last
 
 
 def _with_batch_axes(
@@ -92,7 +145,7 @@ def _with_batch_axes(
         return outputs
     try:
         pairs = tensors_in(module(*(torch.cat([x, x]) for x in inputs)))
-    except Exception:  # it was written for one picture at a time, so these are its shapes
+    except Exception:  # it was written for one image at a time, so these are its shapes
         return outputs
     return [
         y.reshape(pair[:1].shape) if pair.shape[:1] == (2,) and pair[0].numel() == y.numel() else y
@@ -100,20 +153,12 @@ def _with_batch_axes(
     ]
 
 
-def _require_same(found: Sequence[Tensor], expected: Sequence[Tensor], name: str) -> None:
-    for a, b in zip(map(Tensor.double, found), map(Tensor.double, expected), strict=True):
-        margin = _TOLERANCE * float(b.nan_to_num(0, 0, 0).abs().max()) if b.numel() else 0
-        if a.shape != b.shape or not torch.allclose(a, b, 0, margin, equal_nan=True):
-            raise ModelError(
-                f"torch.export's trace of {name} gives other answers than the module does. "
-                f"Remove randomness, and work that it does outside PyTorch's operations"
-            )
-
-
 @contextlib.contextmanager
 def _explaining(failure: str, remedy: str) -> Iterator[None]:
     try:
         yield
+    except ModelError:
+        raise
     except Exception as error:  # the module's own code runs here, and may raise anything
         cause: BaseException = error
         while cause.__cause__ is not None:

@@ -1,0 +1,216 @@
+"""Operations that PyTorch's ONNX exporter gets wrong or lacks, in terms of ones that it gets right.
+
+Each rewrite takes the arguments of the function that it stands for, under the same names.
+"""
+
+from __future__ import annotations
+
+import itertools
+import math
+from collections.abc import Callable, Mapping, Sequence
+from functools import partial
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+_MAX_POOLS = {1: torch.max_pool1d, 2: torch.max_pool2d, 3: torch.max_pool3d}
+_MEAN_POOLS = {2: functional.avg_pool2d, 3: functional.avg_pool3d}
+
+
+def _average_pool(
+    rank: int,
+    input: Tensor,
+    kernel_size: Any,
+    stride: Any = None,
+    padding: Any = 0,
+    ceil_mode: bool = False,
+    count_include_pad: bool = True,
+    divisor_override: int | None = None,
+) -> Tensor:
+    """The exporter ignores `divisor_override`."""
+    pool, stride = _MEAN_POOLS[rank], stride or kernel_size
+    means = pool(input, kernel_size, stride, padding, ceil_mode, count_include_pad)
+    if divisor_override is None:
+        return means
+    sizes, strides, pads = (_per_axis(x, rank) for x in (kernel_size, stride, padding))
+    border = []  # with which every window is whole, so that all means have one divisor
+    for axis in range(-1, -rank - 1, -1):
+        end = (means.shape[axis] - 1) * strides[axis] + sizes[axis]
+        border += [pads[axis], max(end - pads[axis] - input.shape[axis], 0)]
+    padded = functional.pad(input, border) if any(border) else input
+    return pool(padded, sizes, strides) * (math.prod(sizes) / divisor_override)
+
+
+def _adaptive_max_pool(
+    rank: int, input: Tensor, output_size: Any, return_indices: bool = False
+) -> Tensor:
+    lengths = input.shape[-rank:]
+    counts = [count or n for count, n in zip(_per_axis(output_size, rank), lengths, strict=True)]
+    sizes = []
+    for axis, length, count in zip(range(-rank, 0), lengths, counts, strict=True):
+        if length % count:  # lays the windows side by side; a short one repeats its last value
+            starts = np.arange(count) * length // count
+            ends = -(-np.arange(1, count + 1) * length // count)
+            windows = starts[:, None] + np.arange((ends - starts).max())
+            input = _gathered(input, axis, np.minimum(windows, ends[:, None] - 1).ravel().tolist())
+        sizes.append(input.shape[axis] // count)
+    return _MAX_POOLS[rank](input, sizes)
+
+
+def _probe_interpolation(input: Tensor, **options: Any) -> list[Any] | None:
+    """For each axis, the positions that PyTorch copies or the matrix that it applies, if needed.
+
+    No formula gives the nearest positions: they vary with the kernel that PyTorch picks, by device,
+    size and memory layout.
+    """
+    is_nearest = options["mode"].startswith("nearest")
+    is_beyond_onnx = options["mode"] == "lanczos" or options["align_corners"]
+    if not is_nearest and not (options["antialias"] and is_beyond_onnx):
+        return None
+    tables = []
+    for axis, length in enumerate(input.shape[2:], 2):
+        along = [length if other == axis else 1 for other in range(input.dim())]
+        line = tuple(slice(None) if other == axis else 0 for other in range(2, input.dim()))
+        if is_nearest:
+            positions = torch.empty_like(input, dtype=torch.float32)
+            positions.copy_(torch.arange(length).reshape(along))
+            tables.append(functional.interpolate(positions, **options)[0, 0][line].long().tolist())
+        else:
+            impulses = torch.eye(length).reshape(length, *along[1:])
+            impulses = impulses.expand(length, 1, *input.shape[2:])
+            responses = (functional.interpolate(x[None], **options)[0, 0][line] for x in impulses)
+            tables.append([response.tolist() for response in responses])
+    return tables
+
+
+def _interpolate(tables: list[Any] | None, input: Tensor, **options: Any) -> Tensor:
+    """The exporter rounds positions otherwise than PyTorch, and drops fractional factors."""
+    if tables is None:
+        y: Tensor = functional.interpolate(input, **options)
+        return y if options["mode"] == "area" else _blended(input, y.shape, **options)
+    for axis, table in enumerate(tables, 2):
+        if options["antialias"]:
+            input = (input.movedim(axis, -1) @ input.new_tensor(table)).movedim(-1, axis)
+        else:
+            input = _gathered(input, axis, table)
+    return input
+
+
+def _blended(x: Tensor, shape: Sequence[int], **options: Any) -> Tensor:
+    """Linear or cubic interpolation. Positions follow the given factor, not the rounded size."""
+    is_cubic, antialias = options["mode"] == "bicubic", bool(options["antialias"])
+    factors = [count / length for count, length in zip(shape, x.shape, strict=True)]
+    if options["scale_factor"] is not None and not options["recompute_scale_factor"]:
+        for axis, factor in enumerate(_per_axis(options["scale_factor"], x.dim() - 2), 2):
+            # Only the plain cubic kernel resamples an axis that keeps its length.
+            if shape[axis] != x.shape[axis] or (is_cubic and not antialias):
+                factors[axis] = float(factor)
+    return _resized(
+        x,
+        shape,
+        factors,
+        mode="cubic" if is_cubic else "linear",
+        coordinate_transformation_mode=(
+            "align_corners" if options["align_corners"] else "half_pixel"
+        ),
+        cubic_coeff_a=-0.5 if antialias else -0.75,
+        antialias=int(antialias),
+        exclude_outside=int(antialias),
+    )
+
+
+def _gathered(x: Tensor, axis: int, positions: list[int]) -> Tensor:
+    factor = len(positions) // x.shape[axis]
+    if positions != np.arange(x.shape[axis]).repeat(factor).tolist():
+        return x.index_select(axis, torch.tensor(positions, device=x.device))
+    factors = [factor if other == axis % x.dim() else 1 for other in range(x.dim())]
+    shape = [length * factor for length, factor in zip(x.shape, factors, strict=True)]
+    return _resized(x, shape, factors, mode="nearest")  # an even repetition, which costs nothing
+
+
+def _resized(
+    x: Tensor, shape: Sequence[int], factors: Sequence[float], **attributes: Any
+) -> Tensor:
+    """ONNX's `Resize`. It finds lengths in float32, so a factor may need its last bit changed."""
+    scales = []
+    for length, count, scale in zip(x.shape, shape, np.array(factors, np.float32), strict=True):
+        while excess := int(np.float32(length) * scale) - count:
+            scale = np.nextafter(scale, np.float32(-excess * np.inf))
+        scales.append(float(scale))
+    inputs = (x, None, torch.tensor(scales, dtype=torch.float32, device=x.device))
+    return torch.onnx.ops.symbolic("Resize", inputs, attributes, dtype=x.dtype, shape=shape)
+
+
+def _fake_quantize(
+    input: Tensor, scale: Any, zero_point: Any, quant_min: int, quant_max: int
+) -> Tensor:
+    """The exporter takes only some ranges, and only numbers for a scale."""
+    scale = torch.as_tensor(scale, dtype=input.dtype, device=input.device)
+    zero_point = torch.as_tensor(zero_point, device=input.device)
+    steps, zero = input * scale.reciprocal(), zero_point.to(input.dtype)
+    codes = (steps + zero).round() if zero_point.is_floating_point() else steps.round() + zero
+    values: Tensor = (codes.clamp(quant_min, quant_max) - zero) * scale
+    return values
+
+
+def _fake_quantize_channels(
+    input: Tensor, scale: Tensor, zero_point: Tensor, axis: int, quant_min: int, quant_max: int
+) -> Tensor:
+    along = [-1] + [1] * (input.dim() - 1 - axis % input.dim())
+    return _fake_quantize(
+        input, scale.reshape(along), zero_point.reshape(along), quant_min, quant_max
+    )
+
+
+def _probe_fused_quantizer(
+    input: Tensor, observer_on: Tensor, fake_quant_on: Tensor, *_: Any
+) -> bool:
+    return bool(fake_quant_on)
+
+
+def _fused_quantizer(is_on: bool, input: Tensor, *arguments: Any) -> Tensor:
+    """`torch.ao`'s observer and quantiser in one. The observer is off."""
+    scale, zero_point, _, low, high, axis = arguments[4:10]
+    return _fake_quantize_channels(input, scale, zero_point, axis, low, high) if is_on else input
+
+
+def _split(input: Tensor, split_size: Any, dim: int = 0) -> tuple[Tensor, ...]:
+    """The exporter makes a sequence of the parts, which the importer does not take."""
+    if not isinstance(split_size, Sequence):
+        length = input.shape[dim]
+        split_size = [min(split_size, length - start) for start in range(0, length, split_size)]
+    starts = itertools.accumulate(split_size, initial=0)
+    return tuple(input.narrow(dim, *part) for part in zip(starts, split_size, strict=False))
+
+
+def _chunk(input: Tensor, chunks: int, dim: int = 0) -> tuple[Tensor, ...]:
+    return _split(input, -(-input.shape[dim] // chunks), dim)
+
+
+def _per_axis(value: Any, rank: int) -> list[Any]:
+    values = list(value) if isinstance(value, Sequence) else [value]
+    return values * rank if len(values) == 1 else values
+
+
+_Function = Callable[..., Any]
+REWRITES: Mapping[_Function, _Function] = {
+    functional.avg_pool2d: partial(_average_pool, 2),
+    functional.avg_pool3d: partial(_average_pool, 3),
+    functional.adaptive_max_pool1d: partial(_adaptive_max_pool, 1),
+    functional.adaptive_max_pool2d: partial(_adaptive_max_pool, 2),
+    functional.adaptive_max_pool3d: partial(_adaptive_max_pool, 3),
+    torch.chunk: _chunk,
+    Tensor.chunk: _chunk,
+    torch.split: _split,
+    Tensor.split: _split,
+    torch.fake_quantize_per_tensor_affine: _fake_quantize,
+    torch.fake_quantize_per_channel_affine: _fake_quantize_channels,
+}
+# A probe runs on real tensors. Its result is the rewrite's first argument.
+PROBED_REWRITES: Mapping[_Function, tuple[_Function, _Function]] = {
+    functional.interpolate: (_probe_interpolation, _interpolate),
+    torch.fused_moving_avg_obs_fake_quant: (_probe_fused_quantizer, _fused_quantizer),
+}

@@ -107,6 +107,14 @@ def test_a_folder_of_originals_is_not_taken_for_earlier_drawings(command, flag):
     assert "photos/c holds the input" in refusal(command, f"{RUN} --draw=photos/c {flag}")
 
 
+def test_the_rest_of_an_idx_set_is_input_too(command):
+    Path("train-images-idx3-ubyte").write_text("images")
+    Path("train-labels-idx1-ubyte").write_text("labels")
+    Path("m.popcnn").hardlink_to("train-labels-idx1-ubyte")
+    line = f"{TRAIN} --data=train-images-idx3-ubyte --overwrite"
+    assert "inputs are never replaced" in refusal(command, line)
+
+
 def test_the_refusal_comes_before_the_model_is_read(command):
     Path("toy.popcnn").write_text("damaged")
     Path("out.popcnn").touch()

@@ -208,3 +208,4 @@ def _inputs(data: Path, labels: Path | None) -> Iterator[Path]:
     # IDX and CIFAR-10 files, beside which a run may keep its own.
     for pattern in ("*", "*/*"):
         yield from (x for x in data.glob(pattern) if x.suffix.lower() not in _OWN_SUFFIXES)
+    yield from data.parent.glob("*ubyte*")  # one IDX file stands for its whole set

@@ -22,7 +22,7 @@ from popcnn.writing import reporting_failure
 
 # Version 2 adds the kind of training, which was binary, and the history.
 FORMAT_VERSION = 2
-START_AGAIN = "To start again, delete it or choose another --out"
+START_AGAIN = "To start again, use --overwrite, or choose another --out"
 _METADATA_KEY = "popcnn.checkpoint"
 _OF_THE_NETWORK = ("net", "layer_count", "layer_checksum")
 

@@ -2,6 +2,8 @@
 
 import os
 import shutil
+import subprocess
+import sys
 from pathlib import Path
 
 import numpy as np
@@ -10,6 +12,7 @@ import pytest
 from PIL import Image
 
 import popcnn
+from popcnn.checkpoint import Checkpoint
 from popcnn.cli import curves
 from tests.support.datasets import write_npz
 from tests.support.detectors import CLASSES, random_picture, toy_detector
@@ -113,6 +116,20 @@ def test_the_rest_of_an_idx_set_is_input_too(command):
     Path("m.popcnn").hardlink_to("train-labels-idx1-ubyte")
     line = f"{TRAIN} --data=train-images-idx3-ubyte --overwrite"
     assert "inputs are never replaced" in refusal(command, line)
+
+
+def test_an_unfinished_run_is_started_again_only_with_overwrite(command):
+    Checkpoint({}, 3, 9, {}).write(Path("m.checkpoint"))
+    assert "Add --resume" in refusal(command, f"{TRAIN} --data=a.npz")
+    assert command(f"{TRAIN} --data=a.npz --overwrite").status == 0
+    assert Checkpoint.read(Path("m.checkpoint")).steps == 1
+
+
+def test_the_demo_follows_the_rule(command):
+    Path("demo.png").write_text("earlier")
+    result = subprocess.run([sys.executable, "-m", "popcnn.demo"], capture_output=True)
+    assert (result.returncode, b"demo.png exists already" in result.stderr) == (1, True)
+    assert Path("demo.png").read_text() == "earlier"
 
 
 def test_the_refusal_comes_before_the_model_is_read(command):

@@ -13,7 +13,7 @@ from pathlib import Path
 import numpy as np
 
 from popcnn import InputError, Model, load
-from popcnn.checkpoint import Checkpoint, Epoch, require_no_unfinished_run
+from popcnn.checkpoint import Checkpoint, Epoch
 from popcnn.cli import curves
 from popcnn.cli.terminal import print_json, progress_bar, report_warning
 from popcnn.data import Dataset
@@ -123,8 +123,6 @@ class TrainingRun(ABC):
     def _model(self) -> Model: ...
 
     def _require_files(self) -> None:
-        if not self._flags.resume:
-            require_no_unfinished_run(self._path)
         for flag, path in {"--out": self._flags.out, "--plot": self._flags.plot}.items():
             if path:
                 path.parent.mkdir(parents=True, exist_ok=True)

@@ -10,7 +10,7 @@ import popcnn
 from popcnn.demo.samples import MODEL, read_samples
 from popcnn.timing import median_seconds
 from popcnn.vision.drawing import Prediction, draw_predictions
-from popcnn.writing import reporting_failure
+from popcnn.writing import reporting_failure, require_replaceable
 
 _DRAWN = 32
 
@@ -44,10 +44,12 @@ def main() -> None:
     parser = argparse.ArgumentParser("python -m popcnn.demo", description=__doc__)
     parser.add_argument("--device", default="auto", help="auto, cpu, cuda, cuda:N or reference")
     parser.add_argument("--out", type=Path, default=Path("demo.png"), help="the PNG to write")
+    parser.add_argument("--overwrite", action="store_true", help="replace it if it exists")
     arguments = parser.parse_args()
     if hasattr(signal, "SIGPIPE"):  # a reader such as `head` may stop early
         signal.signal(signal.SIGPIPE, signal.SIG_DFL)
     try:
+        require_replaceable([arguments.out], [MODEL], arguments.overwrite)
         show(arguments.device, arguments.out)
     except (popcnn.PopcnnError, OSError) as error:
         parser.exit(1, f"error: {error}\n")

@@ -80,9 +80,7 @@ class EmulatedProgram:
     def __init__(self, emulator, plan):
         self.plan, self._emulator, self._schedule = plan, emulator, make_schedule(plan)
         numbers = range(len(plan.stages))
-        self._kernels = [
-            write_kernel(plan, self._schedule, i, emulator.target, lambda _: False) for i in numbers
-        ]
+        self._kernels = [write_kernel(plan, self._schedule, i, emulator.target) for i in numbers]
 
     def run(self, inputs, outputs):
         workspace = Workspace(self._schedule, self._kernels, threads=1)

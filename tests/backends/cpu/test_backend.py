@@ -8,9 +8,10 @@ import pytest
 
 import popcnn
 from popcnn.backends import cache
-from popcnn.backends.cpu import backend, idioms, jit, tuning
+from popcnn.backends.cpu import backend, idioms, jit
 from popcnn.backends.cpu.driver import write_driver
 from popcnn.backends.cpu.kernel import write_kernel
+from popcnn.backends.cpu.products import choice
 from popcnn.backends.cpu.schedule import make_schedule
 from popcnn.backends.cpu.target import INSTRUCTION_SETS, Target, host_target
 from popcnn.passes import optimize
@@ -28,7 +29,6 @@ def compiles(tmp_path, monkeypatch):
     """The sources that were compiled, starting from an empty cache."""
     sources, object_code = [], jit.object_code
     monkeypatch.setenv("POPCNN_CACHE", str(tmp_path / "cache"))
-    monkeypatch.setattr(tuning, "prefers_lookup", lambda target, filters: False)
     monkeypatch.setattr(jit, "object_code", lambda *a: sources.append(a[0]) or object_code(*a))
     return sources
 
@@ -84,30 +84,38 @@ def test_a_cpu_with_no_optional_features(case, path, monkeypatch):
 
 
 @pytest.mark.parametrize(("use_lookup", "instruction"), [(True, "vpshufb"), (False, "vpopcntd")])
-def test_avx512_compiles_to_its_own_instructions(case, use_lookup, instruction):
+def test_avx512_compiles_to_its_own_instructions(case, use_lookup, instruction, monkeypatch):
+    monkeypatch.setattr(choice, "prefers_lookup", lambda *_: use_lookup)
     isa = INSTRUCTION_SETS["avx512"]
     features = isa.needs | {"avx512vpopcntdq", "avx2", "fma", "ssse3", "sse2"}
     target = Target(isa, "x86_64-unknown-linux-gnu", "icelake-server", features)
     for graph in (case.model._network.graph, case.model._network.pixel_graph):
         plan = make_plan(optimize(graph))
         schedule = make_schedule(plan)
-        kernels = [write_kernel(plan, schedule, i, target, lambda _: use_lookup) for i in range(4)]
+        kernels = [write_kernel(plan, schedule, i, target) for i in range(4)]
         lines = jit.assembly(str(write_driver(schedule, kernels)), target).splitlines()
         assert any(instruction in line and "zmm" in line for line in lines)
 
 
-@pytest.mark.parametrize("faster", ["lookup", "popcount"])
-def test_the_faster_of_lookup_and_popcount_is_kept(faster, tmp_path, monkeypatch):
-    monkeypatch.setenv("POPCNN_CACHE", str(tmp_path))
-    measure, uncached = tuning._sample_seconds, tuning.lookup_wins.__wrapped__
-
-    def handicapped(target, filters, use_lookup):
-        return measure(target, filters, use_lookup) + 100 * (use_lookup != (faster == "lookup"))
-
-    monkeypatch.setattr(tuning, "_sample_seconds", handicapped)
-    assert uncached(host_target(), 64) == (faster == "lookup")
-    monkeypatch.setattr(tuning, "_sample_seconds", lambda *_: pytest.fail("it was timed again"))
-    assert uncached(host_target(), 64) == (faster == "lookup")
+@pytest.mark.parametrize(
+    ("cpu", "counts_words", "filters", "size", "is_lookup"),
+    [
+        ("skylake-avx512", False, 16, 1, True),
+        ("znver5", True, 128, 3, False),
+        ("sapphirerapids", True, 128, 3, True),
+        ("sapphirerapids", True, 32, 3, False),
+        ("sapphirerapids", True, 128, 1, False),
+    ],
+)
+def test_lookup_or_popcount_follows_from_cpu_and_shape(cpu, counts_words, filters, size, is_lookup):
+    isa, builder = INSTRUCTION_SETS["avx512"], popcnn.Builder()
+    features = isa.needs | ({"avx512vpopcntdq"} if counts_words else set())
+    target = Target(isa, "x86_64-unknown-linux-gnu", cpu, features)
+    x = builder.sign(builder.input((64, 8, 8)))
+    model = builder.build(builder.binary_conv(x, np.ones((filters, 64, size, size))))
+    plan = make_plan(model._network.graph)
+    kernel = write_kernel(plan, make_schedule(plan), 1, target)
+    assert kernel.choice.kernel == f"avx512 {'lookup' if is_lookup else 'popcount'}"
 
 
 def test_the_profile_covers_every_stage(isa):

@@ -150,7 +150,7 @@ def test_exact_epilogues_at_their_edges(isa):
 def test_int8_compiles_to_each_cpus_own_instruction(target, instruction, register):
     plan = make_plan(EXACT_CASES["int8_sums_that_would_saturate_in_pairs"]().model._network.graph)
     schedule, numbers = make_schedule(plan), range(len(plan.stages))
-    kernels = [write_kernel(plan, schedule, i, target, lambda _: False) for i in numbers]
+    kernels = [write_kernel(plan, schedule, i, target) for i in numbers]
     lines = jit.assembly(str(write_driver(schedule, kernels)), target).splitlines()
     assert any(instruction in line and register in line for line in lines)
 

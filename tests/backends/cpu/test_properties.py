@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 import popcnn
-from popcnn.backends.cpu import tuning
+from popcnn.backends.cpu.products import choice
 from popcnn.backends.cpu.target import INSTRUCTION_SETS
 from tests.support import HAND_MADE, Case, assert_matches_reference, random_graph, random_sbnn
 
@@ -42,9 +42,12 @@ def test_hand_made_graphs(name, guards, monkeypatch):
 
 
 @pytest.mark.parametrize("seed", [100, 101])
-def test_avx512_with_popcount_in_place_of_lookup(seed, guards, monkeypatch):
+@pytest.mark.parametrize("use_lookup", [False, True])
+def test_avx512_with_either_binary_kernel(seed, use_lookup, guards, monkeypatch):
     monkeypatch.setenv("POPCNN_ISA", "avx512")
-    monkeypatch.setattr(tuning, "prefers_lookup", lambda target, filters: False)
+    monkeypatch.setattr(
+        choice, "prefers_lookup", lambda _, __, sums: use_lookup and sums.extent != (1, 1)
+    )
     check(random_sbnn(seed), guards, seed)
 
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 
-from popcnn.backends.cpu import cores, pictures, tuning
+from popcnn.backends.cpu import cores, pictures
 from popcnn.backends.cpu.products.groups import runs_binary
 from popcnn.backends.cpu.program import CpuProgram
 from popcnn.backends.cpu.target import host_target
@@ -43,6 +43,5 @@ class CpuBackend(Processor):
 
     @compiling()
     def compile(self, graph: Graph) -> CpuProgram:
-        use_lookup = functools.partial(tuning.prefers_lookup, self.target)
         plan = make_plan(optimize(graph, runs_binary))
-        return CpuProgram(plan, self.target, use_lookup, self.team)
+        return CpuProgram(plan, self.target, self.team)

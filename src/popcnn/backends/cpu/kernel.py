@@ -8,7 +8,6 @@ from popcnn.backends.cpu.access import Access
 from popcnn.backends.cpu.boxes import BoxDecoder
 from popcnn.backends.cpu.ir import Function
 from popcnn.backends.cpu.products.arithmetic import InnerLoop
-from popcnn.backends.cpu.products.choice import LookupRule
 from popcnn.backends.cpu.products.depthwise import ChannelProducts
 from popcnn.backends.cpu.schedule import GROUP, Place, Schedule
 from popcnn.backends.cpu.scope import Scope
@@ -42,7 +41,6 @@ def write_kernel(
     schedule: Schedule,
     number: int,
     target: Target,
-    use_lookup: LookupRule,
     threads: int = 1,
 ) -> Kernel:
     stage, scope = plan.stages[number], Scope(target, threads)
@@ -59,7 +57,7 @@ def write_kernel(
         reasons = _slow_path(target)
     else:
         group = GROUP if number in schedule.tail else 1
-        writer = StageWriter(scope, stage, access, group, use_lookup)
+        writer = StageWriter(scope, stage, access, group)
         if number - 1 in schedule.chained:
             before = plan.stages[number - 1]
             writer.chain(before, Access(scope, plan, schedule, before))

@@ -10,7 +10,6 @@ from popcnn.backends.cpu.entry import as_builtin
 from popcnn.backends.cpu.interrupting import run_interruptibly
 from popcnn.backends.cpu.jit import Library
 from popcnn.backends.cpu.kernel import write_kernel
-from popcnn.backends.cpu.products.choice import LookupRule
 from popcnn.backends.cpu.schedule import make_schedule
 from popcnn.backends.cpu.target import Target
 from popcnn.backends.cpu.team import Team
@@ -26,14 +25,12 @@ _Runner = tuple[Workspace, Callable[..., object]]
 
 
 class CpuProgram:
-    def __init__(
-        self, plan: Plan, target: Target, use_lookup: LookupRule, team: Team | None
-    ) -> None:
+    def __init__(self, plan: Plan, target: Target, team: Team | None) -> None:
         self.plan = plan
         self._team, self._threads = team, team.threads if team else 1
         self._schedule = make_schedule(plan)
         self._kernels = [
-            write_kernel(plan, self._schedule, number, target, use_lookup, self._threads)
+            write_kernel(plan, self._schedule, number, target, self._threads)
             for number in range(len(plan.stages))
         ]
         self.choices = [kernel.choice for kernel in self._kernels]

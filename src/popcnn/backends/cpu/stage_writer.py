@@ -9,7 +9,7 @@ from popcnn.backends.cpu.access import Access
 from popcnn.backends.cpu.epilogue import Epilogue, Source
 from popcnn.backends.cpu.ir import I64, Index, Value, minimum
 from popcnn.backends.cpu.products.base import Multiplier
-from popcnn.backends.cpu.products.choice import LookupRule, number_multiplier, sign_multiplier
+from popcnn.backends.cpu.products.choice import number_multiplier, sign_multiplier
 from popcnn.backends.cpu.products.depthwise import ChannelProducts, DepthwiseMultiplier
 from popcnn.backends.cpu.products.numbers import NumberMultiplier
 from popcnn.backends.cpu.products.sign_sums import SignSums
@@ -33,9 +33,7 @@ _STEPS_OF_A_RESCALE = 3
 class StageWriter:
     """Joins the epilogue to its source: a product, a routine, or nothing but memory."""
 
-    def __init__(
-        self, scope: Scope, stage: Stage, access: Access, group: int, use_lookup: LookupRule
-    ) -> None:
+    def __init__(self, scope: Scope, stage: Stage, access: Access, group: int) -> None:
         self._scope, self._stage, self._epilogue = scope, stage, Epilogue(scope, stage, access)
         self._images = scope.images if group > 1 else 1
         self._access, self._shares_blocks = access, True
@@ -58,7 +56,7 @@ class StageWriter:
             numbers = number_multiplier(scope, stage, product, place, group, fused)
             self.multiplier, self._source = numbers, numbers.sums
         else:
-            signs = sign_multiplier(scope, stage, product, place, group, use_lookup)
+            signs = sign_multiplier(scope, stage, product, place, group)
             self.multiplier, self._source = signs, SignSums(scope, stage, product, signs)
         self.tiling = self.multiplier.tiling
         self._groups = 1 if isinstance(product, NumberProduct) else product.groups

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import time
-from collections.abc import Callable
+import timeit
 
 import numpy as np
 
@@ -62,7 +62,7 @@ def ceiling(loop: InnerLoop) -> float:
     data = memory.aligned_copy(np.ones(2 * _LAP_BYTES // 4, np.float32))
     start = memory.address(data)
     macs = _LAPS * _STEPS * rows * _VECTORS * loop.vector.lanes * loop.macs
-    return macs / least_seconds(lambda: probe(start, _LAPS))
+    return macs / min(timeit.repeat(lambda: probe(start, _LAPS), number=1, repeat=200))
 
 
 def _probe(loop: InnerLoop, rows: int) -> Function:
@@ -83,12 +83,3 @@ def _probe(loop: InnerLoop, rows: int) -> Function:
         for index, total in enumerate(total for row in tile for total in row):
             (data + index * loop.vector.size).store(total.get())
     return code
-
-
-def least_seconds(call: Callable[[], object], repeats: int = 200) -> float:
-    least = float("inf")
-    for _ in range(repeats):
-        start = time.perf_counter()
-        call()
-        least = min(least, time.perf_counter() - start)
-    return least

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable
 
 from popcnn.backends.cpu import idioms
 from popcnn.backends.cpu.epilogue import Epilogue
@@ -37,10 +36,9 @@ from popcnn.graph.tensor import Kind, TensorType
 from popcnn.plan.products import NumberProduct, SignProduct
 from popcnn.plan.stage import Stage
 
-LookupRule = Callable[[int], bool]  # for a binary convolution with so many filters
-
 # A pixel's table of colours must be looked up about this often to repay making it.
 _USES_OF_A_TABLE = 96
+_USES_TO_BEAT_VPOPCNT = 256  # likewise, for a table of nibbles
 
 
 def number_multiplier(
@@ -66,26 +64,37 @@ def sign_multiplier(
     product: SignProduct,
     source: Place,
     images: int,
-    use_lookup: LookupRule,
 ) -> SignMultiplier:
-    if (
-        product.precision is Kind.BITS
-        and stage.domain.extent != (1, 1)
-        and use_lookup(stage.domain.channels)
-    ):
+    if product.precision is Kind.BITS and prefers_lookup(scope.target, product, stage.domain):
         return LookupMultiplier(scope, stage, source)
     arithmetic = _arithmetic(scope.target, product, stage.domain)
     return BroadcastMultiplier(scope, stage, source, images, arithmetic)
 
 
+def prefers_lookup(target: Target, product: SignProduct, sums: TensorType) -> bool:
+    """Over popcount, for a product of bits."""
+    if sums.extent == (1, 1) or not (target.isa.has_lookup and idioms.can_look_up(target)):
+        return False
+    if not (target.counts_words and target.is_native):
+        return True  # popcount is then made of lookups itself
+    if target.cpu.startswith("znver"):
+        return False  # four vector pipes run popcount faster than loads can feed lookup
+    fills_a_vector = sums.channels >= target.isa.vector_bytes
+    return fills_a_vector and _table_uses(product, sums) >= _USES_TO_BEAT_VPOPCNT
+
+
+def _table_uses(product: SignProduct, sums: TensorType) -> float:
+    """How many filter taps meet each input pixel."""
+    return product.window.taps / math.prod(product.window.stride) * sums.channels
+
+
 def _arithmetic(target: Target, product: SignProduct, sums: TensorType) -> Arithmetic:
     if product.precision is Kind.BITS:
         return WordPopcount(target) if target.counts_words else BytePopcount(target)
-    overlap = product.window.taps / math.prod(product.window.stride)
     tables_pay = (
         product.source_type.channels == COLOURS
         and sums.extent != (1, 1)
-        and overlap * sums.channels >= _USES_OF_A_TABLE
+        and _table_uses(product, sums) >= _USES_OF_A_TABLE
         and target.isa.name != "generic"
     )
     if product.precision is Kind.PIXELS:

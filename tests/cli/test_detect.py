@@ -146,6 +146,14 @@ def test_no_picture_is_overwritten(run):
     assert Path("photos/7.png").read_bytes() == before
 
 
+def test_images_of_one_name_have_different_coco_ids(run):
+    Path("photos/more").mkdir()
+    Image.fromarray(PICTURES["b.png"]).save("photos/more/7.png")
+    run("photos", "--coco=out.json")
+    ids = {result["image_id"] for result in json.loads(Path("out.json").read_text())}
+    assert ids == {7, "b", "photos/more/7.png"}
+
+
 def test_other_labels_keep_their_numbers_in_coco_results(run):
     Path("labels.txt").write_text("[bold]\x1b[2J 猫\n" * CLASSES, encoding="utf-8")
     result = run("photos", "--labels=labels.txt", "--coco=out.json", "--draw=out", "--iou=0")

@@ -33,6 +33,7 @@ class CocoResults(ResultFile):
     def __init__(self, path: Path, request: Request, labels: Sequence[str] | None) -> None:
         super().__init__(path, request, convert=_write_list)
         self._is_coco = _are_cocos(labels or ())
+        self._owners = DiskDict()  # for each id, the first image whose name gives it
 
     def begin(self) -> None:
         super().begin()
@@ -41,12 +42,9 @@ class CocoResults(ResultFile):
                 f"the labels are not COCO's 80, so the category ids in {self.path} count from 0. "
                 f"For COCO's own, give --labels coco.names"
             )
-        origins = DiskDict()
         for origin in self._request.listing.origins():
-            if first := origins.get(image_id := str(_image_id(origin))):
-                report_warning(f"{first} and {origin} have the same image id, {image_id}")
-            else:
-                origins[image_id] = str(origin)
+            if not self._owners.get(image_id := str(_image_id(origin))):
+                self._owners[image_id] = str(origin)
 
     def _text(self, done: Done) -> str:
         return "".join(f"{json.dumps(x)}\n" for found in done.found for x in self._results(found))
@@ -54,6 +52,8 @@ class CocoResults(ResultFile):
     def _results(self, found: Found) -> Iterator[dict[str, object]]:
         """Boxes are clipped to the image, as in Darknet's own results."""
         image_id, (height, width) = _image_id(found.origin), found.extent
+        if self._owners.get(str(image_id)) != str(found.origin):
+            image_id = str(found.origin)
         boxes = found.detections.boxes.clip(0, [width, height, width, height]).tolist()
         for (x0, y0, x1, y1), (_, score, class_id, _) in zip(boxes, found.detections, strict=True):
             yield {

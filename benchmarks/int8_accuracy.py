@@ -56,7 +56,9 @@ def main() -> None:
             "int8, max_noise=1": popcnn.quantize(model, photos, device=device, max_noise=1).model,
         }
         found = {
-            form: Detector(x, threshold=coco.THRESHOLD, device=device)(coco.photographs(shared))
+            form: Detector(x, threshold=coco.THRESHOLD, distance_iou=False, device=device)(
+                coco.photographs(shared)
+            )
             for form, x in forms.items()
         }
         for form, variant in forms.items():

@@ -102,10 +102,10 @@ def test_every_device_agrees_with_the_reference_to_the_bit(device, settings):
 @pytest.mark.parametrize("resize", ["stretch", "crop", "letterbox"])
 def test_antialiased_floats_are_not_rounded(resize):
     picture = random_picture(31, 40)
-    faint = fitted(picture / 256, resize=resize)
+    faint = fitted(picture / 128, resize=resize)
     is_picture = faint != 127.5
     rounded = fitted(picture, resize=resize)
-    np.testing.assert_allclose(256 * faint[is_picture], rounded[is_picture], atol=1.01)
+    np.testing.assert_allclose(128 * faint[is_picture], rounded[is_picture], atol=1.01)
 
 
 def test_gpu_pictures_give_gpu_outputs(device, to_device):

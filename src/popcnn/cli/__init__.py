@@ -4,13 +4,14 @@ from __future__ import annotations
 
 import io
 import sys
+import warnings
 from typing import Annotated, Any
 
 import typer
 from typer.core import TyperGroup
 
 from popcnn.cli import bench, check, convert, devices, eval, export, run, summary, train
-from popcnn.cli.terminal import report_error
+from popcnn.cli.terminal import report_error, show_warning
 from popcnn.errors import PopcnnError
 from popcnn.torchrun import is_first_to_report
 
@@ -74,6 +75,7 @@ def _top(
 def main() -> None:
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")  # labels may be in any script
+    warnings.showwarning = show_warning
     try:
         app(prog_name="popcnn")
     except (PopcnnError, OSError) as error:

@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
-from popcnn.cli.terminal import report_warning
+from popcnn.cli.terminal import show_warning
 from popcnn.errors import InputError
 
 if TYPE_CHECKING:
@@ -62,7 +62,7 @@ def opening_device() -> Iterator[None]:
 def plain_warnings() -> Iterator[None]:
     with warnings.catch_warnings():
         warnings.simplefilter("always", UserWarning)
-        warnings.showwarning = lambda message, *details, **more: report_warning(str(message))
+        warnings.showwarning = show_warning
         yield
 
 

@@ -18,6 +18,11 @@ def report_error(message: str) -> None:
     print(f"error: {printable(message)}", file=sys.stderr)
 
 
+def show_warning(message: object, *details: object, **more: object) -> None:
+    """In place of `warnings.showwarning`, which names a line of source."""
+    report_warning(str(message))
+
+
 def report_warning(message: str) -> None:
     print(f"warning: {printable(message)}", file=sys.stderr)
 

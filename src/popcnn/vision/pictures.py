@@ -16,9 +16,7 @@ from popcnn.graph.resizing import Fitting, fitting_of
 from popcnn.graph.tensor import Array
 from popcnn.limits import PICTURE_PIXELS
 from popcnn.model import Model
-from popcnn.vision.image_formats import open_image, picture_formats
-
-__all__ = ["fitted_pixels", "picture_formats", "picture_pixels", "read_picture", "upright_pixels"]
+from popcnn.vision.image_formats import open_image
 
 _MODES = {1: "L", 2: "LA", 3: "RGB", 4: "RGBA"}
 _READ_AT_ONCE = 2**20  # bytes

@@ -68,7 +68,7 @@ def plan_for_gpu(graph: Graph) -> Plan:
 
 class Blueprint:
     def __init__(self, plan: Plan, target: Target) -> None:
-        self.target = target
+        self.plan, self.target = plan, target
         self.placement = place_tensors(plan, target)
         constants = Constants()
         self.steps = list(make_steps(plan, self.placement, constants, target.halves))

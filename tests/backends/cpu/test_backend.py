@@ -29,6 +29,7 @@ def compiles(tmp_path, monkeypatch):
     """The sources that were compiled, starting from an empty cache."""
     sources, object_code = [], jit.object_code
     monkeypatch.setenv("POPCNN_CACHE", str(tmp_path / "cache"))
+    monkeypatch.setattr(jit, "_UNIT_LENGTH", 10**9)  # one unit, on any CPU
     monkeypatch.setattr(jit, "object_code", lambda *a: sources.append(a[0]) or object_code(*a))
     return sources
 

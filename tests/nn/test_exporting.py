@@ -136,7 +136,7 @@ def test_a_binarized_network_runs_on_binary_kernels():
     x = torch.randn(3, 3, 5, 5)
     engine = popcnn.from_torch(nn.DataParallel(module), x.numpy()).compile("cpu")
     assert binary_stages(engine) == 2
-    assert_matches(engine, module, x)
+    assert_matches(engine, module.cpu(), x)  # DataParallel moves it to a GPU
 
 
 def test_several_inputs_and_outputs_at_any_batch_size_in_eval_mode(capfd):

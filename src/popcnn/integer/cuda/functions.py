@@ -113,10 +113,6 @@ class _Writer(Speller):
         yield from self._lead(first_channel, "block < Mine::ACROSS", stores)
         yield "__syncthreads();"
         yield from loads
-        if self._kernel.pixels % 8:
-            # The last warp splits at its spare lanes. If its reads of shared memory come after
-            # that, racecheck misses the barrier above, so they are kept before it.
-            yield "__syncwarp();"
 
     def _lead(self, first_channel: str, publishes: str, then: list[str]) -> Iterator[str]:
         last = max(self._kernel.channels - 1, 0)
@@ -129,6 +125,11 @@ class _Writer(Speller):
         yield f"if ({publishes}) {{"
         yield from self._uniform_stores()
         yield "}}"
+        if 32 < self.leaders < THREADS:
+            # The others join the barriers of `largest`. racecheck cannot follow a barrier that some
+            # warps pass while the rest wait at a later one.
+            count = sum(each.op is Op.LARGEST for each in self._uniform.values())
+            yield f"else {{ {'sync_team(1, THREADS); ' * count}}}"
 
     def _uniform_stores(self) -> Iterator[str]:
         for each in self._uniform.values():

@@ -85,7 +85,7 @@ INLINE T largest(T x, int offset) {
   x = over_warp(Maximum(), x);
   if constexpr (LEADERS > 32) {
     if (lane() == 0) at<T>(shared_bytes(offset), warp()) = x;
-    sync_team(1, LEADERS);
+    sync_team(1, THREADS);
 #pragma unroll
     for (int other = 0; other < LEADERS / 32; ++other) x = max(x, at<T>(shared_bytes(offset), other));
   }

@@ -79,8 +79,10 @@ def open_image(stream: IO[bytes], path: str) -> Image.Image:
     try:
         return Image.open(stream, formats=readable_formats())
     except UnidentifiedImageError:
+        is_heif = suffix in _HEIF
+    if not is_heif and stream.seekable():  # a pipe is not
         stream.seek(4)
-        is_heif = suffix in _HEIF or stream.read(len(_HEIC_SIGNATURE)) == _HEIC_SIGNATURE
+        is_heif = stream.read(len(_HEIC_SIGNATURE)) == _HEIC_SIGNATURE
     if is_heif and "HEIF" not in readable_formats():
         raise InputError(f"{path} is a HEIC image. {how_to_install('heic')}")
     cause = "It is damaged, or of an unusual kind. " if suffix in picture_formats() else ""

@@ -233,8 +233,12 @@ def compare(arguments):
             differing += 1
             print(f"{key}: {', '.join(changed)}")
         if "summary" in changed:
-            print(*(f"    - {row}" for row in old["summary"] if row not in new["summary"]), sep="\n")
-            print(*(f"    + {row}" for row in new["summary"] if row not in old["summary"]), sep="\n")
+            print(
+                *(f"    - {row}" for row in old["summary"] if row not in new["summary"]), sep="\n"
+            )
+            print(
+                *(f"    + {row}" for row in new["summary"] if row not in old["summary"]), sep="\n"
+            )
     print(f"{differing} of {len(shared)} entries differ")
     return int(differing > 0 or not shared)
 

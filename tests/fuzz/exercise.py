@@ -12,8 +12,8 @@ from popcnn.backends.cpu import memory
 from popcnn.backends.cpu.target import INSTRUCTION_SETS
 from popcnn.graph import operations as ops
 from popcnn.graph.demands import padding_of, steps_of
+from popcnn.graph.expressions import is_exact
 from popcnn.graph.file import network_bytes
-from popcnn.graph.operations.activations import EXACT_CURVES
 from popcnn.graph.tensor import Kind
 from tests.backends.cpu.guards import Guards
 
@@ -90,7 +90,7 @@ def _agree(found, wanted, tolerance=0):
 
 
 def _rounds(node, graph):
-    function = getattr(node.operation, "function", None)
-    is_smooth = isinstance(node.operation, ops.Curve) and function not in EXACT_CURVES
+    operation = node.operation
+    is_smooth = isinstance(operation, ops.Elementwise) and not is_exact(operation.expression)
     is_float = graph.types[node.name].kind is Kind.FLOAT
-    return is_float and (isinstance(node.operation, _ROUNDING) or is_smooth or function == "power")
+    return is_float and (isinstance(operation, _ROUNDING) or is_smooth)

@@ -12,8 +12,7 @@ from popcnn import checkpoint
 from popcnn.graph import file
 from popcnn.graph.documents import MALFORMED
 from popcnn.graph.operations import OPERATIONS
-from popcnn.graph.operations.activations import CURVES
-from popcnn.graph.operations.arithmetic import ARITHMETIC
+from popcnn.graph.operations.elementwise import ACTIVATIONS, ARITHMETIC
 from popcnn.graph.preprocessing import INTERPOLATIONS, RESIZES
 from popcnn.graph.tensor import Kind, TensorType
 from tests.fuzz.values import FLOATS, near
@@ -21,7 +20,14 @@ from tests.fuzz.values import FLOATS, near
 _OPERATIONS = {operation.__name__: operation for operation in OPERATIONS}
 _VOCABULARIES = [
     list(words)
-    for words in (_OPERATIONS, CURVES, ARITHMETIC, RESIZES, INTERPOLATIONS, ["softmax", "linear"])
+    for words in (
+        _OPERATIONS,
+        ACTIVATIONS,
+        ARITHMETIC,
+        RESIZES,
+        INTERPOLATIONS,
+        ["softmax", "linear"],
+    )
 ]
 _MISFITS = [None, True, "", "0", "\ud800", [], {}, [[]], -1, 0.5, 10**30, 10**400, math.nan]
 _PER_CHANNEL = ("levels", "scale", "bias", "mean", "slopes", "values", "factors", "biases")

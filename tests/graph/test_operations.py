@@ -259,7 +259,7 @@ SAME = ops.Rescale(np.int32([1]), np.int64([0]), 0, 0, 255)
         (replace(SAME, low=256), Kind.BYTES, "limits must be in order"),
         (ops.IntegerMean(Window((2, 2))), Kind.FLOAT, "needs integer or int8"),
         (ops.IntegerMean(Window((2, 2), pad_after=(0, 1))), Kind.BYTES, "cannot be padded"),
-        (ops.Curve("gelu"), Kind.FLOAT, "unknown function 'gelu'"),
+        (ops.Activation("gelu"), Kind.FLOAT, "unknown function 'gelu'"),
         (ops.MeanPool(Window((2, 2))), Kind.BYTES, "needs float32"),
         (ops.MaxPool(Window((2, 2), dilation=(2, 2))), Kind.FLOAT, "can be dilated"),
         (ops.Rearrange((2,), (2,), (80_000,)), Kind.FLOAT, "cannot arrange"),

@@ -56,7 +56,7 @@ class Plain:
         return self.apply(ops.Select(), test, *filled)
 
     def curve(self, function, x):
-        return self.apply(ops.Curve(function), x)
+        return self.apply(ops.Activation(function), x)
 
     def clip(self, x, low=-1.0, high=1.0):
         return self.apply(ops.Clip(low, high), x)

@@ -8,8 +8,10 @@ def _nudged(nudge):
 
 
 def _polynomial_gradient(g, x):
-    inside = g.apply(ops.Multiply(), g.above(x, -1), g.constant("less", x, 1))
-    smooth = g.where(inside, g.apply(ops.Multiply(), x, g.affine(g.curve("abs", x), -1, 2)), x)
+    inside = g.apply(ops.Combine("multiply"), g.above(x, -1), g.constant("less", x, 1))
+    smooth = g.where(
+        inside, g.apply(ops.Combine("multiply"), x, g.affine(g.curve("abs", x), -1, 2)), x
+    )
     return g.add(g.subtract(g.sign(x), smooth), smooth)
 
 

@@ -57,7 +57,7 @@ def test_a_gate_joins_the_stage_of_the_convolution_that_it_scales():
     g = Plain((8, 4, 4))
     squeezed = g.product(g.apply(ops.MeanPool(Window((4, 4))), "x"), 8, weights="floats")
     gate = g.curve("sigmoid", g.reshape(squeezed, 8, 1, 1))
-    gated = g.apply(ops.Multiply(), g.norm(_binary(g, g.sign("x"))), gate)
+    gated = g.apply(ops.Combine("multiply"), g.norm(_binary(g, g.sign("x"))), gate)
     graph = recognized(g.graph(g.add(gated, "x")), 2e-6)
     assert stages(graph)[-1].steps == ("conv3x3", "affine", "multiply", "add")
 

@@ -192,7 +192,7 @@ def test_one_dimensional_layers_keep_their_bits_between_them():
 
 def test_steps_that_are_not_a_staircase_are_left_alone():
     g = Plain((4, 3, 3))
-    gated = g.apply(ops.Multiply(), g.sign("x"), "x")
+    gated = g.apply(ops.Combine("multiply"), g.sign("x"), "x")
     two_sources = g.add(g.sign("x"), g.sign(g.affine("x", 1, 1)))
     not_through = g.add("x", g.subtract("x", g.sign("x")))
     graph = g.graph(*(g.conv(x, 2) for x in (gated, two_sources, not_through)))

@@ -8,11 +8,12 @@ import numpy as np
 import popcnn
 from popcnn.graph import operations as ops
 from popcnn.graph.builder import arguments
-from popcnn.graph.operations.activations import EXACT_CURVES
-from popcnn.graph.operations.arithmetic import ARITHMETIC
+from popcnn.graph.operations.elementwise import ARITHMETIC
 from tests.support.cases import Case
 
 FLOAT_CASES, EXACT_CASES = {}, {}
+
+EXACT_ACTIVATIONS = ("sqrt", "abs", "floor", "ceil", "round", "sign")
 
 
 class NumberSketch(popcnn.Builder):
@@ -241,8 +242,8 @@ def int8_sums_that_would_saturate_in_pairs(b):
 @_in(EXACT_CASES)
 def arithmetic_and_comparisons(b):
     x = b.input((3, 6, 7))
-    y, gate = b.raw(ops.Curve("round"), b.affine(x, -1.5, 0.25)), b.max_pool(x, (6, 7))
-    results = [b.raw(ops.Curve(name), x) for name in EXACT_CURVES]
+    y, gate = b.raw(ops.Activation("round"), b.affine(x, -1.5, 0.25)), b.max_pool(x, (6, 7))
+    results = [b.raw(ops.Activation(name), x) for name in EXACT_ACTIVATIONS]
     for number, name in enumerate(sorted(set(ARITHMETIC) - {"power"})):
         results.append(b.raw(ops.Combine(name), x, gate if number % 3 == 0 else y))
         results.append(b.raw(ops.WithConstant(name, np.float32([0, -1, 0.7]), number % 2 == 1), y))
@@ -252,16 +253,16 @@ def arithmetic_and_comparisons(b):
 @_in(FLOAT_CASES)
 def powers_and_logarithms(b):
     x = b.stem(11)
-    positive = b.raw(ops.Curve("softplus"), b.affine(x, 3))
-    curves = [b.raw(ops.Curve(name), x) for name in ("exp", "erf")]
+    positive = b.raw(ops.Activation("softplus"), b.affine(x, 3))
+    curves = [b.raw(ops.Activation(name), x) for name in ("exp", "erf")]
     cubes = b.raw(ops.WithConstant("power", np.resize(np.float32([3, 2, 0, 1]), 11)), x)
     powers = b.raw(ops.Combine("power"), b.affine(positive, 0.1, 0.5), x)
-    return b.finish(*curves, b.raw(ops.Curve("log"), positive), cubes, powers)
+    return b.finish(*curves, b.raw(ops.Activation("log"), positive), cubes, powers)
 
 
 @_in(EXACT_CASES)
 def resamplings_and_ranks(b):
-    x = b.raw(ops.Curve("round"), b.input((37, 5, 6)))
+    x = b.raw(ops.Activation("round"), b.input((37, 5, 6)))
     results = [b.raw(ops.TopK(count, numbers), x) for count, numbers in ((1, True), (5, False))]
     results.append(b.raw(ops.TopK(9, True), b.reshape(x, 37 * 30)))
     for axis, length in enumerate(x.shape):

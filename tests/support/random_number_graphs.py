@@ -107,7 +107,7 @@ class _FloatGrower(_Grower):
         b, slopes = self.b, self.random.normal(size=channels)
         activations = [b.relu, b.leaky_relu, b.sigmoid, b.tanh, b.swish, b.mish, lambda y: y]
         activations += [lambda y: b.leaky_relu(y, slopes), lambda y: b.clip(y, -1, 2)]
-        activations += [lambda y: b.raw(ops.Curve(self.pick(("softplus", "erf", "abs"))), y)]
+        activations += [lambda y: b.raw(ops.Activation(self.pick(("softplus", "erf", "abs"))), y)]
         return self.pick(activations)(b.floats(x, channels, size, **options))
 
     def shortcut(self, x):
@@ -163,7 +163,7 @@ class _ByteGrower(_Grower):
 
     def comparison(self, x):
         b, floats = self.b, self.widened(x)
-        curve = b.raw(ops.Curve(self.pick(("floor", "ceil", "round", "sign", "sqrt"))), floats)
+        curve = b.raw(ops.Activation(self.pick(("floor", "ceil", "round", "sign", "sqrt"))), floats)
         truth = b.raw(ops.Combine(self.pick(("less", "less_equal", "equal"))), floats, curve)
         return b.quantize(b.raw(ops.Select(), truth, floats, curve))
 

@@ -10,13 +10,13 @@ import numpy as np
 from popcnn import Engine, Model
 from popcnn.backends.reference import evaluate
 from popcnn.graph.graph import Graph, Node
-from popcnn.graph.operations import Curve, FloatProduct, MeanPool, Quantize, Threshold
+from popcnn.graph.operations import Activation, FloatProduct, MeanPool, Quantize, Threshold
 from popcnn.graph.operations.base import along_channels
 from popcnn.graph.tensor import Array, Kind
 
 # Shares of a layer's largest value. Float sums depend on their order, and a half has 11 bits.
 FLOAT_TOLERANCE, HALF_TOLERANCE = 1e-4, 1e-2
-_ROUNDED_BY_THE_DEVICE = (Curve, FloatProduct, MeanPool)
+_ROUNDED_BY_THE_DEVICE = (Activation, FloatProduct, MeanPool)
 
 
 @dataclass(frozen=True)

@@ -28,7 +28,7 @@ from popcnn.writing import reporting_failure
 
 # Version 2 adds operations, and fields whose defaults are what version 1 meant.
 # Version 3 adds Rescale and IntegerMean, and integers of up to 31 bits.
-# Version 4 adds a detector's distance_power.
+# Version 4 adds a detector's distance_power, and merges operations: see `_upgraded`.
 FORMAT_VERSION = 4
 _METADATA_KEY = "popcnn"
 
@@ -103,7 +103,23 @@ def _unsealed(metadata: Mapping[str, str], arrays: dict[str, Array]) -> Network:
         )
     if document["crc32"] != _checksum(document["network"], arrays):
         raise ModelError("it is damaged: its checksum does not match. Copy or convert it again")
-    return _decode_network(document["network"], arrays)
+    content = document["network"]
+    limits.OPERATIONS.require(len(content["nodes"]), "the model")
+    if document["version"] < 4:
+        content["nodes"] = [
+            node | _upgraded(node["operation"], node["fields"]) for node in content["nodes"]
+        ]
+    return _decode_network(content, arrays)
+
+
+def _upgraded(operation: str, fields: dict[str, Any]) -> dict[str, Any]:
+    """What replaces an operation of versions 1 to 3."""
+    match operation:
+        case "Curve":
+            return {"operation": "Activation"}
+        case "Multiply":
+            return {"operation": "Combine", "fields": {"function": "multiply"}}
+    return {}
 
 
 def _checksum(content: object, arrays: Mapping[str, Array]) -> int:
@@ -154,7 +170,6 @@ def _decode_network(content: Mapping[str, Any], arrays: dict[str, Array]) -> Net
     def field(entry: Mapping[str, Any], key: str, wanted: Any) -> Any:
         return _decode(wanted, entry[key], arrays)
 
-    limits.OPERATIONS.require(len(content["nodes"]), "the model")
     operations = {operation.__name__: operation for operation in OPERATIONS}
     inputs = {
         field(entry, "name", str): TensorType(Kind.FLOAT, field(entry, "shape", tuple[int, ...]))

@@ -11,17 +11,8 @@ from popcnn.graph.window import MAX_FUSED_TAPS
 from popcnn.passes.constants import with_constants
 from popcnn.passes.drop_unused import drop_unused
 
-_VALUE_BY_VALUE = (
-    ops.Affine,
-    ops.Clip,
-    ops.Curve,
-    ops.Leaky,
-    ops.Normalize,
-    ops.Quantize,
-    ops.WithConstant,
-)
 _PRODUCTS = (ops.ByteProduct, ops.Conv, ops.Dense, ops.FloatProduct)
-_OPEN_ENDED = (*_PRODUCTS, *_VALUE_BY_VALUE, ops.Add, ops.Combine, ops.Multiply, ops.Select)
+_OPEN_ENDED = (*_PRODUCTS, ops.Elementwise, ops.Quantize, ops.Add)
 
 
 def concatenate_last(graph: Graph) -> Graph:
@@ -43,7 +34,9 @@ def concatenate_last(graph: Graph) -> Graph:
 
 def _would_fuse(graph: Graph, node: Node) -> bool:
     if not isinstance(node.operation, ops.Pool):
-        return isinstance(node.operation, _VALUE_BY_VALUE)
+        return (
+            isinstance(node.operation, ops.Elementwise | ops.Quantize) and len(node.operands) == 1
+        )
     window, extent = node.operation.window, graph.types[node.operands[0]].extent
     # A larger pool gets its own stage, and one is better than one a part.
     return window.is_tiling and window.covers(extent) and window.taps <= MAX_FUSED_TAPS

@@ -8,13 +8,12 @@ from collections.abc import Mapping
 import numpy as np
 
 from popcnn.graph.graph import Graph, Node
-from popcnn.graph.monotone import least_passing
+from popcnn.graph.monotone import exact_slopes, least_passing
 from popcnn.graph.operations import AsFloat, Conv, Dense, Operation, Threshold
 from popcnn.graph.tensor import Array, Kind, TensorType
 from popcnn.passes.drop_unused import drop_unused
 from popcnn.passes.magnitudes import magnitudes
 from popcnn.passes.negation import negated, readers_can_negate
-from popcnn.passes.slopes import slopes_of
 
 # Thresholds are float32, which holds every integer up to here.
 _EXACT_INTEGERS = 2**24
@@ -35,7 +34,7 @@ def _fold(graph: Graph, threshold: Node, bounds: Mapping[str, float]) -> list[No
     source, finite = chain[0], math.isfinite(bounds[chain[-1]])
     slopes = np.ones(graph.types[source].channels)
     for scaling in scalings:
-        slopes *= 1 if (own := slopes_of(scaling)) is None else own
+        slopes *= 1 if (own := exact_slopes(scaling)) is None else own
     if not finite and not slopes.all():
         return []  # infinity times 0 is NaN, so that bit is not monotone
     # The search is over ranks: an integer is its own, and floats are counted from 0 in order.
@@ -86,7 +85,7 @@ def _scalings_before(graph: Graph, threshold: Node) -> tuple[list[str], list[Ope
     """The run of scalings that ends at a threshold, such as a bias and a norm, and its tensors."""
     chain, scalings = list(threshold.operands), list[Operation]()
     node = graph.producers.get(chain[0])
-    while node and (slopes_of(node.operation) is not None or _widens_integers(graph, node)):
+    while node and (exact_slopes(node.operation) is not None or _widens_integers(graph, node)):
         chain.insert(0, node.operands[0])
         scalings.insert(0, node.operation)
         node = graph.producers.get(chain[0])

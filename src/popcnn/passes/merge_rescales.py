@@ -6,7 +6,7 @@ import numpy as np
 
 from popcnn.graph.graph import Graph, Node
 from popcnn.graph.operations import Rescale
-from popcnn.graph.operations.rescaling import MAX_BIAS, MAX_SHIFT
+from popcnn.graph.operations.integers import MAX_BIAS, MAX_SHIFT
 from popcnn.graph.tensor import LARGEST_INTEGER
 
 

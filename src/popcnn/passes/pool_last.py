@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 
 from popcnn.graph.graph import Graph, Node
+from popcnn.graph.monotone import never_falls
 from popcnn.graph.operations import (
     AsFloat,
     MaxPool,
@@ -14,7 +15,6 @@ from popcnn.graph.operations import (
 )
 from popcnn.graph.tensor import Kind
 from popcnn.passes.magnitudes import magnitudes
-from popcnn.passes.slopes import slopes_of
 
 
 def pool_last(graph: Graph) -> Graph:
@@ -28,13 +28,12 @@ def pool_last(graph: Graph) -> Graph:
         if isinstance(node.operation, Threshold | Quantize):
             moves = math.isfinite(bounds[node.operands[0]])
         elif isinstance(node.operation, Rescale):
-            moves = bool(node.operation.factors.min() >= 0)
+            moves = never_falls(node.operation)
         elif isinstance(node.operation, AsFloat):
             moves = graph.types[node.operands[0]].kind is Kind.BITS
         else:
-            slopes = slopes_of(node.operation)
             on_floats = graph.types[node.operands[0]].kind is Kind.FLOAT
-            moves = on_floats and slopes is not None and bool((slopes > 0).all())
+            moves = on_floats and never_falls(node.operation)
         if not moves:
             continue
         while swapped := _swapped(graph, graph.producers[name]):  # it may climb a chain of pools

@@ -31,7 +31,7 @@ def _why_not_binary(plan: Plan, product: Product) -> str:
             return "its weights are not +-1 times one scale a filter" if reads_signs else ""
         if reads_signs or product.precision is Kind.FLOAT:
             return "the +-1 kernels lack this dilation, or groups of this size"
-        if isinstance(origin, ops.Curve) and origin.function == "sign":
+        if isinstance(origin, ops.Activation) and origin.function == "sign":
             return "the Sign before it can give 0. Load the model with zero_sign=+1 or -1"
         return "its input has more than two levels"
     if reads_signs:

@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from popcnn.graph.operations import Clip, Combine, Curve, Operation, WithConstant
+from popcnn.graph.operations import Activation, Clip, Combine, Operation, WithConstant
 from popcnn.graph.tensor import Kind
 from popcnn.plan.products import NumberProduct, Product, SignProduct
 from popcnn.plan.reasons import stage_note
@@ -115,7 +115,7 @@ def _step(operation: Operation) -> str:
     match operation:
         case Clip(0, None):
             return "relu"
-        case Curve(function) | Combine(function) | WithConstant(function):
+        case Activation(function) | Combine(function) | WithConstant(function):
             return function
     return type(operation).__name__.lower()
 

@@ -25,7 +25,7 @@ def code_from_source(draft: Draft, name: str, stair: Stair) -> Code | None:
     if len(stair.edges) == 1:
         code = _bits(draft, name, stair)
     elif stair.is_bare_sign:
-        signs = draft.add(f"{name}.sign", ops.Curve("sign"), stair.source)
+        signs = draft.add(f"{name}.sign", ops.Activation("sign"), stair.source)
         code = replace(_bytes(draft, name, signs, stair.values, -1, 1), bare_sign=name)
     elif (ends := stair.rounded_range) and max(ends[1], 0) - min(ends[0], 0) < _BYTE_VALUES:
         code = _rounded(draft, name, stair.source, stair.values, *ends)

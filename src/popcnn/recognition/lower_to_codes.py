@@ -79,7 +79,7 @@ class _Lowering:
             self._constants[name] = tabulate(step, *(self._constants[x] for x in node.operands))
             return
         # A second quantiser starts afresh, since it may give fewer levels that are not even.
-        rounds = isinstance(step, ops.Curve) and step.function in ROUNDINGS
+        rounds = isinstance(step, ops.Activation) and step.function in ROUNDINGS
         if not rounds and all(x in self._stairs for x in varying):
             operands = [self._stairs.get(x) or self._constants[x] for x in node.operands]
             if stair := stairs.after_step(step, operands):
@@ -103,9 +103,9 @@ class _Lowering:
         match node.operation:
             case ops.WithConstant(function) as comparison if function in COMPARISONS:
                 return stairs.of_comparison(source, comparison)
-            case ops.Curve("sign"):
+            case ops.Activation("sign"):
                 return stairs.of_sign(source)
-            case ops.Curve(function) if function in ROUNDINGS:
+            case ops.Activation(function) if function in ROUNDINGS:
                 if function != "round":  # its whole numbers are their own nearest
                     source = self.draft.add(f"{node.name}.whole", node.operation, source)
                 low, high = ancestry(self.draft, source).limits()

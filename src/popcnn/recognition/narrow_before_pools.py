@@ -9,9 +9,9 @@ import numpy as np
 
 from popcnn.graph import operations as ops
 from popcnn.graph.graph import Graph, Node
+from popcnn.graph.monotone import exact_slopes
 from popcnn.graph.tensor import Array
 from popcnn.passes.negation import negated, readers_can_negate
-from popcnn.passes.slopes import slopes_of
 from popcnn.recognition.draft import Draft
 from popcnn.recognition.encoding import threshold_steps
 
@@ -49,7 +49,7 @@ def _way_from_a_pool(graph: Graph, node: Node) -> tuple[Node | None, list[ops.Op
             # Where the floats are pooled too, one stage does both only if windows do not overlap.
             window = node.operation.window
             return None if is_shared and window.stride != window.size else node, steps, slopes < 0
-        if (own := slopes_of(node.operation)) is None:
+        if (own := exact_slopes(node.operation)) is None:
             break
         steps.insert(0, node.operation)
         slopes *= own

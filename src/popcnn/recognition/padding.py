@@ -7,7 +7,7 @@ from dataclasses import replace
 import numpy as np
 
 from popcnn.graph.operations import Operation, Resample
-from popcnn.graph.operations.axes import OUTSIDE
+from popcnn.graph.operations.movement import OUTSIDE
 from popcnn.graph.tensor import TensorType
 from popcnn.graph.window import MAX_REACH, Pair, Window
 from popcnn.recognition.draft import Draft

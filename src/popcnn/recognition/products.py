@@ -9,7 +9,7 @@ import numpy as np
 
 from popcnn.graph import operations as ops
 from popcnn.graph.bits import Signs
-from popcnn.graph.operations.elementwise import TRUNCATE_LIMIT
+from popcnn.graph.operations.integers import TRUNCATE_LIMIT
 from popcnn.graph.tensor import Array, Kind
 from popcnn.passes.magnitudes import byte_sums_fit
 from popcnn.recognition.codes import Code

@@ -7,13 +7,13 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from popcnn.graph.monotone import least_passing
+from popcnn.graph.monotone import is_monotone, least_passing
 from popcnn.graph.operations import Conv, Dense, MaxPool, Operation
 from popcnn.graph.tensor import Array, Kind
 from popcnn.recognition.draft import Draft
 from popcnn.recognition.padding import is_padded
 from popcnn.recognition.stairs import Stair
-from popcnn.recognition.steps import is_monotone, next_up, tabulate
+from popcnn.recognition.steps import next_up, tabulate
 
 
 @dataclass(frozen=True, eq=False)

@@ -44,7 +44,7 @@ def _sums_floats(graph: Graph, node: Node) -> bool:
 
 def _decides(operation: ops.Operation) -> bool:
     match operation:
-        case ops.Curve(function):
+        case ops.Activation(function):
             return function in (*ROUNDINGS, "sign")
         case ops.WithConstant(function) | ops.Combine(function):
             return function in COMPARISONS

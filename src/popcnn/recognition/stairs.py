@@ -11,9 +11,10 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
+from popcnn.graph.monotone import is_monotone
 from popcnn.graph.operations import Operation, WithConstant
 from popcnn.graph.tensor import Array
-from popcnn.recognition.steps import is_monotone, narrowed, next_up, tabulate
+from popcnn.recognition.steps import narrowed, next_up, tabulate
 
 # A byte less its zero point lies within this, with room to see that a clip has flattened the ends.
 _ROUNDING_REACH = 260

@@ -17,9 +17,6 @@ from popcnn.passes.constants import constants_of, with_constants
 COMPARISONS = ("less", "less_equal", "equal")
 ROUNDINGS = ("round", "floor", "ceil")
 
-_UNARY = (ops.Affine, ops.Normalize, ops.Clip, ops.Leaky, ops.Curve, ops.WithConstant, ops.AsFloat)
-_RISING_CURVES = (*ROUNDINGS, "sign", "sigmoid", "tanh", "softplus", "exp", "erf")
-
 
 def is_step(node: Node, types: Mapping[str, TensorType]) -> bool:
     """Whether each result depends only on the float operands at its own place."""
@@ -28,21 +25,7 @@ def is_step(node: Node, types: Mapping[str, TensorType]) -> bool:
         return False
     if isinstance(operation, ops.Add):
         return operation.channels == result.channels
-    return isinstance(operation, (*_UNARY, ops.Multiply, ops.Combine, ops.Select))
-
-
-def is_monotone(operation: ops.Operation) -> bool:
-    """Whether, in each channel, it never rises or never falls. Rounding keeps that true."""
-    match operation:
-        case ops.Leaky(slopes):
-            return bool((slopes >= 0).all())
-        case ops.Curve(function):
-            return function in _RISING_CURVES
-        case ops.WithConstant("divide", values, False):
-            return bool(values.all())
-        case ops.WithConstant(function):
-            return function in ("add", "subtract", "multiply", "minimum", "maximum")
-    return isinstance(operation, ops.Affine | ops.Normalize | ops.Clip | ops.AsFloat)
+    return isinstance(operation, ops.Elementwise | ops.AsFloat)
 
 
 def constant_of(operation: ops.Operation | None) -> Array | None:

@@ -8,10 +8,9 @@ import pytest
 from popcnn.backends.cpu import backend
 from popcnn.backends.cpu.target import INSTRUCTION_SETS, Target, host_target
 from popcnn.graph import operations as ops
-from popcnn.graph.operations.activations import CURVES, EXACT_CURVES
-from popcnn.graph.operations.arithmetic import ARITHMETIC
+from popcnn.graph.operations.elementwise import ACTIVATIONS, ARITHMETIC
 from tests.support import Case, assert_matches_reference
-from tests.support.number_cases import NumberSketch
+from tests.support.number_cases import EXACT_ACTIVATIONS, NumberSketch
 
 EDGES = [0, 1e-44, 1e-20, 0.3, 0.5, 1, 1.5, 2, 2.5, 3, 41, 2**23 - 0.5, 2**23 + 1, 3e38, np.inf]
 EDGES = np.float32([*EDGES, *np.negative(EDGES), np.nan])
@@ -34,9 +33,11 @@ def test_curves_at_every_magnitude(any_cpu):
     values = np.float32(np.r_[sizes, -sizes, EDGES])[:, None]
     b = NumberSketch()
     x = b.input((1,))
-    model = b.build(*(b.raw(ops.Curve(name), x) for name in CURVES))
-    for name, (result, expected) in zip(CURVES, results_and_expected(model, values), strict=True):
-        if name in EXACT_CURVES:
+    model = b.build(*(b.raw(ops.Activation(name), x) for name in ACTIVATIONS))
+    for name, (result, expected) in zip(
+        ACTIVATIONS, results_and_expected(model, values), strict=True
+    ):
+        if name in EXACT_ACTIVATIONS:
             np.testing.assert_array_equal(result, expected, name)
             zeros = expected == 0
             np.testing.assert_array_equal(np.signbit(result[zeros]), np.signbit(expected[zeros]))

@@ -5,8 +5,7 @@ import pytest
 
 from popcnn.formats.onnx_export import to_onnx
 from popcnn.graph import operations as ops
-from popcnn.graph.operations.activations import CURVES
-from popcnn.graph.operations.arithmetic import ARITHMETIC
+from popcnn.graph.operations.elementwise import ACTIVATIONS, ARITHMETIC
 from popcnn.graph.window import Window
 from tests.support.exported import run_exported
 from tests.support.number_cases import NumberSketch
@@ -46,9 +45,9 @@ def test_zero_ties_infinity_and_nan(b):
     assert_same(b.build(*steps, *limits, *picks), SPECIAL)
 
 
-@pytest.mark.parametrize("function", CURVES)
+@pytest.mark.parametrize("function", ACTIVATIONS)
 def test_curves(b, function):
-    model = b.build(b.raw(ops.Curve(function), b.input(SPECIAL.shape[1:])))
+    model = b.build(b.raw(ops.Activation(function), b.input(SPECIAL.shape[1:])))
     assert_same(model, SPECIAL, tolerance=1e-6)
 
 

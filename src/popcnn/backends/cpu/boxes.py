@@ -6,7 +6,7 @@ from dataclasses import replace
 
 import numpy as np
 
-from popcnn.backends.cpu import curves
+from popcnn.backends.cpu import primitives
 from popcnn.backends.cpu.access import Access, Pixel
 from popcnn.backends.cpu.elementwise import Word
 from popcnn.backends.cpu.ir import F32, I32, I64, Index, Value
@@ -41,7 +41,7 @@ class BoxDecoder:
         if head.squared:
             fields = is_size.choose((raw + raw) * (raw + raw), raw)
         else:
-            powers = curves.exp(is_size.choose(raw, 0.0 - raw))
+            powers = primitives.exp(is_size.choose(raw, 0.0 - raw))
             fields = is_size.choose(powers, 1.0 / (powers + 1.0))
 
         # Each field is `(field * scale + shift + cell) / cells`.
@@ -68,9 +68,9 @@ class BoxDecoder:
             scores = read(word)
             if totals is not None:
                 most, total = (value.broadcast(word.lanes) for value in totals)
-                scores = curves.exp(scores - most) / total
+                scores = primitives.exp(scores - most) / total
             elif kind == "sigmoid":
-                scores = curves.sigmoid(scores)
+                scores = primitives.sigmoid(scores)
             self._store(target + word.first, word.count, scores)
 
     def _store(self, index: Index, count: int, values: Value) -> None:

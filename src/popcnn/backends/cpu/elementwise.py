@@ -6,12 +6,12 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
-from popcnn.backends.cpu import curves
-from popcnn.backends.cpu.arithmetic import ARITHMETIC, EXACT_CURVES
+from popcnn.backends.cpu import primitives
 from popcnn.backends.cpu.ir import F32, I1, I32, I64, Index, Type, Value, integer
 from popcnn.backends.cpu.layouts import WORD, number_type, register_lanes
 from popcnn.backends.cpu.scope import Scope
 from popcnn.backends.rounding import pad_last
+from popcnn.graph import expressions
 from popcnn.graph import operations as ops
 from popcnn.graph.tensor import Array, Kind, TensorType
 from popcnn.plan.raw_sums import integer_levels
@@ -84,16 +84,6 @@ def _threshold(operation: ops.Threshold, step: Step) -> Value:
     return step.word.bits(x > failing)
 
 
-def _affine(operation: ops.Affine, step: Step) -> Value:
-    scaled = step.operands[0].to(F32) * step.word.floats(operation.scale)
-    return scaled + step.word.floats(operation.bias)
-
-
-def _normalize(operation: ops.Normalize, step: Step) -> Value:
-    centred = step.operands[0].to(F32) - step.word.floats(operation.mean)
-    return centred * step.word.floats(operation.scale)
-
-
 def _add(operation: ops.Add, step: Step) -> Value:
     x, shortcut = (operand.to(number_type(step.result)) for operand in step.operands)
     if operation.channels == step.result.channels:
@@ -111,20 +101,12 @@ def _truncate(operation: ops.Truncate, step: Step) -> Value:
     return x.to(I32).to(number_type(step.result))
 
 
-def _leaky(operation: ops.Leaky, step: Step) -> Value:
-    (x,), slopes = step.operands, operation.slopes
-    is_uniform = slopes.min() == slopes.max()
-    scaled = x * (float(slopes[0]) if is_uniform else step.word.floats(slopes))
-    # For the usual slopes, the same values come from a maximum, which is one instruction.
-    return (x > (scaled if 0 < slopes.min() <= slopes.max() <= 1 else 0.0)).choose(x, scaled)
-
-
 def _quantize(operation: ops.Quantize, step: Step) -> Value:
     low, high = float(-operation.zero), float(255 - operation.zero)
     x = step.operands[0] * float(operation.factor)
     x = (x > low).choose(x, low)
     x = (x < high).choose(x, high)
-    return (x + curves.ROUNDER).as_lanes(I32).to(number_type(step.result)) + operation.zero
+    return (x + primitives.ROUNDER).as_lanes(I32).to(number_type(step.result)) + operation.zero
 
 
 def _rescale(operation: ops.Rescale, step: Step) -> Value:
@@ -140,36 +122,24 @@ def _rescale(operation: ops.Rescale, step: Step) -> Value:
     return x.to(number_type(step.result))
 
 
-def _with_constant(operation: ops.WithConstant, step: Step) -> Value:
-    (x,), function = step.operands, ARITHMETIC[operation.function]
-    if operation.value_first:
-        return function(step.word.floats(operation.values), x)
-    if operation.function == "power" and (operation.values == 2).all():
-        return x * x
-    return function(x, step.word.floats(operation.values))
-
-
-def _select(_: ops.Select, step: Step) -> Value:
-    condition, if_true, if_false = step.operands
-    return condition.differs(0.0).choose(if_true, if_false)
-
-
-_CURVES = curves.CURVES | EXACT_CURVES
-
-ELEMENTWISE: dict[type[ops.Operation], Callable[[Any, Step], Value]] = {
+_ON_INTEGERS: dict[type[ops.Operation], Callable[[Any, Step], Value]] = {
     ops.Add: _add,
-    ops.Affine: _affine,
     ops.AsFloat: lambda _, step: as_floats(step.operands[0], step.source),
-    ops.Clip: lambda clip, step: curves.clip(step.operands[0], clip.low, clip.high),
-    ops.Combine: lambda combine, step: ARITHMETIC[combine.function](*step.operands),
-    ops.Curve: lambda curve, step: _CURVES[curve.function](step.operands[0]),
-    ops.Leaky: _leaky,
-    ops.Multiply: lambda _, step: step.operands[0] * step.operands[1],
-    ops.Normalize: _normalize,
     ops.Quantize: _quantize,
     ops.Rescale: _rescale,
-    ops.Select: _select,
     ops.Threshold: _threshold,
     ops.Truncate: _truncate,
-    ops.WithConstant: _with_constant,
 }
+
+
+def compute(operation: ops.Operation, step: Step) -> Value:
+    if not isinstance(operation, ops.Elementwise):
+        return _ON_INTEGERS[type(operation)](operation, step)
+
+    def constant(value: Array | float) -> Value:
+        if isinstance(value, float):
+            return step.word.scope.code.value(value, F32 * step.word.lanes)
+        return step.word.floats(value)
+
+    operands = [x.to(F32) for x in step.operands]
+    return expressions.interpret(operation.expression, operands, constant, primitives.PRIMITIVES)

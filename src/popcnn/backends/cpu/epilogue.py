@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 
 from popcnn.backends.cpu.access import Access, Pixel
-from popcnn.backends.cpu.elementwise import ELEMENTWISE, Step, Word, words_of
+from popcnn.backends.cpu.elementwise import Step, Word, compute, words_of
 from popcnn.backends.cpu.ir import Index, Value, maximum, minimum
 from popcnn.backends.cpu.pooling import Maximum, Running, pools_sums, start_pool
 from popcnn.backends.cpu.scope import Scope
@@ -51,7 +51,7 @@ class Epilogue:
             if node.name not in values:
                 operands = [values[name] for name in node.operands]
                 step = Step(word, operands, types[node.operands[0]], types[node.name])
-                values[node.name] = ELEMENTWISE[type(node.operation)](node.operation, step)
+                values[node.name] = compute(node.operation, step)
         return values
 
     def _write_window(

@@ -7,16 +7,12 @@ import numpy as np
 from popcnn.backends.cpu.elementwise import Word
 from popcnn.backends.cpu.ir import F32, I32, I64, Index, Value, integer
 from popcnn.backends.cpu.layouts import number_type
+from popcnn.graph.monotone import never_falls
 from popcnn.graph.operations import (
-    Affine,
-    Clip,
     IntegerMean,
-    Leaky,
     MaxPool,
     MeanPool,
     Operation,
-    Quantize,
-    Rescale,
 )
 from popcnn.graph.tensor import LARGEST_INTEGER, Kind, TensorType
 from popcnn.plan.products import NumberProduct
@@ -116,14 +112,5 @@ def pools_sums(stage: Stage) -> bool:
         isinstance(stage.pools[0].operation, MaxPool)
         and all(store.value == stage.pools[0].name for store in stage.stores)
         and all(node.operands == (before,) for before, node in chain)
-        and all(_never_falls(node.operation) for node in stage.epilogue)
+        and all(never_falls(node.operation) for node in stage.epilogue)
     )
-
-
-def _never_falls(operation: Operation) -> bool:
-    match operation:
-        case Affine(factors) | Leaky(factors):
-            return bool(factors.min() > 0)
-        case Rescale(factors):
-            return bool(factors.min() >= 0)
-    return isinstance(operation, Clip | Quantize)

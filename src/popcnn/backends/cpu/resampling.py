@@ -8,15 +8,15 @@ from collections.abc import Callable
 import numpy as np
 
 from popcnn.backends.cpu.access import Access, Pixel
-from popcnn.backends.cpu.arithmetic import ARITHMETIC
 from popcnn.backends.cpu.elementwise import Word
 from popcnn.backends.cpu.epilogue import Source
 from popcnn.backends.cpu.ir import F32, Index, Value, maximum
 from popcnn.backends.cpu.layouts import WORD
+from popcnn.backends.cpu.primitives import PRIMITIVES
 from popcnn.backends.cpu.products.base import index_table
 from popcnn.backends.cpu.scope import Scope
 from popcnn.graph.graph import Node
-from popcnn.graph.operations.axes import OUTSIDE, Resample
+from popcnn.graph.operations.movement import OUTSIDE, Resample
 from popcnn.graph.tensor import Array
 
 _MOST_UNROLLED_TAPS = 4
@@ -42,7 +42,7 @@ def resampled(scope: Scope, access: Access, node: Node, operation: Resample) -> 
             weight = scope.constant("weights", lambda: weights).item(row * taps + tap, F32)
             return value * weight.broadcast(value.type.lanes)
 
-        join, first = ARITHMETIC["maximum" if weights is None else "add"], term(0)
+        join, first = PRIMITIVES["maximum" if weights is None else "add"], term(0)
         total = code.variable(first, first.type)
         if taps > _MOST_UNROLLED_TAPS:
             with code.loop(1, taps) as tap:

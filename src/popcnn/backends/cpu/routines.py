@@ -7,7 +7,7 @@ from contextlib import contextmanager
 
 import numpy as np
 
-from popcnn.backends.cpu import curves
+from popcnn.backends.cpu import primitives
 from popcnn.backends.cpu.access import Access, Pixel
 from popcnn.backends.cpu.elementwise import Word
 from popcnn.backends.cpu.epilogue import Source
@@ -95,7 +95,7 @@ def softmax(scope: Scope, access: Access, node: Node, tiling: Tiling, images: In
 
     def source(pixel: Pixel, word: Word) -> dict[str, Value]:
         most, total = (totals.of(pixel).item(i, F32).broadcast(word.lanes) for i in (0, 1))
-        return {node.name: curves.exp(access.read(name, pixel, word) - most) / total}
+        return {node.name: primitives.exp(access.read(name, pixel, word) - most) / total}
 
     return source
 
@@ -117,7 +117,7 @@ def softmax_totals(scope: Scope, read: Callable[[Word], Value], count: int) -> t
         maxima.set(larger(vector, maxima.get()))
     most = _across_lanes(maxima.get(), larger)
     for vector in vectors():
-        sums.set(sums.get() + curves.exp(vector - most.broadcast(lanes)))
+        sums.set(sums.get() + primitives.exp(vector - most.broadcast(lanes)))
     return most, _across_lanes(sums.get(), Value.__add__)
 
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from dataclasses import dataclass
 from string import Template
 from typing import Any
@@ -12,25 +13,18 @@ from popcnn.backends.cuda.constants import Constants, constant, padded_channels
 from popcnn.backends.cuda.layouts import Gathered, Planes, c_type, instantiate
 from popcnn.backends.cuda.number_filters import Rescaling
 from popcnn.backends.cuda.placement import Placement
+from popcnn.graph import expressions
 from popcnn.graph.graph import Node
 from popcnn.graph.operations import (
     Add,
-    Affine,
     AsFloat,
-    Clip,
-    Combine,
-    Curve,
+    Elementwise,
     IntegerMean,
-    Leaky,
     MeanPool,
-    Multiply,
-    Normalize,
     Quantize,
     Rescale,
-    Select,
     Threshold,
     Truncate,
-    WithConstant,
 )
 from popcnn.graph.tensor import Array, Kind, TensorType
 from popcnn.plan import raw_sums
@@ -71,6 +65,34 @@ _PARTS = (
     "merge",
     "finish",
 )
+PRIMITIVES = {
+    "negate": "-{}",
+    "add": "{} + {}",
+    "subtract": "{} - {}",
+    "multiply": "{} * {}",
+    "divide": "{} / {}",
+    "minimum": "-max_or_nan(-{}, -{})",
+    "maximum": "max_or_nan({}, {})",
+    "at_most": "-max_or_nan(-{}, -{})",
+    "at_least": "max_or_nan({}, {})",
+    "less": "{} < {}",
+    "less_equal": "{} <= {}",
+    "equal": "{} == {}",
+    "where": "{} ? {} : {}",
+    "abs": "fabsf({})",
+    "sign": "{0} > 0 ? 1.f : {0} < 0 ? -1.f : {0}",
+    "floor": "floorf({})",
+    "round": "rintf({})",
+    "sqrt": "sqrtf({})",
+    "exp": "expf({})",
+    "fast_exp": "__expf({})",
+    "fast_divide": "__fdividef({}, {})",
+    "log": "logf({})",
+    "softplus": "fmaxf({0}, 0) + log1pf(expf(-fabsf({0})))",
+    "tanh": "tanhf({})",
+    "erf": "erff({})",
+    "power": "{1} == 2 ? {0} * {0} : powf({0}, {1})",
+}
 # `raw - level` must fit 16 signed bits.
 _MAX_REACH_IN_PAIRS = 2**15 - 2
 
@@ -132,38 +154,34 @@ class _Writer:
             case Threshold() as threshold:
                 levels = _narrow(raw_sums.integer_levels(threshold, operand))
                 return f"threshold({x}, {self._table(levels)})"
-            case Affine(scale, bias):
-                return f"affine({x}, {self._floats(scale)}, {self._floats(bias)})"
-            case Normalize(mean, scale):
-                return f"normalize({x}, {self._floats(mean)}, {self._floats(scale)})"
             case Add(channels):
                 return f"add<{channels}, {operand.channels}>(at, {x}, {others[0]})"
             case Truncate(bound):
                 return f"truncate<{bound}, {int(self._magnitude(node.operands[0]) > bound)}>({x})"
-            case Multiply():
-                return _combine("multiply", x, others[0])
-            case Combine(function):
-                return _combine(function, x, others[0])
-            case WithConstant(function, values, value_first):
-                pair = [x, self._floats(values)]
-                return _combine(function, *(pair[::-1] if value_first else pair))
-            case Select():
-                return f"choose({x}, {others[0]}, {others[1]})"
             case AsFloat():
                 return f"as_float({x})"
             case Quantize(factor, zero):
                 return f"quantize<{zero}>({x}, {constant(factor)}())"
             case Rescale() as rescale:
                 return self._rescale(rescale, x, operand)
-            case Clip(low, high):
-                x = x if low is None else _combine("maximum", x, f"{constant(low)}()")
-                return x if high is None else _combine("minimum", x, f"{constant(high)}()")
-            case Leaky(slopes):
-                gentle = 0 < slopes.min() <= slopes.max() <= 1
-                return f"leaky<{int(gentle)}>({x}, {self._floats(slopes)})"
-            case Curve(function):
-                return f"curve<{function}_of>({x})"
+            case Elementwise() as operation:
+                return self._expression(operation.expression, [x, *others])
         raise AssertionError(f"no CUDA epilogue for {type(node.operation).__name__}")
+
+    def _expression(self, expression: expressions.Expression, operands: list[str]) -> str:
+        lines: list[str] = []
+
+        def define(template: str, *arguments: str) -> str:
+            lines.append(f"const auto t{len(lines)} = {template.format(*arguments)};")
+            return f"t{len(lines) - 1}"
+
+        result = expressions.interpret(
+            expression,
+            [f"float({x}[j])" for x in operands],
+            lambda value: f"{self._floats(np.atleast_1d(np.float32(value)))}[j]",
+            {name: functools.partial(define, template) for name, template in PRIMITIVES.items()},
+        )
+        return f"for_channels<V>([&](int j) {{ {' '.join(lines)} return {result}; }})"
 
     def _rescale(self, rescale: Rescale, x: str, operand: TensorType) -> str:
         """A table holds 32 bits, so a bias comes in two halves."""
@@ -282,10 +300,6 @@ class _Writer:
             if store.value == name:
                 place = self._placement.spell_destination(store)
                 lines.append(f"{place}::store(call, at, {variable});")
-
-
-def _combine(function: str, x: str, y: str) -> str:
-    return f"combine<{function}_of, V>({x}, {y})"
 
 
 def _mean(pool: MeanPool | IntegerMean, total: str) -> str:

@@ -13,7 +13,6 @@ HEADERS = (
     "ptx",
     "values",
     "layouts",
-    "functions",
     "epilogue",
     "pools",
     "geometry",

@@ -9,8 +9,8 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from popcnn.graph.builder import Tensor
-from popcnn.graph.operations import Clip, Combine, Curve, Resample
-from popcnn.graph.operations.axes import OUTSIDE
+from popcnn.graph.operations import Activation, Clip, Combine, Resample
+from popcnn.graph.operations.movement import OUTSIDE
 
 if TYPE_CHECKING:
     from popcnn.formats.darknet.assembly import Assembly
@@ -27,7 +27,7 @@ def _loggy(net: Assembly, x: Tensor, name: str) -> Tensor:
 
 
 def _elu(net: Assembly, x: Tensor, name: str, alpha: float = 1.0) -> Tensor:
-    power = net.apply(Curve("exp"), "power", net.apply(Clip(None, 0.0), "negative", x))
+    power = net.apply(Activation("exp"), "power", net.apply(Clip(None, 0.0), "negative", x))
     tail = net.affine(power, alpha, -alpha, name=net.step("tail"))
     return net.add(tail, net.relu(x, name=net.step("positive")), name=name)
 
@@ -61,7 +61,7 @@ def _leaky_step(
 
 def _stair(net: Assembly, x: Tensor, name: str) -> Tensor:
     """With `n = floor(x / 2)`, it is the larger of `n` and `x - n - 1`."""
-    flat = net.apply(Curve("floor"), "flat", net.affine(x, 0.5, name=net.step("halved")))
+    flat = net.apply(Activation("floor"), "flat", net.affine(x, 0.5, name=net.step("halved")))
     rising = net.add(net.affine(flat, -1, -1, name=net.step("drop")), x, name=net.step("rising"))
     return net.apply(Combine("maximum"), "stair", rising, flat)
 

@@ -19,19 +19,18 @@ from popcnn.formats.onnx.storage import (
 from popcnn.formats.onnx.variables import Tensor, Value, Variable
 from popcnn.formats.onnx.views import Shape, View
 from popcnn.graph.operations import (
+    Activation,
     Add,
     Affine,
     AsFloat,
     Clip,
     Combine,
-    Curve,
-    Multiply,
     Operation,
     Select,
     Truncate,
     WithConstant,
 )
-from popcnn.graph.operations.arithmetic import ARITHMETIC
+from popcnn.graph.operations.elementwise import ARITHMETIC
 from popcnn.graph.tensor import Array, Kind, TensorType
 
 Operand = Value | float
@@ -46,7 +45,7 @@ def mapped(x: Variable, *operations: Operation) -> Variable:
 
 
 def curve(function: str, x: Variable) -> Variable:
-    return mapped(x, Curve(function))
+    return mapped(x, Activation(function))
 
 
 def clipped(x: Variable, low: float | None, high: float | None) -> Variable:
@@ -190,7 +189,7 @@ def _combined(function: str, x: Tensor, y: Tensor) -> Tensor:
     if function != "multiply":
         return x.then(Combine(function), y)
     for gate, gated in ((x, y), (y, x)):
-        is_sigmoid = isinstance(gate.operation, Curve) and gate.operation.function == "sigmoid"
+        is_sigmoid = isinstance(gate.operation, Activation) and gate.operation.function == "sigmoid"
         if is_sigmoid and gate.operands[0] is gated:
-            return gated.then(Curve("swish"))
-    return x.then(Multiply(), y)
+            return gated.then(Activation("swish"))
+    return x.then(Combine("multiply"), y)

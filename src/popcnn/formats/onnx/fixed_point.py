@@ -19,7 +19,7 @@ from popcnn.formats.onnx.reading import number_type
 from popcnn.formats.onnx.variables import MixesImages, Tensor, Variable
 from popcnn.graph import operations as ops
 from popcnn.graph.graph import Graph
-from popcnn.graph.operations.elementwise import TRUNCATE_LIMIT as EXACT_IN_FLOAT32
+from popcnn.graph.operations.integers import TRUNCATE_LIMIT as EXACT_IN_FLOAT32
 from popcnn.graph.tensor import LARGEST_INTEGER, Array, Kind
 from popcnn.graph.window import Window
 

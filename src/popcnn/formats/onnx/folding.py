@@ -15,8 +15,8 @@ import numpy as np
 from popcnn.errors import ModelError
 from popcnn.formats.onnx.allowance import allowance
 from popcnn.formats.onnx.variables import FLOAT, Tensor, Variable, ancestors, storable
-from popcnn.graph.operations import Curve, FloatProduct, Pool, Resample, TopK
-from popcnn.graph.operations.elementwise import TRUNCATE_LIMIT
+from popcnn.graph.operations import Activation, FloatProduct, Pool, Resample, TopK
+from popcnn.graph.operations.integers import TRUNCATE_LIMIT
 from popcnn.graph.tensor import Array, Kind, TensorType
 
 _VALUE_STEPS = 2**4  # to compute a value and store it
@@ -86,6 +86,6 @@ def _steps(tensor: Tensor) -> int:
         case Resample(_, positions):
             turns = positions.shape[1]
             terms = turns * _VALUE_STEPS
-        case TopK() | Curve("erf"):
+        case TopK() | Activation("erf"):
             size, terms = source.size, _VALUE_STEPS**2
     return size * terms + _working_size(tensor) * _VALUE_STEPS + turns * _PYTHON_STEPS

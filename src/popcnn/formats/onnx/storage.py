@@ -13,7 +13,7 @@ from popcnn.errors import ModelError
 from popcnn.formats.onnx.variables import MixesImages, Tensor, Variable
 from popcnn.formats.onnx.views import Run, View, from_axes
 from popcnn.graph.operations import Resample
-from popcnn.graph.operations.axes import OUTSIDE
+from popcnn.graph.operations.movement import OUTSIDE
 from popcnn.graph.tensor import Array
 
 _LONGEST_SUM = 128  # taps that are added in order: float32's error grows with their number

@@ -8,7 +8,7 @@ from popcnn.formats.onnx_export.writer import EXACT_IN_FLOAT32, Value, Writer
 from popcnn.graph import operations as ops
 from popcnn.graph.tensor import Kind
 
-_CURVES = {
+_ACTIVATIONS = {
     "sigmoid": "Sigmoid",
     "tanh": "Tanh",
     "softplus": "Softplus",
@@ -71,10 +71,6 @@ def add(w: Writer, op: ops.Add, x: Value, shortcut: Value) -> Value:
     return w.node("Concat", total, w.channels(x, op.channels, w.result.channels), axis=1)
 
 
-def multiply(w: Writer, op: ops.Multiply, x: Value, factor: Value) -> Value:
-    return combine(w, ops.Combine("multiply"), x, factor)
-
-
 def truncate(w: Writer, op: ops.Truncate, x: Value) -> Value:
     number = w.node("Where", w.compare("Equal", x, x), x, w.constant(0))
     return w.cast(w.node("Clip", number, w.constant(-op.bound), w.constant(op.bound)), np.int32)
@@ -106,9 +102,9 @@ def leaky(w: Writer, op: ops.Leaky, x: Value) -> Value:
     return w.node("PRelu", x, w.along_axis(op.slopes, role="slopes"))
 
 
-def curve(w: Writer, op: ops.Curve, x: Value) -> Value:
-    if op.function in _CURVES:
-        return w.node(_CURVES[op.function], x)
+def activation(w: Writer, op: ops.Activation, x: Value) -> Value:
+    if op.function in _ACTIVATIONS:
+        return w.node(_ACTIVATIONS[op.function], x)
     gate = x
     for operator in _SELF_GATED[op.function]:
         gate = w.node(operator, gate)

@@ -9,7 +9,7 @@ import numpy as np
 
 from popcnn.formats.onnx_export.writer import Value, Writer
 from popcnn.graph import operations as ops
-from popcnn.graph.operations.axes import OUTSIDE
+from popcnn.graph.operations.movement import OUTSIDE
 from popcnn.graph.tensor import Array
 
 # A longer row is one reduction, which sums in the runtime's own order.

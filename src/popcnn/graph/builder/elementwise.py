@@ -43,7 +43,9 @@ class Elementwise(Core):
 
     def multiply(self, x: Tensor, factor: Tensor, *, name: str | None = None) -> Tensor:
         """By a tensor of the same shape, or by a gate of shape (C,) or (C, 1, 1)."""
-        return self._add_on_floats(self._name(name, "multiply"), ops.Multiply, x, factor)
+        return self._add_on_floats(
+            self._name(name, "multiply"), lambda: ops.Combine("multiply"), x, factor
+        )
 
     def truncate(self, x: Tensor, *, name: str | None = None) -> Tensor:
         """Floats to integers, toward zero."""
@@ -73,18 +75,18 @@ class Elementwise(Core):
         )
 
     def sigmoid(self, x: Tensor, *, name: str | None = None) -> Tensor:
-        return self._curve("sigmoid", x, name)
+        return self._activation("sigmoid", x, name)
 
     def tanh(self, x: Tensor, *, name: str | None = None) -> Tensor:
-        return self._curve("tanh", x, name)
+        return self._activation("tanh", x, name)
 
     def swish(self, x: Tensor, *, name: str | None = None) -> Tensor:
         """`x * sigmoid(x)`, also called SiLU."""
-        return self._curve("swish", x, name)
+        return self._activation("swish", x, name)
 
     def mish(self, x: Tensor, *, name: str | None = None) -> Tensor:
         """`x * tanh(softplus(x))`."""
-        return self._curve("mish", x, name)
+        return self._activation("mish", x, name)
 
-    def _curve(self, function: str, x: Tensor, name: str | None) -> Tensor:
-        return self._add_on_floats(self._name(name, function), lambda: ops.Curve(function), x)
+    def _activation(self, function: str, x: Tensor, name: str | None) -> Tensor:
+        return self._add_on_floats(self._name(name, function), lambda: ops.Activation(function), x)

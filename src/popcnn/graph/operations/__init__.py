@@ -7,28 +7,27 @@ from __future__ import annotations
 
 import inspect
 
-from popcnn.graph.operations.activations import Clip, Curve, Leaky
-from popcnn.graph.operations.arithmetic import Combine, Select, WithConstant
-from popcnn.graph.operations.axes import Resample, TopK
 from popcnn.graph.operations.base import Operation
 from popcnn.graph.operations.elementwise import (
-    Add,
+    Activation,
     Affine,
-    AsFloat,
-    Multiply,
+    Clip,
+    Combine,
+    Elementwise,
+    Leaky,
     Normalize,
-    Quantize,
-    Threshold,
-    Truncate,
+    Select,
+    WithConstant,
 )
-from popcnn.graph.operations.glue import Concatenate, Rearrange, Slice, Upsample
 from popcnn.graph.operations.heads import DecodeBoxes, Softmax
+from popcnn.graph.operations.integers import Add, AsFloat, Quantize, Rescale, Threshold, Truncate
+from popcnn.graph.operations.movement import Concatenate, Rearrange, Resample, Slice, TopK, Upsample
 from popcnn.graph.operations.pools import IntegerMean, MaxPool, MeanPool, Pool
 from popcnn.graph.operations.products import ByteProduct, Conv, Dense, FloatProduct
-from popcnn.graph.operations.rescaling import Rescale
 
 __all__ = [
     "OPERATIONS",
+    "Activation",
     "Add",
     "Affine",
     "AsFloat",
@@ -37,15 +36,14 @@ __all__ = [
     "Combine",
     "Concatenate",
     "Conv",
-    "Curve",
     "DecodeBoxes",
     "Dense",
+    "Elementwise",
     "FloatProduct",
     "IntegerMean",
     "Leaky",
     "MaxPool",
     "MeanPool",
-    "Multiply",
     "Normalize",
     "Operation",
     "Pool",
@@ -65,6 +63,7 @@ __all__ = [
 
 OPERATIONS: tuple[type[Operation], ...] = tuple(
     kind
-    for kind in (*Operation.__subclasses__(), *Pool.__subclasses__())
+    for family in (Operation, Elementwise, Pool)
+    for kind in family.__subclasses__()
     if not inspect.isabstract(kind)
 )

@@ -1,18 +1,19 @@
-"""The operations that an epilogue is made of."""
+"""Element-wise operations that give floats. Each is one expression, for every back end."""
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from abc import abstractmethod
+from collections.abc import Callable, Container, Sequence
 from dataclasses import dataclass
+from functools import partial
 
 import numpy as np
 
 from popcnn.errors import ModelError
-from popcnn.graph.operations.arithmetic import require_alike, spread_gate
+from popcnn.graph import expressions
+from popcnn.graph.expressions import Expression, as_expression, call
 from popcnn.graph.operations.base import (
     Operation,
-    along_channels,
-    require_byte,
     require_finite,
     require_kind,
     require_numbers,
@@ -20,31 +21,109 @@ from popcnn.graph.operations.base import (
 )
 from popcnn.graph.tensor import Array, Kind, TensorType
 
-TRUNCATE_LIMIT = 2**24
+
+def _mish(x: Expression) -> Expression:
+    """`tanh(log(1 + e))` is `n / (n + 2)`, with `n = e (e + 2)`. From 20 on, that rounds to 1."""
+    e = call("fast_exp", call("at_most", x, 20))
+    n = e * (e + 2)
+    return x * call("fast_divide", n, n + 2)
 
 
-@dataclass(frozen=True, eq=False)
-class Threshold(Operation):
-    """+1 where `x >= level`, else -1. So the sign of 0 is +1, and that of NaN is -1."""
+ACTIVATIONS: dict[str, Callable[[Expression], Expression]] = {
+    "sigmoid": lambda x: call("fast_divide", 1, call("fast_exp", -x) + 1),
+    "swish": lambda x: call("fast_divide", x, call("fast_exp", -x) + 1),
+    "mish": _mish,
+    "ceil": lambda x: -call("floor", -x),
+    **{name: partial(call, name) for name in ("tanh", "softplus", "exp", "log", "erf")},
+    **{name: partial(call, name) for name in ("sqrt", "abs", "floor", "round", "sign")},
+}
 
-    levels: Array
+# A comparison gives 1 or 0.
+ARITHMETIC: dict[str, Callable[[Expression, Expression], Expression]] = {
+    **{name: partial(call, name) for name in ("add", "subtract", "multiply", "divide")},
+    **{name: partial(call, name) for name in ("power", "minimum", "maximum")},
+    "less": lambda x, y: call("where", call("less", x, y), 1, 0),
+    "less_equal": lambda x, y: call("where", call("less_equal", x, y), 1, 0),
+    "equal": lambda x, y: call("where", call("equal", x, y), 1, 0),
+    "second": lambda x, y: y,
+}
 
-    def infer(self, operands: Sequence[TensorType]) -> TensorType:
-        (x,) = operands
-        require_numbers(x)
-        if x.bound >= 2**30:  # kernels subtract the level in 32 bits
-            raise ModelError(f"its input can reach {x.bound:,}, past the limit of 2**30")
-        require_per_channel("thresholds", self.levels, x, allow_infinite=True)
-        return TensorType(Kind.BITS, x.shape)
+
+class Elementwise(Operation):
+    @abstractmethod
+    def formula(self, *operands: Expression) -> Expression:
+        """The result in terms of the operands, which are float32."""
+
+    @property
+    def expression(self) -> Expression:
+        return self.formula(*(Expression("operand", value=i) for i in range(self.arity or 0)))
 
     def evaluate(self, operands: Sequence[Array], result: TensorType) -> Array:
-        (x,) = operands
-        return np.where(x >= along_channels(self.levels, x), np.int8(1), np.int8(-1))
+        x, *others = operands
+        gate = (*x.shape[:2], *[1] * (x.ndim - 2))
+        others = [y if y.shape == x.shape else y.reshape(gate) for y in others]
+        return expressions.evaluate(self.expression, [x, *others])
 
 
 @dataclass(frozen=True, eq=False)
-class Affine(Operation):
-    """`x * scale + bias` in float32, rounded after each step: never a fused multiply-add."""
+class Activation(Elementwise):
+    """One of `ACTIVATIONS`."""
+
+    function: str
+
+    def infer(self, operands: Sequence[TensorType]) -> TensorType:
+        require_kind(operands[0], Kind.FLOAT)
+        _require_known(self.function, ACTIVATIONS)
+        return operands[0]
+
+    def formula(self, *operands: Expression) -> Expression:
+        return ACTIVATIONS[self.function](*operands)
+
+
+@dataclass(frozen=True, eq=False)
+class Clip(Elementwise):
+    """ReLU is `Clip(0.0, None)`. NaN stays NaN."""
+
+    low: float | None
+    high: float | None
+
+    def infer(self, operands: Sequence[TensorType]) -> TensorType:
+        require_kind(operands[0], Kind.FLOAT)
+        limits = [limit for limit in (self.low, self.high) if limit is not None]
+        for limit in limits:
+            require_finite("limit", limit)
+        if not limits or limits != sorted(limits):
+            raise ModelError(f"it needs a low limit, a high one, or both in order, not {limits}")
+        return operands[0]
+
+    def formula(self, *operands: Expression) -> Expression:
+        (x,) = operands
+        x = x if self.low is None else call("at_least", x, self.low)
+        return x if self.high is None else call("at_most", x, self.high)
+
+
+@dataclass(frozen=True, eq=False)
+class Leaky(Elementwise):
+    """`x` where it is positive, else `x * slope`, with a slope for each channel."""
+
+    slopes: Array
+
+    def infer(self, operands: Sequence[TensorType]) -> TensorType:
+        require_kind(operands[0], Kind.FLOAT)
+        require_per_channel("slopes", self.slopes, operands[0])
+        return operands[0]
+
+    def formula(self, *operands: Expression) -> Expression:
+        (x,), least, most = operands, float(self.slopes.min()), float(self.slopes.max())
+        scaled = x * (least if least == most else self.slopes)
+        if 0 < least <= most <= 1:  # a maximum then gives the same, in one instruction
+            return call("at_least", scaled, x)
+        return call("where", call("less", 0, x), x, scaled)
+
+
+@dataclass(frozen=True, eq=False)
+class Affine(Elementwise):
+    """`x * scale + bias`, rounded after each step: never a fused multiply-add."""
 
     scale: Array
     bias: Array
@@ -56,16 +135,13 @@ class Affine(Operation):
         require_per_channel("biases", self.bias, x)
         return TensorType(Kind.FLOAT, x.shape)
 
-    def evaluate(self, operands: Sequence[Array], result: TensorType) -> Array:
-        x: Array = operands[0].astype(np.float32)
-        x *= along_channels(self.scale, x)
-        x += along_channels(self.bias, x)
-        return x
+    def formula(self, *operands: Expression) -> Expression:
+        return operands[0] * self.scale + self.bias
 
 
 @dataclass(frozen=True, eq=False)
-class Normalize(Operation):
-    """`(x - mean) * scale` in float32: from pixels to the network's input."""
+class Normalize(Elementwise):
+    """`(x - mean) * scale`: from pixels to the network's input, or from uint8 back to floats."""
 
     mean: Array
     scale: Array
@@ -82,103 +158,80 @@ class Normalize(Operation):
         require_per_channel("scales", self.scale, x)
         return TensorType(Kind.FLOAT, x.shape)
 
-    def evaluate(self, operands: Sequence[Array], result: TensorType) -> Array:
-        x: Array = operands[0].astype(np.float32)
-        x -= along_channels(self.mean, x)
-        x *= along_channels(self.scale, x)
-        return x
+    def formula(self, *operands: Expression) -> Expression:
+        return (operands[0] - self.mean) * self.scale
 
 
 @dataclass(frozen=True, eq=False)
-class Add(Operation):
-    """Adds the first `channels` channels of the second operand to those of the first."""
+class Combine(Elementwise):
+    """`function(x, y)`. `y` has the shape of `x`, or one value a channel of each image."""
 
     arity = 2
-    channels: int
+    function: str
 
     def infer(self, operands: Sequence[TensorType]) -> TensorType:
-        x, shortcut = operands
-        require_numbers(x)
-        require_numbers(shortcut)
-        if x.shape[1:] != shortcut.shape[1:]:
-            raise ModelError(
-                f"it adds a tensor of shape {shortcut.shape} to one of shape {x.shape}. "
-                f"Their heights and widths must be equal"
-            )
-        if not 1 <= self.channels <= min(x.channels, shortcut.channels):
-            raise ModelError(
-                f"it adds {self.channels} channels of a tensor that has {shortcut.channels} "
-                f"to one that has {x.channels}"
-            )
-        if x.kind is shortcut.kind is Kind.INTEGER:
-            return TensorType(Kind.INTEGER, x.shape, x.bound + shortcut.bound)
-        return TensorType(Kind.FLOAT, x.shape)
+        _require_known(self.function, ARITHMETIC)
+        return _require_alike(operands, allow_gates=True)
 
-    def evaluate(self, operands: Sequence[Array], result: TensorType) -> Array:
-        total, shortcut = (operand.astype(result.kind.dtype) for operand in operands)
-        total[:, : self.channels] += shortcut[:, : self.channels]
-        return total
+    def formula(self, *operands: Expression) -> Expression:
+        return ARITHMETIC[self.function](*operands)
 
 
 @dataclass(frozen=True, eq=False)
-class Multiply(Operation):
-    """By a tensor of the same shape, or by a gate: one value for each channel of each image."""
+class WithConstant(Elementwise):
+    """`function(x, value)`, or `function(value, x)`, with a value for each channel."""
 
-    arity = 2
-
-    def infer(self, operands: Sequence[TensorType]) -> TensorType:
-        return require_alike(operands, allow_gates=True)
-
-    def evaluate(self, operands: Sequence[Array], result: TensorType) -> Array:
-        x, factor = operands
-        return np.asarray(x * spread_gate(factor, x))
-
-
-@dataclass(frozen=True, eq=False)
-class Truncate(Operation):
-    """Floats to integers, toward zero. It saturates at +-`bound`, and NaN becomes 0."""
-
-    bound: int = TRUNCATE_LIMIT
+    function: str
+    values: Array
+    value_first: bool = False
 
     def infer(self, operands: Sequence[TensorType]) -> TensorType:
         (x,) = operands
-        if x.kind is not Kind.FLOAT:
-            raise ModelError(f"only floats can be truncated, and its input is {x.kind.value}")
-        if not 0 <= self.bound <= TRUNCATE_LIMIT:
-            raise ModelError(f"its bound is from 0 to {TRUNCATE_LIMIT:,}, not {self.bound}")
-        return TensorType(Kind.INTEGER, x.shape, self.bound)
+        _require_known(self.function, ARITHMETIC)
+        require_kind(x, Kind.FLOAT)
+        if self.values.dtype != np.float32 or self.values.shape != (x.channels,):
+            raise ModelError(
+                f"it needs {x.channels} float32 values, one a channel, "
+                f"not {self.values.dtype} of shape {self.values.shape}"
+            )
+        return x
 
-    def evaluate(self, operands: Sequence[Array], result: TensorType) -> Array:
-        truncated: Array = np.trunc(np.nan_to_num(operands[0]))
-        return truncated.clip(-self.bound, self.bound)
-
-
-@dataclass(frozen=True, eq=False)
-class Quantize(Operation):
-    """`rint(x * factor) + zero`, saturated to a byte. Ties go to even, and NaN becomes byte 0."""
-
-    factor: float
-    zero: int
-
-    def infer(self, operands: Sequence[TensorType]) -> TensorType:
-        require_kind(operands[0], Kind.FLOAT)
-        require_byte("zero point", self.zero)
-        require_finite("factor", self.factor)
-        if not np.float32(self.factor) > 0:
-            raise ModelError(f"its factor must be positive, not {self.factor}")
-        return TensorType(Kind.BYTES, operands[0].shape)
-
-    def evaluate(self, operands: Sequence[Array], result: TensorType) -> Array:
-        steps = np.rint(operands[0] * np.float32(self.factor))
-        return np.asarray(np.fmin(np.fmax(steps + self.zero, 0), 255))
+    def formula(self, *operands: Expression) -> Expression:
+        (x,), function, values = operands, ARITHMETIC[self.function], as_expression(self.values)
+        if self.value_first:
+            return function(values, x)
+        is_square = self.function == "power" and (self.values == 2).all()
+        return x * x if is_square else function(x, values)
 
 
 @dataclass(frozen=True, eq=False)
-class AsFloat(Operation):
-    """The same values as float32. Bits become +1 and -1."""
+class Select(Elementwise):
+    """The second operand where the first is not 0, else the third."""
+
+    arity = 3
 
     def infer(self, operands: Sequence[TensorType]) -> TensorType:
-        return TensorType(Kind.FLOAT, operands[0].shape)
+        return _require_alike(operands, allow_gates=False)
 
-    def evaluate(self, operands: Sequence[Array], result: TensorType) -> Array:
-        return operands[0]
+    def formula(self, *operands: Expression) -> Expression:
+        test, chosen, otherwise = operands
+        return call("where", call("equal", test, 0), otherwise, chosen)
+
+
+def _require_alike(operands: Sequence[TensorType], allow_gates: bool) -> TensorType:
+    x = operands[0]
+    for other in operands:
+        require_kind(other, Kind.FLOAT)
+        is_gate = allow_gates and other.size == other.channels == x.channels
+        if other.shape != x.shape and not is_gate:
+            gate = ", or one value a channel" if allow_gates else ""
+            raise ModelError(
+                f"it combines a tensor of shape {x.shape} with one of shape {other.shape}. "
+                f"The second must have the same shape{gate}"
+            )
+    return x
+
+
+def _require_known(function: str, known: Container[str]) -> None:
+    if function not in known:
+        raise ModelError(f"it has the unknown function {function!r}. Upgrade popcnn")

@@ -8,7 +8,6 @@ from dataclasses import dataclass
 import numpy as np
 
 from popcnn.errors import ModelError
-from popcnn.graph.operations.activations import CURVES
 from popcnn.graph.operations.base import (
     Operation,
     require_finite,
@@ -79,14 +78,17 @@ class DecodeBoxes(Operation):
         if self.squared:
             size = (2 * size) ** 2
         else:
-            sigmoid = CURVES["sigmoid"]
-            centre, size, objectness = sigmoid(centre), np.exp(size), sigmoid(objectness)
+            centre, size, objectness = _sigmoid(centre), np.exp(size), _sigmoid(objectness)
         if self.class_scores != "linear":
             softmax = self.class_scores == "softmax"
-            classes = _softmax(classes, axis=-1) if softmax else CURVES["sigmoid"](classes)
+            classes = _softmax(classes, axis=-1) if softmax else _sigmoid(classes)
         cells = np.stack(np.meshgrid(np.arange(width), np.arange(height)), axis=-1)[:, :, None]
         centre = (cells + centre * self.scale_xy - (self.scale_xy - 1) / 2) / (width, height)
         return np.concatenate([centre, size * self.anchors, objectness, classes], axis=-1)
+
+
+def _sigmoid(x: Array) -> Array:
+    return np.asarray(1 / (1 + np.exp(-x)))
 
 
 def _softmax(x: Array, axis: int) -> Array:

@@ -73,14 +73,9 @@ INLINE Bits<V> threshold(const Numbers<float, V>& x, const Levels& levels) {
   return {word};
 }
 
-template <class T, int V, class Scales, class Biases>
-INLINE auto affine(const Numbers<T, V>& x, const Scales& scale, const Biases& bias) {
-  FOR_CHANNELS(float, __fadd_rn(__fmul_rn(x[j], scale[j]), bias[j]));
-}
-
-template <class T, int V, class Means, class Scales>
-INLINE auto normalize(const Numbers<T, V>& x, const Means& mean, const Scales& scale) {
-  FOR_CHANNELS(float, __fmul_rn(float(x[j]) - mean[j], scale[j]));
+template <int V, class Compute>
+INLINE auto for_channels(Compute compute) {
+  FOR_CHANNELS(float, compute(j));
 }
 
 template <int ADDED, int ALL, class A, class B, int V>
@@ -94,17 +89,6 @@ INLINE auto add(Site at, const Numbers<A, V>& x, const Numbers<B, V>& shortcut) 
 template <int BOUND, bool CAN_SATURATE, int V>
 INLINE auto truncate(const Numbers<float, V>& x) {
   FOR_CHANNELS(int, CAN_SATURATE ? max(-BOUND, min(BOUND, __float2int_rz(x[j]))) : __float2int_rz(x[j]));
-}
-
-// Either operand may be a table.
-template <float FUNCTION(float, float), int V, class X, class Y>
-INLINE auto combine(const X& x, const Y& y) {
-  FOR_CHANNELS(float, FUNCTION(x[j], y[j]));
-}
-
-template <int V>
-INLINE auto choose(const Numbers<float, V>& test, const Numbers<float, V>& x, const Numbers<float, V>& y) {
-  FOR_CHANNELS(float, test[j] != 0 ? x[j] : y[j]);
 }
 
 template <class T, int V>
@@ -133,15 +117,4 @@ INLINE auto rescale(const Numbers<int, V>& x, const Factors& factors, const Uppe
     return y < LOW ? LOW : y > HIGH ? HIGH : int(y);
   };
   FOR_CHANNELS(int, limited(j));
-}
-
-// GENTLE: every slope is above 0 and at most 1.
-template <bool GENTLE, int V, class Slopes>
-INLINE auto leaky(const Numbers<float, V>& x, const Slopes& slopes) {
-  FOR_CHANNELS(float, GENTLE ? fmaxf(x[j], x[j] * slopes[j]) : x[j] > 0 ? x[j] : x[j] * slopes[j]);
-}
-
-template <float FUNCTION(float), int V>
-INLINE auto curve(const Numbers<float, V>& x) {
-  FOR_CHANNELS(float, FUNCTION(x[j]));
 }

@@ -138,7 +138,7 @@ INLINE void decode_boxes(const Call& call, Barrier& barrier) {
     const Softmax<SOFTMAX ? FIELDS - 5 : 0, SOFTMAX ? TEAM : 1> shares(member, [&](u32 i) { return raw(5 + i); });
     for (u32 field = member; live && field < FIELDS; field += TEAM) {
       const float x = raw(field);
-      float y = (field < 5 ? Stage::SQUARED : Stage::CLASS_SCORES == ClassScores::LINEAR) ? x : sigmoid_of(x);
+      float y = (field < 5 ? Stage::SQUARED : Stage::CLASS_SCORES == ClassScores::LINEAR) ? x : __fdividef(1, 1 + __expf(-x));
       if (field < 2) y = ((field ? cell.y : cell.x) + y * scale - (scale - 1) / 2) / (field ? H : W);
       else if (field < 4)
         y = (Stage::SQUARED ? 4 * x * x : expf(x)) *

@@ -16,7 +16,7 @@ from onnx import helper
 from popcnn.formats.onnx.allowance import allowance
 from popcnn.formats.onnx.calls import Call, on_constants
 from popcnn.formats.onnx.variables import Value, require_constant_size
-from popcnn.graph.operations.activations import CURVES, EXACT_CURVES
+from popcnn.graph.operations.elementwise import CURVES, EXACT_CURVES
 from popcnn.graph.tensor import Array
 
 

@@ -23,7 +23,7 @@ from popcnn.formats.onnx.storage import Along, require_table_size, resampled, se
 from popcnn.formats.onnx.variables import Value, Variable
 from popcnn.formats.onnx.views import Run, View, from_axes
 from popcnn.graph.operations import AsFloat, MaxPool, MeanPool, Pool, Softmax, TopK
-from popcnn.graph.operations.axes import OUTSIDE
+from popcnn.graph.operations.movement import OUTSIDE
 from popcnn.graph.tensor import Array
 from popcnn.graph.window import Window
 

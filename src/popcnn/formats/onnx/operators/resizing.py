@@ -13,7 +13,7 @@ from popcnn.formats.onnx.elementwise import clipped, curve, multiply, truncated
 from popcnn.formats.onnx.storage import Along, require_table_size, resampled
 from popcnn.formats.onnx.variables import Value, Variable
 from popcnn.graph.operations import Upsample
-from popcnn.graph.operations.axes import OUTSIDE
+from popcnn.graph.operations.movement import OUTSIDE
 from popcnn.graph.tensor import Array
 
 _COORDINATES = (

@@ -14,7 +14,7 @@ from popcnn.formats.onnx.elementwise import combine
 from popcnn.formats.onnx.storage import Along, in_stored_order, require_table_size, resampled
 from popcnn.formats.onnx.variables import Value, Variable, require_constant_size
 from popcnn.graph.operations import Concatenate, Rearrange
-from popcnn.graph.operations.axes import OUTSIDE
+from popcnn.graph.operations.movement import OUTSIDE
 from popcnn.graph.tensor import Array
 
 

@@ -10,7 +10,7 @@ import numpy as np
 from popcnn.errors import ModelError
 from popcnn.formats.onnx.calls import Call
 from popcnn.formats.onnx.storage import require_table_size
-from popcnn.graph.operations.axes import OUTSIDE
+from popcnn.graph.operations.movement import OUTSIDE
 from popcnn.graph.tensor import Array
 from popcnn.graph.window import Window
 

@@ -1,14 +1,17 @@
-"""The exponential, the logarithm and curves made of them, to a few units in the last place."""
+"""The primitives of element-wise expressions, on vectors. They call no library."""
 
 from __future__ import annotations
 
 import math
+import operator
 from collections.abc import Callable, Sequence
 
 from popcnn.backends.cpu.ir import F32, F64, I32, I64, Value
 
 # Adding this rounds a small float to a whole number, ties to even, which the low bits then hold.
 ROUNDER = 1.5 * 2**23
+
+_ALL_WHOLE = 2.0**23  # from here on, a float32 has no fraction
 
 _LN2_HIGH = 355 / 512  # so few bits that its multiples are exact
 _LN2_LOW = math.log(2) - _LN2_HIGH
@@ -68,23 +71,12 @@ def sigmoid(x: Value) -> Value:
     return 1.0 / (exp(0.0 - x) + 1.0)
 
 
-def _swish(x: Value) -> Value:
-    return x / (exp(0.0 - x) + 1.0)
-
-
 def _tanh(x: Value) -> Value:
     """From `exp(2x) - 1`, formed so that nothing cancels near 0."""
     half_power, rest = _split(clip(x + x, -_SATURATES, _SATURATES))
     power = half_power + half_power
     grown = power.multiply_add(rest, power - 1.0)
     return grown / (grown + 2.0)
-
-
-def _mish(x: Value) -> Value:
-    """`tanh(log(1 + e))` is `n / (n + 2)`, with `n = e (e + 2)`."""
-    e = exp(clip(x, None, _SATURATES))
-    n = e * (e + 2.0)
-    return x * (n / (n + 2.0))
 
 
 def _softplus(x: Value) -> Value:
@@ -123,13 +115,58 @@ def _split(x: Value) -> tuple[Value, Value]:
     return ((rounded.as_lanes(I32) + 126) << 23).view(x.type), series * r
 
 
-CURVES: dict[str, Callable[[Value], Value]] = {
-    "sigmoid": sigmoid,
-    "tanh": _tanh,
-    "swish": _swish,
-    "mish": _mish,
-    "softplus": _softplus,
+def _round(x: Value) -> Value:
+    """Ties go to even. LLVM's own rounding would call the C library on the oldest CPUs."""
+    size = abs(x)
+    return (size < _ALL_WHOLE).choose(size + _ALL_WHOLE - _ALL_WHOLE, size).with_sign_of(x)
+
+
+def _floor(x: Value) -> Value:
+    nearest = _round(x)
+    return (nearest > x).choose(nearest - 1.0, nearest)
+
+
+def _sign(x: Value) -> Value:
+    one = x.code.value(1.0, x.type)
+    return x.equals(x).choose((x > 0.0).choose(one, 0.0) - (x < 0.0).choose(one, 0.0), x)
+
+
+def _power(x: Value, y: Value) -> Value:
+    """As C's `pow`. In float64, since the exponential magnifies the logarithm's error."""
+    size, half = abs(x), y * 0.5
+    result = wide_exp(wide_log(size) * y.to(F64)).to(F32)
+    result = (size.equals(1.0) & y.equals(y)).choose(size, result)
+    is_whole = _round(y).equals(y)
+    result = (is_whole & _round(half).differs(half)).choose(result.with_sign_of(x), result)
+    result = (is_whole | (x >= 0.0) | x.equals(-math.inf)).choose(result, math.nan)
+    return (y.differs(0.0) & x.differs(1.0)).choose(result, 1.0)
+
+
+PRIMITIVES: dict[str, Callable[..., Value]] = {
+    "negate": operator.neg,
+    "add": operator.add,
+    "subtract": operator.sub,
+    "multiply": operator.mul,
+    "divide": operator.truediv,
+    "minimum": lambda x, y: ((x < y) | x.differs(x)).choose(x, y),
+    "maximum": lambda x, y: ((x > y) | x.differs(x)).choose(x, y),
+    "at_most": lambda x, limit: clip(x, None, limit),
+    "at_least": lambda x, limit: clip(x, limit, None),
+    "less": operator.lt,
+    "less_equal": operator.le,
+    "equal": Value.equals,
+    "where": Value.choose,
+    "abs": abs,
+    "sign": _sign,
+    "floor": _floor,
+    "round": _round,
+    "sqrt": lambda x: x.code.intrinsic(f"llvm.sqrt.{x.type.suffix}", x.type, x),
     "exp": exp,
+    "fast_exp": exp,
+    "fast_divide": operator.truediv,
     "log": lambda x: wide_log(x).to(F32),
+    "softplus": _softplus,
+    "tanh": _tanh,
     "erf": _erf,
+    "power": _power,
 }

@@ -22,7 +22,7 @@ from benchmarks.cpu_peers.options import parse_options
 from benchmarks.cpu_peers.timing import least_seconds, table_row
 from popcnn.graph.graph import Graph
 from popcnn.graph.operations import DecodeBoxes
-from popcnn.graph.tensor import Kind
+from popcnn.graph.tensor import FLOAT32
 from tests.support import assert_close, darknet
 from tests.support.number_cases import NumberSketch
 
@@ -124,8 +124,8 @@ def _checked_int8_call(model: popcnn.Model, x: np.ndarray, threads: int) -> runt
     values = dict.fromkeys(graph.inputs, x) | engine.trace(x)
     for node in graph.nodes:
         result, operands = graph.types[node.name], [values[name] for name in node.operands]
-        expected = node.operation.evaluate(operands, result).astype(result.kind.dtype)
-        tolerance = _TOLERANCE if result.kind is Kind.FLOAT else 0
+        expected = node.operation.evaluate(operands, result).astype(result.format.dtype)
+        tolerance = _TOLERANCE if result.format == FLOAT32 else 0
         assert_close(values[node.name], expected, f"int8, layer {node.name}", tolerance)
     for layer, array in zip(graph.outputs, runtimes.as_list(engine(x)), strict=True):
         assert_close(array, values[layer], f"int8, output {layer}", _TOLERANCE)

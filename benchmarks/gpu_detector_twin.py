@@ -89,7 +89,8 @@ class Twin:
 
     def _layer(self, node: Node) -> Callable[..., Tensor]:
         match node.operation:
-            case ops.FloatProduct(weights=weights, bias=bias, window=window, groups=groups):
+            case ops.Conv(stored, window, groups, bias):
+                weights = stored.values()
                 filters = (
                     self._tensor(weights).permute(0, 3, 1, 2).clone(memory_format=self._layout)
                 )

@@ -21,7 +21,7 @@ from benchmarks.gpu_twin import as_graph, compiled
 from benchmarks.modern_networks import MODERN, binary_module, float_twin
 from popcnn.backends.reference import evaluate
 from popcnn.graph.graph import Graph
-from popcnn.graph.tensor import Kind
+from popcnn.graph.tensor import BINARY
 from popcnn.tables import format_table
 
 SHAPE = (3, 224, 224)
@@ -33,7 +33,7 @@ _COPIES = 4  # of the input, in turn, so that a large one is not found in the L2
 
 def bits_of(model: popcnn.Model) -> list[str]:
     graph = model._network.graph
-    return [name for name in graph.producers if graph.types[name].kind is Kind.BITS]
+    return [name for name in graph.producers if graph.types[name].format == BINARY]
 
 
 def check(model: popcnn.Model, engine: popcnn.Engine, pixels: torch.Tensor, precision: str) -> None:
@@ -48,7 +48,7 @@ def check(model: popcnn.Model, engine: popcnn.Engine, pixels: torch.Tensor, prec
     for node in graph.nodes:
         alone = Graph({x: graph.types[x] for x in node.operands}, (node,), (node.name,))
         (values[node.name],) = evaluate(alone, [values[x] for x in alone.inputs])
-        if graph.types[node.name].kind is Kind.BITS:
+        if graph.types[node.name].format == BINARY:
             flipped.append((values[node.name] != traced[node.name]).ravel())
             values[node.name] = traced[node.name]
     expected, timed = values[graph.outputs[0]], engine(pixels)[-1].cpu().numpy()

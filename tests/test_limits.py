@@ -19,7 +19,7 @@ from popcnn.data import read_dataset
 from popcnn.graph import documents
 from popcnn.graph.file import network_bytes
 from popcnn.graph.operations import Resample
-from popcnn.graph.tensor import Kind, TensorType
+from popcnn.graph.tensor import FLOAT32, TensorType
 from tests.fuzz.sealed import seal, unseal
 
 ROOT = Path(__file__).parents[1]
@@ -152,7 +152,7 @@ def test_huge_tensors_compile_without_huge_tables():
 def test_a_fill_past_float32():
     resample = Resample(0, np.int32([[-1]]), fill=1e39)
     with pytest.raises(popcnn.ModelError, match="fill must be finite in float32"):
-        resample.infer([TensorType(Kind.FLOAT, (1,))])
+        resample.infer([TensorType(FLOAT32, (1,))])
 
 
 def small_model():

@@ -42,16 +42,15 @@ def _steps(node: Node, graph: Graph) -> list[tuple[str, list[np.ndarray], dict]]
     """ONNX operators in a chain: each one's kind, constant operands and attributes."""
     source, result = graph.types[node.operands[0]], graph.types[node.name]
     match node.operation:
-        case ops.FloatProduct(weights, bias, None):
-            rows = weights.transpose(0, 3, 1, 2).reshape(len(weights), -1)
-            return [("Flatten", [], {}), ("Gemm", [rows, bias], {"transB": 1})]
-        case ops.FloatProduct(weights, bias, window, groups):
-            options = geometry(window) | {"group": groups, "dilations": window.dilation}
-            return [("Conv", [weights.transpose(0, 3, 1, 2), bias], options)]
-        case ops.Dense(signs):
-            rows = signs.values().transpose(0, 3, 1, 2).reshape(result.channels, -1)
+        case ops.Conv(weights, None, _, bias):
+            rows = weights.values().transpose(0, 3, 1, 2).reshape(result.channels, -1)
+            if bias.size:
+                return [("Flatten", [], {}), ("Gemm", [rows, bias], {"transB": 1})]
             flatten = [("Flatten", [], {})] * (len(source.shape) > 1)
             return [*flatten, ("MatMul", [rows.T.astype(np.float32)], {})]
+        case ops.Conv(weights, window, groups, bias) if bias.size:
+            options = geometry(window) | {"group": groups, "dilations": window.dilation}
+            return [("Conv", [weights.values().transpose(0, 3, 1, 2), bias], options)]
         case ops.Threshold(levels) if len(source.shape) == 1:
             below = np.ceil(levels) - 0.5 if source.bound else np.nextafter(levels, -np.inf)
             return [("Add", [-below], {}), ("Sign", [], {})]

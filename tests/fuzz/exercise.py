@@ -14,13 +14,13 @@ from popcnn.graph import operations as ops
 from popcnn.graph.demands import padding_of, steps_of
 from popcnn.graph.expressions import is_exact
 from popcnn.graph.file import network_bytes
-from popcnn.graph.tensor import Kind
+from popcnn.graph.tensor import FLOAT32
 from tests.backends.cpu.guards import Guards
 
 # A larger model is compiled, but not run: it may rightly take long, or more memory than the cap.
 _MOST_VALUES, _MOST_STEPS = 2**19, 2**27
 _ROUNDING = (
-    *(ops.Conv, ops.Dense, ops.FloatProduct),
+    ops.Conv,
     *(ops.MeanPool, ops.Resample, ops.Softmax, ops.DecodeBoxes),
 )
 
@@ -92,5 +92,5 @@ def _agree(found, wanted, tolerance=0):
 def _rounds(node, graph):
     operation = node.operation
     is_smooth = isinstance(operation, ops.Elementwise) and not is_exact(operation.expression)
-    is_float = graph.types[node.name].kind is Kind.FLOAT
+    is_float = graph.types[node.name].format == FLOAT32
     return is_float and (isinstance(operation, _ROUNDING) or is_smooth)

@@ -14,7 +14,7 @@ from popcnn.graph.documents import MALFORMED
 from popcnn.graph.operations import OPERATIONS
 from popcnn.graph.operations.elementwise import ACTIVATIONS, ARITHMETIC
 from popcnn.graph.preprocessing import INTERPOLATIONS, RESIZES
-from popcnn.graph.tensor import Kind, TensorType
+from popcnn.graph.tensor import FLOAT32, TensorType
 from tests.fuzz.values import FLOATS, near
 
 _OPERATIONS = {operation.__name__: operation for operation in OPERATIONS}
@@ -169,7 +169,7 @@ def _graft(document, arrays, donor, draw):
 
 def _refit(network, arrays):
     """Gives each layer's arrays the shapes that it now needs, as far as the layers are sound."""
-    types = {x["name"]: TensorType(Kind.FLOAT, tuple(x["shape"])) for x in network["inputs"]}
+    types = {x["name"]: TensorType(FLOAT32, tuple(x["shape"])) for x in network["inputs"]}
     for node in network["nodes"]:
         fields, operands = node["fields"], [types[name] for name in node["operands"]]
         channels = operands[0].channels

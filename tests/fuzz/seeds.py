@@ -10,7 +10,7 @@ from popcnn.graph.graph import Graph, Node
 from popcnn.graph.interface import Interface
 from popcnn.graph.network import Network
 from popcnn.graph.operations import Normalize
-from popcnn.graph.tensor import Kind, TensorType
+from popcnn.graph.tensor import FLOAT32, TensorType
 from tests.support import EXACT_CASES, FLOAT_CASES, HAND_MADE
 
 _TESTS = Path(__file__).parents[1]
@@ -67,7 +67,7 @@ def model_files():
         graph = network.graph
         for node in graph.nodes:
             steps = (graph.producers.get(node.operands[0]), node)
-            key = tuple(x and (type(x.operation), graph.types[x.name].kind) for x in steps)
+            key = tuple(x and (type(x.operation), graph.types[x.name].format) for x in steps)
             if key not in seeds and (piece := _piece(network, node)):
                 content = network_bytes(piece)
                 seeds |= {key: content} if len(content) <= _LARGEST_SEED else {}
@@ -78,7 +78,7 @@ def _piece(network, last):
     """`last`, and what leads to it from the nearest floats. None if that is many layers."""
     graph, nodes, wanted = network.graph, [], {last.name}
     for node in reversed(graph.nodes):
-        is_cut = graph.types[node.name].kind is Kind.FLOAT and len(nodes) >= 2
+        is_cut = graph.types[node.name].format == FLOAT32 and len(nodes) >= 2
         if node.name in wanted and not is_cut:
             wanted = wanted - {node.name} | set(node.operands)
             nodes.insert(0, node)
@@ -90,7 +90,7 @@ def _piece(network, last):
 
 def _normalizing():
     """What no builder writes into a file."""
-    x = TensorType(Kind.FLOAT, (2, 3, 4))
+    x = TensorType(FLOAT32, (2, 3, 4))
     node = Node("y", Normalize(np.float32([1, 2]), np.float32([0.5, -3])), ("x",))
     graph = Graph({"x": x}, (node,), ("y",))
     return Network(graph, labels=("a", "b"), interface=Interface.implied_by(graph))

@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 
 from popcnn import InputError, pack_bits, unpack_bits
-from popcnn.graph.bits import Signs
+from popcnn.graph.weights import Weights
 
 
 def test_the_first_value_is_the_most_significant_bit():
@@ -36,6 +36,6 @@ def test_bad_arguments(call, message):
 
 def test_signs_take_one_bit_each():
     positive = np.random.default_rng(0).random((3, 5, 7)) < 0.5
-    signs = Signs.from_positive(positive)
-    assert signs.packed.nbytes == 14
+    signs = Weights.of(positive)
+    assert signs.data.nbytes == 14
     np.testing.assert_array_equal(signs.values(), np.where(positive, 1, -1))

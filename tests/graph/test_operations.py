@@ -10,7 +10,8 @@ from torch.nn import functional
 
 import popcnn
 from popcnn.graph import operations as ops
-from popcnn.graph.tensor import Kind, TensorType
+from popcnn.graph.tensor import BINARY, FLOAT32, UINT8, TensorType, integers
+from popcnn.graph.weights import Weights
 from popcnn.graph.window import Window
 from tests.support import assert_close
 from tests.support.number_cases import NumberSketch
@@ -211,7 +212,7 @@ def test_int8_sums_leave_out_the_zero_point_and_the_padding(groups):
     random = np.random.default_rng(groups)
     x = random.integers(0, 256, (2, 4, 5, 7))
     weights = random.integers(-128, 128, (8, 3, 3, 4 // groups), np.int8)
-    product = ops.ByteProduct(weights, 77, Window((3, 3), (1, 2), (1, 1), (1, 1)), groups)
+    product = ops.Conv(Weights.of(weights), Window((3, 3), (1, 2), (1, 1), (1, 1)), groups, zero=77)
     sums = apply(lambda b, x: b.raw(product, b.raw(ops.Quantize(1.0, 0), x)), x)
     filters = torch.tensor(weights).permute(0, 3, 1, 2).long()
     expected = functional.conv2d(torch.tensor(x - 77), filters, None, (1, 2), 1, 1, groups)
@@ -234,7 +235,7 @@ def test_a_mean_of_integers_rounds_ties_up():
 
 def test_a_threshold_takes_30_bits():
     with pytest.raises(popcnn.ModelError, match=r"past the limit of 2\*\*30"):
-        ops.Threshold(np.zeros(1, "f")).infer([TensorType(Kind.INTEGER, (1,), 2**30)])
+        ops.Threshold(np.zeros(1, "f")).infer([TensorType(integers(2**30), (1,))])
 
 
 HEAVY = np.full((2, 200, 200, 2), 127, np.int8)
@@ -244,26 +245,27 @@ SAME = ops.Rescale(np.int32([1]), np.int64([0]), 0, 0, 255)
 @pytest.mark.parametrize(
     ("operation", "kind", "message"),
     [
-        (ops.Quantize(0.0, 0), Kind.FLOAT, "factor must be positive"),
-        (ops.Quantize(1e39, 0), Kind.FLOAT, "factor must be finite"),
-        (ops.Quantize(1.0, 256), Kind.FLOAT, "zero point is from 0 to 255"),
-        (ops.Quantize(1.0, 0), Kind.BITS, "needs float32, but its input is bits"),
-        (ops.ByteProduct(HEAVY, 0, None), Kind.FLOAT, "needs int8"),
-        (ops.ByteProduct(HEAVY.astype("f"), 0, None), Kind.BYTES, "weights must be int8"),
-        (ops.ByteProduct(HEAVY, 0, None), Kind.BYTES, "sums can reach 2,590,800,000"),
-        (SAME, Kind.FLOAT, "needs integer or int8 or uint8"),
-        (replace(SAME, factors=np.int32([1, 2, 3])), Kind.BYTES, "needs 1 or 2 int32 factors"),
-        (replace(SAME, biases=np.int64([-(2**63)])), Kind.BYTES, "biases must be at most"),
-        (replace(SAME, shift=63), Kind.BYTES, "shift is from 0 to 62"),
-        (replace(SAME, low=-1, gives_bytes=True), Kind.BYTES, "from 0 to 255, not -1"),
-        (replace(SAME, low=256), Kind.BYTES, "limits must be in order"),
-        (ops.IntegerMean(Window((2, 2))), Kind.FLOAT, "needs integer or int8"),
-        (ops.IntegerMean(Window((2, 2), pad_after=(0, 1))), Kind.BYTES, "cannot be padded"),
-        (ops.Activation("gelu"), Kind.FLOAT, "unknown function 'gelu'"),
-        (ops.MeanPool(Window((2, 2))), Kind.BYTES, "needs float32"),
-        (ops.MaxPool(Window((2, 2), dilation=(2, 2))), Kind.FLOAT, "can be dilated"),
-        (ops.Rearrange((2,), (2,), (80_000,)), Kind.FLOAT, "cannot arrange"),
-        (ops.Rearrange((2,), (2,), (-1,)), Kind.FLOAT, "cannot arrange"),
+        (ops.Quantize(0.0, 0), FLOAT32, "factor must be positive"),
+        (ops.Quantize(1e39, 0), FLOAT32, "factor must be finite"),
+        (ops.Quantize(1.0, 256), FLOAT32, "zero point is from 0 to 255"),
+        (ops.Quantize(1.0, 0), BINARY, "needs float32, but its input is bits"),
+        (ops.Conv(Weights.of(HEAVY), None), FLOAT32, "needs uint8"),
+        (ops.Conv(Weights.of(HEAVY.astype("f")), None), UINT8, "needs float32"),
+        (ops.Conv(Weights.of(HEAVY > 0), None, zero=3), FLOAT32, "only uint8 has a zero point"),
+        (ops.Conv(Weights.of(HEAVY), None), UINT8, "sums can reach 2,590,800,000"),
+        (SAME, FLOAT32, "needs integer or uint8"),
+        (replace(SAME, factors=np.int32([1, 2, 3])), UINT8, "needs 1 or 2 int32 factors"),
+        (replace(SAME, biases=np.int64([-(2**63)])), UINT8, "biases must be at most"),
+        (replace(SAME, shift=63), UINT8, "shift is from 0 to 62"),
+        (replace(SAME, low=-1, gives_bytes=True), UINT8, "from 0 to 255, not -1"),
+        (replace(SAME, low=256), UINT8, "limits must be in order"),
+        (ops.IntegerMean(Window((2, 2))), FLOAT32, "needs integer or uint8"),
+        (ops.IntegerMean(Window((2, 2), pad_after=(0, 1))), UINT8, "cannot be padded"),
+        (ops.Activation("gelu"), FLOAT32, "unknown function 'gelu'"),
+        (ops.MeanPool(Window((2, 2))), UINT8, "needs float32"),
+        (ops.MaxPool(Window((2, 2), dilation=(2, 2))), FLOAT32, "can be dilated"),
+        (ops.Rearrange((2,), (2,), (80_000,)), FLOAT32, "cannot arrange"),
+        (ops.Rearrange((2,), (2,), (-1,)), FLOAT32, "cannot arrange"),
     ],
 )
 def test_operations_that_no_builder_method_makes_are_checked_too(operation, kind, message):

@@ -11,7 +11,7 @@ from popcnn import integer
 from popcnn.backends.cuda.blueprint import Family
 from popcnn.backends.cuda.compiler import compile_cubin
 from popcnn.formats.onnx_export import write_onnx
-from popcnn.graph.tensor import Kind
+from popcnn.graph.tensor import FLOAT32
 from popcnn.integer import zoo
 from popcnn.integer.exporting import to_model
 from popcnn.integer.reference.step import Evaluation
@@ -66,7 +66,7 @@ class Trained:
             self.model._network.graph,
             self.model.compile(device, 1 if device == "cpu" else None),
         )
-        integers = [name for name, x in graph.types.items() if x.kind is Kind.INTEGER][-1]
+        integers = [name for name, x in graph.types.items() if x.format.is_int32][-1]
         found = engine.trace(pixels, layers=[integers, "logits"])
         np.testing.assert_array_equal(found[integers].ravel(), expected.q.ravel())
         logits = np.ldexp(expected.q[:, 0, 0].astype(np.float32), -np.clip(expected.s, -96, 126))
@@ -125,7 +125,7 @@ def test_pixels_floats_and_onnx_agree():
 def test_a_convolution_is_one_stage_and_only_the_logits_are_floats():
     model = resnet().model
     graph = optimize(model._network.pixel_graph)
-    assert [name for name, x in graph.types.items() if x.kind is Kind.FLOAT] == ["logits"]
+    assert [name for name, x in graph.types.items() if x.format == FLOAT32] == ["logits"]
     stages = model.compile("cpu", 1).summary().stages
     others = [stage.name for stage in stages if stage.precision != "int8 x int8"]
     assert (len(stages), others) == (12, ["input.int8", "meanpool38.int8"])

@@ -5,8 +5,8 @@ import pytest
 
 from popcnn.backends.reference import evaluate
 from popcnn.graph import operations as ops
-from popcnn.graph.bits import Signs
-from popcnn.graph.operations.products import SignsAsBytes
+from popcnn.graph.upgrades import upgrade_graph
+from popcnn.graph.weights import Weights
 from popcnn.passes import optimize
 from popcnn.passes.magnitudes import magnitudes
 from tests.recognition.plain import Plain, quarters
@@ -23,21 +23,23 @@ def optimized_kinds(graph, x=None):
 def dense(g, x, filters=4):
     source = g.types[x]
     positive = g.random.random((filters, *source.extent, source.channels)) < 0.5
-    return g.apply(ops.Dense(Signs.from_positive(positive)), x)
+    return g.apply(ops.Conv(Weights.of(positive), None), x)
 
 
 @pytest.mark.parametrize(
     ("mean", "scale", "bound", "widened"),
     [(3, 1, 252 * 9, True), (3, 1, 5, False), (3.5, 1, 9999, False), (3, 2, 9999, False)],
 )
-def test_signs_meet_bytes_on_int8_kernels_only_where_the_sums_are_the_same(
+def test_old_files_convolve_uint8_directly_only_where_the_sums_are_the_same(
     mean, scale, bound, widened
 ):
     g = Plain((9,))
     codes = g.apply(ops.Quantize(4.0, 8), "x")
     centred = g.apply(ops.Normalize(g.each(codes, mean), g.each(codes, scale)), codes)
     graph = g.graph(g.apply(ops.Truncate(bound), dense(g, centred)))
-    assert (SignsAsBytes in optimized_kinds(graph)) == widened
+    upgraded, x = upgrade_graph(graph), quarters(graph)
+    np.testing.assert_array_equal(evaluate(upgraded, [x]), evaluate(graph, [x]), strict=True)
+    assert len(upgraded.nodes) == (2 if widened else 4)
 
 
 def test_a_quotient_of_integer_sums_folds_into_their_threshold():
@@ -45,7 +47,7 @@ def test_a_quotient_of_integer_sums_folds_into_their_threshold():
     sums = dense(g, g.apply(ops.Threshold(g.each("x", 0)), "x"))
     quotients = g.constant("divide", g.apply(ops.AsFloat(), sums), [3, -3, 0.7, -10])
     graph = g.graph(g.apply(ops.Threshold(g.each(sums, [1 / 3, 1, 0, 0.1])), quotients))
-    assert optimized_kinds(graph, quarters(graph, 64)) == [ops.Threshold, ops.Dense, ops.Threshold]
+    assert optimized_kinds(graph, quarters(graph, 64)) == [ops.Threshold, ops.Conv, ops.Threshold]
 
 
 def test_a_threshold_that_not_even_infinity_passes_keeps_its_clip():

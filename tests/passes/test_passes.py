@@ -5,7 +5,7 @@ import pytest
 
 import popcnn
 from popcnn.backends.reference import evaluate
-from popcnn.graph.tensor import Kind
+from popcnn.graph.tensor import BINARY, FLOAT32
 from popcnn.passes import PASSES, optimize
 from popcnn.passes.bound_truncation import bound_truncation
 from popcnn.passes.drop_identities import drop_identities
@@ -84,7 +84,7 @@ def test_a_folded_norm_gives_the_same_bit_for_every_reachable_sum():
     sums = b.binary_dense(b.sign(b.input((fan_in,))), np.ones((channels, fan_in)))
     graph = b.build(b.sign(b.affine(sums, scales, biases), 0.1))._network.graph
     folded = fold_into_threshold(graph)
-    assert operations(folded) == "Threshold Dense Threshold"
+    assert operations(folded) == "Threshold Conv Threshold"
     assert_same_outputs(graph, folded, [np.tri(fan_in + 1, fan_in, -1, np.float32) - 0.5])
 
 
@@ -127,7 +127,7 @@ def test_every_spelling_of_a_block_becomes_a_threshold_and_an_or(order):
             x = steps[step](x)
     case = Case(b.finish(b.dense(x, 10)))
     graph = case.model._network.pixel_graph
-    assert operations(optimize(graph)) == "Normalize " + "Conv Threshold MaxPool " * 2 + "Dense"
+    assert operations(optimize(graph)) == "Normalize " + "Conv Threshold MaxPool " * 2 + "Conv"
     assert_same_outputs(graph, optimize(graph), [case.pixels(8)])
 
 
@@ -143,7 +143,7 @@ def test_a_threshold_climbs_a_chain_of_pools_but_not_past_an_output():
 
 def test_binarised_pixels_need_no_floats():
     graph = optimize(HAND_MADE["binarised_pixels"]().model._network.pixel_graph)
-    assert Kind.FLOAT not in {tensor.kind for tensor in graph.types.values()}
+    assert FLOAT32 not in {tensor.format for tensor in graph.types.values()}
 
 
 def test_an_input_for_a_dense_layer_is_read_as_a_vector():
@@ -156,7 +156,7 @@ def test_an_input_for_a_dense_layer_is_read_as_a_vector():
 
 
 def lone_stages(graph):
-    return [stage.values for stage in make_plan(graph).stages if not stage.product]
+    return [stage.values for stage in make_plan(graph).stages if not stage.conv]
 
 
 @pytest.mark.parametrize("activation", ["relu", "leaky_relu"])
@@ -222,9 +222,9 @@ def test_a_pool_that_cannot_fuse_stays_one_stage():
     assert len(lone_stages(optimize(graph))) == 1
 
 
-@pytest.mark.parametrize(("name", "lone"), [("yolov4-tiny", []), ("tiny-yolo_xnor", [Kind.BITS])])
+@pytest.mark.parametrize(("name", "lone"), [("yolov4-tiny", []), ("tiny-yolo_xnor", [BINARY])])
 def test_darknet_networks_fuse_all_but_overlapping_pools(shared, name, lone):
     model = darknet.seeded(darknet.shared_cfg(shared, name), input_shape=(3, 64, 64))
     stages = make_plan(optimize(model._network.pixel_graph)).stages
-    assert [s.domain.kind for s in stages if not (s.product or s.routine)] == lone
+    assert [s.domain.format for s in stages if not (s.conv or s.routine)] == lone
     assert all(s.direct_threshold for s in stages[:6] if name.endswith("xnor"))

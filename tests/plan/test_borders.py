@@ -2,11 +2,11 @@ import itertools
 
 import numpy as np
 
-from popcnn.graph.bits import Signs
-from popcnn.graph.tensor import Kind, TensorType
+from popcnn.graph.tensor import BINARY, TensorType
+from popcnn.graph.weights import Weights
 from popcnn.graph.window import Window
 from popcnn.plan.borders import border_classes
-from popcnn.plan.products import SignProduct
+from popcnn.plan.convolutions import Convolution
 
 
 def test_each_position_has_the_class_of_its_taps():
@@ -15,9 +15,9 @@ def test_each_position_has_the_class_of_its_taps():
             if length + before + after < size:
                 continue
             window = Window((size, 1), (stride, 1), (before, 0), (after, 0))
-            weights = Signs.from_positive(np.ones((1, size, 1, 1), bool))
-            source = TensorType(Kind.BITS, (1, length, 3))
-            rows, columns = border_classes(SignProduct("sums", "x", source, weights, window))
+            weights = Weights.of(np.ones((1, size, 1, 1), bool))
+            source = TensorType(BINARY, (1, length, 3))
+            rows, columns = border_classes(Convolution("sums", "x", source, None, weights, window))
             assert columns.count == 1
             for row in range(window.output_extent(source.extent)[0]):
                 inside = [0 <= row * stride - before + tap < length for tap in range(size)]

@@ -2,7 +2,7 @@ import pytest
 
 from benchmarks.networks import named_network
 from popcnn.graph.operations import MaxPool
-from popcnn.graph.tensor import Kind
+from popcnn.graph.tensor import BINARY, UINT8
 from popcnn.passes import optimize
 from popcnn.plan.fusion import make_plan
 from popcnn.plan.summary import stage_name
@@ -42,8 +42,8 @@ def test_each_sbnn_layer_is_one_stage(name):
     network = named_network(name)
     stages = plan_of(network.model).stages
     assert [stage_name(stage) for stage in stages] == [layer.name for layer, _ in network]
-    assert stages[0].product.precision is Kind.PIXELS
-    assert {stage.product.precision for stage in stages[1:]} == {Kind.BITS}
+    assert stages[0].conv.kernel.input == UINT8
+    assert {stage.conv.kernel.input for stage in stages[1:]} == {BINARY}
 
 
 def test_a_shortcut_is_pooled_where_it_is_made():
@@ -68,4 +68,4 @@ def test_a_shortcut_is_pooled_where_it_is_made():
 )
 def test_only_what_cannot_be_fused_stands_alone(name, lone_stages):
     stages = plan_of(HAND_MADE[name]().model).stages
-    assert sum(stage.product is None for stage in stages) == lone_stages
+    assert sum(stage.conv is None for stage in stages) == lone_stages

@@ -3,7 +3,7 @@ import pytest
 
 import popcnn
 from popcnn.graph.operations import Conv, Threshold
-from popcnn.graph.tensor import Kind, TensorType
+from popcnn.graph.tensor import FLOAT32, TensorType, integers
 from popcnn.plan import raw_sums
 from popcnn.plan.borders import border_classes
 from popcnn.plan.fusion import make_plan
@@ -20,30 +20,30 @@ def test_tables_turn_raw_sums_into_the_references_values(index, options):
     pixels = case.pixels(4)
     trace = case.model.compile("reference").trace(pixels)
     stage = make_plan(case.model._network.pixel_graph).stages[index]
-    product, threshold = stage.product, stage.direct_threshold
+    conv, threshold = stage.conv, stage.direct_threshold
 
     stored = (trace[first.name] + 1) / 2 if index else pixels.transpose(0, 3, 1, 2)
-    result = TensorType(Kind.FLOAT, stage.domain.shape)
-    raw = Conv(product.weights, product.window).evaluate([stored], result)
-    axes = zip(border_classes(product), result.extent, strict=True)
+    result = TensorType(FLOAT32, stage.domain.shape)
+    raw = Conv(conv.weights, conv.window).evaluate([stored], result)
+    axes = zip(border_classes(conv), result.extent, strict=True)
     classes = np.ix_(*([axis.class_of(p) for p in range(length)] for axis, length in axes))
 
     def spread(table):
         return table[classes].transpose(2, 0, 1)
 
     if index:
-        sums = 2 * raw - spread(raw_sums.weight_totals(product))
+        sums = 2 * raw - spread(raw_sums.weight_totals(conv))
     else:
-        sums = (raw - spread(raw_sums.pixel_centres(product))) / 64
-    np.testing.assert_array_equal(sums, trace[product.name])
-    assert np.abs(raw).max() <= raw_sums.raw_reach(product)
-    levels = spread(raw_sums.raw_levels(product, threshold.operation))
+        sums = (raw - spread(raw_sums.pixel_centres(conv))) / 64
+    np.testing.assert_array_equal(sums, trace[conv.name])
+    assert np.abs(raw).max() <= raw_sums.raw_reach(conv)
+    levels = spread(raw_sums.raw_levels(conv, threshold.operation))
     np.testing.assert_array_equal(raw >= levels, trace[threshold.name] > 0)
 
 
 def test_integer_levels_give_the_same_bits():
     threshold = Threshold(np.float32([-np.inf, -300.5, -0.5, 0, 0.5, 300, 300.5, 1e30, np.inf]))
-    levels = raw_sums.integer_levels(threshold, TensorType(Kind.INTEGER, (9,), 300))
+    levels = raw_sums.integer_levels(threshold, TensorType(integers(300), (9,)))
     x = np.arange(-300, 301)[:, None]
     np.testing.assert_array_equal(x >= levels, x >= threshold.levels)
 

@@ -6,7 +6,8 @@ from PIL import Image
 
 import popcnn
 from popcnn.graph import operations as ops
-from popcnn.graph.tensor import Kind
+from popcnn.graph.tensor import BINARY, FLOAT32, UINT8
+from popcnn.graph.weights import Weights
 from popcnn.passes import optimize
 from popcnn.plan.fusion import make_plan
 from popcnn.quantization.rounding import Grid, RoundedFilters
@@ -38,7 +39,7 @@ def plan_of(model):
 
 def kinds_in_memory(plan):
     return {
-        plan.types[s.name].kind for stage in plan.stages for s in stage.stores if s.output is None
+        plan.types[s.name].format for stage in plan.stages for s in stage.stores if s.output is None
     }
 
 
@@ -65,9 +66,7 @@ def test_every_kind_of_float_layer_keeps_its_answers_roughly(name):
     inputs = case.inputs(8)[0]
     result = quantize(case.model, [tuple(inputs)], max_noise=1)
     assert result.int8_layers
-    products = [
-        n for n in result.model._network.graph.nodes if isinstance(n.operation, ops.FloatProduct)
-    ]
+    products = [n for n in result.model._network.graph.nodes if ops.is_conv(n.operation, FLOAT32)]
     assert [node.name for node in products] == list(result.float_layers)
     for pair in zip(outputs(result.model, inputs), outputs(case.model, inputs), strict=True):
         assert relative_error(*pair) < 0.05
@@ -79,8 +78,8 @@ def test_shortcuts_wait_in_memory_as_bytes(binary):
     pixels = Case(model).pixels(8)
     result = quantize(model, pixels)
     assert ("conv1" in result.int8_layers) == binary  # there, the stem is all of the float work
-    assert Kind.FLOAT in kinds_in_memory(plan_of(model))
-    assert kinds_in_memory(plan_of(result.model)) <= {Kind.BYTES, Kind.BITS}
+    assert FLOAT32 in kinds_in_memory(plan_of(model))
+    assert kinds_in_memory(plan_of(result.model)) <= {UINT8, BINARY}
     assert len(plan_of(result.model).stages) == len(plan_of(model).stages) + binary
     assert relative_error(*outputs(result.model, [pixels]), *outputs(model, [pixels])) < 0.06
 
@@ -103,7 +102,7 @@ def test_a_detector_moves_bytes_and_gains_no_stage(shared):
     assert list(result.float_layers) == ["layer0"]
     plan = plan_of(result.model)
     assert len(plan.stages) == len(plan_of(model).stages)
-    int8_macs = sum(s.macs for s in plan.stages if s.product and s.product.precision is Kind.BYTES)
+    int8_macs = sum(s.macs for s in plan.stages if s.conv and s.conv.kernel.input == UINT8)
     assert int8_macs > 0.97 * sum(stage.macs for stage in plan.stages)
 
 
@@ -151,7 +150,7 @@ def test_dead_filters_and_constant_inputs_give_their_biases():
 
 def test_the_bias_takes_back_what_rounded_weights_shift():
     weights = np.float32([1, *[0.003] * 99]).reshape(1, 1, 1, 100)  # the small ones round to 0
-    rounded = RoundedFilters(ops.FloatProduct(weights, np.zeros(1, "f"), None))
+    rounded = RoundedFilters(ops.Conv(Weights.of(weights), None, bias=np.zeros(1, "f")))
     _, scaling = rounded.operations(Grid(1, 0), Statistics().including(np.full((3, 100), 2.0)))
     np.testing.assert_allclose(scaling.bias, 99 * 0.003 * 2, rtol=1e-5)
 

@@ -6,7 +6,8 @@ from popcnn.backends.reference import evaluate
 from popcnn.graph import operations as ops
 from popcnn.graph.graph import Graph, Node
 from popcnn.graph.network import Network
-from popcnn.graph.tensor import Kind, TensorType
+from popcnn.graph.tensor import FLOAT32, TensorType
+from popcnn.graph.weights import Weights
 from popcnn.graph.window import Window
 from popcnn.model import Model
 from popcnn.passes import optimize
@@ -21,7 +22,7 @@ class Plain:
 
     def __init__(self, shape, seed=0):
         self.random = np.random.default_rng(seed)
-        self.types = {"x": TensorType(Kind.FLOAT, shape)}
+        self.types = {"x": TensorType(FLOAT32, shape)}
         self.nodes = []
 
     def graph(self, *outputs):
@@ -105,7 +106,7 @@ class Plain:
             values = self.random.integers(*weights, shape, endpoint=True)
         scaled = values.astype(np.float32) * np.asarray(scale, np.float32).reshape(-1, 1, 1, 1)
         biases = np.full(filters, bias, np.float32)
-        return self.apply(ops.FloatProduct(scaled, biases, window, groups), x)
+        return self.apply(ops.Conv(Weights.of(scaled), window, groups, biases), x)
 
     def conv(self, x, filters, size=3, pad=1, stride=1, dilation=1, **options):
         window = Window(*((n, n) for n in (size, stride, pad, pad, dilation)))
@@ -134,7 +135,7 @@ def recognized(graph, tolerance=0.0, **options):
 
 def stages(graph):
     """As a device with every binary kernel would run them."""
-    plan = make_plan(optimize(graph, lambda _: True))
+    plan = make_plan(optimize(graph))
     return summarize(plan, "", [KernelChoice("")] * len(plan.stages)).stages
 
 

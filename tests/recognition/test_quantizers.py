@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 
 from popcnn.graph import operations as ops
+from popcnn.graph.tensor import BINARY
 from popcnn.recognition import recognize
 from tests.recognition.plain import Plain, assert_same_answers, precisions, recognized, stages
 
@@ -80,7 +81,7 @@ def test_bits_meet_int8_weights_and_bytes_meet_signs_that_take_one_bit():
     graph = recognized(g.graph(g.conv(g.quantize(sums, 4, -8, 7), 8)))
     assert precisions(graph) == [INT8] * 2
     assert stages(graph)[-1].note == "not binary: its input has more than two levels"
-    assert sum(isinstance(node.operation, ops.Conv) for node in graph.nodes) == 1
+    assert sum(ops.is_conv(node.operation, BINARY) for node in graph.nodes) == 1
 
 
 @pytest.mark.parametrize("even", [True, False])

@@ -4,6 +4,8 @@ import pytest
 from popcnn.backends.reference import evaluate
 from popcnn.errors import ModelError
 from popcnn.graph import operations as ops
+from popcnn.graph.tensor import INT8
+from popcnn.graph.weights import Weights
 from popcnn.graph.window import Window
 from popcnn.recognition import recognize
 from tests.recognition.plain import (
@@ -92,7 +94,9 @@ def test_weights_that_a_straight_through_sign_left_slightly_uneven_are_signs():
     latent = g.random.uniform(-1, 1, (8, 1, 1, 64)).astype(np.float32)
     weights = (np.float32(0.02) * np.sign(latent) - latent) + latent
     assert len(np.unique(np.abs(weights))) > 1
-    graph = g.graph(g.apply(ops.FloatProduct(weights, np.zeros(8, "f"), None), g.sign("x")))
+    graph = g.graph(
+        g.apply(ops.Conv(Weights.of(weights), None, bias=np.zeros(8, "f")), g.sign("x"))
+    )
     assert precisions(recognized(graph, 5e-6)) == [BINARY]
 
 
@@ -100,7 +104,9 @@ def test_one_weight_that_differs_keeps_a_layer_from_being_binary():
     g = Plain((64,))
     weights = np.ones((8, 1, 1, 64), np.float32)
     weights[7, 0, 0, 63] = 1.0003
-    graph = g.graph(g.apply(ops.FloatProduct(weights, np.zeros(8, "f"), None), g.sign("x")))
+    graph = g.graph(
+        g.apply(ops.Conv(Weights.of(weights), None, bias=np.zeros(8, "f")), g.sign("x"))
+    )
     assert stages(recognized(graph))[-1].note.startswith("not binary: its weights are not +-1")
 
 
@@ -145,7 +151,7 @@ def test_a_bare_sign_that_can_give_zero_stays_exact_and_says_so(zero_pad):
         graph = recognized(g.graph(last))
     assert precisions(graph) == [BINARY, "int8 x int8"]
     assert "Sign before it can give 0" in stages(graph)[-1].note
-    assert not any(isinstance(node.operation, ops.ByteProduct) for node in graph.nodes)
+    assert not any(ops.is_conv(node.operation, INT8) for node in graph.nodes)
 
 
 @pytest.mark.parametrize("zero_sign", [1, -1])

@@ -3,7 +3,7 @@ from unittest import mock
 import numpy as np
 
 from popcnn.backends.cpu import jit
-from popcnn.graph.tensor import Kind
+from popcnn.graph.tensor import BINARY
 
 
 def _trace(engine, inputs, layers=None):
@@ -22,7 +22,7 @@ def assert_matches_reference(engine, model, inputs):
     outputs = outputs if isinstance(outputs, tuple) else (outputs,)
     results = {"call": list(zip(graph.outputs, outputs, strict=True))}
     # Asking for sums takes a stage off its fastest path, so the bits are also traced alone.
-    if bits := [name for name in graph.producers if graph.types[name].kind is Kind.BITS]:
+    if bits := [name for name in graph.producers if graph.types[name].format == BINARY]:
         results["trace of bits"] = _trace(engine, inputs, bits).items()
     results["full trace"] = _trace(engine, inputs).items()
 

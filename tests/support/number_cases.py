@@ -9,6 +9,7 @@ import popcnn
 from popcnn.graph import operations as ops
 from popcnn.graph.builder import arguments
 from popcnn.graph.operations.elementwise import ARITHMETIC
+from popcnn.graph.weights import Weights
 from tests.support.cases import Case
 
 FLOAT_CASES, EXACT_CASES = {}, {}
@@ -51,7 +52,7 @@ class NumberSketch(popcnn.Builder):
         weights = self.random.integers(-128, 128, (channels, *taps, x.shape[0] // groups), np.int8)
         padding = taps[0] // 2 if padding is None else padding
         window = arguments.window(size, stride, padding, dilation) if size else None
-        return self.raw(ops.ByteProduct(weights, zero, window, groups), x)
+        return self.raw(ops.Conv(Weights.of(weights), window, groups, zero=zero), x)
 
     def scaled(self, sums):
         bound, channels = self._types[sums.name].bound, sums.shape[0]
@@ -236,7 +237,7 @@ def int8_routes(b):
 def int8_sums_that_would_saturate_in_pairs(b):
     full = b.quantize(b.affine(b.input((64, 3, 3)), 0, 1000))
     weights = np.repeat(np.int8([127, -128]), 64).reshape(2, 1, 1, 64)
-    return b.build(b.raw(ops.ByteProduct(weights, 0, arguments.window(1, 1, 0)), full))
+    return b.build(b.raw(ops.Conv(Weights.of(weights), arguments.window(1, 1, 0)), full))
 
 
 @_in(EXACT_CASES)

@@ -3,7 +3,7 @@
 import numpy as np
 
 import popcnn
-from popcnn.graph.tensor import Kind
+from popcnn.graph.tensor import BINARY
 from tests.support.cases import Case
 from tests.support.random_networks import levels_among
 
@@ -38,7 +38,7 @@ class _Grower:
         while len(self.tensors) < wanted:
             x = self.tensors[-1] if self.random.random() < 0.8 else self.pick(self.tensors)
             steps = [self.product] * 4 + [self.pool]
-            if self.kind(x) is not Kind.BITS:
+            if self.format(x) != BINARY:
                 steps = [self.sign] * 3 + [self.affine, self.add, self.pool, self.truncate]
                 steps += [self.product] * (6 if x in self.inputs else 1)
             try:
@@ -55,7 +55,7 @@ class _Grower:
         dense = len(x.shape) == 1 or self.random.random() < 0.12
         size = x.shape[1:] if dense else self.random.choice((1, 2, 3, 3, 3, 5), 2).tolist()
         fan_in = x.shape[0] * int(np.prod(size))
-        if self.kind(x) is not Kind.BITS and x not in self.inputs:
+        if self.format(x) != BINARY and x not in self.inputs:
             values = self.values(x)
             if (values * 256 % 1).any() or np.abs(values).max() * 256 * fan_in > 2**22:
                 return None
@@ -83,7 +83,7 @@ class _Grower:
 
     def add(self, x):
         fitting = [y for y in self.tensors if y.shape[1:] == x.shape[1:]]
-        other = self.pick([y for y in fitting if self.kind(y) is not Kind.BITS])
+        other = self.pick([y for y in fitting if self.format(y) != BINARY])
         most = min(x.shape[0], other.shape[0])
         operands = self.pick(((x, other), (other, x)))
         return self.builder.add(*operands, channels=self.pick((most, most, -(-most // 2))))
@@ -103,8 +103,8 @@ class _Grower:
         case = self.case(x)
         return case.model.compile("reference")(*case.floats(2))
 
-    def kind(self, x):
-        return self.builder._types[x.name].kind
+    def format(self, x):
+        return self.builder._types[x.name].format
 
     def pick(self, choices):
         return choices[self.random.integers(len(choices))]

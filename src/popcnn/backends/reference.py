@@ -13,7 +13,7 @@ from popcnn.errors import InputError
 from popcnn.graph.boxes import Head
 from popcnn.graph.graph import Graph
 from popcnn.graph.resizing import Fitting
-from popcnn.graph.tensor import Array, Kind, TensorType
+from popcnn.graph.tensor import Array, TensorType
 from popcnn.plan.fusion import make_plan
 from popcnn.plan.profile import StageTime
 from popcnn.plan.summary import KernelChoice
@@ -50,14 +50,14 @@ class ReferenceProgram:
 def evaluate(graph: Graph, inputs: Sequence[Array]) -> list[Array]:
     """The graph's outputs, for inputs as a caller gives them."""
     values = {
-        name: _channels_first(array, source) if source.kind is Kind.PIXELS else array
+        name: _channels_first(array, source) if graph.is_pixels(name) else array
         for (name, source), array in zip(graph.inputs.items(), inputs, strict=True)
     }
     for node in graph.nodes:
         result = graph.types[node.name]
         with np.errstate(all="ignore"):
             array = node.operation.evaluate([values[name] for name in node.operands], result)
-            values[node.name] = np.ascontiguousarray(array, result.kind.dtype)
+            values[node.name] = np.ascontiguousarray(array, result.format.dtype)
         for name in set(node.operands) - set(graph.outputs):
             if graph.readers[name][-1] is node:
                 del values[name]

@@ -10,13 +10,12 @@ import numpy as np
 from popcnn import Engine, Model
 from popcnn.backends.reference import evaluate
 from popcnn.graph.graph import Graph, Node
-from popcnn.graph.operations import Activation, FloatProduct, MeanPool, Quantize, Threshold
+from popcnn.graph.operations import Activation, MeanPool, Quantize, Threshold, is_conv
 from popcnn.graph.operations.base import along_channels
-from popcnn.graph.tensor import Array, Kind
+from popcnn.graph.tensor import BINARY, FLOAT32, UINT8, Array
 
 # Shares of a layer's largest value. Float sums depend on their order, and a half has 11 bits.
 FLOAT_TOLERANCE, HALF_TOLERANCE = 1e-4, 1e-2
-_ROUNDED_BY_THE_DEVICE = (Activation, FloatProduct, MeanPool)
 
 
 @dataclass(frozen=True)
@@ -54,7 +53,7 @@ class Comparison:
         if self._interface:  # the same kernels, without the source's shapes and types
             results[1] = engine.trace(*inputs, layers=graph.outputs)
         # Asking for sums takes a stage off its fastest path, so bits and bytes also go alone.
-        if narrow := [x for x in graph.producers if graph.types[x].kind in (Kind.BITS, Kind.BYTES)]:
+        if narrow := [x for x in graph.producers if graph.types[x].format in (BINARY, UINT8)]:
             results.append(engine.trace(*inputs, layers=narrow))
         expected = self._expected(inputs, traced)
         for node in graph.nodes:
@@ -69,7 +68,10 @@ class Comparison:
         Otherwise one last bit of a float would move a byte, and with it every layer that follows.
         """
         graph = self._graph
-        if not any(isinstance(node.operation, _ROUNDED_BY_THE_DEVICE) for node in graph.nodes):
+        if not any(
+            isinstance(node.operation, Activation | MeanPool) or is_conv(node.operation, FLOAT32)
+            for node in graph.nodes
+        ):
             return self._reference.trace(*inputs)
         first = [node.name for node in graph.nodes if graph.inputs.keys() & node.operands]
         expected = self._reference.trace(*inputs, layers=first)
@@ -83,7 +85,7 @@ class Comparison:
     ) -> Difference | None:
         wanted = expected[node.name]
         difference = compare_layer(node.name, actual, wanted, self.tolerance, node, expected)
-        is_float = self._graph.types[node.name].kind is Kind.FLOAT
+        is_float = self._graph.types[node.name].format == FLOAT32
         if not difference and is_float and (size := largest_finite(wanted)):
             with np.errstate(invalid="ignore"):
                 self.float_error = max(self.float_error, largest_finite(actual - wanted) / size)

@@ -20,7 +20,7 @@ from popcnn.errors import InputError
 from popcnn.formats import Progress
 from popcnn.graph.preprocessing import Preprocessing
 from popcnn.graph.resizing import MAX_CHANNELS, Fitting
-from popcnn.graph.tensor import Array, Kind, TensorType
+from popcnn.graph.tensor import FLOAT32, Array, TensorType
 from popcnn.limits import reporting_memory
 
 RESIZE = "stretch"
@@ -125,7 +125,7 @@ def load_dataset(
         raise InputError(
             f"the input shape is 1 to {MAX_CHANNELS} channels, a height and a width, not {shape}"
         )
-    fitting = Fitting(Preprocessing.from_arguments(resize=RESIZE), TensorType(Kind.FLOAT, shape))
+    fitting = Fitting(Preprocessing.from_arguments(resize=RESIZE), TensorType(FLOAT32, shape))
     parts = source.train.hold_out() if source.test is None else (source.train, source.test)
     train, test = (_fitted(part, fitting, on_error, progress) for part in parts)
     data = in_order(Dataset(train, test, names), labels or names)

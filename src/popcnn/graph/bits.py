@@ -1,61 +1,12 @@
-"""Arrays of +1 and -1 at one bit a value."""
+"""Packs a caller's arrays of +1 and -1 into words, and back."""
 
 from __future__ import annotations
-
-import math
-from dataclasses import dataclass
 
 import numpy as np
 from numpy.typing import ArrayLike
 
-from popcnn import limits
-from popcnn.errors import InputError, ModelError
+from popcnn.errors import InputError
 from popcnn.graph.tensor import Array
-
-
-@dataclass(frozen=True, eq=False)
-class Signs:
-    """Binary weights. Bit `i % 8` of byte `i // 8` is set where value `i`, in C order, is +1."""
-
-    shape: tuple[int, ...]
-    packed: Array
-
-    def __post_init__(self) -> None:
-        limits.DECLARED_AXES.require(len(self.shape), "the shape of its weights")
-        expected = -(-self.size // 8)
-        if min(self.shape, default=0) < 1:
-            raise ModelError(f"weights of shape {self.shape} are empty")
-        if self.packed.dtype != np.uint8 or self.packed.shape != (expected,):
-            raise ModelError(
-                f"weights of shape {self.shape} take {expected:,} bytes, "
-                f"but there are {self.packed.size:,} of type {self.packed.dtype}"
-            )
-
-    @classmethod
-    def from_positive(cls, positive: Array) -> Signs:
-        return cls(positive.shape, np.packbits(positive, axis=None, bitorder="little"))
-
-    @property
-    def size(self) -> int:
-        return math.prod(self.shape)
-
-    def positive(self) -> Array:
-        """A new boolean array: true for +1."""
-        bits = np.unpackbits(self.packed, count=self.size, bitorder="little")
-        return bits.view(np.bool_).reshape(self.shape)
-
-    def tap_bytes(self) -> Array:
-        """The bits with the last axis in whole bytes, whose spare bits are 0. It may be a view."""
-        if self.shape[-1] % 8:
-            return np.packbits(self.positive(), axis=-1, bitorder="little")
-        return self.packed.reshape(*self.shape[:-1], -1)
-
-    def values(self) -> Array:
-        """A new int8 array of +1 and -1."""
-        values = self.positive().view(np.int8)
-        values += values
-        values -= 1
-        return values
 
 
 def pack_bits(values: ArrayLike, word_bits: int = 32, axis: int = -1) -> Array:

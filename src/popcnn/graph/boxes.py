@@ -16,7 +16,7 @@ from popcnn.graph.graph import Graph, Node
 from popcnn.graph.network import Network
 from popcnn.graph.operations import Affine, DecodeBoxes
 from popcnn.graph.operations.heads import BOX_FIELDS
-from popcnn.graph.tensor import Array, Kind, TensorType
+from popcnn.graph.tensor import FLOAT32, Array, TensorType
 
 SCORE, CLASS, ROW = 4, 5, 6
 LARGEST_CORNER = 2.0**40  # past this lie only the boxes of a diverged network, whose areas overflow
@@ -93,7 +93,7 @@ def _candidates(head: Head, raw: Array, threshold: float) -> Array:
     if not len(cells):
         return np.empty((0, ROW), np.float32)
     # They are decoded as the anchors of a map of one cell, and then moved to their own cells.
-    one_cell = TensorType(Kind.FLOAT, (1, 1, len(cells), head.fields))
+    one_cell = TensorType(FLOAT32, (1, 1, len(cells), head.fields))
     decoded = replace(decoding, anchors=decoding.anchors[anchors]).evaluate(
         [values[anchors, :, cells].reshape(1, -1, 1, 1)], one_cell
     )[0, 0, 0]

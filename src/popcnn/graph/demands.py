@@ -6,7 +6,8 @@ import math
 
 from popcnn import limits
 from popcnn.graph.graph import Graph, Node
-from popcnn.graph.operations import ByteProduct, Conv, Dense, FloatProduct, Pool, Resample, TopK
+from popcnn.graph.operations import Conv, Pool, Resample, TopK, is_conv
+from popcnn.graph.tensor import FLOAT32
 
 _LEAST_FILTERS = 32  # tables are filled up to whole vectors
 
@@ -33,9 +34,10 @@ def require_bearable(graph: Graph) -> None:
 
 
 def _border_sums(node: Node, graph: Graph) -> int:
-    """Products of integers keep a sum for each filter and each way to overlap the padding."""
+    """Integer weights keep a sum for each filter and each way to overlap the padding."""
     operation, result = node.operation, graph.types[node.name]
-    if not isinstance(operation, Conv | ByteProduct) or not (window := operation.window):
+    window = operation.window if isinstance(operation, Conv) else None
+    if not window or is_conv(operation, FLOAT32):
         return 0
     rows, columns = (
         min((window.pad_before[axis] + window.pad_after[axis]) // window.stride[axis] + 1, length)
@@ -48,7 +50,7 @@ def _border_sums(node: Node, graph: Graph) -> int:
 def padding_of(node: Node, graph: Graph) -> int:
     """How many values a convolution's padding adds to its input. Pools store none."""
     operation, source = node.operation, graph.types[node.operands[0]]
-    if not isinstance(operation, Conv | FloatProduct | ByteProduct) or not operation.window:
+    if not isinstance(operation, Conv) or not operation.window:
         return 0
     sides = zip(operation.window.pad_before, source.extent, operation.window.pad_after, strict=True)
     return source.channels * math.prod(map(sum, sides)) - source.size
@@ -58,8 +60,8 @@ def steps_of(node: Node, graph: Graph) -> int:
     """How many values it reads for one image, counting each time."""
     source, result = graph.types[node.operands[0]], graph.types[node.name]
     match node.operation:
-        case Conv(weights) | Dense(weights) | FloatProduct(weights) | ByteProduct(weights):
-            return result.size * (weights.size // result.channels)
+        case Conv(weights):
+            return result.size * weights.fan_in
         case Pool(window):
             rows, columns = map(min, window.size, source.extent)
             return result.size * rows * columns

@@ -94,14 +94,16 @@ def call(primitive: str, *operands: Term) -> Expression:
     return Expression(primitive, tuple(map(as_expression, operands)))
 
 
-def fold(root: Expression, visit: Callable[[Expression, list[T]], T]) -> T:
+def fold(
+    root: Expression,
+    visit: Callable[[Expression, list[T]], T],
+    known: dict[Expression, T] | None = None,
+) -> T:
     """Calls `visit(part, its operands' results)` once for each part, operands first."""
-
-    @functools.cache
-    def result(part: Expression) -> T:
-        return visit(part, [result(operand) for operand in part.operands])
-
-    return result(root)
+    known = {} if known is None else known
+    if root not in known:
+        known[root] = visit(root, [fold(operand, visit, known) for operand in root.operands])
+    return known[root]
 
 
 def interpret(

@@ -23,12 +23,10 @@ from popcnn.graph.interface import Interface
 from popcnn.graph.network import Network
 from popcnn.graph.operations import OPERATIONS
 from popcnn.graph.preprocessing import Preprocessing
-from popcnn.graph.tensor import Array, Kind, TensorType
+from popcnn.graph.tensor import FLOAT32, Array, TensorType
+from popcnn.graph.upgrades import upgrade_entry, upgrade_graph
 from popcnn.writing import reporting_failure
 
-# Version 2 adds operations, and fields whose defaults are what version 1 meant.
-# Version 3 adds Rescale and IntegerMean, and integers of up to 31 bits.
-# Version 4 adds a detector's distance_power, and merges operations: see `_upgraded`.
 FORMAT_VERSION = 4
 _METADATA_KEY = "popcnn"
 
@@ -105,21 +103,11 @@ def _unsealed(metadata: Mapping[str, str], arrays: dict[str, Array]) -> Network:
         raise ModelError("it is damaged: its checksum does not match. Copy or convert it again")
     content = document["network"]
     limits.OPERATIONS.require(len(content["nodes"]), "the model")
-    if document["version"] < 4:
-        content["nodes"] = [
-            node | _upgraded(node["operation"], node["fields"]) for node in content["nodes"]
-        ]
-    return _decode_network(content, arrays)
-
-
-def _upgraded(operation: str, fields: dict[str, Any]) -> dict[str, Any]:
-    """What replaces an operation of versions 1 to 3."""
-    match operation:
-        case "Curve":
-            return {"operation": "Activation"}
-        case "Multiply":
-            return {"operation": "Combine", "fields": {"function": "multiply"}}
-    return {}
+    if document["version"] == FORMAT_VERSION:
+        return _decode_network(content, arrays)
+    entries = [upgrade_entry(entry, arrays) for entry in content["nodes"]]
+    network = _decode_network(content | {"nodes": entries}, arrays)
+    return dataclasses.replace(network, graph=upgrade_graph(network.graph))
 
 
 def _checksum(content: object, arrays: Mapping[str, Array]) -> int:
@@ -136,11 +124,15 @@ def _encode(value: Any, arrays: dict[str, Array]) -> Any:
         arrays[key] = np.ascontiguousarray(value)
         return key
     if dataclasses.is_dataclass(value):
-        fields = dataclasses.fields(value)
-        return {field.name: _encode(getattr(value, field.name), arrays) for field in fields}
+        items = ((field, getattr(value, field.name)) for field in dataclasses.fields(value))
+        return {field.name: _encode(x, arrays) for field, x in items if not _is_default(field, x)}
     if isinstance(value, tuple):
         return [_encode(item, arrays) for item in value]
     return value
+
+
+def _is_default(field: dataclasses.Field[Any], value: Any) -> bool:
+    return not value.size if isinstance(value, np.ndarray) else bool(value == field.default)
 
 
 def _decode(wanted: Any, value: Any, arrays: dict[str, Array]) -> Any:
@@ -172,7 +164,7 @@ def _decode_network(content: Mapping[str, Any], arrays: dict[str, Array]) -> Net
 
     operations = {operation.__name__: operation for operation in OPERATIONS}
     inputs = {
-        field(entry, "name", str): TensorType(Kind.FLOAT, field(entry, "shape", tuple[int, ...]))
+        field(entry, "name", str): TensorType(FLOAT32, field(entry, "shape", tuple[int, ...]))
         for entry in content["inputs"]
     }
     nodes = []

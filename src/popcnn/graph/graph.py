@@ -9,7 +9,7 @@ from functools import cached_property
 from popcnn import limits
 from popcnn.errors import ModelError, naming
 from popcnn.graph.operations import Operation
-from popcnn.graph.tensor import TensorType
+from popcnn.graph.tensor import UINT8, TensorType
 
 
 @dataclass(frozen=True, eq=False)
@@ -64,6 +64,10 @@ class Graph:
             for operand in node.operands:
                 readers[operand].append(node)
         return readers
+
+    def is_pixels(self, name: str) -> bool:
+        """Whether it is an input of uint8, which a caller gives with its channels last."""
+        return name in self.inputs and self.inputs[name].format == UINT8
 
     def only_reader(self, name: str) -> Node | None:
         """The one node that sees a tensor, if no other node and no caller does."""

@@ -44,7 +44,7 @@ class Interface:
     def implied_by(cls, graph: Graph) -> Interface:
         def ports(names: Iterable[str]) -> tuple[Port, ...]:
             tensors = (graph.types[name] for name in names)
-            return tuple(Port((1, *x.shape), x.kind.dtype.name) for x in tensors)
+            return tuple(Port((1, *x.shape), x.format.dtype.name) for x in tensors)
 
         return cls(ports(graph.inputs), ports(graph.outputs))
 

@@ -10,10 +10,9 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from popcnn.errors import ModelError
-from popcnn.graph.bits import Signs
 from popcnn.graph.graph import Graph, Node
-from popcnn.graph.operations import Conv, Dense, FloatProduct, Normalize, Rearrange
-from popcnn.graph.tensor import LARGEST_FLOAT, Kind, TensorType
+from popcnn.graph.operations import Conv, Normalize, Rearrange
+from popcnn.graph.tensor import LARGEST_FLOAT, UINT8, TensorType
 
 RESIZES = ("stretch", "crop", "letterbox", "darknet_crop")
 INTERPOLATIONS = ("antialiased", "half_pixel", "align_corners", "asymmetric")
@@ -90,13 +89,13 @@ class Preprocessing:
         normalize = self.normalize(list(graph.inputs.values()))
         ((name, floats),) = graph.inputs.items()
         pixels = graph.unused_name("pixels")
-        inputs = {pixels: TensorType(Kind.PIXELS, floats.shape)}
+        inputs = {pixels: TensorType(UINT8, floats.shape)}
         nodes = _reading_rgb(graph, name) if self.bgr else graph.nodes
         return Graph(inputs, (Node(name, normalize, (pixels,)), *nodes), graph.outputs)
 
 
 def _reading_rgb(graph: Graph, source: str) -> Iterator[Node]:
-    """The nodes of a BGR network, for an RGB `source`. Products just reverse their filters."""
+    """The nodes of a BGR network, for an RGB `source`. Convolutions just reverse their filters."""
     shape, mirrored = graph.types[source].shape, graph.unused_name("bgr")
     plane = math.prod(shape[1:])
     mirror = Rearrange(shape, (3, plane), (-plane, 1), 2 * plane)
@@ -105,12 +104,9 @@ def _reading_rgb(graph: Graph, source: str) -> Iterator[Node]:
         operation = node.operation
         if source not in node.operands:
             yield node
-        elif isinstance(operation, (Conv, Dense)):
-            signs = Signs.from_positive(operation.weights.positive()[..., ::-1])
-            yield replace(node, operation=replace(operation, weights=signs))
-        elif isinstance(operation, FloatProduct) and operation.groups == 1:
-            filters = np.ascontiguousarray(operation.weights[..., ::-1])
-            yield replace(node, operation=replace(operation, weights=filters))
+        elif isinstance(operation, Conv) and operation.groups == 1:
+            weights = operation.weights.rearranged(lambda filters: filters[..., ::-1])
+            yield replace(node, operation=replace(operation, weights=weights))
         else:
             yield from pending
             pending = []

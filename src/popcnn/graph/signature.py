@@ -10,7 +10,7 @@ import numpy as np
 
 from popcnn.errors import InputError
 from popcnn.graph.graph import Graph
-from popcnn.graph.tensor import Array, Kind
+from popcnn.graph.tensor import Array
 
 Shape = tuple[int, ...]
 
@@ -19,11 +19,11 @@ class Signature:
     def __init__(self, graph: Graph) -> None:
         sources = list(graph.inputs.values())
         self._names = list(graph.inputs)
-        self._pixels = sources[0].kind is Kind.PIXELS
+        self._pixels = graph.is_pixels(self._names[0])
         self._shapes = [(*x.extent, x.channels) if self._pixels else x.shape for x in sources]
-        self.input_dtype = sources[0].kind.dtype
+        self.input_dtype = sources[0].format.dtype
         self.outputs: list[tuple[Shape, np.dtype[Any]]] = [
-            (graph.types[name].shape, graph.types[name].kind.dtype) for name in graph.outputs
+            (graph.types[name].shape, graph.types[name].format.dtype) for name in graph.outputs
         ]
 
     def check_input_type(self, dtype: np.dtype[Any]) -> None:

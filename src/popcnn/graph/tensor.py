@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import math
 from dataclasses import dataclass
-from enum import Enum
 from typing import Any
 
 import numpy as np
@@ -21,26 +20,58 @@ LARGEST_INTEGER = 2**31 - 1
 LARGEST_FLOAT = float(np.finfo(np.float32).max)
 
 
-class Kind(Enum):
-    BITS = "bits"  # +1 or -1
-    PIXELS = "uint8"
-    BYTES = "int8"  # quantised numbers, from 0 to 255; each reader knows their zero point
-    INTEGER = "integer"
-    FLOAT = "float32"
+@dataclass(frozen=True)
+class Format:
+    """What a tensor or a layer's weights can hold: the integers from `low` to `high`, `step` apart.
+
+    A step of 0 means float32. How values are stored is each back end's choice.
+    """
+
+    low: int
+    high: int
+    step: int = 1
+
+    @property
+    def is_integer(self) -> bool:
+        return self.step > 0
+
+    @property
+    def is_int32(self) -> bool:
+        """Whether these are integers of no narrow format, such as a layer's sums."""
+        return self not in _NAMES
+
+    @property
+    def name(self) -> str:
+        return _NAMES.get(self, "integer")
 
     @property
     def dtype(self) -> np.dtype[Any]:
         """The type of the arrays in which a caller passes or receives such values."""
-        if self in (Kind.PIXELS, Kind.BYTES):
-            return np.dtype(np.uint8)
-        return np.dtype(np.int32 if self is Kind.INTEGER else np.float32)
+        return np.dtype(np.uint8 if self == UINT8 else np.int32 if self.is_int32 else np.float32)
+
+    def holds(self, other: Format) -> bool:
+        if not (self.is_integer and other.is_integer):
+            return not self.is_integer
+        on_grid = other.step % self.step == (other.low - self.low) % self.step == 0
+        return on_grid and self.low <= other.low and other.high <= self.high
+
+
+FLOAT32 = Format(0, 0, step=0)
+BINARY = Format(-1, 1, step=2)
+UINT8 = Format(0, 255)  # pixels; or quantised values, whose readers know their zero point
+INT8 = Format(-128, 127)  # of weights
+_NAMES = {FLOAT32: "float32", BINARY: "bits", UINT8: "uint8", INT8: "int8"}
+
+
+def integers(bound: int) -> Format:
+    """All that are no larger in magnitude."""
+    return Format(-bound, bound)
 
 
 @dataclass(frozen=True)
 class TensorType:
-    kind: Kind
+    format: Format
     shape: tuple[int, ...]  # (C, H, W) for a map, (C,) for a vector; channels always come first
-    bound: int = 0  # of integers: no value is larger in magnitude
 
     def __post_init__(self) -> None:
         if not 1 <= len(self.shape) <= MAX_RANK or min(self.shape) < 1:
@@ -50,6 +81,11 @@ class TensorType:
         limits.TENSOR_VALUES.require(self.size, f"a tensor of shape {self.shape}")
         if self.bound > LARGEST_INTEGER:
             raise ModelError(f"its sums can reach {self.bound:,}, which 32 bits cannot hold")
+
+    @property
+    def bound(self) -> int:
+        """Of integers: no value is larger in magnitude."""
+        return max(-self.format.low, self.format.high)
 
     @property
     def channels(self) -> int:
@@ -67,6 +103,6 @@ class TensorType:
     @property
     def narrowest_dtype(self) -> np.dtype[Any]:
         """The smallest type that holds every reachable number."""
-        if self.kind is Kind.INTEGER:
+        if self.format.is_int32:
             return np.min_scalar_type(-self.bound - 1)
-        return self.kind.dtype
+        return self.format.dtype

@@ -12,7 +12,8 @@ from popcnn.data.dataset import RESIZE
 from popcnn.graph import operations as ops
 from popcnn.graph.graph import Graph, Node
 from popcnn.graph.network import Network
-from popcnn.graph.tensor import Kind, TensorType
+from popcnn.graph.tensor import FLOAT32, TensorType
+from popcnn.graph.weights import Weights
 from popcnn.integer import layers, numbers
 from popcnn.integer.layers import Layer
 from popcnn.integer.numbers import INT8, INT32, PIXEL_EXPONENT, PIXEL_MEAN
@@ -69,7 +70,7 @@ class _Exporter:
                 self._rounded[layer] = self._round(f"{name}.int8", output, Site(layer, Role.OUTPUT))
             self._outputs[layer] = self._rounded[layer] if wiring.is_fork(layer) else output
         logits = self._as_floats(wiring.logits)
-        inputs = {"input": TensorType(Kind.FLOAT, (first.channels, *first.extent))}
+        inputs = {"input": TensorType(FLOAT32, (first.channels, *first.extent))}
         return drop_unused(Graph(inputs, tuple(self._nodes), (logits,)))
 
     def _layer(self, name: str, layer: Layer) -> _Tensor:
@@ -98,7 +99,7 @@ class _Exporter:
     def _product(self, name: str, layer: layers.Conv) -> _Tensor:
         x, weights = self._rounded[layer.source], self._evaluation.weights(layer)
         window = None if layer in self._vectors else layer.window
-        product = ops.ByteProduct(weights.q.astype(np.int8), x.zero, window)
+        product = ops.Conv(Weights.of(weights.q.astype(np.int8)), window, zero=x.zero)
         if not isinstance(layer, layers.Dense):
             return _Tensor(self._add(name, product, x.name), x.s + weights.s)
         sums = _Tensor(self._add(f"{name}.sums", product, x.name), x.s + weights.s)

@@ -12,14 +12,11 @@ from popcnn.passes.fold_into_threshold import fold_into_threshold
 from popcnn.passes.merge_rescales import merge_rescales
 from popcnn.passes.pool_last import pool_last
 from popcnn.passes.rescale_pixels import rescale_pixels
-from popcnn.passes.signs_on_bytes import signs_on_bytes
-from popcnn.passes.widen_signs import RunsBinary, widen_signs
 
 PASSES = (
     drop_identities,
     rescale_pixels,
     drop_unused,
-    signs_on_bytes,
     bound_truncation,
     pool_last,  # norm, pool, sign: the sign comes up to the norm
     fold_into_threshold,
@@ -31,7 +28,7 @@ PASSES = (
 )
 
 
-def optimize(graph: Graph, runs_binary: RunsBinary = lambda _: False) -> Graph:
+def optimize(graph: Graph) -> Graph:
     for rewrite in PASSES:
         graph = rewrite(graph)
-    return widen_signs(graph, runs_binary)
+    return graph

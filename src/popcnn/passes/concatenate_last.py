@@ -11,8 +11,7 @@ from popcnn.graph.window import MAX_FUSED_TAPS
 from popcnn.passes.constants import with_constants
 from popcnn.passes.drop_unused import drop_unused
 
-_PRODUCTS = (ops.ByteProduct, ops.Conv, ops.Dense, ops.FloatProduct)
-_OPEN_ENDED = (*_PRODUCTS, ops.Elementwise, ops.Quantize, ops.Add)
+_OPEN_ENDED = (ops.Conv, ops.Elementwise, ops.Quantize, ops.Add)
 
 
 def concatenate_last(graph: Graph) -> Graph:

@@ -9,8 +9,8 @@ import numpy as np
 
 from popcnn.graph.graph import Graph, Node
 from popcnn.graph.monotone import exact_slopes, least_passing
-from popcnn.graph.operations import AsFloat, Conv, Dense, Operation, Threshold
-from popcnn.graph.tensor import Array, Kind, TensorType
+from popcnn.graph.operations import AsFloat, Operation, Threshold, is_conv
+from popcnn.graph.tensor import BINARY, FLOAT32, Array, TensorType
 from popcnn.passes.drop_unused import drop_unused
 from popcnn.passes.magnitudes import magnitudes
 from popcnn.passes.negation import negated, readers_can_negate
@@ -38,7 +38,7 @@ def _fold(graph: Graph, threshold: Node, bounds: Mapping[str, float]) -> list[No
     if not finite and not slopes.all():
         return []  # infinity times 0 is NaN, so that bit is not monotone
     # The search is over ranks: an integer is its own, and floats are counted from 0 in order.
-    if graph.types[source].kind is Kind.FLOAT:
+    if graph.types[source].format == FLOAT32:
         value_of, reach = _float_of_rank, int(np.float32(bounds[source]).view(np.int32))
     elif bounds[source] < _EXACT_INTEGERS:
         value_of, reach = _integer_of_rank, int(bounds[source])
@@ -49,7 +49,7 @@ def _fold(graph: Graph, threshold: Node, bounds: Mapping[str, float]) -> list[No
     falling = slopes < 0
     direction = np.where(falling, -1, 1)
     channels = graph.types[source].channels
-    vector = TensorType(Kind.FLOAT, (channels,))
+    vector = TensorType(FLOAT32, (channels,))
 
     def passes(ranks: Array) -> Array:
         x = value_of(ranks * direction)[None]
@@ -70,7 +70,7 @@ def _fold(graph: Graph, threshold: Node, bounds: Mapping[str, float]) -> list[No
     # Negated filters give -x for free, if nothing else sees the sums.
     unshared = all(map(graph.only_reader, chain))
     product = graph.producers.get(source)
-    if unshared and product and isinstance(product.operation, Conv | Dense):
+    if unshared and product and is_conv(product.operation, BINARY):
         return [negated(product, falling[:, None, None, None]), folded(levels)]
 
     # Otherwise -x >= level is the opposite of x >= 1 - level, and the readers can negate that bit.
@@ -94,7 +94,7 @@ def _scalings_before(graph: Graph, threshold: Node) -> tuple[list[str], list[Ope
 
 def _widens_integers(graph: Graph, node: Node) -> bool:
     source = graph.types[node.operands[0]]
-    return isinstance(node.operation, AsFloat) and source.kind is Kind.INTEGER
+    return isinstance(node.operation, AsFloat) and source.format.is_int32
 
 
 def _integer_of_rank(ranks: Array) -> Array:

@@ -9,7 +9,7 @@ import numpy as np
 from popcnn.graph import expressions
 from popcnn.graph import operations as ops
 from popcnn.graph.graph import Graph
-from popcnn.graph.tensor import LARGEST_FLOAT, Array, Kind, TensorType
+from popcnn.graph.tensor import LARGEST_FLOAT, Array, TensorType
 
 _ROUNDING_ALLOWANCE = 1.01
 _PIECES = np.linspace(-32, 32, 513)
@@ -21,10 +21,8 @@ def magnitudes(graph: Graph) -> dict[str, float]:
     bounds: dict[str, float] = {}
     for name, tensor in graph.types.items():
         node = graph.producers.get(name)
-        if tensor.kind is not Kind.FLOAT:
-            bounds[name] = {Kind.BITS: 1, Kind.PIXELS: 255, Kind.BYTES: 255}.get(
-                tensor.kind, tensor.bound
-            )
+        if tensor.format.is_integer:
+            bounds[name] = tensor.bound
         elif node is None or math.inf in (operands := [bounds[x] for x in node.operands]):
             bounds[name] = math.inf
         else:
@@ -42,7 +40,7 @@ def byte_sums_fit(weights: Array) -> bool:
 def _float_bound(operation: ops.Operation, operands: list[float], source: TensorType) -> float:
     match operation:
         case ops.Elementwise():
-            least = 0 if source.kind in (Kind.PIXELS, Kind.BYTES) else -operands[0]
+            least = source.format.low if source.format.is_integer else -operands[0]
             # Interval arithmetic is loose where an operand appears twice, so it gets short pieces.
             inner = _PIECES if isinstance(operation, ops.Activation) else ()
             ends = np.r_[least, np.clip(inner, least, operands[0]), operands[0]][:, None]
@@ -51,11 +49,8 @@ def _float_bound(operation: ops.Operation, operands: list[float], source: Tensor
                 operation.expression, [(ends[:-1], ends[1:]), *others]
             )
             return float(np.maximum(-low, high).max())
-        case ops.Conv(weights) | ops.Dense(weights):
-            return operands[0] * math.prod(weights.shape[1:])
-        case ops.FloatProduct(weights, bias):
-            heaviest = np.abs(weights).sum((1, 2, 3), np.float64).max()
-            return operands[0] * float(heaviest) + float(np.abs(bias).max())
+        case ops.Conv(weights, bias=bias):
+            return operands[0] * weights.largest_total() + float(np.abs(bias).max(initial=0))
         case ops.Add() | ops.AsFloat() | ops.MaxPool():
             return sum(operands)
         case ops.MeanPool(window):  # its sum may overflow where its mean would not

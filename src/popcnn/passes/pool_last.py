@@ -13,7 +13,7 @@ from popcnn.graph.operations import (
     Rescale,
     Threshold,
 )
-from popcnn.graph.tensor import Kind
+from popcnn.graph.tensor import BINARY, FLOAT32
 from popcnn.passes.magnitudes import magnitudes
 
 
@@ -30,9 +30,9 @@ def pool_last(graph: Graph) -> Graph:
         elif isinstance(node.operation, Rescale):
             moves = never_falls(node.operation)
         elif isinstance(node.operation, AsFloat):
-            moves = graph.types[node.operands[0]].kind is Kind.BITS
+            moves = graph.types[node.operands[0]].format == BINARY
         else:
-            on_floats = graph.types[node.operands[0]].kind is Kind.FLOAT
+            on_floats = graph.types[node.operands[0]].format == FLOAT32
             moves = on_floats and never_falls(node.operation)
         if not moves:
             continue

@@ -6,7 +6,6 @@ import numpy as np
 
 from popcnn.graph.graph import Graph
 from popcnn.graph.operations import Normalize, Quantize, Rescale
-from popcnn.graph.tensor import Kind
 
 
 def rescale_pixels(graph: Graph) -> Graph:
@@ -21,7 +20,7 @@ def rescale_pixels(graph: Graph) -> Graph:
 def _same_pixels(graph: Graph, name: str) -> tuple[str, ...]:
     last = graph.producers.get(name)
     first = graph.producers.get(last.operands[0]) if last else None
-    if not (first and last and graph.types[first.operands[0]].kind is Kind.PIXELS):
+    if not (first and last and graph.is_pixels(first.operands[0])):
         return ()
     if not (isinstance(first.operation, Normalize) and isinstance(last.operation, Quantize)):
         return ()

@@ -13,7 +13,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from popcnn.graph.tensor import Array
-from popcnn.plan.products import NumberProduct, Product
+from popcnn.plan.convolutions import Convolution
 
 
 @dataclass(frozen=True, eq=False)
@@ -32,15 +32,15 @@ class AxisClasses:
         return min(position, self.first_inner) + max(position - self.last_inner, 0)
 
 
-def border_classes(product: Product) -> tuple[AxisClasses, AxisClasses]:
+def border_classes(conv: Convolution) -> tuple[AxisClasses, AxisClasses]:
     """The classes of the output's rows and of its columns."""
-    return _axis_classes(product, 0), _axis_classes(product, 1)
+    return _axis_classes(conv, 0), _axis_classes(conv, 1)
 
 
-def _axis_classes(product: Product, axis: int) -> AxisClasses:
-    window, extent = product.window, product.source_type.extent
-    if isinstance(product, NumberProduct) and product.source_pool:
-        extent = product.source_pool.output_extent(extent)
+def _axis_classes(conv: Convolution, axis: int) -> AxisClasses:
+    window, extent = conv.window, conv.source_type.extent
+    if conv.source_pool:
+        extent = conv.source_pool.output_extent(extent)
     span, stride, pad = window.span[axis], window.stride[axis], window.pad_before[axis]
     last = window.output_extent(extent)[axis] - 1
     first_inner = min(-(-pad // stride), last)

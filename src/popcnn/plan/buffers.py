@@ -7,15 +7,15 @@ from collections.abc import Hashable, Iterable, Mapping, Sequence
 from typing import TypeVar
 
 from popcnn.graph.window import Pair
-from popcnn.plan.products import NumberProduct, Product
+from popcnn.plan.convolutions import Convolution
 from popcnn.plan.stage import Stage
 
 Key = TypeVar("Key", bound=Hashable)
 
 
-def halo(products: Iterable[Product]) -> tuple[Pair, Pair]:
+def halo(convs: Iterable[Convolution]) -> tuple[Pair, Pair]:
     """The padding before and after a map that serves all these readers."""
-    sides = [(*p.window.pad_before, *p.window.pad_after) for p in products]
+    sides = [(*p.window.pad_before, *p.window.pad_after) for p in convs]
     top, left, bottom, right = map(max, zip((0, 0, 0, 0), *sides, strict=True))
     return (top, left), (bottom, right)
 
@@ -54,9 +54,9 @@ def find_overwrites(stages: Sequence[Stage], layouts: Mapping[str, Hashable]) ->
     last_reader = {name: stage for stage in stages for name in stage.reads}
     overwrites: dict[str, str] = {}
     for stage in stages:
-        if isinstance(stage.product, NumberProduct):
-            continue  # it may compute a pixel twice
-        source = stage.product.source if stage.product else None
+        if stage.conv and not stage.conv.kernel.sums_once:
+            continue
+        source = stage.conv.source if stage.conv else None
         spent = [n for n in stage.loads if n in layouts and last_reader[n] is stage and n != source]
         for node in stage.epilogue:
             if fitting := [name for name in spent if layouts[name] == layouts.get(node.name)]:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 
 from popcnn import limits
@@ -19,31 +19,27 @@ from popcnn.graph.operations import (
     Softmax,
     TopK,
 )
-from popcnn.graph.tensor import Kind, TensorType
+from popcnn.graph.tensor import UINT8, TensorType
 from popcnn.graph.window import MAX_FUSED_TAPS
+from popcnn.plan.convolutions import (
+    PLAIN_KERNELS,
+    Convolution,
+    Kernel,
+    convolutions_in,
+    widen_inputs,
+)
 from popcnn.plan.ends import copy_inputs_into_glue, without_last_reshapes
 from popcnn.plan.parts import Part, parts_of
-from popcnn.plan.products import NumberProduct, Product, TakesInPool, products_in
 from popcnn.plan.stage import Plan, Stage, Store
 
 _MAX_RECOMPUTING = 2.25  # as for a 3x3 pool of stride 2
 _LONGEST_EPILOGUE = 64  # a compiler's time grows faster than a kernel's length
 
 
-@dataclass(frozen=True)
-class Fusing:
-    """What a back end can fuse beyond the rest."""
-
-    after_pools: bool = False
-    # Whether a product is so cheap that overlapping windows of a pool had better compute it again.
-    recomputes: Callable[[Product], bool] = lambda _: False
-    takes_in_pool: TakesInPool = lambda *_: False
-
-
 @dataclass
 class _Draft:
     domain: TensorType
-    product: Product | None = None
+    conv: Convolution | None = None
     routine: Node | None = None
     epilogue: list[Node] = field(default_factory=list)
     pools: list[Node] = field(default_factory=list)
@@ -51,18 +47,20 @@ class _Draft:
 
     def without_stores(self) -> Stage:
         epilogue, pools, after = tuple(self.epilogue), tuple(self.pools), tuple(self.after_pools)
-        return Stage(self.domain, self.product, epilogue, pools, (), self.routine, after)
+        return Stage(self.domain, self.conv, epilogue, pools, (), self.routine, after)
 
 
-def make_plan(graph: Graph, fusing: Fusing | None = None) -> Plan:
-    fusing = fusing or Fusing()
-    graph = copy_inputs_into_glue(without_last_reshapes(graph))
-    products = products_in(graph, fusing.takes_in_pool)
+def make_plan(
+    graph: Graph, kernels: Sequence[Kernel] = PLAIN_KERNELS, after_pools: bool = False
+) -> Plan:
+    """`after_pools` is whether element-wise nodes after a pool may join its stage."""
+    graph = copy_inputs_into_glue(without_last_reshapes(widen_inputs(graph, kernels)))
+    convs = convolutions_in(graph, kernels)
     # A normalisation or a pool that every reader has taken into its product needs no stage.
     needed = {
         *graph.outputs,
-        *(product.source for product in products.values()),
-        *(name for node in graph.nodes if node.name not in products for name in node.operands),
+        *(conv.source for conv in convs.values()),
+        *(name for node in graph.nodes if node.name not in convs for name in node.operands),
     }
     drafts: list[_Draft] = []
     parts: dict[str, list[Part]] = {}
@@ -70,14 +68,14 @@ def make_plan(graph: Graph, fusing: Fusing | None = None) -> Plan:
     deferred = {node.name: node for node in graph.nodes if _widens_a_shortcut(graph, node)}
     for node in (n for n in graph.nodes if n.name in needed and n.name not in deferred):
         latest = len(drafts)
-        if node.name in products:
-            drafts.append(_Draft(graph.types[node.name], products[node.name]))
+        if node.name in convs:
+            drafts.append(_Draft(graph.types[node.name], convs[node.name]))
         elif found := parts_of(node, graph.types, parts):
             parts[node.name] = found
             latest = max(position[part.value] for part in found)
         elif isinstance(node.operation, Rearrange | Resample | TopK | Softmax | DecodeBoxes):
             drafts.append(_Draft(graph.types[node.name], routine=node))
-        elif fusing.after_pools and (pooling := _follows_a_pool(drafts, node)) is not None:
+        elif after_pools and (pooling := _follows_a_pool(drafts, node)) is not None:
             latest = pooling
             drafts[latest].after_pools.append(node)
         else:
@@ -86,7 +84,7 @@ def make_plan(graph: Graph, fusing: Fusing | None = None) -> Plan:
             latest = max(position.get(name, -1) for name in reads)
             unfinished = any(name in parts and position[name] == latest for name in reads)
             reader = replace(node, operands=reads)
-            if latest < 0 or unfinished or not _can_join(graph, drafts[latest], reader, fusing):
+            if latest < 0 or unfinished or not _can_join(graph, drafts[latest], reader):
                 latest = len(drafts)
                 drafts.append(_Draft(graph.types[node.operands[0]]))
             draft = drafts[latest]
@@ -101,7 +99,8 @@ def _widens_a_shortcut(graph: Graph, node: Node) -> bool:
     reader = graph.only_reader(node.name)
     return (
         isinstance(node.operation, Normalize | Rescale)
-        and graph.types[node.operands[0]].kind is Kind.BYTES
+        and graph.types[node.operands[0]].format == UINT8
+        and not graph.is_pixels(node.operands[0])
         and reader is not None
         and isinstance(reader.operation, Add)
         and graph.types[reader.name].shape == graph.types[node.name].shape
@@ -118,7 +117,7 @@ def _follows_a_pool(drafts: list[_Draft], node: Node) -> int | None:
     return None
 
 
-def _can_join(graph: Graph, draft: _Draft, node: Node, fusing: Fusing) -> bool:
+def _can_join(graph: Graph, draft: _Draft, node: Node) -> bool:
     if draft.routine or any(n.name in node.operands for n in draft.pools + draft.after_pools):
         return False
     if len(draft.epilogue) + len(draft.pools) >= _LONGEST_EPILOGUE:
@@ -133,9 +132,9 @@ def _can_join(graph: Graph, draft: _Draft, node: Node, fusing: Fusing) -> bool:
     if not window.is_tiling:
         overlap = window.taps / (window.stride[0] * window.stride[1])
         bearable = window.taps <= MAX_FUSED_TAPS and overlap <= _MAX_RECOMPUTING
-        worth_it = bearable and draft.product is not None and fusing.recomputes(draft.product)
+        worth_it = bearable and draft.conv is not None and draft.conv.kernel.recomputes(draft.conv)
         return worth_it and _is_only_use(graph, draft, node)
-    cheap = isinstance(node.operation, MaxPool) and not isinstance(draft.product, NumberProduct)
+    cheap = isinstance(node.operation, MaxPool) and (not draft.conv or draft.conv.kernel.sums_once)
     if window.taps > MAX_FUSED_TAPS and not cheap:
         return False
     return window.covers(draft.domain.extent) or _is_only_use(graph, draft, node)
@@ -143,7 +142,7 @@ def _can_join(graph: Graph, draft: _Draft, node: Node, fusing: Fusing) -> bool:
 
 def _is_only_use(graph: Graph, draft: _Draft, node: Node) -> bool:
     """Whether nothing but this pool wants any of the stage's values."""
-    chain = [*([draft.product.name] if draft.product else []), *(n.name for n in draft.epilogue)]
+    chain = [*([draft.conv.name] if draft.conv else []), *(n.name for n in draft.epilogue)]
     return chain[-1:] == [node.operands[0]] and all(
         (reader := graph.only_reader(name)) is not None and reader.name == following
         for name, following in zip(chain, [*chain[1:], node.name], strict=True)

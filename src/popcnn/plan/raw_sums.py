@@ -19,64 +19,64 @@ from popcnn.graph.monotone import least_passing
 from popcnn.graph.operations import Threshold
 from popcnn.graph.tensor import Array, TensorType
 from popcnn.plan.borders import border_classes
-from popcnn.plan.products import NumberProduct, Product, SignProduct
+from popcnn.plan.convolutions import Convolution
 
 
-def weight_totals(product: SignProduct) -> Array:
+def weight_totals(conv: Convolution) -> Array:
     """For bits, `2 centre`: the int32 total of the weights inside, less what the padding adds."""
-    ones = np.bitwise_count(product.weights.tap_bytes()).sum(axis=3, dtype=np.int64)
-    per_tap = 2 * ones - product.weights.shape[3]
-    inside = over_classes(product, per_tap).astype(np.int32)
+    ones = np.bitwise_count(conv.weights.tap_bytes()).sum(axis=3, dtype=np.int64)
+    per_tap = 2 * ones - conv.weights.shape[3]
+    inside = over_classes(conv, per_tap).astype(np.int32)
     outside = per_tap.sum(axis=(1, 2), dtype=np.int32) - inside
-    return np.asarray(inside - product.pad_value * outside)
+    return np.asarray(inside - conv.pad_value * outside)
 
 
-def byte_centres(product: NumberProduct) -> Array:
+def byte_centres(conv: Convolution) -> Array:
     """For bytes, `centre` as int32, if the padding holds byte 0."""
-    per_tap = product.weights.sum(axis=3, dtype=np.int64) * product.zero
-    return over_classes(product, per_tap).astype(np.int32)
+    per_tap = conv.filters.sum(axis=3, dtype=np.int64) * conv.zero
+    return over_classes(conv, per_tap).astype(np.int32)
 
 
-def pixel_centres(product: SignProduct) -> Array:
+def pixel_centres(conv: Convolution) -> Array:
     """For pixels, `centre` as float32."""
-    assert product.normalize is not None
-    per_tap = product.weights.values() @ product.normalize.mean.astype(np.float64)
-    return over_classes(product, per_tap).astype(np.float32)
+    assert conv.normalize is not None
+    per_tap = conv.weights.values() @ conv.normalize.mean.astype(np.float64)
+    return over_classes(conv, per_tap).astype(np.float32)
 
 
-def raw_reach(product: SignProduct) -> int:
+def raw_reach(conv: Convolution) -> int:
     """No raw sum is larger in magnitude, and no two raw sums of one channel differ by more."""
-    return product.fan_in * (1 if product.normalize is None else 255)
+    return conv.fan_in * (1 if conv.normalize is None else 255)
 
 
-def raw_levels(product: SignProduct, threshold: Threshold) -> Array:
+def raw_levels(conv: Convolution, threshold: Threshold) -> Array:
     """The int32 levels for which `raw >= level` is the threshold's bit.
 
     Each lies between its channel's least raw sum and one more than its greatest.
     """
-    if product.normalize is None:
-        totals = weight_totals(product)
+    if conv.normalize is None:
+        totals = weight_totals(conv)
         top = 1
     else:
-        centres, scale = pixel_centres(product), product.normalize.scale[0]
+        centres, scale = pixel_centres(conv), conv.normalize.scale[0]
         top = 255
 
     def passes(raw: Array) -> Array:
         sums: Array
-        if product.normalize is None:
+        if conv.normalize is None:
             sums = 2 * raw - totals
         else:
             sums = (raw.astype(np.float32) - centres) * scale
         return np.asarray(sums >= threshold.levels)
 
-    rows, columns = border_classes(product)
-    greatest = np.tile(positive_counts(product) * top, (rows.count, columns.count, 1))
-    return least_passing(passes, greatest - raw_reach(product), greatest).astype(np.int32)
+    rows, columns = border_classes(conv)
+    greatest = np.tile(positive_counts(conv) * top, (rows.count, columns.count, 1))
+    return least_passing(passes, greatest - raw_reach(conv), greatest).astype(np.int32)
 
 
-def positive_counts(product: SignProduct) -> Array:
+def positive_counts(conv: Convolution) -> Array:
     """How many of each filter's weights are +1: `popcount(a ^ w)` is this count less `raw`."""
-    counts: Array = np.bitwise_count(product.weights.tap_bytes()).sum((1, 2, 3), dtype=np.int64)
+    counts: Array = np.bitwise_count(conv.weights.tap_bytes()).sum((1, 2, 3), dtype=np.int64)
     return counts
 
 
@@ -87,9 +87,9 @@ def integer_levels(threshold: Threshold, operand: TensorType) -> Array:
     return levels.astype(np.int32)
 
 
-def over_classes(product: Product, per_tap: Array) -> Array:
+def over_classes(conv: Convolution, per_tap: Array) -> Array:
     """The totals over the taps inside the map of `per_tap`, (filters, height, width)."""
-    rows, columns = border_classes(product)
+    rows, columns = border_classes(conv)
     by_row = np.tensordot(rows.inside.astype(np.float64), per_tap, axes=(1, 1))
     table: Array = columns.inside.astype(np.float64) @ by_row.transpose(0, 2, 1)
     return table

@@ -8,10 +8,10 @@ from functools import cached_property
 
 from popcnn.graph.graph import Node
 from popcnn.graph.operations import Pool, Threshold
-from popcnn.graph.tensor import TensorType
+from popcnn.graph.tensor import UINT8, TensorType
 from popcnn.graph.window import Window
+from popcnn.plan.convolutions import Convolution
 from popcnn.plan.parts import Part
-from popcnn.plan.products import Product
 
 
 @dataclass(frozen=True)
@@ -45,7 +45,7 @@ class Stage:
     """
 
     domain: TensorType
-    product: Product | None
+    conv: Convolution | None
     epilogue: tuple[Node, ...]
     pools: tuple[Node, ...]
     stores: tuple[Store, ...]
@@ -59,7 +59,7 @@ class Stage:
     @cached_property
     def values(self) -> tuple[str, ...]:
         """Every value that this stage computes."""
-        sums = (self.product.name,) if self.product else ()
+        sums = (self.conv.name,) if self.conv else ()
         return (*sums, *(node.name for node in self.nodes))
 
     @cached_property
@@ -70,7 +70,7 @@ class Stage:
 
     @property
     def reads(self) -> tuple[str, ...]:
-        return (*([self.product.source] if self.product else []), *self.loads)
+        return (*([self.conv.source] if self.conv else []), *self.loads)
 
     @property
     def pool(self) -> Window | None:
@@ -84,14 +84,14 @@ class Stage:
     @property
     def direct_threshold(self) -> Node | None:
         """The threshold that alone uses the product's sums, so that they need never be formed."""
-        if self.product is None or any(store.value == self.product.name for store in self.stores):
+        if self.conv is None or any(store.value == self.conv.name for store in self.stores):
             return None
-        users = [n for n in self.nodes if self.product.name in n.operands]
+        users = [n for n in self.nodes if self.conv.name in n.operands]
         return users[0] if len(users) == 1 and isinstance(users[0].operation, Threshold) else None
 
     @property
     def macs(self) -> int:
-        return self.domain.size * self.product.fan_in if self.product else 0
+        return self.domain.size * self.conv.fan_in if self.conv else 0
 
 
 @dataclass(frozen=True, eq=False)
@@ -103,6 +103,9 @@ class Plan:
     outputs: tuple[str, ...]
     types: Mapping[str, TensorType]
 
-    def products_of(self, name: str) -> list[Product]:
+    def is_pixels(self, name: str) -> bool:
+        return name in self.inputs and self.types[name].format == UINT8
+
+    def convs_of(self, name: str) -> list[Convolution]:
         """The products that read a tensor."""
-        return [s.product for s in self.stages if s.product and s.product.source == name]
+        return [s.conv for s in self.stages if s.conv and s.conv.source == name]

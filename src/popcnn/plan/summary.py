@@ -10,8 +10,8 @@ from typing import Any
 import numpy as np
 
 from popcnn.graph.operations import Activation, Clip, Combine, Operation, WithConstant
-from popcnn.graph.tensor import Kind
-from popcnn.plan.products import NumberProduct, Product, SignProduct
+from popcnn.graph.tensor import FLOAT32, INT8
+from popcnn.plan.convolutions import Convolution
 from popcnn.plan.reasons import stage_note
 from popcnn.plan.stage import Plan, Stage
 from popcnn.tables import format_table, printable
@@ -76,7 +76,7 @@ def summarize(plan: Plan, device: str, choices: Sequence[KernelChoice]) -> Summa
             name=stage_name(stage),
             steps=_steps(stage),
             shape=plan.types[stage.values[-1]].shape,
-            precision=_precision(stage.product),
+            precision=_precision(stage.conv),
             kernel=choice.kernel,
             macs=stage.macs,
             parameter_bytes=_parameter_bytes(stage),
@@ -84,7 +84,7 @@ def summarize(plan: Plan, device: str, choices: Sequence[KernelChoice]) -> Summa
         )
         for stage, choice in zip(plan.stages, choices, strict=True)
     )
-    return Summary(device, plan.types[plan.inputs[0]].kind.value, stages)
+    return Summary(device, plan.types[plan.inputs[0]].format.name, stages)
 
 
 def stage_name(stage: Stage) -> str:
@@ -92,21 +92,21 @@ def stage_name(stage: Stage) -> str:
     return stage.values[0].removesuffix(".sums")
 
 
-def _precision(product: Product | None) -> str:
-    if product is None:
+def _precision(conv: Convolution | None) -> str:
+    if conv is None:
         return "-"
-    weights = Kind.BITS if isinstance(product, SignProduct) else product.precision
-    return f"{product.precision.value} x {weights.value}"
+    input, weights = conv.kernel.input, conv.kernel.weights
+    return f"{(weights if weights == INT8 else input).name} x {weights.name}"
 
 
 def _steps(stage: Stage) -> tuple[str, ...]:
     steps = [_step(node.operation) for node in stage.nodes]
-    if stage.product is None:
+    if stage.conv is None:
         return tuple(steps)
-    height, width = stage.product.window.size
-    depthwise = isinstance(stage.product, NumberProduct) and stage.product.is_depthwise
+    height, width = stage.conv.window.size
+    depthwise = stage.conv.is_depthwise
     conv = f"{'depthwise' if depthwise else 'conv'}{height}x{width}"
-    if isinstance(stage.product, NumberProduct) and stage.product.source_pool:
+    if stage.conv.source_pool:
         return ("maxpool", conv, *steps)
     return (conv if len(stage.domain.shape) == 3 else "dense", *steps)
 
@@ -122,10 +122,6 @@ def _step(operation: Operation) -> str:
 
 def _parameter_bytes(stage: Stage) -> int:
     fields = [value for node in stage.nodes for value in vars(node.operation).values()]
-    if isinstance(stage.product, SignProduct):
-        fields.append(stage.product.weights.packed)
-    elif stage.product and stage.product.from_signs:
-        fields.append(np.packbits(stage.product.weights > 0))
-    elif stage.product:
-        fields += [stage.product.weights, stage.product.bias]
+    if conv := stage.conv:
+        fields += [conv.weights.data, conv.bias if conv.weights.format == FLOAT32 else None]
     return sum(value.nbytes for value in fields if isinstance(value, np.ndarray))

@@ -7,8 +7,9 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from popcnn.graph.operations import Affine, ByteProduct, FloatProduct, Normalize, Quantize
+from popcnn.graph.operations import Affine, Conv, Normalize, Quantize
 from popcnn.graph.tensor import Array
+from popcnn.graph.weights import Weights
 from popcnn.quantization.statistics import Statistics
 
 _LARGEST_WEIGHT = 127
@@ -39,19 +40,19 @@ class Grid:
 class RoundedFilters:
     """A float product's filters as int8, with a step for each filter."""
 
-    def __init__(self, product: FloatProduct) -> None:
-        self._product = product
-        largest = np.abs(product.weights).max((1, 2, 3), keepdims=True)
+    def __init__(self, product: Conv) -> None:
+        self._product, self._floats = product, product.weights.values()
+        largest = np.abs(self._floats).max((1, 2, 3), keepdims=True)
         self._steps = np.maximum(largest, _LEAST_RANGE) / _LARGEST_WEIGHT
-        self.weights = np.rint(product.weights / self._steps).astype(np.int8)
+        self.weights = np.rint(self._floats / self._steps).astype(np.int8)
 
-    def operations(self, grid: Grid, source: Statistics) -> tuple[ByteProduct, Affine]:
+    def operations(self, grid: Grid, source: Statistics) -> tuple[Conv, Affine]:
         product = self._product
         # Rounded weights shift a result's mean, which the bias takes back.
         bias = product.bias + self._weigh(self._errors(), source.mean)
         scale = self._steps.reshape(-1).astype(np.float64) * grid.step
         return (
-            ByteProduct(self.weights, grid.zero, product.window, product.groups),
+            Conv(Weights.of(self.weights), product.window, product.groups, zero=grid.zero),
             Affine(scale.astype(np.float32), bias.astype(np.float32)),
         )
 
@@ -61,13 +62,13 @@ class RoundedFilters:
         Errors count as independent, and a value's as uniform over one step.
         """
         rounding = np.full_like(source.mean, grid.step**2 / 12)
-        noise = self._weigh(np.square(self._product.weights, dtype=np.float64), rounding)
+        noise = self._weigh(np.square(self._floats, dtype=np.float64), rounding)
         noise += self._weigh(np.square(self._errors(), dtype=np.float64), source.variance)
         total = noise + result.variance + _QUIET_CHANNEL * result.variance.mean()
         return float(np.sqrt(np.mean(noise / np.where(total > 0, total, 1))))
 
     def _errors(self) -> Array:
-        return np.asarray(self._product.weights - self.weights * self._steps)
+        return np.asarray(self._floats - self.weights * self._steps)
 
     def _weigh(self, filters: Array, channels: Array) -> Array:
         """The filters' sums over a map whose pixels all hold `channels`."""

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 from popcnn.graph import operations as ops
 from popcnn.graph.graph import Graph, Node
-from popcnn.graph.tensor import Kind
+from popcnn.graph.tensor import FLOAT32
 from popcnn.passes.magnitudes import byte_sums_fit
 from popcnn.plan.fusion import make_plan
 from popcnn.quantization.rounding import Grid, RoundedFilters
@@ -69,8 +69,8 @@ def select(graph: Graph, statistics: Mapping[str, Statistics], max_noise: float)
     return selection()
 
 
-def _products(graph: Graph) -> list[tuple[Node, ops.FloatProduct]]:
-    return [(n, n.operation) for n in graph.nodes if isinstance(n.operation, ops.FloatProduct)]
+def _products(graph: Graph) -> list[tuple[Node, ops.Conv]]:
+    return [(n, n.operation) for n in graph.nodes if ops.is_conv(n.operation, FLOAT32)]
 
 
 def _shortcuts(graph: Graph) -> dict[str, str]:
@@ -82,7 +82,7 @@ def _shortcuts(graph: Graph) -> dict[str, str]:
         if isinstance(node.operation, ops.Add)
         for name in node.operands
         if name in stage.loads
-        and graph.types[name].kind is Kind.FLOAT
+        and graph.types[name].format == FLOAT32
         and graph.types[name].shape == stage.domain.shape
         and not _costs_a_stage(graph, name)
     }

@@ -9,7 +9,7 @@ import numpy as np
 
 from popcnn.graph import operations as ops
 from popcnn.graph.graph import Node
-from popcnn.graph.tensor import Array, Kind
+from popcnn.graph.tensor import BINARY, UINT8, Array, Format
 from popcnn.recognition.draft import Draft
 from popcnn.recognition.steps import is_uniform, narrowed, spread, tabulate
 
@@ -48,7 +48,7 @@ class Code:
         """Steps from the symbols to floats."""
         tensor, (scale, offset) = draft.types[self.name], self.line
         scales, offsets = spread(scale, tensor.channels), spread(offset, tensor.channels)
-        if tensor.kind is Kind.BITS:
+        if tensor.format == BINARY:
             is_plain = (scale == 1).all() and not offset.any()
             return [ops.AsFloat()] if is_plain else [ops.AsFloat(), ops.Affine(scales, offsets)]
         if scale.all():
@@ -69,16 +69,16 @@ def code_after_move(draft: Draft, node: Node, codes: list[Code]) -> Code | None:
     if values is None:
         return None
     source = draft.types[code.name]
-    wanted, names = f"{node.name}.{_suffix(source.kind)}", [x.name for x in codes]
+    wanted, names = f"{node.name}.{_suffix(source.format)}", [x.name for x in codes]
     is_direct = isinstance(move, ops.MaxPool) or (
-        source.kind is Kind.BYTES and not isinstance(move, ops.Resample)
+        source.format == UINT8 and not isinstance(move, ops.Resample)
     )
     if is_direct:
         return replace(code, name=draft.add(wanted, move, *names), values=values)
     floats = [draft.add(f"{name}.floats", ops.AsFloat(), name) for name in names]
     moved = draft.add(f"{node.name}.moved", move, *floats)
     narrow: ops.Operation = ops.Quantize(1.0, 0)
-    if source.kind is Kind.BITS:
+    if source.format == BINARY:
         narrow = ops.Threshold(spread(0, draft.types[moved].channels))
     return replace(code, name=draft.add(wanted, narrow, moved), values=values)
 
@@ -105,5 +105,5 @@ def _moved_values(move: ops.Operation, codes: list[Code]) -> Array | None:
     return None
 
 
-def _suffix(kind: Kind) -> str:
-    return "bits" if kind is Kind.BITS else "bytes"
+def _suffix(kind: Format) -> str:
+    return "bits" if kind == BINARY else "bytes"

@@ -7,7 +7,7 @@ from dataclasses import replace
 import numpy as np
 
 from popcnn.graph import operations as ops
-from popcnn.graph.tensor import Array, Kind
+from popcnn.graph.tensor import Array
 from popcnn.recognition.codes import Code
 from popcnn.recognition.draft import Draft
 from popcnn.recognition.fitting import fit_rounding
@@ -65,7 +65,7 @@ def _grid(stair: Stair) -> Array | None:
 def _fitted(draft: Draft, name: str, stair: Stair) -> Code | None:
     """One rounding in place of a comparison for each edge, where integer sums allow it."""
     origin, grid = ancestry(draft, stair.source), _grid(stair)
-    if draft.types[origin.root].kind is not Kind.INTEGER or origin.pooled or grid is None:
+    if not draft.types[origin.root].format.is_int32 or origin.pooled or grid is None:
         return None
     channels, top = draft.types[name].channels, len(grid) - 1
     symbols = np.searchsorted(grid, stair.values)

@@ -9,7 +9,7 @@ import numpy as np
 
 from popcnn.graph import operations as ops
 from popcnn.graph.graph import Graph, Node
-from popcnn.graph.tensor import Array, Kind
+from popcnn.graph.tensor import BINARY, FLOAT32, Array
 from popcnn.recognition import stairs
 from popcnn.recognition.codes import Code, code_after_move
 from popcnn.recognition.draft import Draft
@@ -57,7 +57,7 @@ class _Lowering:
             self._visit_step(node)
             return
         codes = [code for name in node.operands if (code := self.code_of(name))]
-        if isinstance(node.operation, ops.FloatProduct):
+        if ops.is_conv(node.operation, FLOAT32):
             self._visit_product(node, node.operation)
         elif len(codes) == len(node.operands):
             self._record(node.name, code_after_move(self.draft, node, codes))
@@ -135,12 +135,12 @@ class _Lowering:
         if code and code.decodes_exactly(self.draft):
             self.draft.define_chain(name, code.decoder(self.draft), code.name)
 
-    def _visit_product(self, node: Node, product: ops.FloatProduct) -> None:
+    def _visit_product(self, node: Node, product: ops.Conv) -> None:
         source, window, fill = behind_pads(self.draft, node.operands[0], product.window)
         layer = Layer(node.name, replace(product, window=window), fill)
         code = self.code_of(source)
         if code and (weights := lower_on_code(self.draft, layer, code)):
-            if code.bare_sign and weights is Kind.BITS:
+            if code.bare_sign and weights == BINARY:
                 self.not_binary[node.name] = code.bare_sign
         elif fill == 0:
             lower_on_floats(self.draft, layer, source)

@@ -8,7 +8,7 @@ import numpy as np
 
 from popcnn.graph import operations as ops
 from popcnn.graph.graph import Graph, Node
-from popcnn.graph.tensor import Kind
+from popcnn.graph.tensor import FLOAT32
 from popcnn.recognition.draft import Draft
 from popcnn.recognition.scalings import Segment, segments_of, terms_of
 from popcnn.recognition.sensitivity import sensitive_tensors
@@ -29,13 +29,13 @@ def merge_scalings(graph: Graph) -> Graph:
         segments = segments_of([step.operation for step in run])
         # A threshold takes in any steps when the model is compiled, so merging gains nothing there.
         before_sign = reader and isinstance(reader.operation, ops.Threshold)
-        after_floats = isinstance(draft.operation(source), ops.FloatProduct)
+        after_floats = ops.is_conv(draft.operation(source), FLOAT32)
         if node.name not in sensitive and (after_floats or not before_sign) and len(run) > 1:
             segments = [segment.merged(graph.types[source].channels) for segment in segments]
         if reader and isinstance(reader.operation, ops.Quantize):
             segments[-1] = _unsaturated(segments[-1], reader.operation)
         steps = [operation for segment in segments for operation in segment.operations()]
-        if draft.types[source].kind is not Kind.FLOAT and not (
+        if draft.types[source].format != FLOAT32 and not (
             steps and isinstance(steps[0], ops.Affine | ops.Normalize)
         ):
             steps.insert(0, ops.AsFloat())

@@ -11,8 +11,8 @@ from dataclasses import replace
 import numpy as np
 
 from popcnn.graph.graph import Graph, Node
-from popcnn.graph.operations import Add, FloatProduct, Rearrange, Resample
-from popcnn.graph.tensor import Kind, TensorType
+from popcnn.graph.operations import Add, Conv, Rearrange, Resample
+from popcnn.graph.tensor import FLOAT32, Array, TensorType
 from popcnn.passes.constants import constants_of, with_constants
 from popcnn.recognition.draft import Draft
 from popcnn.recognition.padding import margins
@@ -79,18 +79,19 @@ def _take_in(draft: Draft, node: Node, move: Rearrange, name: str) -> None:
     source, moved = draft.types[name], draft.types[node.operands[0]]
     match node.operation:
         case Rearrange(shape) as second if _only_reshapes(second, moved):
-            if _only_reshapes(move, source) and source == TensorType(Kind.FLOAT, shape):
+            if _only_reshapes(move, source) and source == TensorType(FLOAT32, shape):
                 draft.alias(node.name, name)
             else:
                 draft.define(node.name, replace(move, shape=shape), name)
-        case FloatProduct(weights, bias, None) if source.size == moved.size:
+        case Conv(weights, None) as dense if source.size == moved.size:
             order = move.sources().reshape(-1)
+
+            def unmoved(filters: Array) -> Array:
+                rows = np.moveaxis(filters, -1, 1).reshape(len(filters), -1)[:, np.argsort(order)]
+                return np.moveaxis(rows.reshape(len(rows), -1, *source.extent), 1, -1)
+
             if np.bincount(order).max() == 1:
-                rows = np.moveaxis(weights, -1, 1).reshape(len(weights), -1)[:, np.argsort(order)]
-                filters = np.moveaxis(rows.reshape(len(rows), -1, *source.extent), 1, -1)
-                draft.define(
-                    node.name, FloatProduct(np.ascontiguousarray(filters), bias, None), name
-                )
+                draft.define(node.name, replace(dense, weights=weights.rearranged(unmoved)), name)
 
 
 def _only_reshapes(move: Rearrange, source: TensorType) -> bool:

@@ -2,20 +2,19 @@
 
 from __future__ import annotations
 
-import math
 from dataclasses import dataclass, replace
 
 import numpy as np
 
 from popcnn.graph import operations as ops
-from popcnn.graph.bits import Signs
 from popcnn.graph.operations.integers import TRUNCATE_LIMIT
-from popcnn.graph.tensor import Array, Kind
+from popcnn.graph.tensor import BINARY, INT8, Array, Format
+from popcnn.graph.weights import Weights
 from popcnn.passes.magnitudes import byte_sums_fit
 from popcnn.recognition.codes import Code
 from popcnn.recognition.draft import Draft
 from popcnn.recognition.padding import is_padded
-from popcnn.recognition.steps import is_uniform, spread
+from popcnn.recognition.steps import is_uniform
 from popcnn.recognition.weights import on_grid, sign_scales
 
 _SYMBOL_ERROR = 1e-4
@@ -26,14 +25,14 @@ class Layer:
     """A float product, whose padding holds `fill`."""
 
     name: str
-    product: ops.FloatProduct
+    product: ops.Conv
     fill: float = 0.0
 
 
 def lower_on_floats(draft: Draft, layer: Layer, source: str) -> None:
     """With +-alpha filters, it takes one bit a weight. Filters of one weight would gain nothing."""
     product = layer.product
-    alphas = sign_scales(product.weights) if product.weights[0].size > 1 else None
+    alphas = sign_scales(product.weights.values()) if product.weights.fan_in > 1 else None
     if alphas is None or not _overlaps(product):
         draft.define(layer.name, product, source)
     else:
@@ -41,27 +40,30 @@ def lower_on_floats(draft: Draft, layer: Layer, source: str) -> None:
         draft.define(layer.name, ops.Affine(alphas.astype(np.float32), product.bias), sums)
 
 
-def lower_on_code(draft: Draft, layer: Layer, code: Code) -> Kind | None:
+def lower_on_code(draft: Draft, layer: Layer, code: Code) -> Format | None:
     """Makes it sum integers, if it can, and gives the kind of its new weights."""
     product, (scale, offset) = layer.product, code.line
-    on_bits = draft.types[code.name].kind is Kind.BITS
+    on_bits = draft.types[code.name].format == BINARY
     padding = _padding_symbol(layer, code, range(-1, 2) if on_bits else range(256))
     if padding is None:
         return None
     if not is_uniform(scale):  # the filters take it in, and may then be even
-        product = replace(product, weights=product.weights * by_input(product, scale).astype("f"))
-        if not np.isfinite(product.weights).all():
+        filters = product.weights.values() * by_input(product, scale).astype("f")
+        if not np.isfinite(filters).all():
             return None
-    alphas = sign_scales(product.weights) if _overlaps(product) else None
+        product = replace(product, weights=Weights.of(filters))
+    alphas = sign_scales(product.weights.values()) if _overlaps(product) else None
     if alphas is not None and on_bits:
         sums = draft.add(f"{layer.name}.sums", _with_signs(product, padding), code.name)
-        kind, steps, centre = Kind.BITS, alphas, 0
+        kind, steps, centre = BINARY, alphas, 0
     elif alphas is not None and _reach(product, padding) <= TRUNCATE_LIMIT:
-        sums = _signs_on_bytes(draft, layer.name, product, code.name, padding)
-        kind, steps, centre = Kind.BITS, alphas, padding
-    elif (grid := on_grid(product.weights)) and byte_sums_fit(grid[0]):
+        sums = draft.add(
+            f"{layer.name}.sums", replace(_with_signs(product), zero=padding), code.name
+        )
+        kind, steps, centre = BINARY, alphas, padding
+    elif (grid := on_grid(product.weights.values())) and byte_sums_fit(grid[0]):
         sums = _byte_sums(draft, layer.name, product, code.name, padding, grid[0])
-        kind, steps, centre = Kind.BYTES, grid[1], padding
+        kind, steps, centre = INT8, grid[1], padding
     else:
         return None
     # The sums count from the symbol `centre`, whose own value is added for every tap.
@@ -74,18 +76,18 @@ def lower_on_code(draft: Draft, layer: Layer, code: Code) -> Kind | None:
     return kind
 
 
-def by_input(product: ops.FloatProduct, values: Array) -> Array:
+def by_input(product: ops.Conv, values: Array) -> Array:
     """A value for each input channel, or one for all, in a shape that lines up with the weights."""
     filters, *_, depth = product.weights.shape
     groups = np.broadcast_to(values, product.groups * depth).reshape(product.groups, 1, 1, depth)
     return groups.repeat(filters // product.groups, axis=0)
 
 
-def weighted(product: ops.FloatProduct, values: Array) -> Array:
+def weighted(product: ops.Conv, values: Array) -> Array:
     """In float64, each filter's sum over a map that holds one value a channel."""
     if not values.any():
-        return np.zeros(len(product.weights))
-    taps = product.weights.sum(axis=(1, 2), dtype=np.float64, keepdims=True)
+        return np.zeros(product.weights.shape[0])
+    taps = product.weights.values().sum(axis=(1, 2), dtype=np.float64, keepdims=True)
     return np.asarray((taps * by_input(product, values)).sum(axis=(1, 2, 3)))
 
 
@@ -98,7 +100,7 @@ def _padding_symbol(layer: Layer, code: Code, allowed: range) -> int | None:
     return nearest if fits or not is_padded(layer.product.window) else None
 
 
-def _overlaps(product: ops.FloatProduct) -> bool:
+def _overlaps(product: ops.Conv) -> bool:
     """Whether every window meets the map, as those of +-1 filters must."""
     window = product.window
     return window is None or all(
@@ -106,43 +108,32 @@ def _overlaps(product: ops.FloatProduct) -> bool:
     )
 
 
-def _with_signs(product: ops.FloatProduct, pad_value: int = 0) -> ops.Conv | ops.Dense:
-    signs = Signs.from_positive(product.weights >= 0)
-    if product.window is None:
-        return ops.Dense(signs)
+def _with_signs(product: ops.Conv, pad_value: int = 0) -> ops.Conv:
+    signs = Weights.of(product.weights.values() >= 0)
     pad_value = pad_value if is_padded(product.window) else 0
-    return ops.Conv(signs, product.window, pad_value, product.groups)
+    return ops.Conv(signs, product.window, product.groups, pad_value=pad_value)
 
 
-def _reach(product: ops.FloatProduct, zero: int) -> int:
-    return math.prod(product.weights.shape[1:]) * max(zero, 255 - zero)
-
-
-def _signs_on_bytes(
-    draft: Draft, name: str, product: ops.FloatProduct, source: str, zero: int
-) -> str:
-    """The file keeps one bit a weight. The pass `signs_on_bytes` gives these to int8 kernels."""
-    channels = draft.types[source].channels
-    centring = ops.Normalize(spread(zero, channels), spread(1, channels))
-    centred = draft.add(f"{name}.centred", centring, source)
-    floats = draft.add(f"{name}.floats", _with_signs(product), centred)
-    return draft.add(f"{name}.sums", ops.Truncate(_reach(product, zero)), floats)
+def _reach(product: ops.Conv, zero: int) -> int:
+    return product.weights.fan_in * max(zero, 255 - zero)
 
 
 def _byte_sums(
     draft: Draft,
     name: str,
-    product: ops.FloatProduct,
+    product: ops.Conv,
     source: str,
     zero: int,
     integers: Array,
 ) -> str:
-    if draft.types[source].kind is Kind.BITS:
+    if draft.types[source].format == BINARY:
         signs = draft.add(f"{name}.signs", ops.AsFloat(), source)
         source, zero = draft.add(f"{name}.bytes", ops.Quantize(1.0, 1), signs), zero + 1
 
     def add(suffix: str, weights: Array) -> str:
-        operation = ops.ByteProduct(weights.astype(np.int8), zero, product.window, product.groups)
+        operation = ops.Conv(
+            Weights.of(weights.astype(np.int8)), product.window, product.groups, zero=zero
+        )
         return draft.add(f"{name}.{suffix}", operation, source)
 
     if integers.min() >= -128 and integers.max() <= 127:

@@ -8,8 +8,8 @@ from dataclasses import dataclass
 import numpy as np
 
 from popcnn.graph.monotone import is_monotone, least_passing
-from popcnn.graph.operations import Conv, Dense, MaxPool, Operation
-from popcnn.graph.tensor import Array, Kind
+from popcnn.graph.operations import Conv, MaxPool, Operation
+from popcnn.graph.tensor import BINARY, FLOAT32, Array
 from popcnn.recognition.draft import Draft
 from popcnn.recognition.padding import is_padded
 from popcnn.recognition.stairs import Stair
@@ -59,7 +59,7 @@ class Ancestry:
 def ancestry(draft: Draft, name: str) -> Ancestry:
     steps: list[Operation] = []
     pooled = False
-    while draft.types[name].kind is Kind.FLOAT and (node := draft.nodes.get(name)):
+    while draft.types[name].format == FLOAT32 and (node := draft.nodes.get(name)):
         if isinstance(node.operation, MaxPool):
             pooled = True
         elif is_monotone(node.operation):
@@ -89,14 +89,13 @@ def without_unreachable_levels(draft: Draft, stair: Stair) -> Stair:
 
 def _integers(draft: Draft, name: str) -> range | None:
     tensor = draft.types[name]
-    if tensor.kind is not Kind.INTEGER:
-        return {Kind.BITS: range(-1, 2, 2), Kind.BYTES: range(256)}.get(tensor.kind)
-    # A sum of n signs has the parity of n. Zeros in the padding change n by whole taps.
-    match draft.operation(name):
-        case Dense():
-            keeps_parity = True
-        case Conv(weights, window, pad_value):
-            keeps_parity = bool(pad_value) or not is_padded(window) or weights.shape[-1] % 2 == 0
-        case _:
-            keeps_parity = False
-    return range(-tensor.bound, tensor.bound + 1, 2 if keeps_parity else 1)
+    if not tensor.format.is_integer:
+        return None
+    step, conv = tensor.format.step, draft.operation(name)
+    # A sum of n bits has the parity of n. Zeros in the padding change n by whole taps.
+    if isinstance(conv, Conv) and draft.types[draft.nodes[name].operands[0]].format == BINARY:
+        keeps_parity = (
+            conv.pad_value or not is_padded(conv.window) or conv.weights.shape[-1] % 2 == 0
+        )
+        step = 2 if keeps_parity else 1
+    return range(tensor.format.low, tensor.format.high + 1, step)

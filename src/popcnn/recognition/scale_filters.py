@@ -8,7 +8,8 @@ import numpy as np
 
 from popcnn.graph import operations as ops
 from popcnn.graph.graph import Graph, Node
-from popcnn.graph.tensor import Array
+from popcnn.graph.tensor import FLOAT32, Array
+from popcnn.graph.weights import Weights
 from popcnn.recognition.draft import Draft
 from popcnn.recognition.padding import is_padded
 from popcnn.recognition.products import by_input, weighted
@@ -24,11 +25,11 @@ def scale_filters(graph: Graph) -> Graph:
         if not (first and graph.only_reader(first.name)) or node.name in sensitive:
             continue
         if line := _line(draft, node):
-            if isinstance(first.operation, ops.FloatProduct):
+            if ops.is_conv(first.operation, FLOAT32):
                 _define(draft, node.name, _followed_by(first.operation, *line), first.operands)
             elif isinstance(first.operation, ops.Add) and (line[0] == 1).all():
                 _shift_a_term(graph, draft, node.name, first, line[1])
-        elif isinstance(node.operation, ops.FloatProduct) and first.operands[0] in graph.inputs:
+        elif ops.is_conv(node.operation, FLOAT32) and first.operands[0] in graph.inputs:
             # An input's normalisation would be a stage of its own. The padding is not shifted.
             line = _line(draft, first)
             if line and not (line[1].any() and is_padded(node.operation.window)):
@@ -41,21 +42,21 @@ def _line(draft: Draft, node: Node) -> tuple[Array, Array] | None:
     return None if terms is None else Segment(terms).line(draft.types[node.name].channels)
 
 
-def _with(product: ops.FloatProduct, factors: Array, bias: Array) -> ops.FloatProduct:
-    weights = product.weights * factors.astype(np.float32)
+def _with(product: ops.Conv, factors: Array, bias: Array) -> ops.Conv:
+    weights = Weights.of(product.weights.values() * factors.astype(np.float32))
     return replace(product, weights=weights, bias=bias.astype(np.float32))
 
 
-def _followed_by(product: ops.FloatProduct, scale: Array, bias: Array) -> ops.FloatProduct:
+def _followed_by(product: ops.Conv, scale: Array, bias: Array) -> ops.Conv:
     return _with(product, scale[:, None, None, None], product.bias * scale + bias)
 
 
-def _preceded_by(product: ops.FloatProduct, scale: Array, bias: Array) -> ops.FloatProduct:
+def _preceded_by(product: ops.Conv, scale: Array, bias: Array) -> ops.Conv:
     return _with(product, by_input(product, scale), product.bias + weighted(product, bias))
 
 
-def _define(draft: Draft, name: str, product: ops.FloatProduct, operands: tuple[str, ...]) -> None:
-    if np.isfinite(product.weights).all() and np.isfinite(product.bias).all():
+def _define(draft: Draft, name: str, product: ops.Conv, operands: tuple[str, ...]) -> None:
+    if np.isfinite(product.weights.values()).all() and np.isfinite(product.bias).all():
         draft.define(name, product, *operands)
 
 
@@ -64,7 +65,7 @@ def _shift_a_term(graph: Graph, draft: Draft, name: str, total: Node, shift: Arr
         is_private = term and term.name in graph.types and graph.only_reader(term.name)
         if not (term and is_private and is_step(total, draft.types)):
             continue
-        if isinstance(term.operation, ops.Affine | ops.FloatProduct):
+        if isinstance(term.operation, ops.Affine) or ops.is_conv(term.operation, FLOAT32):
             shifted = replace(term.operation, bias=(term.operation.bias + shift).astype(np.float32))
             operands = list(total.operands)
             operands[place] = draft.add(f"{term.name}.shifted", shifted, *term.operands)

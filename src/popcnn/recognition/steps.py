@@ -11,7 +11,7 @@ import numpy as np
 
 from popcnn.graph import operations as ops
 from popcnn.graph.graph import Node
-from popcnn.graph.tensor import Array, Kind, TensorType
+from popcnn.graph.tensor import FLOAT32, Array, TensorType
 from popcnn.passes.constants import constants_of, with_constants
 
 COMPARISONS = ("less", "less_equal", "equal")
@@ -21,7 +21,7 @@ ROUNDINGS = ("round", "floor", "ceil")
 def is_step(node: Node, types: Mapping[str, TensorType]) -> bool:
     """Whether each result depends only on the float operands at its own place."""
     result, operation = types[node.name], node.operation
-    if result.kind is not Kind.FLOAT or any(types[name] != result for name in node.operands):
+    if result.format != FLOAT32 or any(types[name] != result for name in node.operands):
         return False
     if isinstance(operation, ops.Add):
         return operation.channels == result.channels
@@ -54,7 +54,7 @@ def tabulate(operation: ops.Operation, *tables: Array) -> Array:
     operation = with_constants(operation, narrowed)
     shape = np.broadcast_shapes(*(x.shape for x in (*tables, *constants_of(operation))))
     operands = [np.broadcast_to(table, shape) for table in tables]
-    return np.array(operation.evaluate(operands, TensorType(Kind.FLOAT, shape[1:])), np.float32)
+    return np.array(operation.evaluate(operands, TensorType(FLOAT32, shape[1:])), np.float32)
 
 
 def next_up(values: Array) -> Array:

@@ -16,6 +16,7 @@ import popcnn
 from popcnn.backends.cpu import jit, memory
 from popcnn.backends.cpu.driver import Call, write_driver
 from popcnn.backends.cpu.kernel import write_kernel
+from popcnn.backends.cpu.products.choice import KERNELS
 from popcnn.backends.cpu.schedule import make_schedule
 from popcnn.backends.cpu.target import INSTRUCTION_SETS, Target
 from popcnn.backends.cpu.team_code import write_team
@@ -61,7 +62,7 @@ class Emulator:
         return array.ctypes.data - self.arena.ctypes.data + ARENA
 
     def compile(self, graph):
-        return EmulatedProgram(self, make_plan(optimize(graph)))
+        return EmulatedProgram(self, make_plan(optimize(graph), KERNELS))
 
     def execute(self, code, call, batch):
         (self.folder / "kernels.o").write_bytes(code)

@@ -91,7 +91,7 @@ def test_avx512_compiles_to_its_own_instructions(case, use_lookup, instruction, 
     features = isa.needs | {"avx512vpopcntdq", "avx2", "fma", "ssse3", "sse2"}
     target = Target(isa, "x86_64-unknown-linux-gnu", "icelake-server", features)
     for graph in (case.model._network.graph, case.model._network.pixel_graph):
-        plan = make_plan(optimize(graph))
+        plan = make_plan(optimize(graph), choice.KERNELS)
         schedule = make_schedule(plan)
         kernels = [write_kernel(plan, schedule, i, target) for i in range(4)]
         lines = jit.assembly(str(write_driver(schedule, kernels)), target).splitlines()

@@ -9,7 +9,7 @@ from popcnn.backends.cpu.products.lookup import make_tables
 from popcnn.backends.cpu.products.pairs import Pairing
 from popcnn.backends.cpu.products.weights import pack_panels, unpack_panels
 from popcnn.backends.cpu.target import host_target
-from popcnn.graph.tensor import Kind, TensorType
+from popcnn.graph.tensor import FLOAT32, TensorType
 
 PIXELS = 5
 LAYOUTS = [
@@ -53,7 +53,7 @@ def test_kernels_find_values_where_pack_puts_them(layout, guards):
 @pytest.mark.parametrize(("before", "after"), [((1, 1), (1, 1)), ((0, 3), (2, 0))])
 def test_a_frame_is_cleared_and_holds_every_window(before, after, guards):
     values = np.arange(1.0, 1 + 35 * 3 * 4).reshape(35, 3, 4)
-    layout = Framed.around(TensorType(Kind.FLOAT, values.shape), before, after)
+    layout = Framed.around(TensorType(FLOAT32, values.shape), before, after)
     packed = layout.pack(values.reshape(35, -1))
     np.testing.assert_array_equal(layout.unpack(packed), values.reshape(35, -1))
 

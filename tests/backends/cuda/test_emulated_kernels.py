@@ -7,7 +7,7 @@ from popcnn.backends.cuda import segments
 from popcnn.backends.cuda.blueprint import Family
 from popcnn.backends.cuda.target import Path, Target
 from popcnn.backends.reference import evaluate
-from popcnn.graph.tensor import Kind
+from popcnn.graph.tensor import BINARY
 from tests.backends.cuda.blueprints import blueprint_of, sliced_shortcuts
 from tests.backends.cuda.emulation import Emulation
 from tests.support import EXACT_CASES, FLOAT_CASES, HAND_MADE, Case, assert_close
@@ -24,7 +24,7 @@ def check(case, path, folder, pixels, all_layers=False, families=tuple(Family), 
     network = case.model._network
     graph = network.pixel_graph if pixels and network.pixel_graph else network.graph
     inputs = case.inputs(batch=3)[-1 if pixels else 0]
-    traced = [n for n in graph.producers if all_layers or graph.types[n].kind is Kind.BITS]
+    traced = [n for n in graph.producers if all_layers or graph.types[n].format == BINARY]
     graph = replace(graph, outputs=(*graph.outputs, *traced))
     expected = evaluate(graph, inputs)
     blueprint = blueprint_of(graph, Target(CAPABILITIES[path], 3, 200_000, path, halves=halves))

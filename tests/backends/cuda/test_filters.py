@@ -3,10 +3,10 @@ import pytest
 
 from popcnn.backends.cuda.filters import load_unit, pack_filters
 from popcnn.backends.cuda.layouts import Haloed
-from popcnn.graph.bits import Signs
-from popcnn.graph.tensor import Kind, TensorType
+from popcnn.graph.tensor import BINARY, TensorType
+from popcnn.graph.weights import Weights
 from popcnn.graph.window import Window
-from popcnn.plan.products import SignProduct
+from popcnn.plan.convolutions import Convolution
 
 
 def unpack_weight(packed, unit, pixel_words, out, tap, channel):
@@ -23,11 +23,11 @@ def unpack_weight(packed, unit, pixel_words, out, tap, channel):
 @pytest.mark.parametrize(("channels", "unit"), [(20, 1), (64, 2), (130, 2), (256, 4)])
 def test_unpacking_gives_the_weights_back(channels, unit):
     positive = np.random.default_rng(channels).random((37, 2, 3, channels)) < 0.5
-    tensor = TensorType(Kind.BITS, (channels, 5, 5))
-    product = SignProduct("sums", "x", tensor, Signs.from_positive(positive), Window((2, 3)))
-    layout = Haloed.serving(Kind.BITS, tensor, [product])
-    packed = pack_filters(product, layout)
-    assert load_unit(product, layout) == unit
+    tensor = TensorType(BINARY, (channels, 5, 5))
+    conv = Convolution("sums", "x", tensor, None, Weights.of(positive), Window((2, 3)))
+    layout = Haloed.serving(BINARY, tensor, [conv])
+    packed = pack_filters(conv, layout)
+    assert load_unit(conv, layout) == unit
     indices = np.ndindex(37, 6, channels)
     unpacked = [unpack_weight(packed, unit, layout.pixel_words, *index) for index in indices]
     assert unpacked == positive.ravel().tolist()

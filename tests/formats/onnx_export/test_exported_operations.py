@@ -6,6 +6,7 @@ import pytest
 from popcnn.formats.onnx_export import to_onnx
 from popcnn.graph import operations as ops
 from popcnn.graph.operations.elementwise import ACTIVATIONS, ARITHMETIC
+from popcnn.graph.weights import Weights
 from popcnn.graph.window import Window
 from tests.support.exported import run_exported
 from tests.support.number_cases import NumberSketch
@@ -70,7 +71,7 @@ def test_a_quantiser_multiplies_and_never_divides(b):
 def test_integers_past_float32(b):
     x = b.input((600, 2, 2))
     weights = np.repeat(np.int8([127, -127]), 600).reshape(2, 1, 1, 600)
-    product = ops.ByteProduct(weights, 0, Window((1, 1)))
+    product = ops.Conv(Weights.of(weights), Window((1, 1)))
     sums = b.raw(product, b.raw(ops.Quantize(1.0, 0), x))
     full = np.full((1, *x.shape), 255, np.float32)
     full[0, 0] = [[254, 252], [250, 248]]

@@ -9,7 +9,7 @@ import pytest
 import popcnn
 from popcnn.formats.onnx_export import write_onnx
 from popcnn.graph import operations as ops
-from popcnn.graph.tensor import Kind
+from popcnn.graph.tensor import BINARY, UINT8
 from tests.support import EXACT_CASES, FLOAT_CASES, HAND_MADE, Case, assert_close
 from tests.support.exported import DECLARED, run_exported, write_onnx_text
 
@@ -39,9 +39,11 @@ def outputs_of(model, inputs):
 
 def low_bit_products(model):
     """How many products read bits, and how many read bytes."""
-    graph, products = model._network.graph, (ops.Conv, ops.Dense, ops.ByteProduct)
-    kinds = [graph.types[x.operands[0]].kind for x in graph.nodes if type(x.operation) in products]
-    return Counter(kind for kind in kinds if kind in (Kind.BITS, Kind.BYTES))
+    graph = model._network.graph
+    kinds = [
+        graph.types[x.operands[0]].format for x in graph.nodes if isinstance(x.operation, ops.Conv)
+    ]
+    return Counter(kind for kind in kinds if kind in (BINARY, UINT8))
 
 
 @pytest.mark.parametrize("name", CASES)

@@ -10,7 +10,7 @@ from popcnn.backends.cpu.ir import I64, Index, Value, maximum, minimum
 from popcnn.backends.cpu.layouts import WORD, Framed, Packed, number_type
 from popcnn.backends.cpu.schedule import Place, Schedule
 from popcnn.backends.cpu.scope import Scope
-from popcnn.graph.tensor import Kind
+from popcnn.graph.tensor import BINARY, UINT8
 from popcnn.plan.parts import Part
 from popcnn.plan.stage import Plan, Stage, Store
 
@@ -68,9 +68,9 @@ class Access:
             pixel = Pixel(pixel.image, 0, 0)
         start = self._address(place, tensor.extent[1], pixel, word.first)
         value = place.layout.load(start, pixel.right, word.offset, word.count)
-        if tensor.kind is Kind.BITS:
+        if tensor.format == BINARY:
             return value
-        return value.to(number_type(tensor), signed=tensor.kind not in (Kind.PIXELS, Kind.BYTES))
+        return value.to(number_type(tensor), signed=tensor.format != UINT8)
 
     def read_one(self, name: str, pixel: Pixel, channel: Index) -> Value:
         """One channel, as a vector of one lane."""
@@ -94,7 +94,7 @@ class Access:
             if part.value not in values:
                 continue
             value, layout = values[part.value], self._schedule.place_of(store).layout
-            if self.types[store.name].kind is not Kind.BITS:
+            if self.types[store.name].format != BINARY:
                 value = value.to(layout.element)
             elif not isinstance(layout, Packed):
                 value = as_floats(value, self.types[store.name])

@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 
 from popcnn.backends.cpu import cores, pictures
-from popcnn.backends.cpu.products.groups import runs_binary
+from popcnn.backends.cpu.products.choice import KERNELS
 from popcnn.backends.cpu.program import CpuProgram
 from popcnn.backends.cpu.target import host_target
 from popcnn.backends.cpu.team import Team
@@ -43,5 +43,5 @@ class CpuBackend(Processor):
 
     @compiling()
     def compile(self, graph: Graph) -> CpuProgram:
-        plan = make_plan(optimize(graph, runs_binary))
+        plan = make_plan(optimize(graph), KERNELS)
         return CpuProgram(plan, self.target, self.team)

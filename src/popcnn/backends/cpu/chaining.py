@@ -12,9 +12,8 @@ from itertools import pairwise
 
 from popcnn.backends.cpu.ir import F32
 from popcnn.backends.cpu.memory import UNCACHED_BYTES
-from popcnn.graph.tensor import Kind
+from popcnn.graph.tensor import BINARY, FLOAT32
 from popcnn.graph.window import Window
-from popcnn.plan.products import NumberProduct
 from popcnn.plan.stage import Plan, Stage, Store
 
 _LEAST_PIXELS = 1024  # or there would be too few tiles for the threads
@@ -35,12 +34,13 @@ def chained_stages(plan: Plan) -> frozenset[int]:
 
 
 def _is_large_depthwise(stage: Stage) -> bool:
-    product, domain = stage.product, stage.domain
+    conv, domain = stage.conv, stage.domain
     return (
-        isinstance(product, NumberProduct)
-        and product.is_depthwise
-        and product.precision is Kind.FLOAT
-        and product.source_type.size * F32.size >= UNCACHED_BYTES
+        conv is not None
+        and conv.kernel.weights != BINARY
+        and conv.is_depthwise
+        and conv.kernel.input == FLOAT32
+        and conv.source_type.size * F32.size >= UNCACHED_BYTES
         and math.prod(domain.extent) >= _LEAST_PIXELS
         and len(stage.epilogue) <= _MOST_STEPS
         and not (stage.pools or stage.loads)
@@ -48,8 +48,8 @@ def _is_large_depthwise(stage: Stage) -> bool:
 
 
 def _pointwise_source(stage: Stage) -> str | None:
-    product = stage.product
-    if not isinstance(product, NumberProduct) or product.precision is not Kind.FLOAT:
+    conv = stage.conv
+    if (conv is None or conv.kernel.weights == BINARY) or conv.kernel.input != FLOAT32:
         return None
-    is_pointwise = product.window == Window((1, 1)) and product.groups == 1
-    return product.source if is_pointwise else None
+    is_pointwise = conv.window == Window((1, 1)) and conv.groups == 1
+    return conv.source if is_pointwise else None

@@ -13,7 +13,7 @@ from popcnn.backends.cpu.scope import Scope
 from popcnn.backends.rounding import pad_last
 from popcnn.graph import expressions
 from popcnn.graph import operations as ops
-from popcnn.graph.tensor import Array, Kind, TensorType
+from popcnn.graph.tensor import BINARY, FLOAT32, Array, TensorType
 from popcnn.plan.raw_sums import integer_levels
 
 
@@ -60,7 +60,7 @@ def words_of(scope: Scope, first: Index, channels: int) -> list[Word]:
 
 
 def as_floats(x: Value, tensor: TensorType) -> Value:
-    if tensor.kind is not Kind.BITS:
+    if tensor.format != BINARY:
         return x.to(F32)
     return x.view(I1 * x.type.bits).choose(x.code.value(1.0, F32 * x.type.bits), -1.0)
 
@@ -77,7 +77,7 @@ class Step:
 
 def _threshold(operation: ops.Threshold, step: Step) -> Value:
     (x,) = step.operands
-    if step.source.kind is Kind.FLOAT:
+    if step.source.format == FLOAT32:
         return step.word.bits(x >= step.word.floats(operation.levels))
     key, type = (operation, step.source), number_type(step.source)
     failing = step.word.table(key, lambda: integer_levels(operation, step.source) - 1, type)

@@ -14,12 +14,12 @@ from popcnn.backends.cpu.scope import Scope
 from popcnn.backends.cpu.stage_writer import StageWriter
 from popcnn.backends.cpu.target import Target
 from popcnn.graph.operations import DecodeBoxes
-from popcnn.graph.tensor import Array, Kind
+from popcnn.graph.tensor import BINARY, FLOAT32, INT8, UINT8, Array
 from popcnn.plan.stage import Plan, Stage
 from popcnn.plan.summary import KernelChoice
 
 # Rough rates, only to tell whether a stage is worth sharing among threads.
-_MACS_A_NANOSECOND = {Kind.BITS: 512, Kind.PIXELS: 128, Kind.BYTES: 64, Kind.FLOAT: 32}
+_MACS_A_NANOSECOND = {(BINARY, BINARY): 512, (UINT8, BINARY): 128, (UINT8, INT8): 64}
 _VALUES_A_NANOSECOND = 8
 _ROUTINE_VALUES_A_NANOSECOND = 1
 
@@ -90,6 +90,9 @@ def _slow_path(target: Target) -> list[str]:
 
 
 def _nanoseconds(stage: Stage) -> int:
-    product = stage.macs // _MACS_A_NANOSECOND[stage.product.precision] if stage.product else 0
+    formats = (
+        (stage.conv.kernel.input, stage.conv.kernel.weights) if stage.conv else (FLOAT32, FLOAT32)
+    )
+    conv = stage.macs // _MACS_A_NANOSECOND.get(formats, 32)
     rate = _ROUTINE_VALUES_A_NANOSECOND if stage.routine else _VALUES_A_NANOSECOND
-    return product + stage.domain.size // rate
+    return conv + stage.domain.size // rate

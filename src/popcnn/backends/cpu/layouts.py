@@ -28,7 +28,7 @@ import numpy as np
 from popcnn.backends.cpu.ir import F32, I8, I16, I32, I64, Index, Type, Value, integer
 from popcnn.backends.cpu.memory import ALIGNMENT
 from popcnn.backends.rounding import divide_up, round_up
-from popcnn.graph.tensor import Array, Kind, TensorType
+from popcnn.graph.tensor import BINARY, FLOAT32, UINT8, Array, TensorType
 from popcnn.graph.window import Pair
 
 Position = TypeVar("Position", Index, Array)
@@ -40,7 +40,7 @@ _ALIASING = 1024  # bytes
 
 def number_type(tensor: TensorType) -> Type:
     """The type in which kernels compute these numbers. It also holds `bound + 1`."""
-    if tensor.kind is Kind.FLOAT:
+    if tensor.format == FLOAT32:
         return F32
     return I16 if tensor.bound < 2**15 - 1 else I32
 
@@ -232,11 +232,11 @@ class Planar(Layout):
 def inner_layout(tensor: TensorType, before: Pair = (0, 0), after: Pair = (0, 0)) -> Layout:
     """For a tensor that one stage leaves for another, which may want it padded."""
     pixels = tensor.size // tensor.channels
-    if tensor.kind is Kind.BITS:
+    if tensor.format == BINARY:
         return Packed(tensor.channels, pixels)
     if any(before + after):
         return Framed.around(tensor, before, after)
-    element = I8 if tensor.kind is Kind.BYTES else number_type(tensor)
+    element = I8 if tensor.format == UINT8 else number_type(tensor)
     # Past three axes it is no map: such a tensor, as of decoded boxes, is written in order.
     return (Planar if len(tensor.shape) > 3 else Interleaved)(tensor.channels, pixels, element)
 
@@ -248,9 +248,9 @@ def staggered(layout: Layout) -> Layout:
     return layout
 
 
-def caller_layout(tensor: TensorType) -> Layout:
+def caller_layout(tensor: TensorType, is_pixels: bool = False) -> Layout:
     """For an input or an output. Bits are float32 there."""
     pixels = tensor.size // tensor.channels
-    element = {Kind.PIXELS: I8, Kind.BYTES: I8, Kind.INTEGER: I32}.get(tensor.kind, F32)
-    channels_last = tensor.kind is Kind.PIXELS or pixels == 1
+    element = I8 if tensor.format == UINT8 else I32 if tensor.format.is_int32 else F32
+    channels_last = is_pixels or pixels == 1
     return (Interleaved if channels_last else Planar)(tensor.channels, pixels, element)

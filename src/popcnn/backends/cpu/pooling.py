@@ -14,8 +14,7 @@ from popcnn.graph.operations import (
     MeanPool,
     Operation,
 )
-from popcnn.graph.tensor import LARGEST_INTEGER, Kind, TensorType
-from popcnn.plan.products import NumberProduct
+from popcnn.graph.tensor import BINARY, FLOAT32, LARGEST_INTEGER, TensorType
 from popcnn.plan.stage import Stage
 
 
@@ -23,17 +22,17 @@ class Maximum:
     """As `np.maximum`, so NaN wins, unless it `skips_nan`."""
 
     def __init__(self, word: Word, tensor: TensorType, skips_nan: bool = False) -> None:
-        self._keeps_nan = tensor.kind is Kind.FLOAT and not skips_nan
-        self._kind, code, type = tensor.kind, word.scope.code, number_type(tensor)
-        if tensor.kind is Kind.BITS:
+        self._keeps_nan = tensor.format == FLOAT32 and not skips_nan
+        self._kind, code, type = tensor.format, word.scope.code, number_type(tensor)
+        if tensor.format == BINARY:
             self._most = code.variable(0, integer(word.lanes))
         else:
-            least = -np.inf if type.is_float else -tensor.bound
+            least = -np.inf if type.is_float else tensor.format.low
             self._most = code.variable(least, type * word.lanes)
 
     def meet(self, value: Value) -> None:
         most = self._most.get()
-        if self._kind is Kind.BITS:
+        if self._kind == BINARY:
             self._most.set(most | value)
             return
         larger = (value > most).choose(value, most)
@@ -105,7 +104,7 @@ def pools_sums(stage: Stage) -> bool:
 
     It does where only the pool is stored, after a chain of steps that never fall.
     """
-    if not isinstance(stage.product, NumberProduct) or len(stage.pools) != 1:
+    if (stage.conv is None or stage.conv.kernel.weights == BINARY) or len(stage.pools) != 1:
         return False
     chain = zip(stage.values, stage.nodes, strict=False)
     return (

@@ -17,9 +17,8 @@ from enum import Enum, auto
 
 from popcnn.backends.cpu.chaining import chained_stages
 from popcnn.backends.cpu.layouts import Layout, caller_layout, inner_layout, staggered
-from popcnn.graph.tensor import Kind
+from popcnn.graph.tensor import BINARY, FLOAT32, UINT8
 from popcnn.plan.buffers import find_overwrites, halo, share_buffers
-from popcnn.plan.products import NumberProduct
 from popcnn.plan.stage import Plan, Store
 
 GROUP = 16  # images that a tail stage multiplies at once
@@ -84,15 +83,15 @@ def make_schedule(plan: Plan) -> Schedule:
     # The next image's head runs before the tail does, so what the tail reads is never shared.
     private = {name: layout for name, layout in layouts.items() if name not in in_tail | in_tiles}
     # Floats and bytes are large, so any two share: the fewer buffers, the more stays in cache.
-    large = (Kind.FLOAT, Kind.BYTES)
-    sizes = {n: None if plan.types[n].kind in large else x.size for n, x in private.items()}
+    large = (FLOAT32, UINT8)
+    sizes = {n: None if plan.types[n].format in large else x.size for n, x in private.items()}
     overwrites = find_overwrites([plan.stages[number] for number in head], private)
     steps = [[overwrites.get(name, name) for name in touched[number]] for number in head]
     buffers = share_buffers(steps, sizes)
     buffers |= {name: buffers[first] for name, first in overwrites.items()}
 
     tensors = {
-        name: Place(Owner.CALLER, number, caller_layout(plan.types[name]))
+        name: Place(Owner.CALLER, number, caller_layout(plan.types[name], plan.is_pixels(name)))
         for number, name in enumerate(plan.inputs)
     }
     for number, (name, layout) in enumerate(layouts.items()):
@@ -108,8 +107,12 @@ def make_schedule(plan: Plan) -> Schedule:
 
 def _layout(plan: Plan, name: str) -> Layout:
     """Float32 products read their input where it lies, so it has their padding around it."""
-    tensor, readers = plan.types[name], plan.products_of(name)
-    in_place = [p for p in readers if isinstance(p, NumberProduct) and tensor.kind is Kind.FLOAT]
+    tensor, readers = plan.types[name], plan.convs_of(name)
+    in_place = [
+        p
+        for p in readers
+        if p is not None and p.kernel.weights != BINARY and tensor.format == FLOAT32
+    ]
     layout = inner_layout(tensor, *halo(in_place))
     # Other products copy whole rows.
     return staggered(layout) if in_place and in_place == readers else layout

@@ -18,10 +18,10 @@ from popcnn.backends.cpu.resampling import resampled
 from popcnn.backends.cpu.scope import Scope
 from popcnn.backends.cpu.tiling import Tiling, choose_tiling
 from popcnn.graph.operations import Rearrange, Resample, Rescale, TopK
-from popcnn.plan.products import NumberProduct
+from popcnn.graph.tensor import BINARY
 from popcnn.plan.stage import Stage
 
-# For a stage with no product.
+# For a stage with no conv.
 _BLOCK = 64
 _TILE_PIXELS = 256
 
@@ -31,7 +31,7 @@ _STEPS_OF_A_RESCALE = 3
 
 
 class StageWriter:
-    """Joins the epilogue to its source: a product, a routine, or nothing but memory."""
+    """Joins the epilogue to its source: a conv, a routine, or nothing but memory."""
 
     def __init__(self, scope: Scope, stage: Stage, access: Access, group: int) -> None:
         self._scope, self._stage, self._epilogue = scope, stage, Epilogue(scope, stage, access)
@@ -40,38 +40,38 @@ class StageWriter:
         self._source: Source
         self.multiplier: Multiplier | None = None
         self.tiling: Tiling
-        product = stage.product
-        if product is None:
+        conv = stage.conv
+        if conv is None:
             self.tiling = choose_tiling(stage, group, _TILE_PIXELS, math.prod)
             self._source = self._routine(access)
             return
-        place = access.place(product.source)
-        if isinstance(product, NumberProduct):
+        place = access.place(conv.source)
+        if conv is not None and conv.kernel.weights != BINARY:
             steps = sum(
                 _STEPS_OF_A_RESCALE if isinstance(node.operation, Rescale) else 1
                 for node in stage.epilogue
             )
             is_short = steps + len(stage.stores) <= _MOST_UNROLLED_STEPS
             fused = self._epilogue if is_short and access.is_plain and not stage.pools else None
-            numbers = number_multiplier(scope, stage, product, place, group, fused)
+            numbers = number_multiplier(scope, stage, conv, place, group, fused)
             self.multiplier, self._source = numbers, numbers.sums
         else:
-            signs = sign_multiplier(scope, stage, product, place, group)
-            self.multiplier, self._source = signs, SignSums(scope, stage, product, signs)
+            signs = sign_multiplier(scope, stage, conv, place, group)
+            self.multiplier, self._source = signs, SignSums(scope, stage, conv, signs)
         self.tiling = self.multiplier.tiling
-        self._groups = 1 if isinstance(product, NumberProduct) else product.groups
+        self._groups = 1 if conv is not None and conv.kernel.weights != BINARY else conv.groups
         if self._groups == 1:
             self.multiplier.gather(self._images)
 
     def chain(self, stage: Stage, access: Access) -> None:
         """Computes the tile of a depthwise stage that this stage's product is about to read."""
         host, scope, tiling = self.multiplier, self._scope, self.tiling
-        assert stage.product is not None
+        assert stage.conv is not None
         assert isinstance(host, NumberMultiplier)
         (top, left), (rows, columns) = tiling.first_pixel(scope.tile), tiling.extent
         ((result, _),), width = access.destinations, stage.domain.extent[1]
         scope.keep_in_scratch(result, top * width + left, (rows - 1) * width + columns)
-        source, loop = access.place(stage.product.source), ChannelProducts(scope.target)
+        source, loop = access.place(stage.conv.source), ChannelProducts(scope.target)
         epilogue = Epilogue(scope, stage, access)
         depthwise = DepthwiseMultiplier(scope, stage, source, 1, loop, epilogue, tiling)
         depthwise.gather(1)

@@ -57,7 +57,7 @@ def choose_tiling(
     A product that `stops_at_edge` leaves out a tile's rows below the map.
     """
     pool, (height, width) = stage.pool or Window((1, 1)), stage.pooled_extent
-    window = stage.product.window if stage.product else Window((1, 1))
+    window = stage.conv.window if stage.conv else Window((1, 1))
 
     def tiling(rows: int, columns: int) -> Tiling:
         extent = (

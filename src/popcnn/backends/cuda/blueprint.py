@@ -24,8 +24,10 @@ from popcnn.backends.cuda.work import DepthwiseWork, NumberWork, SignWork, Threa
 from popcnn.backends.rounding import divide_up, even_share
 from popcnn.errors import DeviceError, ModelError
 from popcnn.graph.graph import Graph
+from popcnn.graph.tensor import BINARY, FLOAT32, INT8, UINT8
 from popcnn.passes import optimize
-from popcnn.plan.fusion import Fusing, make_plan
+from popcnn.plan.convolutions import Kernel
+from popcnn.plan.fusion import make_plan
 from popcnn.plan.stage import Plan
 from popcnn.plan.summary import KernelChoice
 
@@ -61,9 +63,23 @@ class Family(Enum):
     SINGLE = "single"  # one kernel for all steps, with the small tiles and grid barriers
 
 
+KERNELS = (
+    Kernel(BINARY, BINARY, runs_binary, sums_once=True),
+    Kernel(UINT8, BINARY, lambda conv: conv.is_plain, takes_pixels=True, sums_once=True),
+    Kernel(FLOAT32, BINARY, lambda conv: conv.is_plain, sums_once=True),
+    Kernel(UINT8, INT8),
+    Kernel(
+        FLOAT32,
+        FLOAT32,
+        takes_pixels=True,
+        recomputes=reads_whole_pixels,
+        takes_in_pool=takes_in_pool,
+    ),
+)
+
+
 def plan_for_gpu(graph: Graph) -> Plan:
-    fusing = Fusing(after_pools=True, recomputes=reads_whole_pixels, takes_in_pool=takes_in_pool)
-    return make_plan(optimize(graph, runs_binary), fusing)
+    return make_plan(optimize(graph), KERNELS, after_pools=True)
 
 
 class Blueprint:

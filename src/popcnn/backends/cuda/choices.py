@@ -4,10 +4,10 @@ from __future__ import annotations
 
 from popcnn.backends.cuda.target import Path, Target
 from popcnn.backends.cuda.tiles import DepthwiseTile, NumberTile, ThreadTile, Tile, WarpgroupTile
-from popcnn.graph.tensor import Kind
+from popcnn.graph.tensor import BINARY, FLOAT32, UINT8
 from popcnn.plan.summary import KernelChoice
 
-_OPERANDS = {Kind.BITS: "b1", Kind.PIXELS: "u8", Kind.FLOAT: "bf16x3"}
+_OPERANDS = {BINARY: "b1", UINT8: "u8", FLOAT32: "bf16x3"}
 _STORED = {1: "u8", 2: "f16", 4: "f32"}
 _NUMBERS = {1: "u8", 2: "f16", 4: "f16x2"}
 
@@ -31,9 +31,9 @@ def describe(tile: Tile, target: Target, small_tiles_forced: bool) -> KernelChoi
     shape = f"{_OPERANDS[kind]} {tile.rows}x{tile.width}"
     if target.path is Path.POPC:
         return KernelChoice(f"popc {shape}", "this path has no tensor cores")
-    if kind is Kind.FLOAT and (target.path is Path.XOR or target.capability < 80):
+    if kind == FLOAT32 and (target.path is Path.XOR or target.capability < 80):
         return KernelChoice(f"fma {shape}", "Turing's tensor cores lack bfloat16")
-    instruction = target.path.value if kind is Kind.BITS and target.path != Path.WGMMA else "mma"
+    instruction = target.path.value if kind == BINARY and target.path != Path.WGMMA else "mma"
     reason = ""
     if small_tiles_forced:
         reason = "POPCNN_CUDA_SCHEDULE asks for small tiles"

@@ -20,7 +20,7 @@ from popcnn.backends.cuda.tiles import (
 )
 from popcnn.backends.cuda.work import SignWork, ThreadWork
 from popcnn.backends.rounding import divide_up, even_share
-from popcnn.graph.tensor import Kind
+from popcnn.graph.tensor import UINT8
 
 _LOAD_LATENCY = 500
 _WARPGROUP_SETUP = 1700
@@ -73,7 +73,7 @@ def _warpgroup_tile(work: SignWork, target: Target) -> WarpgroupTile | None:
         # Windows and tables take turns in the same registers; addresses take about 32.
         passing = max(8 * tile.depth, width * work.table_bytes // 16)
         registers = tile.columns // 2 + passing + width * work.held_bytes // 8 + 32
-        registers += work.steps if work.operand is Kind.PIXELS else 0  # each lane's offsets
+        registers += work.steps if work.operand == UINT8 else 0  # each lane's offsets
         most_that_pay = 4 if work.held_bytes else 6 if work.blocks == 1 else 5
         warpgroups = min(REGISTERS // 128 // registers, most_that_pay)
         if warpgroups >= 3 and width <= work.band and tile.shared_bytes <= target.shared_bytes:

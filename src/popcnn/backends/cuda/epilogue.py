@@ -26,9 +26,9 @@ from popcnn.graph.operations import (
     Threshold,
     Truncate,
 )
-from popcnn.graph.tensor import Array, Kind, TensorType
+from popcnn.graph.tensor import BINARY, FLOAT32, Array, TensorType
 from popcnn.plan import raw_sums
-from popcnn.plan.products import NumberProduct, SignProduct
+from popcnn.plan.convolutions import Convolution
 from popcnn.plan.stage import Plan, Stage
 
 _EPILOGUE = Template("""\
@@ -127,13 +127,13 @@ class _Writer:
         self._computing, self._fetching = "apply", "fetch_tables"
 
     def write(self, rescaling: Rescaling | None) -> Epilogue:
-        stage, product = self._stage, self._stage.product
+        stage, conv = self._stage, self._stage.conv
         for name in stage.loads:
             self._define(name, self._load(name))
-        if isinstance(product, NumberProduct):
-            self._define(product.name, self._sums_of_numbers(product, rescaling))
-        elif product and (product.precision is Kind.FLOAT or not stage.direct_threshold):
-            self._define(product.name, self._sums(product))
+        if conv is not None and conv.kernel.weights != BINARY:
+            self._define(conv.name, self._sums_of_numbers(conv, rescaling))
+        elif conv and (conv.kernel.input == FLOAT32 or not stage.direct_threshold):
+            self._define(conv.name, self._sums(conv))
         for node in stage.epilogue:
             self._define(node.name, self._compare_raw(node) or self._step(node))
         for node in stage.pools:
@@ -149,7 +149,7 @@ class _Writer:
         x, *others = (self._variables[name] for name in node.operands)
         operand = self._types[node.operands[0]]
         match node.operation:
-            case Threshold(levels) if operand.kind is Kind.FLOAT:
+            case Threshold(levels) if operand.format == FLOAT32:
                 return f"threshold({x}, {self._table(levels)})"
             case Threshold() as threshold:
                 levels = _narrow(raw_sums.integer_levels(threshold, operand))
@@ -195,40 +195,42 @@ class _Writer:
         function = instantiate("rescale", *types, rescale.shift, rescale.low, rescale.high)
         return f"{function}({x}, {tables})"
 
-    def _sums(self, product: SignProduct) -> str:
-        if product.normalize is not None:
-            centres = self._table(raw_sums.pixel_centres(product))
-            return (
-                f"sums_of_pixels(raw, {centres}, {product.normalize.scale.view(np.uint32)[0]:#x})"
-            )
-        if product.precision is Kind.BITS:
-            return f"sums_of_bits(raw, {self._table(_narrow(raw_sums.weight_totals(product)))})"
+    def _sums(self, conv: Convolution) -> str:
+        if conv.normalize is not None:
+            centres = self._table(raw_sums.pixel_centres(conv))
+            return f"sums_of_pixels(raw, {centres}, {conv.normalize.scale.view(np.uint32)[0]:#x})"
+        if conv.kernel.input == BINARY:
+            return f"sums_of_bits(raw, {self._table(_narrow(raw_sums.weight_totals(conv)))})"
         return "sums_of_floats(raw)"
 
-    def _sums_of_numbers(self, product: NumberProduct, rescaling: Rescaling | None) -> str:
+    def _sums_of_numbers(self, conv: Convolution, rescaling: Rescaling | None) -> str:
         if rescaling:
             scales, biases = map(self._floats, rescaling)
             return f"biased_sums(raw, {scales}, {biases})"
-        if product.zero == 0:
+        if conv.zero == 0:
             return "raw_sums(raw)"
-        return f"sums_of_bytes(raw, {self._table(raw_sums.byte_centres(product))})"
+        return f"sums_of_bytes(raw, {self._table(raw_sums.byte_centres(conv))})"
 
     def _magnitude(self, name: str) -> float:
         """A bound on a float value, which is known only for sums of pixels."""
-        product = self._stage.product
-        if not isinstance(product, SignProduct) or product.name != name or not product.normalize:
+        conv = self._stage.conv
+        if (
+            (conv is None or conv.kernel.weights != BINARY)
+            or conv.name != name
+            or not conv.normalize
+        ):
             return np.inf
-        return product.fan_in * product.normalize.pixel_magnitude
+        return conv.fan_in * conv.normalize.pixel_magnitude
 
     def _compare_raw(self, node: Node) -> str | None:
         """A threshold on sums of bits or pixels, straight from the accumulators."""
-        product = self._stage.product
-        if not isinstance(product, SignProduct) or product.precision is Kind.FLOAT:
+        conv = self._stage.conv
+        if (conv is None or conv.kernel.weights != BINARY) or conv.kernel.input == FLOAT32:
             return None
-        if node.operands != (product.name,) or not isinstance(node.operation, Threshold):
+        if node.operands != (conv.name,) or not isinstance(node.operation, Threshold):
             return None
-        levels = raw_sums.raw_levels(product, node.operation)
-        if raw_sums.raw_reach(product) > _MAX_REACH_IN_PAIRS:
+        levels = raw_sums.raw_levels(conv, node.operation)
+        if raw_sums.raw_reach(conv) > _MAX_REACH_IN_PAIRS:
             return f"threshold(raw_sums(raw), {self._table(levels)})"
         return f"threshold_in_pairs(raw, {self._table((0x8000 - levels).astype(np.uint16))})"
 
@@ -249,7 +251,7 @@ class _Writer:
             self._held_bytes += 8
             best = self._member("Numbers<long long, V>")
         else:
-            best = self._held(None if tensor.kind is Kind.BITS else dtype)
+            best = self._held(None if tensor.format == BINARY else dtype)
         operand = self._variables[node.operands[0]]
         self._lines["merge"].append(f"const auto their_{best} = fetched(other.{best}, fetch);")
         if isinstance(pool := node.operation, MeanPool | IntegerMean):

@@ -23,66 +23,65 @@ import numpy as np
 
 from popcnn.backends.cuda.constants import padded_channels
 from popcnn.backends.cuda.layouts import Gathered, PictureWords
-from popcnn.graph.operations import Conv
-from popcnn.graph.tensor import Array, Kind
+from popcnn.graph.tensor import BINARY, FLOAT32, UINT8, Array
 from popcnn.graph.window import Window
-from popcnn.plan.products import SignProduct
+from popcnn.plan.convolutions import Convolution
 
 STEP_WORDS = 8
 BLOCK_WORDS = 16
 _BFLOAT16_ONE, _BFLOAT16_MINUS_ONE = np.uint16(0x3F80), np.uint16(0xBF80)
 
 
-def gathered_window(product: SignProduct, source: Gathered) -> Window:
-    return source.in_words(product.window) if isinstance(source, PictureWords) else product.window
+def gathered_window(conv: Convolution, source: Gathered) -> Window:
+    return source.in_words(conv.window) if isinstance(source, PictureWords) else conv.window
 
 
-def runs_binary(conv: Conv) -> bool:
+def runs_binary(conv: Convolution) -> bool:
     """A group must fill whole words of a pixel, and whole tiles of filters."""
     filters, *_, depth = conv.weights.shape
     return conv.groups == 1 or (depth % 32 == 0 and filters // conv.groups % 32 == 0)
 
 
-def tap_words(product: SignProduct, source: Gathered) -> int:
-    return source.pixel_words if product.groups == 1 else product.weights.shape[3] // 32
+def tap_words(conv: Convolution, source: Gathered) -> int:
+    return source.pixel_words if conv.groups == 1 else conv.weights.shape[3] // 32
 
 
-def window_words(product: SignProduct, source: Gathered) -> int:
-    return gathered_window(product, source).taps * tap_words(product, source)
+def window_words(conv: Convolution, source: Gathered) -> int:
+    return gathered_window(conv, source).taps * tap_words(conv, source)
 
 
-def load_unit(product: SignProduct, source: Gathered) -> int:
+def load_unit(conv: Convolution, source: Gathered) -> int:
     """How many words a lane loads at once."""
     # Units of four spread a last half block over two steps, where one would do.
-    half_block_left = 0 < window_words(product, source) % BLOCK_WORDS <= STEP_WORDS
-    return math.gcd(source.pixel_words, tap_words(product, source), 2 if half_block_left else 4)
+    half_block_left = 0 < window_words(conv, source) % BLOCK_WORDS <= STEP_WORDS
+    return math.gcd(source.pixel_words, tap_words(conv, source), 2 if half_block_left else 4)
 
 
-def pack_filters(product: SignProduct, source: Gathered) -> Array:
-    words = _as_windows(product, source)
+def pack_filters(conv: Convolution, source: Gathered) -> Array:
+    words = _as_windows(conv, source)
     filters, count = words.shape
     words = np.pad(words, [(0, padded_channels(filters) - filters), (0, -count % BLOCK_WORDS)])
-    unit = load_unit(product, source)
+    unit = load_unit(conv, source)
     by_lane = words.reshape(len(words), -1, 4 // unit, 4, unit).transpose(1, 0, 3, 2, 4)
     by_column = by_lane.reshape(len(by_lane), -1, 4, 4, 2, BLOCK_WORDS).transpose(0, 1, 3, 2, 4, 5)
     return by_column.reshape(-1, len(words), 4, 4)
 
 
-def _as_windows(product: SignProduct, source: Gathered) -> Array:
-    weights = product.weights
+def _as_windows(conv: Convolution, source: Gathered) -> Array:
+    weights = conv.weights
     if isinstance(source, PictureWords):
         rows = weights.values().reshape(*weights.shape[:2], -1)
-        rows = np.pad(rows, [(0, 0), (0, 0), source.extra_bytes(product.window)])
+        rows = np.pad(rows, [(0, 0), (0, 0), source.extra_bytes(conv.window)])
         return rows.reshape(len(rows), -1).view(np.uint32)
-    if source.kind is Kind.PIXELS:
+    if source.format == UINT8:
         taps = weights.values()
-    elif source.kind is Kind.FLOAT:
+    elif source.format == FLOAT32:
         taps = np.where(weights.positive(), _BFLOAT16_ONE, _BFLOAT16_MINUS_ONE).repeat(3, axis=-1)
     else:
         taps = weights.tap_bytes()
-    tap_bytes = 4 * tap_words(product, source)
+    tap_bytes = 4 * tap_words(conv, source)
     padded = np.zeros((*taps.shape[:-1], tap_bytes // taps.itemsize), taps.dtype)
     padded[..., : taps.shape[-1]] = taps
-    if source.kind is Kind.BITS:
+    if source.format == BINARY:
         padded = source.interleave(padded)
     return padded.reshape(len(padded), -1).view(np.uint32)

@@ -10,10 +10,10 @@ from typing import Any
 import numpy as np
 
 from popcnn.backends.rounding import divide_up, round_up
-from popcnn.graph.tensor import Array, Kind, TensorType
+from popcnn.graph.tensor import BINARY, FLOAT32, UINT8, Array, Format, TensorType
 from popcnn.graph.window import Pair, Window
 from popcnn.plan.buffers import halo
-from popcnn.plan.products import Product
+from popcnn.plan.convolutions import Convolution
 
 _C_TYPES = {
     "int8": "signed char",
@@ -24,8 +24,9 @@ _C_TYPES = {
     "float16": "Half",
     "float32": "float",
 }
+OPERANDS = {BINARY: "BITS", UINT8: "PIXELS", FLOAT32: "FLOAT"}  # as in values.cuh
 # A float is three bfloat16 terms, whose sum is exact.
-BITS_PER_CHANNEL = {Kind.BITS: 1, Kind.PIXELS: 8, Kind.FLOAT: 48}
+BITS_PER_CHANNEL = {BINARY: 1, UINT8: 8, FLOAT32: 48}
 
 
 def c_type(dtype: np.dtype[Any]) -> str:
@@ -54,7 +55,7 @@ class Haloed:
         first channel    0  32   8  40  16  48  24  56
     """
 
-    kind: Kind
+    format: Format
     channels: int
     extent: Pair
     before: Pair
@@ -62,19 +63,19 @@ class Haloed:
     most_interleaved: int = 4  # words; a grouped product's share of a pixel must be whole groups
 
     @classmethod
-    def serving(cls, kind: Kind, tensor: TensorType, readers: Sequence[Product]) -> Haloed:
+    def serving(cls, format: Format, tensor: TensorType, readers: Sequence[Convolution]) -> Haloed:
         (top, left), (bottom, right) = halo(readers)
-        if kind is Kind.PIXELS:  # rows start on 16 bytes, for `stage_pictures`
+        if format == UINT8:  # rows start on 16 bytes, for `stage_pictures`
             left, right = round_up(left, 4), round_up(right, 4)
         shares = (tensor.channels // reader.groups // 32 for reader in readers if reader.groups > 1)
         sides = (top, left), (bottom, right)
-        return cls(kind, tensor.channels, tensor.extent, *sides, math.gcd(4, *shares))
+        return cls(format, tensor.channels, tensor.extent, *sides, math.gcd(4, *shares))
 
     @property
     def pixel_words(self) -> int:
-        words = divide_up(self.channels * BITS_PER_CHANNEL[self.kind], 32)
+        words = divide_up(self.channels * BITS_PER_CHANNEL[self.format], 32)
         # An even count lets a lane load two words at once.
-        return words + words % 2 if self.kind is Kind.BITS and words > 1 else words
+        return words + words % 2 if self.format == BINARY and words > 1 else words
 
     @property
     def interleaved_words(self) -> int:
@@ -112,16 +113,14 @@ class PictureWords:
 
     channels: int
     extent: Pair
-    kind = Kind.PIXELS
+    format = UINT8
     pixel_words = 1
 
     @staticmethod
-    def can_serve(product: Product) -> bool:
-        pixels = product.source_type
-        whole_words = (
-            math.gcd(pixels.extent[1], product.window.stride[1]) * pixels.channels % 4 == 0
-        )
-        return product.precision is Kind.PIXELS and whole_words
+    def can_serve(conv: Convolution) -> bool:
+        pixels = conv.source_type
+        whole_words = math.gcd(pixels.extent[1], conv.window.stride[1]) * pixels.channels % 4 == 0
+        return conv.kernel.input == UINT8 and whole_words
 
     @property
     def image_bytes(self) -> int:
@@ -179,17 +178,18 @@ class CallerArray:
     """An input or an output: dense NCHW, or NHWC for pixels."""
 
     tensor: TensorType
+    is_pixels: bool = False
 
     @property
     def dtype(self) -> np.dtype[Any]:
-        return self.tensor.kind.dtype
+        return self.tensor.format.dtype
 
     @property
     def image_bytes(self) -> int:
         return self.tensor.size * self.dtype.itemsize
 
     def spell(self, slot: int) -> str:
-        channels_last = str(self.tensor.kind is Kind.PIXELS).lower()
+        channels_last = str(self.is_pixels).lower()
         shape = (self.tensor.channels, *self.tensor.extent)
         return instantiate("CallerArray", slot, c_type(self.dtype), *shape, channels_last)
 

@@ -26,8 +26,8 @@ import numpy as np
 from popcnn.backends.cuda.constants import band_of, padded_channels
 from popcnn.backends.cuda.layouts import Layout, Planes
 from popcnn.backends.rounding import divide_up, pad_last
-from popcnn.graph.tensor import Array
-from popcnn.plan.products import NumberProduct, Product
+from popcnn.graph.tensor import BINARY, Array
+from popcnn.plan.convolutions import Convolution
 from popcnn.plan.raw_sums import over_classes
 
 STEP_VALUES = 32
@@ -49,23 +49,24 @@ class Rescaling(NamedTuple):
     biases: Array  # by channel, or by border class and channel
 
 
-def reads_whole_pixels(product: Product) -> bool:
+def reads_whole_pixels(conv: Convolution) -> bool:
     """Whether float filters meet the pixels themselves, four bytes to a word, as exact halves."""
     return (
-        isinstance(product, NumberProduct)
-        and product.normalize is not None
-        and product.source_type.channels <= 4
-        and product.groups == 1
-        and product.window.taps <= _MAX_PIXEL_TAPS
+        conv is not None
+        and conv.kernel.weights != BINARY
+        and conv.normalize is not None
+        and conv.source_type.channels <= 4
+        and conv.groups == 1
+        and conv.window.taps <= _MAX_PIXEL_TAPS
     )
 
 
-def filters_for_pixels(product: NumberProduct) -> tuple[Array, Array]:
+def filters_for_pixels(conv: Convolution) -> tuple[Array, Array]:
     """Filters for four channels with the normalisation folded in, and biases by border class."""
-    assert product.normalize is not None and product.bias is not None
-    weights = product.weights.astype(np.float64) * product.normalize.scale
-    means = over_classes(product, weights @ product.normalize.mean)
-    biases = product.bias + _PIXEL_CENTRE * weights.sum(axis=(1, 2, 3)) - means
+    assert conv.normalize is not None and conv.bias is not None
+    weights = conv.filters.astype(np.float64) * conv.normalize.scale
+    means = over_classes(conv, weights @ conv.normalize.mean)
+    biases = conv.bias + _PIXEL_CENTRE * weights.sum(axis=(1, 2, 3)) - means
     return pad_last(weights, 4), biases.astype(np.float32)
 
 
@@ -80,25 +81,25 @@ class Gathering:
     steps: int
 
     @classmethod
-    def choose(cls, product: NumberProduct, source: Layout) -> Gathering:
-        if reads_whole_pixels(product):
-            return cls._in_units(product, 4)
-        singles = cls._in_units(product, 1)
+    def choose(cls, conv: Convolution, source: Layout) -> Gathering:
+        if reads_whole_pixels(conv):
+            return cls._in_units(conv, 4)
+        singles = cls._in_units(conv, 1)
         if not isinstance(source, Planes):
             return singles
-        octets = cls._in_units(product, 8)
+        octets = cls._in_units(conv, 8)
         return singles if 2 * singles.steps < octets.steps else octets
 
     @classmethod
-    def _in_units(cls, product: NumberProduct, unit: int) -> Gathering:
-        filters, depth = len(product.weights), product.weights.shape[3]
-        each = filters // product.groups
-        band = band_of(filters, product.groups)
+    def _in_units(cls, conv: Convolution, unit: int) -> Gathering:
+        filters, depth = len(conv.filters), conv.filters.shape[3]
+        each = filters // conv.groups
+        band = band_of(filters, conv.groups)
         starts = range(0, filters, band)
         firsts = [start // each * depth // unit for start in starts]
         ends = [divide_up(divide_up(min(s + band, filters), each) * depth, unit) for s in starts]
         span = max(end - first for first, end in zip(firsts, ends, strict=True))
-        steps = divide_up(product.window.taps * span * unit, STEP_VALUES)
+        steps = divide_up(conv.window.taps * span * unit, STEP_VALUES)
         return cls(unit, band, tuple(firsts), span, steps)
 
 

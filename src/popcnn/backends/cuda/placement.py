@@ -18,9 +18,8 @@ from popcnn.backends.cuda.layouts import (
 from popcnn.backends.cuda.number_filters import reads_whole_pixels
 from popcnn.backends.cuda.segments import Key, Segment, Traffic, find_segments
 from popcnn.backends.cuda.target import Target
-from popcnn.graph.tensor import Kind
+from popcnn.graph.tensor import BINARY, FLOAT32, UINT8
 from popcnn.plan.buffers import find_overwrites, share_buffers
-from popcnn.plan.products import SignProduct
 from popcnn.plan.stage import Plan, Stage, Store
 
 FIRST_BUFFER_SLOT = 2  # after the constants and the grid barrier
@@ -69,12 +68,12 @@ class Placement:
 
     def reads(self, stage: Stage) -> list[Place]:
         loads = [self.tensors[name] for name in stage.loads]
-        return [*loads, self.source_of(stage)] if stage.product else loads
+        return [*loads, self.source_of(stage)] if stage.conv else loads
 
     def source_of(self, stage: Stage) -> Place:
-        assert stage.product is not None
-        place, tensor = self.tensors[stage.product.source], stage.product.source_type
-        if PictureWords.can_serve(stage.product):
+        assert stage.conv is not None
+        place, tensor = self.tensors[stage.conv.source], stage.conv.source_type
+        if PictureWords.can_serve(stage.conv):
             return Place(PictureWords(tensor.channels, tensor.extent), place.slot)
         return self.staged.get(stage, place)
 
@@ -94,7 +93,7 @@ def place_tensors(plan: Plan, target: Target) -> Placement:
     smallest_first = sorted(places.values(), key=lambda place: place.layout.image_bytes)
     sizes = {place.slot: place.layout.image_bytes for place in smallest_first}
     callers = [
-        Place(CallerArray(plan.types[name]), slot)
+        Place(CallerArray(plan.types[name], plan.is_pixels(name)), slot)
         for slot, name in enumerate(plan.inputs + plan.outputs, FIRST_BUFFER_SLOT + len(sizes))
     ]
     tensors = {key: place for key, place in places.items() if isinstance(key, str)}
@@ -114,15 +113,16 @@ def place_tensors(plan: Plan, target: Target) -> Placement:
 def _layouts(plan: Plan, halves: bool) -> dict[Key, Layout]:
     layouts: dict[Key, Layout] = {}
     for stage in plan.stages:
-        product = stage.product
+        conv = stage.conv
         if (
-            isinstance(product, SignProduct)
-            and product.precision is not Kind.BITS
-            and not PictureWords.can_serve(product)
+            conv is not None
+            and conv.kernel.weights == BINARY
+            and conv.kernel.input != BINARY
+            and not PictureWords.can_serve(conv)
         ):
-            layouts[stage] = Haloed.serving(product.precision, product.source_type, [product])
-        elif product and reads_whole_pixels(product):
-            layouts[stage] = Haloed.serving(Kind.PIXELS, product.source_type, [product])
+            layouts[stage] = Haloed.serving(conv.kernel.input, conv.source_type, [conv])
+        elif conv and reads_whole_pixels(conv):
+            layouts[stage] = Haloed.serving(UINT8, conv.source_type, [conv])
         stored = [store.name for store in stage.stores if store.output is None]
         layouts.update({name: _layout(plan, name, halves) for name in stored})
     return layouts
@@ -161,7 +161,7 @@ def _replaceable(plan: Plan, layouts: Mapping[Key, Layout]) -> dict[str, Layout]
     revisited = {
         name
         for stage in plan.stages
-        if stage.pool and (any(stage.pool.pad_before + stage.pool.pad_after) or not stage.product)
+        if stage.pool and (any(stage.pool.pad_before + stage.pool.pad_after) or not stage.conv)
         for name in stage.loads
     }
     return {
@@ -173,7 +173,7 @@ def _replaceable(plan: Plan, layouts: Mapping[Key, Layout]) -> dict[str, Layout]
 
 def _layout(plan: Plan, name: str, halves: bool) -> Layout:
     tensor = plan.types[name]
-    if tensor.kind is Kind.BITS:
-        return Haloed.serving(Kind.BITS, tensor, plan.products_of(name))
-    dtype = np.dtype(np.float16) if halves and tensor.kind is Kind.FLOAT else tensor.narrowest_dtype
+    if tensor.format == BINARY:
+        return Haloed.serving(BINARY, tensor, plan.convs_of(name))
+    dtype = np.dtype(np.float16) if halves and tensor.format == FLOAT32 else tensor.narrowest_dtype
     return Planes(dtype, tensor.channels, tensor.extent)

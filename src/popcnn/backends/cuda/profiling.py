@@ -14,12 +14,12 @@ from popcnn.backends.cuda.driver import checked
 from popcnn.backends.cuda.executor import Executor, Workspace
 from popcnn.backends.cuda.gpu import Gpu
 from popcnn.backends.cuda.launching import Arguments, GraphLaunch, Kernels
-from popcnn.backends.cuda.layouts import BITS_PER_CHANNEL
+from popcnn.backends.cuda.layouts import BITS_PER_CHANNEL, OPERANDS
 from popcnn.backends.cuda.source import HEADERS, prelude
 from popcnn.backends.cuda.target import Target
 from popcnn.backends.cuda.work import NumberWork, SignWork, Work
 from popcnn.errors import InputError
-from popcnn.graph.tensor import Array, Kind
+from popcnn.graph.tensor import FLOAT32, UINT8, Array, Format
 from popcnn.plan.profile import StageTime
 from popcnn.plan.stage import Plan
 
@@ -54,15 +54,11 @@ def profile_stages(executor: Executor, plan: Plan, inputs: Sequence[Array]) -> l
     ]
 
 
-def _ceiling_of(work: Work, ceilings: dict[Kind, float]) -> float | None:
+def _ceiling_of(work: Work, ceilings: dict[Format, float]) -> float | None:
     if isinstance(work, SignWork):
         return ceilings[work.operand]
     if isinstance(work, NumberWork):  # the ceiling for floats is that of six instructions a step
-        return (
-            ceilings[Kind.PIXELS]
-            if work.slices == 1
-            else ceilings[Kind.FLOAT] * 6 / work.instructions
-        )
+        return ceilings[UINT8] if work.slices == 1 else ceilings[FLOAT32] * 6 / work.instructions
     return None
 
 
@@ -87,12 +83,14 @@ def ceiling_source(target: Target) -> str:
 
 
 @functools.cache
-def _ceilings(gpu: Gpu, target: Target) -> dict[Kind, float]:
+def _ceilings(gpu: Gpu, target: Target) -> dict[Format, float]:
     kernels = Kernels(gpu, {("", 0): compile_cubin(ceiling_source(target), target)}, overlap=False)
     warps = target.multiprocessors * _CEILING_THREADS // 32
     ceilings = {}
     for kind, bits in BITS_PER_CHANNEL.items():
-        launch = Launch("", f"ceiling_{kind.name}", target.multiprocessors, _CEILING_THREADS, 8192)
+        launch = Launch(
+            "", f"ceiling_{OPERANDS[kind]}", target.multiprocessors, _CEILING_THREADS, 8192
+        )
         macs = warps * _CEILING_ROUNDS * _CEILING_TILE * _STEP_BITS / bits
         ceilings[kind] = macs / time_launch(kernels, launch, Arguments([0], [], batch=0))
     return ceilings

@@ -13,7 +13,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 from popcnn.backends.cuda.target import MEMORY_BYTES_PER_CYCLE, Target
-from popcnn.graph.tensor import Kind
+from popcnn.graph.tensor import BINARY, FLOAT32, UINT8
 from popcnn.plan.stage import Stage
 
 Key = str | Stage  # a tensor, or the staged copy that a stage reads
@@ -21,7 +21,7 @@ Key = str | Stage  # a tensor, or the staged copy that a stage reads
 _USABLE_SHARE = 0.75  # of the cache
 _SAVED_SHARE = 0.45  # of the time that bytes take, when they come from the cache
 _LAUNCH_CYCLES = 11_000  # that a stage loses on every multiprocessor, as it starts and as it ends
-_MACS_PER_CYCLE = {Kind.BITS: 12_000, Kind.PIXELS: 2000, Kind.BYTES: 2000, Kind.FLOAT: 300}
+_MACS_PER_CYCLE = {BINARY: 12_000, UINT8: 2000, FLOAT32: 300}
 _FEW_CHANNELS = 8  # a product on fewer gathers its windows in small pieces
 _VALUES_PER_CYCLE = 8  # through an epilogue
 _MOST_STAGES = 32
@@ -79,7 +79,7 @@ def _saved_cycles(stages: Sequence[Stage], traffic: Sequence[Traffic]) -> float:
 
 def _busy_cycles(stage: Stage) -> float:
     epilogue = stage.domain.size / _VALUES_PER_CYCLE
-    if stage.product is None:
+    if stage.conv is None:
         return epilogue
-    macs = stage.macs * max(_FEW_CHANNELS / stage.product.source_type.channels, 1)
-    return max(macs / _MACS_PER_CYCLE[stage.product.precision], epilogue)
+    macs = stage.macs * max(_FEW_CHANNELS / stage.conv.source_type.channels, 1)
+    return max(macs / _MACS_PER_CYCLE[stage.conv.kernel.input], epilogue)

@@ -6,7 +6,7 @@ from popcnn.backends.cuda.layouts import instantiate
 from popcnn.graph.tensor import TensorType
 from popcnn.graph.window import Window
 from popcnn.plan.borders import border_classes
-from popcnn.plan.products import Product
+from popcnn.plan.convolutions import Convolution
 
 NO_POOL = Window((1, 1))
 
@@ -21,6 +21,6 @@ def domain(tensor: TensorType, pool: Window = NO_POOL) -> str:
     return instantiate("::Domain", tensor.channels, *(instantiate("Axis", *axis) for axis in axes))
 
 
-def borders(product: Product) -> str:
-    axes = [(axis.first_inner, axis.last_inner, axis.count) for axis in border_classes(product)]
+def borders(conv: Convolution) -> str:
+    axes = [(axis.first_inner, axis.last_inner, axis.count) for axis in border_classes(conv)]
     return instantiate("::Borders", *(instantiate("Classes", *axis) for axis in axes))

@@ -8,14 +8,14 @@ from dataclasses import asdict, dataclass, replace
 from popcnn.backends.cuda import spelling
 from popcnn.backends.cuda.constants import Constants
 from popcnn.backends.cuda.epilogue import write_epilogue
-from popcnn.backends.cuda.layouts import Haloed
+from popcnn.backends.cuda.layouts import OPERANDS, Haloed
 from popcnn.backends.cuda.placement import Place, Placement
 from popcnn.backends.cuda.product_steps import describe_product
 from popcnn.backends.cuda.routine_steps import describe_routine
 from popcnn.backends.cuda.work import NumberWork, ThreadWork, Work
 from popcnn.backends.rounding import divide_up, round_up
-from popcnn.graph.tensor import Kind
-from popcnn.plan.products import Product
+from popcnn.graph.tensor import UINT8
+from popcnn.plan.convolutions import Convolution
 from popcnn.plan.stage import Plan, Stage
 
 
@@ -34,11 +34,11 @@ def make_steps(
 ) -> Iterator[Step]:
     written_backwards: dict[int, bool] = {}
     for index, stage in enumerate(plan.stages):
-        if stage.product and stage in placement.staged:
-            yield _staging(index, stage.product, placement.staged[stage], placement)
+        if stage.conv and stage in placement.staged:
+            yield _staging(index, stage.conv, placement.staged[stage], placement)
         # A stage starts where the writer of its largest input ended: that part is still in L2.
         largest = max(placement.reads(stage), key=lambda place: place.layout.image_bytes)
-        backwards = bool(stage.product) and not written_backwards.get(largest.slot)
+        backwards = bool(stage.conv) and not written_backwards.get(largest.slot)
         written_backwards.update({placement.destination(s).slot: backwards for s in stage.stores})
         lines, work = _describe(plan, stage, placement, constants, halves)
         domain = spelling.domain(stage.domain, stage.pool or spelling.NO_POOL)
@@ -64,19 +64,17 @@ def _own_taps(stage: Stage) -> int:
     return min(pool.size[0], stage.domain.extent[0]) * pool.stride[1] if has_own_column else 0
 
 
-def _staging(index: int, product: Product, staged: Place, placement: Placement) -> Step:
-    tensor, source = product.source_type, placement.tensors[product.source]
+def _staging(index: int, conv: Convolution, staged: Place, placement: Placement) -> Step:
+    tensor, source = conv.source_type, placement.tensors[conv.source]
     assert isinstance(staged.layout, Haloed)
     lines = [
-        f"  static constexpr Operand KIND = Operand::{staged.layout.kind.name};",
+        f"  static constexpr Operand KIND = Operand::{OPERANDS[staged.layout.format]};",
         f"  using Domain = {spelling.domain(tensor)};",
         f"  using From = {source};",
         f"  using To = {staged};",
     ]
     pixels = tensor.size // tensor.channels
-    in_fours = (
-        staged.layout.kind is Kind.PIXELS and tensor.channels <= 4 and tensor.extent[1] % 4 == 0
-    )
+    in_fours = staged.layout.format == UINT8 and tensor.channels <= 4 and tensor.extent[1] % 4 == 0
     work = ThreadWork(
         channels=tensor.channels,
         extent=tensor.extent,
@@ -100,10 +98,10 @@ def _describe(
     if stage.routine:
         return describe_routine(stage, plan.types[stage.loads[0]], work, placement, constants)
     lines, rescaling = [], None
-    if stage.product:
-        step = describe_product(stage.product, placement.source_of(stage), work, constants, halves)
+    if stage.conv:
+        step = describe_product(stage.conv, placement.source_of(stage), work, constants, halves)
         lines.append(f"  using Product = {step.cuda_type};")
-        lines.append(f"  using Borders = {spelling.borders(stage.product)};")
+        lines.append(f"  using Borders = {spelling.borders(stage.conv)};")
         work, rescaling = step.work, step.rescaling
     else:
         octets = divide_up(work.channels, 8)

@@ -8,7 +8,7 @@ from popcnn.backends.cuda.layouts import instantiate
 from popcnn.backends.cuda.target import Target
 from popcnn.backends.cuda.work import DepthwiseWork, NumberWork, SignWork, ThreadWork
 from popcnn.backends.rounding import divide_up, even_share
-from popcnn.graph.tensor import Kind
+from popcnn.graph.tensor import BINARY
 
 
 @dataclass(frozen=True)
@@ -26,7 +26,7 @@ class WarpgroupTile:
 
     @property
     def columns(self) -> int:
-        return self.width + (16 if self.work.operand is Kind.BITS else 0)
+        return self.width + (16 if self.work.operand == BINARY else 0)
 
     @property
     def groups(self) -> int:

@@ -5,7 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass
 
 from popcnn.backends.rounding import divide_up
-from popcnn.graph.tensor import Kind
+from popcnn.graph.tensor import Format
 from popcnn.graph.window import Pair, Window
 
 
@@ -35,7 +35,7 @@ class ThreadWork(Work):
 
 @dataclass(frozen=True, kw_only=True)
 class SignWork(Work):
-    operand: Kind
+    operand: Format
     steps: int  # matrix instructions along one window
     band: int  # the widest tile
 

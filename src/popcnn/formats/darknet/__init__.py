@@ -15,7 +15,7 @@ from popcnn.graph.boxes import DISTANCE_POWER
 from popcnn.graph.graph import Graph
 from popcnn.graph.network import Network
 from popcnn.graph.preprocessing import DEFAULT_SCALE, Preprocessing
-from popcnn.graph.tensor import Kind, TensorType
+from popcnn.graph.tensor import FLOAT32, TensorType
 
 _PICTURE_CHANNELS = (1, 3)
 
@@ -61,7 +61,7 @@ def build_network(
 def _input_shape(net: Section) -> tuple[int, ...]:
     try:
         shape = tuple(map(net.integer, ("channels", "height", "width")))
-        return TensorType(Kind.FLOAT, shape).shape
+        return TensorType(FLOAT32, shape).shape
     except ModelError as error:
         raise locate(error, net) from None
 

@@ -31,7 +31,7 @@ from popcnn.graph.operations import (
     WithConstant,
 )
 from popcnn.graph.operations.elementwise import ARITHMETIC
-from popcnn.graph.tensor import Array, Kind, TensorType
+from popcnn.graph.tensor import FLOAT32, Array, TensorType
 
 Operand = Value | float
 _COMMUTATIVE = ("add", "multiply", "minimum", "maximum", "equal")
@@ -160,7 +160,7 @@ def _squeezed(value: Array | float, rank: int) -> Array:
 
 def _numbers(shape: Shape) -> Variable:
     """A stand-in for a constant, whose view tells which of its values meets which channel."""
-    return Variable.of(Tensor(TensorType(Kind.FLOAT, (int(np.prod(shape)),)), 1), shape)
+    return Variable.of(Tensor(TensorType(FLOAT32, (int(np.prod(shape)),)), 1), shape)
 
 
 def _varies_by_image(view: View) -> bool:

@@ -20,7 +20,8 @@ from popcnn.formats.onnx.variables import MixesImages, Tensor, Variable
 from popcnn.graph import operations as ops
 from popcnn.graph.graph import Graph
 from popcnn.graph.operations.integers import TRUNCATE_LIMIT as EXACT_IN_FLOAT32
-from popcnn.graph.tensor import LARGEST_INTEGER, Array, Kind
+from popcnn.graph.tensor import LARGEST_INTEGER, UINT8, Array
+from popcnn.graph.weights import Weights
 from popcnn.graph.window import Window
 
 _OWN = (DOMAIN,)
@@ -70,7 +71,7 @@ def _rescale(call: Call) -> Value:
 def _mean(call: Call) -> Value:
     x, gives_bytes = call.variable(), call.attribute("gives_bytes")
     source = _as_integers(x)
-    if x.ndim != 4 or (gives_bytes and source.type.kind is not Kind.BYTES):
+    if x.ndim != 4 or (gives_bytes and source.type.format != UINT8):
         raise ModelError(f"it needs a map, of the type that it gives. {_REMEDY}")
     rows, columns = call.constant(1), call.constant(2)
     strides = _stride(rows, x.shape[2]), _stride(columns, x.shape[3])
@@ -85,9 +86,9 @@ def _convolve(call: Call) -> Value:
         return _plain(call)
     sweeps = sweeps_of(call, filters.shape[2:])
     require_room(sweeps)
-    weights = np.ascontiguousarray(np.moveaxis(filters, 1, -1))
+    weights = Weights.of(np.moveaxis(filters, 1, -1))
     zero, groups = call.constant(2, 0).item(), call.attribute("group", 1)
-    sums = _as_integers(x).then(ops.ByteProduct(weights, zero, window_of(*sweeps), groups))
+    sums = _as_integers(x).then(ops.Conv(weights, window_of(*sweeps), groups, zero=zero))
     return _result(call, sums, (x.shape[0], *sums.shape), np.int32)
 
 
@@ -100,8 +101,8 @@ def _multiply(call: Call) -> Value:
         x = x.reshape((x.shape[0], *x.tensor.shape))
     source = _as_integers(x)
     filters = matrix.T.reshape(matrix.shape[1], source.type.channels, *source.type.extent)
-    weights = np.ascontiguousarray(np.moveaxis(filters, 1, -1))
-    sums = source.then(ops.ByteProduct(weights, call.constant(2, 0).item(), None))
+    weights = Weights.of(np.moveaxis(filters, 1, -1))
+    sums = source.then(ops.Conv(weights, None, zero=call.constant(2, 0).item()))
     return _result(call, sums, (x.shape[0], *sums.shape), np.int32)
 
 
@@ -120,7 +121,7 @@ def _add(call: Call) -> Value:
     first, second = _integers_of(x), _integers_of(y)
     if first and second and x.shape == y.shape and x.dtype.name in ("int32", "float32"):
         is_exact = x.dtype.kind == "i" or first.type.bound + second.type.bound <= EXACT_IN_FLOAT32
-        if is_exact and first.type.kind is second.type.kind is Kind.INTEGER:
+        if is_exact and first.type.format.is_int32 and second.type.format.is_int32:
             return _result(call, first.then(ops.Add(first.type.channels), second), x.shape, x.dtype)
     return _plain(call)
 
@@ -164,7 +165,7 @@ def _as_integers(x: Variable) -> Tensor:
         raise MixesImages
     floats, is_bytes = x.stored_as(x.image_shape), x.dtype == np.uint8
     source = _behind(floats)
-    if source and (source.type.kind is Kind.BYTES or not is_bytes):
+    if source and (source.type.format == UINT8 or not is_bytes):
         return source
     if not is_bytes:
         raise ModelError(f"its input comes from an operator that popcnn runs in float32. {_REMEDY}")
@@ -191,7 +192,7 @@ def _stride(positions: Array, length: int) -> int:
 
 
 def _int8_weights(call: Call) -> Array | None:
-    """A product's weights less their zero point, if it suits a `ByteProduct`."""
+    """A product's weights less their zero point, if int8 holds them."""
     weights, *zeros = (call.optional(index) for index in (1, 2, 3))
     if call.value(0).dtype != np.uint8 or not isinstance(weights, np.ndarray):
         return None

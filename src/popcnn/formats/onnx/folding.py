@@ -15,9 +15,9 @@ import numpy as np
 from popcnn.errors import ModelError
 from popcnn.formats.onnx.allowance import allowance
 from popcnn.formats.onnx.variables import FLOAT, Tensor, Variable, ancestors, storable
-from popcnn.graph.operations import Activation, FloatProduct, Pool, Resample, TopK
+from popcnn.graph.operations import Activation, Conv, Pool, Resample, TopK
 from popcnn.graph.operations.integers import TRUNCATE_LIMIT
-from popcnn.graph.tensor import Array, Kind, TensorType
+from popcnn.graph.tensor import FLOAT32, Array, TensorType
 
 _VALUE_STEPS = 2**4  # to compute a value and store it
 _PYTHON_STEPS = 2**12  # for one turn of a loop in Python
@@ -36,7 +36,7 @@ def as_variable(x: Array) -> Variable:
             f"it is computed in float32, and its constant input holds integers past "
             f"{TRUNCATE_LIMIT:,}. Export the model with its constants folded"
         )
-    stored = TensorType(Kind.FLOAT, storable(x.shape[1:] if x.shape[:1] == (1,) else x.shape))
+    stored = TensorType(FLOAT32, storable(x.shape[1:] if x.shape[:1] == (1,) else x.shape))
     return Variable.of(_Known(stored, 1, values=x), x.shape, x.dtype)
 
 
@@ -54,7 +54,7 @@ def as_constant(y: Variable) -> Array:
         else:
             assert tensor.operation
             result = tensor.operation.evaluate([values[x] for x in tensor.operands], tensor.type)
-        values[tensor] = np.ascontiguousarray(result, tensor.type.kind.dtype)
+        values[tensor] = np.ascontiguousarray(result, tensor.type.format.dtype)
         for operand in tensor.operands:
             readers[operand] -= 1
             if not readers[operand]:
@@ -66,7 +66,7 @@ def _working_size(tensor: Tensor) -> int:
     """The most values that its operation's `evaluate` holds in one array."""
     source = (tensor.operands or (tensor,))[0].type
     size = source.size
-    if isinstance(tensor.operation, FloatProduct) and (window := tensor.operation.window):
+    if isinstance(tensor.operation, Conv) and (window := tensor.operation.window):
         sides = zip(source.extent, window.pad_before, window.pad_after, strict=True)
         size = source.channels * math.prod(map(sum, sides))
     return max(size, tensor.type.size)
@@ -77,9 +77,9 @@ def _steps(tensor: Tensor) -> int:
     size, source = tensor.type.size, (tensor.operands or (tensor,))[0].type
     terms, turns = 0, 1
     match tensor.operation:
-        case FloatProduct(weights, _, window):
+        case Conv(weights, window):
             turns = window.taps if window else 1
-            terms = weights[0].size + turns * _VALUE_STEPS
+            terms = weights.fan_in + turns * _VALUE_STEPS
         case Pool(window):
             size = source.channels * tensor.type.extent[0] * source.extent[1] + size
             terms, turns = sum(window.size), sum(tensor.type.extent)

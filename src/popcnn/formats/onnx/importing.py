@@ -41,7 +41,8 @@ from popcnn.graph.documents import MALFORMED
 from popcnn.graph.interface import Interface, Port
 from popcnn.graph.network import Network
 from popcnn.graph.operations import AsFloat, Operation, Truncate
-from popcnn.graph.tensor import Kind, TensorType
+from popcnn.graph.tensor import FLOAT32, TensorType
+from popcnn.graph.weights import Weights
 
 _TRIAL_BATCHES = (7, 11)  # stand in for a symbolic one; primes, which few other lengths divide
 
@@ -123,12 +124,13 @@ def _with_symbolic_batch(graph: onnx.GraphProto, inputs: Sequence[_Input], opset
     return network
 
 
-def _are_equal(first: Operation, second: Operation) -> bool:
-    pairs = zip(vars(first).values(), vars(second).values(), strict=False)
-    return type(first) is type(second) and all(
-        np.array_equal(x, y, equal_nan=True) if isinstance(x, np.ndarray | float) else x == y
-        for x, y in pairs
-    )
+def _are_equal(first: Any, second: Any) -> bool:
+    if isinstance(first, Operation | Weights):
+        fields = vars(first).values(), vars(second).values()
+        return type(first) is type(second) and all(map(_are_equal, *fields))
+    if isinstance(first, np.ndarray | float):
+        return np.array_equal(first, second, equal_nan=True)
+    return bool(first == second)
 
 
 @new_allowance()
@@ -144,7 +146,7 @@ def _network(
     for x in inputs:
         shape = (batch, *x.shape[1:]) if batch else tuple(length or 1 for length in x.shape)
         takes.append(Port((1, *shape[1:]) if batch else shape, x.dtype.name))
-        stored = TensorType(Kind.FLOAT, storable(shape[1:] if batch else shape))
+        stored = TensorType(FLOAT32, storable(shape[1:] if batch else shape))
         sources[x.name] = Tensor(stored, batch or 1, name=x.name)
         variables[x.name] = Variable.of(sources[x.name], shape, x.dtype)
         if x.name in turned:
@@ -184,7 +186,7 @@ def _as_variable(value: Value, source: Variable, name: str) -> Variable:
 def _as_output(tensor: Tensor, dtype: np.dtype[Any]) -> Tensor:
     if dtype.kind == "f":
         return tensor if tensor.operation else tensor.then(AsFloat())
-    if isinstance(tensor.operation, AsFloat) and tensor.operands[0].type.kind is Kind.INTEGER:
+    if isinstance(tensor.operation, AsFloat) and tensor.operands[0].type.format.is_int32:
         return tensor.operands[0]
     return tensor.then(Truncate())
 

@@ -6,7 +6,6 @@ import numpy as np
 
 from popcnn.formats.onnx_export.writer import EXACT_IN_FLOAT32, Value, Writer
 from popcnn.graph import operations as ops
-from popcnn.graph.tensor import Kind
 
 _ACTIVATIONS = {
     "sigmoid": "Sigmoid",
@@ -39,7 +38,7 @@ _COMPARISONS = {"less": "Less", "less_equal": "LessOrEqual", "equal": "Equal"}
 def threshold(w: Writer, op: ops.Threshold, x: Value) -> Value:
     """Not ONNX's Sign, which gives 0 for 0."""
     levels, bound = op.levels, w.operands[0].bound
-    if w.operands[0].kind is Kind.INTEGER:
+    if w.operands[0].format.is_int32:
         least = np.ceil(levels.astype(np.float64)).clip(-bound, bound + 1)
         # Halfway between two sums, the last bits of a runtime's convolution cannot matter.
         has_halves = 2 * bound < EXACT_IN_FLOAT32

@@ -19,7 +19,7 @@ def rescale(w: Writer, op: ops.Rescale, x: Value) -> Value:
         x = _saturate(w, x, "Less", op.low)
     if most >> op.shift > op.high:
         x = _saturate(w, x, "Greater", op.high)
-    return w.cast(x, w.result.kind.dtype.type)
+    return w.cast(x, w.result.format.dtype.type)
 
 
 def integer_mean(w: Writer, op: ops.IntegerMean, x: Value) -> Value:
@@ -29,7 +29,7 @@ def integer_mean(w: Writer, op: ops.IntegerMean, x: Value) -> Value:
         taps = w.moved("Gather", x, starts[:, None] + np.arange(window.size[axis]), axis=axis + 2)
         x = w.moved("ReduceSum", taps, [axis + 3], keepdims=0)
     x = w.node("Add", x, w.constant(window.taps // 2, np.int64))
-    return w.cast(_floor_divide(w, x, window.taps), w.result.kind.dtype.type)
+    return w.cast(_floor_divide(w, x, window.taps), w.result.format.dtype.type)
 
 
 def _floor_divide(w: Writer, x: Value, divisor: int) -> Value:

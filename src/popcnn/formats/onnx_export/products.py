@@ -10,33 +10,37 @@ import numpy as np
 from popcnn.formats.onnx_export.writer import EXACT_IN_FLOAT32, Value, Writer
 from popcnn.graph import operations as ops
 from popcnn.graph.graph import Graph
-from popcnn.graph.tensor import Array, Kind
+from popcnn.graph.tensor import BINARY, FLOAT32, INT8, Array
 from popcnn.graph.window import Window
 
 _UNSIGNED_ZERO = 128
 
 
 def conv(w: Writer, op: ops.Conv, x: Value) -> Value:
+    return {BINARY: _binary_conv, INT8: _int8_conv, FLOAT32: _float_conv}[op.weights.format](
+        w, op, x
+    )
+
+
+def _binary_conv(w: Writer, op: ops.Conv, x: Value) -> Value:
     x, window = w.cast(x), op.window
-    if op.pad_value and any(window.pad_before + window.pad_after):
+    if op.zero:
+        x = w.node("Sub", x, w.constant(op.zero))
+    if op.pad_value and window and any(window.pad_before + window.pad_after):
         pads = w.constant([0, 0, *window.pad_before, 0, 0, *window.pad_after], np.int64)
         x = w.node("Pad", x, pads, w.constant(op.pad_value))
         window = replace(window, pad_before=(0, 0), pad_after=(0, 0))
     return _signed_sums(w, x, op.weights.values(), window, op.groups)
 
 
-def dense(w: Writer, op: ops.Dense, x: Value) -> Value:
-    return _signed_sums(w, w.cast(x), op.weights.values(), None, 1)
-
-
-def float_product(w: Writer, op: ops.FloatProduct, x: Value) -> Value:
-    weights = w.constant(_filters(op.weights, op.window), role="weights")
+def _float_conv(w: Writer, op: ops.Conv, x: Value) -> Value:
+    weights = w.constant(_filters(op.weights.values(), op.window), role="weights")
     return _product(w, x, [weights, w.constant(op.bias, role="bias")], op.window, op.groups)
 
 
-def byte_product(w: Writer, op: ops.ByteProduct, x: Value) -> Value:
+def _int8_conv(w: Writer, op: ops.Conv, x: Value) -> Value:
     # With signed weights, ONNX Runtime's AVX2 kernels saturate pairs of products at 16 bits.
-    unsigned = _filters(op.weights, op.window).view(np.uint8) ^ _UNSIGNED_ZERO
+    unsigned = _filters(op.weights.values(), op.window).view(np.uint8) ^ _UNSIGNED_ZERO
     weights = w.constant(unsigned if op.window else unsigned.T, np.uint8, "weights")
     zeros = [w.constant(zero, np.uint8, "zero") for zero in (op.zero, _UNSIGNED_ZERO)]
     if op.window is None:
@@ -46,7 +50,7 @@ def byte_product(w: Writer, op: ops.ByteProduct, x: Value) -> Value:
 
 
 def max_pool(w: Writer, op: ops.MaxPool, x: Value) -> Value:
-    if w.result.kind is Kind.INTEGER:  # MaxPool takes no int32
+    if w.result.format.is_int32:  # MaxPool takes no int32
         x = w.cast(x, np.float32 if w.result.bound <= EXACT_IN_FLOAT32 else np.float64)
     return w.node("MaxPool", x, **_geometry(_trimmed(w, op.window)))
 
@@ -63,7 +67,7 @@ def _signed_sums(w: Writer, x: Value, signs: Array, window: Window | None, group
     sums = _product(w, x, [weights], window, groups)
     # Round changes no exact sum. It keeps a runtime from folding later floats into the product,
     # and mends the last bits where one convolves by Winograd's method or an FFT.
-    is_exposed = w.result.kind is Kind.INTEGER and not _only_signed_or_scaled(w.graph, w.layer)
+    is_exposed = w.result.format.is_int32 and not _only_signed_or_scaled(w.graph, w.layer)
     return w.node("Round", sums) if is_exposed else sums
 
 
@@ -73,7 +77,7 @@ def _only_signed_or_scaled(graph: Graph, sums: str) -> bool:
     for node in graph.nodes:
         if integers.isdisjoint(node.operands):
             continue
-        if graph.types[node.name].kind is Kind.INTEGER:
+        if graph.types[node.name].format.is_int32:
             integers.add(node.name)
         elif not isinstance(node.operation, ops.Threshold | ops.Affine | ops.Normalize):
             return False

@@ -12,7 +12,7 @@ from popcnn.errors import ModelError, naming
 from popcnn.formats.sbnn.options import Conv, Dense, LayerOptions, Output
 from popcnn.graph.network import require_one_label_a_class
 from popcnn.graph.preprocessing import Preprocessing
-from popcnn.graph.tensor import Kind, TensorType
+from popcnn.graph.tensor import FLOAT32, TensorType
 from popcnn.graph.window import Pair, Window
 
 Shape = tuple[int, ...]
@@ -80,7 +80,7 @@ class Architecture:
     layers: tuple[Layer, ...] = field(init=False, repr=False)
 
     def __post_init__(self) -> None:
-        source = TensorType(Kind.FLOAT, self.input_shape)
+        source = TensorType(FLOAT32, self.input_shape)
         object.__setattr__(self, "layers", _resolve(self.input_shape, self.options))
         require_one_label_a_class(self.labels, self.layers[-1].channels)
         if self.preprocessing:
@@ -103,7 +103,7 @@ def _resolve(shape: Shape, stated: Sequence[LayerOptions]) -> tuple[Layer, ...]:
                 layer = Layer(name, options, shape, (options.channels,))
             else:
                 layer = _convolution(name, options, shape, saved)
-            TensorType(Kind.INTEGER, layer.sums_shape)  # checks the size limit
+            TensorType(FLOAT32, layer.sums_shape)  # checks the size limit
             limits.SUM_TERMS.require(layer.fan_in, "each of its sums")
         layers.append(layer)
         shape, saved = layer.output_shape, layer if layer.saves_shortcut else saved
@@ -174,4 +174,4 @@ def _shortcut(conv: Conv, extent: Pair, saved: Layer | None) -> Shortcut | None:
 
 
 def _extent(shape: Shape) -> Pair:
-    return TensorType(Kind.FLOAT, shape).extent
+    return TensorType(FLOAT32, shape).extent

@@ -19,10 +19,10 @@ from popcnn.formats.sbnn.architecture import Architecture, Layer
 from popcnn.formats.sbnn.options import Output
 from popcnn.formats.sbnn.weights import Parameters
 from popcnn.graph import operations as ops
-from popcnn.graph.bits import Signs
 from popcnn.graph.graph import Graph, Node
 from popcnn.graph.network import Network
-from popcnn.graph.tensor import Kind, TensorType
+from popcnn.graph.tensor import FLOAT32, TensorType
+from popcnn.graph.weights import Weights
 
 
 def assemble(architecture: Architecture, parameters: Sequence[Parameters]) -> Network:
@@ -38,7 +38,7 @@ def assemble(architecture: Architecture, parameters: Sequence[Parameters]) -> Ne
         if first and layer.window is None:
             x = add("input.bits", ops.Threshold(np.zeros(layer.input_shape[0], np.float32)), x)
             filters = _from_channels_first(layer, filters)
-        product = ops.Conv(filters, layer.window) if layer.window else ops.Dense(filters)
+        product = ops.Conv(filters, layer.window)
         x = add(f"{name}.sums", product, x)
         if shortcut := layer.shortcut:
             added = saved
@@ -50,7 +50,7 @@ def assemble(architecture: Architecture, parameters: Sequence[Parameters]) -> Ne
         x = add(f"{name}.bits" if layer.pool else name, _activation(layer, own), x)
         if layer.pool:
             x = add(name, ops.MaxPool(layer.pool), x)
-    inputs = {"input": TensorType(Kind.FLOAT, architecture.input_shape)}
+    inputs = {"input": TensorType(FLOAT32, architecture.input_shape)}
     graph = Graph(inputs, tuple(nodes.values()), (x,))
     return Network(graph, architecture.preprocessing, architecture.labels)
 
@@ -63,8 +63,8 @@ def _activation(layer: Layer, own: Parameters) -> ops.Operation:
     return ops.Affine(np.ones(layer.channels, np.float32), np.zeros(layer.channels, np.float32))
 
 
-def _from_channels_first(layer: Layer, filters: Signs) -> Signs:
+def _from_channels_first(layer: Layer, filters: Weights) -> Weights:
     """The network's input is flattened as it lies in memory, in C, H, W order."""
     height, width, channels = layer.filter_shape
     positive = filters.positive().reshape(layer.channels, channels, height, width)
-    return Signs.from_positive(positive.transpose(0, 2, 3, 1))
+    return Weights.of(positive.transpose(0, 2, 3, 1))

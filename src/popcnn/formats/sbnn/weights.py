@@ -12,15 +12,15 @@ from popcnn.errors import ModelError
 from popcnn.formats import Progress
 from popcnn.formats.sbnn.architecture import Layer
 from popcnn.formats.sbnn.flat_text import NumberStream
-from popcnn.graph.bits import Signs
-from popcnn.graph.tensor import Array
+from popcnn.graph.tensor import BINARY, Array
+from popcnn.graph.weights import Weights
 
 _BLOCK_WEIGHTS = 2**18
 
 
 @dataclass(frozen=True, eq=False)
 class Parameters:
-    filters: Signs  # (out, height, width, in)
+    filters: Weights  # (out, height, width, in)
     vectors: Mapping[str, Array]  # by the names in `Layer.vectors`
 
 
@@ -36,7 +36,7 @@ def read_parameters(
         raise ModelError(f"{path}: {error}") from None
 
 
-def pack_filters(layer: Layer, take_rows: Callable[[slice], Array]) -> Signs:
+def pack_filters(layer: Layer, take_rows: Callable[[slice], Array]) -> Weights:
     """Filters from weights in the file's order, (fan-in, out), which it asks for in order.
 
     Only a block of rows is ever held at more than one bit a weight.
@@ -53,7 +53,7 @@ def pack_filters(layer: Layer, take_rows: Callable[[slice], Array]) -> Signs:
         )
         for filters in _blocks(layer.channels, layer.fan_in)
     ]
-    return Signs((layer.channels, *layer.filter_shape), np.concatenate(packed))
+    return Weights(BINARY, (layer.channels, *layer.filter_shape), np.concatenate(packed))
 
 
 def _blocks(count: int, width: int) -> Iterator[slice]:

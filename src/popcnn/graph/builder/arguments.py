@@ -10,8 +10,8 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from popcnn.errors import ModelError
-from popcnn.graph.bits import Signs
 from popcnn.graph.tensor import Array, TensorType
+from popcnn.graph.weights import Weights
 from popcnn.graph.window import Pair, Window
 
 Size = int | Sequence[int]
@@ -102,10 +102,10 @@ def dense_filters(weights: ArrayLike, source: TensorType) -> Array:
     return filters(matrix.reshape(len(matrix), source.channels, *source.extent))
 
 
-def signs(weights: Array) -> Signs:
+def signs(weights: Array) -> Weights:
     if weights.dtype.kind == "f" and np.isnan(weights).any():
         raise ModelError("its weights hold NaN, which has no sign. Did training diverge?")
-    return Signs.from_positive(weights if weights.dtype == np.bool_ else weights >= 0)
+    return Weights.of(weights if weights.dtype == np.bool_ else weights >= 0)
 
 
 def _with_axes(weights: ArrayLike, *axes: str) -> Array:

@@ -10,7 +10,7 @@ from popcnn.errors import ModelError, naming
 from popcnn.graph import operations as ops
 from popcnn.graph.builder import arguments
 from popcnn.graph.graph import Graph, Node
-from popcnn.graph.tensor import Kind, TensorType
+from popcnn.graph.tensor import FLOAT32, TensorType
 
 
 @dataclass(frozen=True)
@@ -38,7 +38,7 @@ class Core:
             raise ModelError(
                 f"an input's shape is (channels, height, width) or (channels,), not {lengths}"
             )
-        self._inputs[name] = self._types[name] = TensorType(Kind.FLOAT, lengths)
+        self._inputs[name] = self._types[name] = TensorType(FLOAT32, lengths)
         return self._tensor(name)
 
     def _graph(self, outputs: Sequence[Tensor]) -> Graph:
@@ -61,7 +61,7 @@ class Core:
         return self._add(name, make, *map(self._as_floats, operands))
 
     def _as_floats(self, x: Tensor) -> Tensor:
-        if not self._owns(x) or self._types[x.name].kind is Kind.FLOAT:
+        if not self._owns(x) or self._types[x.name].format == FLOAT32:
             return x
         return self._add(self._name(None, f"{x.name}.floats"), ops.AsFloat, x)
 

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import numpy as np
 from numpy.typing import ArrayLike
 
 from popcnn.graph import operations as ops
@@ -10,6 +9,7 @@ from popcnn.graph.builder import arguments
 from popcnn.graph.builder.arguments import Size
 from popcnn.graph.builder.core import Core, Tensor
 from popcnn.graph.tensor import Array
+from popcnn.graph.weights import Weights
 from popcnn.graph.window import Window
 
 
@@ -37,7 +37,10 @@ class Products(Core):
             window = arguments.window(filters.shape[1:3], stride, padding, dilation)
             fill = arguments.integer(pad_value, "pad_value")
             return ops.Conv(
-                arguments.signs(filters), window, fill, arguments.integer(groups, "groups")
+                arguments.signs(filters),
+                window,
+                arguments.integer(groups, "groups"),
+                pad_value=fill,
             )
 
         return self._add(self._name(name, "conv"), make, x)
@@ -45,8 +48,10 @@ class Products(Core):
     def binary_dense(self, x: Tensor, weights: ArrayLike, *, name: str | None = None) -> Tensor:
         """Multiplies by the signs of `weights`, (out, in). A map is flattened in C, H, W order."""
 
-        def make() -> ops.Dense:
-            return ops.Dense(arguments.signs(arguments.dense_filters(weights, self._types[x.name])))
+        def make() -> ops.Conv:
+            return ops.Conv(
+                arguments.signs(arguments.dense_filters(weights, self._types[x.name])), None
+            )
 
         return self._add(self._name(name, "dense"), make, x)
 
@@ -68,11 +73,11 @@ class Products(Core):
         `flip` mirrors the filters on both axes, which makes it a true convolution.
         """
 
-        def make() -> ops.FloatProduct:
+        def make() -> ops.Conv:
             filters = arguments.filters(weights)
             window = arguments.window(filters.shape[1:3], stride, padding, dilation)
             filters = filters[:, ::-1, ::-1] if flip else filters
-            return _float_product(filters, bias, window, arguments.integer(groups, "groups"))
+            return _float_conv(filters, bias, window, arguments.integer(groups, "groups"))
 
         return self._add_on_floats(self._name(name, "conv"), make, x)
 
@@ -92,13 +97,13 @@ class Products(Core):
         By default the padding is half the window.
         """
 
-        def make() -> ops.FloatProduct:
+        def make() -> ops.Conv:
             array = arguments.numbers(weights)
             filters = arguments.filters(array[:, None] if array.ndim == 3 else array)
             size = filters.shape[1:3]
             half = [span // 2 for span in arguments.window(size, 1, 0, dilation).span]
             window = arguments.window(size, stride, half if padding is None else padding, dilation)
-            return _float_product(filters, bias, window, x.shape[0])
+            return _float_conv(filters, bias, window, x.shape[0])
 
         return self._add_on_floats(self._name(name, "conv"), make, x)
 
@@ -107,15 +112,13 @@ class Products(Core):
     ) -> Tensor:
         """Multiplies by float32 `weights`, (out, in). A map is flattened in C, H, W order."""
 
-        def make() -> ops.FloatProduct:
+        def make() -> ops.Conv:
             filters = arguments.dense_filters(weights, self._types[x.name])
-            return _float_product(filters, bias, None, 1)
+            return _float_conv(filters, bias, None, 1)
 
         return self._add_on_floats(self._name(name, "dense"), make, x)
 
 
-def _float_product(
-    filters: Array, bias: ArrayLike, window: Window | None, groups: int
-) -> ops.FloatProduct:
-    weights = np.ascontiguousarray(arguments.floats(filters))
-    return ops.FloatProduct(weights, arguments.per_channel(bias, len(weights)), window, groups)
+def _float_conv(filters: Array, bias: ArrayLike, window: Window | None, groups: int) -> ops.Conv:
+    weights = Weights.of(arguments.floats(filters))
+    return ops.Conv(weights, window, groups, arguments.per_channel(bias, len(filters)))

@@ -1,6 +1,6 @@
 """Every operation, with its shape rule (`infer`) and its meaning in NumPy (`evaluate`).
 
-Arrays are NCHW or NC, of their kind's `dtype`. Class and field names are part of the model file.
+Arrays are NCHW or NC, of their format's `dtype`. Class and field names are part of the model file.
 """
 
 from __future__ import annotations
@@ -8,6 +8,7 @@ from __future__ import annotations
 import inspect
 
 from popcnn.graph.operations.base import Operation
+from popcnn.graph.operations.convolution import Conv, is_conv
 from popcnn.graph.operations.elementwise import (
     Activation,
     Affine,
@@ -23,7 +24,6 @@ from popcnn.graph.operations.heads import DecodeBoxes, Softmax
 from popcnn.graph.operations.integers import Add, AsFloat, Quantize, Rescale, Threshold, Truncate
 from popcnn.graph.operations.movement import Concatenate, Rearrange, Resample, Slice, TopK, Upsample
 from popcnn.graph.operations.pools import IntegerMean, MaxPool, MeanPool, Pool
-from popcnn.graph.operations.products import ByteProduct, Conv, Dense, FloatProduct
 
 __all__ = [
     "OPERATIONS",
@@ -31,15 +31,12 @@ __all__ = [
     "Add",
     "Affine",
     "AsFloat",
-    "ByteProduct",
     "Clip",
     "Combine",
     "Concatenate",
     "Conv",
     "DecodeBoxes",
-    "Dense",
     "Elementwise",
-    "FloatProduct",
     "IntegerMean",
     "Leaky",
     "MaxPool",
@@ -59,6 +56,7 @@ __all__ = [
     "Truncate",
     "Upsample",
     "WithConstant",
+    "is_conv",
 ]
 
 OPERATIONS: tuple[type[Operation], ...] = tuple(

@@ -9,7 +9,7 @@ from typing import ClassVar
 import numpy as np
 
 from popcnn.errors import ModelError
-from popcnn.graph.tensor import LARGEST_FLOAT, Array, Kind, TensorType
+from popcnn.graph.tensor import BINARY, FLOAT32, LARGEST_FLOAT, Array, Format, TensorType
 
 
 class Operation(ABC):
@@ -35,14 +35,19 @@ def require_map(x: TensorType) -> None:
 
 
 def require_numbers(x: TensorType) -> None:
-    if x.kind is Kind.BITS:
-        raise ModelError("it needs numbers, but its input is bits. Put a product before it")
+    if x.format == BINARY:
+        raise ModelError("it needs numbers, but its input is bits. Put a convolution before it")
 
 
-def require_kind(x: TensorType, *kinds: Kind) -> None:
-    if x.kind not in kinds:
-        wanted = " or ".join(kind.value for kind in kinds)
-        raise ModelError(f"it needs {wanted}, but its input is {x.kind.value}")
+def require_format(x: TensorType, *formats: Format) -> None:
+    if x.format not in formats:
+        wanted = " or ".join(format.name for format in formats)
+        raise ModelError(f"it needs {wanted}, but its input is {x.format.name}")
+
+
+def require_integers(x: TensorType) -> None:
+    if x.format in (BINARY, FLOAT32):
+        raise ModelError(f"it needs integer or uint8, but its input is {x.format.name}")
 
 
 def require_byte(what: str, value: int) -> None:

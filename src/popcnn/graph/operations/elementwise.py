@@ -15,11 +15,11 @@ from popcnn.graph.expressions import Expression, as_expression, call
 from popcnn.graph.operations.base import (
     Operation,
     require_finite,
-    require_kind,
+    require_format,
     require_numbers,
     require_per_channel,
 )
-from popcnn.graph.tensor import Array, Kind, TensorType
+from popcnn.graph.tensor import FLOAT32, Array, TensorType
 
 
 def _mish(x: Expression) -> Expression:
@@ -72,7 +72,7 @@ class Activation(Elementwise):
     function: str
 
     def infer(self, operands: Sequence[TensorType]) -> TensorType:
-        require_kind(operands[0], Kind.FLOAT)
+        require_format(operands[0], FLOAT32)
         _require_known(self.function, ACTIVATIONS)
         return operands[0]
 
@@ -88,7 +88,7 @@ class Clip(Elementwise):
     high: float | None
 
     def infer(self, operands: Sequence[TensorType]) -> TensorType:
-        require_kind(operands[0], Kind.FLOAT)
+        require_format(operands[0], FLOAT32)
         limits = [limit for limit in (self.low, self.high) if limit is not None]
         for limit in limits:
             require_finite("limit", limit)
@@ -109,7 +109,7 @@ class Leaky(Elementwise):
     slopes: Array
 
     def infer(self, operands: Sequence[TensorType]) -> TensorType:
-        require_kind(operands[0], Kind.FLOAT)
+        require_format(operands[0], FLOAT32)
         require_per_channel("slopes", self.slopes, operands[0])
         return operands[0]
 
@@ -133,7 +133,7 @@ class Affine(Elementwise):
         require_numbers(x)
         require_per_channel("scales", self.scale, x)
         require_per_channel("biases", self.bias, x)
-        return TensorType(Kind.FLOAT, x.shape)
+        return TensorType(FLOAT32, x.shape)
 
     def formula(self, *operands: Expression) -> Expression:
         return operands[0] * self.scale + self.bias
@@ -156,7 +156,7 @@ class Normalize(Elementwise):
         require_numbers(x)
         require_per_channel("means", self.mean, x)
         require_per_channel("scales", self.scale, x)
-        return TensorType(Kind.FLOAT, x.shape)
+        return TensorType(FLOAT32, x.shape)
 
     def formula(self, *operands: Expression) -> Expression:
         return (operands[0] - self.mean) * self.scale
@@ -188,7 +188,7 @@ class WithConstant(Elementwise):
     def infer(self, operands: Sequence[TensorType]) -> TensorType:
         (x,) = operands
         _require_known(self.function, ARITHMETIC)
-        require_kind(x, Kind.FLOAT)
+        require_format(x, FLOAT32)
         if self.values.dtype != np.float32 or self.values.shape != (x.channels,):
             raise ModelError(
                 f"it needs {x.channels} float32 values, one a channel, "
@@ -221,7 +221,7 @@ class Select(Elementwise):
 def _require_alike(operands: Sequence[TensorType], allow_gates: bool) -> TensorType:
     x = operands[0]
     for other in operands:
-        require_kind(other, Kind.FLOAT)
+        require_format(other, FLOAT32)
         is_gate = allow_gates and other.size == other.channels == x.channels
         if other.shape != x.shape and not is_gate:
             gate = ", or one value a channel" if allow_gates else ""

@@ -11,10 +11,10 @@ from popcnn.errors import ModelError
 from popcnn.graph.operations.base import (
     Operation,
     require_finite,
-    require_kind,
+    require_format,
     require_map,
 )
-from popcnn.graph.tensor import Array, Kind, TensorType
+from popcnn.graph.tensor import FLOAT32, Array, TensorType
 
 CLASS_SCORES = ("sigmoid", "softmax", "linear")
 BOX_FIELDS = 5  # x, y, width, height, objectness
@@ -25,7 +25,7 @@ class Softmax(Operation):
     """Over the channels of each pixel."""
 
     def infer(self, operands: Sequence[TensorType]) -> TensorType:
-        require_kind(operands[0], Kind.FLOAT)
+        require_format(operands[0], FLOAT32)
         return operands[0]
 
     def evaluate(self, operands: Sequence[Array], result: TensorType) -> Array:
@@ -53,7 +53,7 @@ class DecodeBoxes(Operation):
 
     def infer(self, operands: Sequence[TensorType]) -> TensorType:
         (x,) = operands
-        require_kind(x, Kind.FLOAT)
+        require_format(x, FLOAT32)
         require_map(x)
         require_finite("scale_xy", self.scale_xy)
         anchors = self.anchors
@@ -69,7 +69,7 @@ class DecodeBoxes(Operation):
                 f"its input has {x.channels} channels, but {len(anchors)} anchors need "
                 f"{len(anchors)} x (5 + classes)"
             )
-        return TensorType(Kind.FLOAT, (*x.extent, len(anchors), fields))
+        return TensorType(FLOAT32, (*x.extent, len(anchors), fields))
 
     def evaluate(self, operands: Sequence[Array], result: TensorType) -> Array:
         height, width = result.shape[:2]

@@ -13,11 +13,12 @@ from popcnn.graph.operations.base import (
     along_channels,
     require_byte,
     require_finite,
-    require_kind,
+    require_format,
+    require_integers,
     require_numbers,
     require_per_channel,
 )
-from popcnn.graph.tensor import LARGEST_INTEGER, Array, Kind, TensorType
+from popcnn.graph.tensor import BINARY, FLOAT32, LARGEST_INTEGER, UINT8, Array, TensorType, integers
 
 TRUNCATE_LIMIT = 2**24
 # Within these, no step of a Rescale overflows 64 bits.
@@ -36,7 +37,7 @@ class Threshold(Operation):
         if x.bound >= 2**30:  # kernels subtract the level in 32 bits
             raise ModelError(f"its input can reach {x.bound:,}, past the limit of 2**30")
         require_per_channel("thresholds", self.levels, x, allow_infinite=True)
-        return TensorType(Kind.BITS, x.shape)
+        return TensorType(BINARY, x.shape)
 
     def evaluate(self, operands: Sequence[Array], result: TensorType) -> Array:
         (x,) = operands
@@ -64,12 +65,12 @@ class Add(Operation):
                 f"it adds {self.channels} channels of a tensor that has {shortcut.channels} "
                 f"to one that has {x.channels}"
             )
-        if x.kind is shortcut.kind is Kind.INTEGER:
-            return TensorType(Kind.INTEGER, x.shape, x.bound + shortcut.bound)
-        return TensorType(Kind.FLOAT, x.shape)
+        if x.format.is_int32 and shortcut.format.is_int32:
+            return TensorType(integers(x.bound + shortcut.bound), x.shape)
+        return TensorType(FLOAT32, x.shape)
 
     def evaluate(self, operands: Sequence[Array], result: TensorType) -> Array:
-        total, shortcut = (operand.astype(result.kind.dtype) for operand in operands)
+        total, shortcut = (operand.astype(result.format.dtype) for operand in operands)
         total[:, : self.channels] += shortcut[:, : self.channels]
         return total
 
@@ -82,11 +83,11 @@ class Truncate(Operation):
 
     def infer(self, operands: Sequence[TensorType]) -> TensorType:
         (x,) = operands
-        if x.kind is not Kind.FLOAT:
-            raise ModelError(f"only floats can be truncated, and its input is {x.kind.value}")
+        if x.format != FLOAT32:
+            raise ModelError(f"only floats can be truncated, and its input is {x.format.name}")
         if not 0 <= self.bound <= TRUNCATE_LIMIT:
             raise ModelError(f"its bound is from 0 to {TRUNCATE_LIMIT:,}, not {self.bound}")
-        return TensorType(Kind.INTEGER, x.shape, self.bound)
+        return TensorType(integers(self.bound), x.shape)
 
     def evaluate(self, operands: Sequence[Array], result: TensorType) -> Array:
         truncated: Array = np.trunc(np.nan_to_num(operands[0]))
@@ -101,12 +102,12 @@ class Quantize(Operation):
     zero: int
 
     def infer(self, operands: Sequence[TensorType]) -> TensorType:
-        require_kind(operands[0], Kind.FLOAT)
+        require_format(operands[0], FLOAT32)
         require_byte("zero point", self.zero)
         require_finite("factor", self.factor)
         if not np.float32(self.factor) > 0:
             raise ModelError(f"its factor must be positive, not {self.factor}")
-        return TensorType(Kind.BYTES, operands[0].shape)
+        return TensorType(UINT8, operands[0].shape)
 
     def evaluate(self, operands: Sequence[Array], result: TensorType) -> Array:
         steps = np.rint(operands[0] * np.float32(self.factor))
@@ -118,7 +119,7 @@ class AsFloat(Operation):
     """The same values as float32. Bits become +1 and -1."""
 
     def infer(self, operands: Sequence[TensorType]) -> TensorType:
-        return TensorType(Kind.FLOAT, operands[0].shape)
+        return TensorType(FLOAT32, operands[0].shape)
 
     def evaluate(self, operands: Sequence[Array], result: TensorType) -> Array:
         return operands[0]
@@ -140,7 +141,7 @@ class Rescale(Operation):
 
     def infer(self, operands: Sequence[TensorType]) -> TensorType:
         (x,) = operands
-        require_kind(x, Kind.INTEGER, Kind.BYTES, Kind.PIXELS)
+        require_integers(x)
         _require_table("factors", self.factors, np.int32, x)
         _require_table("biases", self.biases, np.int64, x)
         if not -MAX_BIAS <= self.biases.min() <= self.biases.max() <= MAX_BIAS:
@@ -154,9 +155,9 @@ class Rescale(Operation):
                 f"not {self.low:,} and {self.high:,}"
             )
         if self.gives_bytes:
-            return TensorType(Kind.BYTES, x.shape)
+            return TensorType(UINT8, x.shape)
         ends = (self.finish(end) for end in self.reach(x))
-        return TensorType(Kind.INTEGER, x.shape, max(map(abs, ends)))
+        return TensorType(integers(max(map(abs, ends))), x.shape)
 
     def evaluate(self, operands: Sequence[Array], result: TensorType) -> Array:
         x: Array = operands[0].astype(np.int64)
@@ -170,7 +171,7 @@ class Rescale(Operation):
 
     def reach(self, x: TensorType) -> tuple[int, int]:
         """The least and the greatest `x * factor + bias`."""
-        ends = (-x.bound, x.bound) if x.kind is Kind.INTEGER else (0, 255)
+        ends = (x.format.low, x.format.high)
         totals = np.array(ends, np.int64)[:, None] * self.factors + self.biases
         return int(totals.min()), int(totals.max())
 

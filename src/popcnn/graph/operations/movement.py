@@ -12,10 +12,10 @@ from popcnn.errors import ModelError
 from popcnn.graph.operations.base import (
     Operation,
     require_finite,
-    require_kind,
+    require_format,
     require_map,
 )
-from popcnn.graph.tensor import MAX_ELEMENTS, Array, Kind, TensorType
+from popcnn.graph.tensor import FLOAT32, MAX_ELEMENTS, UINT8, Array, TensorType, integers
 from popcnn.graph.window import Pair
 
 OUTSIDE = -1  # a position of a Resample
@@ -30,9 +30,9 @@ class Concatenate(Operation):
 
     def infer(self, operands: Sequence[TensorType]) -> TensorType:
         first = operands[0]
-        require_kind(first, Kind.FLOAT, Kind.BYTES)
+        require_format(first, FLOAT32, UINT8)
         for other in operands[1:]:
-            require_kind(other, first.kind)
+            require_format(other, first.format)
             if other.shape[1:] != first.shape[1:]:
                 raise ModelError(
                     f"it joins a tensor of shape {first.shape} and one of shape {other.shape}. "
@@ -53,7 +53,7 @@ class Slice(Operation):
 
     def infer(self, operands: Sequence[TensorType]) -> TensorType:
         (x,) = operands
-        require_kind(x, Kind.FLOAT, Kind.BYTES)
+        require_format(x, FLOAT32, UINT8)
         if not 0 <= self.start < self.stop <= x.channels:
             raise ModelError(
                 f"it takes channels {self.start} up to {self.stop}, but its input has {x.channels}"
@@ -72,7 +72,7 @@ class Upsample(Operation):
 
     def infer(self, operands: Sequence[TensorType]) -> TensorType:
         (x,) = operands
-        require_kind(x, Kind.FLOAT, Kind.BYTES)
+        require_format(x, FLOAT32, UINT8)
         require_map(x)
         if min(self.factor) < 1:
             raise ModelError(f"its factor must be at least 1, not {self.factor}")
@@ -116,7 +116,7 @@ class Rearrange(Operation):
 
     def infer(self, operands: Sequence[TensorType]) -> TensorType:
         (x,) = operands
-        require_kind(x, Kind.FLOAT, Kind.BYTES)
+        require_format(x, FLOAT32, UINT8)
         result = replace(x, shape=self.shape)
         reaches = [(n - 1) * stride for n, stride in zip(self.lengths, self.strides, strict=False)]
         if not (
@@ -151,7 +151,7 @@ class Resample(Operation):
 
     def infer(self, operands: Sequence[TensorType]) -> TensorType:
         (x,) = operands
-        require_kind(x, Kind.FLOAT)
+        require_format(x, FLOAT32)
         if math.isfinite(self.fill):
             require_finite("fill", self.fill)
         positions, weights = self.positions, self.weights
@@ -196,13 +196,11 @@ class TopK(Operation):
 
     def infer(self, operands: Sequence[TensorType]) -> TensorType:
         (x,) = operands
-        require_kind(x, Kind.FLOAT)
+        require_format(x, FLOAT32)
         if not 1 <= self.count <= x.channels:
             raise ModelError(f"it takes the {self.count} largest of {x.channels} values")
         shape = (self.count, *x.shape[1:])
-        return (
-            TensorType(Kind.INTEGER, shape, x.channels) if self.numbers else replace(x, shape=shape)
-        )
+        return TensorType(integers(x.channels), shape) if self.numbers else replace(x, shape=shape)
 
     def evaluate(self, operands: Sequence[Array], result: TensorType) -> Array:
         (x,) = operands

@@ -10,10 +10,11 @@ import numpy as np
 from popcnn.errors import ModelError
 from popcnn.graph.operations.base import (
     Operation,
-    require_kind,
+    require_format,
+    require_integers,
     require_map,
 )
-from popcnn.graph.tensor import Array, Kind, TensorType
+from popcnn.graph.tensor import FLOAT32, Array, TensorType
 from popcnn.graph.window import Window
 
 
@@ -53,7 +54,7 @@ class MeanPool(Pool):
     counts_padding: bool = False
 
     def infer(self, operands: Sequence[TensorType]) -> TensorType:
-        require_kind(operands[0], Kind.FLOAT)
+        require_format(operands[0], FLOAT32)
         return super().infer(operands)
 
     def evaluate(self, operands: Sequence[Array], result: TensorType) -> Array:
@@ -68,7 +69,7 @@ class IntegerMean(Pool):
     """The exact mean of integers or bytes, to the nearest. Ties go up. It takes no padding."""
 
     def infer(self, operands: Sequence[TensorType]) -> TensorType:
-        require_kind(operands[0], Kind.INTEGER, Kind.BYTES)
+        require_integers(operands[0])
         if any(self.window.pad_before + self.window.pad_after):
             raise ModelError("a mean of integers cannot be padded")
         return super().infer(operands)

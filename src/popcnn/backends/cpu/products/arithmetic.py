@@ -14,7 +14,7 @@ from popcnn.backends.cpu.scope import Scope
 from popcnn.backends.cpu.target import Target
 from popcnn.backends.rounding import divide_up
 from popcnn.graph.tensor import Array
-from popcnn.plan.products import SignProduct
+from popcnn.plan.convolutions import Convolution
 from popcnn.plan.raw_sums import positive_counts
 
 # Few enough that a chunk's weights stay in the first-level cache.
@@ -59,7 +59,7 @@ class Arithmetic(InnerLoop):
         return Windows(patch.start, origins, patch.run_offsets(), steps, I32.size)
 
     @abstractmethod
-    def entries(self, product: SignProduct, planar: bool) -> Array:
+    def entries(self, conv: Convolution, planar: bool) -> Array:
         """The weights as (filters, steps), each as wide as a lane."""
 
     def widen(self, accumulator: Value) -> Value:
@@ -68,8 +68,8 @@ class Arithmetic(InnerLoop):
     def raw(self, total: Value) -> Value:
         return total
 
-    def raw_offsets(self, product: SignProduct) -> Array:
-        return np.zeros(product.weights.shape[0], np.int64)
+    def raw_offsets(self, conv: Convolution) -> Array:
+        return np.zeros(conv.weights.shape[0], np.int64)
 
 
 class WordPopcount(Arithmetic):
@@ -82,8 +82,8 @@ class WordPopcount(Arithmetic):
     longest_group = 5
     needs_mask = True
 
-    def entries(self, product: SignProduct, planar: bool) -> Array:
-        return as_words(run_bytes(product))
+    def entries(self, conv: Convolution, planar: bool) -> Array:
+        return as_words(run_bytes(conv))
 
     def step(self, accumulator: Value, x: Value, w: Value) -> Value:
         return accumulator + (x ^ w).view(accumulator.type).popcount()
@@ -91,8 +91,8 @@ class WordPopcount(Arithmetic):
     def raw(self, total: Value) -> Value:
         return 0 - total
 
-    def raw_offsets(self, product: SignProduct) -> Array:
-        return positive_counts(product)
+    def raw_offsets(self, conv: Convolution) -> Array:
+        return positive_counts(conv)
 
 
 class BytePopcount(WordPopcount):
@@ -116,8 +116,8 @@ class PixelSums(Arithmetic):
     most_steps = (2**15 - 1) // (2 * 255)
     spare_registers = 8
 
-    def entries(self, product: SignProduct, planar: bool) -> Array:
-        values = product.weights.values()
+    def entries(self, conv: Convolution, planar: bool) -> Array:
+        values = conv.weights.values()
         return as_words(values.reshape(*values.shape[:2], -1))
 
     def step(self, accumulator: Value, x: Value, w: Value) -> Value:
@@ -135,8 +135,8 @@ class FloatSums(Arithmetic):
     element = accumulator = total = F32
     spare_registers = 4
 
-    def entries(self, product: SignProduct, planar: bool) -> Array:
-        values = product.weights.values()
+    def entries(self, conv: Convolution, planar: bool) -> Array:
+        values = conv.weights.values()
         ordered = values.transpose(0, 3, 1, 2) if planar else values
         return ordered.reshape(len(values), -1).astype(np.float32)
 

@@ -18,7 +18,7 @@ from popcnn.backends.cpu.products.register_tile import RegisterTile, choose_regi
 from popcnn.backends.cpu.schedule import Owner, Place
 from popcnn.backends.cpu.tiling import Tiling, choose_tiling
 from popcnn.backends.rounding import divide_up, round_up
-from popcnn.plan.products import NumberProduct
+from popcnn.graph.tensor import BINARY
 from popcnn.plan.stage import Stage
 
 CHUNK_BYTES = 16 * 1024  # of a panel's weights: half of a first-level cache
@@ -45,11 +45,11 @@ def choose_blocking(
     stage: Stage, loop: NumberLoop, source: Place, images: int, tasks: int, finishes: bool
 ) -> Blocking:
     """A product that `finishes` runs the epilogue on its registers."""
-    product, (channels, extent) = stage.product, (stage.domain.channels, stage.domain.extent)
-    assert isinstance(product, NumberProduct)
-    shape = choose_register_tile(product, extent, images, loop)
-    width, groups = shape.vectors * loop.vector.lanes, 1 if loop.is_depthwise else product.groups
-    is_light = loop.is_depthwise or product.weights.size * loop.element.size <= _LIGHT_BYTES
+    conv, (channels, extent) = stage.conv, (stage.domain.channels, stage.domain.extent)
+    assert conv is not None and conv.kernel.weights != BINARY
+    shape = choose_register_tile(conv, extent, images, loop)
+    width, groups = shape.vectors * loop.vector.lanes, 1 if loop.is_depthwise else conv.groups
+    is_light = loop.is_depthwise or conv.filters.size * loop.element.size <= _LIGHT_BYTES
 
     whole_words = math.lcm(width, WORD)
     block = round_up(channels, width) if is_light and finishes else max(whole_words, 2 * WORD)
@@ -57,11 +57,11 @@ def choose_blocking(
     sums = 0 if finishes else min(block, round_up(channels, whole_words)) + 2 * margin
     pitch = sums * loop.lane.size
 
-    depth = product.source_type.channels * loop.element.size * math.prod(product.window.stride)
+    depth = conv.source_type.channels * loop.element.size * math.prod(conv.window.stride)
     is_chained = source.owner is Owner.TILE  # then threads share only tiles, not blocks
     most = divide_up(math.prod(extent) * (1 if is_chained else divide_up(channels, block)), tasks)
     if is_light:
-        gathers = is_chained or not reads_in_place(product, source)
+        gathers = is_chained or not reads_in_place(conv, source)
         if streamed := depth * gathers + pitch:
             most = min(most, max(_STREAMED_BYTES // streamed, _LEAST_PIXELS))
         most = max(most, _LEAST_LIGHT_PIXELS)

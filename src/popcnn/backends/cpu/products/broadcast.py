@@ -29,7 +29,7 @@ from popcnn.backends.cpu.schedule import Place
 from popcnn.backends.cpu.scope import Scope
 from popcnn.backends.cpu.tiling import choose_tiling
 from popcnn.backends.rounding import divide_up, pad_last, round_up
-from popcnn.plan.products import SignProduct
+from popcnn.graph.tensor import BINARY
 from popcnn.plan.stage import Stage
 
 _BLOCK = 64
@@ -45,12 +45,12 @@ class BroadcastMultiplier(SignMultiplier):
     def __init__(
         self, scope: Scope, stage: Stage, source: Place, images: int, arithmetic: Arithmetic
     ) -> None:
-        product, channels, lanes = stage.product, stage.domain.channels, arithmetic.vector.lanes
-        assert isinstance(product, SignProduct)
+        conv, channels, lanes = stage.conv, stage.domain.channels, arithmetic.vector.lanes
+        assert conv is not None and conv.kernel.weights == BINARY
         self._scope = scope
-        self.block = block_in_a_group(product, _BLOCK) if product.groups > 1 else _BLOCK
+        self.block = block_in_a_group(conv, _BLOCK) if conv.groups > 1 else _BLOCK
         self.inner_loop = self._arithmetic = arithmetic
-        self.raw_type, self.raw_offsets = arithmetic.total, arithmetic.raw_offsets(product)
+        self.raw_type, self.raw_offsets = arithmetic.total, arithmetic.raw_offsets(conv)
 
         self._vectors = min(divide_up(channels, lanes), _MOST_VECTORS, self.block // lanes)
         self._panel = self._vectors * lanes
@@ -66,7 +66,7 @@ class BroadcastMultiplier(SignMultiplier):
         self._pixels = min(self._pixels, images * rows * columns)
 
         patch = self._patch = Patch(
-            scope, product, source, self.tiling, (rows, columns), arithmetic.element
+            scope, conv, source, self.tiling, (rows, columns), arithmetic.element
         )
         windows = self._windows = arithmetic.windows(scope, patch)
         self._origins = pad_last(windows.origins, self._pixels)
@@ -75,7 +75,7 @@ class BroadcastMultiplier(SignMultiplier):
         in_run = np.arange(0, windows.run_steps, group) * windows.step_size
         offsets = (windows.runs[:, None] + in_run).reshape(-1)
         self._reduction = Reduction(scope, offsets, group, arithmetic.most_steps)
-        entries = arithmetic.entries(product, planar=patch.planes > 1)
+        entries = arithmetic.entries(conv, planar=patch.planes > 1)
         self._weights = scope.constant("weights", lambda: pack_panels(entries, self._panel))
         self._streams_weights = rows * columns == 1 and entries.nbytes > _CACHED_WEIGHTS
         self._masks = None

@@ -21,6 +21,7 @@ from popcnn.backends.cpu.products.depthwise import (
     ChannelProducts,
     DepthwiseMultiplier,
 )
+from popcnn.backends.cpu.products.groups import runs_binary
 from popcnn.backends.cpu.products.lookup import LookupMultiplier
 from popcnn.backends.cpu.products.number_loops import (
     ByteQuads,
@@ -32,28 +33,36 @@ from popcnn.backends.cpu.products.numbers import NumberMultiplier
 from popcnn.backends.cpu.schedule import Place
 from popcnn.backends.cpu.scope import Scope
 from popcnn.backends.cpu.target import Target
-from popcnn.graph.tensor import Kind, TensorType
-from popcnn.plan.products import NumberProduct, SignProduct
+from popcnn.graph.tensor import BINARY, FLOAT32, INT8, UINT8, TensorType
+from popcnn.plan.convolutions import Convolution, Kernel
 from popcnn.plan.stage import Stage
 
 # A pixel's table of colours must be looked up about this often to repay making it.
 _USES_OF_A_TABLE = 96
 _USES_TO_BEAT_VPOPCNT = 256  # likewise, for a table of nibbles
 
+KERNELS = (
+    Kernel(BINARY, BINARY, runs_binary, sums_once=True),
+    Kernel(UINT8, BINARY, lambda conv: conv.is_plain, takes_pixels=True, sums_once=True),
+    Kernel(FLOAT32, BINARY, lambda conv: conv.is_plain, sums_once=True),
+    Kernel(UINT8, INT8),
+    Kernel(FLOAT32, FLOAT32, takes_pixels=True),
+)
+
 
 def number_multiplier(
     scope: Scope,
     stage: Stage,
-    product: NumberProduct,
+    conv: Convolution,
     source: Place,
     images: int,
     epilogue: Epilogue | None,
 ) -> NumberMultiplier:
     target = scope.target
-    if product.is_depthwise and stage.domain.bound <= LARGEST_EXACT_SUM:
+    if conv.is_depthwise and stage.domain.bound <= LARGEST_EXACT_SUM:
         return DepthwiseMultiplier(scope, stage, source, images, ChannelProducts(target), epilogue)
     loop: NumberLoop = FloatProducts(target)
-    if product.precision is Kind.BYTES:
+    if conv.kernel.input == UINT8:
         loop = ByteQuads(target) if idioms.has_byte_quads(target) else ShortPairs(target)
     return NumberMultiplier(scope, stage, source, images, loop, epilogue)
 
@@ -61,17 +70,17 @@ def number_multiplier(
 def sign_multiplier(
     scope: Scope,
     stage: Stage,
-    product: SignProduct,
+    conv: Convolution,
     source: Place,
     images: int,
 ) -> SignMultiplier:
-    if product.precision is Kind.BITS and prefers_lookup(scope.target, product, stage.domain):
+    if conv.kernel.input == BINARY and prefers_lookup(scope.target, conv, stage.domain):
         return LookupMultiplier(scope, stage, source)
-    arithmetic = _arithmetic(scope.target, product, stage.domain)
+    arithmetic = _arithmetic(scope.target, conv, stage.domain)
     return BroadcastMultiplier(scope, stage, source, images, arithmetic)
 
 
-def prefers_lookup(target: Target, product: SignProduct, sums: TensorType) -> bool:
+def prefers_lookup(target: Target, conv: Convolution, sums: TensorType) -> bool:
     """Over popcount, for a product of bits."""
     if sums.extent == (1, 1) or not (target.isa.has_lookup and idioms.can_look_up(target)):
         return False
@@ -80,23 +89,23 @@ def prefers_lookup(target: Target, product: SignProduct, sums: TensorType) -> bo
     if target.cpu.startswith("znver"):
         return False  # four vector pipes run popcount faster than loads can feed lookup
     fills_a_vector = sums.channels >= target.isa.vector_bytes
-    return fills_a_vector and _table_uses(product, sums) >= _USES_TO_BEAT_VPOPCNT
+    return fills_a_vector and _table_uses(conv, sums) >= _USES_TO_BEAT_VPOPCNT
 
 
-def _table_uses(product: SignProduct, sums: TensorType) -> float:
+def _table_uses(conv: Convolution, sums: TensorType) -> float:
     """How many filter taps meet each input pixel."""
-    return product.window.taps / math.prod(product.window.stride) * sums.channels
+    return conv.window.taps / math.prod(conv.window.stride) * sums.channels
 
 
-def _arithmetic(target: Target, product: SignProduct, sums: TensorType) -> Arithmetic:
-    if product.precision is Kind.BITS:
+def _arithmetic(target: Target, conv: Convolution, sums: TensorType) -> Arithmetic:
+    if conv.kernel.input == BINARY:
         return WordPopcount(target) if target.counts_words else BytePopcount(target)
     tables_pay = (
-        product.source_type.channels == COLOURS
+        conv.source_type.channels == COLOURS
         and sums.extent != (1, 1)
-        and _table_uses(product, sums) >= _USES_OF_A_TABLE
+        and _table_uses(conv, sums) >= _USES_OF_A_TABLE
         and target.isa.name != "generic"
     )
-    if product.precision is Kind.PIXELS:
+    if conv.kernel.input == UINT8:
         return (PixelLookup if tables_pay and idioms.can_look_up(target) else PixelSums)(target)
     return (FloatLookup if tables_pay and idioms.can_look_up_floats(target) else FloatSums)(target)

@@ -20,7 +20,7 @@ from popcnn.backends.cpu.products.arithmetic import Arithmetic
 from popcnn.backends.cpu.products.patch import Patch, Windows
 from popcnn.backends.cpu.scope import Scope
 from popcnn.graph.tensor import Array
-from popcnn.plan.products import SignProduct
+from popcnn.plan.convolutions import Convolution
 from popcnn.plan.raw_sums import positive_counts
 
 COLOURS = 3
@@ -61,9 +61,9 @@ class PixelLookup(_ColourLookup):
     spare_registers = 12  # a shuffle can take its weights from memory, so one pixel is enough
     most_steps = (2**15 - 1) // (COLOURS * _MIDDLE)
 
-    def entries(self, product: SignProduct, planar: bool) -> Array:
+    def entries(self, conv: Convolution, planar: bool) -> Array:
         """An entry is two bytes, so its index is two as well."""
-        first_byte = _indices(product).astype(np.int16) * 2
+        first_byte = _indices(conv).astype(np.int16) * 2
         both: Array = first_byte + (first_byte + 1) * 256
         return both
 
@@ -74,8 +74,8 @@ class PixelLookup(_ColourLookup):
     def widen(self, accumulator: Value) -> Value:
         return accumulator.to(I32)
 
-    def raw_offsets(self, product: SignProduct) -> Array:
-        offsets: Array = _MIDDLE * (2 * positive_counts(product) - product.fan_in)
+    def raw_offsets(self, conv: Convolution) -> Array:
+        offsets: Array = _MIDDLE * (2 * positive_counts(conv) - conv.fan_in)
         return offsets
 
     def _make_table(self, patch: Patch, pixel: Index) -> Value:
@@ -93,8 +93,8 @@ class FloatLookup(_ColourLookup):
     name = "float32 lookup"
     element = accumulator = total = F32
 
-    def entries(self, product: SignProduct, planar: bool) -> Array:
-        return _indices(product).astype(np.int32)
+    def entries(self, conv: Convolution, planar: bool) -> Array:
+        return _indices(conv).astype(np.int32)
 
     def step(self, accumulator: Value, x: Value, w: Value) -> Value:
         return accumulator + idioms.look_up_floats(self.target, x, w)
@@ -107,6 +107,6 @@ class FloatLookup(_ColourLookup):
         return xs[2].multiply_add(signs[2], xs[1].multiply_add(signs[1], xs[0] * signs[0]))
 
 
-def _indices(product: SignProduct) -> Array:
-    taps = product.weights.tap_bytes()
+def _indices(conv: Convolution) -> Array:
+    taps = conv.weights.tap_bytes()
     return taps.reshape(len(taps), -1)

@@ -3,17 +3,16 @@
 from __future__ import annotations
 
 from popcnn.backends.cpu.layouts import WORD
-from popcnn.graph.operations import Conv
-from popcnn.plan.products import SignProduct
+from popcnn.plan.convolutions import Convolution
 
 
-def runs_binary(conv: Conv) -> bool:
+def runs_binary(conv: Convolution) -> bool:
     """A group's input must start at a byte, and its filters at a word of the epilogue."""
     filters, *_, channels = conv.weights.shape
     return conv.groups == 1 or (channels % 8 == 0 and filters // conv.groups % WORD == 0)
 
 
-def block_in_a_group(product: SignProduct, most: int) -> int:
+def block_in_a_group(conv: Convolution, most: int) -> int:
     """The most whole words of channels that divide a group's filters."""
-    filters = product.weights.shape[0] // product.groups
+    filters = conv.weights.shape[0] // conv.groups
     return next(block for block in range(most, 0, -WORD) if filters % block == 0)

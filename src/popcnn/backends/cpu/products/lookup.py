@@ -40,9 +40,9 @@ from popcnn.backends.cpu.schedule import Place
 from popcnn.backends.cpu.scope import Scope
 from popcnn.backends.cpu.tiling import choose_tiling
 from popcnn.backends.rounding import divide_up, even_share, pad_last, round_up
-from popcnn.graph.tensor import Array
+from popcnn.graph.tensor import BINARY, Array
 from popcnn.graph.window import Pair
-from popcnn.plan.products import SignProduct
+from popcnn.plan.convolutions import Convolution
 from popcnn.plan.raw_sums import positive_counts
 from popcnn.plan.stage import Stage
 
@@ -82,19 +82,19 @@ class LookupMultiplier(SignMultiplier):
     """
 
     def __init__(self, scope: Scope, stage: Stage, source: Place) -> None:
-        product = stage.product
-        assert isinstance(product, SignProduct)
+        conv = stage.conv
+        assert conv is not None and conv.kernel.weights == BINARY
         self._scope, self.inner_loop = scope, NibbleLookup(scope.target)
         self._vector = self.inner_loop.vector
         lanes = self._vector.lanes
         self.block = even_share(divide_up(stage.domain.channels, lanes), _TILE_VECTORS) * lanes
-        if product.groups > 1:
-            self.block = block_in_a_group(product, _TILE_VECTORS * lanes)
+        if conv.groups > 1:
+            self.block = block_in_a_group(conv, _TILE_VECTORS * lanes)
         vectors = divide_up(self.block, lanes)
         self._panel = vectors * lanes
         self._pairs = min(_TILE_VECTORS // vectors, stage.domain.extent[1])
-        self.raw_type = I16 if product.fan_in < 2**14 else I32
-        self.raw_offsets = positive_counts(product) - _odd_nibbles_of_filters(product)
+        self.raw_type = I16 if conv.fan_in < 2**14 else I32
+        self.raw_offsets = positive_counts(conv) - _odd_nibbles_of_filters(conv)
         self._pitch = self._panel * self.raw_type.size
 
         self.tiling = choose_tiling(
@@ -104,17 +104,17 @@ class LookupMultiplier(SignMultiplier):
             lambda tile: 2 * Pairing(tile, self._pairs).count,
         )
         pairing = self._pairing = Pairing(self.tiling.extent, self._pairs)
-        patch = self._patch = Patch(scope, product, source, self.tiling, pairing.extent, I8)
+        patch = self._patch = Patch(scope, conv, source, self.tiling, pairing.extent, I8)
         self._paired = PairedPatch(scope, patch, pairing, self.raw_type)
         self._sums = scope.scratch(2 * pairing.count * self._pitch)
         self._origins = self._paired.origins[:: self._pairs]
         self._pair_size = patch.window.stride[1] * patch.pixel_size * EXPANSION
 
-        order = _order_of_nibbles(product, across=self._pairs > 1)
+        order = _order_of_nibbles(conv, across=self._pairs > 1)
         self._step_offsets: list[int] = (order[0] * I16.size).tolist()
         groups = patch.run_offsets()[:, None] * EXPANSION + order[:, 0] * I16.size
         self._reduction = Reduction(scope, groups.reshape(-1), order.shape[1], _MOST_STEPS)
-        self._weights = scope.constant("weights", lambda: self._pack_weights(product, order))
+        self._weights = scope.constant("weights", lambda: self._pack_weights(conv, order))
 
     def gather(self, images: Index, group: Index = 0) -> None:
         self._patch.gather(images, group)
@@ -134,8 +134,8 @@ class LookupMultiplier(SignMultiplier):
         halves = (sums + channel * self.raw_type.size).load(self.raw_type * lanes)
         return self._paired.odds(row, column).broadcast(lanes) - (halves + halves)
 
-    def _pack_weights(self, product: SignProduct, order: Array) -> Array:
-        taps = run_bytes(product)
+    def _pack_weights(self, conv: Convolution, order: Array) -> Array:
+        taps = run_bytes(conv)
         runs = np.stack([taps & 15, taps >> 4], axis=-1).reshape(*taps.shape[:2], -1)
         entries = pad_last(runs, order.size, idioms.NO_ENTRY).take(order, axis=2)
         # Even bytes get a vector's first filters and odd bytes its last, as `_Counters` parts them.
@@ -210,9 +210,9 @@ class _Counters:
         return [[both & 0xFF, both >> 8] for both in (a_c, b_d)]
 
 
-def _order_of_nibbles(product: SignProduct, across: bool) -> Array:
+def _order_of_nibbles(conv: Convolution, across: bool) -> Array:
     """One run of the window as (groups, steps). The last group may pass the run's end."""
-    columns, depth = run_taps(product.window), 2 * divide_up(product.weights.shape[3], 8)
+    columns, depth = run_taps(conv.window), 2 * divide_up(conv.weights.shape[3], 8)
     if across and 3 <= columns <= _LONGEST_GROUP:
         by_depth = np.arange(columns * depth).reshape(columns, depth).T
         return by_depth.reshape(-1, _LONGEST_GROUP // columns * columns)
@@ -222,8 +222,8 @@ def _order_of_nibbles(product: SignProduct, across: bool) -> Array:
     return np.arange(round_up(steps, group)).reshape(-1, group)
 
 
-def _odd_nibbles_of_filters(product: SignProduct) -> Array:
-    taps = product.weights.tap_bytes()
+def _odd_nibbles_of_filters(conv: Convolution) -> Array:
+    taps = conv.weights.tap_bytes()
     taps = taps ^ (taps >> 2)
     odd: Array = np.bitwise_count((taps ^ (taps >> 1)) & 0x11).sum(axis=(1, 2, 3), dtype=np.int64)
     return odd

@@ -12,35 +12,35 @@ from popcnn.backends.cpu.products.patch import Patch
 from popcnn.backends.cpu.schedule import Place
 from popcnn.backends.cpu.scope import Scope
 from popcnn.backends.cpu.tiling import Tiling
-from popcnn.graph.tensor import Array, Kind
-from popcnn.plan.products import NumberProduct
+from popcnn.graph.tensor import FLOAT32, UINT8, Array
+from popcnn.plan.convolutions import Convolution
 
 Origin = tuple[Value, int]  # a pointer that neighbouring pixels share, and an offset from it
 
 _SHORT_PIXEL_BYTES = 1536
 
 
-def reads_in_place(product: NumberProduct, source: Place) -> bool:
-    is_padded = any(product.window.pad_before + product.window.pad_after)
+def reads_in_place(conv: Convolution, source: Place) -> bool:
+    is_padded = any(conv.window.pad_before + conv.window.pad_after)
     wanted = Framed if is_padded else Interleaved
-    return product.source_type.kind is Kind.FLOAT and isinstance(source.layout, wanted)
+    return conv.source_type.format == FLOAT32 and isinstance(source.layout, wanted)
 
 
 class NumberInput:
     """Sizes are the bytes from one row, pixel or channel to the next."""
 
     def __init__(
-        self, scope: Scope, product: NumberProduct, source: Place, tiling: Tiling, loop: NumberLoop
+        self, scope: Scope, conv: Convolution, source: Place, tiling: Tiling, loop: NumberLoop
     ) -> None:
-        self._scope, self._product, self._source, self._loop = scope, product, source, loop
+        self._scope, self._product, self._source, self._loop = scope, conv, source, loop
         self._patch: Patch | None = None
         self._tiling, layout = tiling, source.layout
-        if reads_in_place(product, source):
+        if reads_in_place(conv, source):
             margin = layout.margin if isinstance(layout, Framed) else 0
             self.pixel_size, self.channel_size = layout.pixel_size, layout.channel_size
-            self.row_size = (margin + product.source_type.extent[1]) * layout.pixel_size
+            self.row_size = (margin + conv.source_type.extent[1]) * layout.pixel_size
             return
-        patch = self._patch = _NumberPatch(scope, product, source, tiling, loop)
+        patch = self._patch = _NumberPatch(scope, conv, source, tiling, loop)
         self.row_size, self.pixel_size = patch.row_size, patch.pixel_size
         self.channel_size = patch.rows * patch.row_size if patch.planes > 1 else loop.element.size
 
@@ -76,7 +76,7 @@ class NumberInput:
 
     def steps(self) -> tuple[Array, Array]:
         """Each step's offset from a window's origin, and its weights as (filters, steps)."""
-        weights, (down, across) = self._product.weights, self._product.window.dilation
+        weights, (down, across) = self._product.filters, self._product.window.dilation
         filters, (width, depth) = len(weights), weights.shape[2:]
         row, column, channel = np.indices((weights.shape[1], width, depth))
         offsets = row * down * self.row_size + column * across * self.pixel_size
@@ -88,11 +88,11 @@ class NumberInput:
 
     def initial_sums(self) -> Array:
         """The bias; or for bytes, what cancels the zero point that is left in the patch."""
-        product = self._product
-        if product.bias is not None:
-            return product.bias
-        left = product.zero - self._loop.shift(product.zero)
-        sums: Array = -left * product.weights.sum(axis=(1, 2, 3), dtype=np.int64)
+        conv = self._product
+        if conv.bias is not None:
+            return conv.bias
+        left = conv.zero - self._loop.shift(conv.zero)
+        sums: Array = -left * conv.filters.sum(axis=(1, 2, 3), dtype=np.int64)
         return sums.astype(self._loop.accumulator.dtype)  # the total fits, so wrapping is harmless
 
 
@@ -100,13 +100,13 @@ class _NumberPatch(Patch):
     """It normalises pixels, and shifts and widens bytes. Their padding is the zero point."""
 
     def __init__(
-        self, scope: Scope, product: NumberProduct, source: Place, tiling: Tiling, loop: NumberLoop
+        self, scope: Scope, conv: Convolution, source: Place, tiling: Tiling, loop: NumberLoop
     ) -> None:
         interleaves = loop.is_depthwise or loop.macs > 1  # their steps take several channels
-        super().__init__(scope, product, source, tiling, tiling.extent, loop.element, interleaves)
-        self._product, self._shift = product, loop.shift(product.zero)
-        if product.precision is Kind.BYTES:
-            self.padding = product.zero - self._shift
+        super().__init__(scope, conv, source, tiling, tiling.extent, loop.element, interleaves)
+        self._product, self._shift = conv, loop.shift(conv.zero)
+        if conv.kernel.input == UINT8:
+            self.padding = conv.zero - self._shift
 
     def convert(self, values: Value, index: Index) -> Value:
         normalize = self._product.normalize
@@ -115,7 +115,7 @@ class _NumberPatch(Patch):
                 self._along_row(v, index, values) for v in (normalize.mean, normalize.scale)
             )
             return (values.to(I32, signed=False).to(F32) - means) * scales
-        if self._product.precision is Kind.BYTES:
+        if self._product.kernel.input == UINT8:
             return values.to(self.element, signed=False) - self._shift
         return values
 

@@ -27,8 +27,7 @@ from popcnn.backends.cpu.schedule import Place
 from popcnn.backends.cpu.scope import Scope
 from popcnn.backends.cpu.tiling import Tiling
 from popcnn.backends.rounding import divide_up, round_up
-from popcnn.graph.tensor import Array
-from popcnn.plan.products import NumberProduct
+from popcnn.graph.tensor import BINARY, Array
 from popcnn.plan.stage import Stage
 
 _WHOLE_WINDOW, _LONGEST_GROUP = 27, 8  # steps that are unrolled
@@ -47,12 +46,12 @@ class NumberMultiplier(Multiplier):
         epilogue: Epilogue | None,
         tiling: Tiling | None = None,
     ) -> None:
-        product = stage.product
-        assert isinstance(product, NumberProduct)
-        self._scope, self._product, self._domain = scope, product, stage.domain
+        conv = stage.conv
+        assert conv is not None and conv.kernel.weights != BINARY
+        self._scope, self._product, self._domain = scope, conv, stage.domain
         self.inner_loop = self._loop = loop
         # A group's panels may start anywhere in a word, so their sums are put in line in scratch.
-        self._epilogue = epilogue if product.groups == 1 or loop.is_depthwise else None
+        self._epilogue = epilogue if conv.groups == 1 or loop.is_depthwise else None
         self.finishes = self._epilogue is not None
         blocking = choose_blocking(stage, loop, source, images, scope.tasks, self.finishes)
         self._blocking, panels = blocking, blocking.panels
@@ -60,7 +59,7 @@ class NumberMultiplier(Multiplier):
         if panels.groups > 1 and panels.filters < (lanes := loop.vector.lanes):
             self.handicaps = (f"a group's filters fill {panels.filters} of {lanes} lanes",)
         self._laps = Laps(scope, self.tiling, stage.domain.extent, blocking.register_tile)
-        self._input = NumberInput(scope, product, source, self.tiling, loop)
+        self._input = NumberInput(scope, conv, source, self.tiling, loop)
 
         offsets, entries = self._input.steps()
         group = _steps_in_a_group(offsets)

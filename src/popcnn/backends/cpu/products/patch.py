@@ -21,9 +21,9 @@ from popcnn.backends.cpu.schedule import Place
 from popcnn.backends.cpu.scope import Scope
 from popcnn.backends.cpu.tiling import Tiling, covered_extent
 from popcnn.backends.rounding import divide_up, round_up
-from popcnn.graph.tensor import MAX_ELEMENTS, Array
+from popcnn.graph.tensor import BINARY, MAX_ELEMENTS, Array
 from popcnn.graph.window import Pair, Window
-from popcnn.plan.products import Product, SignProduct
+from popcnn.plan.convolutions import Convolution
 
 # Inner loops read whole vectors, so they may pass a patch's end by this much.
 SLACK = 2 * ALIGNMENT
@@ -50,7 +50,7 @@ class Patch:
     def __init__(
         self,
         scope: Scope,
-        product: Product,
+        conv: Convolution,
         source: Place,
         tiling: Tiling,
         extent: Pair,
@@ -58,12 +58,14 @@ class Patch:
         interleaves: bool = False,
     ) -> None:
         self._scope, self._source, self._tiling = scope, source, tiling
-        self.element, self._extent = element, product.source_type.extent
-        self.window = _without_idle_strides(product)
+        self.element, self._extent = element, conv.source_type.extent
+        self.window = _without_idle_strides(conv)
         self.planes = 1 if interleaves else source.layout.planes
         self.tile_extent = extent  # the tiling's, or more if the product fills it up
         self.rows, self.columns = covered_extent(self.window, extent)
-        self._groups = product.groups if isinstance(product, SignProduct) else 1  # it holds one
+        self._groups = (
+            conv.groups if conv is not None and conv.kernel.weights == BINARY else 1
+        )  # it holds one
         depth = source.layout.planes // self.planes * source.layout.depth // self._groups
         self.pixel_size = depth * element.size
         self.row_size = self.columns * self.pixel_size
@@ -174,21 +176,21 @@ class Patch:
                 (target + start * self.element.size).store(self.convert(values, start))
 
 
-def run_bytes(product: SignProduct) -> Array:
+def run_bytes(conv: Convolution) -> Array:
     """The packed filters as (filters, runs, bytes)."""
-    taps = product.weights.tap_bytes()
-    return taps.reshape(len(taps), -1, run_taps(product.window) * taps.shape[-1])
+    taps = conv.weights.tap_bytes()
+    return taps.reshape(len(taps), -1, run_taps(conv.window) * taps.shape[-1])
 
 
 def run_taps(window: Window) -> int:
     return window.size[1] if window.dilation[1] == 1 else 1
 
 
-def _without_idle_strides(product: Product) -> Window:
+def _without_idle_strides(conv: Convolution) -> Window:
     """A stride that is never taken may be huge, and would stretch a tile's filling with it."""
     window, (rows, columns) = (
-        product.window,
-        product.window.output_extent(product.source_type.extent),
+        conv.window,
+        conv.window.output_extent(conv.source_type.extent),
     )
     down, across = window.stride
     return replace(window, stride=(down if rows > 1 else 1, across if columns > 1 else 1))

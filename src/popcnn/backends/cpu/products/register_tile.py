@@ -9,7 +9,7 @@ from popcnn.backends.cpu.layouts import LEAST_LANES
 from popcnn.backends.cpu.products.number_loops import NumberLoop
 from popcnn.backends.rounding import divide_up
 from popcnn.graph.window import Pair
-from popcnn.plan.products import NumberProduct
+from popcnn.plan.convolutions import Convolution
 
 _MOST_SCATTERED = 6  # pixels that each take an address register
 _MOST_IN_ROW = 12
@@ -36,11 +36,11 @@ class RegisterTile:
 
 
 def choose_register_tile(
-    product: NumberProduct, extent: Pair, images: int, loop: NumberLoop
+    conv: Convolution, extent: Pair, images: int, loop: NumberLoop
 ) -> RegisterTile:
-    lanes, window, depthwise = loop.vector.lanes, product.window, loop.is_depthwise
-    filters = len(product.weights) // (1 if depthwise else product.groups)
-    steps = divide_up(product.fan_in, loop.macs)
+    lanes, window, depthwise = loop.vector.lanes, conv.window, loop.is_depthwise
+    filters = len(conv.filters) // (1 if depthwise else conv.groups)
+    steps = divide_up(conv.fan_in, loop.macs)
     covered = (images, 1) if images > 1 else extent
 
     def lap_cycles(tile: RegisterTile, vectors: int) -> float:

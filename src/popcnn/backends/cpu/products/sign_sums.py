@@ -12,9 +12,9 @@ from popcnn.backends.cpu.products.base import SignMultiplier, index_table
 from popcnn.backends.cpu.scope import Scope
 from popcnn.backends.rounding import round_up
 from popcnn.graph.operations import Threshold
-from popcnn.graph.tensor import Kind
+from popcnn.graph.tensor import FLOAT32
 from popcnn.plan.borders import border_classes
-from popcnn.plan.products import SignProduct
+from popcnn.plan.convolutions import Convolution
 from popcnn.plan.raw_sums import pixel_centres, raw_levels, weight_totals
 from popcnn.plan.stage import Stage
 
@@ -25,38 +25,38 @@ class SignSums:
     """An epilogue's source: the product's result, or straight away the threshold on it."""
 
     def __init__(
-        self, scope: Scope, stage: Stage, product: SignProduct, multiplier: SignMultiplier
+        self, scope: Scope, stage: Stage, conv: Convolution, multiplier: SignMultiplier
     ) -> None:
         self._scope, self._stage = scope, stage
-        self._product, self._multiplier = product, multiplier
-        self._classes = border_classes(product)
+        self._product, self._multiplier = conv, multiplier
+        self._classes = border_classes(conv)
         self._latest: tuple[Pixel, Index] | None = None
         with scope.code.at_entry():
             self._first_pixel = multiplier.tiling.first_pixel(scope.tile)
 
     def __call__(self, pixel: Pixel, word: Word) -> dict[str, Value]:
-        product, offsets = self._product, self._multiplier.raw_offsets
+        conv, offsets = self._product, self._multiplier.raw_offsets
         row, column = pixel.image + pixel.y - self._first_pixel[0], pixel.x - self._first_pixel[1]
         raw = self._multiplier.raw(row, column, word.offset, word.lanes)
-        if product.precision is Kind.FLOAT:
-            return {product.name: raw}
+        if conv.kernel.input == FLOAT32:
+            return {conv.name: raw}
 
         border = self._border(pixel)
         direct = self._stage.direct_threshold
         if direct is not None and isinstance(threshold := direct.operation, Threshold):
             # Less 1, since x86 compares integers only by `>`.
             levels = word.table(
-                "levels", lambda: raw_levels(product, threshold) - offsets - 1, raw.type * 0, border
+                "levels", lambda: raw_levels(conv, threshold) - offsets - 1, raw.type * 0, border
             )
             return {direct.name: word.bits(raw > levels)}
-        if product.normalize is not None:
+        if conv.normalize is not None:
             if offsets.any():
                 raw += word.table("offsets", lambda: offsets, raw.type * 0)
-            centres = word.table("centres", lambda: pixel_centres(product), F32, border)
-            return {product.name: (raw.to(F32) - centres) * float(product.normalize.scale[0])}
+            centres = word.table("centres", lambda: pixel_centres(conv), F32, border)
+            return {conv.name: (raw.to(F32) - centres) * float(conv.normalize.scale[0])}
         type = number_type(self._stage.domain)
-        totals = word.table("totals", lambda: weight_totals(product) - 2 * offsets, type, border)
-        return {product.name: raw.to(type) + raw.to(type) - totals}
+        totals = word.table("totals", lambda: weight_totals(conv) - 2 * offsets, type, border)
+        return {conv.name: raw.to(type) + raw.to(type) - totals}
 
     def _border(self, pixel: Pixel) -> Index:
         """Where a pixel's border class starts in a table, in elements. Its words share it."""

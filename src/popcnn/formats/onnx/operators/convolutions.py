@@ -20,8 +20,9 @@ from popcnn.formats.onnx.operators.windows import (
 )
 from popcnn.formats.onnx.storage import require_table_size, resampled
 from popcnn.formats.onnx.variables import MixesImages, Value, Variable
-from popcnn.graph.operations import FloatProduct
+from popcnn.graph.operations import Conv
 from popcnn.graph.tensor import Array
+from popcnn.graph.weights import Weights
 
 
 @operator("Conv")
@@ -103,7 +104,9 @@ def _convolved(
         source = x.stored_as((x.shape[1], down.length, across.length))
         weights = filters.reshape(len(filters), -1, down.size, across.size)
         weights = np.ascontiguousarray(weights.transpose(0, 2, 3, 1), np.float32)
-        product = FloatProduct(weights, bias.astype(np.float32), window_of(down, across), groups)
+        product = Conv(
+            Weights.of(weights), window_of(down, across), groups, bias.astype(np.float32)
+        )
         return Variable.of(source.then(product), (images, len(filters), *counts), x.dtype)
     # The taps of every axis but the last become channels, and their windows become rows.
     *outer, across = sweeps

@@ -16,7 +16,6 @@ from onnx import helper
 from popcnn.formats.onnx.allowance import allowance
 from popcnn.formats.onnx.calls import Call, on_constants
 from popcnn.formats.onnx.variables import Value, require_constant_size
-from popcnn.graph.operations.elementwise import CURVES, EXACT_CURVES
 from popcnn.graph.tensor import Array
 
 
@@ -48,7 +47,12 @@ _NUMBERS: dict[str, Callable[..., Array]] = {
     "Neg": np.negative,
     "Reciprocal": np.reciprocal,
     "Relu": lambda x: np.maximum(x, 0),
-    **{name.title(): CURVES[name] for name in EXACT_CURVES},
+    "Sqrt": np.sqrt,
+    "Abs": np.abs,
+    "Floor": np.floor,
+    "Ceil": np.ceil,
+    "Round": np.rint,
+    "Sign": np.sign,
 }
 _TRUTHS: dict[str, Callable[..., Array]] = {
     "Less": np.less,

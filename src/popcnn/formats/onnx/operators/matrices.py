@@ -13,8 +13,9 @@ from popcnn.formats.onnx.operators.reductions import summed
 from popcnn.formats.onnx.quantized import retyped
 from popcnn.formats.onnx.storage import Along, settled
 from popcnn.formats.onnx.variables import Value, Variable
-from popcnn.graph.operations import FloatProduct
+from popcnn.graph.operations import Conv
 from popcnn.graph.tensor import Array
+from popcnn.graph.weights import Weights
 from popcnn.graph.window import Window
 
 
@@ -77,7 +78,7 @@ def _layer(x: Variable, weights: Array, bias: Array | float) -> Variable:
         source, shape = along.tensor, along.tensor.shape
         pixels = Variable.of(source, (source.batch, *shape)).stored_as((depth, *source.type.extent))
         filters = np.ascontiguousarray(weights, np.float32).reshape(count, 1, 1, depth)
-        return along.result(pixels.then(FloatProduct(filters, biases, Window((1, 1)))))
+        return along.result(pixels.then(Conv(Weights.of(filters), Window((1, 1)), bias=biases)))
     # One row an image: the weights take the order in which it is stored, so no flatten runs.
     x = settled(x)
     runs = [run for run in x.view.runs if not run.crosses_images]
@@ -86,7 +87,7 @@ def _layer(x: Variable, weights: Array, bias: Array | float) -> Variable:
     filters = filters.transpose(0, *(1 + index for index in order))
     filters = filters.reshape(count, x.tensor.type.channels, *x.tensor.type.extent)
     filters = np.ascontiguousarray(filters.transpose(0, 2, 3, 1), np.float32)
-    sums = x.tensor.then(FloatProduct(filters, biases, None))
+    sums = x.tensor.then(Conv(Weights.of(filters), None, bias=biases))
     return Variable.of(sums, (*x.shape[:-1], count), x.dtype)
 
 

@@ -1,0 +1,178 @@
+"""The convolution that a stage starts with, and its kernel from a back end's table."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property
+
+import numpy as np
+
+from popcnn.graph import operations as ops
+from popcnn.graph.graph import Graph, Node
+from popcnn.graph.tensor import (
+    BINARY,
+    FLOAT32,
+    INT8,
+    LARGEST_FLOAT,
+    UINT8,
+    Array,
+    Format,
+    TensorType,
+)
+from popcnn.graph.weights import Weights
+from popcnn.graph.window import Window
+
+# Sums of this many pixels, or fewer, convert to float32 exactly.
+MAX_PIXEL_FAN_IN = 2**24 // 255
+
+
+@dataclass(frozen=True, eq=False)
+class Kernel:
+    """A row of a back end's table. A convolution gets the first row that can run it.
+
+    A row takes narrower operands than its own too, so a table ends with int8 and float32.
+    """
+
+    input: Format
+    weights: Format
+    accepts: Callable[[Convolution], bool] = lambda _: True
+    # Whether it reads pixels in place of their normalisation. With uint8 input it takes only
+    # those, and applies the mean and the scale to their sums.
+    takes_pixels: bool = False
+    # Whether it computes each sum once. It can then take in a max pool of any size, and its
+    # results may overwrite a shortcut.
+    sums_once: bool = False
+    # Whether it is so cheap that the overlapping windows of a pool had better compute it again.
+    recomputes: Callable[[Convolution], bool] = lambda _: False
+    # Whether it computes the max pool before it as it reads.
+    takes_in_pool: Callable[[Convolution, Window], bool] = lambda *_: False
+
+
+# For the reference, whose summary names each layer's own formats.
+PLAIN_KERNELS = (
+    Kernel(BINARY, BINARY, sums_once=True),
+    Kernel(UINT8, BINARY, takes_pixels=True, sums_once=True),
+    Kernel(FLOAT32, BINARY, sums_once=True),
+    Kernel(UINT8, INT8),
+    Kernel(FLOAT32, FLOAT32, takes_pixels=True),
+)
+
+
+@dataclass(frozen=True, eq=False)
+class Convolution:
+    """A `Conv` with its kernel. A dense layer's window is its whole input."""
+
+    name: str  # of its sums
+    source: str
+    source_type: TensorType
+    kernel: Kernel
+    weights: Weights  # (out, height, width, in / groups), as the model holds them
+    window: Window
+    groups: int = 1
+    bias: Array | None = None  # for a float32 kernel
+    zero: int = 0
+    pad_value: int = 0
+    normalize: ops.Normalize | None = None  # if set, the source is pixels
+    source_pool: Window | None = None  # if set, the filters meet the source's maxima under it
+
+    @cached_property
+    def filters(self) -> Array:
+        """The weights as the kernel multiplies them: int8 or float32."""
+        dtype = np.float32 if self.kernel.weights == FLOAT32 else np.int8
+        return self.weights.values().astype(dtype, copy=False)
+
+    @property
+    def fan_in(self) -> int:
+        return self.weights.fan_in
+
+    @property
+    def is_plain(self) -> bool:
+        return self.groups == 1 and self.window.dilation == (1, 1)
+
+    @property
+    def is_depthwise(self) -> bool:
+        return 1 < self.groups == self.source_type.channels == self.weights.shape[0]
+
+
+def widen_inputs(graph: Graph, kernels: Sequence[Kernel]) -> Graph:
+    """Converts each convolution's input to the format that its kernel takes."""
+    nodes = []
+    for node in graph.nodes:
+        steps = [node.operation]
+        if isinstance(node.operation, ops.Conv):
+            conv = _with_kernel(graph, node, node.operation, kernels)
+            if conv.normalize is None and conv.kernel.input != conv.source_type.format:
+                steps = _widened(node.operation, conv.kernel.input)
+        inner = [graph.unused_name(f"{node.name}.{number}") for number in range(len(steps) - 1)]
+        operands = node.operands
+        for name, step in zip([*inner, node.name], steps, strict=True):
+            nodes.append(Node(name, step, operands))
+            operands = (name,)
+    return replace(graph, nodes=tuple(nodes))
+
+
+def convolutions_in(graph: Graph, kernels: Sequence[Kernel]) -> dict[str, Convolution]:
+    return {
+        node.name: _with_source_pool(graph, _with_kernel(graph, node, node.operation, kernels))
+        for node in graph.nodes
+        if isinstance(node.operation, ops.Conv)
+    }
+
+
+def _with_kernel(graph: Graph, node: Node, op: ops.Conv, kernels: Sequence[Kernel]) -> Convolution:
+    (source,), before = node.operands, graph.producers.get(node.operands[0])
+    tensor = graph.types[source]
+    window = op.window or Window(tensor.extent)
+    widenings = {BINARY: (BINARY, UINT8), UINT8: (UINT8,)}.get(tensor.format, (FLOAT32,))
+    for kernel in (kernel for kernel in kernels if kernel.weights.holds(op.weights.format)):
+        conv = Convolution(node.name, source, tensor, kernel, op.weights, window, op.groups)
+        conv = replace(conv, zero=op.zero, pad_value=op.pad_value)
+        if kernel.weights == FLOAT32:
+            conv = replace(conv, bias=np.resize(op.bias, op.weights.shape[0]))  # or zeros
+        if kernel.takes_pixels and before and graph.is_pixels(pixels := before.operands[0]):
+            assert isinstance(before.operation, ops.Normalize)
+            conv = replace(
+                conv, source=pixels, source_type=graph.types[pixels], normalize=before.operation
+            )
+        if kernel.takes_pixels and kernel.input == UINT8:
+            takes_input = conv.normalize is not None and _can_sum_pixels(
+                conv.normalize, conv.fan_in
+            )
+        else:
+            takes_input = kernel.input in widenings
+        if takes_input and kernel.accepts(conv):
+            return conv
+    raise AssertionError("a table of kernels must end with int8 and float32")
+
+
+def _can_sum_pixels(normalize: ops.Normalize, fan_in: int) -> bool:
+    """Whether the mean and the scale can be applied to the sum. The means' total must be finite."""
+    one_scale = normalize.scale.min() == normalize.scale.max() > 0
+    is_finite = float(abs(normalize.mean).max()) * fan_in <= LARGEST_FLOAT
+    return bool(one_scale and is_finite and fan_in <= MAX_PIXEL_FAN_IN)
+
+
+def _widened(conv: ops.Conv, format: Format) -> list[ops.Operation]:
+    if format == FLOAT32:
+        return [ops.AsFloat(), conv]
+    # Bits become 0 and 2. The padding is the zero point, so that is `1 + pad_value`.
+    on_uint8 = replace(conv, zero=1 + conv.pad_value, pad_value=0)
+    steps = [ops.AsFloat(), ops.Quantize(1.0, 1), on_uint8]
+    if conv.pad_value:
+        totals = conv.pad_value * conv.weights.values().sum(axis=(1, 2, 3), dtype=np.float32)
+        steps += [ops.Affine(np.ones_like(totals), totals), ops.Truncate(conv.weights.fan_in)]
+    return steps
+
+
+def _with_source_pool(graph: Graph, conv: Convolution) -> Convolution:
+    node = graph.producers.get(conv.source)
+    if (
+        node is not None
+        and isinstance(node.operation, ops.MaxPool)
+        and graph.only_reader(node.name)
+        and conv.kernel.takes_in_pool(conv, node.operation.window)
+    ):
+        (source,), pool = node.operands, node.operation.window
+        return replace(conv, source=source, source_type=graph.types[source], source_pool=pool)
+    return conv

@@ -1,6 +1,6 @@
 """`popcnn run` on large folders: its memory, its speed against decoding alone, and its resuming.
 
-python -m benchmarks.bulk [--pictures png|jpeg] [--format jsonl|csv|parquet] [--folder DIR]
+python -m benchmarks.bulk [--images png|jpeg] [--format jsonl|csv|parquet] [--folder DIR]
 """
 
 import argparse
@@ -21,21 +21,21 @@ from popcnn.demo.samples import MODEL, read_samples
 
 KILLS = 5
 # The demo model's own size; and a thumbnail, which must also become grey and be resized.
-PICTURES = {"png": ((28, 28), "L"), "jpeg": ((160, 120), "RGB")}
+IMAGES = {"png": ((28, 28), "L"), "jpeg": ((160, 120), "RGB")}
 
 
 def make_folder(folder, kind, count):
-    size, mode = PICTURES[kind]
+    size, mode = IMAGES[kind]
     if folder.is_dir() and sum(1 for _ in folder.iterdir()) == count:
         return
     folder.mkdir(parents=True, exist_ok=True)
     files = []
     for pixels in read_samples()[0]:
-        picture = Image.fromarray(pixels[..., 0]).resize(size).convert(mode)
-        picture.save(content := io.BytesIO(), kind)
+        image = Image.fromarray(pixels[..., 0]).resize(size).convert(mode)
+        image.save(content := io.BytesIO(), kind)
         files.append(content.getvalue())
     for number in range(count):
-        (folder / f"picture-{number:07}.{kind}").write_bytes(files[number % len(files)])
+        (folder / f"image-{number:07}.{kind}").write_bytes(files[number % len(files)])
 
 
 def run_command(folder, output, flag="--overwrite"):
@@ -103,9 +103,9 @@ def report_resuming(folder, clean):
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--pictures", choices=PICTURES, default="jpeg")
+    parser.add_argument("--images", choices=IMAGES, default="jpeg")
     parser.add_argument("--format", choices=["jsonl", "csv", "parquet"], default="jsonl")
-    parser.add_argument("--folder", type=Path, help="where to keep the pictures between runs")
+    parser.add_argument("--folder", type=Path, help="where to keep the images between runs")
     parser.add_argument("--counts", type=int, nargs=2, default=[10_000, 100_000])
     parser.add_argument("--rounds", type=int, default=3)
     parts = ["speed", "memory", "resume"]
@@ -113,9 +113,9 @@ def main():
     options = parser.parse_args()
     with tempfile.TemporaryDirectory() as scratch:
         root, output = options.folder or Path(scratch), Path(scratch, f"clean.{options.format}")
-        folders = [root / f"{options.pictures}-{count}" for count in options.counts]
+        folders = [root / f"{options.images}-{count}" for count in options.counts]
         for folder, count in zip(folders, options.counts, strict=True):
-            make_folder(folder, options.pictures, count)
+            make_folder(folder, options.images, count)
         seconds(run_command(folders[0], output))  # fills the kernel cache
         if "speed" in options.only:
             for folder, count in zip(folders, options.counts, strict=True):

@@ -15,8 +15,8 @@ SIZE = (28, 28)
 
 def decode(path):
     with io.FileIO(path) as file:  # quicker than letting Pillow read it piece by piece
-        picture = Image.open(io.BytesIO(file.readall()), formats=("JPEG", "PNG"))
-    grey = picture if picture.mode == "L" else picture.convert("L")
+        image = Image.open(io.BytesIO(file.readall()), formats=("JPEG", "PNG"))
+    grey = image if image.mode == "L" else image.convert("L")
     (grey if grey.size == SIZE else grey.resize(SIZE, Image.Resampling.BILINEAR)).tobytes()
 
 

@@ -28,7 +28,7 @@ from tests.support.number_cases import NumberSketch
 
 NETWORKS = ("yolo-fastest-1.1", "mobilenet-yolov2", "yolov3-tiny", "resnet18")
 _IN_INT8_TOO = ("yolov3-tiny", "resnet18")
-_CALIBRATION_PICTURES = 4
+_CALIBRATION_IMAGES = 4
 
 # As shares of a tensor's largest value.
 _TOLERANCE = 1e-4
@@ -116,7 +116,7 @@ def _checked_calls(
 
 
 def _checked_int8_call(model: popcnn.Model, x: np.ndarray, threads: int) -> runtimes.Call:
-    samples = np.random.default_rng(1).random((_CALIBRATION_PICTURES, *x.shape[1:]), np.float32)
+    samples = np.random.default_rng(1).random((_CALIBRATION_IMAGES, *x.shape[1:]), np.float32)
     quantized = popcnn.quantize(model, samples, device="cpu").model
     engine, graph = quantized.compile("cpu", threads), quantized._network.graph
     # A float32 layer's last bit can move a byte by one, which later layers magnify. So each layer

@@ -30,7 +30,7 @@ from popcnn.passes import optimize
 from tests.support import assert_close
 
 FILES = {"tfc-1w1a": "data/qonnx/TFC_1W1A.onnx", "yunet": "data/onnx/yunet_s_320_320.onnx"}
-_PICTURE = (3, 224, 224)
+_IMAGE = (3, 224, 224)
 _HEADINGS = ("Network", "Batch", "popcnn", "ORT", "OpenVINO", "Over ORT", "Over the faster")
 
 
@@ -65,7 +65,7 @@ def main() -> None:
 
 
 def _from_zoo(name: str) -> Subject:
-    example, twin, file = torch.zeros(1, *_PICTURE), float_twin(name), io.BytesIO()
+    example, twin, file = torch.zeros(1, *_IMAGE), float_twin(name), io.BytesIO()
     with warnings.catch_warnings(action="ignore"):  # this exporter is old, but folds batch norms
         torch.onnx.export(twin, (example,), file, dynamo=False, opset_version=17)
     float_form = _for_any_batch(onnx.load_from_string(file.getvalue()))

@@ -16,7 +16,7 @@ Detect = Callable[[], list[np.ndarray]]
 
 
 class Peer:
-    """Each way gives rows of boxes for each picture. Its graph reads `pixels` where they lie.
+    """Each way gives rows of boxes for each image. Its graph reads `pixels` where they lie.
 
     It is told what no user could know beforehand: the fewest candidates and rounds that will do.
     """
@@ -75,11 +75,11 @@ class Peer:
         return lambda: [suppress(torch.from_numpy(rows)) for rows in candidates()]
 
     def _on_the_gpu(self) -> list[np.ndarray]:
-        """One call for the batch: a class of a picture is a group."""
+        """One call for the batch: a class of an image is a group."""
         self.replay()
-        pictures, places = (self._rows[..., 4] > self._threshold).nonzero(as_tuple=True)
-        rows = self._rows[pictures, places]
-        groups = (rows[:, 5] * len(self._rows) + pictures).unique(return_inverse=True)[1]
+        images, places = (self._rows[..., 4] > self._threshold).nonzero(as_tuple=True)
+        rows = self._rows[images, places]
+        groups = (rows[:, 5] * len(self._rows) + images).unique(return_inverse=True)[1]
         kept = batched_nms(rows[:, :4], rows[:, 4], groups, self._iou)
-        rows = torch.column_stack([rows, pictures])[kept].cpu().numpy()
-        return [rows[rows[:, 6] == picture, :6] for picture in range(len(self._rows))]
+        rows = torch.column_stack([rows, images])[kept].cpu().numpy()
+        return [rows[rows[:, 6] == image, :6] for image in range(len(self._rows))]

@@ -68,7 +68,7 @@ class Twin:
         return objectness * classes.softmax(-1) if classes.shape[-1] > 1 else objectness
 
     def candidates(self, pixels: Tensor, count: int) -> Tensor:
-        """Each picture's best, in order: float32 rows of (x0, y0, x1, y1, score, class)."""
+        """Each image's best, in order: float32 rows of (x0, y0, x1, y1, score, class)."""
         raw, classes = self.raw_boxes(pixels), self._fields - 5
         best = raw[..., 4].topk(count, sorted=classes == 1).indices
         raw = raw.gather(1, best[..., None].expand(-1, -1, self._fields)).float()

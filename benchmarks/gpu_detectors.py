@@ -36,7 +36,7 @@ from tests.support.darknet import MOBILENET_YOLOV2, seeded, trained
 
 BATCHES, PRECISIONS = (1, 64), ("float32", "fp16")
 THRESHOLD, IOU = 0.25, 0.45
-SEEDED_CANDIDATES = 40  # for each picture: seeded weights have no meaningful threshold
+SEEDED_CANDIDATES = 40  # for each image: seeded weights have no meaningful threshold
 # The share of boxes that must have a twin. Halves move scores across the threshold and each other.
 LEAST_AGREEMENT = {"float32": 0.98, "fp16": 0.8}
 _SECONDS = 0.3
@@ -55,8 +55,8 @@ def wall_milliseconds(call: Callable[[], object]) -> float:
 def photographs(shared: Path, model: popcnn.Model) -> np.ndarray:
     paths = [*sorted((shared / "data/darknet/photos").glob("*.jpg")), *coco.photographs(shared)]
     size = model.input_shapes[0][:0:-1]
-    pictures = [np.asarray(Image.open(path).convert("RGB").resize(size)) for path in paths]
-    return np.stack(list(itertools.islice(itertools.cycle(pictures), max(BATCHES))))
+    images = [np.asarray(Image.open(path).convert("RGB").resize(size)) for path in paths]
+    return np.stack(list(itertools.islice(itertools.cycle(images), max(BATCHES))))
 
 
 def as_rows(found: Sequence[Detections]) -> list[np.ndarray]:

@@ -4,7 +4,7 @@
     python -m benchmarks.integer_speed --device cuda [--compile]
 
 The peer is float32 on the CPU, and bf16 autocast in a CUDA graph on a GPU. It is handed a ready
-batch, while popcnn's times include choosing, moving and mirroring the pictures.
+batch, while popcnn's times include choosing, moving and mirroring the images.
 """
 
 from __future__ import annotations
@@ -68,17 +68,15 @@ def _parse_options() -> argparse.Namespace:
 def _trainer(
     network: integer.Network, options: argparse.Namespace, mode: str, threads: int | None = None
 ) -> integer.Trainer:
-    batch, pictures = options.batch, _GPU_STEPS * options.batch
-    return cases.trainer(
-        network, options.device, _ENDLESS, batch, pictures, threads, exponents=mode
-    )
+    batch, images = options.batch, _GPU_STEPS * options.batch
+    return cases.trainer(network, options.device, _ENDLESS, batch, images, threads, exponents=mode)
 
 
 def _checked_trainer(
     network: integer.Network, options: argparse.Namespace, mode: str, threads: int | None = None
 ) -> integer.Trainer:
     if batch := options.check_batch:
-        sizes = {"steps": 2, "batch": batch, "pictures": 2 * batch}
+        sizes = {"steps": 2, "batch": batch, "images": 2 * batch}
         cases.assert_matches_reference(network, options.device, threads, exponents=mode, **sizes)
     trainer = _trainer(network, options, mode, threads)
     trainer.train(4)

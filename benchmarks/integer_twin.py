@@ -55,7 +55,7 @@ class Twin(nn.Module):
 
 
 class TwinTrainer:
-    """A step reads its pictures and its rate from tables on the device, so a graph can hold it."""
+    """A step reads its images and its rate from tables on the device, so a graph can hold it."""
 
     def __init__(self, network: Network, feed: Feed, device: str, layout: torch.memory_format):
         recipe = self._recipe = feed.recipe
@@ -126,7 +126,7 @@ def replaying(step: Callable[[], None]) -> Callable[[], None]:
 
 
 def _plan(feed: Feed) -> np.ndarray:
-    """(steps, 4, batch): each picture's index, its moves down and across, and its mirroring."""
+    """(steps, 4, batch): each image's index, its moves down and across, and its mirroring."""
     recipe, taken = feed.recipe, feed.epoch_steps * feed.recipe.batch
     epochs = range(math.ceil(recipe.steps / feed.epoch_steps))
     chosen = np.reshape([feed.order(epoch)[:taken] for epoch in epochs], (-1, recipe.batch))

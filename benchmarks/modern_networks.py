@@ -9,7 +9,7 @@ from popcnn.nn import BinaryConv2d, BinaryLinear, RPReLU, RSign, Sign, zoo
 
 MODERN = ("bireal18", "quicknet", "reactnet-a")
 _NORMS = (nn.BatchNorm1d, nn.BatchNorm2d)
-_CALIBRATION_PICTURES = 4
+_CALIBRATION_IMAGES = 4
 
 
 def binary_module(name: str, input_shape: tuple[int, ...] | None = None) -> nn.Module:
@@ -29,12 +29,12 @@ def _seeded(name: str, input_shape: tuple[int, ...] | None, floats: bool) -> nn.
         module = zoo.build(name, input_shape=shape)
         for layer in module.modules():
             _disturb(layer)
-        pictures = torch.randn(_CALIBRATION_PICTURES, *shape)
+        images = torch.randn(_CALIBRATION_IMAGES, *shape)
         if floats:
             module = _as_floats(module)
-        module(pictures)
+        module(images)
         for norm in module.modules():
-            if isinstance(norm, _NORMS):  # so few pictures leave some channels nearly constant
+            if isinstance(norm, _NORMS):  # so few images leave some channels nearly constant
                 norm.running_var.clamp_(min=norm.running_var.mean() / 4)
     return module.eval()
 

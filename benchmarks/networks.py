@@ -104,7 +104,7 @@ class SeededNetwork:
         return np.ascontiguousarray(values.astype(np.uint8).transpose(0, 2, 3, 1))
 
     def floats(self, batch: int, seed: int = 1) -> Array:
-        """The same pictures as float32 NCHW."""
+        """The same images as float32 NCHW."""
         pixels = self.pixels(batch, seed).transpose(0, 3, 1, 2)
         return (np.ascontiguousarray(pixels, np.float32) - MEAN) * np.float32(SCALE)
 

@@ -17,7 +17,7 @@ from benchmarks.networks import NAMES, named_network
 from popcnn import Engine
 from popcnn.graph.tensor import Array
 
-_PICTURES, _LARGEST_BATCH, _LAPS = 64, 4, 10
+_IMAGES, _LARGEST_BATCH, _LAPS = 64, 4, 10
 
 
 @dataclass(frozen=True)
@@ -63,7 +63,7 @@ def main() -> None:
     options = parser.parse_args()
 
     network = named_network(options.network)
-    pixels = network.pixels(_PICTURES)
+    pixels = network.pixels(_IMAGES)
     expected = network.model.compile("reference")(pixels)
     engine = network.model.compile(options.device, options.threads)
     laps = serve(engine, pixels, expected, options.callers, options.calls)

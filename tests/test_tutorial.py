@@ -17,7 +17,7 @@ def test_the_tutorial_runs_as_it_is_written(tmp_path):
         subprocess.check_output([*INTERPRETERS[language], code], **settings)
         for language, code in blocks
     )
-    assert "PyTorch's label on 60 of 60 pictures" in out
+    assert "PyTorch's label on 60 of 60 images" in out
     assert float(re.search(r"^accuracy ([\d.]+)%", out, re.M)[1]) >= 85
     assert out.count("bits x bits") == 6
     assert "sneaker/0.png: sneaker" in out

@@ -14,7 +14,7 @@ from popcnn.backends.forking import compiling
 from popcnn.backends.interface import (
     Backend,
     GpuBackend,
-    PictureProgram,
+    ImageProgram,
     Request,
     Variant,
     gpu_array_error,
@@ -22,9 +22,9 @@ from popcnn.backends.interface import (
 from popcnn.errors import InputError, OutOfMemoryError
 from popcnn.graph.arrays import exports_gpu_memory, host_input
 from popcnn.graph.file import network_bytes, network_from_bytes
+from popcnn.graph.images import Images
 from popcnn.graph.interface import Interface
 from popcnn.graph.network import Network
-from popcnn.graph.pictures import Pictures
 from popcnn.graph.resizing import fitting_of
 from popcnn.graph.signature import Signature, copy_into, require_writable
 from popcnn.graph.tensor import Array
@@ -38,20 +38,20 @@ _UINT8 = np.dtype(np.uint8)
 class Engine:
     """A model compiled for a device, from `Model.compile`. Several threads may call it at once."""
 
-    def __init__(self, network: Network, backend: Backend, for_pictures: bool = False) -> None:
+    def __init__(self, network: Network, backend: Backend, for_images: bool = False) -> None:
         self._network = network
         self._backend = backend
-        self._for_pictures = for_pictures
+        self._for_images = for_images
         self._gpu = backend if isinstance(backend, GpuBackend) else None
         self._variants: dict[tuple[bool, tuple[str, ...]], Variant] = {}
         self._checked: dict[tuple[np.dtype[Any], tuple[int, ...]], Variant] = {}
         self._fitting = functools.cache(functools.partial(fitting_of, network))
-        self._resizing: PictureProgram | None = None
+        self._resizing: ImageProgram | None = None
         self._outputs = network.graph.outputs
         self._interface = network.interface
         # The other form of input, and traces, are compiled when they are first used.
-        if for_pictures and not self._fitting().is_antialiased:
-            self._picture_program()
+        if for_images and not self._fitting().is_antialiased:
+            self._image_program()
         else:
             self._variant(network.pixel_graph is not None, self._outputs)
 
@@ -79,7 +79,7 @@ class Engine:
         They are `uint8`, or floats from 0 to 255; RGB, or with `bgr` as OpenCV has them. One array
         of shape (batch, H, W, C) will do too. The results are those of a call.
         """
-        outputs = self._run_pictures(Pictures.checked(pictures, self._fitting().channels, bgr))
+        outputs = self._run_images(Images.checked(pictures, self._fitting().channels, bgr))
         if self._interface is not None:
             outputs = self._interface.as_declared(outputs, is_one_call=False)
         return outputs[0] if len(outputs) == 1 else tuple(outputs)
@@ -114,30 +114,30 @@ class Engine:
 
     def __reduce__(self) -> tuple[Any, ...]:
         """A copy compiles anew, for the hardware of the process that it arrives in."""
-        return _compile, (network_bytes(self._network), self._backend.request, self._for_pictures)
+        return _compile, (network_bytes(self._network), self._backend.request, self._for_images)
 
-    def _picture_program(self) -> PictureProgram:
+    def _image_program(self) -> ImageProgram:
         if self._resizing is None:
             with compiling():
                 variant = self._variant(False, self._outputs)
-                self._resizing = self._resizing or self._backend.for_pictures(
+                self._resizing = self._resizing or self._backend.for_images(
                     variant, self._fitting(), ()
                 )
         return self._resizing
 
-    def _run_pictures(self, pictures: Pictures) -> Sequence[Any]:
+    def _run_images(self, images: Images) -> Sequence[Any]:
         fitting = self._fitting()
-        if pictures.on_gpu:
+        if images.on_gpu:
             if self._gpu is None:
                 raise gpu_array_error(self._backend)
-            return self._picture_program().run(pictures)
+            return self._image_program().run(images)
         if fitting.is_antialiased:
             from popcnn.backends.antialiased import stack_antialiased
 
-            pictures = stack_antialiased(pictures, fitting)
-            if pictures.arrays[0].dtype == _UINT8:
-                return self._run(pictures.arrays, self._outputs, None, None)
-        parts = map(self._picture_program().run, pictures.split(fitting.largest_batch))
+            images = stack_antialiased(images, fitting)
+            if images.arrays[0].dtype == _UINT8:
+                return self._run(images.arrays, self._outputs, None, None)
+        parts = map(self._image_program().run, images.split(fitting.largest_batch))
         nothing = self._variant(False, self._outputs).signature.new_outputs(0)
         return [np.concatenate(pieces) for pieces in zip(nothing, *parts, strict=True)]
 
@@ -238,8 +238,8 @@ class Engine:
             return self._variants[key]
 
 
-def _compile(content: bytes, request: Request, for_pictures: bool) -> Engine:
-    return Engine(network_from_bytes(content), open_backend(*request), for_pictures)
+def _compile(content: bytes, request: Request, for_images: bool) -> Engine:
+    return Engine(network_from_bytes(content), open_backend(*request), for_images)
 
 
 def _is_on_gpu(x: Any) -> bool:

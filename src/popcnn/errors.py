@@ -13,7 +13,7 @@ class ModelError(PopcnnError, ValueError):
 
 
 class InputError(PopcnnError, ValueError):
-    """An array, a picture or an option does not suit the model."""
+    """An array, an image or an option does not suit the model."""
 
 
 class DeviceError(PopcnnError, RuntimeError):

@@ -85,4 +85,4 @@ ONNX_TABLE = Limit(2**24, "positions", "Use a smaller input or window")
 ONNX_CONSTANTS = Limit(2**30, "bytes of constants", _FOLD, per_byte=32)
 ONNX_FOLDING = Limit(2**35, "steps to compute constants", _FOLD, per_byte=2**10)
 
-PICTURE_PIXELS = Limit(178_956_970, "pixels", "Scale it down, or cut it into tiles")  # as Pillow's
+IMAGE_PIXELS = Limit(178_956_970, "pixels", "Scale it down, or cut it into tiles")  # as Pillow's

@@ -52,7 +52,7 @@ class Model:
     ) -> Model:
         """A model that also takes `uint8` NHWC pixels, as `(pixel - mean) * scale`.
 
-        `mean` and `scale` are one number, or one a channel in RGB order. `resize` is how pictures
+        `mean` and `scale` are one number, or one a channel in RGB order. `resize` is how images
         of another size are fitted: "stretch", "crop" or "letterbox". `interpolation` is Pillow's
         "antialiased", or the bilinear "half_pixel", "align_corners" or "asymmetric". `bgr` says
         that the network wants blue first; the caller's pixels stay RGB. A network that took

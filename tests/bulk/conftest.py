@@ -13,13 +13,13 @@ from tests.cli.conftest import popcnn_command  # noqa: F401
 
 @pytest.fixture
 def run(popcnn_command, monkeypatch):  # noqa: F811
-    """`popcnn run` beside a folder of 40 pictures, one of them damaged, in chunks of 4."""
+    """`popcnn run` beside a folder of 40 images, one of them damaged, in chunks of 4."""
     monkeypatch.setattr("popcnn.bulk.reading._LARGEST_BATCH", 4)
     monkeypatch.setattr("popcnn.bulk.reading._LARGEST_UNFITTED_BATCH", 4)
     Path("photos").mkdir()
     for number, pixels in enumerate(read_samples()[0][:40]):
         Image.fromarray(pixels[..., 0]).save(f"photos/{number:02}.png")
-    Path("photos/05.png").write_text("not a picture")
+    Path("photos/05.png").write_text("not an image")
     return lambda *arguments, model=MODEL: popcnn_command("run", model, "--device=cpu", *arguments)
 
 
@@ -48,7 +48,7 @@ def start(run):
 
 
 class Gate:
-    """A picture that is a named pipe, so that a run waits there."""
+    """An image that is a named pipe, so that a run waits there."""
 
     path = Path("gate.png")
 

@@ -44,8 +44,8 @@ import json, sys, popcnn, ray
 from popcnn.bulk import Predictor
 
 ray.init(sys.argv[1])
-pictures = ray.data.read_images(sys.argv[3:], include_paths=True, override_num_blocks=2)
-answers = pictures.map_batches(
+images = ray.data.read_images(sys.argv[3:], include_paths=True, override_num_blocks=2)
+answers = images.map_batches(
     Predictor,
     batch_size=2,
     fn_constructor_args=(popcnn.load(sys.argv[2]),),
@@ -136,11 +136,11 @@ def test_two_nodes_give_the_same_results_though_workers_are_killed(run, start, g
     assert [x for x in errors.splitlines() if x.startswith("error: ")] == result.err.splitlines()
     assert Path("ray.parquet").read_bytes() == Path("one.parquet").read_bytes()
 
-    pictures = [str(Path(f"photos/{n:02}.png").resolve()) for n in range(5)]
-    command = [sys.executable, "-c", PREDICT, two_nodes.address, MODEL, *pictures]
+    images = [str(Path(f"photos/{n:02}.png").resolve()) for n in range(5)]
+    command = [sys.executable, "-c", PREDICT, two_nodes.address, MODEL, *images]
     subprocess.run(command, check=True, timeout=120)
     rows = sorted(json.loads(Path("predicted.json").read_text()), key=lambda row: row["path"])
-    expected = map(json.loads, run(*pictures, "--json").out.splitlines())
+    expected = map(json.loads, run(*images, "--json").out.splitlines())
     assert [row | {"index": None} for row in rows] == list(expected)
 
 

@@ -5,7 +5,7 @@ import popcnn
 from popcnn.bulk import Predictor
 from popcnn.demo.samples import MODEL, read_samples
 from popcnn.vision import Detector
-from tests.support.detectors import random_picture, toy_detector
+from tests.support.detectors import random_image, toy_detector
 
 
 def test_pixels_and_paths_give_the_engines_scores(run):
@@ -20,10 +20,10 @@ def test_pixels_and_paths_give_the_engines_scores(run):
     assert len(predictor({"x": pixels[:0]})["label"]) == 0
 
 
-def test_a_detector_takes_pictures_of_any_size():
-    pictures = [random_picture(20, 30), random_picture(9, 7, seed=1)]
-    result = Predictor(toy_detector(), device="cpu", threshold=0.6)({"image": pictures})
-    found = Detector(toy_detector(), threshold=0.6, device="cpu")(pictures)
+def test_a_detector_takes_images_of_any_size():
+    images = [random_image(20, 30), random_image(9, 7, seed=1)]
+    result = Predictor(toy_detector(), device="cpu", threshold=0.6)({"image": images})
+    found = Detector(toy_detector(), threshold=0.6, device="cpu")(images)
     assert result["width"].tolist() == [30, 7]
     for records, expected in zip(result["detections"], found, strict=True):
         np.testing.assert_allclose([x["box"] for x in records], expected.boxes, atol=0.006)

@@ -63,7 +63,7 @@ def test_a_kill_at_any_moment_resumes_to_the_same_bytes(run, monkeypatch, name):
         assert not output.exists() or output.read_bytes() == clean
         if draft.exists() and draft.stat().st_size:
             draft.write_bytes(draft.read_bytes() + b'{"half a ro')
-        assert run(*flags, f"--output={output}").status == 1  # for the damaged picture
+        assert run(*flags, f"--output={output}").status == 1  # for the damaged image
         assert (output.read_bytes(), draft.exists()) == (clean, False)
 
 
@@ -90,7 +90,7 @@ def test_coco_results_and_drawings_resume_to_the_same_bytes(run, monkeypatch, st
         states = [state for state in states if Path(state, "boxes/.popcnn.progress").exists()]
     assert len(states) >= 15
     for state in states:
-        assert detect(state, "--resume").status == 1  # for the damaged picture
+        assert detect(state, "--resume").status == 1  # for the damaged image
         assert results_in(state) == clean
     assert detect("out", "--resume").out == ""
     Path("out/boxes/01.png").unlink()

@@ -26,12 +26,12 @@ def read(name):
 
 
 @pytest.mark.parametrize("name", ["out.jsonl", "out.csv", "out.parquet"])
-def test_every_picture_has_a_row_with_the_engines_scores(run, name):
+def test_every_image_has_a_row_with_the_engines_scores(run, name):
     result = run("photos", f"--output={name}")
     assert (result.status, result.out, result.err.count("error: photos/05.png")) == (1, "", 1)
     rows, model = read(name), popcnn.load(MODEL)
     assert [row["path"] for row in rows] == [f"photos/{n:02}.png" for n in range(40)]
-    assert "not a picture" in rows.pop(5)["error"]
+    assert "not an image" in rows.pop(5)["error"]
     scores = np.delete(model.compile("cpu")(read_samples()[0][:40]), 5, axis=0)
     for row, expected in zip(rows, scores, strict=True):
         outputs = json.loads(row["outputs"]) if name.endswith(".csv") else row["outputs"]

@@ -11,7 +11,7 @@ import pytest
 
 import popcnn
 from popcnn.bulk.answerer import Answerer
-from tests.support.detectors import random_picture, toy_detector
+from tests.support.detectors import random_image, toy_detector
 
 INPUTS = ("photos", "gate.png", "photos", "--threads=2")
 
@@ -52,10 +52,10 @@ def test_results_do_not_depend_on_the_workers(run, make):
 def test_results_do_not_depend_on_the_batch(make, device):
     answerer = Answerer(make(), device.replace("padded", "cpu"), 2, "float32")
     answerer._pads |= device == "padded"
-    pictures = np.array([random_picture(12, 12, seed=seed) for seed in range(13)])
-    together = answerer(pictures).records()
-    assert [answerer(picture[None]).records()[0] for picture in pictures] == together
-    assert answerer(list(pictures[3:8])).records() == together[3:8]
+    images = np.array([random_image(12, 12, seed=seed) for seed in range(13)])
+    together = answerer(images).records()
+    assert [answerer(image[None]).records()[0] for image in images] == together
+    assert answerer(list(images[3:8])).records() == together[3:8]
 
 
 def test_workers_end_with_a_killed_parent_and_the_run_resumes(run, start, gate):
@@ -78,14 +78,14 @@ def test_workers_end_with_a_killed_parent_and_the_run_resumes(run, start, gate):
 def test_a_stopped_run_ends_cleanly(start, gate, event):
     Path("photos/05.png").unlink()
     process = start(*INPUTS)
-    with gate.reached(process) as picture:
+    with gate.reached(process) as image:
         workers = psutil.Process(process.pid).children()
         if event == "ctrl-c":
             os.killpg(process.pid, signal.SIGINT)
         elif event == "closed pipe":
             process.stdout.close()
-            picture.write(Path("photos/00.png").read_bytes())
-            picture.close()
+            image.write(Path("photos/00.png").read_bytes())
+            image.close()
         else:
             for worker in workers:
                 worker.kill()

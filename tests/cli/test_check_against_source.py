@@ -92,7 +92,7 @@ def test_any_number_of_inputs_suits_a_fixed_batch(check, batch):
 
 
 @pytest.mark.parametrize(("text", "shape"), [(NCHW, "3,5,6"), (NHWC, "5,6,3")])
-def test_pictures_reach_the_source_as_the_floats_that_it_takes(check, text, shape):
+def test_images_reach_the_source_as_the_floats_that_it_takes(check, text, shape):
     write_onnx_text(text)
     pixels = np.random.default_rng(0).integers(0, 256, (9, 9, 3), np.uint8)
     Image.fromarray(pixels).save("photo.png")

@@ -57,7 +57,7 @@ def test_convert_quantises_as_python_does_and_names_what_stays_float(popcnn_comm
 
 
 def test_calibration_reports_bad_files_and_uses_the_rest(popcnn_command):
-    Path("photos/broken.jpg").write_text("no picture")
+    Path("photos/broken.jpg").write_text("no image")
     np.save("nan.npy", np.full((2, 3, 8, 8), np.nan))
     result = popcnn_command(*INT8, "--calibrate=nan.npy")
     assert result.status == 1

@@ -11,17 +11,17 @@ from popcnn.vision import Detector
 from popcnn.vision.box_drawing import draw_boxes
 from tests.support import coco
 from tests.support.darknet import trained_files
-from tests.support.detectors import CLASSES, random_picture, toy_detector
+from tests.support.detectors import CLASSES, random_image, toy_detector
 
 MODEL = toy_detector()
-PICTURES = {"7.png": random_picture(90, 140), "b.png": random_picture(60, 50, seed=1)}
+IMAGES = {"7.png": random_image(90, 140), "b.png": random_image(60, 50, seed=1)}
 
 
 @pytest.fixture
 def run(popcnn_command):
     Path("photos").mkdir()
-    for name, picture in PICTURES.items():
-        Image.fromarray(picture).save(f"photos/{name}")
+    for name, image in IMAGES.items():
+        Image.fromarray(image).save(f"photos/{name}")
     MODEL.save("toy.popcnn")
     return lambda *arguments, model="toy.popcnn": popcnn_command(
         "run", model, "--device=reference", *arguments
@@ -44,7 +44,7 @@ def assert_gives(record, detections):
 
 def test_boxes_are_printed_for_people(run):
     result = run("photos/7.png", "--threshold=0.6")
-    found = Detector(MODEL, threshold=0.6, device="reference")(PICTURES["7.png"])
+    found = Detector(MODEL, threshold=0.6, device="reference")(IMAGES["7.png"])
     title, first, *rest = result.out.splitlines()
     assert (result.status, result.err, len(rest)) == (0, "", len(found) - 1)
     assert title == f"{Path('photos/7.png')}: {len(found)} objects"
@@ -59,41 +59,41 @@ def test_each_flag_changes_only_what_it_names(run):
     model = MODEL.with_preprocessing(**settings)
     detector = Detector(model, None, 0.4, 0.1, distance_iou=True, device="reference")
     result = run("photos", "--json", *flags)
-    for record, picture in zip(records(result), PICTURES.values(), strict=True):
-        assert (record["height"], record["width"]) == picture.shape[:2]
-        assert_gives(record, detector(picture))
+    for record, image in zip(records(result), IMAGES.values(), strict=True):
+        assert (record["height"], record["width"]) == image.shape[:2]
+        assert_gives(record, detector(image))
 
     model.save("bgr.popcnn")
     result = run(
         "photos/7.png", "--json", "--rgb", "--interpolation=ASYMMETRIC", model="bgr.popcnn"
     )
     model = MODEL.with_preprocessing(**settings | {"bgr": False, "interpolation": "asymmetric"})
-    assert_gives(*records(result), Detector(model, device="reference")(PICTURES["7.png"]))
+    assert_gives(*records(result), Detector(model, device="reference")(IMAGES["7.png"]))
 
 
-def test_arrays_of_any_size_are_pictures(run):
-    picture = PICTURES["b.png"]
-    np.save("one.npy", picture)
-    np.save("two.npy", [picture, picture])
+def test_arrays_of_any_size_are_images(run):
+    image = IMAGES["b.png"]
+    np.save("one.npy", image)
+    np.save("two.npy", [image, image])
     np.save("floats.npy", np.zeros((1, 3, 8, 12)))
     result = run("floats.npy", "one.npy", "two.npy", "--json", "--draw=out")
     assert (result.status, [record["index"] for record in records(result)]) == (1, [0, 0, 1])
-    assert_gives(records(result)[2], Detector(MODEL, device="reference")(picture))
+    assert_gives(records(result)[2], Detector(MODEL, device="reference")(image))
     assert "floats.npy holds float64" in result.err
     assert drawings_in("out") == {"one-0.png", "two-0.png", "two-1.png"}
 
 
 def test_an_unreadable_file_is_reported_and_the_rest_are_drawn(run):
-    Path("photos/a.jpg").write_text("not a picture")
+    Path("photos/a.jpg").write_text("not an image")
     Path("photos/more").mkdir()
-    Image.fromarray(PICTURES["7.png"]).convert("CMYK").save("photos/more/b.tiff")
-    Image.fromarray(PICTURES["7.png"]).save("photos/more/c.JPG")
-    for _ in range(2):  # the first run's drawings are not the second's pictures
+    Image.fromarray(IMAGES["7.png"]).convert("CMYK").save("photos/more/b.tiff")
+    Image.fromarray(IMAGES["7.png"]).save("photos/more/c.JPG")
+    for _ in range(2):  # the first run's drawings are not the second's images
         result = run("photos", "--draw=photos/out", "--threshold=0.6", "--overwrite")
         assert (result.status, result.err.count("error"), "a.jpg" in result.err) == (1, 1, True)
         assert drawings_in("photos/out") == {"7.png", "b.png", "more/b.png", "more/c.JPG"}
-    found = Detector(MODEL, threshold=0.6, device="reference")(PICTURES["7.png"])
-    expected = draw_boxes(PICTURES["7.png"], found)
+    found = Detector(MODEL, threshold=0.6, device="reference")(IMAGES["7.png"])
+    expected = draw_boxes(IMAGES["7.png"], found)
     np.testing.assert_array_equal(Image.open("photos/out/7.png"), expected)
 
 
@@ -138,7 +138,7 @@ def test_the_model_chooses_the_suppression_unless_a_flag_does(run, keys, own_cou
         assert len(record["detections"]) == count
 
 
-def test_no_picture_is_overwritten(run):
+def test_no_image_is_overwritten(run):
     before = Path("photos/7.png").read_bytes()
     assert "Give --draw another folder" in run("photos", "--draw=photos/../photos").err
     assert run("--coco", "photos/7.png", "photos/b.png").status == 2
@@ -148,7 +148,7 @@ def test_no_picture_is_overwritten(run):
 
 def test_images_of_one_name_have_different_coco_ids(run):
     Path("photos/more").mkdir()
-    Image.fromarray(PICTURES["b.png"]).save("photos/more/7.png")
+    Image.fromarray(IMAGES["b.png"]).save("photos/more/7.png")
     run("photos", "--coco=out.json")
     ids = {result["image_id"] for result in json.loads(Path("out.json").read_text())}
     assert ids == {7, "b", "photos/more/7.png"}
@@ -161,7 +161,7 @@ def test_other_labels_keep_their_numbers_in_coco_results(run):
     assert "category ids in out.json count from 0" in result.err
     results = json.loads(Path("out.json").read_text())
     assert {entry["image_id"] for entry in results} == {7, "b"}
-    best = Detector(MODEL, device="reference")(PICTURES["7.png"])[0]
+    best = Detector(MODEL, device="reference")(IMAGES["7.png"])[0]
     (x0, y0, x1, y1), first = np.clip(best.box, 0, [140, 90, 140, 90]), results[0]
     assert first["bbox"] == pytest.approx([x0, y0, x1 - x0, y1 - y0], abs=0.006)
     assert (first["category_id"], first["score"]) == (best.class_id, round(best.score, 6))

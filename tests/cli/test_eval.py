@@ -32,18 +32,18 @@ def test_the_matrix_counts_each_answer_without_pytorch(tmp_path, answers):
 def test_folders_match_the_models_names_or_numbers(popcnn_command, tmp_path, answers, by_name):
     names = popcnn.load(MODEL).labels if by_name else "0123456789"
     some = CLASSES > 6
-    write_folders(tmp_path / "pictures", PIXELS[some, ..., 0], CLASSES[some], names)
-    (tmp_path / "pictures" / names[8] / "broken.png").write_text("text")
-    result = popcnn_command("eval", MODEL, "--data", "pictures")
-    assert f"({np.sum(answers[some] == CLASSES[some])} of {some.sum()} pictures)" in result.out
+    write_folders(tmp_path / "images", PIXELS[some, ..., 0], CLASSES[some], names)
+    (tmp_path / "images" / names[8] / "broken.png").write_text("text")
+    result = popcnn_command("eval", MODEL, "--data", "images")
+    assert f"({np.sum(answers[some] == CLASSES[some])} of {some.sum()} images)" in result.out
     assert "9  Ankle boot" in result.out
     assert (result.status, "broken.png" in result.err) == (1, True)
 
 
 def test_classes_that_the_model_lacks_are_refused(popcnn_command, tmp_path):
-    write_folders(tmp_path / "pictures", PIXELS[:2, ..., 0], [0, 1], ["Bag", "Hat"])
+    write_folders(tmp_path / "images", PIXELS[:2, ..., 0], [0, 1], ["Bag", "Hat"])
     write_npz(tmp_path / "a.npz", y_test=np.arange(12))
-    for data, message in [("pictures", "['Hat']"), ("a.npz", "the model has 10 classes")]:
+    for data, message in [("images", "['Hat']"), ("a.npz", "the model has 10 classes")]:
         result = popcnn_command("eval", MODEL, "--data", data)
         assert (result.status, message in result.err) == (1, True)
 

@@ -18,7 +18,7 @@ def model(tmp_path):
     return model
 
 
-def test_the_file_runs_at_any_batch_and_describes_its_pictures(popcnn_command, model):
+def test_the_file_runs_at_any_batch_and_describes_its_images(popcnn_command, model):
     labels = [f'größe "{number}"' for number in range(10)]
     Path("labels.txt").write_text("\n".join(labels), encoding="utf-8")
     flags = ("--labels=labels.txt", "--resize=crop", "--json")

@@ -15,7 +15,7 @@ import popcnn
 from popcnn.checkpoint import Checkpoint
 from popcnn.cli import curves
 from tests.support.datasets import write_npz
-from tests.support.detectors import CLASSES, random_picture, toy_detector
+from tests.support.detectors import CLASSES, random_image, toy_detector
 
 RUN = "run toy.popcnn photos --labels=names.txt --device=reference"
 CONVERT = "convert toy.popcnn out.popcnn --labels=names.txt"
@@ -26,7 +26,7 @@ TRAIN = "train --integer --net=mlp --steps=1 --batch=4 --device=reference --out=
 def command(popcnn_command):
     for name in ("photos/a/1.png", "photos/a/2.png", "photos/b/3.png", "photos/b/4.png"):
         Path(name).parent.mkdir(parents=True, exist_ok=True)
-        Image.fromarray(random_picture(8, 8)).save(name)
+        Image.fromarray(random_image(8, 8)).save(name)
     Path("out/a").mkdir(parents=True)
     Path("names.txt").write_text("".join(f"name {n}\n" for n in range(CLASSES)))
     toy_detector().save("toy.popcnn")

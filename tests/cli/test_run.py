@@ -25,7 +25,7 @@ def records(result):
     return [json.loads(line) for line in result.out.splitlines()]
 
 
-def test_a_folder_gives_a_line_for_each_picture(run):
+def test_a_folder_gives_a_line_for_each_image(run):
     result = run("photos")
     assert (result.status, result.err) == (0, "")
     expected = [f"{Path('photos', f'{i}.png')}: {label}" for i, label in enumerate(FIRST_LABELS)]
@@ -71,7 +71,7 @@ def test_arrays_give_the_engines_scores(run, array, count):
     ]
 
 
-def test_pictures_need_preprocessing(run):
+def test_images_need_preprocessing(run):
     b = popcnn.Builder()
     b.build(b.binary_dense(b.input((1, 2, 2)), [[1] * 4, [-1] * 4])).save("bare.popcnn")
     result = run("photos", model="bare.popcnn")

@@ -1,6 +1,6 @@
 """Every way to run `popcnn train --integer` writes the file that the reference writes.
 
-Each run is 200 steps of resnet8, on tiny pictures. Workers are slow where they share cores, so only
+Each run is 200 steps of resnet8, on tiny images. Workers are slow where they share cores, so only
 three are tried, on the last steps. With POPCNN_TRAINING_DATA naming a data set, every run is whole,
 on that data, and two workers and the paths that this CPU lacks are tried too.
 """

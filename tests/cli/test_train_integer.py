@@ -93,7 +93,7 @@ def test_cifar_files_are_learnt_and_evaluated_without_pytorch(popcnn_command, tm
         ("--plot curves.txt", 2, ".png"),
         ("--plot curves.png", 1, "plot extra"),
         ("--net reactnet-tiny", 1, "mlp, lenet, resnet8, resnet20"),
-        ("--batch 49", 1, "48 pictures do not fill a batch of 49"),
+        ("--batch 49", 1, "48 images do not fill a batch of 49"),
         ("--input-shape 1,2,2", 1, "MaxPool"),
         ("--resume", 1, "no checkpoint"),
         ("--data short.npz", 1, "47 labels"),

@@ -61,13 +61,13 @@ def test_arrays_come_in_several_forms(tmp_path, x):
     data = read_dataset(write_npz(tmp_path / "a.npz", x_train=x, y_train=CLASSES[:, None] * 1.0))
     np.testing.assert_array_equal(data.train.pixels, COLOUR)
     assert (data.train.classes.tolist(), data.labels) == (CLASSES.tolist(), ("0", "1", "2"))
-    assert data.test.pixels.shape == (12, 8, 6, 3)  # from grey pictures of 8x8
+    assert data.test.pixels.shape == (12, 8, 6, 3)  # from grey images of 8x8
 
 
 @pytest.mark.parametrize(
     ("changes", "message"),
     [
-        ({"y_train": CLASSES[1:]}, "48 pictures.*47 labels"),
+        ({"y_train": CLASSES[1:]}, "48 images.*47 labels"),
         ({"y_train": CLASSES - 1}, "y_train.*out of range"),
         ({"y_train": np.append(CLASSES[1:], 255)}, "label 255.*out of range"),
         ({"y_test": np.arange(12)}, "y_test.*label 11.*3 classes"),
@@ -78,7 +78,7 @@ def test_arrays_come_in_several_forms(tmp_path, x):
         ({"x_train": PIXELS / 255}, "without scaling"),
         ({"x_train": PIXELS * np.nan}, "without scaling"),
         ({"x_train": PIXELS.reshape(48, 64)}, "Reshape"),
-        ({"x_test": PIXELS[:0]}, "x_test.*no pictures"),
+        ({"x_test": PIXELS[:0]}, "x_test.*no images"),
         ({"y_test": None}, "has no y_test"),
         ({"x_train": None, "y_train": None}, "only a test set"),
     ],
@@ -97,7 +97,7 @@ def test_what_is_not_a_data_set_is_explained(tmp_path):
         "b.npz": "images.*Save x_train",
         "a.csv": "not a data set",
         "gone": "no file or folder",
-        ".": "no folders of pictures",
+        ".": "no folders of images",
     }
     for name, message in messages.items():
         with pytest.raises(InputError, match=message):
@@ -123,7 +123,7 @@ def test_splits_share_the_numbers_of_their_classes(tmp_path, split):
         read_dataset(tmp_path)
 
 
-def test_mixed_pictures_are_fitted_and_bad_ones_reported(tmp_path):
+def test_mixed_images_are_fitted_and_bad_ones_reported(tmp_path):
     write_folders(tmp_path, PIXELS, CLASSES, NAMES)
     Image.new("RGB", (50, 30), "red").save(tmp_path / "bus" / "!red.PNG")
     for litter in ("car/broken.jpg", "car/notes.txt", "car/.hidden.png", "__MACOSX/a.png"):

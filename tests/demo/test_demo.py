@@ -16,7 +16,7 @@ def test_the_demo_runs_without_pytorch(tmp_path):
     code = "import sys; sys.modules['torch'] = None; from popcnn.demo.__main__ import main; main()"
     out = subprocess.check_output([sys.executable, "-c", code], cwd=tmp_path, text=True)
     assert "Accuracy  91.5% on 1,000" in out
-    assert re.search(r"[\d,]+ pictures a second", out)
+    assert re.search(r"[\d,]+ images a second", out)
     with Image.open(tmp_path / "demo.png") as drawing:
         assert drawing.width > 900
 

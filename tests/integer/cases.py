@@ -76,11 +76,11 @@ def random_options(seed):
 
 
 def trainer(
-    network, device, steps=5, batch=5, pictures=13, threads=None, distributed=False, **options
+    network, device, steps=5, batch=5, images=13, threads=None, distributed=False, **options
 ):
-    random = np.random.default_rng(pictures)
-    pixels = random.integers(0, 256, (pictures, *network.input.shape), np.uint8)
-    classes = random.integers(0, network.layers[-1].channels, pictures)
+    random = np.random.default_rng(images)
+    pixels = random.integers(0, 256, (images, *network.input.shape), np.uint8)
+    classes = random.integers(0, network.layers[-1].channels, images)
     recipe = integer.Recipe(steps, batch, **{"seed": 7, "shift": 1, "flip": True} | options)
     return integer.Trainer(network, pixels, classes, recipe, device, threads, distributed)
 

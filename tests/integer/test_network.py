@@ -98,15 +98,15 @@ def test_a_recipe_takes_numpy_integers_and_any_case():
 @pytest.mark.parametrize(
     ("arguments", "message"),
     [
-        ({"classes": CLASSES[:5]}, "6 pictures but 5 labels"),
-        ({"classes": CLASSES + 1}, "picture 3 has the label 4, which is out of range"),
-        ({"classes": CLASSES - 1}, "picture 0 has the label -1"),
-        ({"classes": CLASSES + 2**32}, "picture 0 has the label 4294967296"),
-        ({"classes": CLASSES / 1}, "one whole number a picture"),
-        ({"classes": np.eye(4, dtype=int)[CLASSES]}, "one whole number a picture"),
-        ({"pixels": PIXELS / 255}, "uint8 pictures .* not float64"),
+        ({"classes": CLASSES[:5]}, "6 images but 5 labels"),
+        ({"classes": CLASSES + 1}, "image 3 has the label 4, which is out of range"),
+        ({"classes": CLASSES - 1}, "image 0 has the label -1"),
+        ({"classes": CLASSES + 2**32}, "image 0 has the label 4294967296"),
+        ({"classes": CLASSES / 1}, "one whole number an image"),
+        ({"classes": np.eye(4, dtype=int)[CLASSES]}, "one whole number an image"),
+        ({"pixels": PIXELS / 255}, "uint8 images .* not float64"),
         ({"pixels": PIXELS.transpose(0, 3, 1, 2)}, "with their channels last"),
-        ({"batch": 7}, "6 pictures do not fill a batch of 7"),
+        ({"batch": 7}, "6 images do not fill a batch of 7"),
     ],
 )
 def test_bad_examples_are_refused(arguments, message):

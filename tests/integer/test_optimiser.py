@@ -78,7 +78,7 @@ def test_int8_weights_keep_updates_far_below_their_unit():
 
 def test_the_float_twin_takes_the_same_batches_and_the_same_path():
     network = cases.residual()
-    trainer = cases.trainer(network, "reference", steps=7, batch=32, pictures=100, rate=50)
+    trainer = cases.trainer(network, "reference", steps=7, batch=32, images=100, rate=50)
     feed, start = trainer._feed, trainer.state()
     twin = TwinTrainer(network, feed, "cpu", torch.channels_last)
     for step in range(7):

@@ -47,7 +47,7 @@ def test_a_prediction_does_not_depend_on_its_batch(options):
     trainer = cases.trainer(small(), "reference", **options)
     trainer.train()
     pixels = np.uint8([*stripes(5, 0)[0], *(np.full((6, 6), x) for x in (0, 128, 255))])
-    before, alone = trainer.state(), [trainer.logits(picture[None])[0] for picture in pixels]
+    before, alone = trainer.state(), [trainer.logits(image[None])[0] for image in pixels]
     np.testing.assert_array_equal(trainer.logits(pixels), alone)
     np.testing.assert_equal(trainer.state(), before)
 
@@ -55,7 +55,7 @@ def test_a_prediction_does_not_depend_on_its_batch(options):
 @pytest.mark.parametrize("exponents", ["exact", "lagging"])
 def test_resnet20_saves_at_most_half_of_float32s_activations(exponents):
     network, batch = integer.build("resnet20", 10, (3, 32, 32)), 128
-    trainer = cases.trainer(network, "cpu", batch=batch, pictures=batch, exponents=exponents)
+    trainer = cases.trainer(network, "cpu", batch=batch, images=batch, exponents=exponents)
     floats = saved_by_pytorch(network, 8) * batch // 8
     assert floats / 4 < saved_by_popcnn(trainer) <= floats / 2
 
@@ -69,7 +69,7 @@ def assert_same_steps(trainers, steps, pixels):
 
 @EACH_RECIPE
 @pytest.mark.parametrize(("grey", "batch"), [(128, 2), (0, 1)])
-def test_blank_pictures_and_a_diverging_run_match_the_reference(grey, batch, options):
+def test_blank_images_and_a_diverging_run_match_the_reference(grey, batch, options):
     """Variances are zero, and so are whole tensors."""
     recipe = integer.Recipe(1000, batch, rate=1, momentum=99, **options)
     examples = np.full((3, 6, 6), grey, np.uint8), np.arange(3)

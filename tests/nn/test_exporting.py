@@ -63,8 +63,8 @@ class TwoWays(nn.Module):
         super().__init__()
         self.conv, self.norm, self.drop = nn.Conv2d(2, 3, 3), nn.BatchNorm2d(3), nn.Dropout()
 
-    def forward(self, picture, vector):
-        features = self.drop(self.norm(self.conv(picture)))
+    def forward(self, image, vector):
+        features = self.drop(self.norm(self.conv(image)))
         return {"map": features + vector[..., None, None], "mean": features.mean((2, 3)).squeeze()}
 
 

@@ -86,7 +86,7 @@ def test_a_damaged_or_newer_checkpoint_is_refused(tmp_path, monkeypatch):
         resume(make_trainer(), path)
 
 
-def test_pictures_are_shifted_and_mirrored_and_keep_their_classes():
+def test_images_are_shifted_and_mirrored_and_keep_their_classes():
     mean, scale = DATA.normalization()
     padded = np.pad(PIXELS, ((0, 0), (1, 1), (1, 1), (0, 0)), "edge")
     batches, moves = Batches(DATA, RECIPE, CPU), set()
@@ -96,8 +96,8 @@ def test_pictures_are_shifted_and_mirrored_and_keep_their_classes():
                 (top, left, step)
                 for top, left in np.ndindex(3, 3)
                 for step in (1, -1)
-                for picture in padded[number == CLASSES, top : top + 4, left : left + 4]
-                if np.array_equal(picture[:, ::step], x / scale + mean)
+                for image in padded[number == CLASSES, top : top + 4, left : left + 4]
+                if np.array_equal(image[:, ::step], x / scale + mean)
             }
             assert found
             moves |= found

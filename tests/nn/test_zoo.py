@@ -25,7 +25,7 @@ def test_a_network_runs_on_binary_kernels_and_matches_pytorch(name):
     with torch.no_grad():
         expected = module(x).numpy()
     errors = np.abs(engine(x.numpy()) - expected).max(axis=1) / np.abs(expected).max()
-    # A value within rounding of a threshold can flip a bit, and so change one picture's scores.
+    # A value within rounding of a threshold can flip a bit, and so change one image's scores.
     assert np.sum(errors > 1e-4) <= 1
 
 

@@ -198,11 +198,11 @@ def test_the_result_keeps_its_preprocessing_and_labels_through_a_file(tmp_path):
     np.testing.assert_array_equal(outputs(loaded, [pixels]), outputs(int8, [pixels]))
 
 
-def test_unreadable_pictures_are_reported_and_the_rest_count(tmp_path):
+def test_unreadable_images_are_reported_and_the_rest_count(tmp_path):
     model = small_model()
     for number, pixels in enumerate(Case(model).pixels(2)):
         Image.fromarray(pixels).save(tmp_path / f"{number}.png")
-    (tmp_path / "broken.jpg").write_text("no picture")
+    (tmp_path / "broken.jpg").write_text("no image")
     result = quantize(model, [tmp_path, tmp_path / "missing.png"])
     assert result.inputs == 2
     assert "broken.jpg" in result.unreadable[0]

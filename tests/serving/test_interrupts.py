@@ -59,7 +59,7 @@ def test_a_big_batch_stops_and_the_engine_goes_on(threads):
 
 
 @pytest.mark.parametrize("threads", [1, 3])
-def test_one_huge_picture_stops_within_its_stage(threads):
+def test_one_huge_image_stops_within_its_stage(threads):
     model = slow_model(2048, 31)
     x, out = lazy_arrays(model, 1)
     interrupt(model.compile("cpu", threads), x, out)

@@ -9,7 +9,7 @@ import popcnn
 from popcnn.backends.cuda.blueprint import Family
 from tests.backends.cuda.blueprints import blueprint_of
 
-ONE_PICTURE_OR_MANY = pytest.mark.parametrize(("count", "side"), [(1, 40_001), (17, 10_001)])
+ONE_IMAGE_OR_MANY = pytest.mark.parametrize(("count", "side"), [(1, 40_001), (17, 10_001)])
 
 
 def sparse_zeros(shape):
@@ -29,29 +29,29 @@ def test_a_batch_past_four_billion_values(threads, always_shared):
 
 
 def check_corners(device, to_device, count, side):
-    """Fitted to 2x2, a picture keeps just its corners."""
+    """Fitted to 2x2, an image keeps just its corners."""
     b = popcnn.Builder()
     model = b.build(b.relu(b.input((3, 2, 2))))
     model = model.with_preprocessing(scale=1, resize="stretch", interpolation="align_corners")
-    pictures = sparse_zeros((count, side, side, 3))
-    corners = pictures[:, :: side - 1, :: side - 1]
+    images = sparse_zeros((count, side, side, 3))
+    corners = images[:, :: side - 1, :: side - 1]
     corners[...] = np.arange(1, 12 * count + 1).reshape(corners.shape)
-    fitted = model.compile(device).run_pictures(to_device(pictures))
+    fitted = model.compile(device).run_pictures(to_device(images))
     np.testing.assert_array_equal(fitted.tolist(), corners.transpose(0, 3, 1, 2))
 
 
-@ONE_PICTURE_OR_MANY
-def test_pictures_past_four_billion_values(count, side):
+@ONE_IMAGE_OR_MANY
+def test_images_past_four_billion_values(count, side):
     check_corners("cpu", np.asarray, count, side)
 
 
-@ONE_PICTURE_OR_MANY
-def test_gpu_pictures_past_four_billion_values(device, to_device, count, side):
+@ONE_IMAGE_OR_MANY
+def test_gpu_images_past_four_billion_values(device, to_device, count, side):
     check_corners(device, to_device, count, side)
 
 
 @pytest.mark.gpu
-def test_a_host_picture_past_four_billion_values_reaches_a_gpu():
+def test_a_host_image_past_four_billion_values_reaches_a_gpu():
     check_corners("cuda", np.asarray, 1, 40_001)
 
 

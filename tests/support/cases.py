@@ -20,7 +20,7 @@ class Case:
     def floats(self, batch):
         """One array for each input, in small multiples of a power of two, so that sums are exact.
 
-        With preprocessing, they are the same pictures as `pixels`.
+        With preprocessing, they are the same images as `pixels`.
         """
         preprocessing = self.model.preprocessing
         if preprocessing is None:

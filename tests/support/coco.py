@@ -28,8 +28,8 @@ def true_boxes(photograph):
     """Rows of (x0, y0, x1, y1, class), in pixels."""
     text = (photograph.parents[1] / "labels" / f"{photograph.stem}.txt").read_text()
     classes, centres, sizes = np.hsplit(np.array(text.split(), float).reshape(-1, 5), [1, 3])
-    with Image.open(photograph) as picture:
-        corners = np.hstack([centres - sizes / 2, centres + sizes / 2]) * (picture.size * 2)
+    with Image.open(photograph) as image:
+        corners = np.hstack([centres - sizes / 2, centres + sizes / 2]) * (image.size * 2)
     return np.hstack([corners, classes])
 
 

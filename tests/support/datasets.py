@@ -1,4 +1,4 @@
-"""Small data sets in each kind of file. A picture's brightness tells its class."""
+"""Small data sets in each kind of file. An image's brightness tells its class."""
 
 import gzip
 
@@ -27,11 +27,11 @@ def write_idx(path, array):
 
 
 def write_cifar(folder, names=None):
-    """Two training files of 20 pictures and a test file of 10. Returns all that they hold."""
+    """Two training files of 20 images and a test file of 10. Returns all that they hold."""
     pixels, classes = shaded(50, (32, 32, 3), 10)
     records = [
-        bytes([number]) + b"".join(picture[:, :, channel].tobytes() for channel in range(3))
-        for picture, number in zip(pixels, classes.tolist(), strict=True)
+        bytes([number]) + b"".join(image[:, :, channel].tobytes() for channel in range(3))
+        for image, number in zip(pixels, classes.tolist(), strict=True)
     ]
     folder.mkdir(exist_ok=True)
     for index, name in enumerate(["data_batch_1", "data_batch_2", "test_batch"]):
@@ -42,9 +42,9 @@ def write_cifar(folder, names=None):
 
 
 def write_folders(root, pixels, classes, names):
-    for index, (picture, number) in enumerate(zip(pixels, classes, strict=True)):
+    for index, (image, number) in enumerate(zip(pixels, classes, strict=True)):
         (root / names[number]).mkdir(parents=True, exist_ok=True)
-        Image.fromarray(picture).save(root / names[number] / f"{index:04}.png")
+        Image.fromarray(image).save(root / names[number] / f"{index:04}.png")
     return root
 
 

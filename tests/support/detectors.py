@@ -27,7 +27,7 @@ def toy_detector(resize="stretch", interpolation="half_pixel"):
     )
 
 
-def random_picture(height=HEIGHT, width=WIDTH, channels=3, seed=0):
+def random_image(height=HEIGHT, width=WIDTH, channels=3, seed=0):
     return np.random.default_rng(seed).integers(0, 256, (height, width, channels), np.uint8)
 
 
@@ -42,9 +42,9 @@ def overlap(a, b, distance_power=None):
     return iou - (apart / around) ** distance_power
 
 
-def plain_boxes(model, picture, threshold, iou, distance_power=None):
+def plain_boxes(model, image, threshold, iou, distance_power=None):
     """Rows of (x0, y0, x1, y1, score, class) from the reference, for a model that stretches."""
-    outputs = model.compile("reference").run_pictures([picture])
+    outputs = model.compile("reference").run_pictures([image])
     kept = {}
     candidates = [
         (objectness * chance, class_id, (x - w / 2, y - h / 2, x + w / 2, y + h / 2))
@@ -58,7 +58,7 @@ def plain_boxes(model, picture, threshold, iou, distance_power=None):
         rivals = kept.setdefault(class_id, [])
         if all(overlap(box, rival, distance_power) <= iou for rival in rivals):
             rivals.append(box)
-            rows.append([*np.multiply(box, picture.shape[1::-1] * 2), score, class_id])
+            rows.append([*np.multiply(box, image.shape[1::-1] * 2), score, class_id])
     return np.reshape(rows, (-1, 6))
 
 

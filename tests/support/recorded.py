@@ -24,7 +24,7 @@ class Recorded:
     pixels: np.ndarray
     floats: np.ndarray
     logits: np.ndarray
-    classes: np.ndarray | None = None  # the true ones, of real pictures
+    classes: np.ndarray | None = None  # the true ones, of real images
 
 
 def six_network(name, tmp_path_factory):
@@ -47,7 +47,7 @@ def six_network(name, tmp_path_factory):
 
 
 def xilinx_cnv(shared, folder):
-    """BNN-PYNQ's trained CIFAR-10 network, written to `folder`, on 1,000 real test pictures."""
+    """BNN-PYNQ's trained CIFAR-10 network, written to `folder`, on 1,000 real test images."""
     data = shared / "data"
     with np.load(data / "bnn-pynq/cnvW1A1.npz") as file:
         weights = [file[f"w{index}"] for index in range(9)]
@@ -68,7 +68,7 @@ def xilinx_cnv(shared, folder):
     )
     with np.load(data / "cifar10/cifar10-test-1000.npz") as file:
         images, classes = file["images"], file["labels"]
-    # It was trained on pictures requantised to signed bytes.
+    # It was trained on images requantised to signed bytes.
     signed = np.round((2 * (images / 255) - 1) * 128).clip(-128, 127)
     with np.load(data / "bnn-pynq/cnvW1A1.expected.npz") as file:
         scores = file["scores"].astype(np.float32)

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from popcnn.vision import Classifier, Detector
-from tests.support.detectors import random_picture, rows_of, toy_detector
+from tests.support.detectors import random_image, rows_of, toy_detector
 from tests.support.hand_made import HAND_MADE
 
 
@@ -35,13 +35,13 @@ def served_case():
 def services(device="cpu", threads=None):
     case, options = served_case(), {"device": device, "threads": threads}
     resizing = case.model.with_preprocessing(resize="stretch", interpolation="half_pixel")
-    pictures = [random_picture(20 + size, 50 - size, seed=size) for size in range(9)]
+    images = [random_image(20 + size, 50 - size, seed=size) for size in range(9)]
     engine = Service(case.model.compile(**options), case.pixels(64))
     np.testing.assert_array_equal(engine.expected, case.model.compile("reference")(engine.request))
     return [
         engine,
-        Service(Classifier(resizing, top=3, **options), pictures),
-        Service(Detector(toy_detector(), threshold=0.4, **options), pictures[0]),
+        Service(Classifier(resizing, top=3, **options), images),
+        Service(Detector(toy_detector(), threshold=0.4, **options), images[0]),
     ]
 
 

@@ -9,7 +9,7 @@ DEVICES = ["reference", "cpu", "emulated", pytest.param("cuda", marks=pytest.mar
 
 @pytest.fixture(scope="module", params=DEVICES)
 def device(request, tmp_path_factory):
-    """Each device. "emulated" runs the GPU's code for pictures and boxes on the CPU."""
+    """Each device. "emulated" runs the GPU's code for images and boxes on the CPU."""
     with pytest.MonkeyPatch.context() as patch:
         if request.param == "emulated":
             _emulate_gpu(patch, tmp_path_factory.mktemp("emulated"))

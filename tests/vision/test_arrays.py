@@ -8,10 +8,10 @@ import popcnn
 from popcnn import InputError
 from popcnn.bulk import Predictor
 from popcnn.vision import Classifier, Detector, read_picture
-from tests.support.detectors import random_picture, toy_detector
+from tests.support.detectors import random_image, toy_detector
 
 REMEDY = "no value above 1.*Multiply it by 255"
-PIXELS = random_picture(9, 13).astype(np.float32)
+PIXELS = random_image(9, 13).astype(np.float32)
 
 
 def echo(channels=3, **settings):
@@ -28,7 +28,7 @@ def classifier_model():
 
 @pytest.mark.parametrize("channels", [2, 4])
 def test_the_last_channel_does_not_weight_the_others(tmp_path, channels):
-    pixels, model = random_picture(24, 24, channels), echo(channels)
+    pixels, model = random_image(24, 24, channels), echo(channels)
     pixels[:, :12, -1] = 0
     planes = [Image.fromarray(plane) for plane in np.moveaxis(pixels, -1, 0)]
     expected = np.dstack([plane.resize((6, 4), Image.Resampling.BILINEAR) for plane in planes])

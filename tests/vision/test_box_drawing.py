@@ -24,5 +24,5 @@ def test_captions_of_one_place_do_not_hide_each_other():
 
 @pytest.mark.parametrize("size", [(1, 1), (3, 500), (200, 300)])
 @pytest.mark.parametrize("box", [(-1e9, -1e9, 1e9, 1e9), (900, 900, 950, 950), (9, 9, 2, 2)])
-def test_any_box_is_drawn_inside_any_picture(size, box):
+def test_any_box_is_drawn_inside_any_image(size, box):
     assert ink(Detection(box, 0.5, 0, None), size=size, channels=1).any()

@@ -21,16 +21,16 @@ def test_the_best_classes_come_first(tmp_path):
     assert classifier(tmp_path / "boot.jpg")[0].label == "Ankle boot"
 
 
-def test_pictures_of_any_size_are_resized_on_the_device(device, to_device):
+def test_images_of_any_size_are_resized_on_the_device(device, to_device):
     b = popcnn.Builder()
     model = b.build(b.global_pool(b.input((3, 4, 6))))
     model = model.with_preprocessing(resize="crop", interpolation="half_pixel")
     classifier = Classifier(model, COLOURS, top=9, device=device)
     orange = np.full((30, 20, 3), (255, 102, 0), np.uint8)
-    for picture in (orange, to_device(orange)):
-        assert [found.label for found in classifier(picture)] == COLOURS
-        assert [found.score for found in classifier(picture)] == pytest.approx([1, 0.4, 0])
-        assert classifier([picture, picture], bgr=True)[1][0].label == "blue"
+    for image in (orange, to_device(orange)):
+        assert [found.label for found in classifier(image)] == COLOURS
+        assert [found.score for found in classifier(image)] == pytest.approx([1, 0.4, 0])
+        assert classifier([image, image], bgr=True)[1][0].label == "blue"
 
 
 def test_what_is_not_a_classifier_is_named():

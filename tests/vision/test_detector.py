@@ -15,15 +15,15 @@ from tests.support.detectors import (
     assert_same_boxes,
     overlap,
     plain_boxes,
-    random_picture,
+    random_image,
     rows_of,
     toy_detector,
 )
 
 MODEL = toy_detector()
 LABELS = [f"thing {number}" for number in range(CLASSES)]
-PICTURE = random_picture(9, 14)
-PICTURES = [random_picture(7 + seed, 17 - seed, seed=seed) for seed in range(3)]
+IMAGE = random_image(9, 14)
+IMAGES = [random_image(7 + seed, 17 - seed, seed=seed) for seed in range(3)]
 
 
 @pytest.fixture(scope="module")
@@ -32,7 +32,7 @@ def detector(device):
 
 
 def mirror(resize="stretch", interpolation="half_pixel", classes=1):
-    """Its raw head is one box, whatever the picture: 0.5 x 0.25 of the input, in the middle."""
+    """Its raw head is one box, whatever the image: 0.5 x 0.25 of the input, in the middle."""
     b = popcnn.Builder()
     raw = b.conv(
         b.input((3, 8, 16)), np.zeros((5 + classes, 3, 8, 16)), [0] * 4 + [9] * (1 + classes)
@@ -44,15 +44,15 @@ def mirror(resize="stretch", interpolation="half_pixel", classes=1):
 @pytest.mark.parametrize("threshold", [0.9, 0.6, 0.5, 0.0, 1.0, 0.7])
 def test_boxes_are_those_of_plain_greedy_suppression(detector, threshold):
     """At 0, all 1,908 candidates count, which is more than the GPU's first buffers hold."""
-    expected = plain_boxes(MODEL, PICTURE, threshold, 0.45)
+    expected = plain_boxes(MODEL, IMAGE, threshold, 0.45)
     assert (len(expected) == 0) == (threshold == 1)
-    assert_same_boxes(detector(PICTURE, threshold=threshold), expected)
+    assert_same_boxes(detector(IMAGE, threshold=threshold), expected)
 
 
 def test_distance_keeps_more_boxes(device):
-    found = Detector(MODEL, threshold=0.5, iou=0.2, distance_iou=True, device=device)(PICTURE)
-    assert_same_boxes(found, plain_boxes(MODEL, PICTURE, 0.5, 0.2, distance_power=0.6))
-    assert len(found) > len(plain_boxes(MODEL, PICTURE, 0.5, 0.2))
+    found = Detector(MODEL, threshold=0.5, iou=0.2, distance_iou=True, device=device)(IMAGE)
+    assert_same_boxes(found, plain_boxes(MODEL, IMAGE, 0.5, 0.2, distance_power=0.6))
+    assert len(found) > len(plain_boxes(MODEL, IMAGE, 0.5, 0.2))
 
 
 def with_distance_power(model, power):
@@ -67,15 +67,15 @@ def test_suppression_is_the_models_unless_overridden(device, own, distance_iou, 
     model = with_distance_power(MODEL, own)
     detector = Detector(model, iou=0.2, distance_iou=distance_iou, device=device)
     for threshold in (0.7, 0.4):  # a GPU's short list, and its long one
-        expected = plain_boxes(MODEL, PICTURE, threshold, 0.2, power)
-        assert_same_boxes(detector(PICTURE, threshold=threshold), expected)
-    assert pickle.loads(pickle.dumps(detector))(PICTURE) == detector(PICTURE)
+        expected = plain_boxes(MODEL, IMAGE, threshold, 0.2, power)
+        assert_same_boxes(detector(IMAGE, threshold=threshold), expected)
+    assert pickle.loads(pickle.dumps(detector))(IMAGE) == detector(IMAGE)
 
 
 @pytest.mark.parametrize("interpolation", ["align_corners", "antialiased"])
 def test_the_distance_is_in_shares_of_a_letterboxed_image(device, interpolation):
     model = with_distance_power(toy_detector("letterbox", interpolation), 0.6)
-    images = [random_picture(6, 36), random_picture(32, 8), random_picture(16, 24)]
+    images = [random_image(6, 36), random_image(32, 8), random_image(16, 24)]
     everything, detector = (Detector(model, iou=iou, device=device) for iou in (1, 0.2))
     for threshold in (0.7, 0.4):
         results = (run(images, threshold=threshold) for run in (everything, detector))
@@ -93,45 +93,45 @@ def test_the_distance_is_in_shares_of_a_letterboxed_image(device, interpolation)
 
 def test_a_model_keeps_its_suppression(tmp_path):
     model = with_distance_power(MODEL, 1.3).with_labels(LABELS).with_preprocessing(resize="crop")
-    model = popcnn.quantize(model, random_picture()[None], device="reference", max_noise=1).model
+    model = popcnn.quantize(model, random_image()[None], device="reference", max_noise=1).model
     pickle.loads(pickle.dumps(model)).save(tmp_path / "a.popcnn")
     assert popcnn.load(tmp_path / "a.popcnn")._network.distance_power == 1.3
 
 
-def test_a_batch_gives_each_pictures_boxes(detector):
-    stack = np.stack([random_picture(seed=seed) for seed in range(5)])
-    for batch in (PICTURES, stack, PICTURES[:1], iter(PICTURES[:0]), stack[:0]):
-        for found, picture in zip(detector(batch), batch, strict=True):
-            assert_same_boxes(found, plain_boxes(MODEL, picture, 0.7, 0.45))
+def test_a_batch_gives_each_images_boxes(detector):
+    stack = np.stack([random_image(seed=seed) for seed in range(5)])
+    for batch in (IMAGES, stack, IMAGES[:1], iter(IMAGES[:0]), stack[:0]):
+        for found, image in zip(detector(batch), batch, strict=True):
+            assert_same_boxes(found, plain_boxes(MODEL, image, 0.7, 0.45))
 
 
 def test_a_large_batch_runs_in_parts(detector, monkeypatch):
     monkeypatch.setattr(detector._fitting, "largest_batch", 2)
-    for batch in (PICTURES, np.stack([PICTURE, PICTURE[::-1], PICTURE[:, ::-1]])):
-        for found, picture in zip(detector(batch), batch, strict=True):
-            assert_same_boxes(found, rows_of(detector(picture)))
+    for batch in (IMAGES, np.stack([IMAGE, IMAGE[::-1], IMAGE[:, ::-1]])):
+        for found, image in zip(detector(batch), batch, strict=True):
+            assert_same_boxes(found, rows_of(detector(image)))
 
 
-def test_every_form_of_a_picture_gives_the_same(detector, tmp_path):
-    expected, image = detector(PICTURE), Image.fromarray(PICTURE)
+def test_every_form_of_an_image_gives_the_same(detector, tmp_path):
+    expected, image = detector(IMAGE), Image.fromarray(IMAGE)
     image.save(tmp_path / "a.png")
     opaque = np.asarray(image.convert("RGBA"))
-    for picture in (tmp_path / "a.png", str(tmp_path / "a.png"), image, opaque, PICTURE / 1.0):
-        assert detector(picture) == expected
-    for picture in (PICTURE[..., ::-1], opaque[..., [2, 1, 0, 3]], image):
-        assert detector(picture, bgr=True) == expected
-    assert detector(PICTURE[..., 0]) == detector(PICTURE[..., [0, 0, 0]])
+    for array in (tmp_path / "a.png", str(tmp_path / "a.png"), image, opaque, IMAGE / 1.0):
+        assert detector(array) == expected
+    for array in (IMAGE[..., ::-1], opaque[..., [2, 1, 0, 3]], image):
+        assert detector(array, bgr=True) == expected
+    assert detector(IMAGE[..., 0]) == detector(IMAGE[..., [0, 0, 0]])
 
 
 def test_gpu_arrays_give_what_host_arrays_do(detector, to_device):
-    expected, x = detector(PICTURE), to_device(PICTURE)
-    strided = to_device(np.ascontiguousarray(PICTURE.transpose(2, 0, 1))).permute(1, 2, 0)
-    for picture in (x, x.float(), x.half(), strided, x):
-        assert detector(picture) == expected
-    assert detector([to_device(picture) for picture in PICTURES]) == detector(PICTURES)
-    stack = np.stack([PICTURE, PICTURE[::-1]])
+    expected, x = detector(IMAGE), to_device(IMAGE)
+    strided = to_device(np.ascontiguousarray(IMAGE.transpose(2, 0, 1))).permute(1, 2, 0)
+    for image in (x, x.float(), x.half(), strided, x):
+        assert detector(image) == expected
+    assert detector([to_device(image) for image in IMAGES]) == detector(IMAGES)
+    stack = np.stack([IMAGE, IMAGE[::-1]])
     assert detector(to_device(stack), bgr=True) == detector(stack, bgr=True)
-    for bad, message in ([x, PICTURE], "some pictures are on a GPU"), (x.int(), "not of int32"):
+    for bad, message in ([x, IMAGE], "some images are on a GPU"), (x.int(), "not of int32"):
         with pytest.raises(InputError, match=message):
             detector(bad)
     with pytest.raises(InputError, match="the engine is on reference"):
@@ -140,13 +140,13 @@ def test_gpu_arrays_give_what_host_arrays_do(detector, to_device):
 
 def test_a_stream_of_like_gpu_arrays_gives_each_ones_boxes(detector, to_device):
     """Such an array is started before it is checked. Other calls come between."""
-    pictures = [random_picture(seed=seed) for seed in range(3)]
-    calls = [(picture, bgr) for bgr in (False, True) for picture in (*pictures, PICTURE)]
-    calls += [(np.stack(pictures[start:][:2]), False) for start in (0, 1, 2)]
-    expected = [detector(picture, bgr=bgr) for picture, bgr in calls]
-    arrays = [to_device(picture) for picture, _ in calls]
+    images = [random_image(seed=seed) for seed in range(3)]
+    calls = [(image, bgr) for bgr in (False, True) for image in (*images, IMAGE)]
+    calls += [(np.stack(images[start:][:2]), False) for start in (0, 1, 2)]
+    expected = [detector(image, bgr=bgr) for image, bgr in calls]
+    arrays = [to_device(image) for image, _ in calls]
     assert [detector(x, bgr=bgr) for x, (_, bgr) in zip(arrays, calls, strict=True)] == expected
-    for between in (PICTURE, [arrays[1], arrays[2]], arrays[0]):
+    for between in (IMAGE, [arrays[1], arrays[2]], arrays[0]):
         assert detector(arrays[0]) == expected[0]
         detector(between)
     with pytest.raises(InputError, match="threshold"):
@@ -155,22 +155,22 @@ def test_a_stream_of_like_gpu_arrays_gives_each_ones_boxes(detector, to_device):
 
 
 def test_threads_share_a_detector(detector):
-    expected = [detector(picture) for picture in PICTURES]
+    expected = [detector(image) for image in IMAGES]
     with ThreadPoolExecutor(4) as pool:
-        assert list(pool.map(detector, PICTURES * 4)) == expected * 4
+        assert list(pool.map(detector, IMAGES * 4)) == expected * 4
 
 
 def test_results_outlive_later_calls_and_the_detector(device):
     detector = Detector(MODEL, threshold=0.7, device=device)
-    found = detector(PICTURE)
+    found = detector(IMAGE)
     rows = rows_of(found)
-    detector(PICTURES[0])
+    detector(IMAGES[0])
     del detector
     gc.collect()
     np.testing.assert_array_equal(rows_of(found), rows)
 
 
-def test_a_picture_of_nan_has_no_boxes(detector):
+def test_an_image_of_nan_has_no_boxes(detector):
     assert detector(np.full((5, 5, 3), np.nan)) == []
 
 
@@ -183,43 +183,43 @@ def test_a_picture_of_nan_has_no_boxes(detector):
         ("crop", "half_pixel", (40, 20), (5, 18.75, 15, 21.25)),
     ],
 )
-def test_boxes_are_in_the_pictures_own_pixels(device, resize, interpolation, size, box):
-    (found,) = Detector(mirror(resize, interpolation), device=device)(random_picture(*size))
+def test_boxes_are_in_the_images_own_pixels(device, resize, interpolation, size, box):
+    (found,) = Detector(mirror(resize, interpolation), device=device)(random_image(*size))
     assert found.box == pytest.approx(box, abs=1e-4)
 
 
 def test_equal_scores_come_in_the_order_of_their_classes(device):
-    found = Detector(mirror(classes=40), device=device)(PICTURE)
+    found = Detector(mirror(classes=40), device=device)(IMAGE)
     assert found.class_ids.tolist() == list(range(40))
 
 
 def test_detections_are_a_sequence_with_arrays(tmp_path):
     (tmp_path / "names.txt").write_text("\n".join(["# things", *LABELS]))
-    found = Detector(MODEL, tmp_path / "names.txt", device="reference")(PICTURE)
+    found = Detector(MODEL, tmp_path / "names.txt", device="reference")(IMAGE)
     best = found[0]
     assert best == Detection(tuple(found.boxes[0]), found.scores[0], best.class_id, best.label)
     assert [one.label for one in found] == [LABELS[number] for number in found.class_ids]
     assert (found[:2], found[-1]) == ([best, found[1]], list(found)[-1])
     assert repr(found[:1]) == repr([best])
-    assert Detector(MODEL, device="reference")(PICTURE)[0].label is None
+    assert Detector(MODEL, device="reference")(IMAGE)[0].label is None
 
 
 @pytest.mark.parametrize(
-    ("picture", "message"),
+    ("image", "message"),
     [
         (None, "a path, a Pillow image or an array, not NoneType"),
         ("missing.jpg", "cannot read missing.jpg"),
-        (PICTURE.astype(np.int64), "not of int64"),
-        (PICTURE.transpose(2, 0, 1), "its channels come last"),
-        (PICTURE[:0], "sides are 1 to"),
-        (PICTURE[0, 0], r"shape \(height, width, 3\)"),
-        ([PICTURE[None]], r"shape \(height, width, 3\)"),
-        (PICTURE.tolist(), "not list"),
+        (IMAGE.astype(np.int64), "not of int64"),
+        (IMAGE.transpose(2, 0, 1), "its channels come last"),
+        (IMAGE[:0], "sides are 1 to"),
+        (IMAGE[0, 0], r"shape \(height, width, 3\)"),
+        ([IMAGE[None]], r"shape \(height, width, 3\)"),
+        (IMAGE.tolist(), "not list"),
     ],
 )
-def test_a_bad_picture_is_named(picture, message):
+def test_a_bad_image_is_named(image, message):
     with pytest.raises(InputError, match=message):
-        Detector(MODEL, device="reference")(picture)
+        Detector(MODEL, device="reference")(image)
 
 
 def test_bad_arguments_are_named():
@@ -234,4 +234,4 @@ def test_bad_arguments_are_named():
         with pytest.raises((InputError, ModelError), match=message):
             Detector(*arguments, device="reference")
     with pytest.raises(InputError, match="14x9 pixels, but the model takes 12x8"):
-        Detector(toy_detector(resize=None), device="reference")(PICTURE)
+        Detector(toy_detector(resize=None), device="reference")(IMAGE)

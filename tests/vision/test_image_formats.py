@@ -8,8 +8,8 @@ from PIL import Image, ImageOps
 
 from popcnn import InputError
 from popcnn.vision import image_formats
-from popcnn.vision.folders import find_pictures
-from popcnn.vision.pictures import upright_pixels
+from popcnn.vision.folders import find_images
+from popcnn.vision.images import upright_pixels
 
 GREY = np.arange(256, dtype=np.uint8).reshape(8, 32)
 COLOUR = np.dstack([GREY, 255 - GREY, GREY // 2])
@@ -44,7 +44,7 @@ def test_what_pillow_reads_is_found_and_read(tmp_path, suffix):
         if suffix == "mpo":
             options = {"save_all": True, "append_images": [ImageOps.invert(image)]}
         image.save(path, quality=100, subsampling=0, **options)
-    assert list(find_pictures(tmp_path, pytest.fail)) == [path]
+    assert list(find_images(tmp_path, pytest.fail)) == [path]
     tolerance = 4 if suffix in ("mpo", "HEIC") else 0
     np.testing.assert_allclose(upright_pixels(path, 3).astype(int), COLOUR, atol=tolerance)
 
@@ -60,7 +60,7 @@ def test_a_heic_is_turned_once(tmp_path):
 @pytest.mark.parametrize("name", ["a.HEIC", "a.jpg"])
 def test_a_heic_without_the_extra_names_it(tmp_path, monkeypatch, name):
     others = tuple(x for x in image_formats.readable_formats() if x != "HEIF")
-    image_formats.picture_formats()  # so that it is not cached from the shorter list
+    image_formats.image_formats()  # so that it is not cached from the shorter list
     monkeypatch.setattr(image_formats, "readable_formats", lambda: others)
     (tmp_path / name).write_bytes(b"\0\0\0\x18ftypheic" + bytes(12))
     with pytest.raises(InputError, match=f"{name} is a HEIC image.*heic extra.*pip install"):
@@ -82,7 +82,7 @@ def test_another_image_is_found_and_refused_with_the_remedy(tmp_path, name):
     path.write_bytes(b"<content/>")
     if name in ("a.NEF", "a.dng"):  # a thumbnail, as such files begin
         Image.fromarray(COLOUR).save(path, "TIFF")
-    assert list(find_pictures(tmp_path, pytest.fail)) == [path]
+    assert list(find_images(tmp_path, pytest.fail)) == [path]
     with pytest.raises(InputError, match=f"{name} .*(Convert|Export) it .*JPEG"):
         upright_pixels(path, 3)
 
@@ -91,7 +91,7 @@ def test_other_files_are_not_images(tmp_path):
     for suffix in ("h5", "hdf", "pdf", "ps", "mpg", "npy", "grib", "bufr", "pcd", "fit", "txt"):
         (tmp_path / f"a.{suffix}").write_text("VERSION .7\n")
     Image.fromarray(GREY).convert("1").save(tmp_path / "a.msp")
-    assert list(find_pictures(tmp_path, pytest.fail)) == [tmp_path / "a.msp"]
+    assert list(find_images(tmp_path, pytest.fail)) == [tmp_path / "a.msp"]
     assert not {"EPS", "IPTC", "HDF5", "WMF", "MPEG"} & set(image_formats.readable_formats())
 
 

@@ -1,6 +1,6 @@
 import pytest
 
-from popcnn.vision.folders import picture_names
+from popcnn.vision.folders import image_names
 
 
 @pytest.fixture
@@ -14,7 +14,7 @@ def listed(tmp_path):
             else:
                 (tmp_path / name).touch()
         errors, root = [], tmp_path / "root"
-        names = picture_names(root, errors.append, skipped and tmp_path / skipped)
+        names = image_names(root, errors.append, skipped and tmp_path / skipped)
         return [name.removeprefix(f"{root}/") for name in names], list(map(str, errors))
 
     return listed

@@ -7,7 +7,7 @@ from PIL import Image
 import popcnn
 from popcnn import InputError, ModelError
 from popcnn.vision import read_picture
-from tests.support.detectors import random_picture
+from tests.support.detectors import random_image
 
 HEIGHT, WIDTH = 12, 22
 SIZES = [(HEIGHT, WIDTH), (1, 1), (5, 7), (31, 40), (50, 3), (2, 90), (12, 23)]
@@ -19,52 +19,52 @@ def echo(channels=3, mean=0, scale=1, resize="stretch", **settings):
     return model.with_preprocessing(mean=mean, scale=scale, resize=resize, **settings)
 
 
-def fitted(picture, **settings):
+def fitted(image, **settings):
     """(H, W, C), from the reference."""
-    return echo(**settings).compile("reference").run_pictures([picture])[0].transpose(1, 2, 0)
+    return echo(**settings).compile("reference").run_pictures([image])[0].transpose(1, 2, 0)
 
 
 @pytest.mark.parametrize("size", SIZES)
 @pytest.mark.parametrize("interpolation", ["half_pixel", "align_corners"])
 def test_the_reference_resizes_as_pytorch(size, interpolation):
     torch = pytest.importorskip("torch")
-    picture = random_picture(*size)
+    image = random_image(*size)
     expected = torch.nn.functional.interpolate(
-        torch.from_numpy(picture).permute(2, 0, 1)[None].double(),
+        torch.from_numpy(image).permute(2, 0, 1)[None].double(),
         (HEIGHT, WIDTH),
         mode="bilinear",
         align_corners=interpolation == "align_corners",
     )[0].permute(1, 2, 0)
-    np.testing.assert_allclose(fitted(picture, interpolation=interpolation), expected, atol=5e-3)
+    np.testing.assert_allclose(fitted(image, interpolation=interpolation), expected, atol=5e-3)
 
 
 @pytest.mark.parametrize("size", SIZES)
 def test_the_reference_resizes_as_opencv(size):
     cv2 = pytest.importorskip("cv2")
-    picture = random_picture(*size).astype(np.float32)
-    expected = cv2.resize(picture, (WIDTH, HEIGHT), interpolation=cv2.INTER_LINEAR)
-    np.testing.assert_allclose(fitted(picture, interpolation="half_pixel"), expected, atol=5e-3)
+    image = random_image(*size).astype(np.float32)
+    expected = cv2.resize(image, (WIDTH, HEIGHT), interpolation=cv2.INTER_LINEAR)
+    np.testing.assert_allclose(fitted(image, interpolation="half_pixel"), expected, atol=5e-3)
 
 
 @pytest.mark.parametrize("size", SIZES)
 def test_asymmetric_starts_at_the_corner_and_fades_to_zero(size):
     torch = pytest.importorskip("torch")
-    picture = random_picture(*size)
+    image = random_image(*size)
     down, across = np.meshgrid(np.arange(HEIGHT) / HEIGHT, np.arange(WIDTH) / WIDTH, indexing="ij")
     grid = np.dstack([2 * across + 1 / size[1], 2 * down + 1 / size[0]]) - 1
     expected = torch.nn.functional.grid_sample(
-        torch.from_numpy(picture).permute(2, 0, 1)[None].double(),
+        torch.from_numpy(image).permute(2, 0, 1)[None].double(),
         torch.from_numpy(grid)[None],
         align_corners=False,
     )[0].permute(1, 2, 0)
-    np.testing.assert_allclose(fitted(picture, interpolation="asymmetric"), expected, atol=5e-3)
+    np.testing.assert_allclose(fitted(image, interpolation="asymmetric"), expected, atol=5e-3)
 
 
 @pytest.mark.parametrize(
     ("interpolation", "grey"), [("align_corners", 127.5), ("antialiased", 128)]
 )
 def test_a_letterbox_has_grey_bars_and_a_crop_keeps_the_centre(interpolation, grey):
-    tall, wide = random_picture(HEIGHT, 5), random_picture(HEIGHT, WIDTH + 6)
+    tall, wide = random_image(HEIGHT, 5), random_image(HEIGHT, WIDTH + 6)
     boxed = fitted(tall, resize="letterbox", interpolation=interpolation)
     np.testing.assert_array_equal(boxed[:, 8:13], tall)
     assert (np.delete(boxed, range(8, 13), axis=1) == grey).all()
@@ -85,12 +85,12 @@ def test_a_letterbox_has_grey_bars_and_a_crop_keeps_the_centre(interpolation, gr
 def test_every_device_agrees_with_the_reference_to_the_bit(device, settings):
     model, channels = echo(**settings), settings.get("channels", 3)
     engine, reference = model.compile(device), model.compile("reference")
-    pictures = [random_picture(*size, channels) for size in SIZES]
-    stack = np.stack([random_picture(9, 31, channels, seed) for seed in range(3)])
-    mixed = [picture * 0.9 for picture in pictures] + pictures * 4  # more than one GPU launch holds
+    images = [random_image(*size, channels) for size in SIZES]
+    stack = np.stack([random_image(9, 31, channels, seed) for seed in range(3)])
+    mixed = [image * 0.9 for image in images] + images * 4  # more than one GPU launch holds
     for batch, bgr in (
         (mixed, False),
-        (pictures, True),
+        (images, True),
         (stack, False),
         (stack / 2, True),
         ([], 0),
@@ -101,33 +101,33 @@ def test_every_device_agrees_with_the_reference_to_the_bit(device, settings):
 
 @pytest.mark.parametrize("resize", ["stretch", "crop", "letterbox"])
 def test_antialiased_floats_are_not_rounded(resize):
-    picture = random_picture(31, 40)
-    faint = fitted(picture / 128, resize=resize)
-    is_picture = faint != 127.5
-    rounded = fitted(picture, resize=resize)
-    np.testing.assert_allclose(128 * faint[is_picture], rounded[is_picture], atol=1.01)
+    image = random_image(31, 40)
+    faint = fitted(image / 128, resize=resize)
+    is_image = faint != 127.5
+    rounded = fitted(image, resize=resize)
+    np.testing.assert_allclose(128 * faint[is_image], rounded[is_image], atol=1.01)
 
 
-def test_gpu_pictures_give_gpu_outputs(device, to_device):
+def test_gpu_images_give_gpu_outputs(device, to_device):
     engine = echo(interpolation="half_pixel", resize="letterbox").compile(device)
-    pictures = [random_picture(*size) for size in SIZES]
-    y = engine.run_pictures([to_device(picture) for picture in pictures])
+    images = [random_image(*size) for size in SIZES]
+    y = engine.run_pictures([to_device(image) for image in images])
     assert y.is_cuda
-    np.testing.assert_array_equal(y.tolist(), engine.run_pictures(pictures))
-    assert len(engine.run_pictures(to_device(pictures[0][None])[:0])) == 0
+    np.testing.assert_array_equal(y.tolist(), engine.run_pictures(images))
+    assert len(engine.run_pictures(to_device(images[0][None])[:0])) == 0
     with pytest.raises(InputError, match="antialiased resize runs on the host"):
-        echo().compile(device).run_pictures([to_device(pictures[1])])
+        echo().compile(device).run_pictures([to_device(images[1])])
 
 
 @pytest.mark.parametrize("interpolation", ["antialiased", "half_pixel"])
 @pytest.mark.parametrize("network_is_bgr", [False, True])
-@pytest.mark.parametrize("picture_is_bgr", [False, True])
-def test_means_are_in_rgb_order_whoever_has_bgr(interpolation, network_is_bgr, picture_is_bgr):
-    rgb = random_picture(HEIGHT, WIDTH)
+@pytest.mark.parametrize("image_is_bgr", [False, True])
+def test_means_are_in_rgb_order_whoever_has_bgr(interpolation, network_is_bgr, image_is_bgr):
+    rgb = random_image(HEIGHT, WIDTH)
     engine = echo(mean=[1, 2, 3], interpolation=interpolation, bgr=network_is_bgr).compile("cpu")
     expected = (rgb - np.array([1, 2, 3])).transpose(2, 0, 1)[:: -1 if network_is_bgr else 1]
-    given = rgb[..., ::-1] if picture_is_bgr else rgb
-    np.testing.assert_array_equal(engine.run_pictures([given], bgr=picture_is_bgr)[0], expected)
+    given = rgb[..., ::-1] if image_is_bgr else rgb
+    np.testing.assert_array_equal(engine.run_pictures([given], bgr=image_is_bgr)[0], expected)
     np.testing.assert_array_equal(engine(rgb[None])[0], expected)
 
 
@@ -137,18 +137,18 @@ def test_products_of_a_bgr_network_take_rgb_pixels(tmp_path):
     products = [b.binary_conv(x, filters), b.conv(x, filters), b.depthwise_conv(x, filters[0])]
     model = b.build(*products, b.binary_dense(x, random.normal(size=(2, 60))))
     model.with_preprocessing(scale=1, bgr=True).save(tmp_path / "bgr.popcnn")
-    engine, rgb = popcnn.load(tmp_path / "bgr.popcnn").compile("cpu"), random_picture(4, 5)[None]
+    engine, rgb = popcnn.load(tmp_path / "bgr.popcnn").compile("cpu"), random_image(4, 5)[None]
     expected = engine(rgb[..., ::-1].transpose(0, 3, 1, 2) / 1.0)
     for output, wanted in zip(engine(rgb), expected, strict=True):
         np.testing.assert_array_equal(output, wanted)
 
 
 @pytest.mark.parametrize("interpolation", ["antialiased", "align_corners"])
-def test_read_picture_rounds_the_models_own_resize(tmp_path, interpolation):
-    picture = random_picture(31, 40)
-    Image.fromarray(picture).save(tmp_path / "a.png")
+def test_read_image_rounds_the_models_own_resize(tmp_path, interpolation):
+    image = random_image(31, 40)
+    Image.fromarray(image).save(tmp_path / "a.png")
     pixels = read_picture(tmp_path / "a.png", echo(interpolation=interpolation))
-    expected = np.rint(fitted(picture, interpolation=interpolation)).astype(np.uint8)
+    expected = np.rint(fitted(image, interpolation=interpolation)).astype(np.uint8)
     np.testing.assert_array_equal(pixels, expected, strict=True)
 
 
@@ -159,5 +159,5 @@ def test_what_does_not_suit_is_named():
         echo(resize="darknet_crop")
     with pytest.raises(ModelError, match="bgr needs a model with 3 input channels"):
         echo(1, bgr=True)
-    with pytest.raises(InputError, match="Put a single picture in a list"):
-        echo().compile("reference").run_pictures(random_picture())
+    with pytest.raises(InputError, match="Put a single image in a list"):
+        echo().compile("reference").run_pictures(random_image())

@@ -5,39 +5,39 @@ from __future__ import annotations
 import numpy as np
 from PIL import Image, ImageOps
 
-from popcnn.graph.pictures import Pictures
+from popcnn.graph.images import Images
 from popcnn.graph.resizing import GREY, Fitting
 from popcnn.graph.tensor import Array
 
 
-def stack_antialiased(pictures: Pictures, fitting: Fitting) -> Pictures:
-    """One RGB array of the input's size: `uint8`, unless a picture holds floats."""
-    dtype = np.result_type(np.uint8, *{array.dtype for array in pictures.arrays})
-    pixels = np.empty((pictures.count, *fitting.extent, fitting.channels), dtype)
-    for picture, place in zip(pictures, pixels, strict=True):
-        place[...] = resize_antialiased(picture, fitting)
-    if pictures.bgr and fitting.channels >= 3:
+def stack_antialiased(images: Images, fitting: Fitting) -> Images:
+    """One RGB array of the input's size: `uint8`, unless an image holds floats."""
+    dtype = np.result_type(np.uint8, *{array.dtype for array in images.arrays})
+    pixels = np.empty((images.count, *fitting.extent, fitting.channels), dtype)
+    for image, place in zip(images, pixels, strict=True):
+        place[...] = resize_antialiased(image, fitting)
+    if images.bgr and fitting.channels >= 3:
         pixels[..., :3] = pixels[..., 2::-1]
-    return Pictures([pixels], [fitting.extent], len(pixels), is_stack=True, on_gpu=False, bgr=False)
+    return Images([pixels], [fitting.extent], len(pixels), is_stack=True, on_gpu=False, bgr=False)
 
 
-def resize_antialiased(picture: Array, fitting: Fitting) -> Array:
+def resize_antialiased(image: Array, fitting: Fitting) -> Array:
     """To the input's size, from and to (H, W, C)."""
-    if picture.shape[:2] == fitting.extent:
-        return picture
-    if picture.dtype == np.uint8 and fitting.channels == 3:
-        return _resize(picture, fitting)
+    if image.shape[:2] == fitting.extent:
+        return image
+    if image.dtype == np.uint8 and fitting.channels == 3:
+        return _resize(image, fitting)
     # Pillow's only images of floats are grey, and it takes the last of 2 or 4 channels for alpha.
-    return np.dstack([_resize(plane, fitting) for plane in np.moveaxis(picture, -1, 0)])
+    return np.dstack([_resize(plane, fitting) for plane in np.moveaxis(image, -1, 0)])
 
 
-def _resize(picture: Array, fitting: Fitting) -> Array:
-    rows, columns = fitting.spans(picture.shape[:2])
-    image, bilinear = Image.fromarray(picture), Image.Resampling.BILINEAR
+def _resize(original: Array, fitting: Fitting) -> Array:
+    rows, columns = fitting.spans(original.shape[:2])
+    image, bilinear = Image.fromarray(original), Image.Resampling.BILINEAR
     if fitting.preprocessing.resize == "crop":
         return np.array(ImageOps.fit(image, fitting.extent[::-1], bilinear))
-    grey = round(GREY) if picture.dtype == np.uint8 else GREY
-    pixels = np.full((*fitting.extent, *picture.shape[2:]), grey, picture.dtype)
+    grey = round(GREY) if original.dtype == np.uint8 else GREY
+    pixels = np.full((*fitting.extent, *original.shape[2:]), grey, original.dtype)
     resized = image.resize((columns.length, rows.length), bilinear)
     pixels[rows.start :, columns.start :][: rows.length, : columns.length] = resized
     return pixels

@@ -9,7 +9,7 @@ from typing import Any, Protocol, runtime_checkable
 from popcnn.errors import InputError
 from popcnn.graph.boxes import Head, Selection
 from popcnn.graph.graph import Graph
-from popcnn.graph.pictures import Pictures
+from popcnn.graph.images import Images
 from popcnn.graph.resizing import Fitting
 from popcnn.graph.signature import Signature
 from popcnn.graph.tensor import Array
@@ -37,11 +37,11 @@ class Program(Protocol):
         """Times each stage alone."""
 
 
-class PictureProgram(Protocol):
-    """A program behind the kernel that resizes pictures. Several threads may call it at once."""
+class ImageProgram(Protocol):
+    """A program behind the kernel that resizes images. Several threads may call it at once."""
 
-    def run(self, pictures: Pictures) -> Sequence[Any]:
-        """The outputs, where the pictures are. On the host there is at least one picture."""
+    def run(self, images: Images) -> Sequence[Any]:
+        """The outputs, where the images are. On the host there is at least one image."""
 
     def start_early(self, array: Any, bgr: bool) -> Any:
         """Queues the network on a GPU array like the last call's, for `find_boxes`; or gives None.
@@ -50,9 +50,9 @@ class PictureProgram(Protocol):
         """
 
     def find_boxes(
-        self, pictures: Pictures, selection: Selection, started: Any
+        self, images: Images, selection: Selection, started: Any
     ) -> tuple[Array, list[int]]:
-        """A new array of shape (pictures, most boxes, ROW), and how many rows of each count."""
+        """A new array of shape (images, most boxes, ROW), and how many rows of each count."""
 
 
 class Backend(Protocol):
@@ -65,9 +65,7 @@ class Backend(Protocol):
     def compile(self, graph: Graph) -> Program:
         """Rewrites and plans the graph, then generates its code."""
 
-    def for_pictures(
-        self, variant: Variant, fitting: Fitting, heads: Sequence[Head]
-    ) -> PictureProgram:
+    def for_images(self, variant: Variant, fitting: Fitting, heads: Sequence[Head]) -> ImageProgram:
         """`variant` takes floats. If there are `heads`, its outputs are what they read."""
 
 

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from popcnn.backends.forking import compiling
-from popcnn.backends.host_pictures import HostPictures
+from popcnn.backends.host_images import HostImages
 from popcnn.backends.interface import Request, Variant
 from popcnn.errors import InputError
 from popcnn.graph.boxes import Head
@@ -27,10 +27,8 @@ class ReferenceBackend:
     def compile(self, graph: Graph) -> ReferenceProgram:
         return ReferenceProgram(graph)
 
-    def for_pictures(
-        self, variant: Variant, fitting: Fitting, heads: Sequence[Head]
-    ) -> HostPictures:
-        return HostPictures(variant, fitting, heads, fitting.fit)
+    def for_images(self, variant: Variant, fitting: Fitting, heads: Sequence[Head]) -> HostImages:
+        return HostImages(variant, fitting, heads, fitting.fit)
 
 
 class ReferenceProgram:
@@ -65,5 +63,5 @@ def evaluate(graph: Graph, inputs: Sequence[Array]) -> list[Array]:
 
 
 def _channels_first(pixels: Array, source: TensorType) -> Array:
-    # Grey pictures may come without their channel axis.
+    # Grey images may come without their channel axis.
     return np.moveaxis(pixels.reshape(len(pixels), *source.shape[1:], source.channels), -1, 1)

@@ -1,4 +1,4 @@
-"""Many pictures: `listing` cuts them into chunks, `reading` decodes one, a `job` answers it.
+"""Many images: `listing` cuts them into chunks, `reading` decodes one, a `job` answers it.
 
 `workers` or a Ray `cluster` does that in parallel, and `result_file` keeps the `rows`.
 """

@@ -57,10 +57,10 @@ class Answerer:
         if isinstance(run, Detector):
             if isinstance(inputs, np.ndarray) and inputs.dtype != np.uint8:
                 raise InputError(
-                    "a detector takes uint8 pictures, of shape (height, width, channels)"
+                    "a detector takes uint8 images, of shape (height, width, channels)"
                 )
             found = run(list(self._padded(inputs)))[:count]
-            return Boxes(found, [picture.shape[:2] for picture in inputs])
+            return Boxes(found, [image.shape[:2] for image in inputs])
         inputs = self._padded(inputs)
         results = run.run_pictures(inputs) if isinstance(inputs, list) else run(inputs)
         arrays = results if isinstance(results, tuple) else (results,)

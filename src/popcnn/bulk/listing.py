@@ -14,9 +14,9 @@ from typing import NamedTuple
 
 from popcnn.bulk.reading import Chunk, Origin, Reader
 from popcnn.errors import InputError
-from popcnn.vision.folders import picture_names
+from popcnn.vision.folders import image_names
 
-_CHUNK_BYTES = 2**22  # of picture files, so that large ones are few to a chunk
+_CHUNK_BYTES = 2**22  # of image files, so that large ones are few to a chunk
 _LEAD = 8  # chunks that are listed for each one that is read
 
 
@@ -86,7 +86,7 @@ class Listing:
 
     def _cut(self, files: Iterable[_File]) -> Iterator[_Part]:
         for is_array, group in itertools.groupby(files, _is_array):
-            yield from (self._cut_arrays if is_array else self._cut_pictures)(group)
+            yield from (self._cut_arrays if is_array else self._cut_images)(group)
 
     def _expand(self, path: Path) -> Iterator[_File]:
         if not os.path.exists(path):  # noqa: PTH110 (Path.exists raises for some names)
@@ -95,12 +95,12 @@ class Listing:
             yield _file(str(path))
         else:
             name = None
-            for name in picture_names(path, lambda e: self._on_error(str(e)), self._skipped_folder):
+            for name in image_names(path, lambda e: self._on_error(str(e)), self._skipped_folder):
                 yield _file(name)
             if name is None:
-                self._on_error(f"there are no pictures in {path}")
+                self._on_error(f"there are no images in {path}")
 
-    def _cut_pictures(self, files: Iterable[_File]) -> Iterator[_Part]:
+    def _cut_images(self, files: Iterable[_File]) -> Iterator[_Part]:
         most, size = self._reader.largest_batch, 0
         waiting: list[_File] = []
         for file in files:

@@ -23,7 +23,7 @@ _BOX_COLUMNS = ("width", "height", "detections")
 class Predictor:
     """For Ray Data's `map_batches`. Each worker compiles the model for its own hardware.
 
-    `column` holds pictures, as (H, W, C) arrays or paths. The other arguments are those of
+    `column` holds images, as (H, W, C) arrays or paths. The other arguments are those of
     `Model.compile`, and a `Detector`'s `threshold`, `iou` and `distance_iou`, where `None` is the
     default.
     """
@@ -47,17 +47,17 @@ class Predictor:
         """Adds the columns of `popcnn run --json`. Pixels are dropped; all other columns stay."""
         if self._column not in batch:
             raise InputError(f"there is no column {self._column!r}. The batch has {list(batch)}")
-        pictures, records = batch[self._column], []
-        for start in range(0, len(pictures), self._batch):
-            records += self._records(list(pictures[start : start + self._batch]))
+        images, records = batch[self._column], []
+        for start in range(0, len(images), self._batch):
+            records += self._records(list(images[start : start + self._batch]))
         kept = dict(batch)
-        if not all(isinstance(picture, (str, os.PathLike)) for picture in pictures):
+        if not all(isinstance(image, (str, os.PathLike)) for image in images):
             del kept[self._column]
         return kept | {name: _objects([x.get(name) for x in records]) for name in self._columns}
 
-    def _records(self, pictures: list[Any]) -> list[Record]:
+    def _records(self, images: list[Any]) -> list[Record]:
         # NumPy's strings have an `ndim`, and would pass for arrays.
-        plain = [str(picture) if isinstance(picture, str) else picture for picture in pictures]
+        plain = [str(image) if isinstance(image, str) else image for image in images]
         answers = self._answerer(as_arrays(plain, self._fitting, bgr=False)[0])
         return answers.records()
 

@@ -1,4 +1,4 @@
-"""From a chunk of picture files, or of a `.npy` file, to a batch."""
+"""From a chunk of image files, or of a `.npy` file, to a batch."""
 
 from __future__ import annotations
 
@@ -14,10 +14,10 @@ from popcnn.errors import InputError
 from popcnn.graph.resizing import fitting_of
 from popcnn.graph.tensor import Array
 from popcnn.model import Model
-from popcnn.vision.pictures import fitted_pixels, picture_pixels
+from popcnn.vision.images import fitted_pixels, image_pixels
 
 _BATCH_VALUES, _LARGEST_BATCH = 2**21, 256
-_LARGEST_UNFITTED_BATCH = 16  # of pictures, which may each take many megabytes
+_LARGEST_UNFITTED_BATCH = 16  # of images, which may each take many megabytes
 
 
 class Origin(NamedTuple):
@@ -29,7 +29,7 @@ class Origin(NamedTuple):
 
 
 class Chunk(NamedTuple):
-    """Some picture files; or some rows of one array file."""
+    """Some image files; or some rows of one array file."""
 
     paths: tuple[str, ...]
     rows: range | None = None
@@ -53,19 +53,19 @@ class Failure(NamedTuple):
 @dataclass
 class Batch:
     origins: list[Origin] = field(default_factory=list)
-    inputs: Array | list[Array] | None = None  # a list holds pictures at their own sizes
+    inputs: Array | list[Array] | None = None  # a list holds images at their own sizes
     failures: list[Failure] = field(default_factory=list)
     array: Failure | None = None  # names the array file, in case the model refuses its contents
 
     def refused(self, error: InputError) -> Batch:
-        """A bad array is one failure. A model that refuses pictures ends the run."""
+        """A bad array is one failure. A model that refuses images ends the run."""
         if self.array is None:
             raise error
         return Batch(failures=[self.array._replace(message=f"{self.array.message}: {error}")])
 
 
 class Reader:
-    """Pictures come as one array for the engine; or, `unfitted`, as a list."""
+    """Images come as one array for the engine; or, `unfitted`, as a list."""
 
     def __init__(self, model: Model, unfitted: bool = False) -> None:
         self._model, self.unfitted = model, unfitted
@@ -74,7 +74,7 @@ class Reader:
 
     def read(self, chunk: Chunk) -> Batch:
         if chunk.rows is None:
-            return self._read_pictures(chunk.paths)
+            return self._read_images(chunk.paths)
         (path,), rows = chunk.paths, chunk.rows
         try:
             contents, array = self.open_array(path)
@@ -92,25 +92,25 @@ class Reader:
         batch = array[None] if self._is_single(array) else np.atleast_1d(array)
         return f"{array.dtype} of shape {array.shape}", batch
 
-    def _read_pictures(self, paths: tuple[str, ...]) -> Batch:
-        # A model that takes no pictures is one error, not one a file.
+    def _read_images(self, paths: tuple[str, ...]) -> Batch:
+        # A model that takes no images is one error, not one a file.
         fitting = fitting_of(self._model._network)
-        decode = picture_pixels if self.unfitted else fitted_pixels
-        batch, pictures = Batch(), []
+        decode = image_pixels if self.unfitted else fitted_pixels
+        batch, images = Batch(), []
         with warnings.catch_warnings():
             warnings.simplefilter("ignore", Image.DecompressionBombWarning)  # within the limit
             for place, path in enumerate(paths):
                 try:
-                    pictures.append(decode(path, fitting))
+                    images.append(decode(path, fitting))
                     batch.origins.append(Origin(path))
                 except InputError as error:
                     batch.failures.append(Failure(place, Origin(path), str(error)))
-        if pictures:
-            batch.inputs = pictures if self.unfitted else np.array(pictures)
+        if images:
+            batch.inputs = images if self.unfitted else np.array(images)
         return batch
 
     def _is_single(self, array: Array) -> bool:
-        """Whether it is one input, with no batch axis. A detector's pictures have any size."""
+        """Whether it is one input, with no batch axis. A detector's images have any size."""
         channels, *extent = self._model.input_shapes[0]
         if array.dtype != np.uint8 or _takes_bytes(self._model):
             return array.shape == (channels, *extent)

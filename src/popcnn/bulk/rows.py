@@ -98,7 +98,7 @@ def _lines(records: Iterable[Record]) -> str:
 
 
 def _one_row_a_box(records: Iterable[Record]) -> Iterator[Record]:
-    """A picture with no box keeps a row."""
+    """An image with no box keeps a row."""
     for record in records:
         for found in record.get("detections") or [{}]:
             yield record | found | dict(zip(_CORNERS, found.get("box", ()), strict=False))

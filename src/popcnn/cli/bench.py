@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from popcnn.cli import options
-from popcnn.cli.model_flags import OF_PICTURES, ModelFlags, takes_model
+from popcnn.cli.model_flags import OF_IMAGES, ModelFlags, takes_model
 from popcnn.cli.terminal import print_json
 from popcnn.tables import format_table
 
@@ -16,7 +16,7 @@ if TYPE_CHECKING:
     from popcnn.plan.profile import StageProfile
 
 
-@takes_model(without=OF_PICTURES)
+@takes_model(without=OF_IMAGES)
 def bench(
     flags: ModelFlags,
     device: options.Device = "auto",

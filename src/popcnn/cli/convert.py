@@ -21,7 +21,7 @@ Int8 = Annotated[bool, options.option("--int8", None, "Turn float layers and sho
 Calibrate = Annotated[
     list[Path] | None,
     options.option(
-        "--calibrate", "PICTURES", "A folder, picture or .npy file. Repeatable.", readable=False
+        "--calibrate", "IMAGES", "A folder, image or .npy file. Repeatable.", readable=False
     ),
 ]
 MaxNoise = Annotated[
@@ -46,7 +46,7 @@ def convert(
     options.require_suffix(output, (".popcnn",), "OUTPUT")
     if int8 != bool(calibrate) or (max_noise is not None and not int8):
         raise typer.BadParameter(
-            "--int8 and --calibrate PICTURES go together, and --max-noise needs both"
+            "--int8 and --calibrate IMAGES go together, and --max-noise needs both"
         )
     from popcnn.cli.inputs import files_in
 

@@ -20,7 +20,7 @@ from popcnn.bulk.result_file import Output, Progress, Request
 from popcnn.disk_dict import DiskDict
 from popcnn.files import write_atomically
 from popcnn.vision.box_drawing import draw_boxes
-from popcnn.vision.folders import find_pictures
+from popcnn.vision.folders import find_images
 from popcnn.writing import reporting_failure, require_replaceable
 
 _COMMENT = "Drawn by popcnn"  # in each drawing, to tell it from a user's own image
@@ -109,7 +109,7 @@ class Drawings(Output):
 
 def holds_only_drawings(folder: Path) -> bool:
     """Such a folder is left out of a search. One with other images is an input like any other."""
-    return all(map(_is_drawing, find_pictures(folder, lambda error: None)))
+    return all(map(_is_drawing, find_images(folder, lambda error: None)))
 
 
 def _parts(folder: Path) -> tuple[str, ...]:

@@ -27,7 +27,7 @@ def evaluate(
     precision: options.Precision = "float32",
     json: options.Json = False,
 ) -> None:
-    """Give a classifier's accuracy and confusion matrix on labelled pictures."""
+    """Give a classifier's accuracy and confusion matrix on labelled images."""
     from popcnn.data.evaluation import confusion_matrix, open_test_set
     from popcnn.data.summary import DataSummary
 
@@ -52,7 +52,7 @@ def evaluate(
         counts = {"accuracy": right / total, "correct": right, "total": total}
         print_json(counts | {"labels": names, "confusion": matrix.tolist(), "data": used.record()})
     else:
-        print(f"accuracy {right / total:.2%} ({right:,} of {total:,} pictures)")
+        print(f"accuracy {right / total:.2%} ({right:,} of {total:,} images)")
         print(*map(printable, used.lines()), "", sep="\n")
         print((_matrix if len(matrix) <= _WIDEST_MATRIX else _commonest_mistakes)(matrix, names))
     raise typer.Exit(1 if failures else 0)
@@ -70,5 +70,5 @@ def _commonest_mistakes(matrix: Array, names: Sequence[str]) -> str:
     mistakes = [(a, b) for a, b in zip(*matrix.nonzero(), strict=True) if a != b]
     mistakes.sort(key=lambda pair: -matrix[pair])
     rows = [(names[a], names[b], str(matrix[a, b])) for a, b in mistakes[:_LISTED_CONFUSIONS]]
-    table = format_table([("true class", "answer", "pictures"), *rows], "<<>")
+    table = format_table([("true class", "answer", "images"), *rows], "<<>")
     return f"The commonest mistakes; --json gives the whole matrix\n{table}"

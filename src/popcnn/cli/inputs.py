@@ -18,7 +18,7 @@ if TYPE_CHECKING:
 
 
 class InputFiles:
-    """Pictures, folders of pictures and `.npy` files. A bad one is reported, and the rest go on."""
+    """Images, folders of images and `.npy` files. A bad one is reported, and the rest go on."""
 
     def __init__(self, paths: Sequence[Path], model: Model) -> None:
         from popcnn.bulk.listing import Listing
@@ -51,11 +51,11 @@ class InputFiles:
 
 def files_in(paths: Sequence[Path]) -> Iterator[Path]:
     """The files among `paths`, and the images in the folders. Reading them reports any fault."""
-    from popcnn.vision.folders import find_pictures
+    from popcnn.vision.folders import find_images
 
     for path in paths:
         is_folder = os.path.isdir(path)  # noqa: PTH112 (Path.is_dir raises for some names)
-        yield from find_pictures(path, lambda error: None) if is_folder else [path]
+        yield from find_images(path, lambda error: None) if is_folder else [path]
 
 
 def random_inputs(model: Model, batch: int, pixels: bool) -> list[Array]:

@@ -1,4 +1,4 @@
-"""The arguments that name a model and say how pictures reach it, for every command that has one."""
+"""The arguments that name a model and say how images reach it, for every command that has one."""
 
 from __future__ import annotations
 
@@ -66,7 +66,7 @@ Mean = Annotated[
 Scale = Annotated[str | None, option("--scale", "S", "Such as 0.017 or 1/255, or R,G,B.")]
 Resize = Annotated[
     Fit | None,
-    option("--resize", None, "How pictures of another size are fitted.", case_sensitive=False),
+    option("--resize", None, "How images of another size are fitted.", case_sensitive=False),
 ]
 Interpolation = Annotated[
     Blend | None,
@@ -76,7 +76,7 @@ Bgr = Annotated[
     bool | None, option("--bgr/--rgb", None, "The order of channels that the network wants.")
 ]
 
-OF_PICTURES = ("resize", "interpolation", "bgr", "labels")  # random inputs need none of these
+OF_IMAGES = ("resize", "interpolation", "bgr", "labels")  # random inputs need none of these
 
 
 @dataclasses.dataclass(frozen=True)

@@ -33,7 +33,7 @@ Coco = Annotated[
 ]
 Draw = Annotated[
     Path | None,
-    options.option("--draw", "DIR", "Write each picture with its boxes drawn.", readable=False),
+    options.option("--draw", "DIR", "Write each image with its boxes drawn.", readable=False),
 ]
 Output = Annotated[
     Path | None,
@@ -52,7 +52,7 @@ def run(
     flags: ModelFlags,
     inputs: Annotated[
         list[Path],
-        typer.Argument(help="Pictures, folders of pictures, or .npy files.", readable=False),
+        typer.Argument(help="Images, folders of images, or .npy files.", readable=False),
     ],
     threshold: Threshold = None,
     iou: Iou = None,
@@ -68,7 +68,7 @@ def run(
     overwrite: options.Overwrite = False,
     ray: Ray = None,
 ) -> None:
-    """Classify pictures or arrays, or find the objects in them."""
+    """Classify images or arrays, or find the objects in them."""
     from popcnn.bulk.answerer import finds_boxes
     from popcnn.bulk.job import Job
     from popcnn.cli.bulk_run import Run, encoder
@@ -86,7 +86,7 @@ def run(
         if flag == "distance-iou" and not distance_iou:
             flag = "no-distance-iou"
         raise typer.BadParameter(
-            f"it is for detectors that take pictures, and {flags.source} is not one",
+            f"it is for detectors that take images, and {flags.source} is not one",
             param_hint=f"--{flag}",
         )
     encode = encoder(output, json, finds_boxes(model))

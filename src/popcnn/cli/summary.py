@@ -3,11 +3,11 @@
 from __future__ import annotations
 
 from popcnn.cli import options
-from popcnn.cli.model_flags import OF_PICTURES, ModelFlags, takes_model
+from popcnn.cli.model_flags import OF_IMAGES, ModelFlags, takes_model
 from popcnn.cli.terminal import print_json
 
 
-@takes_model(without=OF_PICTURES)
+@takes_model(without=OF_IMAGES)
 def summary(
     flags: ModelFlags,
     device: options.Device = "auto",

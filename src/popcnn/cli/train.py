@@ -50,18 +50,18 @@ Epochs = Annotated[
     int | None, option("--epochs", "N", "Passes over the data; by default, 20.", min=1)
 ]
 Steps = Annotated[int | None, option("--steps", "N", "Batches, in place of --epochs.", min=1)]
-Batch = Annotated[int, option("--batch", "N", "Pictures a step, over all workers.", min=2)]
+Batch = Annotated[int, option("--batch", "N", "Images a step, over all workers.", min=2)]
 LearningRate = Annotated[
     float | None, option("--learning-rate", "RATE", "Adam's, at its peak; by default, 0.005.")
 ]
 Shift = Annotated[
     int | None,
-    option("--shift", "N", "Move pictures by up to N pixels; by default, 1/16.", min=0, max=2**16),
+    option("--shift", "N", "Move images by up to N pixels; by default, 1/16.", min=0, max=2**16),
 ]
-Flip = Annotated[bool, option("--flip", None, "Mirror half of the training pictures.")]
+Flip = Annotated[bool, option("--flip", None, "Mirror half of the training images.")]
 Seed = Annotated[int, option("--seed", "N", "Of the weights and the order.", min=0, max=2**63 - 1)]
 InputShape = Annotated[
-    str | None, option("--input-shape", "C,H,W", "The shape that pictures are stretched to.")
+    str | None, option("--input-shape", "C,H,W", "The shape that images are stretched to.")
 ]
 Device = Annotated[
     str, option("--device", "NAME", "auto, cpu, cuda or cuda:N; with --integer, also reference.")

@@ -107,7 +107,7 @@ class TrainingRun(ABC):
 
     @abstractmethod
     def _answers(self, final: bool) -> Array:
-        """The trainer's class for each test picture."""
+        """The trainer's class for each test image."""
 
     @abstractmethod
     def _checkpoint(self) -> Checkpoint: ...
@@ -131,7 +131,7 @@ class TrainingRun(ABC):
 
     def _read(self, resumed: Checkpoint | None) -> tuple[Dataset, DataSummary]:
         flags = self._flags
-        with self._progress("Reading pictures") as show:
+        with self._progress("Reading images") as show:
             data, origins = load_dataset(
                 flags.data,
                 input_shape=flags.input_shape,
@@ -156,7 +156,7 @@ class TrainingRun(ABC):
         self._say(
             f"{self._flags.net} on {self._device}"
             f"{f' with {workers} workers' if workers > 1 else ''}: "
-            f"{len(data.train):,} training and {len(data.test):,} test pictures of "
+            f"{len(data.train):,} training and {len(data.test):,} test images of "
             f"{'x'.join(map(str, data.input_shape))}, in {len(data.labels):,} classes"
         )
         for line in self._used.lines():
@@ -195,7 +195,7 @@ class TrainingRun(ABC):
         self._say(f"wrote {out} ({size:,} bytes)")
         self._say(
             f"its test accuracy is {accuracy:.2%}, and it gives {self._whose} label on "
-            f"{agreed:,} of {count:,} pictures ({agreed / count:.2%})",
+            f"{agreed:,} of {count:,} images ({agreed / count:.2%})",
             {
                 "path": str(out),
                 "bytes": size,

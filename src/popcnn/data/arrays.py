@@ -1,4 +1,4 @@
-"""Checks on arrays of pictures and labels, in the forms that people save them in."""
+"""Checks on arrays of images and labels, in the forms that people save them in."""
 
 from __future__ import annotations
 
@@ -16,15 +16,15 @@ def examples_from_arrays(x: Array, y: Array, x_name: str, y_name: str) -> Exampl
     pixels, classes = _pixels(x, x_name), _classes(y, y_name)
     if len(pixels) != len(classes):
         raise InputError(
-            f"{x_name} has {len(pixels):,} pictures, but {y_name} has {len(classes):,} labels. "
-            f"Give one label a picture"
+            f"{x_name} has {len(pixels):,} images, but {y_name} has {len(classes):,} labels. "
+            f"Give one label an image"
         )
     return Examples(y_name, pixels, classes)
 
 
 def _pixels(x: Array, name: str) -> Array:
     if not x.size:
-        raise InputError(f"{name} has no pictures: its shape is {x.shape}")
+        raise InputError(f"{name} has no images: its shape is {x.shape}")
     if x.ndim == 3:
         x = x[..., None]
     elif x.ndim == 4 and x.shape[1] <= MAX_CHANNELS < x.shape[3]:
@@ -45,7 +45,7 @@ def _pixels(x: Array, name: str) -> Array:
 def _classes(y: Array, name: str) -> Array:
     if y.shape[1:] not in ((), (1,)) or not y.ndim:
         raise InputError(
-            f"{name} has the shape {y.shape}, not one class number a picture. "
+            f"{name} has the shape {y.shape}, not one class number an image. "
             f"For one-hot labels, save their argmax"
         )
     if y.size and not _are_whole(y, _LARGEST_LABEL):

@@ -67,12 +67,12 @@ def _records(path: Path) -> Array:
     if not content or len(content) % _RECORD.itemsize:
         raise InputError(
             f"{path} is truncated, or is not from CIFAR-10: it has {len(content):,} bytes, and "
-            f"each picture takes {_RECORD.itemsize:,}. Download it again"
+            f"each image takes {_RECORD.itemsize:,}. Download it again"
         )
     records = np.frombuffer(content, _RECORD)
     if (outside := np.flatnonzero(records["label"] >= _CLASSES)).size:
         raise InputError(
-            f"picture {outside[0]} of {path} has the label {records['label'][outside[0]]}, which "
+            f"image {outside[0]} of {path} has the label {records['label'][outside[0]]}, which "
             f"is out of range: CIFAR-10's go from 0 to {_CLASSES - 1}. Download it again"
         )
     return records

@@ -54,7 +54,7 @@ class Dataset:
         return round(float(sample.mean())), 2.0 ** -round(float(np.log2(spread)))
 
     def checksum(self) -> int:
-        """Of the training pictures and their classes."""
+        """Of the training images and their classes."""
         pixels, classes = map(np.ascontiguousarray, (self.train.pixels, self.train.classes))
         return zlib.crc32(pixels.data, zlib.crc32(classes.data))
 
@@ -77,10 +77,10 @@ def read_dataset(
 ) -> Dataset:
     """Reads an image folder, a folder of IDX files or of CIFAR-10's, or an `.npz` file.
 
-    Pictures are stretched to `input_shape`, (C, H, W). Without it, arrays keep their shape; so do
-    picture files that share one size within `largest_size`, and others get that size. `labels`
+    Images are stretched to `input_shape`, (C, H, W). Without it, arrays keep their shape; so do
+    image files that share one size within `largest_size`, and others get that size. `labels`
     names the numbered classes of arrays, or orders class folders. Where there is no test set, every
-    tenth picture of each class becomes one. `on_error` gets the reason for each thing left out.
+    tenth image of each class becomes one. `on_error` gets the reason for each thing left out.
     """
     return load_dataset(Path(path), input_shape, largest_size, labels, on_error, progress)[0]
 
@@ -99,7 +99,7 @@ def in_order(data: Dataset, labels: Sequence[str]) -> Dataset:
     return Dataset(sort(data.train), sort(data.test), tuple(labels))
 
 
-@reporting_memory("hold the data set", "Use fewer pictures, or a smaller input shape")
+@reporting_memory("hold the data set", "Use fewer images, or a smaller input shape")
 def load_dataset(
     path: Path,
     input_shape: Sequence[int] | None,
@@ -113,14 +113,14 @@ def load_dataset(
     for reason in source.skipped:
         on_error(reason)
     if source.train is None:
-        raise InputError(f"{path} has only a test set. Add the training pictures and labels")
+        raise InputError(f"{path} has only a test set. Add the training images and labels")
     names = _class_names(source, source.train, labels)
     if input_shape is not None:
         shape = tuple(input_shape)
-    elif isinstance(pictures := source.train.pictures, np.ndarray):
-        shape = (pictures.shape[3], *pictures.shape[1:3])
+    elif isinstance(images := source.train.images, np.ndarray):
+        shape = (images.shape[3], *images.shape[1:3])
     else:
-        shape = common_shape(pictures, tuple(largest_size))
+        shape = common_shape(images, tuple(largest_size))
     if len(shape) != 3 or min(shape) < 1 or shape[0] > MAX_CHANNELS:
         raise InputError(
             f"the input shape is 1 to {MAX_CHANNELS} channels, a height and a width, not {shape}"
@@ -159,14 +159,14 @@ def _fitted(
     examples: Examples, fitting: Fitting, on_error: OnError, progress: Progress | None
 ) -> Split:
     shape = (len(examples), *fitting.extent, fitting.channels)
-    if isinstance(examples.pictures, np.ndarray) and examples.pictures.shape == shape:
-        return Split(examples.pictures, examples.classes)
+    if isinstance(examples.images, np.ndarray) and examples.images.shape == shape:
+        return Split(examples.images, examples.classes)
     pixels, classes = np.empty(shape, np.uint8), list[int]()
-    for picture, number in examples.decode(fitting, on_error):
-        pixels[len(classes)] = resize_antialiased(picture, fitting)
+    for image, number in examples.decode(fitting, on_error):
+        pixels[len(classes)] = resize_antialiased(image, fitting)
         classes.append(number)
         if progress:
             progress(len(classes), len(examples))
     if not classes:
-        raise InputError(f"none of the pictures of {examples.origin} can be read")
+        raise InputError(f"none of the images of {examples.origin} can be read")
     return Split(pixels[: len(classes)], np.array(classes, np.int64))

@@ -29,7 +29,7 @@ def open_test_set(path: Path, model: Model, on_error: OnError) -> tuple[Examples
             f"only a classifier can be evaluated. This model's first output has the shape "
             f"{model.output_shapes[0]}, not one score a class"
         )
-    fitting_of(network)  # refuses a model that takes no pictures
+    fitting_of(network)  # refuses a model that takes no images
     labels = model.labels or ()
     source = open_source(path, on_error, labels).numbered_for(network.classes)
     examples = source.test or source.train
@@ -47,7 +47,7 @@ def open_test_set(path: Path, model: Model, on_error: OnError) -> tuple[Examples
 def confusion_matrix(
     model: Model, engine: Engine, examples: Examples, on_error: OnError, progress: Progress
 ) -> Array:
-    """Counts of pictures, with a row for each true class and a column for each answer."""
+    """Counts of images, with a row for each true class and a column for each answer."""
     fitting, classes = fitting_of(model._network), model._network.classes
     matrix, done = np.zeros((classes, classes), np.int64), 0
     for images, truths in _batches(examples.decode(fitting, on_error)):
@@ -58,7 +58,7 @@ def confusion_matrix(
         done += len(truths)
         progress(done, len(examples))
     if not done:
-        raise InputError(f"none of the pictures of {examples.origin} can be read")
+        raise InputError(f"none of the images of {examples.origin} can be read")
     return matrix
 
 

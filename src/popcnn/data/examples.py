@@ -1,4 +1,4 @@
-"""Labelled pictures as their files hold them: not yet decoded, and at their own sizes."""
+"""Labelled images as their files hold them: not yet decoded, and at their own sizes."""
 
 from __future__ import annotations
 
@@ -12,7 +12,7 @@ from PIL import Image
 from popcnn.errors import InputError
 from popcnn.graph.resizing import Fitting
 from popcnn.graph.tensor import Array
-from popcnn.vision.pictures import fitted_pixels, upright_pixels
+from popcnn.vision.images import fitted_pixels, upright_pixels
 
 OnError = Callable[[str], object]
 
@@ -22,7 +22,7 @@ _HELD_OUT_ONE_IN = 10
 @dataclass(frozen=True)
 class Examples:
     origin: str  # where the classes came from, for messages
-    pictures: Array | Sequence[Path]  # `uint8`, (N, H, W, C); or files
+    images: Array | Sequence[Path]  # `uint8`, (N, H, W, C); or files
     classes: Array  # `int64`, (N,)
 
     def __len__(self) -> int:
@@ -35,13 +35,13 @@ class Examples:
             members = np.flatnonzero(self.classes == number)
             held[members[1::_HELD_OUT_ONE_IN]] = True  # from the second, so a lone image is learnt
         if not held.any():
-            raise InputError(f"{self.origin} has one picture a class, so none to test on. Add more")
+            raise InputError(f"{self.origin} has one image a class, so none to test on. Add more")
         return self._select(~held, self.origin), self._select(held, f"a tenth of {self.origin}")
 
     def _select(self, chosen: Array, origin: str) -> Examples:
-        if isinstance(self.pictures, np.ndarray):
-            return Examples(origin, self.pictures[chosen], self.classes[chosen])
-        files = [self.pictures[index] for index in np.flatnonzero(chosen).tolist()]
+        if isinstance(self.images, np.ndarray):
+            return Examples(origin, self.images[chosen], self.classes[chosen])
+        files = [self.images[index] for index in np.flatnonzero(chosen).tolist()]
         return Examples(origin, files, self.classes[chosen])
 
     def decode(self, fitting: Fitting, on_error: OnError) -> Iterator[tuple[Array, int]]:
@@ -49,9 +49,9 @@ class Examples:
 
         A file that Pillow is to resize is resized at once, so that a large photo is never copied.
         """
-        for picture, number in zip(self.pictures, self.classes.tolist(), strict=True):
+        for image, number in zip(self.images, self.classes.tolist(), strict=True):
             try:
-                pixels = _pixels(picture, fitting)
+                pixels = _pixels(image, fitting)
             except InputError as error:
                 on_error(str(error))
             else:
@@ -88,13 +88,13 @@ class Source:
         return Source(train, test)
 
 
-def _pixels(picture: Array | Path, fitting: Fitting) -> Array:
+def _pixels(image: Array | Path, fitting: Fitting) -> Array:
     channels = fitting.channels
-    if isinstance(picture, Path):
+    if isinstance(image, Path):
         if fitting.is_antialiased and fitting.preprocessing.resize:
-            return fitted_pixels(picture, fitting)
-        return upright_pixels(picture, channels)
-    if picture.shape[-1] == channels:
-        return picture
-    plain = picture[..., 0] if picture.shape[-1] == 1 else picture
+            return fitted_pixels(image, fitting)
+        return upright_pixels(image, channels)
+    if image.shape[-1] == channels:
+        return image
+    plain = image[..., 0] if image.shape[-1] == 1 else image
     return upright_pixels(Image.fromarray(plain), channels)

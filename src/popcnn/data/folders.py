@@ -12,7 +12,7 @@ from popcnn.data.examples import Examples, OnError, Source
 from popcnn.data.layout import Layout, Part, find_layout
 from popcnn.data.names import in_class_order, match_names
 from popcnn.errors import InputError
-from popcnn.vision.folders import find_pictures
+from popcnn.vision.folders import find_images
 from popcnn.vision.image_formats import open_image
 
 _Files = dict[str, list[Path]]  # by class
@@ -44,9 +44,9 @@ def common_shape(files: Sequence[Path], largest: tuple[int, ...]) -> tuple[int, 
     sizes, grey = set(), True
     for path in files:
         try:
-            with path.open("rb") as file, open_image(file, str(path)) as picture:
-                sizes.add(picture.size[::-1])
-                grey = grey and Image.getmodebase(picture.mode) == "L"
+            with path.open("rb") as file, open_image(file, str(path)) as image:
+                sizes.add(image.size[::-1])
+                grey = grey and Image.getmodebase(image.mode) == "L"
         except Exception:  # it is reported when it is decoded
             continue
     own = sizes.pop() if len(sizes) == 1 else largest
@@ -61,16 +61,16 @@ def _skipped_folders(layout: Layout) -> list[str]:
 
 def _files(part: Part, on_error: OnError) -> _Files:
     found = {
-        name: list(find_pictures(folder.path, lambda error: on_error(str(error))))
+        name: list(find_images(folder.path, lambda error: on_error(str(error))))
         for name, folder in part.classes.items()
     }
     if not any(found.values()):
         raise InputError(
-            f"{part.origin} has no folders of pictures, and no IDX or CIFAR-10 files. Put each "
-            f"class's pictures in a folder with its name"
+            f"{part.origin} has no folders of images, and no IDX or CIFAR-10 files. Put each "
+            f"class's images in a folder with its name"
         )
     for name in (name for name, files in found.items() if not files):
-        on_error(f"there are no pictures in {part.classes[name].path}")
+        on_error(f"there are no images in {part.classes[name].path}")
     return {name: files for name, files in found.items() if files}
 
 

@@ -82,8 +82,8 @@ def _emnist_subset(path: Path) -> str | None:
 
 
 def _upright(examples: Examples, first_label: int) -> Examples:
-    pixels = np.ascontiguousarray(np.asarray(examples.pictures).swapaxes(1, 2))
-    return replace(examples, pictures=pixels, classes=examples.classes - first_label)
+    pixels = np.ascontiguousarray(np.asarray(examples.images).swapaxes(1, 2))
+    return replace(examples, images=pixels, classes=examples.classes - first_label)
 
 
 def _part(files: Files, part: str) -> Examples | None:

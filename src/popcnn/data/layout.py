@@ -16,7 +16,7 @@ from pathlib import Path
 
 from popcnn.data.names import match_names
 from popcnn.errors import InputError
-from popcnn.vision.folders import find_pictures
+from popcnn.vision.folders import find_images
 from popcnn.vision.image_formats import is_image
 
 _TRAIN = ("train", "training", "trainval", "learn", "learning")
@@ -25,7 +25,7 @@ _TEST = (  # in order of preference
     *("dev", "development", "eval", "evaluation", "holdout", "heldout"),
 )
 _UNLABELLED = ("pred", "predict", "prediction", "unlabeled", "unlabelled", "inference")
-_FILLER = "(?:set|data|split|images?|imgs?|pictures|photos|files|folder|dir)*"
+_FILLER = "(?:set|data|split|images?|imgs?|images|photos|files|folder|dir)*"
 _ARCHIVE_LITTER = "__MACOSX"
 
 
@@ -68,7 +68,7 @@ class Folder:
     @cached_property
     def filled(self) -> list[Folder]:
         """The subfolders with an image at any depth."""
-        return [x for x in self.subfolders if any(find_pictures(x.path, lambda error: None))]
+        return [x for x in self.subfolders if any(find_images(x.path, lambda error: None))]
 
     @cached_property
     def unwrapped(self) -> Folder:

@@ -15,12 +15,12 @@ from popcnn.errors import InputError
 from popcnn.limits import reporting_memory
 
 _KINDS = (
-    "a folder with a folder of pictures a class, a folder of IDX files or of CIFAR-10's binary "
+    "a folder with a folder of images a class, a folder of IDX files or of CIFAR-10's binary "
     "files, or an .npz file"
 )
 
 
-@reporting_memory("hold the data set", "Use fewer or smaller pictures")
+@reporting_memory("hold the data set", "Use fewer or smaller images")
 def open_source(path: Path, on_error: OnError, known: Sequence[str] = ()) -> Source:
     """`known` names the classes that an image folder is expected to have."""
     if not os.path.exists(path):  # noqa: PTH110 (Path.exists raises for some names)

@@ -1,4 +1,4 @@
-"""Classifies pictures that the demo's model was not trained on, and draws some of its answers."""
+"""Classifies images that the demo's model was not trained on, and draws some of its answers."""
 
 from __future__ import annotations
 
@@ -25,8 +25,8 @@ def show(device: str, drawing: Path) -> None:
     print(f"A binary network of {MODEL.stat().st_size / 1000:.0f} kB, trained on Fashion-MNIST\n")
     print(engine.summary(), end="\n\n")
     right = (answers == classes).mean()
-    print(f"Accuracy  {right:.1%} on {len(pixels):,} test pictures that it was not trained on")
-    print(f"Speed     {len(pixels) / seconds:,.0f} pictures a second")
+    print(f"Accuracy  {right:.1%} on {len(pixels):,} test images that it was not trained on")
+    print(f"Speed     {len(pixels) / seconds:,.0f} images a second")
     print(f"Model     {MODEL}")
     print(f"Kernels   {engine.summary().device}")
 

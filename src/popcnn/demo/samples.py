@@ -1,4 +1,4 @@
-"""The files that ship with the demo. NOTICE.txt, beside them, credits the pictures."""
+"""The files that ship with the demo. NOTICE.txt, beside them, credits the images."""
 
 from __future__ import annotations
 
@@ -14,7 +14,7 @@ SAMPLE_COUNT = 1000
 
 
 def read_samples() -> tuple[Array, Array]:
-    """The first pictures of Fashion-MNIST's test set, (N, 28, 28, 1), and their classes."""
+    """The first images of Fashion-MNIST's test set, (N, 28, 28, 1), and their classes."""
     with np.load(SAMPLES) as file:
         return file["pixels"][..., None], file["classes"]
 

@@ -1,4 +1,4 @@
-"""The recipe for the demo's model and pictures: `python -m popcnn.demo.train DATA OUT`.
+"""The recipe for the demo's model and images: `python -m popcnn.demo.train DATA OUT`.
 
 DATA holds Fashion-MNIST's four IDX files. The test set has no part in training.
 """
@@ -84,7 +84,7 @@ def main() -> None:
     model.save(arguments.out / MODEL.name)
     write_samples(arguments.out, pixels[:SAMPLE_COUNT], classes[:SAMPLE_COUNT])
     right = model.compile()(pixels[..., None]).argmax(axis=1) == classes
-    print(f"{right.mean():.2%} of the {len(right):,} test pictures are classified correctly")
+    print(f"{right.mean():.2%} of the {len(right):,} test images are classified correctly")
 
 
 if __name__ == "__main__":

@@ -71,7 +71,7 @@ def without_decoding(network: Network) -> tuple[Graph, list[Head]]:
 def find_boxes(
     heads: Sequence[Head], raws: Sequence[Array], selection: Selection, image: int
 ) -> Array:
-    """One picture's boxes, best first. Ties go by head, anchor, cell and class."""
+    """One image's boxes, best first. Ties go by head, anchor, cell and class."""
     threshold, aspect = selection.threshold, selection.aspects[image] if selection.aspects else 1.0
     with np.errstate(all="ignore"):
         pairs = zip(heads, raws, strict=True)

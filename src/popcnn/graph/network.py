@@ -35,7 +35,7 @@ class Network:
             raise ModelError(f"the power of the distance must be finite in float32, not {power}")
 
     def with_preprocessing(self, preprocessing: Preprocessing) -> Network:
-        """Pictures become (C, H, W), so a network that takes (H, W, C) is turned to suit."""
+        """Images become (C, H, W), so a network that takes (H, W, C) is turned to suit."""
         if (graph := with_channels_first(self.graph)) is None:
             return replace(self, preprocessing=preprocessing)
         if interface := self.interface:

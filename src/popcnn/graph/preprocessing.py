@@ -1,4 +1,4 @@
-"""How a picture's pixels become a network's input."""
+"""How an image's pixels become a network's input."""
 
 from __future__ import annotations
 
@@ -23,9 +23,9 @@ DEFAULT_SCALE = 1 / 255
 class Preprocessing:
     """`(pixel - mean) * scale`, each with one value or one a channel.
 
-    `resize` says how a picture of another size is fitted: "stretch", "crop" (the short side is
+    `resize` says how an image of another size is fitted: "stretch", "crop" (the short side is
     fitted and the centre kept), "letterbox" (the long side is fitted, between grey bars), or None,
-    which makes such a picture an error. "darknet_crop" scales the short side of every image to the
+    which makes such an image an error. "darknet_crop" scales the short side of every image to the
     input's width, and keeps the centre. `mean` and `scale` are in RGB order, even with `bgr`.
     """
 

@@ -1,4 +1,4 @@
-"""Where a picture of any size lies in a network's input, and its bilinear resize in NumPy.
+"""Where an image of any size lies in a network's input, and its bilinear resize in NumPy.
 
 Every device works in float32, rounds after each step and blends rows before columns. So they agree
 to the bit.
@@ -20,18 +20,18 @@ from popcnn.graph.window import Pair
 GREY = 127.5  # of a letterbox's bars
 MAX_CHANNELS = 4
 _REMEMBERED_SIZES = 1024
-_BATCH_VALUES = 2**26  # of the input; more pictures run in parts
+_BATCH_VALUES = 2**26  # of the input; more images run in parts
 
 
 class Span(NamedTuple):
-    """The resized picture along one axis of the input. A cropped one starts before 0."""
+    """The resized image along one axis of the input. A cropped one starts before 0."""
 
     start: int
     length: int
 
 
 class Taps(NamedTuple):
-    """For each position that the picture covers: two of its pixels, and their weights."""
+    """For each position that the image covers: two of its pixels, and their weights."""
 
     low: Array
     high: Array
@@ -40,9 +40,9 @@ class Taps(NamedTuple):
 
 
 class Axis(NamedTuple):
-    """Position `d` of the input, `first <= d < stop`, reads the picture at `d * step + origin`."""
+    """Position `d` of the input, `first <= d < stop`, reads the image at `d * step + origin`."""
 
-    length: int  # of the picture; a pixel past it is 0
+    length: int  # of the image; a pixel past it is 0
     first: int
     stop: int
     step: float
@@ -63,7 +63,7 @@ class Fitting:
     def __init__(self, preprocessing: Preprocessing, source: TensorType) -> None:
         if source.channels > MAX_CHANNELS:
             raise InputError(
-                f"the model takes {source.channels} channels, which no picture has. Use arrays"
+                f"the model takes {source.channels} channels, which no image has. Use arrays"
             )
         self.preprocessing = preprocessing
         self.shape, self.channels, self.extent = source.shape, source.channels, source.extent
@@ -74,13 +74,13 @@ class Fitting:
         self.axes = functools.lru_cache(_REMEMBERED_SIZES)(self._axes)
 
     def channel_order(self, bgr: bool) -> list[int]:
-        """For each channel of the input, that of an RGB or BGR picture."""
+        """For each channel of the input, that of an RGB or BGR image."""
         order = list(range(self.channels))
         if self.channels >= 3 and bgr != self.preprocessing.bgr:
             order[:3] = 2, 1, 0
         return order
 
-    def require_resize(self, size: Pair, name: str = "a picture") -> None:
+    def require_resize(self, size: Pair, name: str = "an image") -> None:
         if self.preprocessing.resize is None and size != self.extent:
             raise InputError(
                 f"{name} is {size[1]}x{size[0]} pixels, but the model takes "
@@ -103,20 +103,20 @@ class Fitting:
         top, left = int((self.extent[0] - rows) / 2), int((self.extent[1] - columns) / 2)
         return Span(top, rows), Span(left, columns)
 
-    def resize(self, picture: Array) -> Array:
+    def resize(self, image: Array) -> Array:
         """Float32 pixels of the input's size, from and to (H, W, C)."""
-        rows, columns = self.axes(picture.shape[:2])
+        rows, columns = self.axes(image.shape[:2])
         for axis, taps in enumerate((rows.taps(), columns.taps())):
-            low, high = (picture.take(at, axis).astype(np.float32) for at in taps[:2])
+            low, high = (image.take(at, axis).astype(np.float32) for at in taps[:2])
             along = (-1, *[1] * (2 - axis))
-            picture = low * taps.low_weight.reshape(along) + high * taps.high_weight.reshape(along)
+            image = low * taps.low_weight.reshape(along) + high * taps.high_weight.reshape(along)
         pixels = np.full((*self.extent, self.channels), GREY, np.float32)
-        pixels[rows.first : rows.stop, columns.first : columns.stop] = picture
+        pixels[rows.first : rows.stop, columns.first : columns.stop] = image
         return pixels
 
-    def fit(self, picture: Array, bgr: bool, out: Array) -> None:
+    def fit(self, image: Array, bgr: bool, out: Array) -> None:
         """Fills `out` with the network's input, (C, H, W)."""
-        pixels = self.resize(picture)[..., self.channel_order(bgr)]
+        pixels = self.resize(image)[..., self.channel_order(bgr)]
         out[...] = np.moveaxis((pixels - self.mean) * self.scale, -1, 0)
 
     def _axes(self, size: Pair) -> tuple[Axis, Axis]:
@@ -134,7 +134,7 @@ class Fitting:
             limit = length
         elif length != span.length:
             raise InputError(
-                "the model's antialiased resize runs on the host, but a picture is on a GPU. Copy "
+                "the model's antialiased resize runs on the host, but an image is on a GPU. Copy "
                 "it to the host, or use model.with_preprocessing(interpolation=...)"
             )
         first, stop = max(span.start, 0), min(span.start + span.length, whole)
@@ -146,7 +146,7 @@ class Fitting:
 def fitting_of(network: Network) -> Fitting:
     if network.preprocessing is None:
         raise InputError(
-            "the model does not say how pictures become its input. Give the --mean and --scale "
+            "the model does not say how images become its input. Give the --mean and --scale "
             "that it was trained with, and --resize for other sizes "
             "(in Python, model.with_preprocessing)"
         )

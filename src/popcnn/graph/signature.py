@@ -40,7 +40,7 @@ class Signature:
             raise InputError(f"the model takes {len(self._shapes)} input(s), not {len(inputs)}")
         for index, array in enumerate(inputs):
             shape, wanted = array.shape, self._shapes[index]
-            # Grey pictures may leave out their one channel.
+            # Grey images may leave out their one channel.
             if shape[1:] != wanted and not (self._pixels and (*shape[1:], 1) == wanted):
                 raise self._wrong_shape(index, shape)
             if shape[0] != inputs[0].shape[0]:

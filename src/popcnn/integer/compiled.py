@@ -12,7 +12,7 @@ import numpy as np
 from popcnn.graph.tensor import Array
 from popcnn.integer.feed import Feed
 from popcnn.integer.lowering.context import Context, Mode, Share
-from popcnn.integer.lowering.pictures import DataSet
+from popcnn.integer.lowering.images import DataSet
 from popcnn.integer.lowering.steps import evaluation_program, training_program
 from popcnn.integer.lowering.stored import StoredState
 from popcnn.integer.program.arena import Arena
@@ -66,10 +66,10 @@ class CompiledRunner:
         return int(loss.view(np.int64)[0])
 
     def logits(self, pixels: Array) -> tuple[Array, int]:
-        pictures, results, exponent = (self._outer[buffer] for buffer in self._tested)
+        images, results, exponent = (self._outer[buffer] for buffer in self._tested)
         batch, parts = self._share.count, []
         for part in np.split(pixels, range(batch, len(pixels), batch)):
-            pictures.write(0, part)
+            images.write(0, part)
             self._run(Mode.EVALUATION)
             rows = results.read(0, self._tested[1].size).view(np.int32).reshape(batch, -1)
             parts.append(rows[: len(part), : self._wiring.logits.channels])
@@ -83,7 +83,7 @@ class CompiledRunner:
 
     @functools.cached_property
     def _tested(self) -> tuple[Buffer, Buffer, Buffer]:
-        """An evaluation's pictures, its logits and their exponent."""
+        """An evaluation's images, its logits and their exponent."""
         batch, wiring = self._share.count, self._wiring
         return (
             self._upload(np.zeros(batch * math.prod(wiring.input.shape), np.uint8)),

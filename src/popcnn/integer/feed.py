@@ -1,4 +1,4 @@
-"""The training pictures, and which of them each step takes."""
+"""The training images, and which of them each step takes."""
 
 from __future__ import annotations
 
@@ -11,7 +11,7 @@ from popcnn.integer import draws
 from popcnn.integer.recipe import Recipe
 from popcnn.integer.wiring import Role
 
-CROP_DRAWS = 3  # for each picture: down, across, and whether it is mirrored
+CROP_DRAWS = 3  # for each image: down, across, and whether it is mirrored
 
 
 @dataclass(frozen=True, eq=False)
@@ -22,7 +22,7 @@ class Feed:
 
     @property
     def epoch_steps(self) -> int:
-        """An epoch leaves out the pictures that do not fill a last batch."""
+        """An epoch leaves out the images that do not fill a last batch."""
         return len(self.classes) // self.recipe.batch
 
     def order(self, epoch: int) -> Array:
@@ -30,7 +30,7 @@ class Feed:
         return np.argsort(draws.counter_draws(key, len(self.classes)), kind="stable")
 
     def batch(self, step: int, order: Array) -> tuple[Array, Array]:
-        """Pictures, moved and mirrored, and their classes. A picture's edge fills the gap."""
+        """Images, moved and mirrored, and their classes. An image's edge fills the gap."""
         size, shift = self.recipe.batch, self.recipe.shift
         chosen = order[step % self.epoch_steps * size :][:size]
         key = draws.key(self.recipe.seed, step, Role.CROP)

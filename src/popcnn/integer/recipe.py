@@ -34,7 +34,7 @@ class Recipe:
     rate: int = 10  # the learning rate starts at 1 / rate, and falls in a line to 0
     momentum: int = 90  # in hundredths
     decay: int = 2000  # the weight decay is 1 / decay, or none for 0
-    shift: int = 0  # pictures move by up to this many pixels
+    shift: int = 0  # images move by up to this many pixels
     flip: bool = False  # whether half of them are mirrored
     exponents: Literal["exact", "lagging"] = "exact"
     generator: Literal["counter", "lfsr"] = "counter"  # of stochastic rounding

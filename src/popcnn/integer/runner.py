@@ -17,10 +17,10 @@ class Runner(Protocol):
         """A copy."""
 
     def set_order(self, order: Array) -> None:
-        """Of the pictures, in the steps to come."""
+        """Of the images, in the steps to come."""
 
     def take_steps(self, count: int) -> int:
         """Returns the state's `loss` after them."""
 
     def logits(self, pixels: Array) -> tuple[Array, int]:
-        """`int32` (N, classes) and their exponent, for at least one picture."""
+        """`int32` (N, classes) and their exponent, for at least one image."""

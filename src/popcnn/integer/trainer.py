@@ -15,7 +15,7 @@ from popcnn.formats import Progress
 from popcnn.graph.tensor import Array
 from popcnn.integer.checkpoints import Checkpoints
 from popcnn.integer.devices import open_runner
-from popcnn.integer.examples import checked_classes, checked_pictures
+from popcnn.integer.examples import checked_classes, checked_images
 from popcnn.integer.exporting import to_model
 from popcnn.integer.feed import Feed
 from popcnn.integer.network import Network
@@ -30,7 +30,7 @@ _STEPS_AT_ONCE = 16
 
 
 class Trainer:
-    """Trains a network on `uint8` pictures, (N, H, W, C) or grey (N, H, W), and their classes.
+    """Trains a network on `uint8` images, (N, H, W, C) or grey (N, H, W), and their classes.
 
     Its weights depend on the network, the data and the recipe alone. With `distributed`, the
     processes of `torch.distributed`'s default group share each batch. Each is given all the data.
@@ -48,14 +48,14 @@ class Trainer:
     ) -> None:
         self.recipe, self._wiring = recipe, Wiring(network.layers)
         self._wiring.require_room(recipe.batch)
-        pictures = checked_pictures(pixels, self._wiring.input)
-        numbers = checked_classes(classes, len(pictures), self._wiring.logits.channels)
-        if len(pictures) < recipe.batch:
+        images = checked_images(pixels, self._wiring.input)
+        numbers = checked_classes(classes, len(images), self._wiring.logits.channels)
+        if len(images) < recipe.batch:
             raise InputError(
-                f"{len(pictures):,} pictures do not fill a batch of {recipe.batch:,}. "
+                f"{len(images):,} images do not fill a batch of {recipe.batch:,}. "
                 f"Use a smaller batch"
             )
-        self._feed = Feed(pictures, numbers, recipe)
+        self._feed = Feed(images, numbers, recipe)
         self._checkpoints = Checkpoints(self._wiring, self._feed)
         state = initial_state(self._wiring, recipe)
         self._runner = open_runner(self._wiring, self._feed, state, device, threads, distributed)
@@ -93,15 +93,15 @@ class Trainer:
 
     def logits(self, pixels: ArrayLike) -> Array:
         """`float64`, (N, classes): exactly the integer results, times their power of two."""
-        pictures = checked_pictures(pixels, self._wiring.input)
+        images = checked_images(pixels, self._wiring.input)
         self._require_a_step()
-        if not len(pictures):
+        if not len(images):
             return np.zeros((0, self._wiring.logits.channels))
-        integers, exponent = self._runner.logits(pictures)
+        integers, exponent = self._runner.logits(images)
         return np.asarray(np.ldexp(integers.astype(np.float64), -exponent))
 
     def predict(self, pixels: ArrayLike) -> Array:
-        """Each picture's class. It does not depend on the other pictures."""
+        """Each image's class. It does not depend on the other images."""
         return np.asarray(self.logits(pixels).argmax(axis=1))
 
     def state(self) -> State:
@@ -123,7 +123,7 @@ class Trainer:
 
     @property
     def _summed_loss(self) -> float:
-        """Of each step's mean so far, in nats. The state sums bits, over pictures."""
+        """Of each step's mean so far, in nats. The state sums bits, over images."""
         return math.ldexp(self._loss, -SOFTMAX_EXPONENT) * math.log(2) / self.recipe.batch
 
     def _restore(self, checkpoint: Checkpoint, path: Path) -> None:

@@ -62,7 +62,7 @@ def require_known(name: str) -> str:
 
 
 def build(name: str, classes: int, input_shape: Sequence[int]) -> Network:
-    """`mlp`, `lenet`, `resnet8` or `resnet20`, for pictures of (C, H, W)."""
+    """`mlp`, `lenet`, `resnet8` or `resnet20`, for images of (C, H, W)."""
     net = Network(input_shape)
     net.dense(_FEATURES[require_known(name)](net), classes)
     return net

@@ -31,7 +31,7 @@ class Quantized:
     inputs: int  # how many it was calibrated on
     int8_layers: tuple[str, ...]
     float_layers: Mapping[str, str]  # with the reason for each
-    unreadable: tuple[str, ...]  # a message for each picture that was left out
+    unreadable: tuple[str, ...]  # a message for each image that was left out
 
 
 class Calibration:
@@ -75,7 +75,7 @@ class Calibration:
 
     def finish(self, unreadable: Sequence[str] = ()) -> Quantized:
         if not self._inputs:
-            advice = unreadable[0] if unreadable else "Give pictures like those the model will get"
+            advice = unreadable[0] if unreadable else "Give images like those the model will get"
             raise InputError(f"there was no input to calibrate on. {advice}")
         selection = select(self._graph, self._statistics, self._max_noise)
         graph = rewrite(self._graph, selection, self._statistics)

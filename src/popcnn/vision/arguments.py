@@ -1,4 +1,4 @@
-"""What `Detector` and `Classifier` take: a model with its labels, and pictures in any form."""
+"""What `Detector` and `Classifier` take: a model with its labels, and images in any form."""
 
 from __future__ import annotations
 
@@ -15,8 +15,8 @@ from popcnn.graph.network import Network
 from popcnn.graph.resizing import Fitting
 from popcnn.graph.tensor import Array
 from popcnn.model import Model
+from popcnn.vision.images import image_pixels
 from popcnn.vision.labels import with_labels_from
-from popcnn.vision.pictures import picture_pixels
 
 Labels = Iterable[str] | str | os.PathLike[str] | None
 
@@ -35,28 +35,28 @@ def as_arrays(given: Any, fitting: Fitting, bgr: bool) -> tuple[Any, bool]:
     if rank == 4:
         return given, True
     if rank is None and isinstance(given, Iterable) and not isinstance(given, (str, bytes)):
-        return [_as_array(picture, fitting, bgr) for picture in given], True
+        return [_as_array(image, fitting, bgr) for image in given], True
     return [_as_array(given, fitting, bgr)], False
 
 
-def _as_array(picture: Any, fitting: Fitting, bgr: bool) -> Any:
-    if type(picture) is np.ndarray and _has_other_channels(picture, fitting.channels):
-        pixels = _swapped(np.atleast_3d(picture), bgr)
-        picture = Image.fromarray(pixels[..., 0] if pixels.shape[2] == 1 else pixels)
-    if hasattr(picture, "ndim"):
-        return picture
-    if not isinstance(picture, (str, os.PathLike, Image.Image)):
+def _as_array(image: Any, fitting: Fitting, bgr: bool) -> Any:
+    if type(image) is np.ndarray and _has_other_channels(image, fitting.channels):
+        pixels = _swapped(np.atleast_3d(image), bgr)
+        image = Image.fromarray(pixels[..., 0] if pixels.shape[2] == 1 else pixels)
+    if hasattr(image, "ndim"):
+        return image
+    if not isinstance(image, (str, os.PathLike, Image.Image)):
         raise InputError(
-            f"a picture is a path, a Pillow image or an array, not {type(picture).__name__}"
+            f"an image is a path, a Pillow image or an array, not {type(image).__name__}"
         )
-    return _swapped(picture_pixels(picture, fitting), bgr)
+    return _swapped(image_pixels(image, fitting), bgr)
 
 
 def _has_other_channels(array: Array, channels: int) -> bool:
-    """Whether it is a picture that Pillow can give the model's channels, such as a grey one."""
+    """Whether it is an image that Pillow can give the model's channels, such as a grey one."""
     has = array.shape[2] if array.ndim == 3 else 1
-    is_picture = array.ndim in (2, 3) and array.size > 0 and has <= 4
-    return has != channels and is_picture and array.dtype == np.uint8
+    is_image = array.ndim in (2, 3) and array.size > 0 and has <= 4
+    return has != channels and is_image and array.dtype == np.uint8
 
 
 def _swapped(pixels: Array, bgr: bool) -> Array:

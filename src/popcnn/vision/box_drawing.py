@@ -1,4 +1,4 @@
-"""A picture with its detections drawn on it."""
+"""An image with its detections drawn on it."""
 
 from __future__ import annotations
 
@@ -23,12 +23,12 @@ def caption_of(detection: Detection) -> str:
 
 
 def draw_boxes(pixels: Array, detections: Sequence[Detection]) -> Image.Image:
-    """Lines and letters grow with the picture. Better boxes get the better places for captions."""
-    picture = Image.fromarray(pixels[..., 0] if pixels.shape[2] == 1 else pixels).convert("RGB")
-    side = (picture.width + picture.height) / 2
+    """Lines and letters grow with the image. Better boxes get the better places for captions."""
+    image = Image.fromarray(pixels[..., 0] if pixels.shape[2] == 1 else pixels).convert("RGB")
+    side = (image.width + image.height) / 2
     line, font = max(round(side / 280), 1), ImageFont.load_default(max(round(side / 42), 10))
-    pen, (_, _, _, letter_height) = ImageDraw.Draw(picture), font.getbbox("Ag")
-    last = (picture.width - 1, picture.height - 1)
+    pen, (_, _, _, letter_height) = ImageDraw.Draw(image), font.getbbox("Ag")
+    last = (image.width - 1, image.height - 1)
 
     frames = [_inside(detection.box, last) for detection in detections]
     captions, tags = [], np.empty((0, 4), int)
@@ -44,7 +44,7 @@ def draw_boxes(pixels: Array, detections: Sequence[Detection]) -> Image.Image:
     for tag, text, colour in reversed([*zip(tags.tolist(), captions, colours, strict=True)]):
         pen.rectangle(tag, fill=colour)
         pen.text((tag[0] + 2 * line, tag[1]), text, "black", font)
-    return picture
+    return image
 
 
 def _inside(box: Sequence[float], last: tuple[int, int]) -> Rectangle:

@@ -23,7 +23,7 @@ class Classification(NamedTuple):
 
 
 class Classifier:
-    """From pictures to their `top` classes. The other arguments are those of `Detector`."""
+    """From images to their `top` classes. The other arguments are those of `Detector`."""
 
     def __init__(
         self,
@@ -44,7 +44,7 @@ class Classifier:
         if not (isinstance(top, (int, np.integer)) and top >= 1):
             raise InputError(f"top is a whole number, at least 1, not {top!r}")
         self._labels, self._fitting, self._top = network.labels, fitting_of(network), int(top)
-        self._engine = Engine(network, open_backend(device, threads, precision), for_pictures=True)
+        self._engine = Engine(network, open_backend(device, threads, precision), for_images=True)
 
     def __call__(self, picture: Any, *, bgr: bool = False) -> Any:
         """A list of `Classification`, best first. A batch gives a list of such lists."""

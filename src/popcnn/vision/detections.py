@@ -1,4 +1,4 @@
-"""What a detector finds in a picture."""
+"""What a detector finds in an image."""
 
 from __future__ import annotations
 
@@ -12,14 +12,14 @@ from popcnn.graph.tensor import Array
 
 
 class Detection(NamedTuple):
-    box: tuple[float, float, float, float]  # x0, y0, x1, y1 in the picture's pixels
+    box: tuple[float, float, float, float]  # x0, y0, x1, y1 in the image's pixels
     score: float
     class_id: int
     label: str | None
 
 
 class Detections(Sequence[Detection]):
-    """One picture's detections, best first: a sequence of them, and the same values as arrays."""
+    """One image's detections, best first: a sequence of them, and the same values as arrays."""
 
     __slots__ = ("_labels", "_rows")
 

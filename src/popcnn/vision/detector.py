@@ -14,7 +14,7 @@ from popcnn.backends.interface import GpuBackend, Variant, gpu_array_error
 from popcnn.errors import InputError
 from popcnn.graph.arrays import exports_gpu_memory
 from popcnn.graph.boxes import DISTANCE_POWER, Selection, without_decoding
-from popcnn.graph.pictures import Pictures
+from popcnn.graph.images import Images
 from popcnn.graph.resizing import Fitting, fitting_of
 from popcnn.graph.signature import Signature
 from popcnn.graph.tensor import Array
@@ -25,7 +25,7 @@ from popcnn.vision.detections import Detections
 
 
 class Detector:
-    """From pictures to boxes. Several threads may call it at once.
+    """From images to boxes. Several threads may call it at once.
 
     `labels` is a list of names or the path of a file of them; by default, the model's own. A box
     counts for each class whose score is above `threshold`, unless a better box of that class
@@ -61,12 +61,12 @@ class Detector:
         self._takes_gpu_arrays = isinstance(backend, GpuBackend)
         graph, heads = without_decoding(network)
         variant = Variant(Signature(graph), backend.compile(graph))
-        self._program = backend.for_pictures(variant, self._fitting, heads)
+        self._program = backend.for_images(variant, self._fitting, heads)
 
     def __call__(self, picture: Any, *, bgr: bool = False, threshold: float | None = None) -> Any:
         """The `Detections` of a path, a Pillow image or an (H, W, C) array, which may be on a GPU.
 
-        A list of pictures, or an array of shape (batch, H, W, C), gives a list of them. Arrays are
+        A list of images, or an array of shape (batch, H, W, C), gives a list of them. Arrays are
         RGB unless `bgr` is set. `threshold` replaces the detector's for this call.
         """
         on_gpu = getattr(picture, "is_cuda", False) or exports_gpu_memory(picture)
@@ -75,11 +75,11 @@ class Detector:
         if threshold is not None:
             selection = Selection(threshold, selection.iou, selection.distance_power)
         arrays, is_batch = as_arrays(picture, fitting, bgr)
-        pictures = Pictures.checked(arrays, fitting.channels, bgr)
-        if pictures.on_gpu and not self._takes_gpu_arrays:
+        images = Images.checked(arrays, fitting.channels, bgr)
+        if images.on_gpu and not self._takes_gpu_arrays:
             raise gpu_array_error(self._backend)
         found = []
-        for part in pictures.split(fitting.largest_batch):
+        for part in images.split(fitting.largest_batch):
             found += self._detect(part, selection, started)
         return found if is_batch else found[0]
 
@@ -93,16 +93,16 @@ class Detector:
     def __repr__(self) -> str:
         return f"<popcnn.vision.Detector on {self._backend.description}>"
 
-    def _detect(self, pictures: Pictures, selection: Selection, started: Any) -> list[Detections]:
+    def _detect(self, images: Images, selection: Selection, started: Any) -> list[Detections]:
         fitting, labels = self._fitting, self._labels
-        scales, shifts = _to_pixels(fitting, tuple(pictures.sizes))
+        scales, shifts = _to_pixels(fitting, tuple(images.sizes))
         if selection.distance_power is not None and fitting.preprocessing.resize != "stretch":
-            repeats = pictures.count if pictures.is_stack else 1
-            aspects = _aspects(fitting, tuple(pictures.sizes)) * repeats
+            repeats = images.count if images.is_stack else 1
+            aspects = _aspects(fitting, tuple(images.sizes)) * repeats
             selection = replace(selection, aspects=aspects)
-        if fitting.is_antialiased and not pictures.on_gpu:
-            pictures = stack_antialiased(pictures, fitting)
-        rows, counts = self._program.find_boxes(pictures, selection, started)
+        if fitting.is_antialiased and not images.on_gpu:
+            images = stack_antialiased(images, fitting)
+        rows, counts = self._program.find_boxes(images, selection, started)
         rows *= scales
         if shifts is not None:
             rows += shifts
@@ -111,7 +111,7 @@ class Detector:
 
 @functools.lru_cache(maxsize=256)
 def _to_pixels(fitting: Fitting, sizes: tuple[Pair, ...]) -> tuple[Array, Array | None]:
-    """What takes rows of boxes from shares of the input to the pixels of pictures of each size."""
+    """What takes rows of boxes from shares of the input to the pixels of images of each size."""
     scales, shifts = [], []
     for height, width in sizes:
         rows, columns = fitting.spans((height, width))

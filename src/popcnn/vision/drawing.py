@@ -24,7 +24,7 @@ class Prediction:
 
 
 def draw_predictions(predictions: Sequence[Prediction], path: Path) -> None:
-    """A PNG with each picture above its label, and the true one where they differ."""
+    """A PNG with each image above its label, and the true one where they differ."""
     cell_width, cell_height = _TILE + _MARGIN, _TILE + 2 * _LINE + _MARGIN
     rows = -(-len(predictions) // _COLUMNS)
     size = (_COLUMNS * cell_width + _MARGIN, rows * cell_height + _MARGIN)

@@ -1,4 +1,4 @@
-"""Finding the pictures in a folder."""
+"""Finding the images in a folder."""
 
 from __future__ import annotations
 
@@ -16,17 +16,17 @@ OnError = Callable[[OSError], object]
 _Entry = tuple[bool, bytes]  # whether it is a folder; and its name, in bytes that sort as text does
 
 
-def find_pictures(folder: Path, on_error: OnError) -> Iterator[Path]:
+def find_images(folder: Path, on_error: OnError) -> Iterator[Path]:
     """Those in subfolders too, in order of name. Hidden files and folders are left out.
 
     Images that cannot be read are among them, so that reading reports them. Links are followed,
     and a folder that several paths lead to is listed once.
     """
-    return map(Path, picture_names(folder, on_error))
+    return map(Path, image_names(folder, on_error))
 
 
-def picture_names(folder: Path, on_error: OnError, skipped: Path | None = None) -> Iterator[str]:
-    """`find_pictures` as text, which is quicker, and without the subfolder `skipped`."""
+def image_names(folder: Path, on_error: OnError, skipped: Path | None = None) -> Iterator[str]:
+    """`find_images` as text, which is quicker, and without the subfolder `skipped`."""
     return _Walk(folder, on_error, skipped).names(folder)
 
 

@@ -53,7 +53,7 @@ def readable_formats() -> tuple[str, ...]:
 
 
 @functools.cache
-def picture_formats() -> Mapping[str, str]:
+def image_formats() -> Mapping[str, str]:
     """The readable formats, by lower-case suffix."""
     readable = readable_formats()
     known = Image.registered_extensions() | {".mpo": "JPEG"}  # whose reader opens MPO
@@ -65,7 +65,7 @@ def is_image(path: str) -> bool:
     suffix = _suffix(path)
     if suffix in _SHARED_SUFFIXES and os.path.isfile(path):  # noqa: PTH113 (is_file may raise)
         try:
-            Image.open(path, formats=[picture_formats()[suffix]]).close()
+            Image.open(path, formats=[image_formats()[suffix]]).close()
         except Exception as error:  # any other is reported when the file is read
             return not isinstance(error, UnidentifiedImageError)
     return suffix in _image_suffixes()
@@ -85,15 +85,15 @@ def open_image(stream: IO[bytes], path: str) -> Image.Image:
         is_heif = stream.read(len(_HEIC_SIGNATURE)) == _HEIC_SIGNATURE
     if is_heif and "HEIF" not in readable_formats():
         raise InputError(f"{path} is a HEIC image. {how_to_install('heic')}")
-    cause = "It is damaged, or of an unusual kind. " if suffix in picture_formats() else ""
+    cause = "It is damaged, or of an unusual kind. " if suffix in image_formats() else ""
     raise InputError(
-        f"{path} is not a picture that popcnn can read. {cause}Convert it to PNG or JPEG"
+        f"{path} is not an image that popcnn can read. {cause}Convert it to PNG or JPEG"
     )
 
 
 @functools.cache
 def _image_suffixes() -> frozenset[str]:
-    return frozenset((*picture_formats(), *_HEIF, *_CAMERA_RAW, *_OTHER_IMAGES))
+    return frozenset((*image_formats(), *_HEIF, *_CAMERA_RAW, *_OTHER_IMAGES))
 
 
 def _suffix(path: str) -> str:

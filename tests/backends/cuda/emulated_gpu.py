@@ -1,4 +1,4 @@
-"""A GPU for pictures and boxes: the driver's memory is the host's, and their kernels run under g++.
+"""A GPU for images and boxes: the driver's memory is the host's, and their kernels run under g++.
 
 So the host code, and the layout of each kernel's argument, are tested too. The reference stands in
 for the network's kernels.
@@ -15,7 +15,7 @@ from types import SimpleNamespace
 import numpy as np
 from cuda.bindings import driver as cuda
 
-from popcnn.backends.cuda.pictures import CudaPictures
+from popcnn.backends.cuda.images import CudaImages
 from popcnn.backends.reference import evaluate
 from tests.backends.cuda.blueprints import H100
 from tests.backends.cuda.emulation import COMPILE
@@ -60,7 +60,7 @@ class EmulatedGpu:
 class EmulatedBackend:
     request = ("emulated", None, "float32")
     description = "an emulated GPU"
-    for_pictures = staticmethod(functools.partial(CudaPictures, H100))
+    for_images = staticmethod(functools.partial(CudaImages, H100))
     call_on_gpu = NotImplemented
 
     def compile(self, graph):
@@ -83,7 +83,7 @@ def emulate_driver(patch, folder):
     @functools.cache
     def compile_library(source, target):
         wrappers = (resources.files("popcnn.backends.cuda") / "kernels/ptx.cuh").read_text()
-        names = ("emulated_ptx.h", "emulated_pictures.h")
+        names = ("emulated_ptx.h", "emulated_images.h")
         stand_ins = "\n".join(Path(__file__).with_name(name).read_text() for name in names)
         path = folder / f"{len(list(folder.iterdir()))}.so"
         command = [*COMPILE.split(), f"-DEMULATED_ARCHITECTURE={target.capability}", "-o", path]

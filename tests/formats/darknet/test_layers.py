@@ -11,7 +11,7 @@ from torch.nn import functional
 from popcnn.formats.darknet.activations import ACTIVATIONS
 from popcnn.vision import read_picture
 from tests.support import assert_close
-from tests.support.detectors import random_picture
+from tests.support.detectors import random_image
 
 CONV = "[convolutional] activation=linear"
 
@@ -223,7 +223,7 @@ def test_the_model_carries_its_preprocessing(load_text, net, last, resize):
 @pytest.mark.parametrize("extent", [(8, 16), (16, 8), (7, 7)])
 def test_a_classifier_sees_the_crop_of_darknets_predict(load_text, extent, size):
     """The short side becomes the network's width. Past the image, its edge repeats."""
-    model, image = load_text("[avgpool]", shape=(3, *extent)), random_picture(*size)
+    model, image = load_text("[avgpool]", shape=(3, *extent)), random_image(*size)
     resized = [length * extent[1] // min(size) for length in size]
     planes = torch.tensor(image).permute(2, 0, 1)[None].double()
     planes = functional.interpolate(planes, resized, mode="bilinear", align_corners=True)

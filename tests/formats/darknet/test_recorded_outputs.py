@@ -101,7 +101,7 @@ def test_trained_detectors(shared, name, device):
 
 @pytest.fixture(scope="module")
 def mobilenet():
-    """The model, five pictures, and what OpenCV makes of them before and after the head."""
+    """The model, five images, and what OpenCV makes of them before and after the head."""
     weights = darknet.seeded_weights(darknet.MOBILENET_YOLOV2, epsilon=darknet.OPENCV_EPSILON)
     pixels = np.random.default_rng(0).integers(0, 256, (5, 416, 416, 3), np.uint8)
     # A threshold of 0 keeps OpenCV from dropping boxes.

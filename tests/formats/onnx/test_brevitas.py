@@ -16,7 +16,7 @@ from brevitas_examples.bnn_pynq.models.CNV import CNV
 
 @pytest.fixture(scope="module", params=[1, 2], ids=["1 bit", "2 bits"])
 def cnv(request):
-    """The module, with norms that suit its sums; pictures; and its products' precisions."""
+    """The module, with norms that suit its sums; images; and its products' precisions."""
     torch.manual_seed(0)
     bits, x = request.param, torch.randint(0, 256, (8, 3, 32, 32)) / 255
     module = CNV(10, weight_bit_width=bits, act_bit_width=bits, in_bit_width=8, in_ch=3)

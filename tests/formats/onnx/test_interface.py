@@ -20,13 +20,13 @@ def classifier(batch, flat_batch, height=6, width=6):
     return s.model(s.Gemm(s.Reshape(x, [flat_batch, 5]), s.normal(5, 3), s.normal(3)))
 
 
-def pictures(*shape):
+def images(*shape):
     return np.random.default_rng(1).standard_normal(shape, np.float32)
 
 
 @pytest.mark.parametrize(("batch", "flat_batch"), [("N", -1), (1, 1), (4, 4), (None, 0), ("N", 1)])
 def test_any_batch_size_runs(batch, flat_batch):
-    model, x = imported(classifier(batch, flat_batch)), pictures(5, 2, 6, 6)
+    model, x = imported(classifier(batch, flat_batch)), images(5, 2, 6, 6)
     assert (model.input_shapes, model.output_shapes) == (((2, 6, 6),), ((3,),))
     (expected,) = runtime_outputs(classifier("N", -1), x)
     assert_close(model.compile("reference")(x), expected)
@@ -35,14 +35,14 @@ def test_any_batch_size_runs(batch, flat_batch):
 
 @pytest.mark.parametrize("declared", [("H", "W"), (6, 6)])
 def test_input_shape_sets_symbolic_or_other_sizes(declared):
-    model, x = imported(classifier(1, 1, *declared), input_shape=(2, 9, 4)), pictures(1, 2, 9, 4)
+    model, x = imported(classifier(1, 1, *declared), input_shape=(2, 9, 4)), images(1, 2, 9, 4)
     assert_close(model.compile("reference")(x), *runtime_outputs(classifier(1, 1, 9, 4), x))
 
 
 def test_later_inputs_share_the_first_ones_symbols():
     s = Sketch()
     proto = s.model(s.Add(s.input("N", 3, "W"), s.input("N", 1, "W")))
-    assert_as_runtime(proto, pictures(2, 3, 5), pictures(2, 1, 5), input_shape=(3, 5))
+    assert_as_runtime(proto, images(2, 3, 5), images(2, 1, 5), input_shape=(3, 5))
 
 
 def test_unknown_and_unsuitable_sizes_are_explained():
@@ -81,11 +81,11 @@ ACROSS_IMAGES = {
 @pytest.mark.parametrize("name", ACROSS_IMAGES)
 def test_a_first_axis_that_is_no_batch_keeps_its_length(name):
     s = Sketch()
-    proto, x = s.model(ACROSS_IMAGES[name](s, s.input(4, 3))), pictures(2, 4, 3)
+    proto, x = s.model(ACROSS_IMAGES[name](s, s.input(4, 3))), images(2, 4, 3)
     engine = assert_as_runtime(proto, x[0]).compile("reference")
     assert_close(engine(x), np.stack([engine(x[0]), engine(x[1])]))
     with pytest.raises(InputError, match=r"first axis is not a batch.*\(4, 3\).*\(5, 3\)"):
-        engine(pictures(5, 3))
+        engine(images(5, 3))
 
 
 @pytest.mark.parametrize(
@@ -96,7 +96,7 @@ def test_a_symbolic_axis_that_is_no_batch_is_never_run_as_one(write):
     with pytest.warns(UserWarning, match=r"(softmax0|div2).*works across the first axis"):
         engine = imported(s.model(write(s, s.input("N", 3)))).compile("reference")
     with pytest.raises(InputError, match="first axis is not a batch"):
-        engine(pictures(2, 3))
+        engine(images(2, 3))
 
 
 def with_rows_and_integers():
@@ -147,7 +147,7 @@ def test_layers_have_their_tensors_names():
     s = Sketch()
     x = s.Elu(s.Conv(s.input(1, 2, 3, 3), s.normal(2, 2, 1, 1)))
     trace = imported(s.model(s.Transpose(x, perm=[0, 2, 3, 1]))).compile("reference").trace
-    layers = trace(pictures(1, 2, 3, 3))
+    layers = trace(images(1, 2, 3, 3))
     assert {name.partition(".")[0] for name in layers} == {"conv0", "elu1", "transpose2"}
     np.testing.assert_array_equal(layers["elu1"].transpose(0, 2, 3, 1), layers["transpose2"])
 

@@ -25,9 +25,9 @@ def test_mnist(shared, device):
 @pytest.mark.parametrize("device", DEVICES)
 def test_yunet(shared, device):
     expected = dict(np.load(shared / "data/onnx/yunet_s_320_320.expected.npz"))
-    picture = expected.pop("input_bgr").transpose(2, 0, 1).astype(np.float32)
+    image = expected.pop("input_bgr").transpose(2, 0, 1).astype(np.float32)
     model = popcnn.load(shared / "data/onnx/yunet_s_320_320.onnx")
-    outputs = model.compile(device)(np.stack([picture[::-1], picture]))
+    outputs = model.compile(device)(np.stack([image[::-1], image]))
     assert model._network.graph.outputs == tuple(expected)
     for output, (name, recorded) in zip(outputs, expected.items(), strict=True):
         # The recorded sigmoids are off by up to 1e-7, and one output is nowhere above 1e-3.

@@ -10,7 +10,7 @@ import popcnn
 from popcnn.formats.onnx_export import write_onnx
 from popcnn.vision import Detector
 from tests.support import Case, assert_close, darknet
-from tests.support.detectors import CLASSES, random_picture, rows_of, toy_detector
+from tests.support.detectors import CLASSES, random_image, rows_of, toy_detector
 from tests.support.exported import change_constant, editing, run_file
 
 
@@ -31,7 +31,7 @@ def assert_same_detector(again, model):
         )
     assert (again.labels, again.preprocessing) == (model.labels, model.preprocessing)
     assert again._network.distance_power == model._network.distance_power
-    image = random_picture(50, 70)
+    image = random_image(50, 70)
     found, wanted = (
         rows_of(Detector(x, device="reference", threshold=0.001)(image)) for x in (again, model)
     )

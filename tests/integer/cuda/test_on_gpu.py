@@ -37,7 +37,7 @@ def test_awkward_networks_match_the_reference(name, options):
 @pytest.mark.parametrize("seed", range(16))
 def test_random_networks_match_the_reference(seed):
     batch = 1 + seed**2
-    options = cases.random_options(seed) | {"batch": batch, "pictures": 2 * batch + 3}
+    options = cases.random_options(seed) | {"batch": batch, "images": 2 * batch + 3}
     cases.assert_matches_reference(cases.random_network(seed), "cuda", **options)
 
 
@@ -46,7 +46,7 @@ def test_random_networks_match_the_reference(seed):
 )
 def test_named_networks_match_the_reference_on_a_full_batch(name, exponents):
     network = integer.build(name, 10, (1, 28, 28))
-    options = {"steps": 2, "batch": 128, "pictures": 300, "exponents": exponents}
+    options = {"steps": 2, "batch": 128, "images": 300, "exponents": exponents}
     cases.assert_matches_reference(network, "cuda", **options)
 
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 
-from popcnn.backends.cpu import cores, pictures
+from popcnn.backends.cpu import cores, images
 from popcnn.backends.cpu.products.choice import KERNELS
 from popcnn.backends.cpu.program import CpuProgram
 from popcnn.backends.cpu.target import host_target
@@ -39,7 +39,7 @@ class CpuBackend(Processor):
 
     def __init__(self, threads: int | None = None) -> None:
         super().__init__(threads)
-        self.for_pictures = functools.partial(pictures.picture_program, self.target)
+        self.for_images = functools.partial(images.image_program, self.target)
 
     @compiling()
     def compile(self, graph: Graph) -> CpuProgram:

@@ -8,7 +8,7 @@ from dataclasses import replace
 from popcnn.backends.cuda.blueprint import plan_for_gpu
 from popcnn.backends.cuda.gpu import open_gpu
 from popcnn.backends.cuda.gpu_arrays import GpuCalls
-from popcnn.backends.cuda.pictures import CudaPictures
+from popcnn.backends.cuda.images import CudaImages
 from popcnn.backends.cuda.program import CudaProgram
 from popcnn.backends.forking import compiling
 from popcnn.backends.interface import Request
@@ -22,7 +22,7 @@ class CudaBackend:
         self.gpu = open_gpu(index)
         self._target = replace(self.gpu.target(), halves=halves)
         self.call_on_gpu = GpuCalls(index).call
-        self.for_pictures = functools.partial(CudaPictures, self._target)
+        self.for_images = functools.partial(CudaImages, self._target)
         path = self._target.path.value + (", fp16" if halves else "")
         self.description = f"cuda:{index} ({self.gpu.name}, {path})"
 

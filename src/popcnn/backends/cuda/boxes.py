@@ -58,7 +58,7 @@ class BoxFinder:
         self._room = _Room(kernels, images, _SHORT_LIST)
 
     def find(self, batch: int, selection: Selection, stream: Any) -> tuple[Array, list[int]]:
-        """Waits for the stream. If a picture has more candidates than room, it makes room."""
+        """Waits for the stream. If an image has more candidates than room, it makes room."""
         words = _selection_words(selection.threshold, selection.iou, selection.distance_power)
         while True:
             room = self._room

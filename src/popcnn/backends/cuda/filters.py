@@ -22,7 +22,7 @@ import math
 import numpy as np
 
 from popcnn.backends.cuda.constants import padded_channels
-from popcnn.backends.cuda.layouts import Gathered, PictureWords
+from popcnn.backends.cuda.layouts import Gathered, ImageWords
 from popcnn.graph.tensor import BINARY, FLOAT32, UINT8, Array
 from popcnn.graph.window import Window
 from popcnn.plan.convolutions import Convolution
@@ -33,7 +33,7 @@ _BFLOAT16_ONE, _BFLOAT16_MINUS_ONE = np.uint16(0x3F80), np.uint16(0xBF80)
 
 
 def gathered_window(conv: Convolution, source: Gathered) -> Window:
-    return source.in_words(conv.window) if isinstance(source, PictureWords) else conv.window
+    return source.in_words(conv.window) if isinstance(source, ImageWords) else conv.window
 
 
 def runs_binary(conv: Convolution) -> bool:
@@ -69,7 +69,7 @@ def pack_filters(conv: Convolution, source: Gathered) -> Array:
 
 def _as_windows(conv: Convolution, source: Gathered) -> Array:
     weights = conv.weights
-    if isinstance(source, PictureWords):
+    if isinstance(source, ImageWords):
         rows = weights.values().reshape(*weights.shape[:2], -1)
         rows = np.pad(rows, [(0, 0), (0, 0), source.extra_bytes(conv.window)])
         return rows.reshape(len(rows), -1).view(np.uint32)

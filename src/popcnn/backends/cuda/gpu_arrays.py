@@ -15,7 +15,7 @@ from popcnn.backends.cuda.executor import Executor
 from popcnn.backends.cuda.program import CudaProgram
 from popcnn.backends.interface import Variant
 from popcnn.errors import InputError
-from popcnn.graph.pictures import check_picture_type
+from popcnn.graph.images import check_image_type
 from popcnn.graph.signature import Signature, overlapping_outputs
 
 _MAX_REMEMBERED = 1024
@@ -115,7 +115,7 @@ class GpuCalls:
         return _CheckedCall(signature, executor, batch, not as_wanted, pairs)
 
 
-class LocatedPictures(NamedTuple):
+class LocatedImages(NamedTuple):
     arrays: Sequence[Any]  # which may be copies, and must live as long as the work on them
     addresses: list[int]
     are_floats: list[bool]
@@ -124,14 +124,14 @@ class LocatedPictures(NamedTuple):
     forms: Hashable
 
 
-class GpuPictures:
-    """Finds pictures as dense `uint8` or float32. It too checks each combination once."""
+class GpuImages:
+    """Finds images as dense `uint8` or float32. It too checks each combination once."""
 
     def __init__(self, gpu_index: int) -> None:
         self._gpu_index = gpu_index
         self._are_floats: dict[Hashable, list[bool]] = {}
 
-    def locate(self, arrays: Sequence[Any]) -> LocatedPictures:
+    def locate(self, arrays: Sequence[Any]) -> LocatedImages:
         library, stream, (addresses, forms) = locate_unchecked(arrays)
         if (are_floats := self._are_floats.get(forms)) is None:
             usable = [self._usable(library, array) for array in arrays]
@@ -141,11 +141,11 @@ class GpuPictures:
                 self._are_floats.clear()
             are_floats = [library.view(array).dtype == np.float32 for array in arrays]
             self._are_floats[forms] = are_floats
-        return LocatedPictures(arrays, addresses, are_floats, library, stream, forms)
+        return LocatedImages(arrays, addresses, are_floats, library, stream, forms)
 
     def _usable(self, library: Library, array: Any) -> Any:
         view = _view(library, array, self._gpu_index)
-        check_picture_type(view.dtype)
+        check_image_type(view.dtype)
         wanted = np.dtype(np.uint8 if view.dtype == np.uint8 else np.float32)
         is_ready = view.dtype == wanted and _is_dense(view)
         return array if is_ready else library.dense_copy(array, wanted)

@@ -65,7 +65,7 @@ class Haloed:
     @classmethod
     def serving(cls, format: Format, tensor: TensorType, readers: Sequence[Convolution]) -> Haloed:
         (top, left), (bottom, right) = halo(readers)
-        if format == UINT8:  # rows start on 16 bytes, for `stage_pictures`
+        if format == UINT8:  # rows start on 16 bytes, for `stage_images`
             left, right = round_up(left, 4), round_up(right, 4)
         shares = (tensor.channels // reader.groups // 32 for reader in readers if reader.groups > 1)
         sides = (top, left), (bottom, right)
@@ -101,7 +101,7 @@ class Haloed:
 
 
 @dataclass(frozen=True)
-class PictureWords:
+class ImageWords:
     """The caller's pixels, read where they are, as rows of words.
 
         bytes    R G B R | G B R G | B R G B | R G B R ...
@@ -140,9 +140,7 @@ class PictureWords:
         )
 
     def spell(self, slot: int) -> str:
-        return instantiate(
-            "PictureWords", slot, self.extent[0], self.extent[1] * self.channels // 4
-        )
+        return instantiate("ImageWords", slot, self.extent[0], self.extent[1] * self.channels // 4)
 
 
 @dataclass(frozen=True)
@@ -194,5 +192,5 @@ class CallerArray:
         return instantiate("CallerArray", slot, c_type(self.dtype), *shape, channels_last)
 
 
-Gathered = Haloed | PictureWords
+Gathered = Haloed | ImageWords
 Layout = Gathered | Planes | CallerArray

@@ -10,8 +10,8 @@ import numpy as np
 from popcnn.backends.cuda.layouts import (
     CallerArray,
     Haloed,
+    ImageWords,
     Layout,
-    PictureWords,
     Planes,
     instantiate,
 )
@@ -73,8 +73,8 @@ class Placement:
     def source_of(self, stage: Stage) -> Place:
         assert stage.conv is not None
         place, tensor = self.tensors[stage.conv.source], stage.conv.source_type
-        if PictureWords.can_serve(stage.conv):
-            return Place(PictureWords(tensor.channels, tensor.extent), place.slot)
+        if ImageWords.can_serve(stage.conv):
+            return Place(ImageWords(tensor.channels, tensor.extent), place.slot)
         return self.staged.get(stage, place)
 
 
@@ -118,7 +118,7 @@ def _layouts(plan: Plan, halves: bool) -> dict[Key, Layout]:
             conv is not None
             and conv.kernel.weights == BINARY
             and conv.kernel.input != BINARY
-            and not PictureWords.can_serve(conv)
+            and not ImageWords.can_serve(conv)
         ):
             layouts[stage] = Haloed.serving(conv.kernel.input, conv.source_type, [conv])
         elif conv and reads_whole_pixels(conv):

@@ -79,7 +79,7 @@ def _staging(index: int, conv: Convolution, staged: Place, placement: Placement)
         channels=tensor.channels,
         extent=tensor.extent,
         traffic_bytes=source.layout.image_bytes + staged.layout.image_bytes,
-        function="stage_pictures" if in_fours else "stage_input",
+        function="stage_images" if in_fours else "stage_input",
         items=pixels // 4 if in_fours else pixels * staged.layout.pixel_words,
     )
     return Step(index, "\n".join(lines), work, placement.caller_slots([source]))

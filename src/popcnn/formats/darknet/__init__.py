@@ -17,7 +17,7 @@ from popcnn.graph.network import Network
 from popcnn.graph.preprocessing import DEFAULT_SCALE, Preprocessing
 from popcnn.graph.tensor import FLOAT32, TensorType
 
-_PICTURE_CHANNELS = (1, 3)
+_IMAGE_CHANNELS = (1, 3)
 
 
 def read_darknet(
@@ -79,7 +79,7 @@ def _distance_power(layers: Sequence[Section]) -> float | None:
 
 
 def _preprocessing(net: Section, graph: Graph) -> Preprocessing | None:
-    if graph.types["input"].channels not in _PICTURE_CHANNELS:
+    if graph.types["input"].channels not in _IMAGE_CHANNELS:
         return None
     output = graph.types[graph.outputs[0]]
     if output.size == output.channels and len(output.shape) <= 3:

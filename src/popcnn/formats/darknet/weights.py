@@ -71,7 +71,7 @@ class WeightsFile(Weights):
         self._file, self._progress = file, progress
         self._size = os.fstat(file.fileno()).st_size
         major, minor, _ = _VERSION.unpack(file.read(_VERSION.size).ljust(_VERSION.size, b"\xff"))
-        # After the version comes the number of pictures seen, in 64 bits since version 0.2.
+        # After the version comes the number of images seen, in 64 bits since version 0.2.
         header = _VERSION.size + (8 if major * 10 + minor >= 2 else 4)
         if self._size < header or not all(0 <= n <= _LATEST_VERSION for n in (major, minor)):
             raise WeightsError(

@@ -150,8 +150,8 @@ def _network(
         sources[x.name] = Tensor(stored, batch or 1, name=x.name)
         variables[x.name] = Variable.of(sources[x.name], shape, x.dtype)
         if x.name in turned:
-            picture = variables[x.name].transpose((0, 3, 1, 2)).in_order()
-            variables[x.name] = picture.transpose((0, 2, 3, 1))
+            image = variables[x.name].transpose((0, 3, 1, 2)).in_order()
+            variables[x.name] = image.transpose((0, 2, 3, 1))
     outputs, gives = [], []
     for declared, value in zip(graph.output, translate(graph, variables, opset), strict=True):
         y = _as_variable(value, variables[inputs[0].name], declared.name)

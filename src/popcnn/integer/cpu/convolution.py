@@ -82,12 +82,12 @@ class Convolution:
         self.parts = min(parts, tiles.count)
         self._height = min(tiles.rows * len(down.classes), down.size)  # of a tile's results
         self._rows, self._columns = down.reach(tiles.rows), across.reach(across.count)
-        shape = tiles.pictures, len(self._rows), len(self._columns)
+        shape = tiles.images, len(self._rows), len(self._columns)
         bias = self._multiplier.bias
         self._patch = Patch(
             frame, self._multiplier, self._source, shape, self._columns.start, False, bias
         )
-        self._sums_size = tiles.pictures * self._height * across.size * self._channels * WORD
+        self._sums_size = tiles.images * self._height * across.size * self._channels * WORD
 
     def write(self, elements: Elements) -> None:
         frame, multiplier, down, across = self._frame, self._multiplier, self._down, self._across
@@ -100,8 +100,8 @@ class Convolution:
         sums = frame.take(self._sums_size + self._channels * WORD)
         pitch = multiplier.width * WORD
         with frame.each_of_share(self._tiles.count, frame.part, self.parts) as tile:
-            picture, row = self._tiles.corner(tile)
-            self._patch.pack(picture, row * down.stride + self._rows.start)
+            image, row = self._tiles.corner(tile)
+            self._patch.pack(image, row * down.stride + self._rows.start)
             for each, (rows, offsets, panels) in zip(classes, jobs, strict=True):
                 steps = len(each.offsets)
                 with frame.code.loop(0, self._channels, multiplier.width) as channel:
@@ -109,24 +109,24 @@ class Convolution:
                     tables = (rows, len(each.rows)), (offsets, steps)
                     panel, target = (initial + pitch, pitch), sums + channel * WORD
                     multiplier.multiply(self._patch.start, *tables, panel, target, initial)
-            top, last = row * len(down.classes), picture + self._tiles.pictures
+            top, last = row * len(down.classes), image + self._tiles.images
             bottom = minimum(top + self._height, down.size)
             end = (minimum(last, self._product.images) - 1) * down.size + bottom
-            elements.run((picture * down.size + top) * across.size, end * across.size, sums)
+            elements.run((image * down.size + top) * across.size, end * across.size, sums)
 
     def _class(self, row: int, column: int) -> _Class:
         down, across, patch = self._down, self._across, self._patch
-        picture, y, x = np.ix_(
-            np.arange(self._tiles.pictures),
+        image, y, x = np.ix_(
+            np.arange(self._tiles.images),
             down.results(row, self._tiles.rows),
             across.results(column, across.count),
         )
         origins = (
-            picture * patch.picture_pitch
+            image * patch.image_pitch
             + y // len(down.classes) * down.stride * patch.row_pitch
             + x // len(across.classes) * across.stride * patch.pitch
         )
-        targets = ((picture * self._height + y) * across.size + x) * self._channels * WORD
+        targets = ((image * self._height + y) * across.size + x) * self._channels * WORD
         offsets, sources = [], []
         for (i, lower), (j, right) in itertools.product(
             down.classes[row].items(), across.classes[column].items()

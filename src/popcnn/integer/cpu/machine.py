@@ -28,7 +28,7 @@ class CpuMemory:
         except (MemoryError, ValueError):  # the latter for a size that no address can reach
             raise DeviceError(
                 f"the CPU has no {size / 2**30:,.1f} GiB of memory free for training. "
-                f"Use a smaller batch, or smaller pictures"
+                f"Use a smaller batch, or smaller images"
             ) from None
         self._bytes = whole[-memory.address(whole) % ALIGNMENT :][:size]
         self.address = memory.address(self._bytes)

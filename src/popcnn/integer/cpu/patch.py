@@ -1,7 +1,7 @@
 """A tile of an `int8` array as words in scratch, with its padding, so that no loop meets a border.
 
 plain         | c0 c1 c2 c3 | c4 c5 c6 c7 | ..      a word holds neighbouring channels
-interleaved   | c0 c0 c0 c0 | c1 c1 c1 c1 | ..      a word holds neighbouring pictures
+interleaved   | c0 c0 c0 c0 | c1 c1 c1 c1 | ..      a word holds neighbouring images
 """
 
 from __future__ import annotations
@@ -30,28 +30,28 @@ class Source:
 
 @dataclass(frozen=True)
 class Tiles:
-    """A tile is a band of one picture's rows, or several whole pictures."""
+    """A tile is a band of one image's rows, or several whole images."""
 
-    pictures: int
+    images: int
     rows: int
-    bands: int  # in a picture
+    bands: int  # in an image
     count: int
 
     @staticmethod
-    def of(pictures: int, rows: int, most_rows: int, parts: int) -> Tiles:
-        most_rows = max(min(most_rows, divide_up(pictures * rows, parts)), 1)
+    def of(images: int, rows: int, most_rows: int, parts: int) -> Tiles:
+        most_rows = max(min(most_rows, divide_up(images * rows, parts)), 1)
         band = even_share(rows, most_rows)
-        together = even_share(divide_up(pictures, parts), max(most_rows // rows, 1))
+        together = even_share(divide_up(images, parts), max(most_rows // rows, 1))
         bands = divide_up(rows, band)
-        return Tiles(together, band, bands, divide_up(pictures, together) * bands)
+        return Tiles(together, band, bands, divide_up(images, together) * bands)
 
     def corner(self, tile: Index) -> tuple[Index, Index]:
-        """Its first picture and row."""
-        return tile // self.bands * self.pictures, tile % self.bands * self.rows
+        """Its first image and row."""
+        return tile // self.bands * self.images, tile % self.bands * self.rows
 
 
 class Patch:
-    """`shape` is its pictures, rows and columns, and `left` the source's column at its first."""
+    """`shape` is its images, rows and columns, and `left` the source's column at its first."""
 
     def __init__(
         self,
@@ -72,17 +72,17 @@ class Patch:
         if self.pitch % _ALIASING_PITCH == 0:
             self.pitch += memory.ALIGNMENT
         self.row_pitch = shape[2] * self.pitch
-        self.picture_pitch = shape[1] * self.row_pitch
-        self.start = frame.take(shape[0] * self.picture_pitch)
+        self.image_pitch = shape[1] * self.row_pitch
+        self.start = frame.take(shape[0] * self.image_pitch)
         if left < 0 or left + shape[2] > source.size[1]:
-            fill(self.start, shape[0] * self.picture_pitch, bias)
+            fill(self.start, shape[0] * self.image_pitch, bias)
 
     def pack(self, first: Index, top: Index) -> None:
-        """From picture `first`, which counts interleaved ones as one. What is outside is 0."""
+        """From neighbour `first`, which counts interleaved ones as one. What is outside is 0."""
         code, source, (height, width) = self._code, self._source, self._source.size
-        with code.loop(0, self._shape[0]) as picture, code.loop(0, self._shape[1]) as row:
-            target = self.start + picture * self.picture_pitch + row * self.row_pitch
-            y, image = (code.value(x, I64) for x in (top + row, (first + picture) * self._images))
+        with code.loop(0, self._shape[0]) as neighbour, code.loop(0, self._shape[1]) as row:
+            target = self.start + neighbour * self.image_pitch + row * self.row_pitch
+            y, image = (code.value(x, I64) for x in (top + row, (first + neighbour) * self._images))
             inside = (y >= 0) & (y < height) & (image < source.images)
             with code.when(inside ^ 1):
                 fill(target, self.row_pitch, self._bias)
@@ -95,7 +95,7 @@ class Patch:
                     self._copy(pixels, mask, target + (x - self._left) * self.pitch)
 
     def _mask(self, image: Value) -> Value | None:
-        """The bits of a word that belong to pictures which exist."""
+        """The bits of a word that belong to images which exist."""
         last = self._source.images % self._images
         if not last:
             return None

@@ -1,6 +1,6 @@
 """WEIGHTS. Rows are a filter's elements, steps are pixels, and panels hold gradients.
 
-A word holds one place in neighbouring pictures, so any tap and any stride is only an offset.
+A word holds one place in neighbouring images, so any tap and any stride is only an offset.
 """
 
 from __future__ import annotations
@@ -30,8 +30,8 @@ class WeightGradient:
         self._multiplier = multiplier = Multiplier(frame, channels, product.input_is_unsigned)
         panels, terms = channels // multiplier.width, product.images * height * width
         channel_parts, pixel_parts = _split(panels, terms, parts)
-        pictures = divide_up(product.images, multiplier.depth)
-        self._tiles = Tiles.of(pictures, height, _TILE_STEPS // width, pixel_parts)
+        images = divide_up(product.images, multiplier.depth)
+        self._tiles = Tiles.of(images, height, _TILE_STEPS // width, pixel_parts)
         self._pixel_parts = min(pixel_parts, self._tiles.count)
         self.parts = channel_parts * self._pixel_parts
         self._channels = channels // channel_parts  # of one part
@@ -52,9 +52,9 @@ class WeightGradient:
         fill(self._sums, self._size)
         part = frame.part % self._pixel_parts
         with frame.each_of_share(tiles.count, part, self._pixel_parts) as tile:
-            picture, row = tiles.corner(tile)
-            inputs.pack(picture, row * product.stride[0] - product.padding[0])
-            gradients.pack(picture, row)
+            image, row = tiles.corner(tile)
+            inputs.pack(image, row * product.stride[0] - product.padding[0])
+            gradients.pack(image, row)
             for step, count in code.pieces(steps, most_steps):
                 if steps * tiles.count > most_steps:
                     with code.when(held.get() + count > most_steps):
@@ -73,7 +73,7 @@ class WeightGradient:
 
     def _patches(self) -> tuple[Patch, Patch]:
         frame, multiplier, product = self._frame, self._multiplier, self._product
-        outputs = self._tiles.pictures, self._tiles.rows, product.output_size[1]
+        outputs = self._tiles.images, self._tiles.rows, product.output_size[1]
         rows, columns = (
             (outputs[i + 1] - 1) * product.stride[i] + product.window[i] for i in (0, 1)
         )
@@ -94,9 +94,9 @@ class WeightGradient:
         elements = (row * product.window[1] + column) * padded(product.in_channels) + channel
         spare = (self._elements + 1) * self._pitch
         rows = self._multiplier.row_table(origins, elements * self._pitch, spare)
-        picture, y, x = np.indices((tiles.pictures, tiles.rows, product.output_size[1]))
+        image, y, x = np.indices((tiles.images, tiles.rows, product.output_size[1]))
         offsets = y * product.stride[0] * inputs.row_pitch + x * product.stride[1] * inputs.pitch
-        offsets += picture * inputs.picture_pitch
+        offsets += image * inputs.image_pitch
         return (self._frame.table(rows), len(rows)), self._frame.table(offsets), offsets.size
 
     def _add_to_totals(self) -> None:

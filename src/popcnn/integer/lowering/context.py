@@ -29,7 +29,7 @@ class Mode(Enum):
 
 @dataclass(frozen=True)
 class Share:
-    """One worker's pictures of each batch."""
+    """One worker's images of each batch."""
 
     first: int
     count: int

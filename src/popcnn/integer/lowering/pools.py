@@ -62,7 +62,7 @@ def mean_pool(context: Context, layer: Windowed, x: Tensor) -> tuple[Tensor, Bac
 
 
 def split_pixel(extent: Pair) -> tuple[Value, Value, Value]:
-    """Its picture, row and column."""
+    """Its image, row and column."""
     line = PIXEL // extent[1]
     return line // extent[0], line % extent[0], PIXEL % extent[1]
 

@@ -9,8 +9,8 @@ from popcnn.integer import layers
 from popcnn.integer.layers import Layer
 from popcnn.integer.lowering import arithmetic, normalising, pools, products
 from popcnn.integer.lowering.context import Context
+from popcnn.integer.lowering.images import DataSet, read_images
 from popcnn.integer.lowering.loss import cross_entropy
-from popcnn.integer.lowering.pictures import DataSet, read_pictures
 from popcnn.integer.lowering.tensors import Backward, Tensor
 from popcnn.integer.numbers import ADD_BITS, ADD_LIMIT
 from popcnn.integer.program.assembly import Program, assemble
@@ -20,7 +20,7 @@ from popcnn.integer.wiring import Role, Site
 
 
 def training_program(context: Context, data: DataSet) -> Program:
-    network, wiring = _Forward(context, read_pictures(context, data.pixels, data)), context.wiring
+    network, wiring = _Forward(context, read_images(context, data.pixels, data)), context.wiring
     label = data.classes.gather(data.chosen(context, PIXEL))
     arriving = {wiring.logits: [cross_entropy(context, network.logits, label)]}
     for layer in filter(wiring.learning.__contains__, reversed(wiring.layers)):
@@ -38,16 +38,16 @@ def training_program(context: Context, data: DataSet) -> Program:
 def evaluation_program(
     context: Context, pixels: Buffer, logits: Buffer, exponent: Buffer
 ) -> Program:
-    result = _Forward(context, read_pictures(context, pixels, None)).logits
+    result = _Forward(context, read_images(context, pixels, None)).logits
     context.store(logits, result.value, Level.ELEMENT, result.domain)
     context.store(exponent, result.exponent, Level.SCALAR, None)
     return assemble(context)
 
 
 class _Forward:
-    def __init__(self, context: Context, pictures: Tensor) -> None:
+    def __init__(self, context: Context, images: Tensor) -> None:
         self._context, wiring = context, context.wiring
-        self._outputs, self._rounded = {wiring.input: pictures}, {wiring.input: pictures}
+        self._outputs, self._rounded = {wiring.input: images}, {wiring.input: images}
         self.backward: dict[Layer, Backward] = {}
         for layer in wiring.layers[1:]:
             output, self.backward[layer] = self._layer(layer)

@@ -30,7 +30,7 @@ Backward = Callable[[Fixed], Fixed]
 
 
 class Evaluation:
-    """A forward pass with the last step's exponents, so no picture depends on its batch."""
+    """A forward pass with the last step's exponents, so no image depends on its batch."""
 
     def __init__(self, wiring: Wiring, recipe: Recipe, state: State) -> None:
         self.wiring, self.recipe, self.state = wiring, recipe, state

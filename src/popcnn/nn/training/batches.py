@@ -1,4 +1,4 @@
-"""Batches, drawn and augmented on the device that holds the pictures."""
+"""Batches, drawn and augmented on the device that holds the images."""
 
 from __future__ import annotations
 
@@ -51,7 +51,7 @@ class Batches:
         return map(self._inputs, torch.split(self._test, size))
 
     def _moved(self, chosen: Tensor, down: Tensor, across: Tensor, flipped: Tensor) -> Tensor:
-        """One gather shifts and mirrors each picture. Its edge fills the gap."""
+        """One gather shifts and mirrors each image. Its edge fills the gap."""
         bottom, right = len(self._rows) - 1, len(self._columns) - 1
         rows = (self._rows + down).clamp_(0, bottom)
         columns = (self._columns + across).clamp_(0, right).sub_(flipped, alpha=right).abs_()
@@ -63,7 +63,7 @@ class Batches:
 
 
 def _home(size: int, device: torch.device) -> torch.device:
-    """The GPU, if the pictures leave half of its free memory."""
+    """The GPU, if the images leave half of its free memory."""
     if device.type == "cuda" and size > torch.cuda.mem_get_info(device)[0] / 2:
         return torch.device("cpu")
     return device

@@ -15,7 +15,7 @@ class Recipe:
     net: str
     batch: int  # over all workers
     learning_rate: float
-    shift: int  # the most pixels that a training picture moves by
+    shift: int  # the most pixels that a training image moves by
     flip: bool
     seed: int
 

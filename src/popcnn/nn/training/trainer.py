@@ -42,8 +42,8 @@ class Trainer:
         self._batches = Batches(data, recipe, worker)
         if self._batches.size < 2 * worker.count:
             raise InputError(
-                f"a batch of {self._batches.size} is too small: batch norm needs 2 pictures for "
-                f"each of the {worker.count} worker(s). Use a larger --batch, or more pictures"
+                f"a batch of {self._batches.size} is too small: batch norm needs 2 images for "
+                f"each of the {worker.count} worker(s). Use a larger --batch, or more images"
             )
         self.step, self.steps = 0, steps or epochs * self._batches.per_epoch
         self._network = network.to(worker.device, memory_format=torch.channels_last)  # type: ignore[call-overload]
@@ -82,7 +82,7 @@ class Trainer:
         return loss
 
     def test_answers(self, exact: bool = False) -> Array:
-        """PyTorch's class for each test picture; if `exact`, in float32 throughout."""
+        """PyTorch's class for each test image; if `exact`, in float32 throughout."""
         self._network.eval()
         float32 = torch.backends.cudnn.flags(enabled=True, allow_tf32=False)
         with torch.no_grad(), float32 if exact else self._mixed_precision():

@@ -49,7 +49,7 @@ def build(
     try:
         return make(shape, usual_classes if classes is None else classes)
     except ModelError as error:
-        raise ModelError(f"{name} cannot take pictures of shape {shape}: {error}") from None
+        raise ModelError(f"{name} cannot take images of shape {shape}: {error}") from None
 
 
 def default_input_shape(name: str) -> tuple[int, ...]:

@@ -34,7 +34,7 @@ class BlurPool(nn.Module):
         self.blur.weight.copy_(torch.outer(taps, taps))
 
     def forward(self, x: Tensor) -> Tensor:
-        window = [min(length, 2) for length in x.shape[-2:]]  # small pictures get down to a pixel
+        window = [min(length, 2) for length in x.shape[-2:]]  # small images get down to a pixel
         blurred: Tensor = self.blur(nn.functional.max_pool2d(x, window, stride=1))
         return blurred
 

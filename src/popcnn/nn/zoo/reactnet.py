@@ -47,7 +47,7 @@ def reactnet_a(input_shape: tuple[int, ...], classes: int) -> nn.Module:
 
 
 def small_reactnet(width: int, input_shape: tuple[int, ...], classes: int) -> nn.Module:
-    """For pictures of about 32x32: six 3x3 blocks, at a half and a quarter of that size."""
+    """For images of about 32x32: six 3x3 blocks, at a half and a quarter of that size."""
     widths = [width, *[2 * width] * 3, *[4 * width] * 3]
     # Before a batch norm a scale changes nothing that the network can learn, and it costs time.
     blocks = [Block(a, b, 3, stride=b // a, scaled=False) for a, b in pairwise(widths)]

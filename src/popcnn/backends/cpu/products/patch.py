@@ -120,7 +120,7 @@ class Patch:
     def prefetch_next(self, lap: Index, laps: int) -> None:
         """Fetches a few rows of the next tile's input, so that `laps` fetch all.
 
-        The caller's pictures come from main memory, in rows too short for hardware to foresee.
+        The caller's images come from main memory, in rows too short for hardware to foresee.
         """
         code, layout = self._scope.code, self._source.layout
         if layout.size < _CACHED_BYTES or self._tiling.count == 1:

@@ -72,10 +72,10 @@ INLINE void stage_input(const Call& call, Barrier& barrier) {
   }
 }
 
-// The same for pictures of up to four channels whose width is a multiple of four: four pixels
+// The same for images of up to four channels whose width is a multiple of four: four pixels
 // come in as whole words, and go out as one vector.
 template <class Step, int THREADS, int EACH, int TEAM, class Barrier>
-INLINE void stage_pictures(const Call& call, Barrier& barrier) {
+INLINE void stage_images(const Call& call, Barrier& barrier) {
   using Domain = typename Step::Domain;
   using From = typename Step::From;
   constexpr u32 C = Domain::CHANNELS;

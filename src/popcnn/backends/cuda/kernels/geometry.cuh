@@ -103,7 +103,7 @@ struct Product {
     return {Source::address(call, at.image, y, x, (group_start + threadIdx.x % 4 * UNIT) * 4), y, x};
   }
 
-  // This lane's four words of a block. Past the window's end, and outside a picture, they are zero.
+  // This lane's four words of a block. Past the window's end, and outside an image, they are zero.
   static INLINE void gather(u32 (&words)[4], Window window, u32 block) {
     UNROLL for (u32 i = 0; i < 4; i += UNIT) {
       const u32 first = 16 * block + 4 * i, last = first + 3 * UNIT, mine = first + threadIdx.x % 4 * UNIT;

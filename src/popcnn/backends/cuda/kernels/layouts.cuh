@@ -41,7 +41,7 @@ struct Haloed {
 };
 
 template <int SLOT, u32 ROWS, u32 PITCH>
-struct PictureWords {
+struct ImageWords {
   static constexpr u32 PIXEL_WORDS = 1, ROW_WORDS = PITCH;
 
   // `y` and `x` may be negative.

@@ -1,24 +1,24 @@
-// From pictures of any sizes to the network's input, a thread a pixel. graph/resizing.py defines it.
-// The source before this gives CHANNELS, HEIGHT, WIDTH, GREY, PICTURES and THREADS.
+// From images of any sizes to the network's input, a thread a pixel. graph/resizing.py defines it.
+// The source before this gives CHANNELS, HEIGHT, WIDTH, GREY, IMAGES and THREADS.
 
 struct Axis {
   int length, first, stop;
   float step, origin, limit;
 };
 
-struct Picture {
+struct Image {
   const char* pixels;
   Axis rows, columns;
   int is_float;
 };
 
-// The pictures travel in the launch itself, so nothing has to be copied first or kept afterwards.
+// The images travel in the launch itself, so nothing has to be copied first or kept afterwards.
 struct Call {
   float mean[4], scale[4];
   float* input;
-  long long stride;  // If not 0, all pictures are like the first, and this many bytes apart.
-  int sources[4];    // For each channel of the input, that of the pictures.
-  Picture pictures[PICTURES];
+  long long stride;  // If not 0, all images are like the first, and this many bytes apart.
+  int sources[4];    // For each channel of the input, that of the images.
+  Image images[IMAGES];
 };
 
 struct Taps {
@@ -38,10 +38,10 @@ struct Taps {
 };
 
 template <class Sample>
-INLINE void interpolate(const Call& call, const Picture& picture, const char* pixels, int y, int x,
+INLINE void interpolate(const Call& call, const Image& source, const char* pixels, int y, int x,
                         float (&values)[CHANNELS]) {
-  const Taps rows(picture.rows, y), columns(picture.columns, x);
-  const long long row_length = picture.columns.length * CHANNELS;
+  const Taps rows(source.rows, y), columns(source.columns, x);
+  const long long row_length = source.columns.length * CHANNELS;
   const Sample* upper = reinterpret_cast<const Sample*>(pixels) + rows.low * row_length;
   const Sample* lower = reinterpret_cast<const Sample*>(pixels) + rows.high * row_length;
 #pragma unroll
@@ -58,16 +58,16 @@ KERNEL(resize, THREADS) {
   const u32 image = blockIdx.x / BLOCKS, pixel = blockIdx.x % BLOCKS * THREADS + threadIdx.x;
   if (pixel >= PIXELS) return;
   const int y = pixel / WIDTH, x = pixel % WIDTH;
-  const Picture& picture = call.pictures[call.stride ? 0 : image];
-  const char* pixels = picture.pixels + image * call.stride;
+  const Image& source = call.images[call.stride ? 0 : image];
+  const char* pixels = source.pixels + image * call.stride;
 
   float values[CHANNELS];
-  if (y < picture.rows.first || y >= picture.rows.stop || x < picture.columns.first || x >= picture.columns.stop) {
+  if (y < source.rows.first || y >= source.rows.stop || x < source.columns.first || x >= source.columns.stop) {
     for (float& value : values) value = GREY;
-  } else if (picture.is_float) {
-    interpolate<float>(call, picture, pixels, y, x, values);
+  } else if (source.is_float) {
+    interpolate<float>(call, source, pixels, y, x, values);
   } else {
-    interpolate<unsigned char>(call, picture, pixels, y, x, values);
+    interpolate<unsigned char>(call, source, pixels, y, x, values);
   }
   float* input = call.input + static_cast<long long>(image) * (CHANNELS * PIXELS) + pixel;
 #pragma unroll

@@ -1,4 +1,4 @@
-"""From picture files, as people have them, to the pixels that a model takes."""
+"""From image files, as people have them, to the pixels that a model takes."""
 
 from __future__ import annotations
 
@@ -14,13 +14,13 @@ from popcnn.backends.antialiased import resize_antialiased
 from popcnn.errors import InputError
 from popcnn.graph.resizing import Fitting, fitting_of
 from popcnn.graph.tensor import Array
-from popcnn.limits import PICTURE_PIXELS
+from popcnn.limits import IMAGE_PIXELS
 from popcnn.model import Model
 from popcnn.vision.image_formats import open_image
 
 _MODES = {1: "L", 2: "LA", 3: "RGB", 4: "RGBA"}
 _READ_AT_ONCE = 2**20  # bytes
-_ORIENTATION_HOMES = re.compile("exif|xmp")  # among the names of a picture's metadata
+_ORIENTATION_HOMES = re.compile("exif|xmp")  # among the names of an image's metadata
 _TO_UPRIGHT = {  # by EXIF orientation
     2: Image.Transpose.FLIP_LEFT_RIGHT,
     3: Image.Transpose.ROTATE_180,
@@ -34,27 +34,27 @@ _WHITE_IS_ZERO, _SIGNED, _NOT_ALPHA = 0, 2, 0  # values of TIFF tags
 
 
 def read_picture(path: str | os.PathLike[str], model: Model) -> Array:
-    """A picture's `uint8` pixels, (H, W, C), upright and fitted to the model's input."""
+    """An image's `uint8` pixels, (H, W, C), upright and fitted to the model's input."""
     return fitted_pixels(path, fitting_of(model._network))
 
 
 def fitted_pixels(path: str | os.PathLike[str], fitting: Fitting) -> Array:
-    picture = _upright(path, fitting.channels)
-    fitting.require_resize(picture.size[::-1], _name(path))
+    image = _upright(path, fitting.channels)
+    fitting.require_resize(image.size[::-1], _name(path))
     if not fitting.is_antialiased:
-        return np.asarray(np.rint(fitting.resize(_pixels(picture))), np.uint8)
-    if not picture.mode.endswith("A"):  # by which Pillow would weight the other channels
+        return np.asarray(np.rint(fitting.resize(_pixels(image))), np.uint8)
+    if not image.mode.endswith("A"):  # by which Pillow would weight the other channels
         # While it is Pillow's, since copying it to NumPy and back costs as much as the resize.
         size, resize = fitting.extent[::-1], fitting.preprocessing.resize
-        if picture.size != size and resize == "stretch":
-            picture = picture.resize(size, Image.Resampling.BILINEAR)
-        elif picture.size != size and resize == "crop":
-            picture = ImageOps.fit(picture, size, Image.Resampling.BILINEAR)
-    return resize_antialiased(_pixels(picture), fitting)
+        if image.size != size and resize == "stretch":
+            image = image.resize(size, Image.Resampling.BILINEAR)
+        elif image.size != size and resize == "crop":
+            image = ImageOps.fit(image, size, Image.Resampling.BILINEAR)
+    return resize_antialiased(_pixels(image), fitting)
 
 
-def picture_pixels(source: str | os.PathLike[str] | Image.Image, fitting: Fitting) -> Array:
-    """At the picture's own size, which the model must be able to fit."""
+def image_pixels(source: str | os.PathLike[str] | Image.Image, fitting: Fitting) -> Array:
+    """At the image's own size, which the model must be able to fit."""
     pixels = upright_pixels(source, fitting.channels)
     fitting.require_resize(pixels.shape[:2], _name(source))
     return pixels
@@ -68,7 +68,7 @@ def upright_pixels(source: str | os.PathLike[str] | Image.Image, channels: int) 
 def _upright(source: str | os.PathLike[str] | Image.Image, channels: int) -> Image.Image:
     try:
         if isinstance(source, Image.Image):
-            PICTURE_PIXELS.require(source.width * source.height, _name(source), InputError)
+            IMAGE_PIXELS.require(source.width * source.height, _name(source), InputError)
             source.load()
         image = source if isinstance(source, Image.Image) else _decode(source)
         _require_all_channels(image, channels)
@@ -86,7 +86,7 @@ def _decode(path: str | os.PathLike[str]) -> Image.Image:
         is_small = 0 < os.fstat(file.fileno()).st_size <= _READ_AT_ONCE
         stream = io.BytesIO(file.readall()) if is_small else io.BufferedReader(file)
         image = open_image(stream, os.fspath(path))
-        PICTURE_PIXELS.require(math.prod(image.size), os.fspath(path), InputError)
+        IMAGE_PIXELS.require(math.prod(image.size), os.fspath(path), InputError)
         image.load()
         return image
 
@@ -106,19 +106,19 @@ def _turn_to_upright(image: Image.Image) -> Image.Transpose | None:
 def _reason(error: Exception) -> str:
     if isinstance(error, Image.DecompressionBombError):  # Pillow's own check of the header
         most = 2 * int(Image.MAX_IMAGE_PIXELS or 0)
-        return f"it is past the limit of {most:,} pixels. {PICTURE_PIXELS.remedy}"
+        return f"it is past the limit of {most:,} pixels. {IMAGE_PIXELS.remedy}"
     if isinstance(error, MemoryError):
-        return f"there is not enough memory. {PICTURE_PIXELS.remedy}"
+        return f"there is not enough memory. {IMAGE_PIXELS.remedy}"
     return str(getattr(error, "strerror", None) or error)
 
 
 def _name(source: str | os.PathLike[str] | Image.Image) -> str:
-    return "a picture" if isinstance(source, Image.Image) else os.fspath(source)
+    return "an image" if isinstance(source, Image.Image) else os.fspath(source)
 
 
-def _pixels(picture: Image.Image) -> Array:
-    shape = (*picture.size[::-1], len(picture.mode))
-    return np.ndarray(shape, np.uint8, bytearray(picture.tobytes()))
+def _pixels(image: Image.Image) -> Array:
+    shape = (*image.size[::-1], len(image.mode))
+    return np.ndarray(shape, np.uint8, bytearray(image.tobytes()))
 
 
 def _require_all_channels(image: Image.Image, channels: int) -> None:
@@ -164,13 +164,13 @@ def _no_fixed_white(kind: str) -> ValueError:
     )
 
 
-def _to_mode(picture: Image.Image, mode: str) -> Image.Image:
-    if not picture.has_transparency_data:
-        if picture.mode not in (mode, "RGB"):
-            picture = picture.convert("RGB")
-        return picture if picture.mode == mode else picture.convert(mode)
-    picture = picture.convert("RGBA")
+def _to_mode(image: Image.Image, mode: str) -> Image.Image:
+    if not image.has_transparency_data:
+        if image.mode not in (mode, "RGB"):
+            image = image.convert("RGB")
+        return image if image.mode == mode else image.convert(mode)
+    image = image.convert("RGBA")
     if not mode.endswith("A"):
         # As a viewer shows it: the colours under transparent pixels are arbitrary.
-        picture = Image.alpha_composite(Image.new("RGBA", picture.size, "white"), picture)
-    return picture.convert(mode)
+        image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image)
+    return image.convert(mode)

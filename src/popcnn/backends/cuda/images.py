@@ -1,4 +1,4 @@
-"""Pictures to outputs or to boxes: resize, network and boxes are queued on one stream."""
+"""Images to outputs or to boxes: resize, network and boxes are queued on one stream."""
 
 from __future__ import annotations
 
@@ -12,14 +12,14 @@ from cuda.bindings import driver as cuda
 from popcnn.backends.cuda import boxes, resizing
 from popcnn.backends.cuda.driver import checked
 from popcnn.backends.cuda.gpu import Gpu, beside_capture
-from popcnn.backends.cuda.gpu_arrays import GpuPictures, LocatedPictures, locate_unchecked
+from popcnn.backends.cuda.gpu_arrays import GpuImages, LocatedImages, locate_unchecked
 from popcnn.backends.cuda.program import CudaProgram
 from popcnn.backends.cuda.standalone import load_kernels
 from popcnn.backends.cuda.target import Target
 from popcnn.backends.interface import Variant
 from popcnn.backends.rounding import round_up
 from popcnn.graph.boxes import Head, Selection
-from popcnn.graph.pictures import Pictures, check_float_range
+from popcnn.graph.images import Images, check_float_range
 from popcnn.graph.resizing import Fitting
 from popcnn.graph.tensor import Array
 
@@ -43,7 +43,7 @@ class _Lane:
         self.uploads: _Memory | None = None
         self.tensors: _Memory | None = None  # the network's input, then its outputs
         self.finder: boxes.BoxFinder | None = None
-        # If its last call read one `uint8` GPU array: its form, `bgr`, and its count of pictures.
+        # If its last call read one `uint8` GPU array: its form, `bgr`, and its count of images.
         self.repeatable: tuple[Hashable, bool] | None = None
         self.count = 0
 
@@ -51,24 +51,24 @@ class _Lane:
 _Started = tuple[_Lane, int, object]  # with the stream, and what must live until that is done
 
 
-class CudaPictures:
+class CudaImages:
     def __init__(
         self, target: Target, variant: Variant, fitting: Fitting, heads: Sequence[Head]
     ) -> None:
         self._signature, self._fitting, self._heads = variant.signature, fitting, heads
         self._executor = cast(CudaProgram, variant.program).executor
         self._gpu = gpu = self._executor.gpu
-        self._locate = GpuPictures(gpu.index).locate
+        self._locate = GpuImages(gpu.index).locate
         self._resize = load_kernels(gpu, target, resizing.HEADER, resizing.resize_settings(fitting))
         if heads:
             self._boxes = load_kernels(gpu, target, boxes.HEADER, boxes.box_settings(heads))
         self._idle: list[_Lane] = []
 
-    def run(self, pictures: Pictures) -> Sequence[Any]:
+    def run(self, images: Images) -> Sequence[Any]:
         with self._gpu:
             lane = self._borrow_lane()
-            run = self._run_on_gpu if pictures.on_gpu else self._run_from_host
-            outputs = run(lane, pictures)
+            run = self._run_on_gpu if images.on_gpu else self._run_from_host
+            outputs = run(lane, images)
         self._idle.append(lane)
         return outputs
 
@@ -85,73 +85,73 @@ class CudaPictures:
         return lane, stream, array
 
     def find_boxes(
-        self, pictures: Pictures, selection: Selection, started: _Started | None
+        self, images: Images, selection: Selection, started: _Started | None
     ) -> tuple[Array, list[int]]:
         with self._gpu:
-            lane, stream, _in_use = started or self._start(pictures)
+            lane, stream, _in_use = started or self._start(images)
             if lane.finder is None:
-                tensors = self._tensors(lane, pictures.count)
+                tensors = self._tensors(lane, images.count)
                 raws = tensors.addresses[1:]
                 lane.finder = boxes.BoxFinder(self._boxes, self._heads, raws, tensors.capacity)
-            found = lane.finder.find(pictures.count, selection, stream)
+            found = lane.finder.find(images.count, selection, stream)
         self._idle.append(lane)
         return found
 
-    def _start(self, pictures: Pictures) -> _Started:
+    def _start(self, images: Images) -> _Started:
         lane = self._borrow_lane()
-        tensors = self._tensors(lane, pictures.count).addresses
-        if not pictures.on_gpu:
-            self._enqueue(lane, pictures, self._upload(lane, pictures), tensors, lane.stream)
-            return lane, lane.stream, pictures
-        located = self._checked(pictures)
+        tensors = self._tensors(lane, images.count).addresses
+        if not images.on_gpu:
+            self._enqueue(lane, images, self._upload(lane, images), tensors, lane.stream)
+            return lane, lane.stream, images
+        located = self._checked(images)
         sources = (located.addresses, located.are_floats)
-        self._enqueue(lane, pictures, sources, tensors, located.stream)
+        self._enqueue(lane, images, sources, tensors, located.stream)
         if located.are_floats == [False]:  # floats are checked before each call
-            lane.repeatable, lane.count = (located.forms, pictures.bgr), pictures.count
+            lane.repeatable, lane.count = (located.forms, images.bgr), images.count
         return lane, located.stream, located.arrays
 
-    def _run_from_host(self, lane: _Lane, pictures: Pictures) -> Sequence[Array]:
-        tensors = self._tensors(lane, pictures.count).addresses
-        self._enqueue(lane, pictures, self._upload(lane, pictures), tensors, lane.stream)
-        outputs = self._signature.new_outputs(pictures.count)
+    def _run_from_host(self, lane: _Lane, images: Images) -> Sequence[Array]:
+        tensors = self._tensors(lane, images.count).addresses
+        self._enqueue(lane, images, self._upload(lane, images), tensors, lane.stream)
+        outputs = self._signature.new_outputs(images.count)
         for output, address in zip(outputs, tensors[1:], strict=True):
             checked(cuda.cuMemcpyDtoHAsync(output.ctypes.data, address, output.nbytes, lane.stream))
         checked(cuda.cuStreamSynchronize(lane.stream))
         return outputs
 
-    def _run_on_gpu(self, lane: _Lane, pictures: Pictures) -> Sequence[Any]:
-        """The call does not wait, so its tensors come from the pictures' library."""
-        located, like = self._checked(pictures), pictures.arrays[0]
+    def _run_on_gpu(self, lane: _Lane, images: Images) -> Sequence[Any]:
+        """The call does not wait, so its tensors come from the images' library."""
+        located, like = self._checked(images), images.arrays[0]
         library, stream = located.library, located.stream
         forms = [(self._fitting.shape, np.dtype(np.float32)), *self._signature.outputs]
-        tensors = [library.empty(like, (pictures.count, *shape), dtype) for shape, dtype in forms]
-        if pictures.count:
+        tensors = [library.empty(like, (images.count, *shape), dtype) for shape, dtype in forms]
+        if images.count:
             sources = (located.addresses, located.are_floats)
-            self._enqueue(lane, pictures, sources, library.locate(tensors, stream)[0], stream)
+            self._enqueue(lane, images, sources, library.locate(tensors, stream)[0], stream)
         if library.current_stream(like) is None:  # such a library cannot wait for the results
             checked(cuda.cuStreamSynchronize(stream))
         return tensors[1:]
 
-    def _checked(self, pictures: Pictures) -> LocatedPictures:
+    def _checked(self, images: Images) -> LocatedImages:
         """Floats wait for their stream, unless it is being captured: then they have no values."""
-        located = self._locate(pictures.arrays)
+        located = self._locate(images.arrays)
         if any(located.are_floats) and not _is_captured(located.stream):
             with beside_capture():
                 for array in itertools.compress(located.arrays, located.are_floats):
-                    check_float_range(array, pictures.is_stack)
+                    check_float_range(array, images.is_stack)
         return located
 
     def _enqueue(
         self,
         lane: _Lane,
-        pictures: Pictures,
+        images: Images,
         sources: tuple[Sequence[int], Sequence[bool]],
         tensors: Sequence[int],
         stream: int,
     ) -> None:
         lane.repeatable = None
-        lane.resizer.enqueue(pictures, *sources, tensors[0], stream)
-        self._executor.enqueue(tensors, pictures.count, stream)
+        lane.resizer.enqueue(images, *sources, tensors[0], stream)
+        self._executor.enqueue(tensors, images.count, stream)
 
     def _borrow_lane(self) -> _Lane:
         """A call that fails does not give its lane back, whose work may be unfinished."""
@@ -170,8 +170,8 @@ class CudaPictures:
             )
         return lane.tensors
 
-    def _upload(self, lane: _Lane, pictures: Pictures) -> tuple[list[int], list[bool]]:
-        arrays = pictures.arrays
+    def _upload(self, lane: _Lane, images: Images) -> tuple[list[int], list[bool]]:
+        arrays = images.arrays
         sizes = (round_up(array.nbytes, _ALIGNMENT) for array in arrays)
         *offsets, total = itertools.accumulate(sizes, initial=0)
         if lane.uploads is None or lane.uploads.capacity < total:

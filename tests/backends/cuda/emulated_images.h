@@ -1,4 +1,4 @@
-// The built-ins that only the kernels for pictures and boxes use. It follows emulated_ptx.h.
+// The built-ins that only the kernels for images and boxes use. It follows emulated_ptx.h.
 
 using std::isfinite;
 

@@ -1,4 +1,4 @@
-"""A batch's pictures and classes, from the data set on the device."""
+"""A batch's images and classes, from the data set on the device."""
 
 from __future__ import annotations
 
@@ -24,13 +24,13 @@ class DataSet:
     order: Buffer
 
     def chosen(self, context: Context, image: Value) -> Value:
-        """The index of one of this worker's pictures."""
+        """The index of one of this worker's images."""
         batch = context.recipe.batch
         position = context.step % values.setting(self.order.count // batch) * batch
         return self.order.gather(position + context.share.first + image)
 
 
-def read_pictures(context: Context, pixels: Buffer, data: DataSet | None) -> Tensor:
+def read_images(context: Context, pixels: Buffer, data: DataSet | None) -> Tensor:
     """Without a data set, they are taken in order and as they are."""
     layer = context.wiring.input
     _, width, channels = layer.shape

@@ -12,7 +12,7 @@ from tests.support.detectors import toy_detector
 
 
 @pytest.mark.parametrize("capability", [75, 80, 90, 120])
-def test_the_kernels_for_pictures_and_boxes_compile(capability, capfd):
+def test_the_kernels_for_images_and_boxes_compile(capability, capfd):
     network, target = (
         toy_detector()._network,
         Target(capability, 40, 2**16, choose_path(capability, "")),

@@ -1,6 +1,6 @@
-"""The kernel from a picture of any size to the network's input. `graph/resizing.py` defines it.
+"""The kernel from an image of any size to the network's input. `graph/resizing.py` defines it.
 
-For each row of the input it blends two of the picture's rows into a line of floats, as wide
+For each row of the input it blends two of the image's rows into a line of floats, as wide
 vectors. Then a pixel of the input is a blend of two pixels of that line, each one short vector.
 """
 
@@ -16,7 +16,7 @@ from popcnn.backends.cpu.ir import F32, I8, I32, I64, POINTER, Function, Index, 
 from popcnn.backends.cpu.jit import Library
 from popcnn.backends.cpu.target import Target
 from popcnn.backends.forking import compiling
-from popcnn.backends.host_pictures import HostPictures
+from popcnn.backends.host_images import HostImages
 from popcnn.backends.interface import Variant
 from popcnn.graph.boxes import Head
 from popcnn.graph.resizing import GREY, MAX_CHANNELS, Axis, Fitting
@@ -29,17 +29,17 @@ _PARAMETERS = (POINTER, I64, POINTER, I64, POINTER, I64, POINTER, POINTER, POINT
 
 
 @compiling()
-def picture_program(
+def image_program(
     target: Target, variant: Variant, fitting: Fitting, heads: Sequence[Head]
-) -> HostPictures:
-    return HostPictures(variant, fitting, heads, Resizer(fitting, target).fit)
+) -> HostImages:
+    return HostImages(variant, fitting, heads, Resizer(fitting, target).fit)
 
 
 class Resizer:
     def __init__(self, fitting: Fitting, target: Target) -> None:
         self._fitting = fitting
         self._grey = ((np.float32(GREY) - fitting.mean) * fitting.scale)[:, None, None]
-        # The kernel's means and scales are in the picture's order, and so are its lanes.
+        # The kernel's means and scales are in the image's order, and so are its lanes.
         self._constants = np.zeros((2, 2, MAX_CHANNELS), np.float32)
         module, names = Module(), {}
         for bgr in (False, True):
@@ -51,16 +51,16 @@ class Resizer:
         library = Library(module, target)
         self._kernels = {key: library.function(n, len(_PARAMETERS)) for key, n in names.items()}
 
-    def fit(self, picture: Array, bgr: bool, out: Array) -> None:
+    def fit(self, image: Array, bgr: bool, out: Array) -> None:
         """As `Fitting.fit`, for C-contiguous arrays."""
-        vertical, horizontal = self._fitting.axes(picture.shape[:2])
+        vertical, horizontal = self._fitting.axes(image.shape[:2])
         rows, columns = _table(vertical), _table(horizontal)
         if (len(rows), len(columns)) != self._fitting.extent:
             out[...] = self._grey
-        line = np.zeros(picture[0].size + MAX_CHANNELS, np.float32)
-        self._kernels[picture.dtype, bgr](
-            picture.ctypes.data,
-            picture[0].size,
+        line = np.zeros(image[0].size + MAX_CHANNELS, np.float32)
+        self._kernels[image.dtype, bgr](
+            image.ctypes.data,
+            image[0].size,
             rows.ctypes.data,
             len(rows),
             columns.ctypes.data,

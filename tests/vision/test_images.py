@@ -7,8 +7,8 @@ from popcnn import InputError
 from popcnn.backends.antialiased import resize_antialiased
 from popcnn.graph.resizing import fitting_of
 from popcnn.vision import read_picture
-from popcnn.vision.folders import find_pictures
-from popcnn.vision.pictures import upright_pixels
+from popcnn.vision.folders import find_images
+from popcnn.vision.images import upright_pixels
 
 GREY = np.arange(24, dtype=np.uint8).reshape(4, 6) * 11
 COLOUR = np.dstack([GREY, 255 - GREY, GREY // 2])
@@ -21,9 +21,9 @@ def model_for(channels=3, height=4, width=6, resize=None):
 
 @pytest.fixture
 def read(tmp_path):
-    def read(picture, name="a.png", model=None, **options):
-        picture = picture if isinstance(picture, Image.Image) else Image.fromarray(picture)
-        picture.save(tmp_path / name, **options)
+    def read(image, name="a.png", model=None, **options):
+        image = image if isinstance(image, Image.Image) else Image.fromarray(image)
+        image.save(tmp_path / name, **options)
         return read_picture(tmp_path / name, model or model_for())
 
     return read
@@ -32,12 +32,12 @@ def read(tmp_path):
 @pytest.mark.parametrize(
     ("name", "convert"),
     [
-        ("a.png", lambda picture: picture),
-        ("a.bmp", lambda picture: picture),
-        ("a.png", lambda picture: picture.convert("RGBA")),
-        ("a.png", lambda picture: picture.quantize()),
-        ("a.gif", lambda picture: picture.quantize()),
-        ("a.tiff", lambda picture: picture.convert("CMYK")),
+        ("a.png", lambda image: image),
+        ("a.bmp", lambda image: image),
+        ("a.png", lambda image: image.convert("RGBA")),
+        ("a.png", lambda image: image.quantize()),
+        ("a.gif", lambda image: image.quantize()),
+        ("a.tiff", lambda image: image.convert("CMYK")),
     ],
 )
 def test_colour_in_any_mode(read, name, convert):
@@ -82,22 +82,22 @@ def test_stretch_keeps_the_sides_and_crop_drops_them(read):
 
 
 @pytest.mark.parametrize(
-    ("picture", "name", "model", "message"),
+    ("image", "name", "model", "message"),
     [
         (GREY.T, "a.png", model_for(), "a.png is 4x6 pixels.*takes 6x4.*--resize"),
         (GREY.astype(np.float32), "a.tiff", model_for(), "a.tiff.*8 or 16 bits"),
-        (GREY, "a.eps", model_for(), "a.eps is not a picture"),
+        (GREY, "a.eps", model_for(), "a.eps is not an image"),
         (GREY, "a.png", model_for(5), "5 channels"),
     ],
 )
-def test_what_does_not_suit_is_named(read, picture, name, model, message):
+def test_what_does_not_suit_is_named(read, image, name, model, message):
     with pytest.raises(InputError, match=message):
-        read(picture, name, model)
+        read(image, name, model)
 
 
 @pytest.mark.filterwarnings("ignore")
 @pytest.mark.parametrize("name", ["a.png", "a.jpg", "a.gif", "a.tiff", "a.bmp", "a.webp", "a.ppm"])
-def test_a_damaged_picture_is_read_or_named(tmp_path, name):
+def test_a_damaged_image_is_read_or_named(tmp_path, name):
     path, model, random = tmp_path / name, model_for(resize="stretch"), np.random.default_rng(0)
     Image.fromarray(COLOUR).save(path)
     content, refused = path.read_bytes(), 0
@@ -115,7 +115,7 @@ def test_a_damaged_picture_is_read_or_named(tmp_path, name):
 
 
 @pytest.mark.parametrize("pillows_limit", [Image.MAX_IMAGE_PIXELS, None])
-def test_a_huge_picture_is_refused_before_it_is_decoded(tmp_path, monkeypatch, pillows_limit):
+def test_a_huge_image_is_refused_before_it_is_decoded(tmp_path, monkeypatch, pillows_limit):
     monkeypatch.setattr(Image, "MAX_IMAGE_PIXELS", pillows_limit)
     (tmp_path / "a.ppm").write_bytes(b"P6 60000 60000 255 ")
     with pytest.raises(InputError, match=r"a\.ppm.* is past the limit of 178,956,970 pixels"):
@@ -126,7 +126,7 @@ def test_folders_are_searched_in_order_without_hidden_files(tmp_path):
     for name in ("b.JPG", "a.png", "notes.txt", "._a.png", "sub/c.jpeg", ".cache/d.png"):
         (tmp_path / name).parent.mkdir(exist_ok=True)
         (tmp_path / name).touch()
-    found = [path.name for path in find_pictures(tmp_path, pytest.fail)]
+    found = [path.name for path in find_images(tmp_path, pytest.fail)]
     assert found == ["a.png", "b.JPG", "c.jpeg"]
 
 
@@ -137,7 +137,7 @@ def test_a_large_folder_is_sorted_on_disk_in_the_same_order(tmp_path, monkeypatc
         (tmp_path / name).touch()
     for most in (100, 2):
         monkeypatch.setattr("popcnn.vision.folders._SORTED_IN_MEMORY", most)
-        assert list(find_pictures(tmp_path, pytest.fail)) == [tmp_path / name for name in names]
+        assert list(find_images(tmp_path, pytest.fail)) == [tmp_path / name for name in names]
 
 
 @pytest.mark.parametrize("resize", ["stretch", "crop", "letterbox"])

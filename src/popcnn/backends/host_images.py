@@ -1,4 +1,4 @@
-"""Pictures to outputs or to boxes, for the back ends that work in the host's memory."""
+"""Images to outputs or to boxes, for the back ends that work in the host's memory."""
 
 from __future__ import annotations
 
@@ -8,12 +8,12 @@ import numpy as np
 
 from popcnn.backends.interface import Variant
 from popcnn.graph.boxes import ROW, Head, Selection, find_boxes
-from popcnn.graph.pictures import Pictures
+from popcnn.graph.images import Images
 from popcnn.graph.resizing import Fitting
 from popcnn.graph.tensor import Array
 
 
-class HostPictures:
+class HostImages:
     def __init__(
         self,
         variant: Variant,
@@ -24,10 +24,10 @@ class HostPictures:
         """`fit` does what `Fitting.fit` does."""
         self._variant, self._shape, self._heads, self._fit = variant, fitting.shape, heads, fit
 
-    def run(self, pictures: Pictures) -> Sequence[Array]:
-        x = np.empty((pictures.count, *self._shape), np.float32)
-        for picture, image in zip(pictures, x, strict=True):
-            self._fit(picture, pictures.bgr, image)
+    def run(self, images: Images) -> Sequence[Array]:
+        x = np.empty((images.count, *self._shape), np.float32)
+        for original, image in zip(images, x, strict=True):
+            self._fit(original, images.bgr, image)
         outputs = self._variant.signature.new_outputs(len(x))
         self._variant.program.run([x], outputs)
         return outputs
@@ -36,9 +36,9 @@ class HostPictures:
         """The host has no queue."""
 
     def find_boxes(
-        self, pictures: Pictures, selection: Selection, started: None
+        self, images: Images, selection: Selection, started: None
     ) -> tuple[Array, list[int]]:
-        each = zip(*self.run(pictures), strict=True)
+        each = zip(*self.run(images), strict=True)
         found = [find_boxes(self._heads, raws, selection, i) for i, raws in enumerate(each)]
         counts = [len(boxes) for boxes in found]
         rows = np.zeros((len(found), max(counts), ROW), np.float32)

@@ -1,4 +1,4 @@
-"""A caller's pictures of any sizes, checked."""
+"""A caller's images of any sizes, checked."""
 
 from __future__ import annotations
 
@@ -18,7 +18,7 @@ _SAMPLE_STEP = 101  # a prime, so that a sample meets every channel
 
 
 @dataclass(slots=True)
-class Pictures:
+class Images:
     """Those on the host are C-contiguous `uint8` or float32, and have their channel axis."""
 
     arrays: Sequence[Any]  # each (H, W, C); or, if `is_stack`, just one (N, H, W, C)
@@ -29,17 +29,17 @@ class Pictures:
     bgr: bool
 
     @classmethod
-    def checked(cls, pictures: Any, channels: int, bgr: bool) -> Pictures:
-        """From a list or tuple of pictures, or an array of them."""
-        is_stack = not isinstance(pictures, (list, tuple))
+    def checked(cls, images: Any, channels: int, bgr: bool) -> Images:
+        """From a list or tuple of images, or an array of them."""
+        is_stack = not isinstance(images, (list, tuple))
         arrays: list[Any] = []
         sizes, on_gpu = [], False
-        for array in (pictures,) if is_stack else pictures:
+        for array in (images,) if is_stack else images:
             is_there = getattr(array, "is_cuda", False) or exports_gpu_memory(array)
             if arrays and is_there != on_gpu:
-                raise InputError("some pictures are on a GPU and some on the host. Move them")
+                raise InputError("some images are on a GPU and some on the host. Move them")
             on_gpu = is_there
-            arrays.append(array if on_gpu else _host_picture(array))
+            arrays.append(array if on_gpu else _host_image(array))
             sizes.append(_size(tuple(arrays[-1].shape), channels, is_stack))
             if not on_gpu and arrays[-1].dtype != np.uint8:  # a GPU's back end checks its own
                 check_float_range(arrays[-1], is_stack)
@@ -49,8 +49,8 @@ class Pictures:
     def __iter__(self) -> Iterator[Array]:
         return iter(self.arrays[0] if self.is_stack else self.arrays)
 
-    def split(self, most: int) -> list[Pictures]:
-        """Into parts of 1 to `most` pictures."""
+    def split(self, most: int) -> list[Images]:
+        """Into parts of 1 to `most` images."""
         if self.count <= most:
             return [self] if self.count else []
         parts = []
@@ -58,14 +58,14 @@ class Pictures:
             count, part = min(most, self.count - start), slice(start, start + most)
             arrays = [self.arrays[0][part]] if self.is_stack else self.arrays[part]
             sizes = self.sizes if self.is_stack else self.sizes[part]
-            parts.append(Pictures(arrays, sizes, count, self.is_stack, self.on_gpu, self.bgr))
+            parts.append(Images(arrays, sizes, count, self.is_stack, self.on_gpu, self.bgr))
         return parts
 
 
-def check_picture_type(dtype: np.dtype[Any]) -> None:
+def check_image_type(dtype: np.dtype[Any]) -> None:
     if dtype != np.uint8 and "float" not in dtype.name:
         raise InputError(
-            f"a picture is an array of uint8, or of floats from 0 to 255, not of {dtype}. "
+            f"an image is an array of uint8, or of floats from 0 to 255, not of {dtype}. "
             f"Convert it with astype"
         )
 
@@ -88,25 +88,25 @@ def check_float_range(array: Any, is_stack: bool) -> None:
         )
 
 
-def _host_picture(picture: Any) -> Array:
-    array = host_input(picture)
-    check_picture_type(array.dtype)
+def _host_image(image: Any) -> Array:
+    array = host_input(image)
+    check_image_type(array.dtype)
     return array[..., None] if array.ndim == 2 else array
 
 
 def _size(shape: tuple[int, ...], channels: int, is_stack: bool) -> Pair:
     if is_stack and len(shape) != 4:
         raise InputError(
-            f"pictures come as a list, or as one array of shape (batch, height, width, "
-            f"{channels}), not {shape}. Put a single picture in a list"
+            f"images come as a list, or as one array of shape (batch, height, width, "
+            f"{channels}), not {shape}. Put a single image in a list"
         )
     one = shape[is_stack:]
     if len(one) < 2 or (one[2:] or (1,)) != (channels,):
         remedy = ". Transpose it: its channels come last" if one[:1] == (channels,) else ""
         raise InputError(
-            f"a picture must have the shape (height, width, {channels}), not {one}{remedy}"
+            f"an image must have the shape (height, width, {channels}), not {one}{remedy}"
         )
     height, width = one[:2]
     if not (0 < height <= _LONGEST_SIDE and 0 < width <= _LONGEST_SIDE):
-        raise InputError(f"a picture's sides are 1 to {_LONGEST_SIDE:,}, not {width}x{height}")
+        raise InputError(f"an image's sides are 1 to {_LONGEST_SIDE:,}, not {width}x{height}")
     return height, width

@@ -23,6 +23,7 @@ from benchmarks.cpu_peers.timing import least_seconds, table_row
 from popcnn.graph.graph import Graph
 from popcnn.graph.operations import DecodeBoxes
 from popcnn.graph.tensor import FLOAT32
+from popcnn.runtime.model import network_of
 from tests.support import assert_close, darknet
 from tests.support.number_cases import NumberSketch
 
@@ -94,7 +95,7 @@ def _checked_calls(
 ) -> dict[str, runtimes.Call]:
     model, random = subject.model, np.random.default_rng(0)
     x = random.random((batch, *model.input_shapes[0]), np.float32)
-    graph, headless = model._network.graph, _without_heads(model._network.graph)
+    graph, headless = network_of(model).graph, _without_heads(network_of(model).graph)
     expected = model.compile("reference").trace(x, layers={*graph.outputs, *headless.outputs})
 
     onnx = to_onnx(headless)
@@ -118,7 +119,7 @@ def _checked_calls(
 def _checked_int8_call(model: popcnn.Model, x: np.ndarray, threads: int) -> runtimes.Call:
     samples = np.random.default_rng(1).random((_CALIBRATION_IMAGES, *x.shape[1:]), np.float32)
     quantized = popcnn.quantize(model, samples, device="cpu").model
-    engine, graph = quantized.compile("cpu", threads), quantized._network.graph
+    engine, graph = quantized.compile("cpu", threads), network_of(quantized).graph
     # A float32 layer's last bit can move a byte by one, which later layers magnify. So each layer
     # is held to its definition on the engine's own operands, and integers exactly.
     values = dict.fromkeys(graph.inputs, x) | engine.trace(x)

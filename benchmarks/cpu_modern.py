@@ -26,7 +26,8 @@ from benchmarks.cpu_peers.options import parse_options
 from benchmarks.cpu_peers.timing import least_seconds, table_row
 from benchmarks.modern_networks import MODERN, binary_module, float_twin
 from popcnn.cli.comparison import FLOAT_TOLERANCE, Comparison
-from popcnn.passes import optimize
+from popcnn.runtime.model import network_of
+from popcnn.transforms.optimize import optimize
 from tests.support import assert_close
 
 FILES = {"tfc-1w1a": "data/qonnx/TFC_1W1A.onnx", "yunet": "data/onnx/yunet_s_320_320.onnx"}
@@ -82,7 +83,7 @@ def _from_file(path: Path) -> Subject:
     if path.parent.name == "onnx":  # the file as it is, which reshapes to a batch of 1
         return Subject(model, _for_any_batch(onnx.load(path)), (1,), model.compile("reference"))
     # With its batch norms folded into thresholds, which peers would not find for themselves.
-    folded = optimize(model._network.graph)
+    folded = optimize(network_of(model).graph)
     (source,) = folded.inputs.values()
     return Subject(model, to_onnx(folded), (1, 256), model.compile("reference"), source.shape)
 

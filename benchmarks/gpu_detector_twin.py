@@ -13,6 +13,7 @@ import popcnn
 from popcnn.graph import operations as ops
 from popcnn.graph.boxes import without_decoding
 from popcnn.graph.graph import Node
+from popcnn.runtime.model import network_of
 
 
 class Twin:
@@ -21,7 +22,7 @@ class Twin:
     def __init__(
         self, model: popcnn.Model, device: str, dtype: torch.dtype, layout: torch.memory_format
     ) -> None:
-        self._graph, heads = without_decoding(model._network)
+        self._graph, heads = without_decoding(network_of(model))
         self._device, self._dtype, self._layout = device, dtype, layout
         self._layers = [
             (node, self._layer(node))

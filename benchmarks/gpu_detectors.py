@@ -29,6 +29,7 @@ from benchmarks.gpu_timing import gpu_milliseconds
 from benchmarks.gpu_twin import as_graph
 from popcnn.graph.boxes import without_decoding
 from popcnn.graph.network import Network
+from popcnn.runtime.model import network_of
 from popcnn.tables import format_table
 from popcnn.vision import Detections, Detector
 from tests.support import coco
@@ -98,7 +99,7 @@ def time_peer(twins: list[Twin], x: torch.Tensor, threshold: float, expected: li
 def compile_popcnn(model: popcnn.Model, precision: str) -> tuple[Detector, popcnn.Engine]:
     """The engine has the detector's network kernels, and no others."""
     detector = Detector(model, iou=IOU, distance_iou=False, device="cuda", precision=precision)
-    network = popcnn.Model(Network(without_decoding(model._network)[0]))
+    network = popcnn.Model(Network(without_decoding(network_of(model))[0]))
     return detector, network.compile("cuda", precision=precision)
 
 

@@ -22,6 +22,7 @@ from benchmarks.modern_networks import MODERN, binary_module, float_twin
 from popcnn.backends.reference import evaluate
 from popcnn.graph.graph import Graph
 from popcnn.graph.tensor import BINARY
+from popcnn.runtime.model import network_of
 from popcnn.tables import format_table
 
 SHAPE = (3, 224, 224)
@@ -32,7 +33,7 @@ _COPIES = 4  # of the input, in turn, so that a large one is not found in the L2
 
 
 def bits_of(model: popcnn.Model) -> list[str]:
-    graph = model._network.graph
+    graph = network_of(model).graph
     return [name for name in graph.producers if graph.types[name].format == BINARY]
 
 
@@ -41,7 +42,7 @@ def check(model: popcnn.Model, engine: popcnn.Engine, pixels: torch.Tensor, prec
 
     Otherwise one value within rounding of a threshold would change every later layer.
     """
-    graph, (flips, error) = model._network.pixel_graph, TOLERANCES[precision]
+    graph, (flips, error) = network_of(model).pixel_graph, TOLERANCES[precision]
     traced = engine.trace(pixels, layers=[*bits_of(model), *graph.outputs])
     traced = {name: array[-1:].cpu().numpy() for name, array in traced.items()}
     values, flipped = dict.fromkeys(graph.inputs, pixels[-1:].cpu().numpy()), []

@@ -32,6 +32,7 @@ from popcnn.backends.cuda.compiler import compile_cubin
 from popcnn.backends.cuda.driver import gpu_count
 from popcnn.backends.cuda.target import Path as CudaPath
 from popcnn.plan.summary import summarize
+from popcnn.runtime.model import network_of
 from tests.backends.cuda.blueprints import H100, blueprint_of
 from tests.integer import cases as training
 from tests.support import EXACT_CASES, FLOAT_CASES, HAND_MADE, Case, darknet
@@ -139,7 +140,7 @@ def on_cpu(model, inputs, path):
 
 
 def on_cuda(model, inputs, path, cubins):
-    network = model._network
+    network = network_of(model)
     graph = network.pixel_graph if inputs[0].dtype == np.uint8 else network.graph
     path, _, precision = path.partition("-")
     target = dataclasses.replace(H100, path=CudaPath(path), halves=bool(precision))

@@ -20,6 +20,7 @@ from popcnn.graph import documents
 from popcnn.graph.file import network_bytes
 from popcnn.graph.operations import Resample
 from popcnn.graph.tensor import FLOAT32, TensorType
+from popcnn.runtime.model import network_of
 from tests.fuzz.sealed import seal, unseal
 
 ROOT = Path(__file__).parents[1]
@@ -169,7 +170,7 @@ def small_model():
     ],
 )
 def test_model_files(change, message, tmp_path):
-    key, document, arrays = unseal(network_bytes(small_model()._network))
+    key, document, arrays = unseal(network_bytes(network_of(small_model())))
     change(document["network"]["nodes"])
     (path := tmp_path / "net.popcnn").write_bytes(seal(key, document, arrays))
     assert_refused_cheaply(lambda: popcnn.load(path), f"net.popcnn.*{message}")

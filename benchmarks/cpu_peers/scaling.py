@@ -14,7 +14,7 @@ import numpy as np
 
 from benchmarks.cpu_peers.timing import least_seconds
 from benchmarks.networks import named_network
-from popcnn.backends.cpu import cores
+from popcnn.backends import cores
 
 _NAME = "imagenet-resnet18"
 

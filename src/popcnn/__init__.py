@@ -22,25 +22,24 @@ __all__ = [
 
 # Each is imported at its first use, since NumPy alone would double the time of `popcnn --help`.
 _HOMES = {
-    "Builder": "builder",
-    "Engine": "engine",
-    "Model": "model",
+    "Builder": "runtime.model",
+    "Engine": "runtime.engine",
+    "Model": "runtime.model",
     "Quantized": "quantization",
     "from_torch": "nn.exporting",  # not in __all__, since `import *` must work without PyTorch
-    "load": "loading",
+    "load": "runtime.loading",
     "pack_bits": "graph.bits",
     "quantize": "quantization",
     "unpack_bits": "graph.bits",
 }
 
 if TYPE_CHECKING:
-    from popcnn.builder import Builder
-    from popcnn.engine import Engine
     from popcnn.graph.bits import pack_bits, unpack_bits
-    from popcnn.loading import load
-    from popcnn.model import Model
     from popcnn.nn.exporting import from_torch as from_torch
     from popcnn.quantization import Quantized, quantize
+    from popcnn.runtime.engine import Engine
+    from popcnn.runtime.loading import load
+    from popcnn.runtime.model import Builder, Model
 else:  # hidden from type checkers, which would otherwise accept any misspelt name
 
     def __getattr__(name: str) -> object:

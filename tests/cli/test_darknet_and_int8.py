@@ -9,6 +9,7 @@ from PIL import Image
 
 import popcnn
 from popcnn.graph import operations as ops
+from popcnn.runtime.model import network_of
 from tests.support import darknet
 from tests.support.number_cases import NumberSketch
 
@@ -40,7 +41,7 @@ def test_convert_takes_a_size_and_a_pad_value(popcnn_command):
     model = popcnn.load("net.popcnn")
     assert model.output_shapes == ((8, 6, 2, 6),)
     assert model.preprocessing.interpolation == "half_pixel"
-    assert model._network.graph.producers["layer3.sums"].operation.pad_value == 0
+    assert network_of(model).graph.producers["layer3.sums"].operation.pad_value == 0
 
 
 def test_convert_quantises_as_python_does_and_names_what_stays_float(popcnn_command):

@@ -67,7 +67,7 @@ def test_bad_arguments_write_nothing(popcnn_command, model, tmp_path, arguments,
 
 
 def test_a_model_too_large_for_onnx_leaves_the_earlier_file(popcnn_command, model, monkeypatch):
-    monkeypatch.setattr("popcnn.formats.onnx_export.writer.MAX_CONSTANT_BYTES", 20_000)
+    monkeypatch.setattr("popcnn.formats.onnx.export.writer.MAX_CONSTANT_BYTES", 20_000)
     Path("net.onnx").write_text("earlier")
     result = popcnn_command("export", "net.popcnn", "net.onnx", "--overwrite")
     assert result.status == 1

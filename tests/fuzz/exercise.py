@@ -15,6 +15,7 @@ from popcnn.graph.demands import padding_of, steps_of
 from popcnn.graph.expressions import is_exact
 from popcnn.graph.file import network_bytes
 from popcnn.graph.tensor import FLOAT32
+from popcnn.runtime.model import network_of
 from tests.backends.cpu.guards import Guards
 
 # A larger model is compiled, but not run: it may rightly take long, or more memory than the cap.
@@ -26,7 +27,7 @@ _ROUNDING = (
 
 
 def fingerprint(model):
-    return zlib.crc32(network_bytes(model._network))
+    return zlib.crc32(network_bytes(network_of(model)))
 
 
 def exercise(model, counts):
@@ -35,7 +36,7 @@ def exercise(model, counts):
     guards.at_start = random.random() < 0.3
     isa = random.choice([*INSTRUCTION_SETS, "", "", "", ""])
     if model.preprocessing and random.random() < 0.5:
-        model = popcnn.Model(replace(model._network, preprocessing=None))
+        model = popcnn.Model(replace(network_of(model), preprocessing=None))
     with (
         mock.patch.dict(os.environ, POPCNN_ISA=isa),
         mock.patch.object(memory, "allocate", guards.allocate),
@@ -43,7 +44,7 @@ def exercise(model, counts):
         engine = model.compile("cpu", threads=1)
         str(engine.summary())
         counts["compiled"] += 1
-        if _is_small(model._network.graph):
+        if _is_small(network_of(model).graph):
             _compare(model, engine, [guards.copy(x) for x in _inputs(model, random)])
             guards.check()
             counts["run"] += 1
@@ -57,7 +58,7 @@ def _is_small(graph):
 
 
 def _inputs(model, random):
-    network, batch = model._network, random.choice([1, 2, 5])
+    network, batch = network_of(model), random.choice([1, 2, 5])
     drawn = [random.integers(0, 256, (batch, *shape), np.uint8) for shape in model.input_shapes]
     if network.preprocessing:
         return [np.moveaxis(drawn[0], 1, -1)]
@@ -70,7 +71,7 @@ def _inputs(model, random):
 
 def _compare(model, engine, inputs):
     """Results may differ only from a layer on whose floats the devices round differently."""
-    reference, graph = model.compile("reference"), model._network.graph
+    reference, graph = model.compile("reference"), network_of(model).graph
     with np.errstate(all="ignore"):
         found, wanted = (run(*inputs) for run in (engine, reference))
         pairs = zip(found, wanted, strict=True) if isinstance(found, tuple) else [(found, wanted)]

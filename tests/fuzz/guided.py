@@ -29,7 +29,7 @@ def main(name, folder, seconds):
     with instrumenting():
         import popcnn.backends.cpu.backend
         import popcnn.checkpoint
-        import popcnn.loading  # noqa: F401
+        import popcnn.runtime.loading  # noqa: F401
     from tests.fuzz.readers import READERS, Trial
 
     reader, corpus = READERS[name], folder / "corpus"

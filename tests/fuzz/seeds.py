@@ -11,6 +11,7 @@ from popcnn.graph.interface import Interface
 from popcnn.graph.network import Network
 from popcnn.graph.operations import Normalize
 from popcnn.graph.tensor import FLOAT32, TensorType
+from popcnn.runtime.model import network_of
 from tests.support import EXACT_CASES, FLOAT_CASES, HAND_MADE
 
 _TESTS = Path(__file__).parents[1]
@@ -63,7 +64,7 @@ def model_files():
     """The old versions, and a piece of the hand-made graphs for each pair of layers in them."""
     seeds = {path: path.read_bytes() for path in sorted(_TESTS.glob("graph/samples/*.popcnn"))}
     for make in (*HAND_MADE.values(), *EXACT_CASES.values(), *FLOAT_CASES.values()):
-        network = make().model._network
+        network = network_of(make().model)
         graph = network.graph
         for node in graph.nodes:
             steps = (graph.producers.get(node.operands[0]), node)

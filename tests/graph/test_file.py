@@ -11,6 +11,7 @@ from popcnn import ModelError
 from popcnn.graph.file import _checksum
 from popcnn.graph.operations import OPERATIONS
 from popcnn.graph.preprocessing import Preprocessing
+from popcnn.runtime.model import network_of
 from popcnn.vision import Detector
 from tests.support import EXACT_CASES, FLOAT_CASES, HAND_MADE, assert_matches_reference
 
@@ -82,11 +83,11 @@ def test_format_version_4_still_reads():
 
 
 def test_a_detector_of_an_earlier_version_suppresses_by_plain_overlap():
-    assert popcnn.load(SAMPLE.with_name("version2.popcnn"))._network.distance_power is None
+    assert network_of(popcnn.load(SAMPLE.with_name("version2.popcnn"))).distance_power is None
 
 
 def test_the_samples_hold_every_operation():
-    graphs = [popcnn.load(path)._network.graph for path in SAMPLE.parent.iterdir()]
+    graphs = [network_of(popcnn.load(path)).graph for path in SAMPLE.parent.iterdir()]
     assert {type(node.operation) for graph in graphs for node in graph.nodes} == set(OPERATIONS)
 
 

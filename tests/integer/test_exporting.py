@@ -10,14 +10,15 @@ import popcnn
 from popcnn import integer
 from popcnn.backends.cuda.blueprint import Family
 from popcnn.backends.cuda.compiler import compile_cubin
-from popcnn.formats.onnx_export import write_onnx
+from popcnn.formats.onnx.export import write_onnx
 from popcnn.graph.tensor import FLOAT32
 from popcnn.integer import zoo
 from popcnn.integer.exporting import to_model
 from popcnn.integer.reference.step import Evaluation
 from popcnn.integer.state import initial_state
 from popcnn.integer.wiring import Wiring
-from popcnn.passes import optimize
+from popcnn.runtime.model import network_of
+from popcnn.transforms.optimize import optimize
 from tests.backends.cuda.blueprints import H100, blueprint_of
 from tests.integer import cases
 from tests.support import Case, assert_matches_reference
@@ -63,7 +64,7 @@ class Trained:
         pixels = Case(self.model).pixels(batch)
         expected = Evaluation(*self.arguments).forward(pixels)
         graph, engine = (
-            self.model._network.graph,
+            network_of(self.model).graph,
             self.model.compile(device, 1 if device == "cpu" else None),
         )
         integers = [name for name, x in graph.types.items() if x.format.is_int32][-1]
@@ -124,7 +125,7 @@ def test_pixels_floats_and_onnx_agree():
 
 def test_a_convolution_is_one_stage_and_only_the_logits_are_floats():
     model = resnet().model
-    graph = optimize(model._network.pixel_graph)
+    graph = optimize(network_of(model).pixel_graph)
     assert [name for name, x in graph.types.items() if x.format == FLOAT32] == ["logits"]
     stages = model.compile("cpu", 1).summary().stages
     others = [stage.name for stage in stages if stage.precision != "int8 x int8"]
@@ -144,7 +145,7 @@ def test_the_file_follows_from_the_state_alone(tmp_path):
 
 
 def test_its_gpu_kernels_compile(capfd):
-    blueprint = blueprint_of(Trained(cases.pooled()).model._network.pixel_graph)
+    blueprint = blueprint_of(network_of(Trained(cases.pooled()).model).pixel_graph)
     for unit in blueprint.write_units(Family.THROUGHPUT):
         assert compile_cubin(unit, H100).startswith(b"\x7fELF")
     assert capfd.readouterr() == ("", "")
@@ -170,7 +171,7 @@ def test_a_resnet_on_a_gpu(batch):
 
 @pytest.fixture
 def exported(tmp_path):
-    write_onnx(resnet().model._network, tmp_path / "net.onnx")
+    write_onnx(network_of(resnet().model), tmp_path / "net.onnx")
     return tmp_path / "net.onnx"
 
 
@@ -186,7 +187,7 @@ def test_an_onnx_export_loads_onto_the_same_kernels(exported):
 @pytest.mark.parametrize("seed", range(12))
 def test_an_onnx_export_loads_with_the_same_integers(seed, tmp_path):
     model = random_case(seed).model
-    write_onnx(model._network, tmp_path / "net.onnx")
+    write_onnx(network_of(model), tmp_path / "net.onnx")
     again, pixels = popcnn.load(tmp_path / "net.onnx"), Case(model).pixels(3)
     found, wanted = (x.compile("reference").trace(pixels) for x in (again, model))
     for name, values in wanted.items():
@@ -232,7 +233,7 @@ def test_nodes_added_to_an_onnx_export_count(exported, tensor, op_type):
 
 
 def negate_wide_logits(path):
-    last = resnet().model._network.graph.producers["logits"].operands[0]
+    last = network_of(resnet().model).graph.producers["logits"].operands[0]
     change_constant(path, f"{last}/biases", lambda x: x + 2**25)
     insert_after(path, last, "Neg")
 

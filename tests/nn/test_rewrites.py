@@ -12,6 +12,7 @@ from torch.nn import functional
 
 import popcnn
 from popcnn import ModelError
+from popcnn.runtime.model import network_of
 
 pytestmark = pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore:.*reduce_range")
 
@@ -64,7 +65,7 @@ def test_antialiased_and_area_interpolation():
 
 def test_an_even_enlargement_stays_a_repetition():
     module = nn.Sequential(nn.Upsample(scale_factor=(2, 3)))
-    graph = popcnn.from_torch(module, torch.randn(1, 2, 3, 4))._network.graph
+    graph = network_of(popcnn.from_torch(module, torch.randn(1, 2, 3, 4))).graph
     assert {type(node.operation).__name__ for node in graph.nodes} == {"Upsample"}
 
 

@@ -5,6 +5,7 @@ import pytest
 
 from popcnn.plan.buffers import halo, share_buffers
 from popcnn.plan.fusion import make_plan
+from popcnn.runtime.model import network_of
 from tests.support import HAND_MADE
 
 
@@ -29,7 +30,7 @@ def test_tensors_that_share_have_one_layout_and_never_live_together(seed):
 
 
 def test_a_halo_serves_every_reader():
-    plan = make_plan(HAND_MADE["readers_with_different_padding"]().model._network.graph)
+    plan = make_plan(network_of(HAND_MADE["readers_with_different_padding"]().model).graph)
     readers = plan.convs_of("sign1")
     assert halo(readers) == ((2, 2), (2, 2))
     assert halo(readers[1:]) == ((0, 2), (1, 0))

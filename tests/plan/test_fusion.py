@@ -3,15 +3,16 @@ import pytest
 from benchmarks.networks import named_network
 from popcnn.graph.operations import MaxPool
 from popcnn.graph.tensor import BINARY, UINT8
-from popcnn.passes import optimize
 from popcnn.plan.fusion import make_plan
 from popcnn.plan.summary import stage_name
+from popcnn.runtime.model import network_of
+from popcnn.transforms.optimize import optimize
 from tests.support import HAND_MADE
 from tests.support.every_case import EVERY_CASE, graphs_and_inputs
 
 
 def plan_of(model):
-    return make_plan(optimize(model._network.pixel_graph))
+    return make_plan(optimize(network_of(model).pixel_graph))
 
 
 @pytest.mark.parametrize("name", EVERY_CASE)

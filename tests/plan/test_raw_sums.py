@@ -7,6 +7,7 @@ from popcnn.graph.tensor import FLOAT32, TensorType, integers
 from popcnn.plan import raw_sums
 from popcnn.plan.borders import border_classes
 from popcnn.plan.fusion import make_plan
+from popcnn.runtime.model import network_of
 from tests.support import Case
 from tests.support.hand_made import Sketch
 
@@ -19,7 +20,7 @@ def test_tables_turn_raw_sums_into_the_references_values(index, options):
     case = Case(b.finish(b.bits(b.conv(first, 20, **options)), mean=[125, 123, 114]))
     pixels = case.pixels(4)
     trace = case.model.compile("reference").trace(pixels)
-    stage = make_plan(case.model._network.pixel_graph).stages[index]
+    stage = make_plan(network_of(case.model).pixel_graph).stages[index]
     conv, threshold = stage.conv, stage.direct_threshold
 
     stored = (trace[first.name] + 1) / 2 if index else pixels.transpose(0, 3, 1, 2)

@@ -4,6 +4,7 @@ import numpy as np
 
 from popcnn.backends.cpu import jit
 from popcnn.graph.tensor import BINARY
+from popcnn.runtime.model import network_of
 
 
 def _trace(engine, inputs, layers=None):
@@ -15,7 +16,7 @@ def _trace(engine, inputs, layers=None):
 def assert_matches_reference(engine, model, inputs):
     """The outputs and every layer agree exactly. `inputs` is an array, or a tuple of them."""
     inputs = inputs if isinstance(inputs, tuple | list) else (inputs,)
-    graph = model._network.graph
+    graph = network_of(model).graph
     expected = model.compile("reference").trace(*inputs)
 
     outputs = engine(*inputs)
@@ -48,5 +49,5 @@ def assert_close_to_reference(engine, model, inputs, tolerance=5e-6):
         assert_close(array, expected[name], f"layer {name!r} in the trace", tolerance)
     outputs = engine(*inputs)
     outputs = outputs if isinstance(outputs, tuple) else (outputs,)
-    for name, array in zip(model._network.graph.outputs, outputs, strict=True):
+    for name, array in zip(network_of(model).graph.outputs, outputs, strict=True):
         assert_close(array, expected[name], f"output {name!r}", tolerance)

@@ -2,6 +2,7 @@
 
 import functools
 
+from popcnn.runtime.model import network_of
 from tests.support.hand_made import HAND_MADE
 from tests.support.random_graphs import random_graph
 from tests.support.random_networks import random_sbnn
@@ -16,5 +17,5 @@ EVERY_CASE = {name: functools.cache(make) for name, make in _MAKERS.items()}
 
 def graphs_and_inputs(case, batch=2):
     """The graph that takes floats and the one that takes pixels, each with its inputs."""
-    network = case.model._network
+    network = network_of(case.model)
     return zip((network.graph, network.pixel_graph), case.inputs(batch), strict=False)

@@ -9,18 +9,19 @@ import onnx.parser
 import onnxruntime
 
 import popcnn
-from popcnn.formats.onnx_export import to_onnx
+from popcnn.formats.onnx.export import to_onnx
+from popcnn.runtime.model import network_of
 
 
 def run_exported(model, inputs):
     """The outputs, by the names of their layers."""
-    exported = to_onnx(model._network)
+    exported = to_onnx(network_of(model))
     onnx.checker.check_model(exported, full_check=True)
     options = onnxruntime.SessionOptions()
     options.intra_op_num_threads = 1
     session = onnxruntime.InferenceSession(exported.SerializeToString(), options)
     feeds = {source.name: x for source, x in zip(session.get_inputs(), inputs, strict=True)}
-    return dict(zip(model._network.graph.outputs, session.run(None, feeds), strict=True))
+    return dict(zip(network_of(model).graph.outputs, session.run(None, feeds), strict=True))
 
 
 def run_file(path, x):
@@ -47,8 +48,8 @@ def change_constant(path, name, change):
 
 
 def with_every_layer_as_output(model):
-    graph = model._network.graph
-    network = replace(model._network, graph=replace(graph, outputs=tuple(graph.producers)))
+    graph = network_of(model).graph
+    network = replace(network_of(model), graph=replace(graph, outputs=tuple(graph.producers)))
     return popcnn.Model(network)
 
 

@@ -39,7 +39,7 @@ def _emulate_gpu(patch, folder):
     from cuda.bindings import driver as cuda
 
     import popcnn.vision  # noqa: F401
-    from popcnn.backends.devices import open_backend
+    from popcnn.runtime.devices import open_backend
     from tests.backends.cuda.emulated_gpu import EmulatedBackend, emulate_driver
 
     def open_emulated(device, *options):

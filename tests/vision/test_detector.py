@@ -9,6 +9,7 @@ from PIL import Image
 
 import popcnn
 from popcnn import InputError, ModelError
+from popcnn.runtime.model import network_of
 from popcnn.vision import Detection, Detector
 from tests.support.detectors import (
     CLASSES,
@@ -56,7 +57,7 @@ def test_distance_keeps_more_boxes(device):
 
 
 def with_distance_power(model, power):
-    return popcnn.Model(replace(model._network, distance_power=power))
+    return popcnn.Model(replace(network_of(model), distance_power=power))
 
 
 @pytest.mark.parametrize(
@@ -95,7 +96,7 @@ def test_a_model_keeps_its_suppression(tmp_path):
     model = with_distance_power(MODEL, 1.3).with_labels(LABELS).with_preprocessing(resize="crop")
     model = popcnn.quantize(model, random_image()[None], device="reference", max_noise=1).model
     pickle.loads(pickle.dumps(model)).save(tmp_path / "a.popcnn")
-    assert popcnn.load(tmp_path / "a.popcnn")._network.distance_power == 1.3
+    assert network_of(popcnn.load(tmp_path / "a.popcnn")).distance_power == 1.3
 
 
 def test_a_batch_gives_each_images_boxes(detector):

@@ -6,6 +6,7 @@ import popcnn
 from popcnn import InputError
 from popcnn.backends.antialiased import resize_antialiased
 from popcnn.graph.resizing import fitting_of
+from popcnn.runtime.model import network_of
 from popcnn.vision import read_picture
 from popcnn.vision.folders import find_images
 from popcnn.vision.images import upright_pixels
@@ -147,7 +148,7 @@ def test_a_file_is_resized_as_its_pixels_are(tmp_path, resize, channels):
     model = b.build(b.relu(b.input((channels, 7, 9)))).with_preprocessing(resize=resize)
     pixels = np.random.default_rng(0).integers(0, 256, (31, 17, channels), np.uint8)
     Image.fromarray(pixels.squeeze()).save(tmp_path / "a.png")
-    expected = resize_antialiased(pixels, fitting_of(model._network))
+    expected = resize_antialiased(pixels, fitting_of(network_of(model)))
     np.testing.assert_array_equal(read_picture(tmp_path / "a.png", model), expected)
 
 

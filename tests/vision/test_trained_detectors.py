@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 
 import popcnn
+from popcnn.runtime.model import network_of
 from popcnn.vision import Detector
 from tests.support import coco
 from tests.support.darknet import TRAINED, trained
@@ -64,7 +65,7 @@ def test_a_yolo_layer_gives_darknets_candidates(shared, where):
 def test_a_region_layer_gives_darknets_candidates(shared, where):
     """Its input has 125 channels, so it comes as a tall grey image."""
     stem, b = shared / "data/darknet/layers/region", popcnn.Builder()
-    (head,) = popcnn.load(stem.with_suffix(".cfg"))._network.heads
+    (head,) = network_of(popcnn.load(stem.with_suffix(".cfg"))).heads
     raw = b.reshape(b.input((1, 125 * 13, 13)), (125, 13, 13))
     model = b.build(b.decode_boxes(raw, **vars(head.operation))).with_preprocessing(scale=1)
     with np.load(stem.with_suffix(".npz")) as case:

@@ -7,19 +7,19 @@ from typing import Any
 
 import numpy as np
 
-from popcnn.backends.devices import open_backend
 from popcnn.backends.interface import GpuBackend
 from popcnn.bulk.answers import Boxes, Outputs
 from popcnn.bulk.reading import Reader
-from popcnn.engine import Engine
 from popcnn.errors import InputError
 from popcnn.graph.tensor import Array
-from popcnn.model import Model
+from popcnn.runtime.devices import open_backend
+from popcnn.runtime.engine import Engine
+from popcnn.runtime.model import Model, network_of
 from popcnn.vision import Detector
 
 
 def finds_boxes(model: Model) -> bool:
-    return bool(model._network.heads and model.preprocessing)
+    return bool(network_of(model).heads and model.preprocessing)
 
 
 def reader_for(model: Model) -> Reader:
@@ -35,7 +35,7 @@ class Answerer:
     def __init__(
         self, model: Model, device: str, threads: int | None, precision: str, **selection: Any
     ) -> None:
-        network, reader = model._network, reader_for(model)
+        network, reader = network_of(model), reader_for(model)
         self._labels, self._batch = network.labels, reader.largest_batch
         selection = {name: value for name, value in selection.items() if value is not None}
         self._run: Detector | Engine

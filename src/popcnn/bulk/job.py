@@ -13,7 +13,7 @@ from popcnn.bulk.rows import Encode, Results
 from popcnn.errors import InputError
 from popcnn.graph.tensor import Array
 from popcnn.graph.window import Pair
-from popcnn.model import Model
+from popcnn.runtime.model import Model
 from popcnn.vision import Detections
 
 

@@ -13,7 +13,7 @@ from popcnn.bulk.answers import Record
 from popcnn.errors import InputError
 from popcnn.graph.resizing import fitting_of
 from popcnn.graph.tensor import Array
-from popcnn.model import Model
+from popcnn.runtime.model import Model
 from popcnn.vision.arguments import as_arrays, labelled_network
 
 _CLASS_COLUMNS = ("class_id", "label", "score", "outputs")

@@ -13,7 +13,7 @@ from PIL import Image
 from popcnn.errors import InputError
 from popcnn.graph.resizing import fitting_of
 from popcnn.graph.tensor import Array
-from popcnn.model import Model
+from popcnn.runtime.model import Model, network_of
 from popcnn.vision.images import fitted_pixels, image_pixels
 
 _BATCH_VALUES, _LARGEST_BATCH = 2**21, 256
@@ -94,7 +94,7 @@ class Reader:
 
     def _read_images(self, paths: tuple[str, ...]) -> Batch:
         # A model that takes no images is one error, not one a file.
-        fitting = fitting_of(self._model._network)
+        fitting = fitting_of(network_of(self._model))
         decode = image_pixels if self.unfitted else fitted_pixels
         batch, images = Batch(), []
         with warnings.catch_warnings():
@@ -114,12 +114,12 @@ class Reader:
         channels, *extent = self._model.input_shapes[0]
         if array.dtype != np.uint8 or _takes_bytes(self._model):
             return array.shape == (channels, *extent)
-        if self._model._network.heads:
+        if network_of(self._model).heads:
             extent = list(array.shape[:2])
         return array.shape in [(*extent, channels), *([tuple(extent)] if channels == 1 else [])]
 
 
 def _takes_bytes(model: Model) -> bool:
     """Whether `uint8` is the input's declared type, as opposed to pixels."""
-    interface = model._network.interface
+    interface = network_of(model).interface
     return bool(interface and interface.inputs[0].dtype == "uint8" and not model.preprocessing)

@@ -17,11 +17,11 @@ from dataclasses import replace
 from multiprocessing.connection import Connection
 from typing import Any
 
-from popcnn.backends.cpu.cores import default_threads
-from popcnn.backends.devices import choose_device
+from popcnn.backends.cores import default_threads
 from popcnn.bulk.job import Done, Job
 from popcnn.bulk.reading import Chunk
 from popcnn.errors import DeviceError
+from popcnn.runtime.devices import choose_device
 
 _AHEAD = 3  # chunks that a worker is given before their results are wanted
 _CHUNKS_TO_SHARE = 4  # for each core; with fewer, too many would be idle at the end

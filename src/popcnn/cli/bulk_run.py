@@ -22,6 +22,7 @@ from popcnn.cli.drawings import Drawings, holds_only_drawings
 from popcnn.cli.options import opening_device
 from popcnn.cli.terminal import ErrorCount, progress_bar, report_warning
 from popcnn.graph.file import network_bytes
+from popcnn.runtime.model import network_of
 
 
 @dataclass
@@ -89,7 +90,7 @@ class Run:
         job = self.job
         return {
             "the model, its labels or its preprocessing": hashlib.sha256(
-                network_bytes(job.model._network)
+                network_bytes(network_of(job.model))
             ).hexdigest(),
             "--threshold, --iou or --distance-iou": repr(job.selection),
             "--device": job.device,

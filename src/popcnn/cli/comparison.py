@@ -13,6 +13,7 @@ from popcnn.graph.graph import Graph, Node
 from popcnn.graph.operations import Activation, MeanPool, Quantize, Threshold, is_conv
 from popcnn.graph.operations.base import along_channels
 from popcnn.graph.tensor import BINARY, FLOAT32, UINT8, Array
+from popcnn.runtime.model import network_of
 
 # Shares of a layer's largest value. Float sums depend on their order, and a half has 11 bits.
 FLOAT_TOLERANCE, HALF_TOLERANCE = 1e-4, 1e-2
@@ -36,8 +37,8 @@ class Comparison:
         self.inputs = 0
         self.float_error = 0.0  # the largest share that was tolerated
         self.difference: Difference | None = None
-        self._graph, self._engine = model._network.graph, engine
-        self._interface = model._network.interface
+        self._graph, self._engine = network_of(model).graph, engine
+        self._interface = network_of(model).interface
         self._reference = model.compile("reference")
 
     def include(self, inputs: Sequence[Array]) -> None:

@@ -71,7 +71,7 @@ def _quantized(
 ) -> tuple[Quantized, int]:
     """The result, and how many of the files failed."""
     from popcnn.cli.inputs import InputFiles
-    from popcnn.quantization.calibration import MAX_NOISE, Calibration
+    from popcnn.quantization import MAX_NOISE, Calibration
 
     files = InputFiles(paths, model)
     with options.opening_device():

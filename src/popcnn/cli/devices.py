@@ -11,7 +11,7 @@ from popcnn.tables import format_table
 
 def devices(json: options.Json = False) -> None:
     """List the devices, and what a missing one needs."""
-    from popcnn.backends.devices import list_devices
+    from popcnn.runtime.devices import list_devices
 
     statuses = list_devices()
     if json:

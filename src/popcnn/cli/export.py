@@ -10,6 +10,7 @@ import typer
 from popcnn.cli import options
 from popcnn.cli.model_flags import ModelFlags, takes_model
 from popcnn.cli.terminal import print_json
+from popcnn.runtime.model import network_of
 from popcnn.tables import printable
 from popcnn.writing import require_folder_for, require_replaceable
 
@@ -26,9 +27,9 @@ def export(
     require_folder_for(output)
     require_replaceable([output], flags.files(), overwrite)
     model = flags.open()
-    from popcnn.formats.onnx_export import OPSET, write_onnx
+    from popcnn.formats.onnx.export import OPSET, write_onnx
 
-    write_onnx(model._network, output)
+    write_onnx(network_of(model), output)
     size = output.stat().st_size
     if json:
         print_json({"path": str(output), "bytes": size, "opset": OPSET})

@@ -12,6 +12,7 @@ from popcnn import Model
 from popcnn.cli.inputs import random_inputs
 from popcnn.graph.interface import Interface
 from popcnn.graph.tensor import Array
+from popcnn.runtime.model import network_of
 
 
 @dataclass(frozen=True)
@@ -61,7 +62,7 @@ def random_values(
     model: Model, batch: int, levels: Sequence[Levels | None] | None = None
 ) -> list[Array]:
     """As floats. Each input's `levels` default to those of its declared type."""
-    interface = model._network.interface or Interface.implied_by(model._network.graph)
+    interface = network_of(model).interface or Interface.implied_by(network_of(model).graph)
     levels = levels or [Levels.of(port.dtype) for port in interface.inputs]
     pairs = zip(random_inputs(model, batch, pixels=False), levels, strict=True)
     return in_declared_shapes([held.spread(x) if held else x for x, held in pairs], interface)

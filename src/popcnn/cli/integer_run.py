@@ -9,9 +9,8 @@ from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 from popcnn import Model
-from popcnn.backends.cpu.cores import default_threads
+from popcnn.backends.cores import default_threads
 from popcnn.backends.cuda.driver import gpu_count
-from popcnn.backends.devices import choose_device
 from popcnn.checkpoint import Checkpoint
 from popcnn.cli import options
 from popcnn.cli.training_run import Flags, TrainingRun
@@ -21,6 +20,7 @@ from popcnn.formats import Progress
 from popcnn.graph.tensor import Array
 from popcnn.integer import Recipe, Trainer, zoo
 from popcnn.integer.checkpoints import data_checksum
+from popcnn.runtime.devices import choose_device
 
 _USUAL_SIZE = (32, 32)
 _SECONDS_BETWEEN_SAVES = 30

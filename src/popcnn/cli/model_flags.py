@@ -95,7 +95,7 @@ class ModelFlags:
 
     @property
     def is_onnx(self) -> bool:
-        from popcnn.loading import is_onnx
+        from popcnn.runtime.loading import is_onnx
 
         return is_onnx(Path(self.source))
 

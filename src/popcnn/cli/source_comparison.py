@@ -19,6 +19,7 @@ from popcnn.graph.graph import Node
 from popcnn.graph.interface import Port
 from popcnn.graph.operations import Affine, AsFloat, Normalize
 from popcnn.graph.tensor import Array
+from popcnn.runtime.model import network_of
 
 # How far rounding moves an output is measured this many times, and allowed with this margin.
 _ROUNDING_TRIALS, _ROUNDING_MARGIN = 3, 2
@@ -31,7 +32,7 @@ class SourceComparison:
         self, model: Model, engine: Engine, runtime: SourceRuntime, tolerance: float
     ) -> None:
         self.runtime, self.tolerance = runtime, tolerance
-        self._network, self._engine = model._network, engine
+        self._network, self._engine = network_of(model), engine
         self.outputs = [
             errors_of(runtime.graph, name, port.dtype, tolerance)
             for name, port in zip(runtime.outputs, runtime.interface.outputs, strict=True)

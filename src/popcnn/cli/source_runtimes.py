@@ -19,9 +19,10 @@ from popcnn import DeviceError, Model, ModelError
 from popcnn.cli.input_values import Levels
 from popcnn.extras import how_to_install
 from popcnn.formats.onnx import read_onnx
-from popcnn.formats.onnx_export.ports import interface_of
+from popcnn.formats.onnx.export.ports import interface_of
 from popcnn.graph.interface import Interface
 from popcnn.graph.tensor import Array
+from popcnn.runtime.model import network_of
 
 _QONNX_DOMAIN = "qonnx.custom_op.general"
 _QONNX_DOMAINS = (_QONNX_DOMAIN, "finn.custom_op.general", "onnx.brevitas")
@@ -41,7 +42,9 @@ def open_runtime(path: Path, loaded: Model) -> SourceRuntime:
     """For inputs of the sizes at which the file was loaded."""
     model = read_onnx(path)
     is_qonnx = any(node.domain in _QONNX_DOMAINS for node in model.graph.node)
-    return (QonnxExecutor if is_qonnx else OnnxRuntime)(path, model, interface_of(loaded._network))
+    return (QonnxExecutor if is_qonnx else OnnxRuntime)(
+        path, model, interface_of(network_of(loaded))
+    )
 
 
 class SourceRuntime(ABC):

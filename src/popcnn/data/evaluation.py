@@ -11,19 +11,19 @@ import numpy as np
 from popcnn.data.examples import Examples, OnError, Source
 from popcnn.data.names import are_numbers, in_class_order, match_names
 from popcnn.data.sources import open_source
-from popcnn.engine import Engine
 from popcnn.errors import InputError
 from popcnn.formats import Progress
 from popcnn.graph.resizing import fitting_of
 from popcnn.graph.tensor import Array
-from popcnn.model import Model
+from popcnn.runtime.engine import Engine
+from popcnn.runtime.model import Model, network_of
 
 _BATCH_IMAGES, _BATCH_BYTES = 256, 2**24
 
 
 def open_test_set(path: Path, model: Model, on_error: OnError) -> tuple[Examples, Source]:
     """The test set, or everything if there is none, numbered as the model's classes are."""
-    network = model._network
+    network = network_of(model)
     if network.heads or np.prod(model.output_shapes[0]) != network.classes:
         raise InputError(
             f"only a classifier can be evaluated. This model's first output has the shape "
@@ -48,7 +48,7 @@ def confusion_matrix(
     model: Model, engine: Engine, examples: Examples, on_error: OnError, progress: Progress
 ) -> Array:
     """Counts of images, with a row for each true class and a column for each answer."""
-    fitting, classes = fitting_of(model._network), model._network.classes
+    fitting, classes = fitting_of(network_of(model)), network_of(model).classes
     matrix, done = np.zeros((classes, classes), np.int64), 0
     for images, truths in _batches(examples.decode(fitting, on_error)):
         outputs = engine.run_pictures(images)
@@ -92,7 +92,7 @@ def _by_numeric_labels(examples: Examples, source: Source, labels: Sequence[str]
 
 
 def _class_numbers(folders: Sequence[str], model: Model, origin: str) -> list[int]:
-    labels, count = model.labels or (), model._network.classes
+    labels, count = model.labels or (), network_of(model).classes
     numbers = match_names(folders, labels)
     strangers = [name for name in folders if name not in numbers]
     if not strangers:

@@ -17,8 +17,8 @@ from popcnn.data import read_dataset
 from popcnn.demo.samples import MODEL, SAMPLE_COUNT, write_samples
 from popcnn.errors import PopcnnError
 from popcnn.graph.tensor import Array
-from popcnn.model import Model
 from popcnn.nn import BinaryConv2d, BinaryLinear, Sign, clip_weights, to_model
+from popcnn.runtime.model import Model
 
 LABELS = (
     *("T-shirt/top", "Trouser", "Pullover", "Dress", "Coat"),

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from popcnn.backends.devices import Device, choose_device
 from popcnn.errors import InputError
 from popcnn.integer.compiled import CompiledRunner
 from popcnn.integer.feed import Feed
@@ -11,6 +10,7 @@ from popcnn.integer.reference.runner import ReferenceRunner
 from popcnn.integer.runner import Runner
 from popcnn.integer.state import State
 from popcnn.integer.wiring import Wiring
+from popcnn.runtime.devices import Device, choose_device
 
 
 def open_runner(

@@ -22,8 +22,8 @@ from popcnn.integer.reference.arithmetic import Fixed, align, saturate
 from popcnn.integer.reference.step import Evaluation
 from popcnn.integer.state import State
 from popcnn.integer.wiring import Role, Site, Wiring
-from popcnn.model import Model
-from popcnn.passes.drop_unused import drop_unused
+from popcnn.runtime.model import Model
+from popcnn.transforms.optimize.drop_unused import drop_unused
 
 # Past these, a left shift saturates all but 0, and a right shift gives 0.
 _SHIFTS = (-numbers.ADD_LIMIT.bit_length(), 32)

@@ -23,7 +23,7 @@ from popcnn.integer.numbers import SOFTMAX_EXPONENT
 from popcnn.integer.recipe import Recipe
 from popcnn.integer.state import State, initial_state
 from popcnn.integer.wiring import Wiring
-from popcnn.model import Model
+from popcnn.runtime.model import Model
 
 # Between these, Python reports progress and can be interrupted.
 _STEPS_AT_ONCE = 16

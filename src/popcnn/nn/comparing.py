@@ -19,11 +19,11 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from popcnn.engine import Engine
 from popcnn.errors import ModelError
 from popcnn.graph.tensor import Array
-from popcnn.model import Model
 from popcnn.nn.modes import TensorMode, address, tensors_in
+from popcnn.runtime.engine import Engine
+from popcnn.runtime.model import Model
 
 # Shares of a tensor's size. Distances and sizes are Euclidean norms.
 _TOLERANCE = 1e-4

@@ -8,12 +8,11 @@ import numpy as np
 import torch
 from torch import nn
 
-from popcnn.builder import Builder
 from popcnn.errors import ModelError
 from popcnn.graph.builder import Tensor
 from popcnn.graph.tensor import Array
-from popcnn.model import Model
 from popcnn.nn.layers import BinaryConv2d, BinaryLinear, Sign, filter_scales
+from popcnn.runtime.model import Builder, Model
 
 _NO_EFFECT = (nn.Identity, nn.Dropout, nn.Dropout2d)
 _NORMS = (nn.BatchNorm1d, nn.BatchNorm2d)

@@ -11,10 +11,10 @@ from torch import Tensor, nn
 
 from popcnn.errors import InputError, ModelError
 from popcnn.extras import how_to_install
-from popcnn.loading import model_from_onnx
-from popcnn.model import Model
 from popcnn.nn.comparing import require_same_answers
 from popcnn.nn.tracing import isolated, trace_to_onnx, unwrapped
+from popcnn.runtime.loading import model_from_onnx
+from popcnn.runtime.model import Model
 
 
 def from_torch(module: nn.Module, example: Any, *, zero_sign: int | None = None) -> Model:

@@ -14,7 +14,7 @@ from popcnn.errors import InputError
 from popcnn.graph.network import Network
 from popcnn.graph.resizing import Fitting
 from popcnn.graph.tensor import Array
-from popcnn.model import Model
+from popcnn.runtime.model import Model, network_of
 from popcnn.vision.images import image_pixels
 from popcnn.vision.labels import with_labels_from
 
@@ -25,8 +25,8 @@ def labelled_network(model: Model, labels: Labels) -> Network:
     if not isinstance(model, Model):
         raise InputError(f"the model is one from popcnn.load or a Builder, not {model!r}")
     if isinstance(labels, (str, os.PathLike)):
-        return with_labels_from(model, Path(labels))._network
-    return (model if labels is None else model.with_labels(labels))._network
+        return network_of(with_labels_from(model, Path(labels)))
+    return network_of(model if labels is None else model.with_labels(labels))
 
 
 def as_arrays(given: Any, fitting: Fitting, bgr: bool) -> tuple[Any, bool]:

@@ -8,11 +8,11 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from popcnn.backends.devices import open_backend
-from popcnn.engine import Engine
 from popcnn.errors import InputError
 from popcnn.graph.resizing import fitting_of
-from popcnn.model import Model
+from popcnn.runtime.devices import open_backend
+from popcnn.runtime.engine import Engine
+from popcnn.runtime.model import Model
 from popcnn.vision.arguments import Labels, as_arrays, labelled_network
 
 

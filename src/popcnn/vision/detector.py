@@ -9,7 +9,6 @@ from typing import Any
 import numpy as np
 
 from popcnn.backends.antialiased import stack_antialiased
-from popcnn.backends.devices import open_backend
 from popcnn.backends.interface import GpuBackend, Variant, gpu_array_error
 from popcnn.errors import InputError
 from popcnn.graph.arrays import exports_gpu_memory
@@ -19,7 +18,8 @@ from popcnn.graph.resizing import Fitting, fitting_of
 from popcnn.graph.signature import Signature
 from popcnn.graph.tensor import Array
 from popcnn.graph.window import Pair
-from popcnn.model import Model
+from popcnn.runtime.devices import open_backend
+from popcnn.runtime.model import Model
 from popcnn.vision.arguments import Labels, as_arrays, labelled_network
 from popcnn.vision.detections import Detections
 

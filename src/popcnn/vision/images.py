@@ -15,7 +15,7 @@ from popcnn.errors import InputError
 from popcnn.graph.resizing import Fitting, fitting_of
 from popcnn.graph.tensor import Array
 from popcnn.limits import IMAGE_PIXELS
-from popcnn.model import Model
+from popcnn.runtime.model import Model, network_of
 from popcnn.vision.image_formats import open_image
 
 _MODES = {1: "L", 2: "LA", 3: "RGB", 4: "RGBA"}
@@ -35,7 +35,7 @@ _WHITE_IS_ZERO, _SIGNED, _NOT_ALPHA = 0, 2, 0  # values of TIFF tags
 
 def read_picture(path: str | os.PathLike[str], model: Model) -> Array:
     """An image's `uint8` pixels, (H, W, C), upright and fitted to the model's input."""
-    return fitted_pixels(path, fitting_of(model._network))
+    return fitted_pixels(path, fitting_of(network_of(model)))
 
 
 def fitted_pixels(path: str | os.PathLike[str], fitting: Fitting) -> Array:

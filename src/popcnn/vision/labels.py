@@ -7,7 +7,7 @@ from pathlib import Path
 
 from popcnn.errors import ModelError
 from popcnn.formats.text import read_text
-from popcnn.model import Model
+from popcnn.runtime.model import Model, network_of
 
 _COMMENT_AFTER_NAME = re.compile(r"(?<=\s)#(\s.*)?$")
 
@@ -24,7 +24,7 @@ def read_labels(path: Path, classes: int | None = None) -> list[str]:
 
 
 def with_labels_from(model: Model, path: Path) -> Model:
-    labels = read_labels(path, model._network.classes)
+    labels = read_labels(path, network_of(model).classes)
     try:
         return model.with_labels(labels)
     except ModelError as error:

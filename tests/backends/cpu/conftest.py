@@ -1,6 +1,7 @@
 import pytest
 
-from popcnn.backends.cpu import cores, driver, memory
+from popcnn.backends import cores
+from popcnn.backends.cpu import driver, memory
 from popcnn.backends.cpu.program import CpuProgram
 from popcnn.backends.cpu.target import INSTRUCTION_SETS
 from tests.backends.cpu.guards import Guards

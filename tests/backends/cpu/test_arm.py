@@ -22,8 +22,9 @@ from popcnn.backends.cpu.target import INSTRUCTION_SETS, Target
 from popcnn.backends.cpu.team_code import write_team
 from popcnn.backends.cpu.workspace import Workspace
 from popcnn.backends.rounding import round_up
-from popcnn.passes import optimize
 from popcnn.plan.fusion import make_plan
+from popcnn.runtime.model import network_of
+from popcnn.transforms.optimize import optimize
 from tests.support import (
     EXACT_CASES,
     FLOAT_CASES,
@@ -108,7 +109,7 @@ def emulate(tmp_path, monkeypatch):
 
     def engine(model, target=ARM):
         emulator.target = target
-        return popcnn.Engine(model._network, emulator)
+        return popcnn.Engine(network_of(model), emulator)
 
     return engine
 

@@ -14,8 +14,9 @@ from popcnn.backends.cpu.kernel import write_kernel
 from popcnn.backends.cpu.products import choice
 from popcnn.backends.cpu.schedule import make_schedule
 from popcnn.backends.cpu.target import INSTRUCTION_SETS, Target, host_target
-from popcnn.passes import optimize
 from popcnn.plan.fusion import make_plan
+from popcnn.runtime.model import network_of
+from popcnn.transforms.optimize import optimize
 from tests.support import HAND_MADE, assert_matches_reference
 
 
@@ -90,7 +91,7 @@ def test_avx512_compiles_to_its_own_instructions(case, use_lookup, instruction, 
     isa = INSTRUCTION_SETS["avx512"]
     features = isa.needs | {"avx512vpopcntdq", "avx2", "fma", "ssse3", "sse2"}
     target = Target(isa, "x86_64-unknown-linux-gnu", "icelake-server", features)
-    for graph in (case.model._network.graph, case.model._network.pixel_graph):
+    for graph in (network_of(case.model).graph, network_of(case.model).pixel_graph):
         plan = make_plan(optimize(graph), choice.KERNELS)
         schedule = make_schedule(plan)
         kernels = [write_kernel(plan, schedule, i, target) for i in range(4)]
@@ -114,7 +115,7 @@ def test_lookup_or_popcount_follows_from_cpu_and_shape(cpu, counts_words, filter
     target = Target(isa, "x86_64-unknown-linux-gnu", cpu, features)
     x = builder.sign(builder.input((64, 8, 8)))
     model = builder.build(builder.binary_conv(x, np.ones((filters, 64, size, size))))
-    plan = make_plan(model._network.graph)
+    plan = make_plan(network_of(model).graph)
     kernel = write_kernel(plan, make_schedule(plan), 1, target)
     assert kernel.choice.kernel == f"avx512 {'lookup' if is_lookup else 'popcount'}"
 

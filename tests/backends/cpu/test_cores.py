@@ -4,7 +4,7 @@ import sys
 
 import pytest
 
-from popcnn.backends.cpu import cores
+from popcnn.backends import cores
 
 V2 = "30 24 0:26 {} /groups rw,nosuid shared:4 - cgroup2 cgroup2 rw"
 V1 = "37 36 0:33 {} /groups rw,relatime - cgroup cgroup rw,cpuacct,cpu"

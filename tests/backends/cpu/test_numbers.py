@@ -11,6 +11,7 @@ from popcnn.backends.cpu.kernel import write_kernel
 from popcnn.backends.cpu.schedule import make_schedule
 from popcnn.backends.cpu.target import INSTRUCTION_SETS
 from popcnn.plan.fusion import make_plan
+from popcnn.runtime.model import network_of
 from tests.support import (
     EXACT_CASES,
     FLOAT_CASES,
@@ -108,7 +109,7 @@ def test_int8_sums_do_not_saturate(isa):
 def test_depthwise_sums_past_float32_stay_exact():
     b = NumberSketch()
     model = b.build(b.sums(b.quantize(b.input((2, 40, 40)), 255), 2, 39, zero=0, groups=2))
-    assert model._network.graph.types[model._network.graph.outputs[0]].bound > 2**24
+    assert network_of(model).graph.types[network_of(model).graph.outputs[0]].bound > 2**24
     assert_matches_reference(model.compile("cpu", 1), model, Case(model).floats(1))
 
 
@@ -148,7 +149,9 @@ def test_exact_epilogues_at_their_edges(isa):
 
 @each_int8_cpu
 def test_int8_compiles_to_each_cpus_own_instruction(target, instruction, register):
-    plan = make_plan(EXACT_CASES["int8_sums_that_would_saturate_in_pairs"]().model._network.graph)
+    plan = make_plan(
+        network_of(EXACT_CASES["int8_sums_that_would_saturate_in_pairs"]().model).graph
+    )
     schedule, numbers = make_schedule(plan), range(len(plan.stages))
     kernels = [write_kernel(plan, schedule, i, target) for i in numbers]
     lines = jit.assembly(str(write_driver(schedule, kernels)), target).splitlines()

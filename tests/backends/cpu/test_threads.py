@@ -97,7 +97,7 @@ def test_it_runs_when_threads_are_green(example, monkeypatch):
 FORK = """
 import os, sys, threading
 import popcnn
-from popcnn.backends.cpu import cores
+from popcnn.backends import cores
 from tests.support import HAND_MADE
 
 cores.allowed_cores = lambda: 3

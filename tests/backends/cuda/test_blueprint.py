@@ -6,12 +6,13 @@ import pytest
 import popcnn
 from benchmarks.networks import named_network
 from popcnn.backends.cuda.target import Path, choose_path
+from popcnn.runtime.model import network_of
 from tests.backends.cuda.blueprints import A100, H100, blueprint_of, sliced_shortcuts
 
 
 @pytest.fixture(scope="module")
 def resnet():
-    return named_network("cifar10-resnet14").model._network.pixel_graph
+    return network_of(named_network("cifar10-resnet14").model).pixel_graph
 
 
 def dense_model(inputs):
@@ -49,13 +50,13 @@ def test_only_the_first_and_last_kernels_touch_the_callers_arrays(resnet):
 
 
 def test_only_stages_that_wait_on_memory_take_a_large_batch_in_slices(resnet):
-    blueprint = blueprint_of(sliced_shortcuts((56, 56)).model._network.pixel_graph)
+    blueprint = blueprint_of(network_of(sliced_shortcuts((56, 56)).model).pixel_graph)
     assert len(blueprint.launches(8)) == len(blueprint.steps) < len(blueprint.launches(256))
     assert not blueprint_of(resnet).placement.segments
 
 
 def test_a_stage_off_wgmma_says_why():
-    choice = blueprint_of(dense_model(100_000)._network.graph).choices()[-1]
+    choice = blueprint_of(network_of(dense_model(100_000)).graph).choices()[-1]
     assert choice.kernel.startswith("mma b1") and "shared memory" in choice.reason
 
 
@@ -63,7 +64,7 @@ def test_a_tensor_past_2_gib_is_refused():
     b = popcnn.Builder()
     model = b.build(b.binary_conv(b.input((1, 2**14, 2**14)), np.ones((1, 1, 3, 3)), padding=1))
     with pytest.raises(popcnn.ModelError, match="at most 2 GiB"):
-        blueprint_of(model._network.graph)
+        blueprint_of(network_of(model).graph)
 
 
 def test_a_forced_path_must_exist_on_the_gpu(monkeypatch):
@@ -77,4 +78,4 @@ def test_a_forced_path_must_exist_on_the_gpu(monkeypatch):
 def test_a_forced_schedule_must_exist(monkeypatch):
     monkeypatch.setenv("POPCNN_CUDA_SCHEDULE", "fast")
     with pytest.raises(popcnn.DeviceError, match="throughput, latency, single"):
-        blueprint_of(dense_model(8)._network.graph)
+        blueprint_of(network_of(dense_model(8)).graph)

@@ -8,6 +8,7 @@ from popcnn.backends.cuda.blueprint import Family
 from popcnn.backends.cuda.compiler import compile_cubin
 from popcnn.backends.cuda.profiling import ceiling_source
 from popcnn.backends.cuda.target import Path, Target, choose_path
+from popcnn.runtime.model import network_of
 from tests.backends.cuda.blueprints import H100, blueprint_of
 
 ELF = b"\x7fELF"
@@ -26,7 +27,7 @@ def graph():
     scores = b.binary_dense(b.sign(floats), random.normal(size=(10, 8 * 24)))
     mixed = b.mish(b.conv(b.depthwise_conv(floats, np.ones((8, 3, 3))), np.ones((7, 8, 1, 1))))
     model = b.build(scores, b.softmax(b.mean_pool(mixed, 2)))
-    return model.with_preprocessing()._network.pixel_graph
+    return network_of(model.with_preprocessing()).pixel_graph
 
 
 def test_turing_has_tensor_cores_only_in_some_gpus():

@@ -6,7 +6,7 @@ import pytest
 
 import popcnn
 from popcnn.backends.cuda import driver
-from popcnn.backends.devices import open_backend
+from popcnn.runtime.devices import open_backend
 from tests.support.processes import in_fresh_process, start_child, status_of
 
 

@@ -8,6 +8,7 @@ from popcnn.backends.cuda.blueprint import Family
 from popcnn.backends.cuda.target import Path, Target
 from popcnn.backends.reference import evaluate
 from popcnn.graph.tensor import BINARY
+from popcnn.runtime.model import network_of
 from tests.backends.cuda.blueprints import blueprint_of, sliced_shortcuts
 from tests.backends.cuda.emulation import Emulation
 from tests.support import EXACT_CASES, FLOAT_CASES, HAND_MADE, Case, assert_close
@@ -21,7 +22,7 @@ CAPABILITIES = {Path.WGMMA: 90, Path.MMA: 80, Path.XOR: 75, Path.INT8: 120, Path
 
 def check(case, path, folder, pixels, all_layers=False, families=tuple(Family), **precision):
     halves, tolerance = precision.get("halves", False), precision.get("tolerance", 0)
-    network = case.model._network
+    network = network_of(case.model)
     graph = network.pixel_graph if pixels and network.pixel_graph else network.graph
     inputs = case.inputs(batch=3)[-1 if pixels else 0]
     traced = [n for n in graph.producers if all_layers or graph.types[n].format == BINARY]
@@ -76,7 +77,7 @@ def test_halves_are_near_the_reference(number, name, tmp_path):
 def test_segments_take_the_batch_in_slices(tmp_path, monkeypatch):
     monkeypatch.setattr(segments, "_LAUNCH_CYCLES", 20)
     case = sliced_shortcuts((6, 7))
-    graph, inputs = case.model._network.pixel_graph, (case.pixels(7),)
+    graph, inputs = network_of(case.model).pixel_graph, (case.pixels(7),)
     blueprint = blueprint_of(graph, Target(90, 3, 200_000, Path.WGMMA, cache_bytes=80_000))
     expected = evaluate(graph, inputs)
     outputs = [np.zeros_like(array) for array in expected]
@@ -91,7 +92,7 @@ def test_warps_can_share_out_filters_that_stream(name, on_wgmma, tmp_path):
     b = NumberSketch()
     x = b.input((70, 5, 6))
     model = b.build(b.floats(b.relu(x), 40) if name == "floats" else b.sums(b.quantize(x), 40))
-    graph, inputs = model._network.graph, Case(model).floats(5)
+    graph, inputs = network_of(model).graph, Case(model).floats(5)
     blueprint = blueprint_of(graph, Target(90, 2, 200_000, Path.WGMMA))
     tiles = blueprint.tiles(Family.LATENCY)
     shape = {"width": 32, "teams": 4, "warp_rows": 16, "split": 2, "depth": 2, "chunk": 8}

@@ -8,13 +8,14 @@ from popcnn.backends.cuda.standalone import write_source
 from popcnn.backends.cuda.target import Target, choose_path
 from popcnn.graph.boxes import without_decoding
 from popcnn.graph.resizing import fitting_of
+from popcnn.runtime.model import network_of
 from tests.support.detectors import toy_detector
 
 
 @pytest.mark.parametrize("capability", [75, 80, 90, 120])
 def test_the_kernels_for_images_and_boxes_compile(capability, capfd):
     network, target = (
-        toy_detector()._network,
+        network_of(toy_detector()),
         Target(capability, 40, 2**16, choose_path(capability, "")),
     )
     for source in (

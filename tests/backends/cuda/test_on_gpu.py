@@ -21,7 +21,7 @@ pytestmark = pytest.mark.gpu
 
 @pytest.fixture(params=[path.value for path in Path])
 def path(request, monkeypatch):
-    from popcnn.backends.devices import open_backend
+    from popcnn.runtime.devices import open_backend
 
     monkeypatch.setenv("POPCNN_CUDA_PATH", request.param)
     try:

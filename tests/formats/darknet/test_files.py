@@ -9,6 +9,7 @@ import pytest
 import popcnn
 from popcnn.formats.darknet.layers import RULES
 from popcnn.formats.darknet.vocabulary import LAYERS
+from popcnn.runtime.model import network_of
 from tests.support import darknet
 
 CFG = """[net]
@@ -205,4 +206,4 @@ REGION = YOLO.replace("yolo", "region")
     ],
 )
 def test_the_last_head_says_how_boxes_are_suppressed(load_text, heads, power):
-    assert load_text(f"[empty] {heads}", shape=(6, 1, 1))._network.distance_power == power
+    assert network_of(load_text(f"[empty] {heads}", shape=(6, 1, 1))).distance_power == power

@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 
 import popcnn
+from popcnn.runtime.model import network_of
 from tests.support import assert_close, darknet
 
 TOLERANCE = 1e-4
@@ -78,7 +79,7 @@ def test_seeded_networks(seeded_model, name, device):
     assert len(traced) == len(model.output_shapes)
     for layer, output in traced.items():
         assert_close(output, recorded[layer], layer, TOLERANCE)
-    graph = model._network.graph
+    graph = network_of(model).graph
     for index, shape in enumerate(recorded["layer_shapes"]):
         if f"layer{index}" not in graph.outputs:
             assert graph.types[f"layer{index}"].shape == tuple(shape)

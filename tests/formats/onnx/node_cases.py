@@ -11,7 +11,7 @@ from onnx.backend.test.case.node import collect_testcases
 from popcnn.formats.onnx.calls import OPERATORS
 from popcnn.formats.onnx.survey import opset_of
 from popcnn.formats.onnx.translation import translate
-from popcnn.loading import model_from_onnx
+from popcnn.runtime.loading import model_from_onnx
 from tests.formats.onnx.graphs import as_list
 
 # These keep all their inputs as inputs, and are run a second time with the later ones bound.

@@ -4,11 +4,12 @@ import numpy as np
 import pytest
 
 from popcnn.errors import ModelError
+from popcnn.runtime.model import network_of
 
 general = pytest.importorskip("qonnx.custom_op.general")
 
 from tests.formats.onnx.graphs import Sketch, imported  # noqa: E402
-from tests.recognition.plain import precisions  # noqa: E402
+from tests.transforms.recognize.plain import precisions  # noqa: E402
 
 DOMAINS = ("qonnx.custom_op.general", "finn.custom_op.general", "onnx.brevitas")
 MODES = ("ROUND", "CEIL", "FLOOR", "UP", "DOWN", "HALF_UP", "half_down")
@@ -33,7 +34,7 @@ def check(op_type, *constants, x=None, runner=None, domain=DOMAINS[0], **attribu
     assert np.ptp(context[y]) > 0
     if x.ndim == 4:
         weights = np.where(s.normal(2, results[0].shape[1], 2, 2) > 0, 1, -1).astype(np.float32)
-        return precisions(imported(s.model(s.Conv(y, weights)))._network.graph)
+        return precisions(network_of(imported(s.model(s.Conv(y, weights)))).graph)
     return None
 
 
@@ -85,7 +86,7 @@ def test_xnor_popcount_is_a_binary_layer():
     x, weights = (s.random.integers(0, 2, shape).astype(np.float32) for shape in ((1, 33), (33, 5)))
     check("XnorPopcountMatMul", weights, x=x)
     model = imported(s.model(s.XnorPopcountMatMul(s.input(1, 33), weights, domain=DOMAINS[1])))
-    assert precisions(model._network.graph) == ["bits x bits"]
+    assert precisions(network_of(model).graph) == ["bits x bits"]
 
 
 @pytest.mark.parametrize(

@@ -9,8 +9,9 @@ import pytest
 from onnxruntime import quantization
 
 from popcnn.errors import ModelError
+from popcnn.runtime.model import network_of
 from tests.formats.onnx.graphs import Sketch, imported, runtime_outputs
-from tests.recognition.plain import precisions
+from tests.transforms.recognize.plain import precisions
 
 INT8 = "int8 x int8"
 
@@ -67,7 +68,7 @@ def test_what_quantize_static_writes(tmp_path, form, activations, weights, per_c
     )
     proto = onnx.load(tmp_path / "int8.onnx")
     model = imported(proto)
-    assert set(precisions(model._network.graph)) == {INT8}
+    assert set(precisions(network_of(model).graph)) == {INT8}
     if form == "QDQ" or activations == "QInt8":
         expected = np.concatenate([runtime_outputs(proto, image[None])[0] for image in x])
     else:
@@ -128,7 +129,7 @@ def test_layers_on_a_uint8_input_are_exact(name):
     x, model = _bytes(s, 1, 4, 4, 4), imported(proto)
     expected = runtime_outputs(proto, x)[0]
     np.testing.assert_array_equal(model.compile("reference")(x), expected, strict=True)
-    assert set(precisions(model._network.graph)) <= {INT8}
+    assert set(precisions(network_of(model).graph)) <= {INT8}
 
 
 def test_a_float8_grid_is_refused_by_name():

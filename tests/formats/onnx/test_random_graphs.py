@@ -5,6 +5,7 @@ import math
 import numpy as np
 import pytest
 
+from popcnn.runtime.model import network_of
 from tests.formats.onnx.graphs import Sketch, assert_as_runtime, runtime_outputs
 
 _BATCH = 3
@@ -172,7 +173,7 @@ def check_chain(seed, device):
         chain.grow()
     proto = chain.s.model(chain.s.Identity(chain.x))
     model = assert_as_runtime(proto, chain.data, device=device, tolerance=1e-4)
-    assert model._network.interface is None, "the first axis is a batch"
+    assert network_of(model).interface is None, "the first axis is a batch"
 
 
 @pytest.mark.parametrize("first", range(0, 120, 60))

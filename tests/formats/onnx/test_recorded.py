@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 
 import popcnn
+from popcnn.runtime.model import network_of
 from tests.formats.onnx.graphs import stages_of
 from tests.support import assert_close
 
@@ -28,7 +29,7 @@ def test_yunet(shared, device):
     image = expected.pop("input_bgr").transpose(2, 0, 1).astype(np.float32)
     model = popcnn.load(shared / "data/onnx/yunet_s_320_320.onnx")
     outputs = model.compile(device)(np.stack([image[::-1], image]))
-    assert model._network.graph.outputs == tuple(expected)
+    assert network_of(model).graph.outputs == tuple(expected)
     for output, (name, recorded) in zip(outputs, expected.items(), strict=True):
         # The recorded sigmoids are off by up to 1e-7, and one output is nowhere above 1e-3.
         assert_close(output[1:], recorded, name, max(1e-4, 2e-7 / np.abs(recorded).max()))

@@ -10,6 +10,7 @@ from popcnn.formats.sbnn import flat_text
 from popcnn.formats.sbnn.architecture import Architecture
 from popcnn.formats.sbnn.options import Dense, Output
 from popcnn.formats.sbnn.weights import read_parameters
+from popcnn.runtime.model import network_of
 from tests.support.sbnn_files import write_toml, write_weights
 
 SMALL = Architecture((3,), (Dense(2), Output(1)))
@@ -109,5 +110,5 @@ def test_a_large_file_is_read_in_little_memory_with_progress(tmp_path):
     assert len(reports) > 10
     assert reports == sorted(reports)
     assert reports[-1] == (text.stat().st_size,) * 2
-    filters = model._network.graph.producers["output.sums"].operation.weights.values()
+    filters = network_of(model).graph.producers["output.sums"].operation.weights.values()
     assert np.array_equal(filters[:, 0, 0], network.arrays[-1].rows.T)

@@ -5,6 +5,7 @@ import pytest
 
 import popcnn
 from popcnn.formats.sbnn.options import Conv, Output
+from popcnn.runtime.model import network_of
 from tests.support.random_networks import random_architecture, random_seeded_network
 from tests.support.sbnn_files import write_toml, write_weights
 
@@ -96,7 +97,7 @@ def test_the_seeds_reach_every_option():
 @pytest.mark.parametrize("seed", range(6))
 def test_the_weights_for_twins_are_in_pytorchs_order(seed):
     network = random_seeded_network(seed)
-    graph = network.model._network.graph
+    graph = network_of(network.model).graph
     for layer, arrays in network:
         filters = graph.producers[f"{layer.name}.sums"].operation.weights.values()
         expected = filters.transpose(0, 3, 1, 2).reshape(arrays.weights.shape)

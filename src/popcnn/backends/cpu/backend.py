@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import functools
 
-from popcnn.backends.cpu import cores, images
+from popcnn.backends import cores
+from popcnn.backends.cpu import images
 from popcnn.backends.cpu.products.choice import KERNELS
 from popcnn.backends.cpu.program import CpuProgram
 from popcnn.backends.cpu.target import host_target
@@ -12,8 +13,8 @@ from popcnn.backends.cpu.team import Team
 from popcnn.backends.forking import compiling
 from popcnn.backends.interface import Request
 from popcnn.graph.graph import Graph
-from popcnn.passes import optimize
 from popcnn.plan.fusion import make_plan
+from popcnn.transforms.optimize import optimize
 
 
 class Processor:

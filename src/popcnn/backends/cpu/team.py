@@ -17,7 +17,8 @@ from typing import Any
 
 import numpy as np
 
-from popcnn.backends.cpu import cores, memory
+from popcnn.backends import cores
+from popcnn.backends.cpu import memory
 from popcnn.backends.cpu.jit import Library
 from popcnn.backends.cpu.record import address_of_function
 from popcnn.backends.cpu.target import INSTRUCTION_SETS, Target

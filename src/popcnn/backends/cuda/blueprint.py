@@ -25,11 +25,11 @@ from popcnn.backends.rounding import divide_up, even_share
 from popcnn.errors import DeviceError, ModelError
 from popcnn.graph.graph import Graph
 from popcnn.graph.tensor import BINARY, FLOAT32, INT8, UINT8
-from popcnn.passes import optimize
 from popcnn.plan.convolutions import Kernel
 from popcnn.plan.fusion import make_plan
 from popcnn.plan.stage import Plan
 from popcnn.plan.summary import KernelChoice
+from popcnn.transforms.optimize import optimize
 
 # Kernels use 32-bit offsets, and their one argument may take 32,764 bytes.
 MAX_ARRAY_BYTES = 2**31

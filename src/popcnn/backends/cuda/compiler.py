@@ -11,7 +11,7 @@ from cuda.bindings import nvrtc
 from cuda.core import Program, ProgramOptions
 
 from popcnn.backends.cache import compile_cached
-from popcnn.backends.cpu.cores import default_threads
+from popcnn.backends.cores import default_threads
 from popcnn.backends.cuda.target import Target
 
 Key = TypeVar("Key")

@@ -10,9 +10,9 @@ from onnx import numpy_helper
 
 from popcnn.errors import ModelError
 from popcnn.formats.onnx.calls import Call, operator
+from popcnn.formats.onnx.export.heads import cell_constants
 from popcnn.formats.onnx.patterns import DOMAIN, Matcher, Pattern, replacement
 from popcnn.formats.onnx.variables import MixesImages, Variable
-from popcnn.formats.onnx_export.heads import cell_constants
 from popcnn.graph.operations.heads import BOX_FIELDS, DecodeBoxes
 from popcnn.graph.tensor import Array
 

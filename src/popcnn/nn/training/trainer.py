@@ -15,12 +15,12 @@ from popcnn.data.dataset import RESIZE
 from popcnn.errors import InputError, ModelError
 from popcnn.formats import Progress
 from popcnn.graph.tensor import Array
-from popcnn.model import Model
 from popcnn.nn.exporting import from_torch
 from popcnn.nn.layers import clip_weights
 from popcnn.nn.training.batches import Batches
 from popcnn.nn.training.recipe import Recipe
 from popcnn.nn.training.workers import Worker
+from popcnn.runtime.model import Model
 
 _LABEL_SMOOTHING = 0.1
 _FIRST_WITH_BFLOAT16 = (8, 0)

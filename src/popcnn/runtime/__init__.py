@@ -1,0 +1,1 @@
+"""What a user holds: a `Model`, and the `Engine` that it compiles to."""

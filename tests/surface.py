@@ -14,7 +14,7 @@ PACKAGES = ("popcnn", *(f"popcnn.{name}" for name in ("bulk", "data", "integer",
 OTHERS = (
     "popcnn.from_torch",
     "popcnn.graph.preprocessing.Preprocessing",
-    "popcnn.plan.profile.StageProfile",
+    "popcnn.plan.summary.StageProfile",
     "popcnn.plan.summary.StageSummary",
     "popcnn.plan.summary.Summary",
 )

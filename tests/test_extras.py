@@ -3,7 +3,7 @@ from importlib import metadata
 import pytest
 
 from popcnn import PopcnnError
-from popcnn.extras import how_to_install, require_extra
+from popcnn.errors import how_to_install, require_extra
 
 
 def test_the_command_names_the_packages_of_that_extra_alone(monkeypatch):

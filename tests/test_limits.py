@@ -16,7 +16,6 @@ import popcnn
 from popcnn import limits
 from popcnn.checkpoint import Checkpoint
 from popcnn.data import read_dataset
-from popcnn.graph import documents
 from popcnn.graph.file import network_bytes
 from popcnn.graph.operations import Resample
 from popcnn.graph.tensor import FLOAT32, TensorType
@@ -60,10 +59,10 @@ def cfg(side, layers, channels=1):
 
 
 TEXTS = {
-    "dotted.toml": ("a." * 50_000 + "a = 1", "24 levels"),
-    "quoted.toml": ("[" + "'a' . \"b\"." * 9_000 + "a]", "24 levels"),
-    "lists.toml": ("input = " + "[" * 50_000, "24 levels"),
-    "tables.toml": ("input = " + "{a=" * 50_000, "24 levels"),
+    "dotted.toml": ("a." * 50_000 + "a = 1", "5,000 dots"),
+    "quoted.toml": ("[" + "'a' . \"b\"." * 9_000 + "a]", "5,000 dots"),
+    "lists.toml": ("input = " + "[" * 50_000, "not valid TOML"),
+    "tables.toml": ("input = " + "{a=" * 50_000, "not valid TOML"),
     "digits.toml": ("input = [0x" + "f" * 9_000 + "]" + OUTPUT, "more than 64 bits"),
     "sums.toml": ("input = [1, 9000, 9000]" + OUTPUT, r"layer 1 \(output\).*16,777,216 terms"),
     "channels.cfg": (cfg(1, "[activation] activation=leaky", 2**28), "line 5.*channels in all"),
@@ -82,16 +81,6 @@ def test_architectures(name, tmp_path):
     path.write_text(text)
     weights = path if path.suffix == ".toml" else None
     assert_refused_cheaply(lambda: popcnn.load(path, weights=weights), f"{name}.*{message}")
-
-
-@pytest.mark.parametrize("quote", ['"', "'", '"""', "'''"])
-def test_brackets_and_dots_in_strings_and_comments_are_no_nesting(quote):
-    many = "[{." * 30
-    inner = {'"': '\\"', "'": '"', '"""': '\n""\\"x', "'''": "\n''x"}[quote]
-    text = f"a = [{quote}{many}{inner}{many}{quote}, {'0.5, ' * 30}] # {many} it's\n"
-    documents.require_shallow(text)
-    with pytest.raises(popcnn.ModelError, match="24 levels"):
-        documents.require_shallow(text + "b = " + "[" * 25)
 
 
 def test_tensors_that_are_done_with_do_not_count(tmp_path):
@@ -181,7 +170,7 @@ def test_model_files(change, message, tmp_path):
 )
 def test_headers(key, read, tmp_path):
     (path := tmp_path / "file").write_bytes(safetensors.numpy.save({}, {key: "[" * 100_000}))
-    assert_refused_cheaply(lambda: read(path), "file.*24 levels")
+    assert_refused_cheaply(lambda: read(path), "file is damaged.*recursion")
     with path.open("wb") as file:
         file.write((2**25 + 1).to_bytes(8, "little"))
         file.truncate(2**26)
@@ -223,7 +212,7 @@ def test_lack_of_memory_is_a_clear_error(tmp_path, monkeypatch):
         raise MemoryError
 
     small_model().save(path := tmp_path / "net.popcnn")
-    monkeypatch.setattr(documents, "read_safetensors", fail)
+    monkeypatch.setattr("popcnn.graph.file.read_safetensors", fail)
     with pytest.raises(
         popcnn.DeviceError, match=r"not enough memory to load .*net.popcnn"
     ) as error:

@@ -6,13 +6,14 @@ import sys
 from pathlib import Path
 
 import pytest
-import safetensors
+import safetensors.numpy
 import typer.main
 
 import popcnn
 from popcnn import checkpoint
 from popcnn.cli import app
 from popcnn.graph import file as model_file
+from popcnn.graph.upgrades import upgrade_entry
 from tests.surface import listing
 
 TESTS = Path(__file__).parent
@@ -59,6 +60,9 @@ def test_a_sample_of_every_format_version_is_kept_and_opens_whole(suffix, tmp_pa
         (old, old_arrays), (new, new_arrays) = contents(sample), contents(copy)
         assert old.pop("version") == version
         del old["crc32"]
+        if suffix == "popcnn" and version < 4:
+            arrays, nodes = safetensors.numpy.load_file(sample), old["network"]["nodes"]
+            nodes[:] = [upgrade_entry(node, arrays) for node in nodes]
         assert holds(new, old)
         assert new_arrays == old_arrays
 

@@ -15,10 +15,9 @@ import safetensors
 import safetensors.numpy
 
 from popcnn.errors import ModelError
-from popcnn.files import write_atomically
-from popcnn.graph import documents
+from popcnn.files import reporting_failure, write_atomically
+from popcnn.graph.file import MALFORMED, read_safetensors
 from popcnn.graph.tensor import Array
-from popcnn.writing import reporting_failure
 
 # Version 2 adds the kind of training, which was binary, and the history.
 FORMAT_VERSION = 2
@@ -54,8 +53,8 @@ class Checkpoint:
         if not path.is_file():
             raise ModelError(f"there is no checkpoint {path}. To start a run, leave out --resume")
         try:
-            metadata, arrays = documents.read_safetensors(path)
-            content = dict(documents.parse_json(metadata[_METADATA_KEY]))
+            metadata, arrays = read_safetensors(path)
+            content = dict(json.loads(metadata[_METADATA_KEY]))
             version = content.pop("version")
             if version in range(1, FORMAT_VERSION + 1):
                 if content.pop("crc32") != _checksum(content, arrays):
@@ -63,7 +62,7 @@ class Checkpoint:
                 return cls._decoded(content, arrays)
         except OSError as error:
             raise ModelError(f"cannot read {path}: {error.strerror or error}") from None
-        except (*documents.MALFORMED, safetensors.SafetensorError) as error:
+        except (*MALFORMED, safetensors.SafetensorError) as error:
             raise ModelError(
                 f"{path} is damaged, or is not a checkpoint ({error}). {START_AGAIN}"
             ) from None

@@ -1,54 +1,84 @@
-"""Writing a file so that a reader sees all of it or none, and a kill leaves nothing behind."""
+"""Writing files: whole or not at all, and only those that a command may replace."""
 
 from __future__ import annotations
 
-import contextlib
-import functools
 import os
 import secrets
-import time
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
 from pathlib import Path
-from typing import BinaryIO
 
-_DRAFT = ".popcnn-{}.tmp"
-_ABANDONED_SECONDS = 3600
+from popcnn.disk_dict import DiskDict
+from popcnn.errors import InputError, PopcnnError, naming
 
 
 def write_atomically(path: Path, content: bytes) -> None:
-    _remove_abandoned_drafts(path.parent)
+    """A reader sees all of it or none. A kill may leave the temporary file behind."""
     # Not `tempfile`, whose files ignore the umask and would leave a model unreadable to others.
-    draft = path.parent / _DRAFT.format(secrets.token_hex(8))
+    temporary = path.parent / f".popcnn-{secrets.token_hex(8)}.tmp"
     try:
-        try:
-            _write_then_name(draft, content)
-        except (AttributeError, OSError):  # it takes Linux, and one of its usual file systems
-            with draft.open("xb") as file:
-                _write(file, content)
-        draft.replace(path)
+        with temporary.open("xb") as file:
+            file.write(content)
+            file.flush()
+            os.fsync(file.fileno())
+        temporary.replace(path)
     finally:
-        draft.unlink(missing_ok=True)
+        temporary.unlink(missing_ok=True)
 
 
-def _write_then_name(path: Path, content: bytes) -> None:
-    """A file that has no name vanishes with its writer."""
-    descriptor = os.open(path.parent, os.O_TMPFILE | os.O_WRONLY, 0o666)
-    with os.fdopen(descriptor, "wb") as file:
-        _write(file, content)
-        # The path is absolute, so `src_dir_fd` only makes Python follow the link, with `linkat`.
-        os.link(f"/proc/self/fd/{descriptor}", path, src_dir_fd=descriptor)
+def require_replaceable(
+    outputs: Iterable[Path],
+    inputs: Iterable[Path],
+    overwrite: bool,
+    is_resumed: Callable[[Path], bool] = lambda path: False,
+) -> None:
+    """The rule that every command applies before its work.
+
+    An input is never replaced, under any name. Another file is replaced only with `overwrite`, or
+    if it belongs to the run that `is_resumed`. `inputs` is read only if an output exists.
+    """
+    existing, any_exists, refused = DiskDict(), False, None
+    for path in filter(os.path.lexists, outputs):
+        if identity := _identity(path):
+            if not path.is_file():
+                raise InputError(f"cannot write {path}: it is not a plain file. Name another")
+            existing[identity], any_exists = str(path), True
+        if not (overwrite or refused or is_resumed(path)):
+            refused = path
+    for path in inputs if any_exists else ():
+        if (identity := _identity(path)) and (output := existing.get(identity)):
+            which = "an input" if output == str(path) else f"the input {path}"
+            raise InputError(
+                f"cannot write {output}: it is {which}, and inputs are never replaced. "
+                f"Name another output"
+            )
+    if refused:
+        raise InputError(
+            f"{refused} exists already. Name another output, or replace it with --overwrite"
+        )
 
 
-def _write(file: BinaryIO, content: bytes) -> None:
-    file.write(content)
-    file.flush()
-    os.fsync(file.fileno())
+def require_folder_for(path: Path) -> None:
+    if not os.path.isdir(path.parent):  # noqa: PTH112 (Path.is_dir raises for some names)
+        raise InputError(f"cannot write {path}: there is no folder {path.parent}")
+    if not os.access(path.parent, os.W_OK):
+        raise InputError(f"cannot write {path}: the folder {path.parent} is read-only")
 
 
-@functools.lru_cache(maxsize=1024)
-def _remove_abandoned_drafts(folder: Path) -> None:
-    """Once for each folder, which may be large."""
-    with contextlib.suppress(OSError):
-        for draft in folder.glob(_DRAFT.format("[0-9a-f]" * 16)):
-            with contextlib.suppress(OSError):
-                if time.time() - draft.stat().st_mtime > _ABANDONED_SECONDS:
-                    draft.unlink()
+@contextmanager
+def reporting_failure(path: object, kind: type[PopcnnError] = InputError) -> Iterator[None]:
+    """The system's error would name a temporary file, or none."""
+    try:
+        with naming(f"cannot write {path}"):
+            yield
+    except OSError as error:
+        raise kind(f"cannot write {path}: {error.strerror or error}") from None
+
+
+def _identity(path: Path) -> str | None:
+    """What a file's links and the spellings of its path have in common."""
+    try:
+        status = path.stat()
+    except (OSError, ValueError):
+        return None
+    return f"{status.st_dev} {status.st_ino}"

@@ -11,9 +11,9 @@ import popcnn
 from popcnn.backends.cpu import memory
 from popcnn.backends.cpu.target import INSTRUCTION_SETS
 from popcnn.graph import operations as ops
-from popcnn.graph.demands import padding_of, steps_of
 from popcnn.graph.expressions import is_exact
 from popcnn.graph.file import network_bytes
+from popcnn.graph.network import padding_of, steps_of
 from popcnn.graph.tensor import FLOAT32
 from popcnn.runtime.model import network_of
 from tests.backends.cpu.guards import Guards

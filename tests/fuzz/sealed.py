@@ -10,7 +10,7 @@ import safetensors.numpy
 
 from popcnn import checkpoint
 from popcnn.graph import file
-from popcnn.graph.documents import MALFORMED
+from popcnn.graph.file import MALFORMED
 from popcnn.graph.operations import OPERATIONS
 from popcnn.graph.operations.elementwise import ACTIVATIONS, ARITHMETIC
 from popcnn.graph.preprocessing import INTERPOLATIONS, RESIZES

@@ -101,7 +101,7 @@ def test_float_and_int8_models_are_saved_whole(name, path):
 def test_a_weight_takes_one_bit(path):
     b = popcnn.Builder()
     b.build(b.binary_dense(b.input((1001,)), np.ones((999, 1001)))).save(path)
-    assert 0 < path.stat().st_size - 999 * 1001 / 8 < 500
+    assert 0 < path.stat().st_size - 999 * 1001 / 8 < 600
 
 
 def test_a_failed_save_keeps_the_old_file(path, monkeypatch):

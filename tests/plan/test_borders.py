@@ -5,8 +5,8 @@ import numpy as np
 from popcnn.graph.tensor import BINARY, TensorType
 from popcnn.graph.weights import Weights
 from popcnn.graph.window import Window
-from popcnn.plan.borders import border_classes
 from popcnn.plan.convolutions import Convolution
+from popcnn.plan.raw_sums import border_classes
 
 
 def test_each_position_has_the_class_of_its_taps():

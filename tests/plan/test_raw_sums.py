@@ -5,8 +5,8 @@ import popcnn
 from popcnn.graph.operations import Conv, Threshold
 from popcnn.graph.tensor import FLOAT32, TensorType, integers
 from popcnn.plan import raw_sums
-from popcnn.plan.borders import border_classes
 from popcnn.plan.fusion import make_plan
+from popcnn.plan.raw_sums import border_classes
 from popcnn.runtime.model import network_of
 from tests.support import Case
 from tests.support.hand_made import Sketch

@@ -6,8 +6,8 @@ Back ends match the reference closely on `FLOAT_CASES`, and exactly on `EXACT_CA
 import numpy as np
 
 import popcnn
+from popcnn.graph import arguments
 from popcnn.graph import operations as ops
-from popcnn.graph.builder import arguments
 from popcnn.graph.operations.elementwise import ARITHMETIC
 from popcnn.graph.weights import Weights
 from tests.support.cases import Case

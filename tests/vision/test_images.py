@@ -4,8 +4,8 @@ from PIL import Image, PngImagePlugin
 
 import popcnn
 from popcnn import InputError
-from popcnn.backends.antialiased import resize_antialiased
-from popcnn.graph.resizing import fitting_of
+from popcnn.backends.host_images import resize_antialiased
+from popcnn.graph.images import fitting_of
 from popcnn.runtime.model import network_of
 from popcnn.vision import read_picture
 from popcnn.vision.folders import find_images

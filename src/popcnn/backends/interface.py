@@ -9,13 +9,11 @@ from typing import Any, Protocol, runtime_checkable
 from popcnn.errors import InputError
 from popcnn.graph.boxes import Head, Selection
 from popcnn.graph.graph import Graph
-from popcnn.graph.images import Images
-from popcnn.graph.resizing import Fitting
+from popcnn.graph.images import Fitting, Images
 from popcnn.graph.signature import Signature
 from popcnn.graph.tensor import Array
-from popcnn.plan.profile import StageTime
 from popcnn.plan.stage import Plan
-from popcnn.plan.summary import KernelChoice
+from popcnn.plan.summary import KernelChoice, StageTime
 
 Request = tuple[str, int | None, str]  # a device, threads and a precision, as a user named them
 

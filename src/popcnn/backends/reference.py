@@ -12,11 +12,10 @@ from popcnn.backends.interface import Request, Variant
 from popcnn.errors import InputError
 from popcnn.graph.boxes import Head
 from popcnn.graph.graph import Graph
-from popcnn.graph.resizing import Fitting
+from popcnn.graph.images import Fitting
 from popcnn.graph.tensor import Array, TensorType
 from popcnn.plan.fusion import make_plan
-from popcnn.plan.profile import StageTime
-from popcnn.plan.summary import KernelChoice
+from popcnn.plan.summary import KernelChoice, StageTime
 
 
 class ReferenceBackend:

@@ -11,7 +11,7 @@ import numpy as np
 from popcnn.bulk.answerer import Answerer, finds_boxes, reader_for
 from popcnn.bulk.answers import Record
 from popcnn.errors import InputError
-from popcnn.graph.resizing import fitting_of
+from popcnn.graph.images import fitting_of
 from popcnn.graph.tensor import Array
 from popcnn.runtime.model import Model
 from popcnn.vision.arguments import as_arrays, labelled_network

@@ -11,7 +11,7 @@ import numpy as np
 from PIL import Image
 
 from popcnn.errors import InputError
-from popcnn.graph.resizing import fitting_of
+from popcnn.graph.images import fitting_of
 from popcnn.graph.tensor import Array
 from popcnn.runtime.model import Model, network_of
 from popcnn.vision.images import fitted_pixels, image_pixels

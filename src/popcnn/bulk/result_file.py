@@ -21,8 +21,12 @@ from typing import BinaryIO
 from popcnn.bulk.job import Done
 from popcnn.bulk.listing import Listing
 from popcnn.errors import InputError
-from popcnn.files import write_atomically
-from popcnn.writing import reporting_failure, require_folder_for, require_replaceable
+from popcnn.files import (
+    reporting_failure,
+    require_folder_for,
+    require_replaceable,
+    write_atomically,
+)
 
 _SECONDS_BETWEEN_NOTES = 1.0
 _AGAIN = "start again with --overwrite"

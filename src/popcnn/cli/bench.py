@@ -13,7 +13,7 @@ from popcnn.cli.terminal import print_json
 from popcnn.tables import format_table
 
 if TYPE_CHECKING:
-    from popcnn.plan.profile import StageProfile
+    from popcnn.plan.summary import StageProfile
 
 
 @takes_model(without=OF_IMAGES)

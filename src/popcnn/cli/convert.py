@@ -11,8 +11,8 @@ import typer
 from popcnn.cli import options
 from popcnn.cli.model_flags import ModelFlags, takes_model
 from popcnn.cli.terminal import print_json, progress_bar
+from popcnn.files import require_folder_for, require_replaceable
 from popcnn.tables import printable
-from popcnn.writing import require_folder_for, require_replaceable
 
 if TYPE_CHECKING:
     from popcnn import Model, Quantized

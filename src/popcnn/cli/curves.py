@@ -7,8 +7,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from popcnn.files import write_atomically
-from popcnn.writing import reporting_failure
+from popcnn.files import reporting_failure, write_atomically
 
 if TYPE_CHECKING:
     from popcnn.checkpoint import Epoch

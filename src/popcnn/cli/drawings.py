@@ -18,10 +18,9 @@ from popcnn.bulk.job import Done, Found
 from popcnn.bulk.reading import Origin
 from popcnn.bulk.result_file import Output, Progress, Request
 from popcnn.disk_dict import DiskDict
-from popcnn.files import write_atomically
+from popcnn.files import reporting_failure, require_replaceable, write_atomically
 from popcnn.vision.box_drawing import draw_boxes
 from popcnn.vision.folders import find_images
-from popcnn.writing import reporting_failure, require_replaceable
 
 _COMMENT = "Drawn by popcnn"  # in each drawing, to tell it from a user's own image
 

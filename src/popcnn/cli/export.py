@@ -10,9 +10,8 @@ import typer
 from popcnn.cli import options
 from popcnn.cli.model_flags import ModelFlags, takes_model
 from popcnn.cli.terminal import print_json
-from popcnn.runtime.model import network_of
+from popcnn.files import require_folder_for, require_replaceable
 from popcnn.tables import printable
-from popcnn.writing import require_folder_for, require_replaceable
 
 
 @takes_model()

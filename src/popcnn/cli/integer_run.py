@@ -15,7 +15,7 @@ from popcnn.checkpoint import Checkpoint
 from popcnn.cli import options
 from popcnn.cli.training_run import Flags, TrainingRun
 from popcnn.data import Dataset
-from popcnn.extras import require_extra
+from popcnn.errors import require_extra
 from popcnn.formats import Progress
 from popcnn.graph.tensor import Array
 from popcnn.integer import Recipe, Trainer, zoo

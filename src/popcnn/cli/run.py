@@ -9,7 +9,7 @@ import typer
 
 from popcnn.cli import options
 from popcnn.cli.model_flags import ModelFlags, takes_model
-from popcnn.extras import require_extra
+from popcnn.errors import require_extra
 
 Threshold = Annotated[
     float | None,

@@ -14,10 +14,10 @@ from popcnn.cli.comparison import Difference, compare_layer, largest_finite
 from popcnn.cli.input_values import Levels, in_declared_shapes
 from popcnn.cli.output_errors import errors_of
 from popcnn.cli.source_runtimes import SourceRuntime
-from popcnn.graph.arrays import host_input
 from popcnn.graph.graph import Node
 from popcnn.graph.interface import Port
 from popcnn.graph.operations import Affine, AsFloat, Normalize
+from popcnn.graph.signature import host_input
 from popcnn.graph.tensor import Array
 from popcnn.runtime.model import network_of
 

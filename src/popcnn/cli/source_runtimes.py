@@ -17,7 +17,7 @@ from onnx import helper, numpy_helper
 
 from popcnn import DeviceError, Model, ModelError
 from popcnn.cli.input_values import Levels
-from popcnn.extras import how_to_install
+from popcnn.errors import how_to_install
 from popcnn.formats.onnx import read_onnx
 from popcnn.formats.onnx.export.ports import interface_of
 from popcnn.graph.interface import Interface

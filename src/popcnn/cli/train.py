@@ -12,8 +12,8 @@ import typer
 
 from popcnn.cli import curves, options
 from popcnn.cli.options import option
-from popcnn.extras import require_extra
-from popcnn.writing import require_replaceable
+from popcnn.errors import require_extra
+from popcnn.files import require_replaceable
 
 
 class Exponents(str, Enum):

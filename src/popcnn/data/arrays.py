@@ -6,7 +6,7 @@ import numpy as np
 
 from popcnn.data.examples import Examples
 from popcnn.errors import InputError
-from popcnn.graph.resizing import MAX_CHANNELS
+from popcnn.graph.images import MAX_CHANNELS
 from popcnn.graph.tensor import Array
 
 _LARGEST_LABEL = 2**31 - 1

@@ -12,14 +12,14 @@ from typing import NamedTuple
 
 import numpy as np
 
-from popcnn.backends.antialiased import resize_antialiased
+from popcnn.backends.host_images import resize_antialiased
 from popcnn.data.examples import Examples, OnError, Source
 from popcnn.data.folders import common_shape
 from popcnn.data.sources import open_source
 from popcnn.errors import InputError
 from popcnn.formats import Progress
+from popcnn.graph.images import MAX_CHANNELS, Fitting
 from popcnn.graph.preprocessing import Preprocessing
-from popcnn.graph.resizing import MAX_CHANNELS, Fitting
 from popcnn.graph.tensor import FLOAT32, Array, TensorType
 from popcnn.limits import reporting_memory
 

@@ -13,7 +13,7 @@ from popcnn.data.names import are_numbers, in_class_order, match_names
 from popcnn.data.sources import open_source
 from popcnn.errors import InputError
 from popcnn.formats import Progress
-from popcnn.graph.resizing import fitting_of
+from popcnn.graph.images import fitting_of
 from popcnn.graph.tensor import Array
 from popcnn.runtime.engine import Engine
 from popcnn.runtime.model import Model, network_of

@@ -10,7 +10,7 @@ import numpy as np
 from PIL import Image
 
 from popcnn.errors import InputError
-from popcnn.graph.resizing import Fitting
+from popcnn.graph.images import Fitting
 from popcnn.graph.tensor import Array
 from popcnn.vision.images import fitted_pixels, upright_pixels
 

@@ -8,9 +8,9 @@ from pathlib import Path
 
 import popcnn
 from popcnn.demo.samples import MODEL, read_samples
+from popcnn.files import reporting_failure, require_replaceable
 from popcnn.timing import median_seconds
 from popcnn.vision.drawing import Prediction, draw_predictions
-from popcnn.writing import reporting_failure, require_replaceable
 
 _DRAWN = 32
 

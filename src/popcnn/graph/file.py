@@ -16,8 +16,7 @@ import safetensors.numpy
 
 from popcnn import limits
 from popcnn.errors import ModelError, naming
-from popcnn.files import write_atomically
-from popcnn.graph import documents
+from popcnn.files import reporting_failure, write_atomically
 from popcnn.graph.graph import Graph, Node
 from popcnn.graph.interface import Interface
 from popcnn.graph.network import Network
@@ -25,16 +24,19 @@ from popcnn.graph.operations import OPERATIONS
 from popcnn.graph.preprocessing import Preprocessing
 from popcnn.graph.tensor import FLOAT32, Array, TensorType
 from popcnn.graph.upgrades import upgrade_entry, upgrade_graph
-from popcnn.writing import reporting_failure
 
 FORMAT_VERSION = 4
 _METADATA_KEY = "popcnn"
+
+# What a document of the wrong form raises on its way through a reader.
+MALFORMED = (ArithmeticError, AttributeError, LookupError, RecursionError, TypeError, ValueError)
+LENGTH_BYTES = 8  # a safetensors file starts with its header's length
 
 
 def write_network(network: Network, path: Path) -> None:
     content = network_bytes(network)
     with reporting_failure(path, ModelError):
-        documents.require_small_header(content, len(content))
+        require_small_header(content, len(content))
         write_atomically(path, content)
 
 
@@ -68,14 +70,14 @@ def network_bytes(network: Network) -> bytes:
 
 def network_from_bytes(content: bytes) -> Network:
     """The inverse of `network_bytes`. Files go through `read_network`, which explains faults."""
-    start = documents.LENGTH_BYTES
+    start = LENGTH_BYTES
     header = json.loads(content[start : start + int.from_bytes(content[:start], "little")])
     return _unsealed(header["__metadata__"], safetensors.numpy.load(content))
 
 
 def read_network(path: Path) -> Network:
     try:
-        return _unsealed(*documents.read_safetensors(path))
+        return _unsealed(*read_safetensors(path))
     except ModelError as error:
         raise ModelError(f"{path}: {error}") from None
     except OSError as error:
@@ -84,7 +86,7 @@ def read_network(path: Path) -> Network:
         raise ModelError(
             f"{path} is truncated, or is not a popcnn model ({error}). Copy or convert it again"
         ) from None
-    except documents.MALFORMED as error:
+    except MALFORMED as error:
         raise ModelError(
             f"{path} is damaged: its graph is malformed ({error!r}). Convert it again"
         ) from None
@@ -93,7 +95,7 @@ def read_network(path: Path) -> Network:
 def _unsealed(metadata: Mapping[str, str], arrays: dict[str, Array]) -> Network:
     if _METADATA_KEY not in metadata:
         raise ModelError("it is a safetensors file, but popcnn did not write it")
-    document = documents.parse_json(metadata[_METADATA_KEY])
+    document = json.loads(metadata[_METADATA_KEY])
     if document["version"] not in range(1, FORMAT_VERSION + 1):
         raise ModelError(
             f"it has format version {document['version']!r}, and this popcnn reads "
@@ -124,15 +126,12 @@ def _encode(value: Any, arrays: dict[str, Array]) -> Any:
         arrays[key] = np.ascontiguousarray(value)
         return key
     if dataclasses.is_dataclass(value):
-        items = ((field, getattr(value, field.name)) for field in dataclasses.fields(value))
-        return {field.name: _encode(x, arrays) for field, x in items if not _is_default(field, x)}
+        items = {field.name: getattr(value, field.name) for field in dataclasses.fields(value)}
+        # An empty array, such as a bias that is absent, is its field's default.
+        return {key: _encode(x, arrays) for key, x in items.items() if getattr(x, "nbytes", 1)}
     if isinstance(value, tuple):
         return [_encode(item, arrays) for item in value]
     return value
-
-
-def _is_default(field: dataclasses.Field[Any], value: Any) -> bool:
-    return not value.size if isinstance(value, np.ndarray) else bool(value == field.default)
 
 
 def _decode(wanted: Any, value: Any, arrays: dict[str, Array]) -> Any:
@@ -184,3 +183,20 @@ def _decode_network(content: Mapping[str, Any], arrays: dict[str, Array]) -> Net
         _decode(Interface | None, content.get("interface"), arrays),
         _decode(float | None, content.get("distance_power"), arrays),
     )
+
+
+def require_small_header(start: bytes, file_size: int) -> None:
+    length = int.from_bytes(start[:LENGTH_BYTES], "little")
+    if length < file_size:  # else it is no safetensors file
+        limits.HEADER_BYTES.require(length, "its header")
+
+
+def read_safetensors(path: Path) -> tuple[dict[str, str], dict[str, Array]]:
+    """The metadata and the tensors."""
+    with path.open("rb") as raw:
+        require_small_header(raw.read(LENGTH_BYTES), path.stat().st_size)
+    with safetensors.safe_open(path, framework="numpy") as file:
+        metadata = file.metadata() or {}
+        # Another program's tensors may be huge, or of types that NumPy lacks.
+        keys = file.keys() if any(key.startswith("popcnn") for key in metadata) else []
+        return metadata, {key: file.get_tensor(key) for key in keys}

@@ -1,20 +1,32 @@
-"""A caller's images of any sizes, checked."""
+"""A caller's images of any sizes, and how each is fitted to a network's input.
+
+In the bilinear resize, every device works in float32, rounds after each step and blends rows before
+columns. So they agree to the bit.
+"""
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from popcnn.errors import InputError
-from popcnn.graph.arrays import exports_gpu_memory, host_input
-from popcnn.graph.tensor import Array
+from popcnn.graph.network import Network
+from popcnn.graph.preprocessing import Preprocessing
+from popcnn.graph.signature import exports_gpu_memory, host_input
+from popcnn.graph.tensor import Array, TensorType
 from popcnn.graph.window import Pair
 
 _LONGEST_SIDE = 2**24  # coordinates are float32
 _SAMPLE_STEP = 101  # a prime, so that a sample meets every channel
+
+GREY = 127.5  # of a letterbox's bars
+MAX_CHANNELS = 4
+_REMEMBERED_SIZES = 1024
+_BATCH_VALUES = 2**26  # of the input; more images run in parts
 
 
 @dataclass(slots=True)
@@ -110,3 +122,134 @@ def _size(shape: tuple[int, ...], channels: int, is_stack: bool) -> Pair:
     if not (0 < height <= _LONGEST_SIDE and 0 < width <= _LONGEST_SIDE):
         raise InputError(f"an image's sides are 1 to {_LONGEST_SIDE:,}, not {width}x{height}")
     return height, width
+
+
+class Span(NamedTuple):
+    """The resized image along one axis of the input. A cropped one starts before 0."""
+
+    start: int
+    length: int
+
+
+class Taps(NamedTuple):
+    """For each position that the image covers: two of its pixels, and their weights."""
+
+    low: Array
+    high: Array
+    low_weight: Array
+    high_weight: Array
+
+
+class Axis(NamedTuple):
+    """Position `d` of the input, `first <= d < stop`, reads the image at `d * step + origin`."""
+
+    length: int  # of the image; a pixel past it is 0
+    first: int
+    stop: int
+    step: float
+    origin: float
+    limit: float  # the coordinate is clamped from 0 to this
+
+    def taps(self) -> Taps:
+        positions = np.arange(self.first, self.stop, dtype=np.float32)
+        at = np.clip(positions * self.step + self.origin, 0, self.limit)
+        low = np.minimum(at.astype(np.int32), self.length - 1)
+        share, inside = at - low.astype(np.float32), low + 1 < self.length
+        return Taps(low, low + inside, 1 - share, share * inside)
+
+
+class Fitting:
+    """A model's preprocessing, for its input. Sizes are (height, width)."""
+
+    def __init__(self, preprocessing: Preprocessing, source: TensorType) -> None:
+        if source.channels > MAX_CHANNELS:
+            raise InputError(
+                f"the model takes {source.channels} channels, which no image has. Use arrays"
+            )
+        self.preprocessing = preprocessing
+        self.shape, self.channels, self.extent = source.shape, source.channels, source.extent
+        self.largest_batch = max(_BATCH_VALUES // source.size, 1)
+        self.is_antialiased = preprocessing.interpolation == "antialiased"
+        normalize, order = preprocessing.normalize([source]), self.channel_order(bgr=False)
+        self.mean, self.scale = normalize.mean[order], normalize.scale[order]  # the network's order
+        self.axes = functools.lru_cache(_REMEMBERED_SIZES)(self._axes)
+
+    def channel_order(self, bgr: bool) -> list[int]:
+        """For each channel of the input, that of an RGB or BGR image."""
+        order = list(range(self.channels))
+        if self.channels >= 3 and bgr != self.preprocessing.bgr:
+            order[:3] = 2, 1, 0
+        return order
+
+    def require_resize(self, size: Pair, name: str = "an image") -> None:
+        if self.preprocessing.resize is None and size != self.extent:
+            raise InputError(
+                f"{name} is {size[1]}x{size[0]} pixels, but the model takes "
+                f"{self.extent[1]}x{self.extent[0]}. Say how to fit it: --resize stretch, crop or "
+                f"letterbox (in Python, with_preprocessing(resize=...))"
+            )
+
+    def spans(self, size: Pair) -> tuple[Span, Span]:
+        self.require_resize(size)
+        (height, width), (rows, columns) = size, self.extent
+        resize = self.preprocessing.resize
+        if resize in ("crop", "letterbox"):
+            is_wider = width * rows > columns * height
+            if is_wider == (resize == "letterbox"):
+                rows = max(height * columns // width, 1)
+            else:
+                columns = max(width * rows // height, 1)
+        elif resize == "darknet_crop":
+            rows, columns = (length * columns // min(size) for length in size)
+        top, left = int((self.extent[0] - rows) / 2), int((self.extent[1] - columns) / 2)
+        return Span(top, rows), Span(left, columns)
+
+    def resize(self, image: Array) -> Array:
+        """Float32 pixels of the input's size, from and to (H, W, C)."""
+        rows, columns = self.axes(image.shape[:2])
+        for axis, taps in enumerate((rows.taps(), columns.taps())):
+            low, high = (image.take(at, axis).astype(np.float32) for at in taps[:2])
+            along = (-1, *[1] * (2 - axis))
+            image = low * taps.low_weight.reshape(along) + high * taps.high_weight.reshape(along)
+        pixels = np.full((*self.extent, self.channels), GREY, np.float32)
+        pixels[rows.first : rows.stop, columns.first : columns.stop] = image
+        return pixels
+
+    def fit(self, image: Array, bgr: bool, out: Array) -> None:
+        """Fills `out` with the network's input, (C, H, W)."""
+        pixels = self.resize(image)[..., self.channel_order(bgr)]
+        out[...] = np.moveaxis((pixels - self.mean) * self.scale, -1, 0)
+
+    def _axes(self, size: Pair) -> tuple[Axis, Axis]:
+        rows, columns = map(self._axis, size, self.spans(size), self.extent)
+        return rows, columns
+
+    def _axis(self, length: int, span: Span, whole: int) -> Axis:
+        interpolation = self.preprocessing.interpolation
+        step, origin, limit = length / span.length, 0.0, length - 1
+        if interpolation == "half_pixel":
+            origin = step / 2 - 0.5
+        elif interpolation == "align_corners":
+            step = (length - 1) / max(span.length - 1, 1)
+        elif interpolation == "asymmetric":
+            limit = length
+        elif length != span.length:
+            raise InputError(
+                "the model's antialiased resize runs on the host, but an image is on a GPU. Copy "
+                "it to the host, or use model.with_preprocessing(interpolation=...)"
+            )
+        first, stop = max(span.start, 0), min(span.start + span.length, whole)
+        if self.preprocessing.resize == "darknet_crop":
+            first, stop = 0, whole  # where the image is too short, the clamp repeats its edge
+        return Axis(length, first, stop, step, origin - span.start * step, float(limit))
+
+
+def fitting_of(network: Network) -> Fitting:
+    if network.preprocessing is None:
+        raise InputError(
+            "the model does not say how images become its input. Give the --mean and --scale "
+            "that it was trained with, and --resize for other sizes "
+            "(in Python, model.with_preprocessing)"
+        )
+    (source,) = network.graph.inputs.values()
+    return Fitting(network.preprocessing, source)

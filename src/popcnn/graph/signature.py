@@ -1,4 +1,4 @@
-"""What arrays a network takes and gives, and the errors for those that do not suit."""
+"""The arrays that a network takes and gives, and the errors for those that do not suit."""
 
 from __future__ import annotations
 
@@ -13,6 +13,8 @@ from popcnn.graph.graph import Graph
 from popcnn.graph.tensor import Array
 
 Shape = tuple[int, ...]
+
+_DLPACK_GPU_MEMORY = (2, 13)  # kDLCUDA, kDLCUDAManaged
 
 
 class Signature:
@@ -94,3 +96,22 @@ def _require_forms(out: Sequence[Any], forms: Sequence[tuple[Shape, np.dtype[Any
             raise InputError(
                 f"out must be {dtype} of shape {shape}, not {array.dtype} of shape {array.shape}"
             )
+
+
+def host_input(x: Any) -> Array:
+    """C-contiguous and aligned; floats become float32."""
+    try:
+        array = np.asarray(x)
+    except (TypeError, ValueError, RuntimeError) as error:
+        raise InputError(f"the input is not an array that NumPy can read: {error}") from None
+    if array.dtype.kind == "f":
+        array = np.asarray(array, np.float32, order="C")
+        return array if array.flags.aligned else array.copy()
+    return np.asarray(array, order="C")
+
+
+def exports_gpu_memory(x: Any) -> bool:
+    """For arrays without PyTorch's `is_cuda`, which is far quicker than DLPack's question."""
+    if type(x) is np.ndarray or hasattr(x, "is_cuda") or not hasattr(x, "__dlpack_device__"):
+        return False
+    return x.__dlpack_device__()[0] in _DLPACK_GPU_MEMORY

@@ -8,9 +8,9 @@ from contextlib import contextmanager
 from typing import TypeVar
 
 from popcnn.errors import ModelError
-from popcnn.graph.builder import arguments
-from popcnn.graph.builder.arguments import Size
-from popcnn.graph.resizing import MAX_CHANNELS
+from popcnn.graph import arguments
+from popcnn.graph.arguments import Size
+from popcnn.graph.images import MAX_CHANNELS
 from popcnn.graph.window import Window
 from popcnn.integer.layers import (
     Add,

@@ -3,7 +3,7 @@
 try:
     import torch  # noqa: F401
 except ModuleNotFoundError as error:
-    from popcnn.extras import how_to_install
+    from popcnn.errors import how_to_install
 
     raise ModuleNotFoundError(
         f"popcnn.nn needs PyTorch. {how_to_install('train')}", name=error.name

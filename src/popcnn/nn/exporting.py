@@ -9,8 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from popcnn.errors import InputError, ModelError
-from popcnn.extras import how_to_install
+from popcnn.errors import InputError, ModelError, how_to_install
 from popcnn.nn.comparing import require_same_answers
 from popcnn.nn.tracing import isolated, trace_to_onnx, unwrapped
 from popcnn.runtime.loading import model_from_onnx

@@ -28,8 +28,7 @@ from popcnn.plan.convolutions import (
     convolutions_in,
     widen_inputs,
 )
-from popcnn.plan.ends import copy_inputs_into_glue, without_last_reshapes
-from popcnn.plan.parts import Part, parts_of
+from popcnn.plan.parts import Part, copy_inputs_into_parts, parts_of, without_last_reshapes
 from popcnn.plan.stage import Plan, Stage, Store
 
 _MAX_RECOMPUTING = 2.25  # as for a 3x3 pool of stride 2
@@ -40,21 +39,21 @@ _LONGEST_EPILOGUE = 64  # a compiler's time grows faster than a kernel's length
 class _Draft:
     domain: TensorType
     conv: Convolution | None = None
-    routine: Node | None = None
+    standalone: Node | None = None
     epilogue: list[Node] = field(default_factory=list)
     pools: list[Node] = field(default_factory=list)
     after_pools: list[Node] = field(default_factory=list)
 
     def without_stores(self) -> Stage:
         epilogue, pools, after = tuple(self.epilogue), tuple(self.pools), tuple(self.after_pools)
-        return Stage(self.domain, self.conv, epilogue, pools, (), self.routine, after)
+        return Stage(self.domain, self.conv, epilogue, pools, (), self.standalone, after)
 
 
 def make_plan(
     graph: Graph, kernels: Sequence[Kernel] = PLAIN_KERNELS, after_pools: bool = False
 ) -> Plan:
     """`after_pools` is whether element-wise nodes after a pool may join its stage."""
-    graph = copy_inputs_into_glue(without_last_reshapes(widen_inputs(graph, kernels)))
+    graph = copy_inputs_into_parts(without_last_reshapes(widen_inputs(graph, kernels)))
     convs = convolutions_in(graph, kernels)
     # A normalisation or a pool that every reader has taken into its product needs no stage.
     needed = {
@@ -74,7 +73,7 @@ def make_plan(
             parts[node.name] = found
             latest = max(position[part.value] for part in found)
         elif isinstance(node.operation, Rearrange | Resample | TopK | Softmax | DecodeBoxes):
-            drafts.append(_Draft(graph.types[node.name], routine=node))
+            drafts.append(_Draft(graph.types[node.name], standalone=node))
         elif after_pools and (pooling := _follows_a_pool(drafts, node)) is not None:
             latest = pooling
             drafts[latest].after_pools.append(node)
@@ -118,7 +117,7 @@ def _follows_a_pool(drafts: list[_Draft], node: Node) -> int | None:
 
 
 def _can_join(graph: Graph, draft: _Draft, node: Node) -> bool:
-    if draft.routine or any(n.name in node.operands for n in draft.pools + draft.after_pools):
+    if draft.standalone or any(n.name in node.operands for n in draft.pools + draft.after_pools):
         return False
     if len(draft.epilogue) + len(draft.pools) >= _LONGEST_EPILOGUE:
         return False

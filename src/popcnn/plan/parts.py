@@ -9,8 +9,8 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
 
 from popcnn import limits
-from popcnn.graph.graph import Node
-from popcnn.graph.operations import Concatenate, Rearrange, Slice, Upsample
+from popcnn.graph.graph import Graph, Node
+from popcnn.graph.operations import AsFloat, Concatenate, Rearrange, Slice, Upsample
 from popcnn.graph.tensor import TensorType
 from popcnn.graph.window import Pair
 
@@ -67,3 +67,35 @@ def _sliced(parts: list[Part], start: int, stop: int) -> Iterator[Part]:
         if low < high:
             first = part.first + low - part.offset
             yield replace(part, first=first, count=high - low, offset=low - start)
+
+
+def without_last_reshapes(graph: Graph) -> Graph:
+    """The caller's array holds a tensor's values in the same order, whatever its shape."""
+
+    def stored(name: str) -> str:
+        node = graph.producers[name]
+        source = node.operands[0]
+        match node.operation:
+            case Rearrange(lengths=(length,), strides=(1,)) if length == graph.types[source].size:
+                if source in graph.producers and not parts_of(node, graph.types, {}):
+                    return source
+        return name
+
+    outputs = tuple(map(stored, graph.outputs))
+    return graph if outputs == graph.outputs else replace(graph, outputs=outputs)
+
+
+def copy_inputs_into_parts(graph: Graph) -> Graph:
+    """A part is stored by the stage that computes it, and no stage computes an input."""
+    nodes: list[Node] = []
+    copies: dict[str, str] = {}
+    for node in graph.nodes:
+        only_moves = isinstance(node.operation, Concatenate | Slice | Upsample | Rearrange)
+        if only_moves and parts_of(node, graph.types, {}):
+            for name in node.operands:
+                if name in graph.inputs and name not in copies:
+                    copies[name] = graph.unused_name(f"{name}.copy")
+                    nodes.append(Node(copies[name], AsFloat(), (name,)))
+            node = replace(node, operands=tuple(copies.get(name, name) for name in node.operands))
+        nodes.append(node)
+    return replace(graph, nodes=tuple(nodes)) if copies else graph

@@ -1,24 +1,30 @@
-"""What a product's raw sums mean.
+"""What a convolution's raw sums mean, and the tables that correct them at the borders.
 
-Kernels multiply +-1 filters by unsigned stored values: 0 or 1 for bits, 0 to 255 for pixels, and 0
+Kernels multiply the weights by unsigned stored values: 0 or 1 for bits, 0 to 255 for uint8, and 0
 in the padding. Either way the true value is `(stored - mean) * scale`, so with
 `raw = sum(stored * w)` and `centre = sum(mean * w)` over the taps inside the map:
 
     bits      sum = 2 raw - 2 centre                  in integers (mean 1/2, scale 2)
     pixels    sum = (float32(raw) - centre) * scale   in float32
-    bytes     sum = raw - centre                      in integers, with int8 filters
+    uint8     sum = raw - centre                      in integers (the mean is the zero point)
 
-Tables here are indexed [row class, column class, channel].
+Output pixels whose windows lose the same taps to the padding are of one border class:
+
+    rows     0 1 2 3 4 5 6      a 5-tap window with padding 2
+    class    0 1 2 2 2 3 4      first_inner = 2, last_inner = 4
+
+Tables are indexed [row class, column class, channel].
 """
 
 from __future__ import annotations
+
+from dataclasses import dataclass
 
 import numpy as np
 
 from popcnn.graph.monotone import least_passing
 from popcnn.graph.operations import Threshold
 from popcnn.graph.tensor import Array, TensorType
-from popcnn.plan.borders import border_classes
 from popcnn.plan.convolutions import Convolution
 
 
@@ -93,3 +99,37 @@ def over_classes(conv: Convolution, per_tap: Array) -> Array:
     by_row = np.tensordot(rows.inside.astype(np.float64), per_tap, axes=(1, 1))
     table: Array = columns.inside.astype(np.float64) @ by_row.transpose(0, 2, 1)
     return table
+
+
+@dataclass(frozen=True, eq=False)
+class AxisClasses:
+    """Position `p` is of class `min(p, first_inner) + max(p - last_inner, 0)`."""
+
+    first_inner: int
+    last_inner: int
+    inside: Array  # (classes, taps): whether the tap falls on the map
+
+    @property
+    def count(self) -> int:
+        return len(self.inside)
+
+    def class_of(self, position: int) -> int:
+        return min(position, self.first_inner) + max(position - self.last_inner, 0)
+
+
+def border_classes(conv: Convolution) -> tuple[AxisClasses, AxisClasses]:
+    """The classes of the output's rows and of its columns."""
+    return _axis_classes(conv, 0), _axis_classes(conv, 1)
+
+
+def _axis_classes(conv: Convolution, axis: int) -> AxisClasses:
+    window, extent = conv.window, conv.source_type.extent
+    if conv.source_pool:
+        extent = conv.source_pool.output_extent(extent)
+    span, stride, pad = window.span[axis], window.stride[axis], window.pad_before[axis]
+    last = window.output_extent(extent)[axis] - 1
+    first_inner = min(-(-pad // stride), last)
+    last_inner = min(max((extent[axis] + pad - span) // stride, first_inner), last)
+    examples = np.r_[: first_inner + 1, last_inner + 1 : last + 1]
+    taps = examples[:, None] * stride - pad + np.arange(0, span, window.dilation[axis])
+    return AxisClasses(first_inner, last_inner, (taps >= 0) & (taps < extent[axis]))

@@ -40,7 +40,7 @@ class Stage:
     stored as well, its positions cover every pixel exactly once. A loaded tensor of one pixel
     serves all pixels.
 
-    A `routine` is an operation that reads its operand from memory in an order of its own: a
+    A `standalone` is an operation that reads its operand from memory in an order of its own: a
     rearrangement or a softmax, say. Its stage has nothing else but stores.
     """
 
@@ -49,12 +49,14 @@ class Stage:
     epilogue: tuple[Node, ...]
     pools: tuple[Node, ...]
     stores: tuple[Store, ...]
-    routine: Node | None = None
+    standalone: Node | None = None
     after_pools: tuple[Node, ...] = ()  # element-wise, on one pool's result or an earlier one's
 
     @property
     def nodes(self) -> tuple[Node, ...]:
-        return (self.routine,) if self.routine else self.epilogue + self.pools + self.after_pools
+        return (
+            (self.standalone,) if self.standalone else self.epilogue + self.pools + self.after_pools
+        )
 
     @cached_property
     def values(self) -> tuple[str, ...]:

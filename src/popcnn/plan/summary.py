@@ -1,4 +1,4 @@
-"""What runs where, told from the very plan that was compiled."""
+"""What runs where, why, and how fast, told from the very plan that was compiled."""
 
 from __future__ import annotations
 
@@ -9,12 +9,15 @@ from typing import Any
 
 import numpy as np
 
+from popcnn.graph import operations as ops
 from popcnn.graph.operations import Activation, Clip, Combine, Operation, WithConstant
-from popcnn.graph.tensor import FLOAT32, INT8
-from popcnn.plan.convolutions import Convolution
-from popcnn.plan.reasons import stage_note
+from popcnn.graph.tensor import BINARY, FLOAT32, INT8, UINT8
+from popcnn.plan.convolutions import MAX_PIXEL_FAN_IN, Convolution
 from popcnn.plan.stage import Plan, Stage
 from popcnn.tables import format_table, printable
+
+# After these, signs are still two values a channel, and a bare sign three.
+_KEEP_LEVELS = (ops.Affine, ops.AsFloat, ops.MaxPool, ops.Quantize, ops.Rearrange, ops.Resample)
 
 
 @dataclass(frozen=True)
@@ -125,3 +128,74 @@ def _parameter_bytes(stage: Stage) -> int:
     if conv := stage.conv:
         fields += [conv.weights.data, conv.bias if conv.weights.format == FLOAT32 else None]
     return sum(value.nbytes for value in fields if isinstance(value, np.ndarray))
+
+
+def stage_note(plan: Plan, stage: Stage) -> str:
+    if stage.conv:
+        reason = _why_not_binary(plan, stage.conv)
+        return reason and f"not binary: {reason}"
+    reads_inputs = set(stage.loads) <= set(plan.inputs)
+    return "" if stage.standalone or reads_inputs else "not fused with a product"
+
+
+def _why_not_binary(plan: Plan, conv: Convolution) -> str:
+    kernel = conv.kernel
+    if kernel.input == BINARY:
+        return ""
+    if kernel.input == UINT8 and conv.normalize:
+        return "it reads pixels, and sums them as integers"
+    origin, from_pixels = _origin(plan, conv.source)
+    reads_signs = isinstance(origin, ops.Threshold)
+    if conv.weights.format != BINARY:
+        return "its weights are not +-1 times one scale a filter" if reads_signs else ""
+    if kernel.weights != BINARY:
+        if reads_signs or kernel.input == FLOAT32:
+            return "the +-1 kernels lack this dilation, or groups of this size"
+        if isinstance(origin, ops.Activation) and origin.function == "sign":
+            return "the Sign before it can give 0. Load the model with zero_sign=+1 or -1"
+        return "its input has more than two levels"
+    if reads_signs:
+        return "its signs differ in size by channel, or are padded with other than 0, +1 or -1"
+    if from_pixels:
+        return (
+            "it reads pixels, as floats, since integer sums need one positive "
+            f"scale for all channels and at most {MAX_PIXEL_FAN_IN:,} terms"
+        )
+    return "no sign comes before it"
+
+
+def _origin(plan: Plan, name: str) -> tuple[ops.Operation | None, bool]:
+    """The step that decides how many values a tensor has, and whether it reads pixels."""
+    nodes = {node.name: node for stage in plan.stages for node in stage.nodes}
+    parts = {store.name: store.value for stage in plan.stages for store in stage.stores}
+    while node := nodes.get(parts.get(name, name)):
+        name = node.operands[0]
+        if not isinstance(node.operation, _KEEP_LEVELS):
+            return node.operation, plan.is_pixels(name)
+    return None, False
+
+
+@dataclass(frozen=True)
+class StageTime:
+    seconds: float  # for the whole batch
+    ceiling: float | None  # MACs a second that the stage's instruction can reach on this device
+
+
+@dataclass(frozen=True)
+class StageProfile:
+    name: str
+    kernel: str
+    seconds: float
+    macs_per_second: float
+    share_of_ceiling: float | None  # None for a stage with no product
+
+
+def profile_stages(
+    plan: Plan, choices: Sequence[KernelChoice], times: Sequence[StageTime], batch: int
+) -> list[StageProfile]:
+    profiles = []
+    for stage, choice, time in zip(plan.stages, choices, times, strict=True):
+        rate = stage.macs * batch / time.seconds
+        share = rate / time.ceiling if time.ceiling else None
+        profiles.append(StageProfile(stage_name(stage), choice.kernel, time.seconds, rate, share))
+    return profiles

@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 
 from popcnn.backends.forking import compiling
+from popcnn.backends.host_images import stack_antialiased
 from popcnn.backends.interface import (
     Backend,
     GpuBackend,
@@ -19,17 +20,20 @@ from popcnn.backends.interface import (
     gpu_array_error,
 )
 from popcnn.errors import InputError, OutOfMemoryError
-from popcnn.graph.arrays import exports_gpu_memory, host_input
 from popcnn.graph.file import network_bytes, network_from_bytes
-from popcnn.graph.images import Images
+from popcnn.graph.images import Images, fitting_of
 from popcnn.graph.interface import Interface
 from popcnn.graph.network import Network
-from popcnn.graph.resizing import fitting_of
-from popcnn.graph.signature import Signature, copy_into, require_writable
+from popcnn.graph.signature import (
+    Signature,
+    copy_into,
+    exports_gpu_memory,
+    host_input,
+    require_writable,
+)
 from popcnn.graph.tensor import Array
 from popcnn.limits import reporting_memory
-from popcnn.plan.profile import StageProfile, profile_stages
-from popcnn.plan.summary import Summary, summarize
+from popcnn.plan.summary import StageProfile, Summary, profile_stages, summarize
 from popcnn.runtime.devices import open_backend
 
 _UINT8 = np.dtype(np.uint8)
@@ -132,8 +136,6 @@ class Engine:
                 raise gpu_array_error(self._backend)
             return self._image_program().run(images)
         if fitting.is_antialiased:
-            from popcnn.backends.antialiased import stack_antialiased
-
             images = stack_antialiased(images, fitting)
             if images.arrays[0].dtype == _UINT8:
                 return self._run(images.arrays, self._outputs, None, None)

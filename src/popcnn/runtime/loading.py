@@ -14,7 +14,7 @@ from popcnn.formats import Progress
 from popcnn.formats.darknet import read_darknet
 from popcnn.formats.foreign import foreign_kind
 from popcnn.formats.sbnn import NAMED_NETWORKS, read_sbnn
-from popcnn.graph.builder.arguments import integers
+from popcnn.graph.arguments import integers
 from popcnn.graph.file import read_network
 from popcnn.graph.network import Network
 from popcnn.limits import reporting_memory

@@ -11,8 +11,8 @@ import numpy as np
 from PIL import Image
 
 from popcnn.errors import InputError
+from popcnn.graph.images import Fitting
 from popcnn.graph.network import Network
-from popcnn.graph.resizing import Fitting
 from popcnn.graph.tensor import Array
 from popcnn.runtime.model import Model, network_of
 from popcnn.vision.images import image_pixels

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from popcnn.errors import InputError
-from popcnn.graph.resizing import fitting_of
+from popcnn.graph.images import fitting_of
 from popcnn.runtime.devices import open_backend
 from popcnn.runtime.engine import Engine
 from popcnn.runtime.model import Model

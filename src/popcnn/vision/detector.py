@@ -8,14 +8,12 @@ from typing import Any
 
 import numpy as np
 
-from popcnn.backends.antialiased import stack_antialiased
+from popcnn.backends.host_images import stack_antialiased
 from popcnn.backends.interface import GpuBackend, Variant, gpu_array_error
 from popcnn.errors import InputError
-from popcnn.graph.arrays import exports_gpu_memory
 from popcnn.graph.boxes import DISTANCE_POWER, Selection, without_decoding
-from popcnn.graph.images import Images
-from popcnn.graph.resizing import Fitting, fitting_of
-from popcnn.graph.signature import Signature
+from popcnn.graph.images import Fitting, Images, fitting_of
+from popcnn.graph.signature import Signature, exports_gpu_memory
 from popcnn.graph.tensor import Array
 from popcnn.graph.window import Pair
 from popcnn.runtime.devices import open_backend

@@ -10,8 +10,7 @@ from typing import IO
 
 from PIL import Image, ImageFile, UnidentifiedImageError
 
-from popcnn.errors import InputError
-from popcnn.extras import how_to_install
+from popcnn.errors import InputError, how_to_install
 
 # For EPS, Pillow runs Ghostscript, and an IPTC file may hold EPS. Of MPEG it reads only the size.
 _NEVER_OPENED = ("EPS", "IPTC", "MPEG")

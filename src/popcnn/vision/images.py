@@ -10,9 +10,9 @@ import re
 import numpy as np
 from PIL import ExifTags, Image, ImageOps
 
-from popcnn.backends.antialiased import resize_antialiased
+from popcnn.backends.host_images import resize_antialiased
 from popcnn.errors import InputError
-from popcnn.graph.resizing import Fitting, fitting_of
+from popcnn.graph.images import Fitting, fitting_of
 from popcnn.graph.tensor import Array
 from popcnn.limits import IMAGE_PIXELS
 from popcnn.runtime.model import Model, network_of

@@ -7,7 +7,7 @@ from popcnn.backends.cuda.compiler import compile_cubin
 from popcnn.backends.cuda.standalone import write_source
 from popcnn.backends.cuda.target import Target, choose_path
 from popcnn.graph.boxes import without_decoding
-from popcnn.graph.resizing import fitting_of
+from popcnn.graph.images import fitting_of
 from popcnn.runtime.model import network_of
 from tests.support.detectors import toy_detector
 

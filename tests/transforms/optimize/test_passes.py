@@ -227,5 +227,5 @@ def test_a_pool_that_cannot_fuse_stays_one_stage():
 def test_darknet_networks_fuse_all_but_overlapping_pools(shared, name, lone):
     model = darknet.seeded(darknet.shared_cfg(shared, name), input_shape=(3, 64, 64))
     stages = make_plan(optimize(network_of(model).pixel_graph)).stages
-    assert [s.domain.format for s in stages if not (s.conv or s.routine)] == lone
+    assert [s.domain.format for s in stages if not (s.conv or s.standalone)] == lone
     assert all(s.direct_threshold for s in stages[:6] if name.endswith("xnor"))

@@ -45,7 +45,7 @@ class Epilogue:
             write_window(tiling, source, Pixel(image, row, column), words)
 
     def _evaluate(self, pixel: Pixel, word: Word, known: Mapping[str, Value]) -> dict[str, Value]:
-        types, loads = self._access.types, () if self._stage.routine else self._stage.loads
+        types, loads = self._access.types, () if self._stage.standalone else self._stage.loads
         values = {name: self._access.load(name, pixel, word) for name in loads} | dict(known)
         for node in self._stage.epilogue:
             if node.name not in values:

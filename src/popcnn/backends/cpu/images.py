@@ -19,7 +19,7 @@ from popcnn.backends.forking import compiling
 from popcnn.backends.host_images import HostImages
 from popcnn.backends.interface import Variant
 from popcnn.graph.boxes import Head
-from popcnn.graph.resizing import GREY, MAX_CHANNELS, Axis, Fitting
+from popcnn.graph.images import GREY, MAX_CHANNELS, Axis, Fitting
 from popcnn.graph.tensor import Array
 
 _PIXEL = F32 * MAX_CHANNELS

@@ -47,8 +47,8 @@ def write_kernel(
     access = Access(scope, plan, schedule, stage)
     inner_loop: InnerLoop | None = None
     reasons = []
-    if stage.routine and isinstance(head := stage.routine.operation, DecodeBoxes):
-        decoder = BoxDecoder(scope, access, stage.routine, head)
+    if stage.standalone and isinstance(head := stage.standalone.operation, DecodeBoxes):
+        decoder = BoxDecoder(scope, access, stage.standalone, head)
         decoder.write()
         name, tiles, blocks = "boxes", decoder.rows, 1
     elif number in schedule.chained:
@@ -62,7 +62,9 @@ def write_kernel(
             before = plan.stages[number - 1]
             writer.chain(before, Access(scope, plan, schedule, before))
         tiles, blocks = writer.tiling.count, writer.write()
-        name = type(stage.routine.operation).__name__.lower() if stage.routine else "elementwise"
+        name = (
+            type(stage.standalone.operation).__name__.lower() if stage.standalone else "elementwise"
+        )
         if writer.multiplier is not None:
             inner_loop, name = writer.multiplier.inner_loop, writer.multiplier.inner_loop.name
             reasons = [*_slow_path(target), *writer.multiplier.handicaps]
@@ -94,5 +96,5 @@ def _nanoseconds(stage: Stage) -> int:
         (stage.conv.kernel.input, stage.conv.kernel.weights) if stage.conv else (FLOAT32, FLOAT32)
     )
     conv = stage.macs // _MACS_A_NANOSECOND.get(formats, 32)
-    rate = _ROUTINE_VALUES_A_NANOSECOND if stage.routine else _VALUES_A_NANOSECOND
+    rate = _ROUTINE_VALUES_A_NANOSECOND if stage.standalone else _VALUES_A_NANOSECOND
     return conv + stage.domain.size // rate

@@ -17,8 +17,8 @@ from popcnn.backends.cpu.timing import ceiling, time_stages
 from popcnn.backends.cpu.workspace import Workspace
 from popcnn.graph.tensor import Array
 from popcnn.limits import reporting_memory
-from popcnn.plan.profile import StageTime
 from popcnn.plan.stage import Plan
+from popcnn.plan.summary import StageTime
 
 _TEAM, _THREADS = int(Call.TEAM), int(Call.THREADS)
 _Runner = tuple[Workspace, Callable[..., object]]

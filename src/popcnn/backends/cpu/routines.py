@@ -60,7 +60,7 @@ def rearranged(scope: Scope, access: Access, node: Node, operation: Rearrange) -
         )
         return offset
 
-    routines = (stage.domain.size for stage in access.plan.stages if stage.routine)
+    routines = (stage.domain.size for stage in access.plan.stages if stage.standalone)
     has_table = result.size <= _LARGEST_TABLE and sum(routines) <= _ALL_TABLES
     table = offset_of(operation.sources()).reshape(result.channels, -1).T if has_table else None
 

@@ -111,7 +111,7 @@ class StageWriter:
             multiplier.gather(self._images, block // in_group)
 
     def _routine(self, access: Access) -> Source:
-        node = self._stage.routine
+        node = self._stage.standalone
         if node is None:
             return lambda pixel, word: {}
         if isinstance(node.operation, Rearrange):

@@ -8,8 +8,7 @@ import sys
 from typing import Any
 
 from popcnn.backends.forking import compiling
-from popcnn.errors import DeviceError
-from popcnn.extras import how_to_install
+from popcnn.errors import DeviceError, how_to_install
 
 _CUDA_VERSION, _OLDEST_CAPABILITY = 13, (7, 5)
 _INSTALL_DRIVER = "Install NVIDIA's driver, version 580 or later"

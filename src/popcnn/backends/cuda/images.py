@@ -19,8 +19,7 @@ from popcnn.backends.cuda.target import Target
 from popcnn.backends.interface import Variant
 from popcnn.backends.rounding import round_up
 from popcnn.graph.boxes import Head, Selection
-from popcnn.graph.images import Images, check_float_range
-from popcnn.graph.resizing import Fitting
+from popcnn.graph.images import Fitting, Images, check_float_range
 from popcnn.graph.tensor import Array
 
 _ALIGNMENT = 256

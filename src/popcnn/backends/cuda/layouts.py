@@ -120,7 +120,7 @@ class ImageWords:
     def can_serve(conv: Convolution) -> bool:
         pixels = conv.source_type
         whole_words = math.gcd(pixels.extent[1], conv.window.stride[1]) * pixels.channels % 4 == 0
-        return conv.kernel.input == UINT8 and whole_words
+        return (conv.kernel.input, conv.kernel.weights) == (UINT8, BINARY) and whole_words
 
     @property
     def image_bytes(self) -> int:

@@ -20,8 +20,8 @@ from popcnn.backends.cuda.target import Target
 from popcnn.backends.cuda.work import NumberWork, SignWork, Work
 from popcnn.errors import InputError
 from popcnn.graph.tensor import FLOAT32, UINT8, Array, Format
-from popcnn.plan.profile import StageTime
 from popcnn.plan.stage import Plan
+from popcnn.plan.summary import StageTime
 
 _REPEATS = 10
 # As in kernels/ceiling.cuh.

@@ -11,8 +11,8 @@ from popcnn.backends.cuda.host_arrays import HostPipeline
 from popcnn.backends.cuda.profiling import profile_stages
 from popcnn.backends.cuda.target import Target
 from popcnn.graph.tensor import Array
-from popcnn.plan.profile import StageTime
 from popcnn.plan.stage import Plan
+from popcnn.plan.summary import StageTime
 
 
 class CudaProgram:

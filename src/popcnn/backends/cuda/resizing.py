@@ -13,8 +13,7 @@ from popcnn.backends.cuda.blueprint import Launch
 from popcnn.backends.cuda.driver import checked
 from popcnn.backends.cuda.launching import Kernels
 from popcnn.backends.rounding import divide_up, pad_last
-from popcnn.graph.images import Images
-from popcnn.graph.resizing import GREY, MAX_CHANNELS, Fitting
+from popcnn.graph.images import GREY, MAX_CHANNELS, Fitting, Images
 
 HEADER = "resize"
 _THREADS = 256

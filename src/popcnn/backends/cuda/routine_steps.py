@@ -19,15 +19,15 @@ def describe_routine(
     stage: Stage, operand: TensorType, work: Work, placement: Placement, constants: Constants
 ) -> tuple[list[str], ThreadWork]:
     """The lines of its struct, and its work."""
-    assert stage.routine is not None
+    assert stage.standalone is not None
     puts = (f"{placement.spell_destination(s)}::put(call, at, value);" for s in stage.stores)
     lines = [
-        f"  using From = {placement.tensors[stage.routine.operands[0]]};",
+        f"  using From = {placement.tensors[stage.standalone.operands[0]]};",
         "  template <class Number>",
         f"  static INLINE void put(const Call& call, Site at, Number value) {{ {' '.join(puts)} }}",
     ]
     function, items, shared = "rearrange", round_up(work.channels, 4) * work.pixels, 1
-    match stage.routine.operation:
+    match stage.standalone.operation:
         case Rearrange(_, lengths, strides, offset):
             runs = (instantiate("Run", *axis) for axis in zip(lengths, strides, strict=True))
             lines.append(f"  using Picker = {instantiate('Rearranged', offset, *[*runs][::-1])};")

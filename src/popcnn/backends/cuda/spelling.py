@@ -5,8 +5,8 @@ from __future__ import annotations
 from popcnn.backends.cuda.layouts import instantiate
 from popcnn.graph.tensor import TensorType
 from popcnn.graph.window import Window
-from popcnn.plan.borders import border_classes
 from popcnn.plan.convolutions import Convolution
+from popcnn.plan.raw_sums import border_classes
 
 NO_POOL = Window((1, 1))
 

@@ -95,7 +95,7 @@ def _describe(
         taps=rows * columns,
         traffic_bytes=sum(place.layout.image_bytes for place in placement.touched(stage)),
     )
-    if stage.routine:
+    if stage.standalone:
         return describe_routine(stage, plan.types[stage.loads[0]], work, placement, constants)
     lines, rescaling = [], None
     if stage.conv:

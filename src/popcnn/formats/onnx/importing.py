@@ -36,11 +36,11 @@ from popcnn.formats.onnx.variables import (
     storable,
 )
 from popcnn.formats.onnx.views import Shape
-from popcnn.graph.channels_last import inputs_turned_late
-from popcnn.graph.documents import MALFORMED
+from popcnn.graph.file import MALFORMED
 from popcnn.graph.interface import Interface, Port
 from popcnn.graph.network import Network
 from popcnn.graph.operations import AsFloat, Operation, Truncate
+from popcnn.graph.preprocessing import inputs_turned_late
 from popcnn.graph.tensor import FLOAT32, TensorType
 from popcnn.graph.weights import Weights
 

@@ -13,7 +13,7 @@ from popcnn.formats.onnx.calls import Call
 from popcnn.formats.onnx.reading import array_of, attributes_of
 from popcnn.formats.onnx.survey import domain_of, live_nodes, name_of, require_supported
 from popcnn.formats.onnx.variables import MixesImages, Tensor, Value, Variable, ancestors
-from popcnn.graph.documents import MALFORMED
+from popcnn.graph.file import MALFORMED
 from popcnn.graph.graph import Graph, Node
 
 _ROUNDINGS = ("Floor", "Ceil", "Round")  # some exporters apply them to integers, which is harmless

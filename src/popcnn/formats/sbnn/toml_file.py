@@ -10,11 +10,11 @@ from collections.abc import Callable, Collection, Mapping
 from pathlib import Path
 from typing import Any
 
+from popcnn import limits
 from popcnn.errors import ModelError, naming
 from popcnn.formats.sbnn.architecture import Architecture
 from popcnn.formats.sbnn.options import Conv, Dense, LayerOptions, Output
 from popcnn.formats.text import read_text
-from popcnn.graph.documents import require_shallow
 from popcnn.graph.preprocessing import Preprocessing
 from popcnn.graph.window import Pair
 
@@ -28,12 +28,11 @@ _LAYER_TYPES: Mapping[str, type[LayerOptions]] = {"conv": Conv, "dense": Dense, 
 
 def read_architecture(path: Path) -> Architecture:
     text = read_text(path)
-    with naming(path):
-        require_shallow(text)
+    limits.TOML_DOTS.require(text.count("."), str(path))  # `a.b.c` takes quadratic memory
     try:
         document = tomllib.loads(text)
         _require_64_bits(document)
-    except ValueError as error:
+    except (RecursionError, ValueError) as error:
         raise ModelError(f"{path} is not valid TOML: {error}") from None
     with naming(path):
         return _architecture(document)

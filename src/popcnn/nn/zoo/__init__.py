@@ -10,7 +10,7 @@ from torch import nn
 from popcnn.errors import ModelError
 from popcnn.formats.sbnn import NAMED_NETWORKS
 from popcnn.formats.sbnn.toml_file import read_architecture
-from popcnn.graph.builder.arguments import integers
+from popcnn.graph.arguments import integers
 from popcnn.nn.zoo.bireal import bireal18
 from popcnn.nn.zoo.quicknet import quicknet
 from popcnn.nn.zoo.reactnet import reactnet_a, small_reactnet

@@ -13,9 +13,8 @@ from popcnn.backends.cpu.scope import Scope
 from popcnn.backends.rounding import round_up
 from popcnn.graph.operations import Threshold
 from popcnn.graph.tensor import FLOAT32
-from popcnn.plan.borders import border_classes
 from popcnn.plan.convolutions import Convolution
-from popcnn.plan.raw_sums import pixel_centres, raw_levels, weight_totals
+from popcnn.plan.raw_sums import border_classes, pixel_centres, raw_levels, weight_totals
 from popcnn.plan.stage import Stage
 
 _LONGEST_TABLE = 4096

@@ -9,13 +9,12 @@ import onnx
 from onnx import helper
 
 from popcnn.errors import ModelError
-from popcnn.files import write_atomically
+from popcnn.files import reporting_failure, write_atomically
 from popcnn.formats.onnx.export.metadata import metadata_of
 from popcnn.formats.onnx.export.ports import Declared, interface_of
 from popcnn.formats.onnx.export.spellings import SPELLINGS
 from popcnn.formats.onnx.export.writer import Writer
 from popcnn.graph.network import Network
-from popcnn.writing import reporting_failure
 
 OPSET = 13
 _IR_VERSION = 7  # the one that came with that opset: a runtime refuses any newer than its own

@@ -7,7 +7,6 @@ import json
 from collections.abc import Mapping
 
 from popcnn.errors import ModelError
-from popcnn.graph.documents import parse_json
 from popcnn.graph.network import Network
 from popcnn.graph.preprocessing import Preprocessing
 
@@ -29,13 +28,13 @@ def with_metadata(network: Network, metadata: Mapping[str, str]) -> Network:
     """The inverse of `metadata_of`."""
     try:
         if _PREPROCESSING in metadata:
-            preprocessing = Preprocessing.from_arguments(**parse_json(metadata[_PREPROCESSING]))
+            preprocessing = Preprocessing.from_arguments(**json.loads(metadata[_PREPROCESSING]))
             network = dataclasses.replace(network, preprocessing=preprocessing)
         if _DISTANCE_POWER in metadata and network.heads:
-            power = float(parse_json(metadata[_DISTANCE_POWER]))
+            power = float(json.loads(metadata[_DISTANCE_POWER]))
             network = dataclasses.replace(network, distance_power=power)
-        labels = tuple(map(str, parse_json(metadata.get(_LABELS, "[]"))))
-    except (OverflowError, TypeError, ValueError) as error:
+        labels = tuple(map(str, json.loads(metadata.get(_LABELS, "[]"))))
+    except (OverflowError, RecursionError, TypeError, ValueError) as error:
         raise ModelError(
             f"its metadata does not suit it: {error}. "
             f"Correct or remove the entries {_PREPROCESSING}, {_LABELS} and {_DISTANCE_POWER}"

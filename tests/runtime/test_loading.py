@@ -35,7 +35,7 @@ def test_a_file_of_another_kind_is_named(tmp_path, name):
     path = tmp_path / name
     heads = {
         b"\x80\x02\x8a\x0al\xfc": "PyTorch.*from_torch",
-        (Path(__file__).parent / "nn/samples/version1.checkpoint").read_bytes(): "checkpoint",
+        (Path(__file__).parents[1] / "nn/samples/version1.checkpoint").read_bytes(): "checkpoint",
         b"\x89HDF\r\n": "Keras.*tf2onnx",
         b"\x1c\0\0\0TFL3": "TensorFlow Lite",
         b"version https://git-lfs.github.com/spec/v1\n": "git lfs pull",

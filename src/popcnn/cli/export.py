@@ -27,6 +27,7 @@ def export(
     require_replaceable([output], flags.files(), overwrite)
     model = flags.open()
     from popcnn.formats.onnx.export import OPSET, write_onnx
+    from popcnn.runtime.model import network_of
 
     write_onnx(network_of(model), output)
     size = output.stat().st_size

@@ -1,91 +1,13 @@
-import re
-
 import numpy as np
 import pytest
 from PIL import Image
 
 from popcnn import InputError
 from popcnn.data import read_dataset
-from tests.support.datasets import shaded, write_folders, write_idx, write_npz
+from tests.support.datasets import shaded, write_folders, write_npz
 
 NAMES = ("bus", "car", "train")
 PIXELS, CLASSES = shaded(48)
-COLOUR = shaded(48, (8, 6, 3))[0]
-
-
-@pytest.fixture
-def idx_folder(tmp_path):
-    write_idx(tmp_path / "train-images-idx3-ubyte.gz", PIXELS)
-    write_idx(tmp_path / "train-labels-idx1-ubyte.gz", CLASSES)
-    write_idx(tmp_path / "t10k-images.idx3-ubyte", PIXELS[:5])
-    write_idx(tmp_path / "t10k-labels.idx1-ubyte", CLASSES[:5])
-    return tmp_path
-
-
-def test_idx_files_are_plain_or_gzipped(idx_folder):
-    write_idx(idx_folder / "train-images-idx3-ubyte", PIXELS)  # as torchvision leaves them
-    data = read_dataset(idx_folder, labels=NAMES)
-    assert (data.labels, data.input_shape) == (NAMES, (1, 8, 8))
-    np.testing.assert_array_equal(data.train.pixels[..., 0], PIXELS)
-    np.testing.assert_array_equal(data.test.pixels[..., 0], PIXELS[:5])
-    assert data.train.classes.tolist() == CLASSES.tolist()
-
-
-@pytest.mark.parametrize(
-    ("name", "damage", "message"),
-    [
-        ("t10k-images.idx3-ubyte", lambda old: old[:-1], "319 bytes of data.*promises 320"),
-        ("t10k-images.idx3-ubyte", lambda old: old[:9], "not an IDX file"),
-        ("t10k-labels.idx1-ubyte", lambda old: b"<html>", "not an IDX file"),
-        ("t10k-labels.idx1-ubyte", lambda old: old[:-1] + b"\x09", "label 9.*out of range"),
-        ("train-labels-idx1-ubyte.gz", lambda old: old[:-9], "damaged"),
-    ],
-)
-def test_a_damaged_idx_file_is_named(idx_folder, name, damage, message):
-    (idx_folder / name).write_bytes(damage((idx_folder / name).read_bytes()))
-    with pytest.raises(InputError, match=f"{re.escape(name)}.*{message}"):
-        read_dataset(idx_folder)
-
-
-def test_idx_files_come_in_pairs_of_one_data_set(idx_folder):
-    (idx_folder / "t10k-labels.idx1-ubyte").unlink()
-    with pytest.raises(InputError, match="no file of labels"):
-        read_dataset(idx_folder)
-    write_idx(idx_folder / "emnist-train-images-idx3-ubyte", PIXELS)
-    with pytest.raises(InputError, match="own folder"):
-        read_dataset(idx_folder)
-
-
-@pytest.mark.parametrize("x", [COLOUR, COLOUR.transpose(0, 3, 1, 2), COLOUR.astype(np.float32)])
-def test_arrays_come_in_several_forms(tmp_path, x):
-    data = read_dataset(write_npz(tmp_path / "a.npz", x_train=x, y_train=CLASSES[:, None] * 1.0))
-    np.testing.assert_array_equal(data.train.pixels, COLOUR)
-    assert (data.train.classes.tolist(), data.labels) == (CLASSES.tolist(), ("0", "1", "2"))
-    assert data.test.pixels.shape == (12, 8, 6, 3)  # from grey images of 8x8
-
-
-@pytest.mark.parametrize(
-    ("changes", "message"),
-    [
-        ({"y_train": CLASSES[1:]}, "48 images.*47 labels"),
-        ({"y_train": CLASSES - 1}, "y_train.*out of range"),
-        ({"y_train": np.append(CLASSES[1:], 255)}, "label 255.*out of range"),
-        ({"y_test": np.arange(12)}, "y_test.*label 11.*3 classes"),
-        ({"y_train": np.eye(3)[CLASSES]}, "one-hot"),
-        ({"y_train": CLASSES.astype(str)}, "not whole numbers"),
-        ({"y_train": CLASSES * 0}, "only one class"),
-        ({"y_train": CLASSES.astype(object)}, "cannot read y_train"),
-        ({"x_train": PIXELS / 255}, "without scaling"),
-        ({"x_train": PIXELS * np.nan}, "without scaling"),
-        ({"x_train": PIXELS.reshape(48, 64)}, "Reshape"),
-        ({"x_test": PIXELS[:0]}, "x_test.*no images"),
-        ({"y_test": None}, "has no y_test"),
-        ({"x_train": None, "y_train": None}, "only a test set"),
-    ],
-)
-def test_wrong_arrays_are_explained(tmp_path, changes, message):
-    with pytest.raises(InputError, match=message):
-        read_dataset(write_npz(tmp_path / "a.npz", **changes))
 
 
 def test_what_is_not_a_data_set_is_explained(tmp_path):

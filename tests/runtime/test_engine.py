@@ -1,8 +1,12 @@
+from dataclasses import replace
+
 import numpy as np
 import pytest
 
 import popcnn
 from popcnn import InputError
+from popcnn.graph.interface import Interface, Port
+from popcnn.runtime.model import network_of
 from tests.support import HAND_MADE, Case
 from tests.support.hand_made import Sketch
 
@@ -127,3 +131,11 @@ def test_outputs_that_overlap_are_refused():
     engine = builder.build(builder.relu(x), builder.tanh(x)).compile("reference")
     with pytest.raises(popcnn.InputError, match="share memory"):
         engine(y.copy(), out=(y, y))
+
+
+def test_a_model_without_a_batch_gives_its_declared_shape_on_every_call():
+    b, ports = popcnn.Builder(), (Port((1, 4), "float32"),)
+    network = network_of(b.build(b.relu(b.input((4,)))))
+    model = popcnn.Model(replace(network, interface=Interface(ports, ports, has_batch=False)))
+    engine, x = model.compile("reference"), np.ones((1, 4), np.float32)
+    assert [engine(x).shape, engine(x).shape] == [(1, 4), (1, 4)]

@@ -1,6 +1,5 @@
 import os
 import shutil
-import sys
 
 import pytest
 
@@ -38,7 +37,6 @@ def _emulate_gpu(patch, folder):
         stop("emulating the CUDA kernels needs g++")
     from cuda.bindings import driver as cuda
 
-    import popcnn.vision  # noqa: F401
     from popcnn.runtime.devices import open_backend
     from tests.backends.cuda.emulated_gpu import EmulatedBackend, emulate_driver
 
@@ -48,5 +46,5 @@ def _emulate_gpu(patch, folder):
     emulate_driver(patch, folder)
     idle = (cuda.CUresult.CUDA_SUCCESS, cuda.CUstreamCaptureStatus.CU_STREAM_CAPTURE_STATUS_NONE)
     patch.setattr(cuda, "cuStreamIsCapturing", lambda stream: idle)
-    for module in ("model", "vision.detector", "vision.classifier"):
-        patch.setattr(sys.modules[f"popcnn.{module}"], "open_backend", open_emulated)
+    for module in ("runtime.model", "runtime.engine", "vision.detector", "vision.classifier"):
+        patch.setattr(f"popcnn.{module}.open_backend", open_emulated)

@@ -1,3 +1,5 @@
+from dataclasses import replace
+
 import numpy as np
 import pytest
 from PIL import Image
@@ -5,6 +7,8 @@ from PIL import Image
 import popcnn
 from popcnn import InputError
 from popcnn.demo.samples import MODEL, read_samples
+from popcnn.graph.interface import Interface, Port
+from popcnn.runtime.model import network_of
 from popcnn.vision import Classification, Classifier
 from tests.support.detectors import toy_detector
 
@@ -31,6 +35,17 @@ def test_images_of_any_size_are_resized_on_the_device(device, to_device):
         assert [found.label for found in classifier(image)] == COLOURS
         assert [found.score for found in classifier(image)] == pytest.approx([1, 0.4, 0])
         assert classifier([image, image], bgr=True)[1][0].label == "blue"
+
+
+def test_a_batch_has_a_row_an_image_whatever_shape_the_source_declares():
+    b = popcnn.Builder()
+    model = b.build(b.global_pool(b.input((3, 1, 1)))).with_preprocessing(scale=1)
+    flat = Interface((Port((1, 3, 1, 1), "float32"),), (Port((3,), "float32"),))
+    model = popcnn.Model(replace(network_of(model), interface=flat))
+    classifier = Classifier(model, top=1, device="reference")
+    pixels = np.uint8([[1, 7, 2], [3, 4, 9]]).reshape(2, 1, 1, 3)
+    assert classifier(pixels) == [[(7, 1, None)], [(9, 2, None)]]
+    assert (classifier(pixels[0]), classifier([])) == ([(7, 1, None)], [])
 
 
 def test_what_is_not_a_classifier_is_named():

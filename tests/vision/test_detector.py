@@ -1,3 +1,4 @@
+import functools
 import gc
 import pickle
 from concurrent.futures import ThreadPoolExecutor
@@ -32,6 +33,12 @@ def detector(device):
     return Detector(MODEL, LABELS, threshold=0.7, device=device)
 
 
+@functools.cache
+def expected_boxes(threshold, iou=0.45, distance_power=None):
+    """In IMAGE. They are slow to work out, and every device wants the same."""
+    return plain_boxes(MODEL, IMAGE, threshold, iou, distance_power)
+
+
 def mirror(resize="stretch", interpolation="half_pixel", classes=1):
     """Its raw head is one box, whatever the image: 0.5 x 0.25 of the input, in the middle."""
     b = popcnn.Builder()
@@ -45,15 +52,15 @@ def mirror(resize="stretch", interpolation="half_pixel", classes=1):
 @pytest.mark.parametrize("threshold", [0.9, 0.6, 0.5, 0.0, 1.0, 0.7])
 def test_boxes_are_those_of_plain_greedy_suppression(detector, threshold):
     """At 0, all 1,908 candidates count, which is more than the GPU's first buffers hold."""
-    expected = plain_boxes(MODEL, IMAGE, threshold, 0.45)
+    expected = expected_boxes(threshold)
     assert (len(expected) == 0) == (threshold == 1)
     assert_same_boxes(detector(IMAGE, threshold=threshold), expected)
 
 
 def test_distance_keeps_more_boxes(device):
     found = Detector(MODEL, threshold=0.5, iou=0.2, distance_iou=True, device=device)(IMAGE)
-    assert_same_boxes(found, plain_boxes(MODEL, IMAGE, 0.5, 0.2, distance_power=0.6))
-    assert len(found) > len(plain_boxes(MODEL, IMAGE, 0.5, 0.2))
+    assert_same_boxes(found, expected_boxes(0.5, 0.2, distance_power=0.6))
+    assert len(found) > len(expected_boxes(0.5, 0.2))
 
 
 def with_distance_power(model, power):
@@ -68,7 +75,7 @@ def test_suppression_is_the_models_unless_overridden(device, own, distance_iou, 
     model = with_distance_power(MODEL, own)
     detector = Detector(model, iou=0.2, distance_iou=distance_iou, device=device)
     for threshold in (0.7, 0.4):  # a GPU's short list, and its long one
-        expected = plain_boxes(MODEL, IMAGE, threshold, 0.2, power)
+        expected = expected_boxes(threshold, 0.2, power)
         assert_same_boxes(detector(IMAGE, threshold=threshold), expected)
     assert pickle.loads(pickle.dumps(detector))(IMAGE) == detector(IMAGE)
 
@@ -107,7 +114,7 @@ def test_a_batch_gives_each_images_boxes(detector):
 
 
 def test_a_large_batch_runs_in_parts(detector, monkeypatch):
-    monkeypatch.setattr(detector._fitting, "largest_batch", 2)
+    monkeypatch.setattr(detector._compiled.fitting(), "largest_batch", 2)
     for batch in (IMAGES, np.stack([IMAGE, IMAGE[::-1], IMAGE[:, ::-1]])):
         for found, image in zip(detector(batch), batch, strict=True):
             assert_same_boxes(found, rows_of(detector(image)))
@@ -155,13 +162,24 @@ def test_a_stream_of_like_gpu_arrays_gives_each_ones_boxes(detector, to_device):
     assert detector(arrays[1]) == expected[1]
 
 
+def test_gpu_floats_from_0_to_1_are_refused(detector, to_device):
+    floats = IMAGE.astype(np.float32)
+    good, unit = to_device(floats), to_device(floats / 255)
+    detector(good)  # so that `unit` is like the last call's array, and starts before its checks
+    for images in (unit, [good, unit], [unit.half()], to_device(np.stack([floats, floats / 255]))):
+        with pytest.raises(InputError, match="Multiply it by 255"):
+            detector(images)
+
+
 def test_threads_share_a_detector(detector):
     expected = [detector(image) for image in IMAGES]
     with ThreadPoolExecutor(4) as pool:
         assert list(pool.map(detector, IMAGES * 4)) == expected * 4
 
 
-def test_results_outlive_later_calls_and_the_detector(device):
+def test_results_outlive_later_calls_and_the_detector(device, request):
+    gc.freeze()  # so that the collection below is quick
+    request.addfinalizer(gc.unfreeze)
     detector = Detector(MODEL, threshold=0.7, device=device)
     found = detector(IMAGE)
     rows = rows_of(found)

@@ -11,6 +11,7 @@ from tests.support.detectors import random_image
 
 HEIGHT, WIDTH = 12, 22
 SIZES = [(HEIGHT, WIDTH), (1, 1), (5, 7), (31, 40), (50, 3), (2, 90), (12, 23)]
+FLOATS = random_image(9, 13).astype(np.float32)
 
 
 def echo(channels=3, mean=0, scale=1, resize="stretch", **settings):
@@ -131,11 +132,11 @@ def test_means_are_in_rgb_order_whoever_has_bgr(interpolation, network_is_bgr, i
     np.testing.assert_array_equal(engine(rgb[None])[0], expected)
 
 
-def test_products_of_a_bgr_network_take_rgb_pixels(tmp_path):
+def test_convolutions_of_a_bgr_network_take_rgb_pixels(tmp_path):
     random, b = np.random.default_rng(0), popcnn.Builder()
     x, filters = b.input((3, 4, 5)), random.integers(-3, 3, (3, 3, 2, 2))
-    products = [b.binary_conv(x, filters), b.conv(x, filters), b.depthwise_conv(x, filters[0])]
-    model = b.build(*products, b.binary_dense(x, random.normal(size=(2, 60))))
+    layers = [b.binary_conv(x, filters), b.conv(x, filters), b.depthwise_conv(x, filters[0])]
+    model = b.build(*layers, b.binary_dense(x, random.normal(size=(2, 60))))
     model.with_preprocessing(scale=1, bgr=True).save(tmp_path / "bgr.popcnn")
     engine, rgb = popcnn.load(tmp_path / "bgr.popcnn").compile("cpu"), random_image(4, 5)[None]
     expected = engine(rgb[..., ::-1].transpose(0, 3, 1, 2) / 1.0)
@@ -144,7 +145,7 @@ def test_products_of_a_bgr_network_take_rgb_pixels(tmp_path):
 
 
 @pytest.mark.parametrize("interpolation", ["antialiased", "align_corners"])
-def test_read_image_rounds_the_models_own_resize(tmp_path, interpolation):
+def test_read_picture_rounds_the_models_own_resize(tmp_path, interpolation):
     image = random_image(31, 40)
     Image.fromarray(image).save(tmp_path / "a.png")
     pixels = read_picture(tmp_path / "a.png", echo(interpolation=interpolation))
@@ -161,3 +162,48 @@ def test_what_does_not_suit_is_named():
         echo(1, bgr=True)
     with pytest.raises(InputError, match="Put a single image in a list"):
         echo().compile("reference").run_pictures(random_image())
+
+
+@pytest.mark.parametrize("channels", [2, 4])
+def test_the_last_channel_does_not_weight_the_others(tmp_path, channels):
+    pixels = random_image(48, 48, channels)
+    pixels[:, :24, -1] = 0
+    planes = [Image.fromarray(plane) for plane in np.moveaxis(pixels, -1, 0)]
+    expected = np.dstack([x.resize((WIDTH, HEIGHT), Image.Resampling.BILINEAR) for x in planes])
+    np.testing.assert_array_equal(fitted(pixels, channels=channels), expected)
+    Image.fromarray(pixels).save(tmp_path / "a.png")
+    np.testing.assert_array_equal(read_picture(tmp_path / "a.png", echo(channels)), expected)
+
+
+@pytest.mark.parametrize("interpolation", ["antialiased", "half_pixel"])
+def test_dark_images_from_0_to_255_are_taken(interpolation):
+    engine = echo(interpolation=interpolation).compile("reference")
+    mask, star = (FLOATS > 128).astype(np.float32), np.full_like(FLOATS, 0.5)
+    star[0, 0, 1] = 1.5
+    black, masked, starred = engine.run_pictures(np.stack([0 * mask, mask, star]))
+    assert not black.any()
+    np.testing.assert_allclose(masked * 255, engine.run_pictures([mask * 255])[0], atol=1e-3)
+    np.testing.assert_allclose(starred[0], 0.5)
+
+
+def test_gpu_floats_from_0_to_1_are_refused(device, to_device):
+    engine = echo(interpolation="half_pixel").compile(device)
+    good, unit = to_device(FLOATS), to_device(FLOATS / 255)
+    for images in ([good, unit], [unit.half()], to_device(np.stack([FLOATS, FLOATS / 255]))):
+        with pytest.raises(InputError, match="Multiply it by 255"):
+            engine.run_pictures(images)
+    results = engine.run_pictures([good, 0 * good]).tolist()
+    np.testing.assert_array_equal(results, engine.run_pictures([FLOATS, 0 * FLOATS]))
+
+
+@pytest.mark.gpu
+def test_gpu_floats_can_be_captured():
+    torch = pytest.importorskip("torch")
+    engine = echo(interpolation="half_pixel").compile("cuda")
+    image, graph = torch.zeros(FLOATS.shape, device="cuda"), torch.cuda.CUDAGraph()
+    engine.run_pictures([image])
+    with torch.cuda.graph(graph):
+        result = engine.run_pictures([image])
+    image.copy_(torch.from_numpy(FLOATS))
+    graph.replay()
+    np.testing.assert_array_equal(result.tolist(), engine.run_pictures([FLOATS]))

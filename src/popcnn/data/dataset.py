@@ -1,11 +1,11 @@
-"""A data set in memory, at one size, ready to train on."""
+"""From a path to a data set in memory, at one size, ready to train on."""
 
 from __future__ import annotations
 
 import os
 import warnings
 import zlib
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import NamedTuple
@@ -13,9 +13,9 @@ from typing import NamedTuple
 import numpy as np
 
 from popcnn.backends.host_images import resize_antialiased
-from popcnn.data.examples import Examples, OnError, Source
-from popcnn.data.folders import common_shape
-from popcnn.data.sources import open_source
+from popcnn.data.array_files import read_array_files, require_no_cifar_pickles
+from popcnn.data.examples import Examples, OnError, Source, match_names
+from popcnn.data.image_folders import common_shape, read_image_folders
 from popcnn.errors import InputError
 from popcnn.formats import Progress
 from popcnn.graph.images import MAX_CHANNELS, Fitting
@@ -25,6 +25,11 @@ from popcnn.limits import reporting_memory
 
 RESIZE = "stretch"
 _MEASURED_PIXELS = 2**22
+_LISTED_CLASSES = 30
+_KINDS = (
+    "a folder with a folder of images a class, a folder of IDX files or of CIFAR-10's binary "
+    "files, or an .npz file"
+)
 
 
 @dataclass(frozen=True, eq=False)
@@ -59,13 +64,6 @@ class Dataset:
         return zlib.crc32(pixels.data, zlib.crc32(classes.data))
 
 
-class Origins(NamedTuple):
-    train: str
-    test: str
-    unused: Sequence[str]  # folders of images
-    is_numbered: bool  # whether the files number the classes, which folders do not
-
-
 def read_dataset(
     path: str | os.PathLike[str],
     *,
@@ -85,18 +83,11 @@ def read_dataset(
     return load_dataset(Path(path), input_shape, largest_size, labels, on_error, progress)[0]
 
 
-def in_order(data: Dataset, labels: Sequence[str]) -> Dataset:
-    """As if its class folders had been read in the order of `labels`."""
-    if tuple(labels) == data.labels:
-        return data
-    places = {name: number for number, name in enumerate(labels)}
-    numbers = np.array([places[name] for name in data.labels], np.int64)
-
-    def sort(split: Split) -> Split:
-        order = np.argsort(numbers[split.classes], kind="stable")
-        return Split(split.pixels[order], numbers[split.classes[order]])
-
-    return Dataset(sort(data.train), sort(data.test), tuple(labels))
+class Origins(NamedTuple):
+    train: str
+    test: str
+    unused: Sequence[str]  # folders of images
+    is_numbered: bool  # whether the files number the classes, which folders do not
 
 
 @reporting_memory("hold the data set", "Use fewer images, or a smaller input shape")
@@ -132,15 +123,37 @@ def load_dataset(
     return data, Origins(parts[0].origin, parts[1].origin, source.unused, source.is_numbered)
 
 
+@reporting_memory("hold the data set", "Use fewer or smaller images")
+def open_source(path: Path, on_error: OnError, known: Sequence[str]) -> Source:
+    """Finds the kind of data set. `known` names the classes that image folders may have."""
+    if not os.path.exists(path):  # noqa: PTH110 (Path.exists raises for some names)
+        raise InputError(f"there is no file or folder {path}. Name {_KINDS}")
+    try:
+        if source := read_array_files(path):
+            return source
+        if not path.is_dir():
+            raise InputError(f"{path} is not a data set. Name {_KINDS}")
+        try:
+            return read_image_folders(path, on_error, known)
+        except InputError:
+            require_no_cifar_pickles(path)  # the likelier cause
+            raise
+    except OSError as error:
+        raise InputError(f"cannot read {error.filename or path}: {error.strerror}") from None
+
+
 def _class_names(source: Source, train: Examples, labels: Sequence[str] | None) -> tuple[str, ...]:
+    """In the order of the source's class numbers."""
+    given = source.names if labels is None else tuple(labels)
     if labels is not None and not source.is_numbered:
-        if sorted(labels) != sorted(source.names or ()):
+        folders = source.names or ()
+        numbers = match_names(folders, labels)
+        if not len(numbers) == len(folders) == len(labels):
             raise InputError(
                 f"the folders in {train.origin} name its classes, so give no labels, or just "
                 f"those names in the order that you want"
             )
-        labels = None
-    given = source.names if labels is None else tuple(labels)
+        given = tuple(labels[numbers[name]] for name in folders)
     count = int(train.classes.max()) + 1 if given is None else len(given)
     used = len(np.unique(train.classes))
     if used < 2:
@@ -150,8 +163,8 @@ def _class_names(source: Source, train: Examples, labels: Sequence[str] | None) 
             f"{train.origin} has the label {count - 1}, which is out of range for its {used} "
             f"classes. Number them from 0, or name all {count} with --labels"
         )
-    for part in filter(None, (train, source.test)):
-        part.require_classes_below(count, "the training set" if labels is None else "--labels")
+    for split in source.splits:
+        split.require_classes_below(count, "the training set" if labels is None else "--labels")
     return given or tuple(map(str, range(count)))
 
 
@@ -167,6 +180,44 @@ def _fitted(
         classes.append(number)
         if progress:
             progress(len(classes), len(examples))
-    if not classes:
-        raise InputError(f"none of the images of {examples.origin} can be read")
     return Split(pixels[: len(classes)], np.array(classes, np.int64))
+
+
+def in_order(data: Dataset, labels: Sequence[str]) -> Dataset:
+    """As if its class folders had been read in the order of `labels`."""
+    if tuple(labels) == data.labels:
+        return data
+    places = {name: number for number, name in enumerate(labels)}
+    numbers = np.array([places[name] for name in data.labels], np.int64)
+
+    def sort(split: Split) -> Split:
+        order = np.argsort(numbers[split.classes], kind="stable")
+        return Split(split.pixels[order], numbers[split.classes[order]])
+
+    return Dataset(sort(data.train), sort(data.test), tuple(labels))
+
+
+@dataclass(frozen=True)
+class DataSummary:
+    """What `train` and `eval` say about the data that they used."""
+
+    labels: Sequence[str]
+    splits: Mapping[str, tuple[str, Array]]  # where each came from, and its count of each class
+    unused: Sequence[str]
+
+    def lines(self) -> list[str]:
+        lines = []
+        for split, (origin, counts) in self.splits.items():
+            present = np.flatnonzero(counts).tolist()
+            listed = [f"{self.labels[n]} ({counts[n]:,})" for n in present[:_LISTED_CLASSES]]
+            if len(present) > _LISTED_CLASSES:
+                listed.append(f"and {len(present) - _LISTED_CLASSES:,} more classes")
+            lines.append(f"{split}: {counts.sum():,} images from {origin}: {', '.join(listed)}")
+        return lines + ([f"not used: {', '.join(self.unused)}"] if self.unused else [])
+
+    def record(self) -> dict[str, object]:
+        splits = {
+            split: {"source": origin, "total": int(counts.sum()), "counts": counts.tolist()}
+            for split, (origin, counts) in self.splits.items()
+        }
+        return {"classes": list(self.labels), **splits, "unused": list(self.unused)}

@@ -8,15 +8,15 @@ from pathlib import Path
 
 import numpy as np
 
-from popcnn.data.examples import Examples, OnError, Source
-from popcnn.data.names import are_numbers, in_class_order, match_names
-from popcnn.data.sources import open_source
+from popcnn.data.dataset import open_source
+from popcnn.data.examples import Examples, OnError, Source, are_numbers, in_class_order, match_names
 from popcnn.errors import InputError
 from popcnn.formats import Progress
 from popcnn.graph.images import fitting_of
 from popcnn.graph.tensor import Array
 from popcnn.runtime.engine import Engine
 from popcnn.runtime.model import Model, network_of
+from popcnn.vision.classifier import is_classifier
 
 _BATCH_IMAGES, _BATCH_BYTES = 256, 2**24
 
@@ -24,7 +24,7 @@ _BATCH_IMAGES, _BATCH_BYTES = 256, 2**24
 def open_test_set(path: Path, model: Model, on_error: OnError) -> tuple[Examples, Source]:
     """The test set, or everything if there is none, numbered as the model's classes are."""
     network = network_of(model)
-    if network.heads or np.prod(model.output_shapes[0]) != network.classes:
+    if not is_classifier(network):
         raise InputError(
             f"only a classifier can be evaluated. This model's first output has the shape "
             f"{model.output_shapes[0]}, not one score a class"
@@ -32,16 +32,46 @@ def open_test_set(path: Path, model: Model, on_error: OnError) -> tuple[Examples
     fitting_of(network)  # refuses a model that takes no images
     labels = model.labels or ()
     source = open_source(path, on_error, labels).numbered_for(network.classes)
-    examples = source.test or source.train
-    assert examples is not None
-    if source.names is not None and (not source.is_numbered or set(source.names) <= set(labels)):
-        examples.require_classes_below(len(source.names), "its data set")
-        numbers = _class_numbers(source.names, model, examples.origin)
+    examples, names = source.splits[-1], source.names or ()
+    if names and (not source.is_numbered or len(match_names(names, labels)) == len(set(names))):
+        examples.require_classes_below(len(names), "its data set")
+        numbers = _class_numbers(names, model, examples.origin)
         examples = replace(examples, classes=np.array(numbers)[examples.classes])
     elif are_numbers(labels) and tuple(labels) in (tuple(sorted(labels)), in_class_order(labels)):
         examples = _by_numeric_labels(examples, source, labels)
     examples.require_classes_below(network.classes, "the model")
     return examples, source
+
+
+def _class_numbers(folders: Sequence[str], model: Model, origin: str) -> list[int]:
+    labels, count = model.labels or (), network_of(model).classes
+    numbers = match_names(folders, labels)
+    unknown = [name for name in folders if name not in numbers]
+    if not unknown:
+        return [numbers[name] for name in folders]
+    if not numbers and are_numbers(folders):
+        return [int(name) for name in folders]
+    if not labels and len(folders) == count:
+        return list(range(count))
+    raise InputError(
+        f"{origin} has the folders {unknown[:10]}, which are not among the model's {count} "
+        f"classes. Rename them, or list the folders' names in the model's order with --labels"
+    )
+
+
+def _by_numeric_labels(examples: Examples, source: Source, labels: Sequence[str]) -> Examples:
+    """For a model trained on numbered folders, which may start at 1, or be in text order.
+
+    If every number in the data is also a label, each means that label. Otherwise, 0 means the
+    smallest label, 1 the next, and so on.
+    """
+    values = np.array([int(label) for label in labels])
+    ascending = np.argsort(values, kind="stable")
+    if all(np.isin(part.classes, values).all() for part in source.splits):
+        ranks = np.searchsorted(values[ascending], examples.classes)
+        return replace(examples, classes=ascending[ranks])
+    examples.require_classes_below(len(labels), "the model")
+    return replace(examples, classes=ascending[examples.classes])
 
 
 def confusion_matrix(
@@ -57,8 +87,6 @@ def confusion_matrix(
         images.clear()  # before the next are decoded
         done += len(truths)
         progress(done, len(examples))
-    if not done:
-        raise InputError(f"none of the images of {examples.origin} can be read")
     return matrix
 
 
@@ -74,34 +102,3 @@ def _batches(decoded: Iterable[tuple[Array, int]]) -> Iterator[tuple[list[Array]
             images, truths, size = [], [], 0
     if truths:
         yield images, truths
-
-
-def _by_numeric_labels(examples: Examples, source: Source, labels: Sequence[str]) -> Examples:
-    """For a model trained on numbered folders, which may start at 1, or be in text order.
-
-    A number in the data is the label with that value. If one is no label, all count the labels
-    from the smallest.
-    """
-    values = np.array([int(label) for label in labels])
-    ascending = np.argsort(values, kind="stable")
-    if all(np.isin(part.classes, values).all() for part in (source.train, source.test) if part):
-        ranks = np.searchsorted(values[ascending], examples.classes)
-        return replace(examples, classes=ascending[ranks])
-    examples.require_classes_below(len(labels), "the model")
-    return replace(examples, classes=ascending[examples.classes])
-
-
-def _class_numbers(folders: Sequence[str], model: Model, origin: str) -> list[int]:
-    labels, count = model.labels or (), network_of(model).classes
-    numbers = match_names(folders, labels)
-    strangers = [name for name in folders if name not in numbers]
-    if not strangers:
-        return [numbers[name] for name in folders]
-    if not numbers and are_numbers(folders):
-        return [int(name) for name in folders]
-    if not labels and len(folders) == count:
-        return list(range(count))
-    raise InputError(
-        f"{origin} has the folders {strangers[:10]}, which are not among the model's {count} "
-        f"classes. Rename them, or list the folders' names in the model's order with --labels"
-    )

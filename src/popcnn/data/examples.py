@@ -1,18 +1,22 @@
-"""Labelled images as their files hold them: not yet decoded, and at their own sizes."""
+"""What every reader gives: labelled images as their files hold them, and the classes' names.
+
+The images are not yet decoded, and have their own sizes.
+"""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Sequence
+import unicodedata
+from collections import Counter
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 
 import numpy as np
-from PIL import Image
 
 from popcnn.errors import InputError
 from popcnn.graph.images import Fitting
 from popcnn.graph.tensor import Array
-from popcnn.vision.images import fitted_pixels, upright_pixels
+from popcnn.vision.images import fitted_pixels, pillow_image, upright_pixels
 
 OnError = Callable[[str], object]
 
@@ -20,7 +24,36 @@ _HELD_OUT_ONE_IN = 10
 
 
 @dataclass(frozen=True)
+class Source:
+    """A data set's files. At least one of the two splits is there."""
+
+    train: Examples | None  # or everything, where the files have no splits
+    test: Examples | None
+    names: tuple[str, ...] | None = None  # of the classes, where the files name them
+    is_numbered: bool = True  # whether the files number them too, which folders do not
+    first_label: int = 0  # the files' number for class 0
+    unused: Sequence[str] = ()  # folders of images
+    skipped: Sequence[str] = ()  # a reason for each thing left out, other than a further test set
+
+    @property
+    def splits(self) -> list[Examples]:
+        return [split for split in (self.train, self.test) if split is not None]
+
+    def numbered_for(self, count: int) -> Source:
+        """With the files' own numbers, if `count` classes include the unused ones before them."""
+        if not self.first_label or count != self.first_label + len(self.names or ()):
+            return self
+        train, test = (
+            split and replace(split, classes=split.classes + self.first_label)
+            for split in (self.train, self.test)
+        )
+        return Source(train, test)
+
+
+@dataclass(frozen=True)
 class Examples:
+    """One split. It is never empty."""
+
     origin: str  # where the classes came from, for messages
     images: Array | Sequence[Path]  # `uint8`, (N, H, W, C); or files
     classes: Array  # `int64`, (N,)
@@ -49,13 +82,17 @@ class Examples:
 
         A file that Pillow is to resize is resized at once, so that a large photo is never copied.
         """
+        unreadable = 0
         for image, number in zip(self.images, self.classes.tolist(), strict=True):
             try:
                 pixels = _pixels(image, fitting)
             except InputError as error:
                 on_error(str(error))
+                unreadable += 1
             else:
                 yield pixels, number
+        if unreadable == len(self):
+            raise InputError(f"none of the images of {self.origin} can be read")
 
     def require_classes_below(self, count: int, whose: str) -> None:
         if (largest := int(self.classes.max())) >= count:
@@ -65,36 +102,41 @@ class Examples:
             )
 
 
-@dataclass(frozen=True)
-class Source:
-    """At least one of the two parts is there."""
-
-    train: Examples | None  # or everything, where the files have no splits
-    test: Examples | None
-    names: tuple[str, ...] | None = None  # of the classes, where the files name them
-    is_numbered: bool = True  # whether the files number them too, which folders do not
-    first_label: int = 0  # the files' number for class 0
-    unused: Sequence[str] = ()  # folders of images
-    skipped: Sequence[str] = ()  # a reason for each thing left out, other than a further test set
-
-    def numbered_for(self, count: int) -> Source:
-        """With the files' own numbers, if `count` classes include the unused ones before them."""
-        if not self.first_label or count != self.first_label + len(self.names or ()):
-            return self
-        train, test = (
-            None if part is None else replace(part, classes=part.classes + self.first_label)
-            for part in (self.train, self.test)
-        )
-        return Source(train, test)
-
-
 def _pixels(image: Array | Path, fitting: Fitting) -> Array:
     channels = fitting.channels
-    if isinstance(image, Path):
-        if fitting.is_antialiased and fitting.preprocessing.resize:
-            return fitted_pixels(image, fitting)
-        return upright_pixels(image, channels)
-    if image.shape[-1] == channels:
-        return image
-    plain = image[..., 0] if image.shape[-1] == 1 else image
-    return upright_pixels(Image.fromarray(plain), channels)
+    if not isinstance(image, Path):
+        suits = image.shape[2] == channels
+        return image if suits else upright_pixels(pillow_image(image), channels)
+    if fitting.is_antialiased and fitting.preprocessing.resize:
+        return fitted_pixels(image, fitting)
+    return upright_pixels(image, channels)
+
+
+def match_names(names: Iterable[str], classes: Sequence[str]) -> dict[str, int]:
+    """The number of each name that is a class. An exact match wins over one in `_plain` form."""
+    exact = {name: number for number, name in reversed(list(enumerate(classes)))}
+    counts = Counter(map(_plain, classes))
+    alike = {_plain(name): number for name, number in exact.items() if counts[_plain(name)] == 1}
+    numbers = {name: exact.get(name, alike.get(_plain(name))) for name in names}
+    # Beside `A`, a folder `a` is another class.
+    uses = Counter(numbers.values())
+    return {
+        name: number
+        for name, number in numbers.items()
+        if number is not None and (name in exact or uses[number] == 1)
+    }
+
+
+def _plain(name: str) -> str:
+    """NFKC, since macOS stores accents apart, and pasted text has no-break spaces."""
+    return str(int(name)) if are_numbers([name]) else unicodedata.normalize("NFKC", name.casefold())
+
+
+def in_class_order(names: Collection[str]) -> tuple[str, ...]:
+    """By value if all are numbers, and otherwise as text."""
+    as_text = sorted(names)
+    return tuple(sorted(as_text, key=int) if are_numbers(names) else as_text)
+
+
+def are_numbers(names: Collection[str]) -> bool:
+    return bool(names) and all(name.isdecimal() and len(name) < 19 for name in names)

@@ -13,11 +13,30 @@ from popcnn.backends.reference import ReferenceBackend
 from popcnn.errors import DeviceError, InputError
 
 
-@dataclass(frozen=True)
-class DeviceStatus:
-    name: str
-    available: bool
-    description: str  # what it is, or why it cannot be used
+@compiling()
+def open_backend(device: str, threads: int | None = None, precision: str = "float32") -> Backend:
+    """The arguments are those of `Model.compile`."""
+    wanted = str(precision).strip().lower()
+    if wanted not in ("float32", "fp32", "float16", "fp16"):
+        raise InputError(f"precision is 'float32' or 'fp16', not {precision!r}")
+    chosen, fp16 = choose_device(device, threads), wanted.endswith("16")
+    if fp16 and chosen.kind != "cuda":
+        message = f"fp16 is for GPUs. On the device {chosen.kind}, floats stay float32"
+        warnings.warn(message, stacklevel=4)  # the caller of `Model.compile`
+
+    backend: Backend
+    if chosen.kind == "cuda":
+        from popcnn.backends.cuda.backend import CudaBackend
+
+        backend = CudaBackend(chosen.index, fp16)
+    elif chosen.kind == "cpu":
+        from popcnn.backends.cpu.backend import CpuBackend
+
+        backend = CpuBackend(threads)
+    else:
+        backend = ReferenceBackend()
+    backend.request = (str(device), threads, wanted)
+    return backend
 
 
 @dataclass(frozen=True)
@@ -27,7 +46,7 @@ class Device:
 
 
 def choose_device(device: str, threads: int | None = None) -> Device:
-    """One that is there, from its name."""
+    """The device with that name. A GPU that is missing or unusable is an error."""
     name = str(device).strip().lower()
     if threads is not None and not (isinstance(threads, int) and 1 <= threads <= 1024):
         raise InputError(f"threads is a whole number from 1 to 1024, not {threads!r}")
@@ -54,29 +73,11 @@ def _best_device() -> str:
     return "cuda"
 
 
-@compiling()
-def open_backend(device: str, threads: int | None = None, precision: str = "float32") -> Backend:
-    wanted = str(precision).strip().lower()
-    if wanted not in ("float32", "fp32", "float16", "fp16"):
-        raise InputError(f"precision is 'float32' or 'fp16', not {precision!r}")
-    backend = _open(choose_device(device, threads), threads, wanted.endswith("16"))
-    backend.request = (str(device), threads, wanted)
-    return backend
-
-
-def _open(chosen: Device, threads: int | None, halves: bool) -> Backend:
-    if chosen.kind == "cuda":
-        from popcnn.backends.cuda.backend import CudaBackend
-
-        return CudaBackend(chosen.index, halves)
-    if halves:
-        message = f"fp16 is for GPUs. On the device {chosen.kind}, floats stay float32"
-        warnings.warn(message, stacklevel=5)
-    if chosen.kind == "reference":
-        return ReferenceBackend()
-    from popcnn.backends.cpu.backend import CpuBackend
-
-    return CpuBackend(threads)
+@dataclass(frozen=True)
+class DeviceStatus:
+    name: str
+    available: bool
+    description: str  # what it is, or why it cannot be used
 
 
 def list_devices() -> list[DeviceStatus]:

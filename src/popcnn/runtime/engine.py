@@ -1,11 +1,15 @@
-"""The public `Engine`."""
+"""From `engine(x)` to a back end's program.
+
+`Engine` is the public face. `CompiledNetwork` does the work, for `Classifier` and `Detector` too:
+it checks a call's arrays, compiles the program that they need, and runs it.
+"""
 
 from __future__ import annotations
 
 import functools
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
-from typing import Any
+from typing import Any, Literal
 
 import numpy as np
 
@@ -20,9 +24,10 @@ from popcnn.backends.interface import (
     gpu_array_error,
 )
 from popcnn.errors import InputError, OutOfMemoryError
+from popcnn.graph.boxes import without_decoding
 from popcnn.graph.file import network_bytes, network_from_bytes
+from popcnn.graph.graph import Graph
 from popcnn.graph.images import Images, fitting_of
-from popcnn.graph.interface import Interface
 from popcnn.graph.network import Network
 from popcnn.graph.signature import (
     Signature,
@@ -36,6 +41,8 @@ from popcnn.limits import reporting_memory
 from popcnn.plan.summary import StageProfile, Summary, profile_stages, summarize
 from popcnn.runtime.devices import open_backend
 
+Use = Literal["arrays", "images", "boxes"]
+
 _UINT8 = np.dtype(np.uint8)
 
 
@@ -43,21 +50,7 @@ class Engine:
     """A model compiled for a device, from `Model.compile`. Several threads may call it at once."""
 
     def __init__(self, network: Network, backend: Backend, for_images: bool = False) -> None:
-        self._network = network
-        self._backend = backend
-        self._for_images = for_images
-        self._gpu = backend if isinstance(backend, GpuBackend) else None
-        self._variants: dict[tuple[bool, tuple[str, ...]], Variant] = {}
-        self._checked: dict[tuple[np.dtype[Any], tuple[int, ...]], Variant] = {}
-        self._fitting = functools.cache(functools.partial(fitting_of, network))
-        self._resizing: ImageProgram | None = None
-        self._outputs = network.graph.outputs
-        self._interface = network.interface
-        # The other form of input, and traces, are compiled when they are first used.
-        if for_images and not self._fitting().is_antialiased:
-            self._image_program()
-        else:
-            self._variant(network.pixel_graph is not None, self._outputs)
+        self._compiled = CompiledNetwork(network, backend, "images" if for_images else "arrays")
 
     def __call__(self, *inputs: Any, out: Any = None, stream: Any = None) -> Any:
         """Runs a batch of any size. Several outputs come back as a tuple.
@@ -66,15 +59,7 @@ class Engine:
         arrays give NumPy arrays. GPU arrays (DLPack) give GPU arrays, queued on `stream`, which
         defaults to their library's current stream. `out` takes the results in place of new arrays.
         """
-        outputs = self._run_ready(inputs[0]) if out is None and len(inputs) == 1 else None
-        if outputs is None:
-            given = out if out is None or isinstance(out, (tuple, list)) else (out,)
-            if self._interface is None:
-                outputs = self._run(inputs, self._outputs, given, stream)
-            else:
-                outputs = self._run_as_declared(self._interface, inputs, given, stream)
-        elif self._interface is not None:
-            outputs = self._interface.as_declared(outputs, is_one_call=False)
+        outputs = self._compiled.run(inputs, out, stream)
         return outputs[0] if len(outputs) == 1 else tuple(outputs)
 
     def run_pictures(self, pictures: Any, *, bgr: bool = False) -> Any:
@@ -83,30 +68,34 @@ class Engine:
         They are `uint8`, or floats from 0 to 255; RGB, or with `bgr` as OpenCV has them. One array
         of shape (batch, H, W, C) will do too. The results are those of a call.
         """
-        outputs = self._run_images(Images.checked(pictures, self._fitting().channels, bgr))
-        if self._interface is not None:
-            outputs = self._interface.as_declared(outputs, is_one_call=False)
+        outputs = self._compiled.run_images(pictures, bgr)
         return outputs[0] if len(outputs) == 1 else tuple(outputs)
 
     def trace(self, *inputs: Any, layers: Iterable[str] | None = None) -> dict[str, Any]:
         """The output of every layer, or of those named, from the compiled kernels. Bits are +-1."""
-        known = self._network.graph.producers
+        network = self._compiled.network
+        known = network.graph.producers
         names = tuple([layers] if isinstance(layers, str) else known if layers is None else layers)
         for name in names:
             if name not in known:
                 raise InputError(f"there is no layer {name!r}. The layers are {list(known)}")
-        return dict(zip(names, self._run(self._for_graph(inputs), names, None, None), strict=True))
+        results = self._compiled.run_graph(graph_inputs(network, inputs), names, None, None)
+        return dict(zip(names, results, strict=True))
 
     def summary(self, *, pixels: bool | None = None) -> Summary:
         """Each stage's precision, kernel, MACs and bytes; for pixels if the model takes them."""
+        compiled = self._compiled
         if pixels is None:
-            pixels = self._network.pixel_graph is not None
-        program = self._variant(pixels, self._outputs).program
-        return summarize(program.plan, self._backend.description, program.choices)
+            pixels = compiled.network.pixel_graph is not None
+        program = compiled.variant(pixels, compiled.outputs).program
+        return summarize(program.plan, compiled.backend.description, program.choices)
 
     def profile(self, *inputs: Any) -> list[StageProfile]:
         """Each stage's time on these NumPy inputs, and its share of the device's ceiling."""
-        variant, arrays, outputs = self._host_arrays(self._for_graph(inputs), self._outputs, None)
+        compiled = self._compiled
+        variant, arrays, outputs = compiled.check_host_call(
+            graph_inputs(compiled.network, inputs), compiled.outputs, None
+        )
         if not len(arrays[0]):
             raise InputError("an empty batch has no time to profile")
         program = variant.program
@@ -114,135 +103,190 @@ class Engine:
         return profile_stages(program.plan, program.choices, times, len(arrays[0]))
 
     def __repr__(self) -> str:
-        return f"<popcnn.Engine on {self._backend.description}>"
+        return f"<popcnn.Engine on {self._compiled.backend.description}>"
 
-    def __reduce__(self) -> tuple[Any, ...]:
-        """A copy compiles anew, for the hardware of the process that it arrives in."""
-        return _compile, (network_bytes(self._network), self._backend.request, self._for_images)
-
-    def _image_program(self) -> ImageProgram:
-        if self._resizing is None:
-            with compiling():
-                variant = self._variant(False, self._outputs)
-                self._resizing = self._resizing or self._backend.for_images(
-                    variant, self._fitting(), ()
-                )
-        return self._resizing
-
-    def _run_images(self, images: Images) -> Sequence[Any]:
-        fitting = self._fitting()
-        if images.on_gpu:
-            if self._gpu is None:
-                raise gpu_array_error(self._backend)
-            return self._image_program().run(images)
-        if fitting.is_antialiased:
-            images = stack_antialiased(images, fitting)
-            if images.arrays[0].dtype == _UINT8:
-                return self._run(images.arrays, self._outputs, None, None)
-        parts = map(self._image_program().run, images.split(fitting.largest_batch))
-        nothing = self._variant(False, self._outputs).signature.new_outputs(0)
-        return [np.concatenate(pieces) for pieces in zip(nothing, *parts, strict=True)]
-
-    def _run_ready(self, x: Any) -> Sequence[Any] | None:
-        """Runs an array like one that has passed the checks. They cost as much as a small layer."""
-        if type(x) is not np.ndarray or not x.flags.carray or not x.size:
-            return None
-        shape = x.shape
-        if (variant := self._checked.get((x.dtype, shape[1:]))) is None:
-            return None
-        outputs = []
-        try:
-            for output_shape, dtype in variant.signature.outputs:
-                outputs.append(np.empty(shape[:1] + output_shape, dtype))
-        except MemoryError:
-            return None  # the checked way says why
-        variant.program.run((x,), outputs)
-        return outputs
-
-    def _run_as_declared(
-        self, interface: Interface, inputs: Sequence[Any], out: Sequence[Any] | None, stream: Any
-    ) -> Sequence[Any]:
-        arrays, is_one_call = self._for_graph(inputs), interface.is_one_call(inputs)
-        if out is None:
-            return interface.as_declared(
-                self._run(arrays, self._outputs, None, stream), is_one_call
-            )
-        if inputs and _is_on_gpu(inputs[0]):
-            self._run(arrays, self._outputs, out, stream)
-        else:
-            results = self._run(arrays, self._outputs, None, stream)
-            copy_into(out, interface.as_declared(results, is_one_call))
-        return out
+    @property
+    def _backend(self) -> Backend:
+        return self._compiled.backend
 
     def _for_graph(self, inputs: Sequence[Any]) -> Sequence[Any]:
-        """From the shapes and types that the source model declares to those of the kernels."""
-        if self._interface is None or not inputs:
-            return inputs
-        if _is_on_gpu(inputs[0]):
-            return self._interface.for_graph(inputs, self._network.graph)
-        arrays = [host_input(x) for x in inputs]
-        if self._network.pixel_graph is not None and arrays[0].dtype == _UINT8:
-            return arrays
-        return self._interface.for_graph(self._interface.as_floats(arrays), self._network.graph)
+        return graph_inputs(self._compiled.network, inputs)
 
-    def _run(
+
+class CompiledNetwork:
+    """A network on a back end, and the programs that have been compiled for it so far.
+
+    The program for `use` is compiled at once. Any other, such as that for the other form of input
+    or for a trace, is compiled by the first call that needs it.
+    """
+
+    def __init__(self, network: Network, backend: Backend, use: Use) -> None:
+        self.network, self.backend, self.outputs = network, backend, network.graph.outputs
+        # A function, since it raises for a network that takes no images.
+        self.fitting = functools.cache(functools.partial(fitting_of, network))
+        self._use, self._interface = use, network.interface
+        self._gpu = backend if isinstance(backend, GpuBackend) else None
+        self._variants: dict[tuple[bool, tuple[str, ...]], Variant] = {}
+        self._checked: dict[tuple[np.dtype[Any], tuple[int, ...]], Variant] = {}
+        self._image_program: ImageProgram | None = None
+        self.box_program: ImageProgram | None = None  # from images to boxes, for a `Detector`
+
+        if use == "boxes":
+            graph, heads = without_decoding(network)
+            self.box_program = backend.for_images(self._compile(graph), self.fitting(), heads)
+        elif use == "images" and not self.fitting().is_antialiased:
+            self.image_program()
+        else:
+            self.variant(network.pixel_graph is not None, self.outputs)
+
+    def run(self, inputs: Sequence[Any], out: Any, stream: Any) -> Sequence[Any]:
+        """A caller's arrays, which have the shapes and types that the source model declares."""
+        interface = self._interface
+
+        # The checks cost as much as a small layer. An array like one that passed them skips them.
+        if out is None and len(inputs) == 1:
+            x = inputs[0]
+            if type(x) is np.ndarray and x.flags.carray and x.size:
+                shape = x.shape
+                if (variant := self._checked.get((x.dtype, shape[1:]))) is not None:
+                    outputs = []  # as `new_outputs` makes them, without the cost of its call
+                    try:
+                        for output_shape, dtype in variant.signature.outputs:
+                            outputs.append(np.empty(shape[:1] + output_shape, dtype))
+                    except MemoryError:
+                        raise _no_memory_for_outputs(len(x)) from None
+                    variant.program.run(inputs, outputs)
+                    return outputs if interface is None else interface.as_declared(outputs, False)
+
+        given = out if out is None or isinstance(out, (tuple, list)) else (out,)
+        if interface is None:  # the graph's own shapes and types are the declared ones
+            return self.run_graph(inputs, self.outputs, given, stream)
+
+        arrays = graph_inputs(self.network, inputs)
+        if given is not None and inputs and _is_on_gpu(inputs[0]):
+            self.run_graph(arrays, self.outputs, given, stream)
+            return given
+        results = self.run_graph(arrays, self.outputs, None, stream)
+        results = interface.as_declared(results, interface.is_one_call(inputs))
+        if given is None:
+            return results
+        copy_into(given, results)
+        return given
+
+    def run_graph(
         self, inputs: Sequence[Any], names: tuple[str, ...], out: Sequence[Any] | None, stream: Any
     ) -> Sequence[Any]:
+        """The named layers' outputs. All arrays have the graph's own shapes and types."""
         if inputs and _is_on_gpu(inputs[0]):
             if self._gpu is None:
-                raise gpu_array_error(self._backend)
-            return self._gpu.call_on_gpu(self._variant, names, inputs, out, stream)
-        variant, arrays, outputs = self._host_arrays(inputs, names, out)
+                raise gpu_array_error(self.backend)
+            return self._gpu.call_on_gpu(self.variant, names, inputs, out, stream)
+        variant, arrays, outputs = self.check_host_call(inputs, names, out)
         if len(arrays[0]):
             variant.program.run(arrays, outputs)
         return outputs
 
-    def _host_arrays(
+    def check_host_call(
         self, inputs: Sequence[Any], names: tuple[str, ...], out: Sequence[Any] | None
     ) -> tuple[Variant, list[Array], Sequence[Array]]:
+        """The variant that suits the inputs; and the inputs and outputs to give its program."""
         arrays = [host_input(x) for x in inputs]
-        variant = self._variant(len(arrays) == 1 and arrays[0].dtype == _UINT8, names)
+        variant = self.variant(len(arrays) == 1 and arrays[0].dtype == _UINT8, names)
         for array in arrays:
             variant.signature.check_input_type(array.dtype)
         batch = variant.signature.batch_of(arrays)
-        if len(arrays) == 1 and names is self._outputs:
+        # Without a batch, the first axis has a meaning too, which `run`'s shortcut would ignore.
+        has_batch = self._interface is None or self._interface.has_batch
+        if len(arrays) == 1 and names is self.outputs and has_batch:
             self._checked[arrays[0].dtype, arrays[0].shape[1:]] = variant
         if out is None:
             try:
-                out = variant.signature.new_outputs(batch)
+                return variant, arrays, variant.signature.new_outputs(batch)
             except MemoryError:
-                raise OutOfMemoryError(
-                    f"there is not enough memory for {batch:,} images' outputs. Use a smaller batch"
-                ) from None
-        else:
-            require_writable(out)
-            variant.signature.check_outputs(out, batch)
-            # Kernels write results before they have read all of their input.
-            arrays = [
-                x.copy() if any(np.may_share_memory(x, y) for y in out) else x for x in arrays
-            ]
+                raise _no_memory_for_outputs(batch) from None
+        require_writable(out)
+        variant.signature.check_outputs(out, batch)
+        # Kernels write results before they have read all of their input.
+        arrays = [x.copy() if any(np.may_share_memory(x, y) for y in out) else x for x in arrays]
         return variant, arrays, out
 
-    def _variant(self, pixels: bool, names: tuple[str, ...]) -> Variant:
+    def variant(self, pixels: bool, names: tuple[str, ...]) -> Variant:
+        """The program from pixels, or else from floats, to the named layers' outputs."""
         key = (pixels, names)
         if (variant := self._variants.get(key)) is not None:
             return variant
-        graph = self._network.pixel_graph if pixels else self._network.graph
+        graph = self.network.pixel_graph if pixels else self.network.graph
         if graph is None:
             raise InputError(
                 "the input is uint8 pixels, but the model does not say how to scale them. "
                 "Use model.with_preprocessing(mean=..., scale=...), or pass float32 NCHW"
             )
-        with compiling(), reporting_memory("compile the model"):
-            if key not in self._variants:
-                graph = replace(graph, outputs=names)
-                self._variants[key] = Variant(Signature(graph), self._backend.compile(graph))
+        with compiling():
+            if key not in self._variants:  # or another thread compiled it while this one waited
+                self._variants[key] = self._compile(replace(graph, outputs=names))
             return self._variants[key]
 
+    def _compile(self, graph: Graph) -> Variant:
+        with compiling(), reporting_memory("compile the model"):
+            return Variant(Signature(graph), self.backend.compile(graph))
 
-def _compile(content: bytes, request: Request, for_images: bool) -> Engine:
-    return Engine(network_from_bytes(content), open_backend(*request), for_images)
+    def run_images(self, arrays: Any, bgr: bool) -> Sequence[Any]:
+        """Like `run`, for images of any sizes, which are first fitted to the input."""
+        images, fitting = self.check_images(arrays, bgr), self.fitting()
+        if fitting.is_antialiased and not images.on_gpu:  # this resize is Pillow's, on the host
+            images = stack_antialiased(images, fitting)
+
+        if images.on_gpu:
+            outputs = self.image_program().run(images)
+        elif fitting.is_antialiased and images.arrays[0].dtype == _UINT8:
+            outputs = self.run_graph(images.arrays, self.outputs, None, None)
+        else:
+            parts = map(self.image_program().run, images.split(fitting.largest_batch))
+            empty = self.variant(False, self.outputs).signature.new_outputs(0)
+            outputs = [np.concatenate(pieces) for pieces in zip(empty, *parts, strict=True)]
+        return outputs if self._interface is None else self._interface.as_declared(outputs, False)
+
+    def check_images(self, arrays: Any, bgr: bool) -> Images:
+        images = Images.checked(arrays, self.fitting().channels, bgr)
+        if images.on_gpu and self._gpu is None:
+            raise gpu_array_error(self.backend)
+        return images
+
+    def image_program(self) -> ImageProgram:
+        """The program for floats, behind the kernel that resizes images."""
+        if self._image_program is None:
+            with compiling():
+                if self._image_program is None:
+                    variant = self.variant(False, self.outputs)
+                    self._image_program = self.backend.for_images(variant, self.fitting(), ())
+        return self._image_program
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """Unpickling compiles again, for the hardware of the process that it arrives in."""
+        return _unpickle, (network_bytes(self.network), self.backend.request, self._use)
+
+
+def graph_inputs(network: Network, inputs: Sequence[Any]) -> Sequence[Any]:
+    """From the shapes and types that the source model declares to those of the graph."""
+    if network.interface is None or not inputs:
+        return inputs
+    if not _is_on_gpu(inputs[0]):
+        inputs = [host_input(x) for x in inputs]
+        if network.pixel_graph is not None and inputs[0].dtype == _UINT8:
+            return inputs
+        inputs = network.interface.as_floats(inputs)
+    return network.interface.for_graph(inputs, network.graph)
 
 
 def _is_on_gpu(x: Any) -> bool:
     return getattr(x, "is_cuda", False) or exports_gpu_memory(x)
+
+
+def _no_memory_for_outputs(batch: int) -> OutOfMemoryError:
+    return OutOfMemoryError(
+        f"there is not enough memory for {batch:,} images' outputs. Use a smaller batch"
+    )
+
+
+def _unpickle(content: bytes, request: Request, use: Use) -> CompiledNetwork:
+    return CompiledNetwork(network_from_bytes(content), open_backend(*request), use)

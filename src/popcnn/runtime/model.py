@@ -78,7 +78,7 @@ class Model:
         """An engine on "cpu", "cuda", "cuda:N" or "reference"; "auto" takes a GPU if it can.
 
         `threads` is for the CPU, and defaults to the cores that this process may use.
-        `precision="fp16"` lets a GPU store and multiply the float layers' values as halves.
+        `precision="fp16"` lets a GPU store and multiply the float layers' values as float16.
         """
         return Engine(self._network, open_backend(device, threads, precision))
 

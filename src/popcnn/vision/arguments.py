@@ -1,8 +1,9 @@
-"""What `Detector` and `Classifier` take: a model with its labels, and images in any form."""
+"""What `Classifier`, `Detector` and the commands take: labels, and images in any form."""
 
 from __future__ import annotations
 
 import os
+import re
 from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
@@ -10,15 +11,17 @@ from typing import Any
 import numpy as np
 from PIL import Image
 
-from popcnn.errors import InputError
-from popcnn.graph.images import Fitting
+from popcnn.errors import InputError, ModelError
+from popcnn.formats.text import read_text
+from popcnn.graph.images import MAX_CHANNELS, Fitting
 from popcnn.graph.network import Network
 from popcnn.graph.tensor import Array
 from popcnn.runtime.model import Model, network_of
-from popcnn.vision.images import image_pixels
-from popcnn.vision.labels import with_labels_from
+from popcnn.vision.images import image_pixels, pillow_image
 
-Labels = Iterable[str] | str | os.PathLike[str] | None
+Labels = Iterable[str] | str | os.PathLike[str] | None  # names, or a file of them
+
+_COMMENT_AFTER_NAME = re.compile(r"(?<=\s)#(\s.*)?$")
 
 
 def labelled_network(model: Model, labels: Labels) -> Network:
@@ -27,6 +30,25 @@ def labelled_network(model: Model, labels: Labels) -> Network:
     if isinstance(labels, (str, os.PathLike)):
         return network_of(with_labels_from(model, Path(labels)))
     return network_of(model if labels is None else model.with_labels(labels))
+
+
+def with_labels_from(model: Model, path: Path) -> Model:
+    labels = read_labels(path, network_of(model).classes)
+    try:
+        return model.with_labels(labels)
+    except ModelError as error:
+        raise ModelError(f"{path}: {error}, each on its own line, with no header") from None
+
+
+def read_labels(path: Path, classes: int | None = None) -> list[str]:
+    """One name a line. Blank lines, comments, and spaces around a name do not count.
+
+    A class may be called `#` or `;`. So lines that start with one are names if there are then just
+    `classes` names.
+    """
+    lines = [name for line in read_text(path).split("\n") if (name := line.strip())]
+    names = [_COMMENT_AFTER_NAME.sub("", line).rstrip() for line in lines]
+    return names if len(names) == classes else [name for name in names if name[0] not in "#;"]
 
 
 def as_arrays(given: Any, fitting: Fitting, bgr: bool) -> tuple[Any, bool]:
@@ -41,8 +63,7 @@ def as_arrays(given: Any, fitting: Fitting, bgr: bool) -> tuple[Any, bool]:
 
 def _as_array(image: Any, fitting: Fitting, bgr: bool) -> Any:
     if type(image) is np.ndarray and _has_other_channels(image, fitting.channels):
-        pixels = _swapped(np.atleast_3d(image), bgr)
-        image = Image.fromarray(pixels[..., 0] if pixels.shape[2] == 1 else pixels)
+        image = pillow_image(_swapped(np.atleast_3d(image), bgr))
     if hasattr(image, "ndim"):
         return image
     if not isinstance(image, (str, os.PathLike, Image.Image)):
@@ -55,7 +76,7 @@ def _as_array(image: Any, fitting: Fitting, bgr: bool) -> Any:
 def _has_other_channels(array: Array, channels: int) -> bool:
     """Whether it is an image that Pillow can give the model's channels, such as a grey one."""
     has = array.shape[2] if array.ndim == 3 else 1
-    is_image = array.ndim in (2, 3) and array.size > 0 and has <= 4
+    is_image = array.ndim in (2, 3) and array.size > 0 and has <= MAX_CHANNELS
     return has != channels and is_image and array.dtype == np.uint8
 
 

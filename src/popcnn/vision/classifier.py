@@ -1,17 +1,16 @@
-"""The public `Classifier`."""
+"""From images to their best classes."""
 
 from __future__ import annotations
 
-import functools
-import math
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from popcnn.errors import InputError
-from popcnn.graph.images import fitting_of
+from popcnn.graph.network import Network
+from popcnn.graph.tensor import Array
 from popcnn.runtime.devices import open_backend
-from popcnn.runtime.engine import Engine
+from popcnn.runtime.engine import CompiledNetwork
 from popcnn.runtime.model import Model
 from popcnn.vision.arguments import Labels, as_arrays, labelled_network
 
@@ -36,30 +35,31 @@ class Classifier:
         precision: str = "float32",
     ) -> None:
         network = labelled_network(model, labels)
-        if network.heads or math.prod(model.output_shapes[0]) != network.classes:
+        if not is_classifier(network):
             raise InputError(
                 f"the model is not a classifier: its first output has the shape "
                 f"{model.output_shapes[0]}, not one score a class. For boxes, use Detector"
             )
         if not (isinstance(top, (int, np.integer)) and top >= 1):
             raise InputError(f"top is a whole number, at least 1, not {top!r}")
-        self._labels, self._fitting, self._top = network.labels, fitting_of(network), int(top)
-        self._engine = Engine(network, open_backend(device, threads, precision), for_images=True)
+        self._top, self._classes = int(top), network.classes
+        backend = open_backend(device, threads, precision)
+        self._compiled = CompiledNetwork(network, backend, "images")
 
     def __call__(self, picture: Any, *, bgr: bool = False) -> Any:
         """A list of `Classification`, best first. A batch gives a list of such lists."""
-        arrays, is_batch = as_arrays(picture, self._fitting, bgr)
-        outputs = self._engine.run_pictures(arrays, bgr=bgr)
-        scores = outputs[0] if isinstance(outputs, tuple) else outputs
-        found = [self._best(np.ravel(row)) for row in scores.tolist()]  # which leaves a GPU too
+        arrays, is_batch = as_arrays(picture, self._compiled.fitting(), bgr)
+        scores = self._compiled.run_images(arrays, bgr)[0].tolist()  # from a GPU's memory too
+        found = [self._best(row) for row in np.reshape(scores, (-1, self._classes))]
         return found if is_batch else found[0]
 
-    def __reduce__(self) -> tuple[Any, ...]:
-        """Unpickling compiles again, for the hardware that is there."""
-        device, threads, precision = self._engine._backend.request
-        make = functools.partial(type(self), device=device, threads=threads, precision=precision)
-        return make, (Model(self._engine._network), None, self._top)
-
-    def _best(self, scores: Any) -> list[Classification]:
-        labels, best = self._labels, np.argsort(-scores, kind="stable")[: self._top].tolist()
+    def _best(self, scores: Array) -> list[Classification]:
+        labels = self._compiled.network.labels
+        best = np.argsort(-scores, kind="stable")[: self._top].tolist()
         return [Classification(float(scores[i]), i, labels[i] if labels else None) for i in best]
+
+
+def is_classifier(network: Network) -> bool:
+    """Whether its first output is one score a class."""
+    scores = network.graph.types[network.graph.outputs[0]]
+    return not network.heads and scores.size == network.classes

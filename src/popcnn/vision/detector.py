@@ -1,25 +1,26 @@
-"""The public `Detector`."""
+"""From images to the boxes of the objects in them."""
 
 from __future__ import annotations
 
 import functools
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
-from typing import Any
+from typing import Any, NamedTuple, overload
 
 import numpy as np
 
 from popcnn.backends.host_images import stack_antialiased
-from popcnn.backends.interface import GpuBackend, Variant, gpu_array_error
+from popcnn.backends.interface import Backend, ImageProgram
 from popcnn.errors import InputError
-from popcnn.graph.boxes import DISTANCE_POWER, Selection, without_decoding
-from popcnn.graph.images import Fitting, Images, fitting_of
-from popcnn.graph.signature import Signature, exports_gpu_memory
+from popcnn.graph.boxes import CLASS, DISTANCE_POWER, SCORE, Selection
+from popcnn.graph.images import Fitting, Images
+from popcnn.graph.signature import exports_gpu_memory
 from popcnn.graph.tensor import Array
 from popcnn.graph.window import Pair
 from popcnn.runtime.devices import open_backend
+from popcnn.runtime.engine import CompiledNetwork
 from popcnn.runtime.model import Model
 from popcnn.vision.arguments import Labels, as_arrays, labelled_network
-from popcnn.vision.detections import Detections
 
 
 class Detector:
@@ -50,16 +51,11 @@ class Detector:
                 "the model is not a detector: no output of it is a head of boxes, such as "
                 "Darknet's [yolo] or [region]. For a classifier, use Classifier"
             )
+        power = network.distance_power
         if distance_iou is not None:
-            network = replace(network, distance_power=DISTANCE_POWER if distance_iou else None)
-        self._network = network
-        self._labels, self._fitting = network.labels, fitting_of(network)
-        self._selection = Selection(threshold, iou, network.distance_power)
-        self._backend = backend = open_backend(device, threads, precision)
-        self._takes_gpu_arrays = isinstance(backend, GpuBackend)
-        graph, heads = without_decoding(network)
-        variant = Variant(Signature(graph), backend.compile(graph))
-        self._program = backend.for_images(variant, self._fitting, heads)
+            power = DISTANCE_POWER if distance_iou else None
+        self._selection = Selection(threshold, iou, power)
+        self._compiled = CompiledNetwork(network, open_backend(device, threads, precision), "boxes")
 
     def __call__(self, picture: Any, *, bgr: bool = False, threshold: float | None = None) -> Any:
         """The `Detections` of a path, a Pillow image or an (H, W, C) array, which may be on a GPU.
@@ -67,32 +63,32 @@ class Detector:
         A list of images, or an array of shape (batch, H, W, C), gives a list of them. Arrays are
         RGB unless `bgr` is set. `threshold` replaces the detector's for this call.
         """
+        compiled, program = self._compiled, self._compiled.box_program
+        assert program is not None
+        # A GPU starts on an array like the last call's at once, and works during the checks.
         on_gpu = getattr(picture, "is_cuda", False) or exports_gpu_memory(picture)
-        started = self._program.start_early(picture, bgr) if on_gpu else None
-        fitting, selection = self._fitting, self._selection
+        started = program.start_early(picture, bgr) if on_gpu else None
+
+        fitting, selection = compiled.fitting(), self._selection
         if threshold is not None:
             selection = Selection(threshold, selection.iou, selection.distance_power)
         arrays, is_batch = as_arrays(picture, fitting, bgr)
-        images = Images.checked(arrays, fitting.channels, bgr)
-        if images.on_gpu and not self._takes_gpu_arrays:
-            raise gpu_array_error(self._backend)
         found = []
-        for part in images.split(fitting.largest_batch):
-            found += self._detect(part, selection, started)
+        for part in compiled.check_images(arrays, bgr).split(fitting.largest_batch):
+            found += self._detect(program, part, selection, started)
         return found if is_batch else found[0]
 
-    def __reduce__(self) -> tuple[Any, ...]:
-        """Unpickling compiles again, for the hardware that is there."""
-        (device, threads, precision), selection = self._backend.request, self._selection
-        options: dict[str, Any] = {"device": device, "threads": threads, "precision": precision}
-        make = functools.partial(type(self), **options)
-        return make, (Model(self._network), None, selection.threshold, selection.iou)
-
     def __repr__(self) -> str:
-        return f"<popcnn.vision.Detector on {self._backend.description}>"
+        return f"<popcnn.vision.Detector on {self._compiled.backend.description}>"
 
-    def _detect(self, images: Images, selection: Selection, started: Any) -> list[Detections]:
-        fitting, labels = self._fitting, self._labels
+    @property
+    def _backend(self) -> Backend:
+        return self._compiled.backend
+
+    def _detect(
+        self, program: ImageProgram, images: Images, selection: Selection, started: Any
+    ) -> list[Detections]:
+        fitting, labels = self._compiled.fitting(), self._compiled.network.labels
         scales, shifts = _to_pixels(fitting, tuple(images.sizes))
         if selection.distance_power is not None and fitting.preprocessing.resize != "stretch":
             repeats = images.count if images.is_stack else 1
@@ -100,7 +96,7 @@ class Detector:
             selection = replace(selection, aspects=aspects)
         if fitting.is_antialiased and not images.on_gpu:
             images = stack_antialiased(images, fitting)
-        rows, counts = self._program.find_boxes(images, selection, started)
+        rows, counts = program.find_boxes(images, selection, started)
         rows *= scales
         if shifts is not None:
             rows += shifts
@@ -109,7 +105,7 @@ class Detector:
 
 @functools.lru_cache(maxsize=256)
 def _to_pixels(fitting: Fitting, sizes: tuple[Pair, ...]) -> tuple[Array, Array | None]:
-    """What takes rows of boxes from shares of the input to the pixels of images of each size."""
+    """For each size, a box's scale and shift from shares of the input to the image's pixels."""
     scales, shifts = [], []
     for height, width in sizes:
         rows, columns = fitting.spans((height, width))
@@ -122,6 +118,61 @@ def _to_pixels(fitting: Fitting, sizes: tuple[Pair, ...]) -> tuple[Array, Array 
 
 @functools.lru_cache(maxsize=256)
 def _aspects(fitting: Fitting, sizes: tuple[Pair, ...]) -> tuple[float, ...]:
+    """For each size, `Selection.aspects`."""
     height, width = fitting.extent
     spans = map(fitting.spans, sizes)
     return tuple(height * columns.length / (width * rows.length) for rows, columns in spans)
+
+
+class Detection(NamedTuple):
+    box: tuple[float, float, float, float]  # x0, y0, x1, y1 in the image's pixels
+    score: float
+    class_id: int
+    label: str | None
+
+
+class Detections(Sequence[Detection]):
+    """One image's detections, best first: a sequence of them, and the same values as arrays."""
+
+    __slots__ = ("_labels", "_rows")
+
+    def __init__(self, rows: Array, labels: Sequence[str] | None) -> None:
+        self._rows, self._labels = rows, labels
+
+    @property
+    def boxes(self) -> Array:
+        return self._rows[:, :SCORE]
+
+    @property
+    def scores(self) -> Array:
+        return self._rows[:, SCORE]
+
+    @property
+    def class_ids(self) -> Array:
+        return self._rows[:, CLASS].astype(np.int64)
+
+    def __len__(self) -> int:
+        return len(self._rows)
+
+    def __iter__(self) -> Iterator[Detection]:
+        return map(self._detection, self._rows.tolist())
+
+    @overload
+    def __getitem__(self, index: int) -> Detection: ...
+    @overload
+    def __getitem__(self, index: slice) -> Detections: ...
+    def __getitem__(self, index: int | slice) -> Detection | Detections:
+        rows = self._rows[index]
+        return self._detection(rows.tolist()) if rows.ndim == 1 else Detections(rows, self._labels)
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, (Detections, list)) and list(self) == list(other)
+
+    def __repr__(self) -> str:
+        return repr(list(self))
+
+    def _detection(self, row: list[float]) -> Detection:
+        x0, y0, x1, y1, score, class_number = row
+        class_id = int(class_number)
+        label = self._labels[class_id] if self._labels else None
+        return Detection((x0, y0, x1, y1), score, class_id, label)

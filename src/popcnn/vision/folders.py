@@ -8,7 +8,7 @@ import os
 from collections.abc import Callable, Iterator
 from pathlib import Path
 
-from popcnn.vision.image_formats import is_image
+from popcnn.vision.images import is_image
 
 _SORTED_IN_MEMORY = 4096  # names of one folder
 
@@ -27,43 +27,36 @@ def find_images(folder: Path, on_error: OnError) -> Iterator[Path]:
 
 def image_names(folder: Path, on_error: OnError, skipped: Path | None = None) -> Iterator[str]:
     """`find_images` as text, which is quicker, and without the subfolder `skipped`."""
-    return _Walk(folder, on_error, skipped).names(folder)
+    real_root, real_skipped = _real(folder), skipped and _real(skipped)
+    # The root, and where links have led. Each is listed with its subfolders, so these need not be
+    # remembered, and a large tree takes no memory.
+    trees = {real_root}
 
-
-class _Walk:
-    """It remembers where links led, and not every folder, so a large tree takes no memory."""
-
-    def __init__(self, root: Path, on_error: OnError, skipped: Path | None) -> None:
-        self._root, self._on_error = _real(root), on_error
-        self._skipped = skipped and _real(skipped)
-        self._trees = {self._root}  # each is listed, or will be, with its subfolders
-
-    def names(self, folder: Path) -> Iterator[str]:
+    def walk(folder: Path) -> Iterator[str]:
         prefix = str(folder / "_")[:-1]
-        for is_folder, key in _sorted(_entries(folder, self._on_error)):
+        for is_folder, key in _sorted(_entries(folder, on_error)):
             name = prefix + key.decode(errors="surrogatepass")
             if not is_folder:
                 yield name
-            elif self._enters(Path(name)):
-                yield from self.names(Path(name))
+            elif enters(Path(name)):
+                yield from walk(Path(name))
 
-    def _enters(self, folder: Path) -> bool:
+    def enters(folder: Path) -> bool:
         real = _real(folder)
-        if real == self._skipped or real in self._trees:
+        if real == real_skipped or real in trees:
             return False
         if not os.path.islink(folder):  # noqa: PTH114 (is_symlink may raise)
             return True
-        if real in self._root.parents:
-            self._on_error(OSError(f"{folder} is left out: it is a link to a folder that holds it"))
+        if real in real_root.parents:
+            on_error(OSError(f"{folder} is left out: it is a link to a folder that holds it"))
             return False
-        if self._is_in_a_tree(real):
+        visible = itertools.takewhile(lambda x: not x.name.startswith("."), (real, *real.parents))
+        if any(x.parent in trees for x in visible):  # it is listed under its own name
             return False
-        self._trees.add(real)
+        trees.add(real)
         return True
 
-    def _is_in_a_tree(self, real: Path) -> bool:
-        visible = itertools.takewhile(lambda x: not x.name.startswith("."), (real, *real.parents))
-        return any(folder.parent in self._trees for folder in visible)
+    return walk(folder)
 
 
 def _real(path: Path) -> Path:

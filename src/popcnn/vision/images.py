@@ -1,26 +1,35 @@
-"""From image files, as people have them, to the pixels that a model takes."""
+"""From image files, as people have them, to the pixels that a model takes.
+
+A file is opened by its content, narrowed to 8 bits, given the model's channels, turned upright and
+fitted to the model's input. The last part of this module says which files count as images.
+"""
 
 from __future__ import annotations
 
+import contextlib
+import functools
 import io
 import math
 import os
 import re
+from collections.abc import Mapping
+from typing import IO
 
 import numpy as np
-from PIL import ExifTags, Image, ImageOps
+from PIL import ExifTags, Image, ImageFile, ImageOps, UnidentifiedImageError
 
 from popcnn.backends.host_images import resize_antialiased
-from popcnn.errors import InputError
+from popcnn.errors import InputError, how_to_install
 from popcnn.graph.images import Fitting, fitting_of
 from popcnn.graph.tensor import Array
 from popcnn.limits import IMAGE_PIXELS
 from popcnn.runtime.model import Model, network_of
-from popcnn.vision.image_formats import open_image
+
+ImageSource = str | os.PathLike[str] | Image.Image
 
 _MODES = {1: "L", 2: "LA", 3: "RGB", 4: "RGBA"}
 _READ_AT_ONCE = 2**20  # bytes
-_ORIENTATION_HOMES = re.compile("exif|xmp")  # among the names of an image's metadata
+_ORIENTATION_KEYS = re.compile("exif|xmp")  # among the names of an image's metadata
 _TO_UPRIGHT = {  # by EXIF orientation
     2: Image.Transpose.FLIP_LEFT_RIGHT,
     3: Image.Transpose.ROTATE_180,
@@ -32,6 +41,26 @@ _TO_UPRIGHT = {  # by EXIF orientation
 }
 _WHITE_IS_ZERO, _SIGNED, _NOT_ALPHA = 0, 2, 0  # values of TIFF tags
 
+# For EPS, Pillow runs Ghostscript, and an IPTC file may hold EPS. Of MPEG it reads only the size.
+_NEVER_OPENED = ("EPS", "IPTC", "MPEG")
+_TRIED_FIRST = ("JPEG", "PNG")
+
+_HEIF = (".heic", ".heics", ".heif", ".heifs", ".hif")
+_HEIC_SIGNATURE = b"ftyphei"  # from byte 4: the brands heic, heix, heim and heis
+_CAMERA_RAW = (
+    *(".3fr", ".arw", ".cr2", ".cr3", ".crw", ".dcr", ".dng", ".erf", ".fff", ".gpr", ".iiq"),
+    *(".k25", ".kdc", ".mef", ".mos", ".mrw", ".nef", ".nrw", ".orf", ".pef", ".raf", ".rw2"),
+    *(".rwl", ".sr2", ".srf", ".srw", ".x3f"),
+)
+_OTHER_IMAGES = (
+    *(".avif", ".avifs", ".bpg", ".dcm", ".dicom", ".dpx", ".emf", ".eps", ".exr", ".flif"),
+    *(".fpx", ".hdp", ".hdr", ".jbig2", ".jb2", ".jls", ".jng", ".jph", ".jxl", ".jxr", ".ktx"),
+    *(".ktx2", ".pam", ".pct", ".pict", ".psb", ".raw", ".svg", ".svgz", ".wbmp", ".wdp", ".webp"),
+    *(".wmf", ".xcf"),
+)
+# More often a fitness log, a circuit board, a Windows patch, a point cloud or an audio plug-in.
+_SHARED_SUFFIXES = (".fit", ".gbr", ".msp", ".pcd", ".vst")
+
 
 def read_picture(path: str | os.PathLike[str], model: Model) -> Array:
     """An image's `uint8` pixels, (H, W, C), upright and fitted to the model's input."""
@@ -39,12 +68,13 @@ def read_picture(path: str | os.PathLike[str], model: Model) -> Array:
 
 
 def fitted_pixels(path: str | os.PathLike[str], fitting: Fitting) -> Array:
+    """At the size of the model's input."""
     image = _upright(path, fitting.channels)
-    fitting.require_resize(image.size[::-1], _name(path))
+    fitting.require_resize(image.size[::-1], os.fspath(path))
     if not fitting.is_antialiased:
         return np.asarray(np.rint(fitting.resize(_pixels(image))), np.uint8)
-    if not image.mode.endswith("A"):  # by which Pillow would weight the other channels
-        # While it is Pillow's, since copying it to NumPy and back costs as much as the resize.
+    # Resize before leaving Pillow, since a copy to NumPy and back costs as much as the resize.
+    if not image.mode.endswith("A"):  # Pillow would weight the other channels by alpha
         size, resize = fitting.extent[::-1], fitting.preprocessing.resize
         if image.size != size and resize == "stretch":
             image = image.resize(size, Image.Resampling.BILINEAR)
@@ -53,24 +83,26 @@ def fitted_pixels(path: str | os.PathLike[str], fitting: Fitting) -> Array:
     return resize_antialiased(_pixels(image), fitting)
 
 
-def image_pixels(source: str | os.PathLike[str] | Image.Image, fitting: Fitting) -> Array:
+def image_pixels(source: ImageSource, fitting: Fitting) -> Array:
     """At the image's own size, which the model must be able to fit."""
     pixels = upright_pixels(source, fitting.channels)
     fitting.require_resize(pixels.shape[:2], _name(source))
     return pixels
 
 
-def upright_pixels(source: str | os.PathLike[str] | Image.Image, channels: int) -> Array:
+def upright_pixels(source: ImageSource, channels: int) -> Array:
     """`uint8` pixels, (H, W, channels), from a file or a Pillow image."""
     return _pixels(_upright(source, channels))
 
 
-def _upright(source: str | os.PathLike[str] | Image.Image, channels: int) -> Image.Image:
+def pillow_image(pixels: Array) -> Image.Image:
+    """From `uint8` pixels, (H, W, C)."""
+    return Image.fromarray(pixels[..., 0] if pixels.shape[2] == 1 else pixels)
+
+
+def _upright(source: ImageSource, channels: int) -> Image.Image:
     try:
-        if isinstance(source, Image.Image):
-            IMAGE_PIXELS.require(source.width * source.height, _name(source), InputError)
-            source.load()
-        image = source if isinstance(source, Image.Image) else _decode(source)
+        image = _load(source)
         _require_all_channels(image, channels)
         turn, image = _turn_to_upright(image), _to_mode(_to_8_bits(image), _MODES[channels])
         return image if turn is None else image.transpose(turn)
@@ -80,45 +112,19 @@ def _upright(source: str | os.PathLike[str] | Image.Image, channels: int) -> Ima
         raise InputError(f"cannot read {_name(source)}: {_reason(error)}") from None
 
 
-def _decode(path: str | os.PathLike[str]) -> Image.Image:
+def _load(source: ImageSource) -> Image.Image:
+    if isinstance(source, Image.Image):
+        IMAGE_PIXELS.require(math.prod(source.size), _name(source), InputError)
+        source.load()
+        return source
     # Given a path, Pillow maps an uncompressed TIFF into memory, and garbles a rotated one.
-    with io.FileIO(path) as file:
+    with io.FileIO(source) as file:
         is_small = 0 < os.fstat(file.fileno()).st_size <= _READ_AT_ONCE
         stream = io.BytesIO(file.readall()) if is_small else io.BufferedReader(file)
-        image = open_image(stream, os.fspath(path))
-        IMAGE_PIXELS.require(math.prod(image.size), os.fspath(path), InputError)
+        image = open_image(stream, _name(source))
+        IMAGE_PIXELS.require(math.prod(image.size), _name(source), InputError)
         image.load()
         return image
-
-
-def _turn_to_upright(image: Image.Image) -> Image.Transpose | None:
-    """For a loaded image: a PNG's metadata may follow its pixels, and loading turns a TIFF."""
-    # Searching for an orientation costs a tenth of a small image's time.
-    names = " ".join(map(str, image.info))
-    if image.format in ("JPEG", "PNG") and not _ORIENTATION_HOMES.search(names):
-        return None
-    try:
-        return _TO_UPRIGHT.get(image.getexif().get(ExifTags.Base.Orientation, 1))
-    except Exception:  # as in a viewer, damaged metadata does not spoil the pixels
-        return None
-
-
-def _reason(error: Exception) -> str:
-    if isinstance(error, Image.DecompressionBombError):  # Pillow's own check of the header
-        most = 2 * int(Image.MAX_IMAGE_PIXELS or 0)
-        return f"it is past the limit of {most:,} pixels. {IMAGE_PIXELS.remedy}"
-    if isinstance(error, MemoryError):
-        return f"there is not enough memory. {IMAGE_PIXELS.remedy}"
-    return str(getattr(error, "strerror", None) or error)
-
-
-def _name(source: str | os.PathLike[str] | Image.Image) -> str:
-    return "an image" if isinstance(source, Image.Image) else os.fspath(source)
-
-
-def _pixels(image: Image.Image) -> Array:
-    shape = (*image.size[::-1], len(image.mode))
-    return np.ndarray(shape, np.uint8, bytearray(image.tobytes()))
 
 
 def _require_all_channels(image: Image.Image, channels: int) -> None:
@@ -129,6 +135,18 @@ def _require_all_channels(image: Image.Image, channels: int) -> None:
             f"the model takes {channels} channels, and a TIFF's extra channel is read only if it "
             f"is marked as alpha. Save it as PNG, or give it as an array"
         )
+
+
+def _turn_to_upright(image: Image.Image) -> Image.Transpose | None:
+    """For a loaded image: a PNG's metadata may follow its pixels, and loading turns a TIFF."""
+    # Searching for an orientation costs a tenth of a small image's time.
+    names = " ".join(map(str, image.info))
+    if image.format in ("JPEG", "PNG") and not _ORIENTATION_KEYS.search(names):
+        return None
+    try:
+        return _TO_UPRIGHT.get(image.getexif().get(ExifTags.Base.Orientation, 1))
+    except Exception:  # as in a viewer, damaged metadata does not spoil the pixels
+        return None
 
 
 def _to_8_bits(image: Image.Image) -> Image.Image:
@@ -174,3 +192,89 @@ def _to_mode(image: Image.Image, mode: str) -> Image.Image:
         # As a viewer shows it: the colours under transparent pixels are arbitrary.
         image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image)
     return image.convert(mode)
+
+
+def _pixels(image: Image.Image) -> Array:
+    shape = (*image.size[::-1], len(image.mode))
+    return np.ndarray(shape, np.uint8, bytearray(image.tobytes()))
+
+
+def _name(source: ImageSource) -> str:
+    return "an image" if isinstance(source, Image.Image) else os.fspath(source)
+
+
+def _reason(error: Exception) -> str:
+    if isinstance(error, Image.DecompressionBombError):  # Pillow's own check of the header
+        most = 2 * int(Image.MAX_IMAGE_PIXELS or 0)
+        return f"it is past the limit of {most:,} pixels. {IMAGE_PIXELS.remedy}"
+    if isinstance(error, MemoryError):
+        return f"there is not enough memory. {IMAGE_PIXELS.remedy}"
+    return str(getattr(error, "strerror", None) or error)
+
+
+# Formats: which files are images, which of those can be read, and what to do about the others
+
+
+def open_image(stream: IO[bytes], path: str) -> Image.Image:
+    """Reads the header. The content decides the format, since files are often misnamed."""
+    suffix = _suffix(path)
+    if suffix in _CAMERA_RAW:  # most are TIFF files, in which Pillow would find the thumbnail
+        raise InputError(f"{path} is a camera RAW file. Export it as JPEG, PNG or TIFF")
+    try:
+        return Image.open(stream, formats=readable_formats())
+    except UnidentifiedImageError:
+        is_heif = suffix in _HEIF
+    if not is_heif and stream.seekable():  # a pipe is not
+        stream.seek(4)
+        is_heif = stream.read(len(_HEIC_SIGNATURE)) == _HEIC_SIGNATURE
+    if is_heif and "HEIF" not in readable_formats():
+        raise InputError(f"{path} is a HEIC image. {how_to_install('heic')}")
+    cause = "It is damaged, or of an unusual kind. " if suffix in _formats_by_suffix() else ""
+    raise InputError(
+        f"{path} is not an image that popcnn can read. {cause}Convert it to PNG or JPEG"
+    )
+
+
+def is_image(path: str) -> bool:
+    """Whether a file in a folder counts as an image, even if it cannot be read."""
+    suffix = _suffix(path)
+    if suffix in _SHARED_SUFFIXES and os.path.isfile(path):  # noqa: PTH113 (is_file may raise)
+        try:
+            Image.open(path, formats=[_formats_by_suffix()[suffix]]).close()
+        except Exception as error:  # any other is reported when the file is read
+            return not isinstance(error, UnidentifiedImageError)
+    return suffix in _image_suffixes()
+
+
+@functools.cache
+def readable_formats() -> tuple[str, ...]:
+    """Pillow's names for them, in the order in which they are tried."""
+    Image.init()
+    with contextlib.suppress(ImportError):
+        import pillow_heif
+
+        pillow_heif.register_heif_opener()
+    names = [
+        name
+        for name, (opener, _) in Image.OPEN.items()
+        if name not in _NEVER_OPENED
+        and not (isinstance(opener, type) and issubclass(opener, ImageFile.StubImageFile))
+    ]
+    # A format with no signature, such as TGA, could take another's file for its own.
+    return tuple(sorted(names, key=lambda x: (x not in _TRIED_FIRST, Image.OPEN[x][1] is None)))
+
+
+@functools.cache
+def _formats_by_suffix() -> Mapping[str, str]:
+    readable = readable_formats()
+    known = Image.registered_extensions() | {".mpo": "JPEG"}  # whose reader opens MPO
+    return {suffix: name for suffix, name in known.items() if name in readable}
+
+
+@functools.cache
+def _image_suffixes() -> frozenset[str]:
+    return frozenset((*_formats_by_suffix(), *_HEIF, *_CAMERA_RAW, *_OTHER_IMAGES))
+
+
+def _suffix(path: str) -> str:
+    return path[path.rfind(".") :].lower()  # far quicker than pathlib, for folders of millions

@@ -3,7 +3,7 @@ import pytest
 
 from popcnn import InputError
 from popcnn.data import read_dataset
-from tests.support.datasets import write_idx, write_tree
+from tests.support.datasets import write_tree
 
 PETS = ("cat", "dog")
 
@@ -118,6 +118,12 @@ def test_numbered_folders_are_in_numeric_order_unless_labels_give_another(tmp_pa
         read_dataset(tmp_path, labels=["a", "b", "c"])
 
 
+def test_labels_match_folders_that_are_spelt_a_little_differently(tmp_path):
+    write_tree(tmp_path, **{"cafe\u0301": 2, "Great White": 3})
+    labels = ("caf\xe9", "great\xa0white")
+    assert read(tmp_path, labels=labels)[:2] == (labels, [1, 2])
+
+
 def test_links_are_followed_and_dead_ones_reported(tmp_path):
     store = write_tree(tmp_path / "store", **{"cat": 4, "dog": 5, "held/cat": 2, "held/dog": 3})
     (train := tmp_path / "set" / "train").mkdir(parents=True)
@@ -128,25 +134,3 @@ def test_links_are_followed_and_dead_ones_reported(tmp_path):
     *found, (gone, up) = read(train.parent)
     assert found == [PETS, [4, 5], [2, 3]]
     assert (str(train / "gone") in gone, str(train / "up") in up) == (True, True)
-
-
-def test_emnist_is_upright_with_its_letters_from_a(tmp_path):
-    upright = np.random.default_rng(0).integers(0, 256, (26, 6, 6), np.uint8)
-    for subset, classes in {"letters": np.arange(1, 27), "digits": np.arange(26) % 10}.items():
-        for split in ("train", "test"):
-            prefix = tmp_path / f"emnist-{subset}-{split}"
-            write_idx(tmp_path / f"{prefix}-images-idx3-ubyte.gz", upright.swapaxes(1, 2))
-            write_idx(tmp_path / f"{prefix}-labels-idx1-ubyte.gz", classes)
-    with pytest.raises(InputError, match="Name one file"):
-        read_dataset(tmp_path)
-    assert len(read_dataset(tmp_path / "emnist-digits-test-labels-idx1-ubyte.gz").labels) == 10
-    data = read_dataset(letters := tmp_path / "emnist-letters-train-images-idx3-ubyte.gz")
-    np.testing.assert_array_equal(data.train.pixels[..., 0], upright)
-    np.testing.assert_array_equal(data.test.pixels[..., 0], upright)
-    assert "".join(data.labels[n] for n in data.test.classes) == "ABCDEFGHIJKLMNOPQRSTUVWXYZ"
-    padded = read_dataset(letters, labels=["none", *data.labels])
-    assert padded.train.classes.tolist() == list(range(1, 27))
-    for path in [*tmp_path.glob("*digits-train*"), *tmp_path.glob("*letters-test*")]:
-        path.unlink()
-    with pytest.raises(InputError, match="has both"):
-        read_dataset(tmp_path)

@@ -1,7 +1,8 @@
-"""Which folders of an image folder are splits, and which are classes.
+"""Data sets of image files: a folder a class, perhaps under a folder a split.
 
-Splits hold the same class folders, and their names tell which is for training. Neither is enough
-alone: `train` may be a class, and classes may all have the subfolders `day` and `night`.
+Most of the work is to tell splits from classes. Splits hold the same class folders, and their names
+tell which is for training. Neither is enough alone: `train` may be a class, and classes may all
+have the subfolders `day` and `night`.
 """
 
 from __future__ import annotations
@@ -13,11 +14,17 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
+from typing import NamedTuple
 
-from popcnn.data.names import match_names
+import numpy as np
+from PIL import Image
+
+from popcnn.data.examples import Examples, OnError, Source, in_class_order, match_names
 from popcnn.errors import InputError
 from popcnn.vision.folders import find_images
-from popcnn.vision.image_formats import is_image
+from popcnn.vision.images import is_image, open_image
+
+_Files = dict[str, list[Path]]  # by class
 
 _TRAIN = ("train", "training", "trainval", "learn", "learning")
 _TEST = (  # in order of preference
@@ -29,6 +36,77 @@ _FILLER = "(?:set|data|split|images?|imgs?|images|photos|files|folder|dir)*"
 _ARCHIVE_LITTER = "__MACOSX"
 
 
+def read_image_folders(path: Path, on_error: OnError, known: Sequence[str]) -> Source:
+    layout = _find_layout(path, known)
+    parts = [part for part in (layout.train, layout.test) if part]
+    files = [_files(part, on_error) for part in parts]
+    names = in_class_order(files[0])
+    found = [_examples(*pair, names, parts[0].origin) for pair in zip(parts, files, strict=True)]
+    train, test = found[0] if layout.train else None, found[-1] if layout.test else None
+    if train and not test and layout.unlabelled:
+        train, test = train.hold_out()
+
+    skipped = [f"{x.path} has no class folders of images" for x in layout.unlabelled]
+    skipped += [f"{x.path} is neither the training set nor a test set" for x in layout.unrelated]
+    for parent in dict.fromkeys([layout.root, *(part.parent for part in parts if part.parent)]):
+        for link in parent.listing.dead_links:
+            on_error(f"the link {link} is broken, or leads back to a folder around it")
+        if count := parent.listing.images:
+            skipped.append(f"{parent.path} has {count:,} image(s) outside its class folders")
+    unused = [str(x.path) for x in (*layout.spare, *layout.unlabelled, *layout.unrelated)]
+    return Source(train, test, names, is_numbered=False, unused=unused, skipped=skipped)
+
+
+def _files(part: Part, on_error: OnError) -> _Files:
+    found = {
+        name: list(find_images(folder.path, lambda error: on_error(str(error))))
+        for name, folder in part.classes.items()
+    }
+    if not any(found.values()):
+        raise InputError(
+            f"{part.origin} has no folders of images, and no IDX or CIFAR-10 files. Put each "
+            f"class's images in a folder with its name"
+        )
+    for name in (name for name, files in found.items() if not files):
+        on_error(f"there are no images in {part.classes[name].path}")
+    return {name: files for name, files in found.items() if files}
+
+
+def _examples(part: Part, files: _Files, names: Sequence[str], names_from: Path) -> Examples:
+    numbers = match_names(files, names)
+    if unknown := [name for name in files if name not in numbers]:
+        raise InputError(
+            f"{part.origin} has the classes {unknown[:10]}, which {names_from} lacks. "
+            f"Give the folders the same names in both"
+        )
+    order = sorted(files, key=numbers.__getitem__)
+    classes = np.array([numbers[name] for name in order for _ in files[name]], np.int64)
+    return Examples(str(part.origin), [path for name in order for path in files[name]], classes)
+
+
+def common_shape(files: Sequence[Path], largest: tuple[int, ...]) -> tuple[int, ...]:
+    """(C, H, W): grey if all are, and their own size if they share one within `largest`."""
+    sizes, grey = set(), True
+    for path in files:
+        try:
+            with path.open("rb") as file, open_image(file, str(path)) as image:
+                sizes.add(image.size[::-1])
+                grey = grey and Image.getmodebase(image.mode) == "L"
+        except Exception:  # it is reported when it is decoded
+            continue
+    own = sizes.pop() if len(sizes) == 1 else largest
+    return 1 if grey else 3, *(own if np.all(np.less_equal(own, largest)) else largest)
+
+
+# Telling splits from classes
+
+
+class Listing(NamedTuple):
+    subfolders: list[Folder]
+    dead_links: list[Path]  # those to nothing, and those back to a folder around this one
+    images: int  # the count of those outside the subfolders
+
+
 class Folder:
     """It is listed once, when first needed. Links are followed."""
 
@@ -36,7 +114,7 @@ class Folder:
         self.path, self.name = path, path.name
 
     @cached_property
-    def _entries(self) -> tuple[list[Folder], list[Path], int]:
+    def listing(self) -> Listing:
         folders, dead_links, images = [], [], 0
         here = self.path.resolve()
         with os.scandir(self.path) as entries:
@@ -49,41 +127,32 @@ class Folder:
                     folders.append(Folder(Path(entry)))
                 else:
                     images += is_image(entry.path)
-        return sorted(folders, key=lambda folder: folder.name), sorted(dead_links), images
-
-    @property
-    def subfolders(self) -> list[Folder]:
-        return self._entries[0]
-
-    @property
-    def dead_links(self) -> list[Path]:
-        """Those to nothing, and those back to a folder around this one."""
-        return self._entries[1]
-
-    @property
-    def own_images(self) -> int:
-        """The count of those outside its subfolders."""
-        return self._entries[2]
+        return Listing(sorted(folders, key=lambda folder: folder.name), sorted(dead_links), images)
 
     @cached_property
     def filled(self) -> list[Folder]:
         """The subfolders with an image at any depth."""
-        return [x for x in self.subfolders if any(find_images(x.path, lambda error: None))]
+        return [x for x in self.listing.subfolders if any(find_images(x.path, lambda error: None))]
 
     @cached_property
     def unwrapped(self) -> Folder:
-        """An archive unpacks into a lone folder. A lone class is not such a folder."""
-        if len(self.subfolders) != 1 or self.dead_links or not self.filled:
+        """Skips the lone folder that an archive unpacks into, but not a lone class."""
+        if len(self.listing.subfolders) != 1 or self.listing.dead_links or not self.filled:
             return self
         inner = self.filled[0]
-        if inner.own_images and not _named(inner.filled, _TRAIN):
+        if inner.listing.images and not _named(inner.filled, _TRAIN):
             return self
         return inner.unwrapped if len(inner.unwrapped.filled) > 1 else self
 
     @property
     def classes(self) -> list[str]:
-        """Those that it would have as a split."""
+        """The class names that it would have, if it were a split."""
         return [folder.name for folder in self.unwrapped.filled]
+
+
+def _leads_on(link: str, here: Path) -> bool:
+    target = Path(os.path.realpath(link))
+    return os.path.exists(link) and not here.is_relative_to(target)  # noqa: PTH110 (it never raises)
 
 
 @dataclass(frozen=True)
@@ -96,7 +165,8 @@ class Part:
 
     @classmethod
     def inside(cls, parent: Folder, without: Sequence[Folder] = ()) -> Part:
-        return cls(parent.path, {x.name: x for x in parent.subfolders if x not in without}, parent)
+        classes = {x.name: x for x in parent.listing.subfolders if x not in without}
+        return cls(parent.path, classes, parent)
 
 
 @dataclass(frozen=True)
@@ -106,11 +176,11 @@ class Layout:
     test: Part | None = None
     spare: Sequence[Folder] = ()  # further test sets
     unlabelled: Sequence[Folder] = ()  # splits without class folders
-    strangers: Sequence[Folder] = ()  # beside the splits
+    unrelated: Sequence[Folder] = ()  # beside the splits
 
 
-def find_layout(path: Path, known: Sequence[str]) -> Layout:
-    """`known` names classes. Folders that all have such names need no question."""
+def _find_layout(path: Path, known: Sequence[str]) -> Layout:
+    """Folders whose names are all among the `known` classes are never ambiguous."""
     given = Folder(path)
     root = given.unwrapped
     if layout := _splits(root) or _splits_in_classes(root):
@@ -125,7 +195,7 @@ def find_layout(path: Path, known: Sequence[str]) -> Layout:
 
 
 def _splits(root: Folder) -> Layout | None:
-    """Where both the names and the structure say so."""
+    """`train/cat`, `test/cat` and so on, where both the names and the structure say so."""
     folders = root.filled
     trains = [x for x in _named(folders, _TRAIN) if x.classes]
     trains = trains or [x for x in _named(folders, _TRAIN, loosely=True) if x.classes]
@@ -144,7 +214,7 @@ def _splits(root: Folder) -> Layout | None:
         is_sure = not others and bool(_named([train], _TRAIN) or candidates)
     if not is_sure:
         return None
-    unlabelled += [x for x in _named(root.subfolders, _TEST) if x not in folders]
+    unlabelled += [x for x in _named(root.listing.subfolders, _TEST) if x not in folders]
     test = Part.inside(_class_parent(tests[0], train)) if tests else None
     return Layout(root, Part.inside(train.unwrapped), test, tests[1:], unlabelled, others)
 
@@ -165,7 +235,7 @@ def _splits_in_classes(root: Folder) -> Layout | None:
     for folder in root.filled:
         train, test = _named(folder.filled, _TRAIN), _named(folder.filled, _TEST)
         is_split = len(train) == 1 and test and len(folder.filled) == 1 + len(test)
-        if not is_split or folder.own_images or train[0].filled:
+        if not is_split or folder.listing.images or train[0].filled:
             return None
         trains[folder.name], tests[folder.name] = train[0], test[0]
         spare += test[1:]
@@ -176,14 +246,14 @@ def _splits_in_classes(root: Folder) -> Layout | None:
 
 
 def _require_classes(root: Folder) -> None:
-    """Asks, where the folders could as well be splits."""
+    """Refuses folders that could as well be splits."""
     folders = root.filled
     counts = Counter(name.lower() for folder in folders for name in folder.classes)
     alike = [x for x in folders if sum(counts[name.lower()] > 1 for name in x.classes) > 1]
     trains, tests = _named(folders, _TRAIN), _named(folders, _TEST)
-    nested = [x for x in trains + tests if x.classes and not x.own_images]
+    nested = [x for x in trains + tests if x.classes and not x.listing.images]
     others = len(folders) - len(trains) - len(tests)
-    if 2 * len(alike) >= len(folders) and not all(x.own_images for x in alike):
+    if 2 * len(alike) >= len(folders) and not all(x.listing.images for x in alike):
         shared = [name for name in alike[0].classes if counts[name.lower()] > 1]
         finding = f"{_listed(alike)} hold the same folders, such as {shared[:3]}"
     elif nested and (others < 2 or (trains and tests)):
@@ -232,8 +302,3 @@ def _is_labelled(test: Folder, train: Folder) -> bool:
 
 def _listed(folders: Sequence[Folder]) -> list[str]:
     return [folder.name for folder in folders[:10]]
-
-
-def _leads_on(link: str, here: Path) -> bool:
-    target = Path(os.path.realpath(link))
-    return os.path.exists(link) and not here.is_relative_to(target)  # noqa: PTH110 (it never raises)

@@ -2,14 +2,14 @@ import numpy as np
 import pytest
 
 from popcnn.vision import Detection
-from popcnn.vision.box_drawing import draw_boxes
+from popcnn.vision.drawing import draw_boxes
 
 
 def ink(*detections, size=(200, 300), channels=3):
     return np.asarray(draw_boxes(np.zeros((*size, channels), np.uint8), detections)).any(axis=2)
 
 
-def test_a_frame_lies_on_its_box_with_a_caption_above():
+def test_an_outline_lies_on_its_box_with_a_caption_above():
     drawn = ink(Detection((50, 60, 150, 180), 0.9, 3, "cat"))
     assert np.flatnonzero(drawn[120]).tolist() == [50, 150]
     assert np.flatnonzero(drawn[:, 140]).tolist() == [60, 180]

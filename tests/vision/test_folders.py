@@ -1,6 +1,24 @@
 import pytest
 
-from popcnn.vision.folders import image_names
+from popcnn.vision.folders import find_images, image_names
+
+
+def test_folders_are_searched_in_order_without_hidden_files(tmp_path):
+    for name in ("b.JPG", "a.png", "notes.txt", "._a.png", "sub/c.jpeg", ".cache/d.png"):
+        (tmp_path / name).parent.mkdir(exist_ok=True)
+        (tmp_path / name).touch()
+    found = [path.name for path in find_images(tmp_path, pytest.fail)]
+    assert found == ["a.png", "b.JPG", "c.jpeg"]
+
+
+def test_a_large_folder_is_sorted_on_disk_in_the_same_order(tmp_path, monkeypatch):
+    names = ["B.png", "a.png", "z.png", "é.png", "\udcff.png", "\uffee.png", "😀.png", "a/a.png"]
+    (tmp_path / "a").mkdir()
+    for name in names[::-1]:
+        (tmp_path / name).touch()
+    for most in (100, 2):
+        monkeypatch.setattr("popcnn.vision.folders._SORTED_IN_MEMORY", most)
+        assert list(find_images(tmp_path, pytest.fail)) == [tmp_path / name for name in names]
 
 
 @pytest.fixture

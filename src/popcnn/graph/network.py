@@ -28,7 +28,7 @@ class Network:
     pixel_graph: Graph | None = field(init=False, repr=False)
 
     def __post_init__(self) -> None:
-        require_bearable(self.graph)
+        _require_within_limits(self.graph)
         pixel_graph = self.preprocessing.prepend_to(self.graph) if self.preprocessing else None
         object.__setattr__(self, "pixel_graph", pixel_graph)
         if self.interface:
@@ -65,7 +65,7 @@ def require_one_label_a_class(labels: tuple[str, ...] | None, classes: int) -> N
         raise ModelError(f"there are {len(labels)} labels for {classes} classes. Give one a class")
 
 
-def require_bearable(graph: Graph) -> None:
+def _require_within_limits(graph: Graph) -> None:
     limits.PORTS.require(len(graph.inputs) + len(graph.outputs))
     types, kept = graph.types, {*graph.inputs, *graph.outputs}
     # The caller holds the inputs and the outputs throughout.

@@ -3,23 +3,12 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import replace
 
 from popcnn import limits
+from popcnn.graph import operations as ops
 from popcnn.graph.graph import Graph, Node
-from popcnn.graph.operations import (
-    Add,
-    DecodeBoxes,
-    MaxPool,
-    Normalize,
-    Pool,
-    Rearrange,
-    Resample,
-    Rescale,
-    Softmax,
-    TopK,
-)
-from popcnn.graph.tensor import UINT8, TensorType
+from popcnn.graph.tensor import UINT8
 from popcnn.graph.window import MAX_FUSED_TAPS
 from popcnn.plan.convolutions import (
     PLAIN_KERNELS,
@@ -31,22 +20,9 @@ from popcnn.plan.convolutions import (
 from popcnn.plan.parts import Part, copy_inputs_into_parts, parts_of, without_last_reshapes
 from popcnn.plan.stage import Plan, Stage, Store
 
+_STANDALONE = (ops.Rearrange, ops.Resample, ops.TopK, ops.Softmax, ops.DecodeBoxes)
 _MAX_RECOMPUTING = 2.25  # as for a 3x3 pool of stride 2
 _LONGEST_EPILOGUE = 64  # a compiler's time grows faster than a kernel's length
-
-
-@dataclass
-class _Draft:
-    domain: TensorType
-    conv: Convolution | None = None
-    standalone: Node | None = None
-    epilogue: list[Node] = field(default_factory=list)
-    pools: list[Node] = field(default_factory=list)
-    after_pools: list[Node] = field(default_factory=list)
-
-    def without_stores(self) -> Stage:
-        epilogue, pools, after = tuple(self.epilogue), tuple(self.pools), tuple(self.after_pools)
-        return Stage(self.domain, self.conv, epilogue, pools, (), self.standalone, after)
 
 
 def make_plan(
@@ -55,93 +31,113 @@ def make_plan(
     """`after_pools` is whether element-wise nodes after a pool may join its stage."""
     graph = copy_inputs_into_parts(without_last_reshapes(widen_inputs(graph, kernels)))
     convs = convolutions_in(graph, kernels)
-    # A normalisation or a pool that every reader has taken into its product needs no stage.
+    # A normalisation or a pool that every reader has taken into its convolution needs no stage.
     needed = {
         *graph.outputs,
         *(conv.source for conv in convs.values()),
         *(name for node in graph.nodes if node.name not in convs for name in node.operands),
     }
-    drafts: list[_Draft] = []
-    parts: dict[str, list[Part]] = {}
-    position: dict[str, int] = {}
-    deferred = {node.name: node for node in graph.nodes if _widens_a_shortcut(graph, node)}
-    for node in (n for n in graph.nodes if n.name in needed and n.name not in deferred):
-        latest = len(drafts)
-        if node.name in convs:
-            drafts.append(_Draft(graph.types[node.name], convs[node.name]))
-        elif found := parts_of(node, graph.types, parts):
-            parts[node.name] = found
-            latest = max(position[part.value] for part in found)
-        elif isinstance(node.operation, Rearrange | Resample | TopK | Softmax | DecodeBoxes):
-            drafts.append(_Draft(graph.types[node.name], standalone=node))
-        elif after_pools and (pooling := _follows_a_pool(drafts, node)) is not None:
-            latest = pooling
-            drafts[latest].after_pools.append(node)
+    fuser = _Fuser(graph, convs, after_pools)
+    for node in graph.nodes:
+        if node.name in needed:
+            fuser.add(node)
+    stages = _with_stores(graph, fuser.stages, fuser.parts)
+    return Plan(tuple(graph.inputs), stages, graph.outputs, graph.types)
+
+
+class _Fuser:
+    """Puts each node into the stage that gives its last operand, or else into a new one."""
+
+    def __init__(self, graph: Graph, convs: dict[str, Convolution], after_pools: bool) -> None:
+        self._graph, self._convs, self._after_pools = graph, convs, after_pools
+        self.stages: list[Stage] = []  # without their stores
+        self.parts: dict[str, list[Part]] = {}
+        self._ready_at: dict[str, int] = {}  # for each tensor, the stage that completes it
+        self._deferred: dict[str, Node] = {}
+
+    def add(self, node: Node) -> None:
+        name, types = node.name, self._graph.types
+        if name in self._convs:
+            self._ready_at[name] = self._start(Stage(types[name], self._convs[name]))
+        elif parts := parts_of(node, types, self.parts):
+            self.parts[name] = parts
+            self._ready_at[name] = max(self._ready_at[part.value] for part in parts)
+        elif isinstance(node.operation, _STANDALONE):
+            self._ready_at[name] = self._start(Stage(types[name], standalone=node))
+        elif _widens_a_shortcut(self._graph, node):
+            self._deferred[name] = node
+        elif self._after_pools and (number := self._pooling_stage(node)) is not None:
+            stage, self._ready_at[name] = self.stages[number], number
+            self.stages[number] = replace(stage, after_pools=(*stage.after_pools, node))
         else:
-            # A node joins the stage that gives its last operand: the others are in memory by then.
-            reads = tuple(deferred[x].operands[0] if x in deferred else x for x in node.operands)
-            latest = max(position.get(name, -1) for name in reads)
-            unfinished = any(name in parts and position[name] == latest for name in reads)
-            reader = replace(node, operands=reads)
-            if latest < 0 or unfinished or not _can_join(graph, drafts[latest], reader):
-                latest = len(drafts)
-                drafts.append(_Draft(graph.types[node.operands[0]]))
-            draft = drafts[latest]
-            draft.epilogue += [deferred[name] for name in node.operands if name in deferred]
-            (draft.pools if isinstance(node.operation, Pool) else draft.epilogue).append(node)
-        position[node.name] = latest
-    return Plan(tuple(graph.inputs), _with_stores(graph, drafts, parts), graph.outputs, graph.types)
+            self._ready_at[name] = self._fuse(node)
+
+    def _start(self, stage: Stage) -> int:
+        self.stages.append(stage)
+        return len(self.stages) - 1
+
+    def _pooling_stage(self, node: Node) -> int | None:
+        """The stage whose pooled values are all that an element-wise node reads."""
+        number = self._ready_at.get(node.operands[0])
+        if number is None or isinstance(node.operation, ops.Pool):
+            return None
+        return number if self.stages[number].pooled_values >= set(node.operands) else None
+
+    def _fuse(self, node: Node) -> int:
+        """Adds an element-wise node or a pool. Its earlier operands are in memory by then."""
+        deferred = self._deferred
+        reads = tuple(deferred[x].operands[0] if x in deferred else x for x in node.operands)
+        number = max(self._ready_at.get(name, -1) for name in reads)
+        unfinished = any(x in self.parts and self._ready_at[x] == number for x in reads)
+        reader = replace(node, operands=reads)
+        if number < 0 or unfinished or not _can_join(self._graph, self.stages[number], reader):
+            number = self._start(Stage(self._graph.types[node.operands[0]]))
+        stage = self.stages[number]
+        if isinstance(node.operation, ops.Pool):
+            self.stages[number] = replace(stage, pools=(*stage.pools, node))
+        else:
+            widenings = (deferred[x] for x in node.operands if x in deferred)
+            self.stages[number] = replace(stage, epilogue=(*stage.epilogue, *widenings, node))
+        return number
 
 
 def _widens_a_shortcut(graph: Graph, node: Node) -> bool:
-    """Such a node runs in its reader's stage, so that the shortcut waits in memory as bytes."""
+    """Such a node runs in its reader's stage, so that the shortcut waits in memory as uint8."""
     reader = graph.only_reader(node.name)
     return (
-        isinstance(node.operation, Normalize | Rescale)
+        isinstance(node.operation, ops.Normalize | ops.Rescale)
         and graph.types[node.operands[0]].format == UINT8
         and not graph.is_pixels(node.operands[0])
         and reader is not None
-        and isinstance(reader.operation, Add)
+        and isinstance(reader.operation, ops.Add)
         and graph.types[reader.name].shape == graph.types[node.name].shape
     )
 
 
-def _follows_a_pool(drafts: list[_Draft], node: Node) -> int | None:
-    """The stage whose pooled values are all that an element-wise node reads."""
-    if isinstance(node.operation, Pool):
-        return None
-    for number, draft in enumerate(drafts):
-        if draft.pools and {n.name for n in draft.pools + draft.after_pools} >= set(node.operands):
-            return number
-    return None
-
-
-def _can_join(graph: Graph, draft: _Draft, node: Node) -> bool:
-    if draft.standalone or any(n.name in node.operands for n in draft.pools + draft.after_pools):
+def _can_join(graph: Graph, stage: Stage, node: Node) -> bool:
+    if stage.standalone or stage.pooled_values.intersection(node.operands):
         return False
-    if len(draft.epilogue) + len(draft.pools) >= _LONGEST_EPILOGUE:
+    if len(stage.epilogue) + len(stage.pools) >= _LONGEST_EPILOGUE:
         return False
-    if not isinstance(node.operation, Pool):
-        return graph.types[node.name].shape == draft.domain.shape
-    window = node.operation.window
-    if draft.pools:
-        first = draft.pools[0].operation
-        if not (isinstance(first, Pool) and first.window == window):
-            return False
+    if not isinstance(node.operation, ops.Pool):
+        return graph.types[node.name].shape == stage.domain.shape
+    window, conv = node.operation.window, stage.conv
+    if stage.pool not in (None, window):
+        return False
     if not window.is_tiling:
         overlap = window.taps / (window.stride[0] * window.stride[1])
-        bearable = window.taps <= MAX_FUSED_TAPS and overlap <= _MAX_RECOMPUTING
-        worth_it = bearable and draft.conv is not None and draft.conv.kernel.recomputes(draft.conv)
-        return worth_it and _is_only_use(graph, draft, node)
-    cheap = isinstance(node.operation, MaxPool) and (not draft.conv or draft.conv.kernel.sums_once)
-    if window.taps > MAX_FUSED_TAPS and not cheap:
+        is_small = window.taps <= MAX_FUSED_TAPS and overlap <= _MAX_RECOMPUTING
+        pays = is_small and conv is not None and conv.kernel.recomputes(conv)
+        return pays and _is_only_use(graph, stage, node)
+    takes_any_size = isinstance(node.operation, ops.MaxPool) and (not conv or conv.kernel.sums_once)
+    if window.taps > MAX_FUSED_TAPS and not takes_any_size:
         return False
-    return window.covers(draft.domain.extent) or _is_only_use(graph, draft, node)
+    return window.covers(stage.domain.extent) or _is_only_use(graph, stage, node)
 
 
-def _is_only_use(graph: Graph, draft: _Draft, node: Node) -> bool:
+def _is_only_use(graph: Graph, stage: Stage, node: Node) -> bool:
     """Whether nothing but this pool wants any of the stage's values."""
-    chain = [*([draft.conv.name] if draft.conv else []), *(n.name for n in draft.epilogue)]
+    chain = [*([stage.conv.name] if stage.conv else []), *(n.name for n in stage.epilogue)]
     return chain[-1:] == [node.operands[0]] and all(
         (reader := graph.only_reader(name)) is not None and reader.name == following
         for name, following in zip(chain, [*chain[1:], node.name], strict=True)
@@ -149,9 +145,9 @@ def _is_only_use(graph: Graph, draft: _Draft, node: Node) -> bool:
 
 
 def _with_stores(
-    graph: Graph, drafts: list[_Draft], parts: dict[str, list[Part]]
+    graph: Graph, bare: list[Stage], parts: dict[str, list[Part]]
 ) -> tuple[Stage, ...]:
-    bare = [draft.without_stores() for draft in drafts]
+    """Each value is stored if a later stage or the caller reads it."""
     in_memory = {name for stage in bare for name in stage.reads}
     wanted = [Store(name) for name in graph.producers if name in in_memory]
     wanted += [Store(name, number) for number, name in enumerate(graph.outputs)]

@@ -38,7 +38,7 @@ def weight_totals(conv: Convolution) -> Array:
 
 
 def byte_centres(conv: Convolution) -> Array:
-    """For bytes, `centre` as int32, if the padding holds byte 0."""
+    """For uint8, `centre` as int32, if the padding is stored as 0."""
     per_tap = conv.filters.sum(axis=3, dtype=np.int64) * conv.zero
     return over_classes(conv, per_tap).astype(np.int32)
 

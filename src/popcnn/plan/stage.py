@@ -1,4 +1,4 @@
-"""The unit that a back end compiles: product -> epilogue -> optional pool -> stores."""
+"""The unit that a back end compiles: convolution -> epilogue -> optional pool -> stores."""
 
 from __future__ import annotations
 
@@ -34,21 +34,21 @@ class Store:
 class Stage:
     """One pass over a map of `domain`'s shape.
 
-    The epilogue's nodes are element-wise and in order. An operand is the product's sums, an earlier
+    The epilogue's nodes are element-wise and in order. An operand is the sums, an earlier
     node's result, or else a tensor in memory. Pools read such operands too, and their results are
     only stored, or go through `after_pools`. All pools share one window; where unpooled values are
     stored as well, its positions cover every pixel exactly once. A loaded tensor of one pixel
     serves all pixels.
 
-    A `standalone` is an operation that reads its operand from memory in an order of its own: a
+    A `standalone` node reads its operand from memory in an order of its own: a
     rearrangement or a softmax, say. Its stage has nothing else but stores.
     """
 
     domain: TensorType
-    conv: Convolution | None
-    epilogue: tuple[Node, ...]
-    pools: tuple[Node, ...]
-    stores: tuple[Store, ...]
+    conv: Convolution | None = None
+    epilogue: tuple[Node, ...] = ()
+    pools: tuple[Node, ...] = ()
+    stores: tuple[Store, ...] = ()
     standalone: Node | None = None
     after_pools: tuple[Node, ...] = ()  # element-wise, on one pool's result or an earlier one's
 
@@ -63,6 +63,10 @@ class Stage:
         """Every value that this stage computes."""
         sums = (self.conv.name,) if self.conv else ()
         return (*sums, *(node.name for node in self.nodes))
+
+    @property
+    def pooled_values(self) -> set[str]:
+        return {node.name for node in self.pools + self.after_pools}
 
     @cached_property
     def loads(self) -> tuple[str, ...]:
@@ -85,7 +89,7 @@ class Stage:
 
     @property
     def direct_threshold(self) -> Node | None:
-        """The threshold that alone uses the product's sums, so that they need never be formed."""
+        """The threshold that alone uses the sums, so that they need never be formed."""
         if self.conv is None or any(store.value == self.conv.name for store in self.stores):
             return None
         users = [n for n in self.nodes if self.conv.name in n.operands]
@@ -109,5 +113,5 @@ class Plan:
         return name in self.inputs and self.types[name].format == UINT8
 
     def convs_of(self, name: str) -> list[Convolution]:
-        """The products that read a tensor."""
+        """The convolutions that read a tensor."""
         return [s.conv for s in self.stages if s.conv and s.conv.source == name]

@@ -10,13 +10,12 @@ from typing import Any
 import numpy as np
 
 from popcnn.graph import operations as ops
-from popcnn.graph.operations import Activation, Clip, Combine, Operation, WithConstant
 from popcnn.graph.tensor import BINARY, FLOAT32, INT8, UINT8
 from popcnn.plan.convolutions import MAX_PIXEL_FAN_IN, Convolution
 from popcnn.plan.stage import Plan, Stage
 from popcnn.tables import format_table, printable
 
-# After these, signs are still two values a channel, and a bare sign three.
+# After these, bits still have two levels a channel, and a bare sign three.
 _KEEP_LEVELS = (ops.Affine, ops.AsFloat, ops.MaxPool, ops.Quantize, ops.Rearrange, ops.Resample)
 
 
@@ -76,21 +75,21 @@ class Summary:
 def summarize(plan: Plan, device: str, choices: Sequence[KernelChoice]) -> Summary:
     stages = tuple(
         StageSummary(
-            name=stage_name(stage),
+            name=_name(stage),
             steps=_steps(stage),
             shape=plan.types[stage.values[-1]].shape,
             precision=_precision(stage.conv),
             kernel=choice.kernel,
             macs=stage.macs,
             parameter_bytes=_parameter_bytes(stage),
-            note="; ".join(filter(None, [stage_note(plan, stage), choice.reason])),
+            note="; ".join(filter(None, [_note(plan, stage), choice.reason])),
         )
         for stage, choice in zip(plan.stages, choices, strict=True)
     )
     return Summary(device, plan.types[plan.inputs[0]].format.name, stages)
 
 
-def stage_name(stage: Stage) -> str:
+def _name(stage: Stage) -> str:
     """The first of its layers, less any suffix such as `.sums`."""
     return stage.values[0].removesuffix(".sums")
 
@@ -99,6 +98,7 @@ def _precision(conv: Convolution | None) -> str:
     if conv is None:
         return "-"
     input, weights = conv.kernel.input, conv.kernel.weights
+    # The field calls uint8 by int8 "int8".
     return f"{(weights if weights == INT8 else input).name} x {weights.name}"
 
 
@@ -107,18 +107,17 @@ def _steps(stage: Stage) -> tuple[str, ...]:
     if stage.conv is None:
         return tuple(steps)
     height, width = stage.conv.window.size
-    depthwise = stage.conv.is_depthwise
-    conv = f"{'depthwise' if depthwise else 'conv'}{height}x{width}"
+    conv = f"{'depthwise' if stage.conv.is_depthwise else 'conv'}{height}x{width}"
     if stage.conv.source_pool:
         return ("maxpool", conv, *steps)
     return (conv if len(stage.domain.shape) == 3 else "dense", *steps)
 
 
-def _step(operation: Operation) -> str:
+def _step(operation: ops.Operation) -> str:
     match operation:
-        case Clip(0, None):
+        case ops.Clip(0, None):
             return "relu"
-        case Activation(function) | Combine(function) | WithConstant(function):
+        case ops.Activation(function) | ops.Combine(function) | ops.WithConstant(function):
             return function
     return type(operation).__name__.lower()
 
@@ -130,7 +129,7 @@ def _parameter_bytes(stage: Stage) -> int:
     return sum(value.nbytes for value in fields if isinstance(value, np.ndarray))
 
 
-def stage_note(plan: Plan, stage: Stage) -> str:
+def _note(plan: Plan, stage: Stage) -> str:
     if stage.conv:
         reason = _why_not_binary(plan, stage.conv)
         return reason and f"not binary: {reason}"
@@ -145,16 +144,16 @@ def _why_not_binary(plan: Plan, conv: Convolution) -> str:
     if kernel.input == UINT8 and conv.normalize:
         return "it reads pixels, and sums them as integers"
     origin, from_pixels = _origin(plan, conv.source)
-    reads_signs = isinstance(origin, ops.Threshold)
+    reads_bits = isinstance(origin, ops.Threshold)
     if conv.weights.format != BINARY:
-        return "its weights are not +-1 times one scale a filter" if reads_signs else ""
+        return "its weights are not +-1 times one scale a filter" if reads_bits else ""
     if kernel.weights != BINARY:
-        if reads_signs or kernel.input == FLOAT32:
+        if reads_bits or kernel.input == FLOAT32:
             return "the +-1 kernels lack this dilation, or groups of this size"
         if isinstance(origin, ops.Activation) and origin.function == "sign":
             return "the Sign before it can give 0. Load the model with zero_sign=+1 or -1"
         return "its input has more than two levels"
-    if reads_signs:
+    if reads_bits:
         return "its signs differ in size by channel, or are padded with other than 0, +1 or -1"
     if from_pixels:
         return (
@@ -187,7 +186,7 @@ class StageProfile:
     kernel: str
     seconds: float
     macs_per_second: float
-    share_of_ceiling: float | None  # None for a stage with no product
+    share_of_ceiling: float | None  # None for a stage with no convolution
 
 
 def profile_stages(
@@ -197,5 +196,5 @@ def profile_stages(
     for stage, choice, time in zip(plan.stages, choices, times, strict=True):
         rate = stage.macs * batch / time.seconds
         share = rate / time.ceiling if time.ceiling else None
-        profiles.append(StageProfile(stage_name(stage), choice.kernel, time.seconds, rate, share))
+        profiles.append(StageProfile(_name(stage), choice.kernel, time.seconds, rate, share))
     return profiles

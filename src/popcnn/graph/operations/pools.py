@@ -66,7 +66,7 @@ class MeanPool(Pool):
 
 @dataclass(frozen=True, eq=False)
 class IntegerMean(Pool):
-    """The exact mean of integers or bytes, to the nearest. Ties go up. It takes no padding."""
+    """The exact mean of integers, to the nearest. Ties go up. It takes no padding."""
 
     def infer(self, operands: Sequence[TensorType]) -> TensorType:
         require_integers(operands[0])

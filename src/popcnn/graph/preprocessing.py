@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -12,6 +12,7 @@ from numpy.typing import ArrayLike
 from popcnn.errors import ModelError
 from popcnn.graph.graph import Graph, Node
 from popcnn.graph.operations import Conv, Normalize, Rearrange
+from popcnn.graph.rewriter import Rewriter
 from popcnn.graph.tensor import LARGEST_FLOAT, UINT8, TensorType
 
 RESIZES = ("stretch", "crop", "letterbox", "darknet_crop")
@@ -92,28 +93,23 @@ class Preprocessing:
         ((name, floats),) = graph.inputs.items()
         pixels = graph.unused_name("pixels")
         inputs = {pixels: TensorType(UINT8, floats.shape)}
-        nodes = _reading_rgb(graph, name) if self.bgr else graph.nodes
+        nodes = (_reading_rgb(graph, name) if self.bgr else graph).nodes
         return Graph(inputs, (Node(name, normalize, (pixels,)), *nodes), graph.outputs)
 
 
-def _reading_rgb(graph: Graph, source: str) -> Iterator[Node]:
-    """The nodes of a BGR network, for an RGB `source`. Convolutions just reverse their filters."""
-    shape, mirrored = graph.types[source].shape, graph.unused_name("bgr")
+def _reading_rgb(graph: Graph, source: str) -> Graph:
+    """A BGR network, for an RGB `source`. Convolutions just reverse their filters."""
+    rewriter, shape = Rewriter(graph), graph.types[source].shape
     plane = math.prod(shape[1:])
-    mirror = Rearrange(shape, (3, plane), (-plane, 1), 2 * plane)
-    pending = [Node(mirrored, mirror, (source,))]
-    for node in graph.nodes:
-        operation = node.operation
-        if source not in node.operands:
-            yield node
-        elif isinstance(operation, Conv) and operation.groups == 1:
-            weights = operation.weights.rearranged(lambda filters: filters[..., ::-1])
-            yield replace(node, operation=replace(operation, weights=weights))
+    mirrored = rewriter.add("bgr", Rearrange(shape, (3, plane), (-plane, 1), 2 * plane), source)
+    for node in graph.readers[source]:
+        if isinstance(conv := node.operation, Conv) and conv.groups == 1:
+            weights = conv.weights.rearranged(lambda filters: filters[..., ::-1])
+            rewriter.define(node.name, replace(conv, weights=weights), source)
         else:
-            yield from pending
-            pending = []
-            operands = tuple(mirrored if name == source else name for name in node.operands)
-            yield replace(node, operands=operands)
+            operands = (mirrored if name == source else name for name in node.operands)
+            rewriter.define(node.name, node.operation, *operands)
+    return rewriter.finish()
 
 
 def _floats(values: ArrayLike, what: str) -> tuple[float, ...]:
@@ -132,7 +128,7 @@ def inputs_turned_late(graph: Graph) -> frozenset[str]:
         if name not in origins:
             continue
         source, result = graph.types[name].shape, graph.types[node.name].shape
-        if _is_turn(graph, node):
+        if _puts_channels_first(graph, node):
             if name not in graph.inputs or graph.only_reader(name) is not node:
                 late.add(origins[name])
         elif len(source) == len(result) and source[-1] == result[-1] and not _has_window(node):
@@ -141,23 +137,26 @@ def inputs_turned_late(graph: Graph) -> frozenset[str]:
 
 
 def with_channels_first(graph: Graph) -> Graph | None:
-    """The graph that takes (C, H, W), if this one begins by turning its input into that."""
+    """The graph that takes (C, H, W), if this one begins by transposing its input to that."""
     name, *others = graph.inputs
-    turn = graph.only_reader(name)
-    if others or turn is None or not _is_turn(graph, turn) or turn.name in graph.outputs:
+    transpose = graph.only_reader(name)
+    if (
+        others
+        or transpose is None
+        or not _puts_channels_first(graph, transpose)
+        or transpose.name in graph.outputs
+    ):
         return None
     height, _, colours = graph.inputs[name].shape
     if not colours <= _MOST_COLOURS < height:
         return None
-    nodes = (
-        replace(node, operands=tuple(name if x == turn.name else x for x in node.operands))
-        for node in graph.nodes
-        if node is not turn
-    )
-    return Graph({name: graph.types[turn.name]}, tuple(nodes), graph.outputs)
+    rewriter = Rewriter(graph)
+    rewriter.define_input(name, graph.types[transpose.name])
+    rewriter.redirect(transpose.name, name)
+    return rewriter.finish()
 
 
-def _is_turn(graph: Graph, node: Node) -> bool:
+def _puts_channels_first(graph: Graph, node: Node) -> bool:
     """Whether it makes (C, H, W) of (H, W, C)."""
     source, move = graph.types[node.operands[0]], node.operation
     if len(source.shape) != 3 or not isinstance(move, Rearrange):

@@ -11,7 +11,8 @@ from dataclasses import asdict, replace
 from typing import Any
 
 from popcnn.graph import operations as ops
-from popcnn.graph.graph import Graph, Node
+from popcnn.graph.graph import Node
+from popcnn.graph.rewriter import Rewriter, as_pass
 from popcnn.graph.tensor import BINARY, FLOAT32, INT8, UINT8, Array
 
 
@@ -34,28 +35,20 @@ def upgrade_entry(entry: Mapping[str, Any], arrays: Mapping[str, Array]) -> dict
     return {**entry, "operation": operation, "fields": fields}
 
 
-def upgrade_graph(graph: Graph) -> Graph:
+@as_pass
+def upgrade_graph(rewriter: Rewriter, node: Node) -> None:
     """Versions 2 and 3 hold binary weights on uint8 as three nodes, with floats between them."""
-    merged = [found for node in graph.nodes if (found := _on_uint8(graph, node))]
-    spent = {name for _, names in merged for name in names}
-    nodes = graph.with_nodes(node for node, _ in merged).nodes
-    return replace(graph, nodes=tuple(node for node in nodes if node.name not in spent))
-
-
-def _on_uint8(graph: Graph, node: Node) -> tuple[Node, tuple[str, str]] | None:
-    sums = graph.producers.get(node.operands[0])
-    centred = graph.producers.get(sums.operands[0]) if sums else None
-    if not (sums and centred and graph.only_reader(sums.name) and graph.only_reader(centred.name)):
-        return None
+    sums = rewriter.nodes.get(node.operands[0])
+    centred = rewriter.nodes.get(sums.operands[0]) if sums else None
+    if not (sums and centred):
+        return
     match centred.operation, sums.operation, node.operation:
         case ops.Normalize(mean, scale), ops.Conv(weights) as conv, ops.Truncate(bound):
-            zero = int(mean[0].clip(0, 255))
+            (source,), zero = centred.operands, int(mean[0].clip(0, 255))
             if (
-                (graph.types[centred.operands[0]].format, weights.format) == (UINT8, BINARY)
+                (rewriter.types[source].format, weights.format) == (UINT8, BINARY)
                 and (mean == zero).all()
                 and (scale == 1).all()
                 and weights.fan_in * max(zero, 255 - zero) <= bound
             ):
-                merged = Node(node.name, replace(conv, zero=zero), centred.operands)
-                return merged, (centred.name, sums.name)
-    return None
+                rewriter.define(node.name, replace(conv, zero=zero), source)

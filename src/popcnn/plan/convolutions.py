@@ -10,6 +10,7 @@ import numpy as np
 
 from popcnn.graph import operations as ops
 from popcnn.graph.graph import Graph, Node
+from popcnn.graph.rewriter import Rewriter
 from popcnn.graph.tensor import (
     BINARY,
     FLOAT32,
@@ -97,19 +98,14 @@ class Convolution:
 
 def widen_inputs(graph: Graph, kernels: Sequence[Kernel]) -> Graph:
     """Converts each convolution's input to the format that its kernel takes."""
-    nodes = []
-    for node in graph.nodes:
-        steps = [node.operation]
+    rewriter = Rewriter(graph)
+    for node in rewriter.visit():
         if isinstance(node.operation, ops.Conv):
             conv = _with_kernel(graph, node, node.operation, kernels)
             if conv.normalize is None and conv.kernel.input != conv.source_type.format:
                 steps = _widened(node.operation, conv.kernel.input)
-        inner = [graph.unused_name(f"{node.name}.{number}") for number in range(len(steps) - 1)]
-        operands = node.operands
-        for name, step in zip([*inner, node.name], steps, strict=True):
-            nodes.append(Node(name, step, operands))
-            operands = (name,)
-    return replace(graph, nodes=tuple(nodes))
+                rewriter.define_chain(node.name, steps, conv.source)
+    return rewriter.finish()
 
 
 def convolutions_in(graph: Graph, kernels: Sequence[Kernel]) -> dict[str, Convolution]:

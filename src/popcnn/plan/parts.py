@@ -5,12 +5,14 @@ The stage that computes a value also stores it into each tensor that it is a par
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
 
 from popcnn import limits
 from popcnn.graph.graph import Graph, Node
 from popcnn.graph.operations import AsFloat, Concatenate, Rearrange, Slice, Upsample
+from popcnn.graph.rewriter import Rewriter
 from popcnn.graph.tensor import TensorType
 from popcnn.graph.window import Pair
 
@@ -87,15 +89,10 @@ def without_last_reshapes(graph: Graph) -> Graph:
 
 def copy_inputs_into_parts(graph: Graph) -> Graph:
     """A part is stored by the stage that computes it, and no stage computes an input."""
-    nodes: list[Node] = []
-    copies: dict[str, str] = {}
-    for node in graph.nodes:
-        only_moves = isinstance(node.operation, Concatenate | Slice | Upsample | Rearrange)
-        if only_moves and parts_of(node, graph.types, {}):
-            for name in node.operands:
-                if name in graph.inputs and name not in copies:
-                    copies[name] = graph.unused_name(f"{name}.copy")
-                    nodes.append(Node(copies[name], AsFloat(), (name,)))
-            node = replace(node, operands=tuple(copies.get(name, name) for name in node.operands))
-        nodes.append(node)
-    return replace(graph, nodes=tuple(nodes)) if copies else graph
+    rewriter = Rewriter(graph)
+    copy_of = functools.cache(lambda name: rewriter.add(f"{name}.copy", AsFloat(), name))
+    for node in rewriter.visit():
+        if graph.inputs.keys() & node.operands and parts_of(node, graph.types, {}):
+            operands = (copy_of(x) if x in graph.inputs else x for x in node.operands)
+            rewriter.define(node.name, node.operation, *operands)
+    return rewriter.finish()

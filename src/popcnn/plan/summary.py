@@ -75,7 +75,7 @@ class Summary:
 def summarize(plan: Plan, device: str, choices: Sequence[KernelChoice]) -> Summary:
     stages = tuple(
         StageSummary(
-            name=_name(stage),
+            name=stage_name(stage),
             steps=_steps(stage),
             shape=plan.types[stage.values[-1]].shape,
             precision=_precision(stage.conv),
@@ -89,7 +89,7 @@ def summarize(plan: Plan, device: str, choices: Sequence[KernelChoice]) -> Summa
     return Summary(device, plan.types[plan.inputs[0]].format.name, stages)
 
 
-def _name(stage: Stage) -> str:
+def stage_name(stage: Stage) -> str:
     """The first of its layers, less any suffix such as `.sums`."""
     return stage.values[0].removesuffix(".sums")
 
@@ -196,5 +196,5 @@ def profile_stages(
     for stage, choice, time in zip(plan.stages, choices, times, strict=True):
         rate = stage.macs * batch / time.seconds
         share = rate / time.ceiling if time.ceiling else None
-        profiles.append(StageProfile(_name(stage), choice.kernel, time.seconds, rate, share))
+        profiles.append(StageProfile(stage_name(stage), choice.kernel, time.seconds, rate, share))
     return profiles

@@ -4,7 +4,8 @@ from pathlib import Path
 import pytest
 
 ROOT = Path(__file__).parents[1]
-PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+README = ROOT / "README.md"
+PAGES = [ROOT / "CHANGELOG.md", ROOT / "CONTRIBUTING.md", *sorted((ROOT / "docs").glob("*.md"))]
 
 
 def prose(page):
@@ -16,7 +17,7 @@ def anchors(page):
     return [re.sub(r"[^\w\- ]", "", heading.lower()).replace(" ", "-") for heading in headings]
 
 
-@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+@pytest.mark.parametrize("page", [README, *PAGES], ids=lambda page: page.name)
 def test_every_link_leads_somewhere(page):
     for link in re.findall(r"\]\((?!https?:)([^)\s]+)\)", prose(page)):
         name, _, anchor = link.partition("#")
@@ -25,5 +26,6 @@ def test_every_link_leads_somewhere(page):
         assert not anchor or anchors(target).count(anchor) == 1, link
 
 
-def test_the_readme_names_every_page():
-    assert all(f"docs/{page.name}" in PAGES[0].read_text() for page in PAGES[1:])
+def test_the_readme_links_to_every_page():
+    links = README.read_text()
+    assert not [page for page in PAGES if f"({page.relative_to(ROOT)})" not in links]

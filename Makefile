@@ -10,7 +10,7 @@ unexport PYTHONDONTWRITEBYTECODE
 .PHONY: demo test check-install fuzz sanitize lint clean
 
 demo: $(DEMO)/installed
-	$(DEMO)/bin/python -m popcnn.demo
+	$(DEMO)/bin/python -m popcnn.demo --overwrite
 
 # The workers fill the cores, so NumPy and PyTorch get one thread each.
 test: $(DEV)/installed

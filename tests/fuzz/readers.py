@@ -17,8 +17,7 @@ import popcnn
 from popcnn.checkpoint import Checkpoint
 from popcnn.formats.darknet import build_network
 from popcnn.formats.darknet.activations import ACTIVATIONS
-from popcnn.formats.darknet.cfg import read_cfg
-from popcnn.formats.darknet.vocabulary import LAYERS, SYNONYMS
+from popcnn.formats.darknet.cfg import LAYERS, SYNONYMS, read_cfg
 from popcnn.formats.darknet.weights import WeightsError
 from popcnn.formats.sbnn.toml_file import read_architecture
 from tests.fuzz import seeds

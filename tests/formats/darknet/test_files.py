@@ -7,8 +7,8 @@ import numpy as np
 import pytest
 
 import popcnn
+from popcnn.formats.darknet.cfg import LAYERS
 from popcnn.formats.darknet.layers import RULES
-from popcnn.formats.darknet.vocabulary import LAYERS
 from popcnn.runtime.model import network_of
 from tests.support import darknet
 

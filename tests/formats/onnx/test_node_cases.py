@@ -11,7 +11,7 @@ import onnx
 import pytest
 
 from popcnn import PopcnnError
-from popcnn.formats.onnx.calls import OPERATORS
+from popcnn.formats.onnx.operators import OPERATORS
 from tests.formats.onnx.node_cases import (
     arrays_of,
     check_case,

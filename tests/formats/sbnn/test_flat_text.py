@@ -6,9 +6,8 @@ import pytest
 import popcnn
 from benchmarks.networks import seeded_network
 from popcnn import ModelError
-from popcnn.formats.sbnn import flat_text
-from popcnn.formats.sbnn.architecture import Architecture
-from popcnn.formats.sbnn.options import Dense, Output
+from popcnn.formats.sbnn import weights as flat_text
+from popcnn.formats.sbnn.architecture import Architecture, Dense, Output
 from popcnn.formats.sbnn.weights import read_parameters
 from popcnn.runtime.model import network_of
 from tests.support.sbnn_files import write_toml, write_weights

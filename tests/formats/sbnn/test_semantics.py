@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import popcnn
-from popcnn.formats.sbnn.options import Conv, Output
+from popcnn.formats.sbnn.architecture import Conv, Output
 from popcnn.runtime.model import network_of
 from tests.support.random_networks import random_architecture, random_seeded_network
 from tests.support.sbnn_files import write_toml, write_weights

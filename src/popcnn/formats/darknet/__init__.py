@@ -7,9 +7,8 @@ from pathlib import Path
 
 from popcnn.errors import ModelError, naming
 from popcnn.formats import Progress
-from popcnn.formats.darknet.assembly import HEADS, Assembly
 from popcnn.formats.darknet.cfg import Section, locate, read_cfg
-from popcnn.formats.darknet.layers import RULES
+from popcnn.formats.darknet.layers import HEADS, Assembly
 from popcnn.formats.darknet.weights import Weights, WeightsFile
 from popcnn.graph.boxes import DISTANCE_POWER
 from popcnn.graph.graph import Graph
@@ -52,7 +51,7 @@ def build_network(
     if input_shape is not None and len(input_shape) != 3:
         raise ModelError(f"the input shape is (channels, height, width), not {input_shape}")
     shape, fill = input_shape or _input_shape(net), -1 if pad_value is None else pad_value
-    graph = Assembly(layers, shape, weights, fill).assemble(RULES)
+    graph = Assembly(layers, shape, weights, fill).assemble()
     preprocessing, distance_power = _preprocessing(net, graph), _distance_power(layers)
     with naming(net.path):
         return Network(graph, preprocessing, distance_power=distance_power)

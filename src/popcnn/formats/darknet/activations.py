@@ -1,7 +1,8 @@
-"""Darknet's activations, each as steps of the graph. The constants are those of its source."""
+"""Darknet's activations, as operations of the graph. The constants are those of its source."""
 
 from __future__ import annotations
 
+import functools
 import math
 from collections.abc import Callable
 from typing import TYPE_CHECKING
@@ -9,11 +10,12 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from popcnn.graph.builder import Tensor
-from popcnn.graph.operations import Activation, Clip, Combine, Resample
+from popcnn.graph.operations import Activation, Clip, Combine, Operation, Resample
 from popcnn.graph.operations.movement import OUTSIDE
 
 if TYPE_CHECKING:
-    from popcnn.formats.darknet.assembly import Assembly
+    from popcnn.formats.darknet.layers import Assembly
+
 
 _EPSILON = 1e-4  # in the sums over channels
 
@@ -92,24 +94,25 @@ def _softmax_maxval(net: Assembly, x: Tensor, name: str) -> Tensor:
     return _softmax(net, lowered, name)
 
 
-ACTIVATIONS: dict[str, Callable[[Assembly, Tensor, str], Tensor]] = {
+# A row is one operation, or a function that adds steps and takes a name for the last one.
+ACTIVATIONS: dict[str, Operation | Callable[[Assembly, Tensor, str], Tensor]] = {
     "linear": lambda net, x, name: x,
     "leaky": lambda net, x, name: net.leaky_relu(x, 0.1, name=name),
     "revleaky": lambda net, x, name: net.leaky_relu(x, 0.1, name=name),  # only its gradient differs
     "relie": lambda net, x, name: net.leaky_relu(x, 0.01, name=name),
     "ramp": _ramp,
-    "relu": lambda net, x, name: net.relu(x, name=name),
-    "relu6": lambda net, x, name: net.clip(x, 0, 6, name=name),
-    "hardtan": lambda net, x, name: net.clip(x, -1, 1, name=name),
-    "lhtan": lambda net, x, name: _leaky_step(net, x, name, low=0, high=1, slope=0.001),
-    "plse": lambda net, x, name: _leaky_step(net, x, name, low=-4, high=4, slope=0.01),
+    "relu": Clip(0.0, None),
+    "relu6": Clip(0.0, 6.0),
+    "hardtan": Clip(-1.0, 1.0),
+    "lhtan": functools.partial(_leaky_step, low=0, high=1, slope=0.001),
+    "plse": functools.partial(_leaky_step, low=-4, high=4, slope=0.01),
     "stair": _stair,
-    "logistic": lambda net, x, name: net.sigmoid(x, name=name),
+    "logistic": Activation("sigmoid"),
     "loggy": _loggy,
-    "tanh": lambda net, x, name: net.tanh(x, name=name),
-    "swish": lambda net, x, name: net.swish(x, name=name),
-    "silu": lambda net, x, name: net.swish(x, name=name),  # in cfgs that PyTorch trained
-    "mish": lambda net, x, name: net.mish(x, name=name),
+    "tanh": Activation("tanh"),
+    "swish": Activation("swish"),
+    "silu": Activation("swish"),  # in cfgs that PyTorch trained
+    "mish": Activation("mish"),
     "hard_mish": _hard_mish,
     "elu": _elu,
     "selu": _selu,

@@ -1,42 +1,139 @@
-"""Translates the layers that `fixed_point_patterns` finds, with no float between them.
+"""Imports the int64 arithmetic that `export` writes for a model from integer training.
 
+Patterns find its layers, and their translations keep them in integers, with no float between them.
 Every other translation expects float32, so each result here is an `AsFloat` of its integers. The
-next layer looks behind that, and an `AsFloat` that nothing reads never enters the graph.
+next layer reads that operation's input, and an `AsFloat` that nothing reads never enters the graph.
 """
 
 from __future__ import annotations
 
+from collections.abc import Iterator
 from dataclasses import replace
 from typing import Any
 
 import numpy as np
+import onnx
+from onnx import TensorProto, numpy_helper
 
 from popcnn.errors import ModelError
-from popcnn.formats.onnx.calls import Call, Value, operator
-from popcnn.formats.onnx.operators.windows import require_room, sweeps_of, window_of
-from popcnn.formats.onnx.patterns import DOMAIN
-from popcnn.formats.onnx.reading import number_type
-from popcnn.formats.onnx.variables import MixesImages, Tensor, Variable
+from popcnn.formats.onnx.file import number_type
+from popcnn.formats.onnx.operators import Call, operator
+from popcnn.formats.onnx.operators.convolutions import require_room, sweeps_of, window_of
+from popcnn.formats.onnx.patterns import DOMAIN, Matcher, Pattern, replacement
+from popcnn.formats.onnx.variables import MixesImages, Tensor, Value, Variable
 from popcnn.graph import operations as ops
 from popcnn.graph.graph import Graph
-from popcnn.graph.operations.integers import TRUNCATE_LIMIT as EXACT_IN_FLOAT32
+from popcnn.graph.operations.integers import TRUNCATE_LIMIT
 from popcnn.graph.tensor import LARGEST_INTEGER, UINT8, Array
 from popcnn.graph.weights import Weights
 from popcnn.graph.window import Window
 
 _OWN = (DOMAIN,)
 _REMEDY = "If the file was edited after `popcnn export`, export the model again"
+# These also have translations that keep integers as integers.
+_ON_INTEGERS = ("Add", "Cast", "ConvInteger", "MatMulInteger", "MaxPool")
+_GIVE_INTEGERS = ("ConvInteger", "MatMulInteger", "QuantizeLinear")
+
+_WIDENED = Pattern("Cast", "x", to=TensorProto.INT64)
+_TO_INT32 = Pattern("Cast", "x", to=TensorProto.INT32)
+_TO_UINT8 = Pattern("Cast", "x", to=TensorProto.UINT8)
+_QUANTIZED = Pattern("QuantizeLinear", Pattern("Mul", "x", "factor"), "scale", "zero")
+# A rescaling's steps, from last to first. Any of them may be absent.
+_STEPS = {
+    "high": Pattern("Where", Pattern("Greater", "x", "constant"), "constant", "x"),
+    "low": Pattern("Where", Pattern("Less", "x", "constant"), "constant", "x"),
+    "divisor": Pattern("Div", Pattern("Sub", "x", Pattern("Mod", "x", "constant")), "constant"),
+    "biases": Pattern("Add", "x", "constant"),
+    "factors": Pattern("Mul", "x", "constant"),
+}
+_SCALARS = {"high", "low", "divisor"}
+_ROW_SUMS = Pattern("ReduceSum", Pattern("Gather", _WIDENED, "rows", axis=2), "down", keepdims=0)
+_SUMS = Pattern("ReduceSum", Pattern("Gather", _ROW_SUMS, "columns", axis=3), "across", keepdims=0)
+
+
+def fixed_point_layers(graph: onnx.GraphProto, matcher: Matcher) -> dict[str, onnx.NodeProto]:
+    """A node for each layer that may work on integers; none if the graph has no such arithmetic."""
+    groups = {name: node for name in matcher.producers for node in _int64_group(matcher, name)}
+    if not any(_rescales_quantised_values(matcher, node) for node in groups.values()):
+        return {}
+    # A cast to int64 is exact where no arithmetic follows it.
+    read = {name for node in graph.node for name in node.input}
+    names = (x for x in matcher.producers if x in read or not matcher.match(x, _WIDENED))
+    singles = {name: node for name in names for node in _single(matcher, name)}
+    return singles | groups
+
+
+def _rescales_quantised_values(matcher: Matcher, node: onnx.NodeProto) -> bool:
+    source = matcher.producers.get(node.input[0])
+    has_steps = node.op_type == "IntegerMean" or any(x.name in _SCALARS for x in node.attribute)
+    return has_steps and source is not None and source.op_type in _GIVE_INTEGERS
+
+
+def _single(matcher: Matcher, name: str) -> Iterator[onnx.NodeProto]:
+    node = matcher.producers[name]
+    if node.op_type in _ON_INTEGERS:
+        twin = replacement(node.op_type, list(node.input), name)
+        twin.attribute.extend(node.attribute)
+        yield twin
+    elif found := matcher.match(name, _QUANTIZED):
+        factor, scale = (matcher.constant(found[key], np.float32) for key in ("factor", "scale"))
+        zero = matcher.constant(found["zero"], np.uint8)
+        if factor is None or scale is None or zero is None or factor.ndim + scale.ndim + zero.ndim:
+            return
+        if scale == 1 and factor > 0:
+            yield replacement("Quantize", [found["x"]], name, factor=float(factor), zero=int(zero))
+
+
+def _int64_group(matcher: Matcher, name: str) -> Iterator[onnx.NodeProto]:
+    """The rescaling or the mean that lies between a cast to int64 and this cast back."""
+    as_uint8 = matcher.match(name, _TO_UINT8)
+    if not (narrowed := as_uint8 or matcher.match(name, _TO_INT32)):
+        return
+    x, steps = _steps_before(matcher, narrowed["x"])
+    if widened := matcher.match(x, _WIDENED):
+        tables = {key: numpy_helper.from_array(values) for key, values in steps.items()}
+        yield replacement("Rescale", [widened["x"]], name, gives_uint8=bool(as_uint8), **tables)
+    elif (sums := matcher.match(x, _SUMS)) and _is_mean(matcher, sums, steps):
+        inputs = [sums[key] for key in ("x", "rows", "columns")]
+        yield replacement("IntegerMean", inputs, name, gives_uint8=bool(as_uint8))
+
+
+def _steps_before(matcher: Matcher, x: str) -> tuple[str, dict[str, Array]]:
+    """The tensor at which the steps that give `x` begin, and each step's constant."""
+    steps = {}
+    for step, pattern in _STEPS.items():
+        found = matcher.match(x, pattern)
+        values = matcher.constant(found["constant"], np.int64) if found else None
+        if found and values is not None and not (step in _SCALARS and values.ndim):
+            x, steps[step] = found["x"], values
+    return x, steps
+
+
+def _is_mean(matcher: Matcher, sums: dict[str, str], steps: dict[str, Array]) -> bool:
+    rows, columns, down, across = (
+        matcher.constant(sums[key], np.int64) for key in ("rows", "columns", "down", "across")
+    )
+    if rows is None or columns is None or down is None or across is None:
+        return False
+    if (rows.ndim, columns.ndim, down.tolist(), across.tolist()) != (2, 2, [3], [4]):
+        return False
+    taps = rows.shape[1] * columns.shape[1]
+    found = {step: values.tolist() for step, values in steps.items()}
+    return {"divisor": 1} | found == {"divisor": taps, "biases": taps // 2}
 
 
 def require_exact(graph: Graph) -> None:
     """Refuses a graph in which float32 would round integers that the file does not."""
     for node in graph.nodes:
-        is_wide = graph.types[node.operands[0]].bound > EXACT_IN_FLOAT32
+        is_wide = graph.types[node.operands[0]].bound > TRUNCATE_LIMIT
         if is_wide and isinstance(node.operation, ops.AsFloat):
             raise ModelError(
                 f"the integers of {node.operands[0]!r} can pass 2**24, and go to an operator that "
                 f"popcnn runs in float32, which would round them. {_REMEDY}"
             )
+
+
+# The translations of those nodes
 
 
 @operator("Quantize", domains=_OWN)
@@ -48,35 +145,35 @@ def _quantize(call: Call) -> Value:
 
 @operator("Rescale", domains=_OWN)
 def _rescale(call: Call) -> Value:
-    x, gives_bytes = call.variable(), bool(call.attribute("gives_bytes"))
+    x, gives_uint8 = call.variable(), bool(call.attribute("gives_uint8"))
     source, divisor = _as_integers(x), int(call.attribute("divisor", 1))
     factors, biases = (_per_channel(call, *table) for table in (("factors", 1), ("biases", 0)))
     shift = divisor.bit_length() - 1
     if divisor < 1 or divisor != 1 << shift or (factors != factors.astype(np.int32)).any():
         raise ModelError(f"it needs 32-bit factors, and a power of two as its divisor. {_REMEDY}")
-    least, most = (0, 255) if gives_bytes else (-LARGEST_INTEGER, LARGEST_INTEGER)
+    least, most = (0, 255) if gives_uint8 else (-LARGEST_INTEGER, LARGEST_INTEGER)
     low, high = int(call.attribute("low", least)), int(call.attribute("high", most))
-    rescale = ops.Rescale(factors.astype(np.int32), biases, shift, low, high, gives_bytes)
+    rescale = ops.Rescale(factors.astype(np.int32), biases, shift, low, high, gives_uint8)
     result = source.then(rescale)
-    # Where the file does not saturate, its cast would wrap round.
+    # Where the file does not saturate, its cast would wrap around.
     lowest, highest = (total >> shift for total in rescale.reach(source.type))
     if (lowest < low and "low" not in call.attributes) or (
         highest > high and "high" not in call.attributes
     ):
         raise ModelError(f"its result can overflow the type that it is cast to. {_REMEDY}")
-    return _result(call, result, x.shape, np.uint8 if gives_bytes else np.int32)
+    return _result(call, result, x.shape, np.uint8 if gives_uint8 else np.int32)
 
 
 @operator("IntegerMean", domains=_OWN)
 def _mean(call: Call) -> Value:
-    x, gives_bytes = call.variable(), call.attribute("gives_bytes")
+    x, gives_uint8 = call.variable(), call.attribute("gives_uint8")
     source = _as_integers(x)
-    if x.ndim != 4 or (gives_bytes and source.type.format != UINT8):
+    if x.ndim != 4 or (gives_uint8 and source.type.format != UINT8):
         raise ModelError(f"it needs a map, of the type that it gives. {_REMEDY}")
     rows, columns = call.constant(1), call.constant(2)
     strides = _stride(rows, x.shape[2]), _stride(columns, x.shape[3])
     means = source.then(ops.IntegerMean(Window((rows.shape[1], columns.shape[1]), strides)))
-    return _result(call, means, (x.shape[0], *means.shape), np.uint8 if gives_bytes else np.int32)
+    return _result(call, means, (x.shape[0], *means.shape), np.uint8 if gives_uint8 else np.int32)
 
 
 @operator("ConvInteger", domains=_OWN)
@@ -111,7 +208,7 @@ def _max_pool(call: Call) -> Value:
     y = _plain(call)
     if not isinstance(y, Variable) or not isinstance(pool := y.tensor.operation, ops.MaxPool):
         return y
-    source = _behind(y.tensor.operands[0])
+    source = _before_cast(y.tensor.operands[0])
     return _result(call, source.then(pool), y.shape, y.dtype) if source else y
 
 
@@ -120,7 +217,7 @@ def _add(call: Call) -> Value:
     x, y = call.value(0), call.value(1)
     first, second = _integers_of(x), _integers_of(y)
     if first and second and x.shape == y.shape and x.dtype.name in ("int32", "float32"):
-        is_exact = x.dtype.kind == "i" or first.type.bound + second.type.bound <= EXACT_IN_FLOAT32
+        is_exact = x.dtype.kind == "i" or first.type.bound + second.type.bound <= TRUNCATE_LIMIT
         if is_exact and first.type.format.is_int32 and second.type.format.is_int32:
             return _result(call, first.then(ops.Add(first.type.channels), second), x.shape, x.dtype)
     return _plain(call)
@@ -133,13 +230,14 @@ def _cast(call: Call) -> Value:
         return _plain(call)
     if dtype == np.int64:
         raise ModelError(f"popcnn has no exact form of the int64 steps that follow it. {_REMEDY}")
-    if dtype == np.float32 and source.type.bound > EXACT_IN_FLOAT32:  # here the file rounds too
+    if dtype == np.float32 and source.type.bound > TRUNCATE_LIMIT:  # here the file rounds too
         ones = np.ones(source.type.channels, np.float32)
         return Variable.of(source.then(ops.Affine(ones, np.zeros_like(ones))), x.shape)
     return replace(x, dtype=dtype) if dtype == np.int32 else _plain(call)
 
 
 def _plain(call: Call) -> Value:
+    """The translation of ONNX's own operator, in float32."""
     attributes = {name: value for name, value in call.attributes.items() if name != "layer"}
     return replace(call, domain="", attributes=attributes).results()[0]
 
@@ -149,25 +247,25 @@ def _result(call: Call, integers: Tensor, shape: tuple[int, ...], dtype: Any) ->
     return Variable.of(integers.then(ops.AsFloat()), shape, np.dtype(dtype))
 
 
-def _behind(floats: Tensor) -> Tensor | None:
+def _before_cast(floats: Tensor) -> Tensor | None:
     return floats.operands[0] if isinstance(floats.operation, ops.AsFloat) else None
 
 
 def _integers_of(x: Value) -> Tensor | None:
-    """The integers or bytes that hold a value, in its order."""
-    if not isinstance(x, Variable) or not _behind(x.tensor) or not x.has_images_apart:
+    """The integer tensor that holds a value in its own order, if there is one."""
+    if not isinstance(x, Variable) or not _before_cast(x.tensor) or not x.has_images_apart:
         return None
-    return _behind(x.stored_as(x.image_shape))
+    return _before_cast(x.stored_as(x.image_shape))
 
 
 def _as_integers(x: Variable) -> Tensor:
     if x.ndim < 2 or x.shape[0] != x.tensor.batch:
         raise MixesImages
-    floats, is_bytes = x.stored_as(x.image_shape), x.dtype == np.uint8
-    source = _behind(floats)
-    if source and (source.type.format == UINT8 or not is_bytes):
+    floats, is_uint8 = x.stored_as(x.image_shape), x.dtype == np.uint8
+    source = _before_cast(floats)
+    if source and (source.type.format == UINT8 or not is_uint8):
         return source
-    if not is_bytes:
+    if not is_uint8:
         raise ModelError(f"its input comes from an operator that popcnn runs in float32. {_REMEDY}")
     return floats.then(ops.Quantize(1.0, 0))
 
@@ -192,7 +290,7 @@ def _stride(positions: Array, length: int) -> int:
 
 
 def _int8_weights(call: Call) -> Array | None:
-    """A product's weights less their zero point, if int8 holds them."""
+    """A convolution's weights less their zero point, if int8 holds them."""
     weights, *zeros = (call.optional(index) for index in (1, 2, 3))
     if call.value(0).dtype != np.uint8 or not isinstance(weights, np.ndarray):
         return None

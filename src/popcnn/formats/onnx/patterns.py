@@ -1,16 +1,23 @@
-"""Finds groups of ONNX nodes by their structure, and puts one node in the place of each."""
+"""Finds groups of nodes that `export` writes for one operation, and replaces each by one node.
+
+A detector's heads are found here, and fixed-point layers in `fixed_point`.
+"""
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
 import onnx
-from onnx import helper
+from onnx import helper, numpy_helper
 
-from popcnn.formats.onnx.reading import array_of
-from popcnn.formats.onnx.survey import domain_of
+from popcnn.errors import ModelError
+from popcnn.formats.onnx.file import array_of, domain_of
+from popcnn.formats.onnx.operators import Call, operator
+from popcnn.formats.onnx.variables import MixesImages, Variable
+from popcnn.graph.operations.heads import BOX_FIELDS, DecodeBoxes
 from popcnn.graph.tensor import Array
 
 DOMAIN = "popcnn"  # of the nodes that stand for groups. They exist only during an import
@@ -59,10 +66,7 @@ class Matcher:
         if isinstance(pattern, str):
             return found.setdefault(pattern, tensor) == tensor
         node = self.producers.get(tensor)
-        if node is None or (node.op_type, len(node.input)) != (
-            pattern.op_type,
-            len(pattern.inputs),
-        ):
+        if not node or node.op_type != pattern.op_type or len(node.input) != len(pattern.inputs):
             return False
         attributes = {entry.name: helper.get_attribute_value(entry) for entry in node.attribute}
         return _DEFAULTS | attributes == _DEFAULTS | pattern.attributes and all(
@@ -72,14 +76,14 @@ class Matcher:
 
 
 def replacement(op_type: str, inputs: list[str], output: str, **attributes: Any) -> onnx.NodeProto:
-    """The node that stands for a group. Attributes that are None are left out."""
+    """The node that stands for a group."""
     return helper.make_node(op_type, inputs, [output], domain=DOMAIN, layer=output, **attributes)
 
 
 def with_replacements(
     graph: onnx.GraphProto, replacements: Mapping[str, onnx.NodeProto]
 ) -> onnx.GraphProto:
-    """Each takes the place of the node that gave its tensor. The rest of its group goes unread."""
+    """Each takes the place of the node that gave its tensor. Nothing then reads the rest."""
     if not replacements:
         return graph
     copy = onnx.GraphProto()
@@ -88,3 +92,108 @@ def with_replacements(
         if len(node.output) == 1 and node.output[0] in replacements:
             node.CopyFrom(replacements[node.output[0]])
     return copy
+
+
+# A detector's heads
+
+_FIELDS = ("centre", "size", "objectness", "classes")
+_ROWS = Pattern("Reshape", Pattern("Transpose", "x", perm=[0, 2, 3, 1]), "shape")
+_SPLIT = Pattern("Split", _ROWS, "lengths", axis=4)
+_CLASS_SCORES: dict[str, Pattern | str] = {
+    "sigmoid": Pattern("Sigmoid", "classes"),
+    "softmax": Pattern("Softmax", "classes", axis=4),
+    "linear": "classes",
+}
+
+
+def box_heads(graph: onnx.GraphProto, matcher: Matcher) -> dict[str, onnx.NodeProto]:
+    """A node for each output that is decoded boxes."""
+    forms = list(itertools.product((False, True), _CLASS_SCORES))
+    heads = ((y.name, _head(matcher, y.name, *form)) for y in graph.output for form in forms)
+    return {name: head for name, head in heads if head}
+
+
+def _boxes(squared: bool, class_scores: str) -> Pattern:
+    centre, objectness = (x if squared else Pattern("Sigmoid", x) for x in _FIELDS[::2])
+    size = Pattern("Mul", "size", "size") if squared else Pattern("Exp", "size")
+    return Pattern(
+        "Concat",
+        Pattern("Add", Pattern("Mul", centre, "step"), "cells"),
+        Pattern("Mul", size, "anchors"),
+        objectness,
+        _CLASS_SCORES[class_scores],
+        axis=4,
+    )
+
+
+def _head(matcher: Matcher, output: str, squared: bool, class_scores: str) -> onnx.NodeProto | None:
+    """None unless every node and constant is that of a `DecodeBoxes` of this form."""
+    if not (boxes := matcher.match(output, _boxes(squared, class_scores))):
+        return None
+    fields = [boxes[field] for field in _FIELDS]
+    split = matcher.match(fields[0], _SPLIT)
+    if not split or list(matcher.producers[fields[0]].output) != fields:
+        return None
+    shape, lengths = (matcher.constant(split[key], np.int64) for key in ("shape", "lengths"))
+    step, cells, anchors = (
+        matcher.constant(boxes[key], np.float32) for key in ("step", "cells", "anchors")
+    )
+    if shape is None or lengths is None or step is None or cells is None or anchors is None:
+        return None
+    if shape.shape != (5,) or shape[0] != 0 or shape[1:].min() < 1:
+        return None
+    height, width, count, row = shape[1:].tolist()
+    if (
+        row <= BOX_FIELDS
+        or lengths.tolist() != [2, 2, 1, row - BOX_FIELDS]
+        or (step.shape, cells.shape, anchors.shape) != ((2,), (height, width, 1, 2), (count, 2))
+        or (scale_xy := _scale_xy(step, cells)) is None
+    ):
+        return None
+    return replacement(
+        "DecodeBoxes",
+        [split["x"]],
+        output,
+        shape=[count * row, height, width],
+        anchors=numpy_helper.from_array(anchors / np.float32(4 if squared else 1)),
+        class_scores=class_scores,
+        scale_xy=numpy_helper.from_array(np.array(scale_xy)),  # an attribute's float has 32 bits
+        squared=squared,
+    )
+
+
+def _scale_xy(step: Array, cells: Array) -> float | None:
+    """The shortest decimal that gives these constants, or else a value within their rounding."""
+    height, width = cells.shape[:2]
+    estimate = float(step[0]) * int(width)
+    candidates = [(round(estimate, digits), 0.0) for digits in range(9)] + [(estimate, 2e-7)]
+    for scale_xy, slack in candidates:
+        pairs = zip(cell_constants(height, width, scale_xy), (step, cells), strict=True)
+        if all(np.allclose(ours, stored, slack, slack) for ours, stored in pairs):
+            return scale_xy
+    return None
+
+
+@operator("DecodeBoxes", domains=(DOMAIN,))
+def _decode_boxes(call: Call) -> Variable:
+    x, shape = call.variable(), tuple(call.attribute("shape"))
+    if x.shape[1:] != shape:
+        raise ModelError(f"it decodes the boxes of a map of shape {shape}, not {x.shape[1:]}")
+    if x.shape[0] != x.tensor.batch:
+        raise MixesImages
+    decode = DecodeBoxes(
+        call.attribute("anchors"),
+        call.attribute("class_scores"),
+        float(call.attribute("scale_xy")),
+        bool(call.attribute("squared")),
+    )
+    boxes = x.stored_as(shape).then(decode)
+    return Variable.of(boxes, (x.shape[0], *boxes.shape))
+
+
+def cell_constants(height: int, width: int, scale_xy: float) -> tuple[Array, Array]:
+    """A box's centre is its place within its cell times the first, plus the second."""
+    grid = np.array([width, height])
+    cells = np.stack(np.meshgrid(np.arange(width), np.arange(height)), axis=-1)[:, :, None]
+    corners = (cells - (scale_xy - 1) / 2) / grid
+    return (scale_xy / grid).astype(np.float32), corners.astype(np.float32)

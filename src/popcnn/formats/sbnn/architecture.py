@@ -1,4 +1,4 @@
-"""An SBNN architecture, with every shape, padding and shortcut worked out."""
+"""An SBNN architecture: its layers as stated, and with shapes, padding and shortcuts resolved."""
 
 from __future__ import annotations
 
@@ -6,10 +6,10 @@ import math
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from typing import Literal
 
 from popcnn import limits
 from popcnn.errors import ModelError, naming
-from popcnn.formats.sbnn.options import Conv, Dense, LayerOptions, Output
 from popcnn.graph.network import require_one_label_a_class
 from popcnn.graph.preprocessing import Preprocessing
 from popcnn.graph.tensor import FLOAT32, TensorType
@@ -18,11 +18,59 @@ from popcnn.graph.window import Pair, Window
 Shape = tuple[int, ...]
 
 
+# A layer as its author states it. The field names are the keys of a `[[layer]]` in TOML
+
+
 @dataclass(frozen=True)
-class Shortcut:
-    source: str  # the name of the layer that saved it
+class Conv:
+    """Binary filters, then the shortcut, the threshold and the pool, in that order."""
+
     channels: int
-    pool: Window | None  # applied to the saved map first
+    kernel: Pair
+    stride: Pair = (1, 1)
+    padding: Literal["same", "valid"] = "same"
+    pool: Pair | None = None
+    save_shortcut: bool = False
+    add_shortcut: bool = False
+    shortcut_channels: int | None = None  # by default, all that were saved
+    shortcut_pool: bool | None = None  # by default, if the saved map is the larger
+
+
+@dataclass(frozen=True)
+class Dense:
+    channels: int
+
+
+@dataclass(frozen=True)
+class Output:
+    """A dense layer with float results, and no threshold."""
+
+    channels: int
+    scale_bias: bool = True
+
+
+LayerOptions = Conv | Dense | Output
+
+
+# The same, resolved
+
+
+@dataclass(frozen=True)
+class Architecture:
+    """It is checked when it is made, so it can always be assembled."""
+
+    input_shape: Shape
+    options: tuple[LayerOptions, ...]
+    labels: tuple[str, ...] | None = None
+    preprocessing: Preprocessing | None = None
+    layers: tuple[Layer, ...] = field(init=False, repr=False)
+
+    def __post_init__(self) -> None:
+        source = TensorType(FLOAT32, self.input_shape)
+        object.__setattr__(self, "layers", _resolve(self.input_shape, self.options))
+        require_one_label_a_class(self.labels, self.layers[-1].channels)
+        if self.preprocessing:
+            self.preprocessing.normalize([source])
 
 
 @dataclass(frozen=True)
@@ -70,21 +118,10 @@ class Layer:
 
 
 @dataclass(frozen=True)
-class Architecture:
-    """An architecture that exists can be built."""
-
-    input_shape: Shape
-    options: tuple[LayerOptions, ...]
-    labels: tuple[str, ...] | None = None
-    preprocessing: Preprocessing | None = None
-    layers: tuple[Layer, ...] = field(init=False, repr=False)
-
-    def __post_init__(self) -> None:
-        source = TensorType(FLOAT32, self.input_shape)
-        object.__setattr__(self, "layers", _resolve(self.input_shape, self.options))
-        require_one_label_a_class(self.labels, self.layers[-1].channels)
-        if self.preprocessing:
-            self.preprocessing.normalize([source])
+class Shortcut:
+    source: str  # the name of the layer that saved it
+    channels: int
+    pool: Window | None  # applied to the saved map first
 
 
 def _resolve(shape: Shape, stated: Sequence[LayerOptions]) -> tuple[Layer, ...]:

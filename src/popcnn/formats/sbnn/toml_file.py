@@ -12,9 +12,8 @@ from typing import Any
 
 from popcnn import limits
 from popcnn.errors import ModelError, naming
-from popcnn.formats.sbnn.architecture import Architecture
-from popcnn.formats.sbnn.options import Conv, Dense, LayerOptions, Output
-from popcnn.formats.text import read_text
+from popcnn.formats import read_text
+from popcnn.formats.sbnn.architecture import Architecture, Conv, Dense, LayerOptions, Output
 from popcnn.graph.preprocessing import Preprocessing
 from popcnn.graph.window import Pair
 

@@ -1,21 +1,32 @@
-"""SBNN's weight file: for each layer, its weights and then one or two numbers a channel."""
+"""SBNN's weight file: for each layer, its weights and then one or two numbers a channel.
+
+It is flat text of any size, so it is read and packed one block at a time.
+"""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+import codecs
+import os
+import re
+import reprlib
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
+from typing import BinaryIO
 
 import numpy as np
 
-from popcnn.errors import ModelError
+from popcnn.errors import ModelError, naming
 from popcnn.formats import Progress
 from popcnn.formats.sbnn.architecture import Layer
-from popcnn.formats.sbnn.flat_text import NumberStream
 from popcnn.graph.tensor import BINARY, Array
 from popcnn.graph.weights import Weights
 
 _BLOCK_WEIGHTS = 2**18
+_BLOCK_BYTES = 2**17  # with its index arrays, a block stays in the cache
+_LONGEST_NUMBER = 1024
+_SEPARATORS = b' \t\n\r\v\f,;"'
+_TO_SPACES = bytes.maketrans(_SEPARATORS, b" " * len(_SEPARATORS))
 
 
 @dataclass(frozen=True, eq=False)
@@ -28,12 +39,44 @@ def read_parameters(
     layers: Sequence[Layer], path: Path, progress: Progress | None = None
 ) -> list[Parameters]:
     try:
-        with path.open("rb") as file:
-            return _read_layers(layers, NumberStream(file, progress))
+        with path.open("rb") as file, naming(path):
+            return _read_layers(layers, _NumberStream(file, progress))
     except OSError as error:
         raise ModelError(f"cannot read {path}: {error.strerror}") from None
-    except ModelError as error:
-        raise ModelError(f"{path}: {error}") from None
+
+
+def _read_layers(layers: Sequence[Layer], stream: _NumberStream) -> list[Parameters]:
+    needed = sum((layer.fan_in + len(layer.vectors)) * layer.channels for layer in layers)
+    parameters = [_read_layer(layer, stream, needed) for layer in layers]
+    if extra := stream.count_rest():
+        commas = " A comma separates numbers: write 0.5, not 0,5." if stream.has_commas else ""
+        raise ModelError(
+            f"it has {needed + extra:,} numbers, but the architecture needs {needed:,}: "
+            f"{extra:,} are left after the layer {layers[-1].name}.{commas} "
+            f"Is it the file for this architecture?"
+        )
+    return parameters
+
+
+def _read_layer(layer: Layer, stream: _NumberStream, needed: int) -> Parameters:
+    def take(rows: int, what: str) -> Array:
+        numbers = stream.take(rows * layer.channels)
+        if len(numbers) < rows * layer.channels:
+            raise ModelError(
+                f"it has {stream.taken:,} numbers, but the architecture needs {needed:,}: it ends "
+                f"in the {what} of the layer {layer.name}. Is it the file for this architecture?"
+            )
+        bad = np.isnan(numbers) if what in ("weights", "thresholds") else ~np.isfinite(numbers)
+        if bad.any():
+            index = int(bad.argmax())
+            raise ModelError(
+                f"number {stream.taken - len(numbers) + index + 1:,}, in the {what} of the layer "
+                f"{layer.name}, is {numbers[index]}. Did training diverge?"
+            )
+        return numbers.reshape(rows, layer.channels)
+
+    filters = pack_filters(layer, lambda rows: take(rows.stop - rows.start, "weights"))
+    return Parameters(filters, {what: take(1, what)[0].copy() for what in layer.vectors})
 
 
 def pack_filters(layer: Layer, take_rows: Callable[[slice], Array]) -> Weights:
@@ -62,39 +105,88 @@ def _blocks(count: int, width: int) -> Iterator[slice]:
     return (slice(start, min(start + step, count)) for start in range(0, count, step))
 
 
-def _read_layers(layers: Sequence[Layer], stream: NumberStream) -> list[Parameters]:
-    needed = _count_numbers(layers)
-    parameters = [_read_layer(layer, stream, needed) for layer in layers]
-    if extra := stream.count_rest():
-        commas = " A comma separates numbers: write 0.5, not 0,5." if stream.has_commas else ""
-        raise ModelError(
-            f"it has {needed + extra:,} numbers, but the architecture needs {needed:,}: "
-            f"{extra:,} are left after the layer {layers[-1].name}.{commas} "
-            f"Is it the file for this architecture?"
-        )
-    return parameters
+class _NumberStream:
+    """The numbers of a text file, in order."""
+
+    def __init__(self, file: BinaryIO, progress: Progress | None = None) -> None:
+        self.taken = 0
+        self.has_commas = False
+        self._blocks = self._read_blocks(file, progress)
+        self._rest: Array = np.empty(0, np.float32)
+
+    def take(self, count: int) -> Array:
+        """The next `count` numbers as float32, or all that are left if those are fewer."""
+        parts, available = [self._rest], len(self._rest)
+        while available < count and (block := next(self._blocks, None)) is not None:
+            parts.append(block)
+            available += len(block)
+        numbers = np.concatenate(parts) if len(parts) > 1 else self._rest
+        self._rest = numbers[count:]
+        self.taken += min(count, available)
+        return numbers[:count]
+
+    def count_rest(self) -> int:
+        return len(self._rest) + sum(map(len, self._blocks))
+
+    def _read_blocks(self, file: BinaryIO, progress: Progress | None) -> Iterator[Array]:
+        size, line = os.fstat(file.fileno()).st_size, 1
+        text = file.read(len(codecs.BOM_UTF8))
+        done, text, at_end = len(text), text.removeprefix(codecs.BOM_UTF8), False
+        while not at_end:
+            block = file.read(_BLOCK_BYTES)
+            done, text, at_end = done + len(block), text + block, not block
+            spaced = text.translate(_TO_SPACES)
+            # The last number may go on in the next block.
+            end = len(text) if at_end else spaced.rfind(b" ") + 1
+            try:
+                numbers = _parse(spaced[:end])
+            except ValueError:
+                raise _not_a_number(text, line) from None
+            if len(text) - end > _LONGEST_NUMBER:
+                raise _not_a_number(text, line)
+            self.has_commas |= b"," in text
+            line, text = line + text.count(b"\n"), text[end:]
+            if progress:
+                progress(done, max(size, done))  # a pipe has no size
+            yield numbers
 
 
-def _read_layer(layer: Layer, stream: NumberStream, needed: int) -> Parameters:
-    def take(rows: int, what: str) -> Array:
-        numbers = stream.take(rows * layer.channels)
-        if len(numbers) < rows * layer.channels:
-            raise ModelError(
-                f"it has {stream.taken:,} numbers, but the architecture needs {needed:,}: it ends "
-                f"in the {what} of the layer {layer.name}. Is it the file for this architecture?"
-            )
-        bad = np.isnan(numbers) if what in ("weights", "thresholds") else ~np.isfinite(numbers)
-        if bad.any():
-            index = int(bad.argmax())
-            raise ModelError(
-                f"number {stream.taken - len(numbers) + index + 1:,}, in the {what} of the layer "
-                f"{layer.name}, is {numbers[index]}. Did training diverge?"
-            )
-        return numbers.reshape(rows, layer.channels)
+def _parse(text: bytes) -> Array:
+    """The numbers in `text`, which has only spaces between them."""
+    characters = np.frombuffer(b" " + text + b" ", np.uint8)
+    is_space = characters == ord(" ")
+    edges = np.flatnonzero(is_space[1:] != is_space[:-1])
+    starts, ends = edges[::2], edges[1::2]
+    if not len(starts):
+        return np.empty(0, np.float32)
+    # Binary weights are the same number over and over, with or without a minus sign. Checking for
+    # that is many times faster than converting each number.
+    negative = characters[1:].take(starts) == ord("-")
+    unsigned = text[starts[0] : ends[0]].removeprefix(b"-")
+    repeats = (
+        unsigned[:1].isdigit()
+        and (ends - starts - negative == len(unsigned)).all()
+        and characters[~is_space & (characters != ord("-"))].tobytes() == unsigned * len(starts)
+    )
+    with np.errstate(over="ignore"):
+        if repeats:
+            values = np.array([unsigned, b"-" + unsigned], np.float32)
+            return np.asarray(values.take(negative.view(np.uint8)))
+        return np.array(text.split(), np.float32)
 
-    filters = pack_filters(layer, lambda rows: take(rows.stop - rows.start, "weights"))
-    return Parameters(filters, {what: take(1, what)[0].copy() for what in layer.vectors})
 
+def _not_a_number(text: bytes, first_line: int) -> ModelError:
+    def is_number(word: bytes) -> bool:
+        try:
+            float(word)
+        except ValueError:
+            return False
+        return True
 
-def _count_numbers(layers: Iterable[Layer]) -> int:
-    return sum((layer.fan_in + len(layer.vectors)) * layer.channels for layer in layers)
+    words = list(re.finditer(rb"[^ ]+", text.translate(_TO_SPACES)))
+    word = next((word for word in words if not is_number(word[0])), words[-1])
+    line = first_line + text.count(b"\n", 0, word.start())
+    return ModelError(
+        f"line {line:,} has {reprlib.repr(word[0].decode(errors='replace'))}, which is not a "
+        f"number. A weight file is UTF-8 text with only numbers in it, and no header"
+    )

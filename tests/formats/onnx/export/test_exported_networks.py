@@ -5,7 +5,7 @@ import pytest
 
 import popcnn
 from popcnn.formats.onnx.export import to_onnx
-from popcnn.formats.onnx.export.spellings import SPELLINGS
+from popcnn.formats.onnx.export.emitters import emit
 from popcnn.graph.operations import OPERATIONS
 from popcnn.runtime.model import network_of
 from tests.support import (
@@ -37,8 +37,8 @@ def assert_same_answers(case, tolerance=0, batch=2):
                 np.testing.assert_array_equal(array, expected[name], name, strict=True)
 
 
-def test_every_operation_has_a_spelling():
-    assert set(SPELLINGS) == set(OPERATIONS)
+def test_every_operation_has_an_emitter():
+    assert [kind for kind in OPERATIONS if emit.dispatch(kind) is emit.dispatch(object)] == []
 
 
 @pytest.mark.parametrize("name", EXACT)

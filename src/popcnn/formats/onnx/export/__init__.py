@@ -10,14 +10,21 @@ from onnx import helper
 
 from popcnn.errors import ModelError
 from popcnn.files import reporting_failure, write_atomically
-from popcnn.formats.onnx.export.metadata import metadata_of
-from popcnn.formats.onnx.export.ports import Declared, interface_of
-from popcnn.formats.onnx.export.spellings import SPELLINGS
-from popcnn.formats.onnx.export.writer import Writer
+from popcnn.formats.onnx.export.emitters import emit
+from popcnn.formats.onnx.export.writer import OPSET, Declared, Writer
+from popcnn.formats.onnx.file import metadata_of
+from popcnn.graph.interface import Interface
 from popcnn.graph.network import Network
 
-OPSET = 13
-_IR_VERSION = 7  # the one that came with that opset: a runtime refuses any newer than its own
+__all__ = ["OPSET", "interface_of", "to_onnx", "write_onnx"]
+
+_IR_VERSION = 7  # the one that came with `OPSET`: a runtime refuses any newer than its own
+
+
+def write_onnx(network: Network, path: Path) -> None:
+    """If that fails, an earlier file at `path` stays as it was."""
+    with reporting_failure(path, ModelError):
+        write_atomically(path, to_onnx(network).SerializeToString())
 
 
 def to_onnx(network: Network) -> onnx.ModelProto:
@@ -29,7 +36,7 @@ def to_onnx(network: Network) -> onnx.ModelProto:
     writer = Writer(graph)
     inputs = [writer.take(*pair) for pair in zip(graph.inputs, takes, strict=True)]
     for node in graph.nodes:
-        result = SPELLINGS[type(node.operation)](writer, node.operation, *writer.begin(node.name))
+        result = emit(node.operation, writer, *writer.begin(node.name))
         is_output = node.name in graph.outputs
         writer.end(result, gives[graph.outputs.index(node.name)] if is_output else None)
     outputs = [writer.give(*pair) for pair in zip(graph.outputs, gives, strict=True)]
@@ -45,7 +52,6 @@ def to_onnx(network: Network) -> onnx.ModelProto:
     return model
 
 
-def write_onnx(network: Network, path: Path) -> None:
-    """If that fails, an earlier file at `path` stays as it was."""
-    with reporting_failure(path, ModelError):
-        write_atomically(path, to_onnx(network).SerializeToString())
+def interface_of(network: Network) -> Interface:
+    """The source model's, or else the one that the graph implies."""
+    return network.interface or Interface.implied_by(network.graph)

@@ -1,4 +1,4 @@
-"""The vocabulary in which operations are spelled: ONNX nodes, constants and casts."""
+"""Collects the nodes, constants, inputs and outputs of an ONNX graph, with unique names."""
 
 from __future__ import annotations
 
@@ -12,14 +12,13 @@ from numpy.typing import ArrayLike
 from onnx import helper, numpy_helper
 
 from popcnn.errors import ModelError
-from popcnn.formats.onnx.export.ports import Declared
 from popcnn.graph.graph import Graph
+from popcnn.graph.interface import Port
 from popcnn.graph.tensor import Array, TensorType
 
 Dtype = type[np.generic]
 
-# float32 holds every integer up to this one.
-EXACT_IN_FLOAT32 = 2**24
+OPSET = 13
 # Protocol Buffers stop at 2 GiB, and the nodes need room too.
 MAX_CONSTANT_BYTES = 2**31 - 2**25
 
@@ -30,6 +29,27 @@ class Value:
 
     name: str
     dtype: Dtype
+
+
+@dataclass(frozen=True)
+class Declared:
+    """An input or output of shape `(batch * rows, *shape)`."""
+
+    dtype: Dtype
+    shape: tuple[int, ...]
+    rows: int = 1
+
+    @classmethod
+    def of(cls, port: Port, has_batch: bool) -> Declared:
+        """A model without a batch gains that axis, as its engine takes it for several calls."""
+        dtype = np.dtype(port.dtype).type
+        if has_batch and port.shape:
+            return cls(dtype, port.shape[1:], port.shape[0])
+        return cls(dtype, port.shape)
+
+    @property
+    def lengths(self) -> list[int | str]:
+        return ["batch" if self.rows == 1 else f"{self.rows}*batch", *self.shape]
 
 
 class Writer:
@@ -48,7 +68,7 @@ class Writer:
 
     def take(self, name: str, declared: Declared) -> onnx.ValueInfoProto:
         """Declares an input, and converts it for the layers."""
-        self._turn_to(name)
+        self._start(name)
         x = self.cast(Value(self._names[name], declared.dtype))
         shape = self.result.shape
         self._values[name] = x if declared.shape == shape else self.reshape(x, shape)
@@ -56,7 +76,7 @@ class Writer:
 
     def begin(self, layer: str) -> list[Value]:
         """Starts on a layer, and gives its operands."""
-        self._turn_to(layer)
+        self._start(layer)
         return [self._values[name] for name in self.graph.producers[layer].operands]
 
     def end(self, result: Value, declared: Declared | None) -> None:
@@ -67,7 +87,7 @@ class Writer:
 
     def give(self, layer: str, declared: Declared) -> onnx.ValueInfoProto:
         """Declares an output. One that is listed twice gets a second name."""
-        self._turn_to(layer)
+        self._start(layer)
         y = self.cast(self._values[layer], declared.dtype)
         if declared.shape != self.result.shape:
             y = self.moved("Reshape", y, [0 if declared.rows == 1 else -1, *declared.shape])
@@ -142,7 +162,7 @@ class Writer:
     def channels(self, x: Value, start: int, stop: int) -> Value:
         return self.moved("Slice", x, [start], [stop], [1])
 
-    def _turn_to(self, layer: str) -> None:
+    def _start(self, layer: str) -> None:
         self.layer, self._first_node = layer, len(self.nodes)
 
     def _named(self, value: Value) -> Value:

@@ -1,28 +1,49 @@
-"""Reductions, ranks and softmax."""
+"""Operators that work along whole axes: reductions, ranks, softmax and normalisations."""
 
 from __future__ import annotations
 
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import replace
+from typing import TypeVar
 
 import numpy as np
 
-from popcnn.formats.onnx.calls import Call, axes_of, operator
-from popcnn.formats.onnx.elementwise import (
+from popcnn.errors import ModelError
+from popcnn.formats.onnx.broadcasting import (
+    activation,
     add,
     combine,
-    curve,
     divide,
     multiply,
+    select,
     subtract,
     truncated,
+    with_constants,
 )
-from popcnn.formats.onnx.operators import exact
-from popcnn.formats.onnx.storage import Along, require_table_size, resampled, settled
-from popcnn.formats.onnx.variables import Value, Variable
-from popcnn.formats.onnx.views import Run, View, from_axes
-from popcnn.graph.operations import AsFloat, MaxPool, MeanPool, Pool, Softmax, TopK
+from popcnn.formats.onnx.budget import require_table_size
+from popcnn.formats.onnx.constants import quotient
+from popcnn.formats.onnx.operators import Call, axes_of, operator
+from popcnn.formats.onnx.variables import (
+    Along,
+    Run,
+    Value,
+    Variable,
+    View,
+    as_dense,
+    from_axes,
+    resampled,
+)
+from popcnn.graph.operations import (
+    Affine,
+    AsFloat,
+    MaxPool,
+    MeanPool,
+    Normalize,
+    Pool,
+    Softmax,
+    TopK,
+)
 from popcnn.graph.operations.movement import OUTSIDE
 from popcnn.graph.tensor import Array
 from popcnn.graph.window import Window
@@ -31,6 +52,10 @@ Axes = Sequence[int]
 # Back ends sum a pool's rows and columns in float32, in order. Longer ones go through tables.
 LONGEST_MEAN_POOL = 512
 _INDEX = np.dtype(np.int64)
+_Values = TypeVar("_Values", Array, Value)
+
+
+# Reductions
 
 
 def summed(x: Variable, axes: Axes) -> Variable:
@@ -55,7 +80,7 @@ def _smallest(x: Variable, axes: Axes) -> Variable:
 
 
 def _multiplied(x: Variable, axes: Axes) -> Variable:
-    """Multiplies an axis's halves together until one value is left."""
+    """Multiplies the first half of an axis by the second until one value is left."""
     for axis in axes:
         while (length := x.shape[axis]) > 1:
             half = -(-length // 2)
@@ -68,91 +93,12 @@ def _multiplied(x: Variable, axes: Axes) -> Variable:
 
 def _log_sum_exp(x: Variable, axes: Axes) -> Variable:
     peak = combine("maximum", largest(x, axes), float(np.finfo(np.float32).min))
-    return add(curve("log", summed(curve("exp", subtract(x, peak)), axes)), peak)
-
-
-_REDUCTIONS: dict[str, Callable[[Variable, Axes], Variable]] = {
-    "ReduceSum": summed,
-    "ReduceMean": averaged,
-    "ReduceMax": largest,
-    "ReduceMin": _smallest,
-    "ReduceProd": _multiplied,
-    "ReduceL1": lambda x, axes: summed(curve("abs", x), axes),
-    "ReduceL2": lambda x, axes: curve("sqrt", summed(multiply(x, x), axes)),
-    "ReduceSumSquare": lambda x, axes: summed(multiply(x, x), axes),
-    "ReduceLogSum": lambda x, axes: curve("log", summed(x, axes)),
-    "ReduceLogSumExp": _log_sum_exp,
-}
-
-
-@operator(*_REDUCTIONS)
-def _reduce(call: Call) -> Value:
-    x, axes = call.value(0), call.setting(1, "axes", [])
-    if not axes and not call.attribute("noop_with_empty_axes", 0):
-        axes = range(x.ndim)
-    axes = axes_of(axes, x.ndim)
-    if isinstance(x, np.ndarray) and call.op_type in exact.REDUCTIONS:
-        reduced = exact.REDUCTIONS[call.op_type](x, tuple(axes))
-        return _as_kept(call, np.asarray(reduced, x.dtype), axes)
-    y = _REDUCTIONS[call.op_type](call.variable(), axes)
-    may_be_fraction = call.op_type in ("ReduceMean", "ReduceL2") or "Log" in call.op_type
-    return _as_kept(call, truncated(y) if may_be_fraction and x.dtype.kind != "f" else y, axes)
-
-
-@operator("ArgMax", "ArgMin")
-def _position_of_extreme(call: Call) -> Value:
-    x, axis = call.variable(), call.axis(0)
-    x, length = x if call.op_type == "ArgMax" else multiply(x, -1), x.shape[axis]
-    if call.attribute("select_last_index", 0):
-        y = subtract(length - 1, _ranked(x.pick(axis, range(length)[::-1]), axis, 1)[1])
-    else:
-        y = _ranked(x, axis, 1)[1]
-    return _as_kept(call, y, [axis])
-
-
-@operator("TopK")
-def _top(call: Call) -> tuple[Value, Value]:
-    x, axis, (count,) = call.variable(), call.axis(-1), call.setting(1, "k")
-    if call.attribute("largest", 1):
-        return _ranked(x, axis, count)
-    values, positions = _ranked(multiply(x, -1), axis, count)
-    return multiply(values, -1), positions
-
-
-@operator("Softmax", "LogSoftmax", "Hardmax")
-def _softmax(call: Call) -> Value:
-    x = call.variable()
-    shape, axis = x.shape, call.axis(-1 if call.opset >= 13 else 1)
-    if call.opset < 13:  # it worked on all the axes from `axis` on
-        x = x.reshape((*shape[:axis], math.prod(shape[axis:])))
-    if call.op_type == "Softmax":
-        along = Along.channels(x, axis)
-        y = along.result(along.tensor.then(Softmax()))
-    elif call.op_type == "LogSoftmax":
-        below = subtract(x, largest(x, [axis]))
-        y = subtract(below, curve("log", summed(curve("exp", below), [axis])))
-    else:
-        require_table_size(x.shape[axis])
-        numbers = np.arange(x.shape[axis]).reshape(-1, *[1] * (x.ndim - 1 - axis))
-        y = replace(combine("equal", _ranked(x, axis, 1)[1], numbers), dtype=x.dtype)
-    return y.reshape(shape)
-
-
-def _ranked(x: Variable, axis: int, count: int) -> tuple[Variable, Variable]:
-    along = Along.channels(x, axis)
-    positions = along.result(along.tensor.then(TopK(count, numbers=True)).then(AsFloat()))
-    return along.result(along.tensor.then(TopK(count))), replace(positions, dtype=_INDEX)
-
-
-def _as_kept(call: Call, y: Value, axes: Axes) -> Value:
-    if call.attribute("keepdims", 1):
-        return y
-    return y.reshape([length for axis, length in enumerate(y.shape) if axis not in axes])
+    return add(activation("log", summed(activation("exp", subtract(x, peak)), axes)), peak)
 
 
 def _pooled(x: Variable, axes: Axes, pool: Callable[[Window], Pool]) -> Variable:
     """Reduces some of the axes by a global pool, if they are all the pixels of the stored map."""
-    x = settled(x)
+    x = as_dense(x)
     runs, tensor = x.view.by_axis(), x.tensor
     is_too_long = pool is MeanPool and max(tensor.type.extent) > LONGEST_MEAN_POOL
     if runs is None or tensor.plane == 1 or is_too_long:
@@ -175,3 +121,191 @@ def _by_tables(x: Variable, axes: Axes, weights: Array | None) -> Variable:
         require_table_size(x.shape[axis])
         x = resampled(x, axis, np.arange(x.shape[axis])[None], weights)
     return x
+
+
+def _constant_sum(x: Array, axes: tuple[int, ...]) -> Array:
+    return np.asarray(x.sum(axes, np.float64 if x.dtype.kind == "f" else None, keepdims=True))
+
+
+def _constant_mean(x: Array, axes: tuple[int, ...]) -> Array:
+    sums = _constant_sum(x, axes)
+    return quotient(sums, np.asarray(math.prod(x.shape[axis] for axis in axes), sums.dtype))
+
+
+_REDUCTIONS: dict[str, Callable[[Variable, Axes], Variable]] = {
+    "ReduceSum": summed,
+    "ReduceMean": averaged,
+    "ReduceMax": largest,
+    "ReduceMin": _smallest,
+    "ReduceProd": _multiplied,
+    "ReduceL1": lambda x, axes: summed(activation("abs", x), axes),
+    "ReduceL2": lambda x, axes: activation("sqrt", summed(multiply(x, x), axes)),
+    "ReduceSumSquare": lambda x, axes: summed(multiply(x, x), axes),
+    "ReduceLogSum": lambda x, axes: activation("log", summed(x, axes)),
+    "ReduceLogSumExp": _log_sum_exp,
+}
+# The same in a constant's own type, since a shape needs all 64 bits of an integer.
+_CONSTANT_REDUCTIONS: dict[str, Callable[[Array, tuple[int, ...]], Array]] = {
+    "ReduceSum": _constant_sum,
+    "ReduceMean": _constant_mean,
+    "ReduceMax": lambda x, axes: x.max(axes, keepdims=True),
+    "ReduceMin": lambda x, axes: x.min(axes, keepdims=True),
+    "ReduceProd": lambda x, axes: x.prod(axes, keepdims=True),
+    "ReduceL1": lambda x, axes: _constant_sum(np.abs(x), axes),
+    "ReduceL2": lambda x, axes: np.sqrt(_constant_sum(x * x, axes)),
+    "ReduceSumSquare": lambda x, axes: _constant_sum(x * x, axes),
+}
+
+
+@operator(*_REDUCTIONS)
+def _reduce(call: Call) -> Value:
+    x, axes = call.value(0), call.setting(1, "axes", [])
+    if not axes and not call.attribute("noop_with_empty_axes", 0):
+        axes = range(x.ndim)
+    axes = axes_of(axes, x.ndim)
+    if isinstance(x, np.ndarray) and call.op_type in _CONSTANT_REDUCTIONS:
+        reduced = _CONSTANT_REDUCTIONS[call.op_type](x, tuple(axes))
+        return _as_kept(call, np.asarray(reduced, x.dtype), axes)
+    y = _REDUCTIONS[call.op_type](call.variable(), axes)
+    may_be_fraction = call.op_type in ("ReduceMean", "ReduceL2") or "Log" in call.op_type
+    return _as_kept(call, truncated(y) if may_be_fraction and x.dtype.kind != "f" else y, axes)
+
+
+def _as_kept(call: Call, y: Value, axes: Axes) -> Value:
+    if call.attribute("keepdims", 1):
+        return y
+    return y.reshape([length for axis, length in enumerate(y.shape) if axis not in axes])
+
+
+# Ranks and softmax
+
+
+@operator("ArgMax", "ArgMin")
+def _position_of_extreme(call: Call) -> Value:
+    x, axis = call.variable(), call.axis(0)
+    x, length = x if call.op_type == "ArgMax" else multiply(x, -1), x.shape[axis]
+    if call.attribute("select_last_index", 0):
+        y = subtract(length - 1, _ranked(x.pick(axis, range(length)[::-1]), axis, 1)[1])
+    else:
+        y = _ranked(x, axis, 1)[1]
+    return _as_kept(call, y, [axis])
+
+
+@operator("TopK")
+def _top(call: Call) -> tuple[Value, Value]:
+    x, axis, (count,) = call.variable(), call.axis(-1), call.setting(1, "k")
+    if call.attribute("largest", 1):
+        return _ranked(x, axis, count)
+    values, positions = _ranked(multiply(x, -1), axis, count)
+    return multiply(values, -1), positions
+
+
+def _ranked(x: Variable, axis: int, count: int) -> tuple[Variable, Variable]:
+    along = Along.channels(x, axis)
+    positions = along.result(along.tensor.then(TopK(count, numbers=True)).then(AsFloat()))
+    return along.result(along.tensor.then(TopK(count))), replace(positions, dtype=_INDEX)
+
+
+@operator("Softmax", "LogSoftmax", "Hardmax")
+def _softmax(call: Call) -> Value:
+    x = call.variable()
+    shape, axis = x.shape, call.axis(-1 if call.opset >= 13 else 1)
+    if call.opset < 13:  # it worked on all the axes from `axis` on
+        x = x.reshape((*shape[:axis], math.prod(shape[axis:])))
+    if call.op_type == "Softmax":
+        along = Along.channels(x, axis)
+        y = along.result(along.tensor.then(Softmax()))
+    elif call.op_type == "LogSoftmax":
+        below = subtract(x, largest(x, [axis]))
+        y = subtract(below, activation("log", summed(activation("exp", below), [axis])))
+    else:
+        require_table_size(x.shape[axis])
+        numbers = np.arange(x.shape[axis]).reshape(-1, *[1] * (x.ndim - 1 - axis))
+        y = replace(combine("equal", _ranked(x, axis, 1)[1], numbers), dtype=x.dtype)
+    return y.reshape(shape)
+
+
+# Normalisations
+
+
+@operator("BatchNormalization")
+def _batch_norm(call: Call) -> Value:
+    """The mean goes first, so that a value equal to it gives exactly the bias."""
+    if call.attribute("training_mode", 0):
+        raise ModelError("it is in training mode. Export the model in evaluation mode")
+    x = call.variable()
+    scale, bias, mean, variance = (
+        np.asarray(_by_channel(call.constant(index), x), np.float32) for index in range(1, 5)
+    )
+    factor = scale / np.sqrt(variance + np.float32(call.attribute("epsilon", 1e-5)))
+    return add(with_constants(x, Normalize, mean, factor), bias)
+
+
+@operator("InstanceNormalization")
+def _instance_norm(call: Call) -> Value:
+    x = call.variable()
+    y = _standardized(call, x, range(2, x.ndim))[0]
+    return add(multiply(y, _by_channel(call.value(1), x)), _by_channel(call.value(2), x))
+
+
+@operator("GroupNormalization")
+def _group_norm(call: Call) -> Value:
+    x, groups = call.variable(), call.attribute("num_groups")
+    grouped = x.reshape((x.shape[0], groups, x.shape[1] // groups, *x.shape[2:]))
+    y = _standardized(call, grouped, range(2, grouped.ndim))[0].reshape(x.shape)
+    # Before opset 21 there was a scale and a bias for each group.
+    scale, bias = (np.repeat(c, x.shape[1] // c.size) for c in map(call.constant, (1, 2)))
+    return with_constants(y, Affine, _by_channel(scale, x), _by_channel(bias, x))
+
+
+@operator("LayerNormalization")
+def _layer_norm(call: Call) -> tuple[Value, ...]:
+    x, bias = call.variable(), call.optional(2)
+    y, *statistics = _standardized(call, x, range(call.axis(-1), x.ndim))
+    y = multiply(y, call.value(1))
+    return (y if bias is None else add(y, bias)), *statistics
+
+
+@operator("RMSNormalization")
+def _root_mean_square_norm(call: Call) -> Value:
+    x = call.variable()
+    return multiply(
+        multiply(x, _inverse_root(call, x, range(call.axis(-1), x.ndim))), call.value(1)
+    )
+
+
+@operator("MeanVarianceNormalization")
+def _mean_variance_norm(call: Call) -> Value:
+    x = call.variable()
+    axes = axes_of(call.attribute("axes", [0, 2, 3]) or range(x.ndim), x.ndim)
+    centred = subtract(x, averaged(x, axes))
+    deviation = activation("sqrt", averaged(multiply(centred, centred), axes))
+    return divide(centred, add(deviation, call.attribute("epsilon", 1e-9)))
+
+
+@operator("LpNormalization")
+def _unit_norm(call: Call) -> Value:
+    x, axes = call.variable(), [call.axis(-1)]
+    if call.attribute("p", 2) == 1:
+        norm = summed(activation("abs", x), axes)
+    else:
+        norm = activation("sqrt", summed(multiply(x, x), axes))
+    return divide(x, select(norm, norm, 1))
+
+
+def _standardized(call: Call, x: Variable, axes: Sequence[int]) -> tuple[Variable, ...]:
+    """The result, the mean, and the inverse of the standard deviation."""
+    mean = averaged(x, axes)
+    centred = subtract(x, mean)
+    inverse = _inverse_root(call, centred, axes)
+    return multiply(centred, inverse), mean, inverse
+
+
+def _inverse_root(call: Call, x: Variable, axes: Sequence[int]) -> Variable:
+    mean_square = averaged(multiply(x, x), axes)
+    return divide(1, activation("sqrt", add(mean_square, call.attribute("epsilon", 1e-5))))
+
+
+def _by_channel(values: _Values, x: Variable) -> _Values:
+    """Lines the first axis of `values` up with the second of `x`."""
+    return values.reshape((*values.shape, *[1] * (x.ndim - 1 - values.ndim)))

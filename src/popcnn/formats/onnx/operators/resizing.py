@@ -1,4 +1,4 @@
-"""`Resize` and `Upsample`: a table of taps for each axis, or a free repetition of pixels."""
+"""`Resize` and `Upsample`: a table of taps for each axis, or a plain repetition of pixels."""
 
 from __future__ import annotations
 
@@ -8,10 +8,10 @@ from dataclasses import dataclass
 import numpy as np
 
 from popcnn.errors import ModelError
-from popcnn.formats.onnx.calls import Call, axes_of, operator
-from popcnn.formats.onnx.elementwise import clipped, curve, multiply, truncated
-from popcnn.formats.onnx.storage import Along, require_table_size, resampled
-from popcnn.formats.onnx.variables import Value, Variable
+from popcnn.formats.onnx.broadcasting import activation, clipped, multiply, truncated
+from popcnn.formats.onnx.budget import require_table_size
+from popcnn.formats.onnx.operators import Call, axes_of, operator
+from popcnn.formats.onnx.variables import Along, Value, Variable, resampled
 from popcnn.graph.operations import Upsample
 from popcnn.graph.operations.movement import OUTSIDE
 from popcnn.graph.tensor import Array
@@ -29,6 +29,8 @@ _COORDINATES = (
 
 @dataclass(frozen=True)
 class _Stretch:
+    """How one axis is resized."""
+
     axis: int
     length: int
     new_length: int
@@ -53,17 +55,17 @@ def _resize(call: Call) -> Value:
         else:
             fill = call.attribute("extrapolation_value", 0.0)
             x = resampled(x, stretch.axis, positions, weights, fill)
-    return x if x.dtype.kind == "f" else _whole(call, x)
+    return x if x.dtype.kind == "f" else _as_integers(call, x)
 
 
-def _whole(call: Call, x: Variable) -> Variable:
+def _as_integers(call: Call, x: Variable) -> Variable:
     """As in ONNX Runtime, plain linear results are truncated, and filtered ones are rounded."""
     mode = call.attribute("mode", "nearest")
     if mode == "nearest" and not call.attribute("extrapolation_value", 0.0):
         return x
     if mode == "cubic" or call.attribute("antialias", 0):
-        x = curve("round", x)
-    elif x.dtype.itemsize <= 2:  # rounded weights may leave an even area a last place short
+        x = activation("round", x)
+    elif x.dtype.itemsize <= 2:  # rounded weights may leave a flat area just below its integer
         x = multiply(x, 1 + 2**-21)
     limits = (0, 1) if x.dtype.kind == "b" else (np.iinfo(x.dtype).min, np.iinfo(x.dtype).max)
     return truncated(clipped(x, *limits))

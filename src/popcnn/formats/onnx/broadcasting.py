@@ -1,7 +1,11 @@
-"""Element-wise steps with ONNX's broadcasting. They run on values as stored, and keep the view."""
+"""Element-wise steps on variables, with ONNX's broadcasting.
+
+They run on the values in their stored order, and the result keeps the view.
+"""
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
@@ -9,15 +13,18 @@ from typing import Any
 import numpy as np
 
 from popcnn.errors import ModelError
-from popcnn.formats.onnx.storage import (
+from popcnn.formats.onnx.budget import require_table_size
+from popcnn.formats.onnx.variables import (
+    Shape,
+    Tensor,
+    Value,
+    Variable,
+    View,
+    as_dense,
     channel_view,
     in_stored_order,
     on_channels,
-    require_table_size,
-    settled,
 )
-from popcnn.formats.onnx.variables import Tensor, Value, Variable
-from popcnn.formats.onnx.views import Shape, View
 from popcnn.graph.operations import (
     Activation,
     Add,
@@ -30,29 +37,27 @@ from popcnn.graph.operations import (
     Truncate,
     WithConstant,
 )
-from popcnn.graph.operations.elementwise import ARITHMETIC
-from popcnn.graph.tensor import FLOAT32, Array, TensorType
+from popcnn.graph.tensor import FLOAT32, LARGEST_FLOAT, Array, TensorType
 
 Operand = Value | float
 _COMMUTATIVE = ("add", "multiply", "minimum", "maximum", "equal")
 
 
 def mapped(x: Variable, *operations: Operation) -> Variable:
-    x = settled(x)
+    x = as_dense(x)
     for operation in operations:
         x = replace(x, tensor=x.tensor.then(operation))
     return x
 
 
-def curve(function: str, x: Variable) -> Variable:
+def activation(function: str, x: Variable) -> Variable:
     return mapped(x, Activation(function))
 
 
 def clipped(x: Variable, low: float | None, high: float | None) -> Variable:
     """A limit that no finite float32 passes is no limit. Of two out of order, `high` wins."""
-    largest = float(np.finfo(np.float32).max)
-    low = None if low is None or low <= -largest else float(np.float32(low))
-    high = None if high is None or high >= largest else float(np.float32(high))
+    low = None if low is None or low <= -LARGEST_FLOAT else float(np.float32(low))
+    high = None if high is None or high >= LARGEST_FLOAT else float(np.float32(high))
     if low is None and high is None:
         return x
     return mapped(x, Clip(low if low is None or high is None else min(low, high), high))
@@ -67,16 +72,54 @@ def as_type(x: Variable, dtype: np.dtype[Any]) -> Variable:
     return replace(x if dtype.kind == "f" else truncated(x), dtype=dtype)
 
 
+def combine(function: str, x: Operand, y: Operand) -> Variable:
+    """One of the graph's `ARITHMETIC`. At least one operand is a variable."""
+    if not isinstance(x, Variable):
+        assert isinstance(y, Variable)
+        return with_constants(y, lambda values: _constant_step(function, values, True), x)
+    if not isinstance(y, Variable):
+        return with_constants(x, lambda values: _constant_step(function, values, False), y)
+    shape = _common_shape(x, y)
+    if function in _COMMUTATIVE and x.size < y.size:
+        x, y = y, x
+    x, y = as_dense(x.broadcast_to(shape)), y.broadcast_to(shape)
+    first = x.tensor
+    if first.plane > 1 and (view := channel_view(y, x)) is not None:
+        gate = (first.type.channels, *(1 for _ in y.tensor.shape[1:]))
+        second = replace(y, view=view).stored_as(gate)
+    else:
+        second = in_stored_order(y, x).stored_as(first.shape)
+    return replace(x, tensor=_combined(function, first, second))
+
+
+add = functools.partial(combine, "add")
+subtract = functools.partial(combine, "subtract")
+multiply = functools.partial(combine, "multiply")
+divide = functools.partial(combine, "divide")
+
+
+def select(condition: Operand, chosen: Operand, otherwise: Operand) -> Variable:
+    operands = (condition, chosen, otherwise)
+    shape = _common_shape(*operands)
+    like = max((x for x in operands if isinstance(x, Variable)), key=lambda x: x.size)
+    like = as_dense(like.broadcast_to(shape))
+    spread = (x if isinstance(x, Variable) else combine("second", like, x) for x in operands)
+    first, *others = (
+        in_stored_order(x.broadcast_to(shape), like).stored_as(like.tensor.shape) for x in spread
+    )
+    return replace(like, tensor=first.then(Select(), *others))
+
+
 def with_constants(x: Variable, make: Callable[..., Operation], *values: Array | float) -> Variable:
     """Applies `make(*values)`, for which the values are brought to one a channel."""
-    shape = common_shape(x, *values)
+    shape = _common_shape(x, *values)
     arrays = np.broadcast_arrays(*(_squeezed(value, len(shape)) for value in values))
     x = x.broadcast_to(shape)
     varying = [axis for axis, length in enumerate(arrays[0].shape) if length > 1]
-    numbers = _numbers(arrays[0].shape).broadcast_to(shape)
-    if (view := channel_view(numbers, stored := settled(x))) is None or _varies_by_image(view):
+    placeholder = _placeholder(arrays[0].shape).broadcast_to(shape)
+    if (view := channel_view(placeholder, stored := as_dense(x))) is None or _varies_by_image(view):
         stored = on_channels(x, varying)
-        view = channel_view(numbers, stored)
+        view = channel_view(placeholder, stored)
     assert view is not None
     require_table_size(stored.tensor.type.channels)
     runs = view.by_axis()
@@ -87,56 +130,7 @@ def with_constants(x: Variable, make: Callable[..., Operation], *values: Array |
     return mapped(stored, make(*(array.ravel()[index] for array in arrays)))
 
 
-def combine(function: str, x: Operand, y: Operand) -> Variable:
-    """One of `ARITHMETIC`. At least one operand is a variable."""
-    assert function in ARITHMETIC
-    if not isinstance(x, Variable):
-        assert isinstance(y, Variable)
-        return with_constants(y, lambda values: _constant_step(function, values, True), x)
-    if not isinstance(y, Variable):
-        return with_constants(x, lambda values: _constant_step(function, values, False), y)
-    shape = common_shape(x, y)
-    if function in _COMMUTATIVE and x.size < y.size:
-        x, y = y, x
-    x, y = settled(x.broadcast_to(shape)), y.broadcast_to(shape)
-    first = x.tensor
-    if first.plane > 1 and (view := channel_view(y, x)) is not None:
-        gate = (first.type.channels, *(1 for _ in y.tensor.shape[1:]))
-        second = replace(y, view=view).stored_as(gate)
-    else:
-        second = in_stored_order(y, x).stored_as(first.shape)
-    return replace(x, tensor=_combined(function, first, second))
-
-
-def add(x: Operand, y: Operand) -> Variable:
-    return combine("add", x, y)
-
-
-def subtract(x: Operand, y: Operand) -> Variable:
-    return combine("subtract", x, y)
-
-
-def multiply(x: Operand, y: Operand) -> Variable:
-    return combine("multiply", x, y)
-
-
-def divide(x: Operand, y: Operand) -> Variable:
-    return combine("divide", x, y)
-
-
-def select(condition: Operand, chosen: Operand, otherwise: Operand) -> Variable:
-    operands = (condition, chosen, otherwise)
-    shape = common_shape(*operands)
-    like = max((x for x in operands if isinstance(x, Variable)), key=lambda x: x.size)
-    like = settled(like.broadcast_to(shape))
-    spread = (x if isinstance(x, Variable) else combine("second", like, x) for x in operands)
-    first, *others = (
-        in_stored_order(x.broadcast_to(shape), like).stored_as(like.tensor.shape) for x in spread
-    )
-    return replace(like, tensor=first.then(Select(), *others))
-
-
-def common_shape(*values: Operand) -> Shape:
+def _common_shape(*values: Operand) -> Shape:
     shapes = [x.shape if isinstance(x, Variable) else np.shape(x) for x in values]
     rank = max(map(len, shapes))
     lengths = [
@@ -158,7 +152,7 @@ def _squeezed(value: Array | float, rank: int) -> Array:
     return array
 
 
-def _numbers(shape: Shape) -> Variable:
+def _placeholder(shape: Shape) -> Variable:
     """A stand-in for a constant, whose view tells which of its values meets which channel."""
     return Variable.of(Tensor(TensorType(FLOAT32, (int(np.prod(shape)),)), 1), shape)
 

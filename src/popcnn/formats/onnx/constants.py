@@ -1,0 +1,334 @@
+"""Constant folding: computes a node whose inputs are all constants, in the first way that applies.
+
+1. Plain arithmetic runs in NumPy, in the constants' own types: shapes need all 64 bits of an
+   integer. These operators mean the same in every opset.
+2. Any other operator that popcnn knows runs through its translation, so that it means the same for
+   constants and variables. The operations that this makes are evaluated, and never reach the graph.
+3. The rest goes to the onnx package's reference evaluator.
+
+Each way is charged to the budget before it allocates.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import math
+import re
+from collections import Counter
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import TYPE_CHECKING
+
+import numpy as np
+import onnx
+from onnx import helper, numpy_helper
+from onnx.reference import ReferenceEvaluator
+
+from popcnn.errors import ModelError
+from popcnn.formats.onnx.budget import budget, require_constant_size, require_size
+from popcnn.formats.onnx.variables import FLOAT, Tensor, Value, Variable, ancestors, storable
+from popcnn.graph.operations import Activation, Conv, Pool, Resample, TopK
+from popcnn.graph.operations.integers import TRUNCATE_LIMIT
+from popcnn.graph.tensor import FLOAT32, Array, TensorType
+
+if TYPE_CHECKING:
+    from popcnn.formats.onnx.operators import Call, Translate
+
+_VALUE_STEPS = 2**4  # to compute a value and store it
+_PYTHON_STEPS = 2**12  # for one turn of a loop in Python
+# These are random, run for as long as they please, or hand the file's bytes to another parser.
+_REFUSED = re.compile(
+    "Random|Bernoulli|Multinomial|Loop|Scan|Sequence|Optional|ImageDecoder|Regex|String|TfIdf|"
+    "RoiAlign|MaxUnpool|STFT"
+)
+# The evaluator computes these value by value in Python, where a step is a thousand of NumPy's.
+_SLOW = re.compile("Pool|Scatter|GridSample|Col2Im|Deform|NonMax|DFT|Unique")
+# A setting sizes their results, so they are computed only where the size is known beforehand.
+_GROWING = re.compile("OfShape|Range|Pad|OneHot|Window|Matrix|Grid|Col2Im|Conv|[Pp]ool")
+_SLOW_STEP, _NODE_STEPS = 2**10, 2**19
+_LONGEST_SETTING = 64  # a longer input is data, which no result's shape depends on
+
+
+def fold(call: Call, translate: Translate | None) -> Value | Sequence[Value]:
+    """A result that is a variable still has to go through `as_constant`."""
+    budget().folding.add(sum(x.size for x in call.inputs if x is not None))
+    in_numpy = None if call.domain else _IN_NUMPY.get(call.op_type)
+    return (in_numpy or translate or _by_evaluator)(call)
+
+
+# 1. In NumPy
+
+
+def quotient(x: Array, y: Array) -> Array:
+    """That of integers goes toward zero."""
+    return np.asarray((x - np.fmod(x, y)) // y if x.dtype.kind in "iu" else x / y)
+
+
+def _power(x: Array, y: Array) -> Array:
+    if x.dtype.kind in "iu" and y.dtype.kind in "iu" and (y >= 0).all():
+        return np.asarray(x ** y.astype(x.dtype))
+    return np.asarray(np.power(x, y, dtype=np.float64))
+
+
+def _chained(function: Callable[[Array, Array], Array]) -> Callable[..., Array]:
+    return lambda *inputs: functools.reduce(function, inputs)
+
+
+_ARITHMETIC: dict[str, Callable[..., Array]] = {
+    "Add": np.add,
+    "Sub": np.subtract,
+    "Mul": np.multiply,
+    "Div": quotient,
+    "Pow": _power,
+    "Sum": _chained(np.add),
+    "Max": _chained(np.maximum),
+    "Min": _chained(np.minimum),
+    "Mean": lambda *inputs: _chained(np.add)(*inputs) / len(inputs),
+    "Neg": np.negative,
+    "Reciprocal": np.reciprocal,
+    "Relu": lambda x: np.maximum(x, 0),
+    "Sqrt": np.sqrt,
+    "Abs": np.abs,
+    "Floor": np.floor,
+    "Ceil": np.ceil,
+    "Round": np.rint,
+    "Sign": np.sign,
+}
+_PREDICATES: dict[str, Callable[..., Array]] = {
+    "Less": np.less,
+    "LessOrEqual": np.less_equal,
+    "Greater": np.greater,
+    "GreaterOrEqual": np.greater_equal,
+    "Equal": np.equal,
+    "And": np.logical_and,
+    "Or": np.logical_or,
+    "Xor": np.logical_xor,
+    "Not": np.logical_not,
+}
+
+
+def _elementwise(call: Call) -> Value:
+    inputs, function = _broadcast_inputs(call), (_ARITHMETIC | _PREDICATES)[call.op_type]
+    # A ufunc would take one more input as the place for its result.
+    if isinstance(function, np.ufunc) and len(inputs) != function.nin:
+        raise ValueError(f"it takes {function.nin} inputs, not {len(inputs)}")
+    return np.asarray(function(*inputs), bool if call.op_type in _PREDICATES else inputs[0].dtype)
+
+
+def _remainder(call: Call) -> Value:
+    x, y = _broadcast_inputs(call)
+    return np.asarray(np.fmod(x, y) if call.attribute("fmod", 0) else np.mod(x, y), x.dtype)
+
+
+def _where(call: Call) -> Value:
+    condition, chosen, otherwise = _broadcast_inputs(call)
+    return np.asarray(np.where(condition, chosen, otherwise), chosen.dtype)
+
+
+def _cast(call: Call) -> Value:
+    """NumPy has no rules for strings, or for floats and integers of a few bits."""
+    x, dtype = call.constant(0), np.dtype(helper.tensor_dtype_to_np_dtype(call.attribute("to")))
+    if not all(kind.kind in "biuf" and kind.isbuiltin == 1 for kind in (x.dtype, dtype)):
+        return _by_evaluator(call)[0]
+    require_constant_size(x.shape, dtype)
+    return x.astype(dtype)
+
+
+def _matmul(call: Call) -> Value:
+    left, right = call.constant(0), call.constant(1)
+    stack = np.broadcast_shapes(left.shape[:-2], right.shape[:-2])
+    shape = (*stack, *left.shape[-2:-1], *right.shape[1:][-1:])
+    require_constant_size(shape, left.dtype)
+    budget().folding.add(math.prod(shape) * left.shape[-1])
+    return np.asarray(left @ right, left.dtype)
+
+
+def _broadcast_inputs(call: Call) -> list[Array]:
+    """Refused if they broadcast to too large a result."""
+    inputs = [call.constant(index) for index in range(len(call.inputs))]
+    shape = np.broadcast_shapes(*(x.shape for x in inputs))
+    require_constant_size(shape, inputs[-1].dtype)
+    budget().folding.add(math.prod(shape) * len(inputs))
+    return inputs
+
+
+_IN_NUMPY: dict[str, Translate] = {
+    **dict.fromkeys(_ARITHMETIC | _PREDICATES, _elementwise),
+    "Mod": _remainder,
+    "Where": _where,
+    "Cast": _cast,
+    "MatMul": _matmul,
+}
+
+
+# 2. Through the translation
+
+
+@dataclass(eq=False, kw_only=True)
+class _Known(Tensor):
+    values: Array
+
+
+def as_variable(x: Array) -> Variable:
+    """A stand-in for a constant, to give to a translation."""
+    if not x.size:
+        raise ModelError(f"its constant input of shape {x.shape} is empty")
+    if x.dtype.kind in "iu" and max(int(x.max()), -int(x.min())) > TRUNCATE_LIMIT:
+        raise ModelError(
+            f"it is computed in float32, and its constant input holds integers past "
+            f"{TRUNCATE_LIMIT:,}. Export the model with its constants folded"
+        )
+    stored = TensorType(FLOAT32, storable(x.shape[1:] if x.shape[:1] == (1,) else x.shape))
+    return Variable.of(_Known(stored, 1, values=x), x.shape, x.dtype)
+
+
+def as_constant(y: Variable) -> Array:
+    """The values of a variable that follows from those of `as_variable` alone."""
+    tensors = ancestors([y.stored_as(y.image_shape)])
+    for tensor in tensors:
+        budget().folding.add(_steps(tensor))
+        budget().require_room(_working_size(tensor) * FLOAT.itemsize)
+    readers = Counter(operand for tensor in tensors for operand in tensor.operands)
+    values: dict[Tensor, Array] = {}
+    for tensor in tensors:
+        if isinstance(tensor, _Known):
+            result = tensor.values.reshape(1, *tensor.shape)
+        else:
+            assert tensor.operation
+            result = tensor.operation.evaluate([values[x] for x in tensor.operands], tensor.type)
+        values[tensor] = np.ascontiguousarray(result, tensor.type.format.dtype)
+        for operand in tensor.operands:
+            readers[operand] -= 1
+            if not readers[operand]:
+                del values[operand]
+    return values[tensors[-1]].reshape(y.shape).astype(y.dtype, copy=False)
+
+
+def _working_size(tensor: Tensor) -> int:
+    """The most values that its operation's `evaluate` holds in one array."""
+    source = (tensor.operands or (tensor,))[0].type
+    size = source.size
+    if isinstance(tensor.operation, Conv) and (window := tensor.operation.window):
+        sides = zip(source.extent, window.pad_before, window.pad_after, strict=True)
+        size = source.channels * math.prod(map(sum, sides))
+    return max(size, tensor.type.size)
+
+
+def _steps(tensor: Tensor) -> int:
+    """Roughly how long its operation's `evaluate` takes."""
+    size, source = tensor.type.size, (tensor.operands or (tensor,))[0].type
+    terms, turns = 0, 1
+    match tensor.operation:
+        case Conv(weights, window):
+            turns = window.taps if window else 1
+            terms = weights.fan_in + turns * _VALUE_STEPS
+        case Pool(window):
+            size = source.channels * tensor.type.extent[0] * source.extent[1] + size
+            terms, turns = sum(window.size), sum(tensor.type.extent)
+        case Resample(_, positions):
+            turns = positions.shape[1]
+            terms = turns * _VALUE_STEPS
+        case TopK() | Activation("erf"):
+            size, terms = source.size, _VALUE_STEPS**2
+    return size * terms + _working_size(tensor) * _VALUE_STEPS + turns * _PYTHON_STEPS
+
+
+# 3. By the reference evaluator
+
+
+def can_evaluate(op_type: str) -> bool:
+    return onnx.defs.has(op_type) and not _REFUSED.match(op_type)
+
+
+def _by_evaluator(call: Call) -> list[Array]:
+    op_type, attributes = call.op_type, call.attributes
+    names = ["" if x is None else f"x{index}" for index, x in enumerate(call.inputs)]
+    given = {name: call.constant(index) for index, name in enumerate(names) if name}
+    node = helper.make_node(op_type, names, [f"y{index}" for index in range(call.output_count)])
+    for name, value in attributes.items():
+        encoded = numpy_helper.from_array(value) if isinstance(value, np.ndarray) else value
+        kind = onnx.AttributeProto.INTS if isinstance(value, list) and not value else None
+        node.attribute.append(helper.make_attribute(name, encoded, attr_type=kind))
+    _require_modest_window(call)
+    steps = sum(_result_sizes(node, given, call.opset)) * _terms(call)
+    steps += sum(x.size for x in given.values())
+    budget().folding.add(_NODE_STEPS + steps * (_SLOW_STEP if _SLOW.search(op_type) else 1))
+    inputs, outputs = (
+        [helper.make_empty_tensor_value_info(name) for name in group]
+        for group in (given, node.output)
+    )
+    graph = helper.make_graph([node], op_type, inputs, outputs)
+    try:
+        results = ReferenceEvaluator(graph, opsets={"": call.opset}).run(None, given)
+    except MemoryError:
+        raise
+    except Exception as error:  # the evaluator raises what NumPy does, and more
+        raise _incomputable(error) from None
+    return [np.asarray(result) for result in results]
+
+
+def _require_modest_window(call: Call) -> None:
+    """The evaluator allocates a padded input before it checks the window."""
+    size, dilation, pad = (
+        max(call.attribute(name, None) or [1]) for name in ("kernel_shape", "dilations", "pads")
+    )
+    if (reach := size * dilation + 2 * pad) > 3 and (x := call.optional(0)) is not None:
+        require_size([*x.shape[:2], *(length + reach for length in x.shape[2:])])
+
+
+def _terms(call: Call) -> int:
+    """At most how many values go into one result."""
+    shapes = [x.shape for x in call.inputs if x is not None]
+    taps: int = math.prod(map(abs, call.attribute("kernel_shape", ())))
+    if "Conv" in call.op_type:
+        return max(math.prod(shapes[1][1:]), taps)
+    if call.op_type == "Einsum":
+        given, _, kept = call.attributes["equation"].replace(" ", "").partition("->")
+        lengths: dict[str, int] = {}
+        for term, shape in zip(given.split(","), shapes, strict=True):
+            front, _, back = term.partition("...")
+            lengths |= zip(front, shape, strict=False)
+            lengths |= zip(back[::-1], shape[::-1], strict=False)
+        return math.prod(length for letter, length in lengths.items() if letter not in kept)
+    return taps
+
+
+def _result_sizes(node: onnx.NodeProto, given: Mapping[str, Array], opset: int) -> list[int]:
+    """As far as shape inference knows them. A result that is too large is refused."""
+    types = {
+        name: helper.make_tensor_type_proto(helper.np_dtype_to_tensor_dtype(x.dtype), x.shape)
+        for name, x in given.items()
+    }
+    settings = {
+        name: numpy_helper.from_array(x) for name, x in given.items() if x.size <= _LONGEST_SETTING
+    }
+    results = {}
+    try:
+        schema = onnx.defs.get_schema(node.op_type, opset)
+        results = onnx.shape_inference.infer_node_outputs(schema, node, types, settings)
+    except (
+        onnx.defs.SchemaError,
+        onnx.checker.ValidationError,
+        onnx.shape_inference.InferenceError,
+    ) as error:
+        if _GROWING.search(node.op_type):
+            raise _incomputable(error) from None
+        # Exporters break small rules; the evaluator decides.
+        with contextlib.suppress(ValueError):
+            widest = np.broadcast_shapes(*(x.shape for x in given.values()))
+            results = {"": helper.make_tensor_type_proto(onnx.TensorProto.FLOAT, widest)}
+    sizes, total_bytes = [], 0
+    for result in results.values():
+        shape = [axis.dim_value for axis in result.tensor_type.shape.dim]
+        require_size(shape)
+        sizes.append(math.prod(shape))
+        if code := result.tensor_type.elem_type:
+            total_bytes += sizes[-1] * np.dtype(helper.tensor_dtype_to_np_dtype(code)).itemsize
+    budget().require_room(total_bytes)
+    return sizes
+
+
+def _incomputable(error: Exception) -> ModelError:
+    cause = str(error.__cause__ or error).strip().partition("\n")[0]
+    return ModelError(f"it cannot be computed from its constant inputs ({cause})")

@@ -1,0 +1,350 @@
+"""Quantised operators, as plain arithmetic on floats: ONNX's, ONNX Runtime's and QONNX's.
+
+Recognition then finds the int8 and binary layers in that arithmetic, just as it does where an
+exporter wrote it out.
+"""
+
+from __future__ import annotations
+
+import re
+from typing import Any
+
+import numpy as np
+
+from popcnn.errors import ModelError
+from popcnn.formats.onnx.budget import require_table_size
+from popcnn.formats.onnx.file import number_type
+from popcnn.formats.onnx.operators import Call, operator
+from popcnn.formats.onnx.variables import Value, Variable, retyped
+from popcnn.graph.tensor import Array
+
+_RUNTIME = ("com.microsoft",)
+_BOTH = ("", *_RUNTIME)
+_QONNX = ("qonnx.custom_op.general", "finn.custom_op.general", "onnx.brevitas")
+_UINT8, _INT32 = np.dtype(np.uint8), np.dtype(np.int32)
+_PLAIN_ROUNDINGS = {"ROUND": "Round", "HALF_EVEN": "Round", "CEIL": "Ceil", "FLOOR": "Floor"}
+# These round a magnitude, after a shift.
+_MIRRORED_ROUNDINGS = {
+    "UP": ("Ceil", 0.0),
+    "DOWN": ("Floor", 0.0),
+    "HALF_UP": ("Floor", 0.5),
+    "HALF_DOWN": ("Ceil", -0.5),
+}
+_LAYOUTS = {2: "NC", 3: "NWC", 4: "NCHW"}  # by rank, where a node names none
+
+
+# ONNX and ONNX Runtime
+
+
+@operator("QuantizeLinear", domains=_BOTH)
+def _quantize(call: Call) -> Value:
+    wanted, zero = call.attribute("output_dtype", 0), call.optional(2)
+    dtype = zero.dtype if zero is not None else number_type(wanted) if wanted else _UINT8
+    steps = call.apply("Div", retyped(call.value(0)), _along_axis(call, 1))
+    return _saturated(call, steps, _along_axis(call, 2), dtype)
+
+
+@operator("DequantizeLinear", domains=_BOTH)
+def _dequantize(call: Call) -> Value:
+    wanted, scale = call.attribute("output_dtype", 0), call.value(1)
+    y = call.apply("Mul", _centred(call, 0, _along_axis(call, 2)), _along_axis(call, 1))
+    return retyped(y, number_type(wanted) if wanted else scale.dtype)
+
+
+@operator("ConvInteger")
+def _convolve_integers(call: Call) -> Value:
+    return retyped(_convolved(call, (0, 2), (1, 3), None), _INT32)
+
+
+@operator("QLinearConv", domains=_BOTH)
+def _convolve(call: Call) -> Value:
+    sums = _convolved(call, (0, 2), (3, 5), call.optional(8))
+    factor = _scale(call, 1) * _scale(call, 4) / _scale(call, 6)
+    steps = call.apply("Mul", sums, factor.reshape(-1, *[1] * (sums.ndim - 2)))
+    return _channels_back(call, _saturated(call, steps, _zero(call, 7), call.value(7).dtype))
+
+
+@operator("MatMulInteger")
+def _multiply_integer_matrices(call: Call) -> Value:
+    return retyped(_matrix_sums(call, (0, 2), (1, 3)), _INT32)
+
+
+@operator("QLinearMatMul")
+def _multiply_matrices(call: Call) -> Value:
+    factor = _by_row(_scale(call, 1)) * _scale(call, 4) / _by_row(_scale(call, 6))
+    steps = call.apply("Mul", _matrix_sums(call, (0, 2), (3, 5)), factor)
+    return _saturated(call, steps, _by_row(_zero(call, 7)), call.value(7).dtype)
+
+
+@operator("QGemm", domains=_RUNTIME)
+def _gemm(call: Call) -> Value:
+    """Its bias has the scale of the sums. Its output is float if it has no scale for that."""
+    flags = {name: call.attribute(name, 0) for name in ("transA", "transB")}
+    zeros = _zero(call, 5).reshape((-1, 1) if flags["transB"] else -1)
+    matrices = _centred(call, 0, _zero(call, 2)), _centred(call, 3, zeros)
+    bias = [] if call.optional(6) is None else [retyped(call.value(6))]
+    sums = call.apply("Gemm", *matrices, *bias, **flags)
+    factor = np.float32(call.attribute("alpha", 1)) * _scale(call, 1) * _scale(call, 4)
+    if call.optional(7) is None:
+        return call.apply("Mul", sums, factor)
+    steps = call.apply("Mul", sums, factor / _scale(call, 7))
+    return _saturated(call, steps, _zero(call, 8), _type_of(call, 8, 0))
+
+
+@operator("QLinearAdd", "QLinearMul", domains=_RUNTIME)
+def _combine(call: Call) -> Value:
+    return _requantized(
+        call, call.apply(_float_operator(call), _dequantized(call, 0), _dequantized(call, 3)), 6, 0
+    )
+
+
+@operator("QLinearLeakyRelu", "QLinearSigmoid", domains=_RUNTIME)
+def _map(call: Call) -> Value:
+    return _requantized(
+        call, call.apply(_float_operator(call), _dequantized(call, 0), **call.attributes), 3, 0
+    )
+
+
+@operator("QLinearAveragePool", "QLinearGlobalAveragePool", domains=_RUNTIME)
+def _pool(call: Call) -> Value:
+    means = call.apply(
+        _float_operator(call), _channels_first(call, _dequantized(call, 0)), **_geometry(call)
+    )
+    return _requantized(call, _channels_back(call, means), 3, 0)
+
+
+@operator("QLinearSoftmax", domains=_RUNTIME)
+def _softmax(call: Call) -> Value:
+    settings, opset = {"axis": call.attribute("axis", -1)}, call.attribute("opset")
+    (shares,) = Call("Softmax", (_dequantized(call, 0),), settings, opset).results()
+    return _requantized(call, shares, 3, 0)
+
+
+@operator("QLinearConcat", domains=_RUNTIME)
+def _concatenate(call: Call) -> Value:
+    parts = (
+        _requantized(call, _dequantized(call, at), 0, at) for at in range(2, len(call.inputs), 3)
+    )
+    return call.apply("Concat", *parts, axis=call.attribute("axis"))
+
+
+@operator("QLinearWhere", domains=_RUNTIME)
+def _where(call: Call) -> Value:
+    chosen = call.apply("Where", call.value(0), _dequantized(call, 1), _dequantized(call, 4))
+    return _requantized(call, chosen, 7, 1)
+
+
+def _float_operator(call: Call) -> str:
+    return call.op_type.removeprefix("QLinear")
+
+
+def _scale(call: Call, index: int) -> Array:
+    return call.constant(index).astype(np.float32)
+
+
+def _zero(call: Call, index: int) -> Array:
+    return call.constant(index, 0).astype(np.float32)
+
+
+def _type_of(call: Call, zero: int, like: int) -> np.dtype[Any]:
+    return call.value(like if call.optional(zero) is None else zero).dtype
+
+
+def _by_row(values: Array) -> Array:
+    return values[:, None] if values.ndim == 1 and len(values) > 1 else values
+
+
+def _along_axis(call: Call, index: int) -> Value:
+    """A scale or a zero point, for the whole tensor, for each place on an axis, or for blocks."""
+    x, values = call.value(0), call.optional(index)
+    values = np.zeros((), np.float32) if values is None else retyped(values)
+    if values.size == 1:
+        return values.reshape(())
+    axis = call.axis(1)
+    if block := call.attribute("block_size", 0):
+        blocks, length = _scale(call, index), x.shape[axis]
+        require_table_size(
+            blocks.size // blocks.shape[axis] * length if isinstance(x, Variable) else length
+        )
+        return np.asarray(blocks.take(np.arange(length) // block, axis))
+    return values.reshape((values.size, *[1] * (x.ndim - 1 - axis)))
+
+
+def _range_of_type(dtype: np.dtype[Any]) -> tuple[int, int]:
+    if not (found := re.fullmatch(r"(u?)int(\d+)", dtype.name)):
+        raise ModelError(f"it quantises to {dtype.name}, and popcnn runs integers. Use int8")
+    count = 2 ** int(found[2])
+    return (0, count - 1) if found[1] else (-count // 2, count // 2 - 1)
+
+
+def _saturated(call: Call, steps: Value, zero: Value, dtype: np.dtype[Any]) -> Value:
+    shifted = call.apply("Add", call.apply("Round", steps), zero)
+    return retyped(call.apply("Clip", shifted, *_range_of_type(dtype)), dtype)
+
+
+def _centred(call: Call, index: int, zero: Value) -> Value:
+    """An integer input less its zero point."""
+    x = call.value(index)
+    if isinstance(x, np.ndarray):
+        return call.apply("Sub", retyped(x), zero)
+    low, high = _range_of_type(x.dtype)
+    if high - low <= 255:  # this changes no value, but tells recognition that they have 8 bits
+        x = call.apply("Clip", call.apply("Round", retyped(x)), low, high)
+    return call.apply("Sub", retyped(x), zero)
+
+
+def _dequantized(call: Call, index: int) -> Value:
+    """An input as floats. The next two inputs are its scale and its zero point."""
+    centred = _centred(call, index, _zero(call, index + 2))
+    return call.apply("Mul", centred, _scale(call, index + 1))
+
+
+def _requantized(call: Call, y: Value, scale: int, like: int) -> Value:
+    steps = call.apply("Div", y, _scale(call, scale))
+    return _saturated(call, steps, _zero(call, scale + 1), _type_of(call, scale + 1, like))
+
+
+def _matrix_sums(call: Call, left: tuple[int, int], right: tuple[int, int]) -> Value:
+    """Each side is the index of an input, and that of its zero point."""
+    rows = _centred(call, left[0], _by_row(_zero(call, left[1])))
+    return call.apply("MatMul", rows, _centred(call, right[0], _zero(call, right[1])))
+
+
+def _convolved(
+    call: Call, source: tuple[int, int], weights: tuple[int, int], bias: Value | None
+) -> Value:
+    x = _channels_first(call, _centred(call, source[0], _zero(call, source[1])))
+    zeros = _zero(call, weights[1]).reshape(-1, *[1] * (x.ndim - 1))
+    biases = [] if bias is None else [retyped(bias)]
+    return call.apply("Conv", x, _centred(call, weights[0], zeros), *biases, **_geometry(call))
+
+
+def _geometry(call: Call) -> dict[str, Any]:
+    return {name: value for name, value in call.attributes.items() if name != "channels_last"}
+
+
+def _channels_first(call: Call, x: Value) -> Value:
+    is_last = call.attribute("channels_last", 0)
+    return x.transpose((0, x.ndim - 1, *range(1, x.ndim - 1))) if is_last else x
+
+
+def _channels_back(call: Call, y: Value) -> Value:
+    return y.transpose((0, *range(2, y.ndim), 1)) if call.attribute("channels_last", 0) else y
+
+
+# QONNX, FINN and Brevitas. The arithmetic is in the order of QONNX's own executor
+
+
+@operator("BipolarQuant", domains=_QONNX)
+def _bipolar(call: Call) -> Value:
+    return call.apply("Mul", _binarized(call, _input(call, 0)), _input(call, 1))
+
+
+@operator("Quant", "IntQuant", domains=_QONNX)
+def _quantize_to_bits(call: Call) -> Value:
+    steps, bits = _in_levels(call), call.constant(3)
+    if call.attribute("signed", 1) and (bits == 1).all():
+        whole = _binarized(call, steps)
+    else:
+        whole = _rounded_and_clipped(call, steps, _range_of_bits(call, bits, narrow=1), "ROUND")
+    return call.apply("Mul", call.apply("Sub", whole, _input(call, 2)), _input(call, 1))
+
+
+@operator("Trunc", domains=_QONNX)
+def _truncate(call: Call) -> Value:
+    """Its second version has a sixth input, a scale for its output, and limits."""
+    steps, scale, zero = call.apply("Round", _in_levels(call)), call.constant(1), _input(call, 2)
+    if len(call.inputs) < 6:
+        shift = call.constant(3).astype(np.float32) - call.constant(4).astype(np.float32)
+        whole = _rounded(call, call.apply("Div", steps, 2**shift), "FLOOR")
+    else:
+        dropped = (2 ** np.rint(np.log2(call.constant(4) / scale))).astype(np.float32)
+        limits = _range_of_bits(call, call.constant(5), narrow=0)
+        whole = _rounded_and_clipped(call, call.apply("Div", steps, dropped), limits, "FLOOR")
+        scale, zero = call.constant(4), call.apply("Div", zero, dropped)
+    return call.apply("Mul", call.apply("Sub", whole, zero), retyped(scale))
+
+
+@operator("MultiThreshold", domains=_QONNX)
+def _count_thresholds(call: Call) -> Value:
+    x, thresholds = _input(call, 0), call.constant(1).astype(np.float32)
+    axis = (call.attribute("data_layout", "") or _LAYOUTS.get(x.ndim, "NC")).find("C")
+    axis = axis if axis >= 0 else 1
+    if thresholds.ndim != 2 or len(thresholds) not in (1, x.shape[axis]) or not thresholds.size:
+        raise ModelError(
+            f"its thresholds have the shape {thresholds.shape}, but it needs one row of them, "
+            f"or one for each of its {x.shape[axis]} channels. Is its data_layout right?"
+        )
+    columns = thresholds.T.reshape(-1, len(thresholds), *[1] * (x.ndim - 1 - axis))
+    passed = (retyped(call.apply("GreaterOrEqual", x, levels)) for levels in columns)
+    scaled = call.apply("Mul", call.apply("Sum", *passed), call.attribute("out_scale", 1.0))
+    return call.apply("Add", scaled, call.attribute("out_bias", 0.0))
+
+
+@operator("QuantAvgPool2d", domains=_QONNX)
+def _truncating_pool(call: Call) -> Value:
+    """The window's sum, less as many low bits as do not fit the output's width."""
+    size, stride = call.attribute("kernel"), call.attribute("stride")
+    if not all(1 <= call.attribute(width) <= 64 for width in ("ibits", "obits")):
+        raise ModelError("its ibits and obits must be from 1 to 64")
+    largest = (2 ** call.attribute("ibits") - 1) * size * size
+    shift = max(int(largest).bit_length() - call.attribute("obits"), 0)
+    channels_last = call.choice("data_layout", "NCHW", "NHWC") == "NHWC"
+    x = _input(call, 0).transpose((0, 3, 1, 2) if channels_last else (0, 1, 2, 3))
+    means = call.apply("AveragePool", x, kernel_shape=[size] * 2, strides=[stride] * 2)
+    sums = call.apply("Round", call.apply("Mul", means, size * size))
+    y = call.apply("Floor", call.apply("Div", sums, 2**shift))
+    return y.transpose((0, 2, 3, 1)) if channels_last else y
+
+
+@operator("XnorPopcountMatMul", domains=_QONNX)
+def _count_matches(call: Call) -> Value:
+    """Its inputs are 0 and 1."""
+    signs = (_binarized(call, call.apply("Sub", _input(call, index), 0.5)) for index in (0, 1))
+    sums = call.apply("MatMul", *signs)
+    return call.apply("Mul", call.apply("Add", sums, call.value(0).shape[-1]), 0.5)
+
+
+def _input(call: Call, index: int) -> Value:
+    return retyped(call.value(index))
+
+
+def _in_levels(call: Call) -> Value:
+    return call.apply("Add", call.apply("Div", _input(call, 0), _input(call, 1)), _input(call, 2))
+
+
+def _binarized(call: Call, x: Value) -> Value:
+    return call.apply("Where", call.apply("GreaterOrEqual", x, 0), np.float32(1), np.float32(-1))
+
+
+def _range_of_bits(call: Call, bits: Array, narrow: int) -> tuple[Array, Array]:
+    """`narrow` is the default of the attribute that gives up one end of the range."""
+    if (bad := bits[(bits < 1) | (bits % 1 != 0)]).size:
+        raise ModelError(f"its bit width is {bad[0]}, but it must be a whole number from 1 up")
+    count, given_up = 2 ** bits.astype(np.float64), bool(call.attribute("narrow", narrow))
+    if call.attribute("signed", 1):
+        low, high = given_up - count / 2, count / 2 - 1
+    else:
+        low, high = 0 * count, count - 1 - given_up
+    return np.asarray(low, np.float32), np.asarray(high, np.float32)
+
+
+def _rounded_and_clipped(
+    call: Call, x: Value, limits: tuple[Array, Array], default_mode: str
+) -> Value:
+    """The limits are whole, so the clip can come last, where recognition is sure to see it."""
+    whole = _rounded(call, x, default_mode)
+    return call.apply("Max", call.apply("Min", whole, limits[1]), limits[0])
+
+
+def _rounded(call: Call, x: Value, default_mode: str) -> Value:
+    mode = str(call.attribute("rounding_mode", default_mode)).upper()
+    if mode in _PLAIN_ROUNDINGS:
+        return call.apply(_PLAIN_ROUNDINGS[mode], x)
+    if mode not in _MIRRORED_ROUNDINGS:
+        known = ", ".join(_PLAIN_ROUNDINGS | _MIRRORED_ROUNDINGS)
+        raise ModelError(f"its rounding_mode is {mode!r}, and popcnn knows {known}")
+    rounding, shift = _MIRRORED_ROUNDINGS[mode]
+    size = call.apply(rounding, call.apply("Add", call.apply("Abs", x), shift))
+    # The last rounding changes nothing, but shows recognition that these are whole numbers.
+    return call.apply("Round", call.apply("Mul", call.apply("Sign", x), size))

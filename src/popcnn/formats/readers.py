@@ -1,0 +1,161 @@
+"""From a path to a `Network`: one row for each format, chosen by how the file's name ends."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import re
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from pathlib import Path
+
+from popcnn.errors import ModelError
+from popcnn.formats import Progress
+from popcnn.formats.darknet import read_darknet
+from popcnn.formats.sbnn import NAMED_NETWORKS, read_sbnn
+from popcnn.graph.file import read_network
+from popcnn.graph.network import Network
+
+
+@dataclass(frozen=True)
+class Options:
+    """The keyword arguments of `popcnn.load`."""
+
+    weights: Path | None = None
+    input_shape: tuple[int, ...] | None = None
+    pad_value: int | None = None
+    zero_sign: int | None = None
+    progress: Progress | None = None
+
+
+@dataclass(frozen=True)
+class FileFormat:
+    endings: tuple[str, ...]
+    read: Callable[[str, Path, Options], Network]  # takes the user's name for the path first
+    options: tuple[str, ...] = ()  # those that it accepts, besides `progress`
+
+
+def read_model(source: str, options: Options) -> Network:
+    """`source` is a path, or the name of one of the six SBNN networks."""
+    path = _find(source)
+    format = _format_of(path)
+    for option, refusal in _REFUSALS.items():
+        if getattr(options, option) is not None and option not in format.options:
+            raise ModelError(f"{source} {refusal}")
+    network = format.read(source, path, options)
+    shapes = [x.shape for x in network.graph.inputs.values()]
+    is_fixed = "input_shape" not in format.options
+    if is_fixed and options.input_shape is not None and shapes != [options.input_shape]:
+        raise ModelError(
+            f"{source} takes {' and '.join(map(str, shapes))}, not {options.input_shape}. "
+            f"Only a Darknet .cfg or an ONNX model can be loaded at another size"
+        )
+    return network
+
+
+def is_onnx(path: Path) -> bool:
+    return _format_of(path).read is _read_onnx
+
+
+def _read_darknet(source: str, path: Path, options: Options) -> Network:
+    return read_darknet(
+        path, options.weights, options.input_shape, options.pad_value, options.progress
+    )
+
+
+def _read_sbnn(source: str, path: Path, options: Options) -> Network:
+    if options.weights is None:
+        raise ModelError(
+            f"{source} is an architecture without weights. Name its weight file with "
+            f"--weights, or weights= in Python"
+        )
+    return read_sbnn(path, options.weights, options.progress)
+
+
+def _read_onnx(source: str, path: Path, options: Options) -> Network:
+    from popcnn.formats.onnx import import_onnx, read_onnx
+
+    with _naming_foreign(path):
+        proto = read_onnx(path)
+    return import_onnx(proto, source, options.input_shape)
+
+
+def _read_popcnn(source: str, path: Path, options: Options) -> Network:
+    with _naming_foreign(path):
+        return read_network(path)
+
+
+FORMATS = (
+    FileFormat((".cfg",), _read_darknet, ("weights", "input_shape", "pad_value")),
+    FileFormat((".toml",), _read_sbnn, ("weights",)),
+    FileFormat((".onnx", ".onnx.gz"), _read_onnx, ("input_shape", "zero_sign")),
+    FileFormat(("",), _read_popcnn),  # any other name
+)
+_REFUSALS = {
+    "zero_sign": "has its own rule for the sign of 0. A zero sign is for ONNX",
+    "pad_value": "has its own padding. A pad value is only for a Darknet .cfg",
+    "weights": "takes no weight file: only an architecture, whose name ends in .cfg or .toml, "
+    "does. A .popcnn or .onnx file holds its own weights",
+}
+
+
+def _format_of(path: Path) -> FileFormat:
+    return next(format for format in FORMATS if path.name.lower().endswith(format.endings))
+
+
+def _find(source: str) -> Path:
+    path = Path(source)
+    if not os.path.isfile(path):  # noqa: PTH113 (Path.is_file raises for some names)
+        path = NAMED_NETWORKS.get(source.lower(), path)
+    if not os.path.isfile(path):  # noqa: PTH113
+        is_folder = os.path.isdir(path)  # noqa: PTH112
+        fault = f"{source} is a folder" if is_folder else f"there is no file {source}"
+        raise ModelError(
+            f"{fault}. A model is a .popcnn file, an .onnx file, "
+            f"a Darknet .cfg file, an SBNN .toml file, or one of {', '.join(NAMED_NETWORKS)}"
+        )
+    if path.suffix.lower() == ".weights":
+        raise ModelError(
+            f"{source} holds only weights. Name its .cfg file as the model, and this one with "
+            f"--weights, or weights= in Python"
+        )
+    return path
+
+
+# Files that people mistake for a model, known by how they begin, and what to do with each
+_HEAD_BYTES = 256
+_FROM_KERAS = "Convert it to ONNX first, such as with tf2onnx"
+_FOREIGN = (
+    (
+        rb"PK\x03\x04.*/(data\.pkl|data/|code/|archive_format)|\x80\x02\x8a\x0a",
+        "a PyTorch file, which popcnn does not unpickle. Load it into its module, and give that to "
+        "popcnn.from_torch or torch.onnx.export",
+    ),
+    (
+        rb'.{8}\{"__metadata__":\{"popcnn\.checkpoint"',
+        "a training checkpoint. Name the .popcnn file, which popcnn train writes when it ends",
+    ),
+    (rb"\x89HDF|PK\x03\x04.*metadata\.json", f"a Keras or HDF5 file. {_FROM_KERAS}"),
+    (rb".{4}TFL3", f"a TensorFlow Lite model. {_FROM_KERAS}"),
+    (rb"PK\x03\x04", "a zip archive. Unpack it, and name the model in it"),
+    (rb"version https://git-lfs", "a Git LFS pointer. Fetch the file itself with git lfs pull"),
+    (rb"(?i)\s*<(!doctype html|html)", "a web page. Download the model by its raw link"),
+)
+_ONNX_HEAD = rb"\x08[\x03-\x1f]\x12"  # the IR version, then the producer's name
+
+
+@contextlib.contextmanager
+def _naming_foreign(path: Path) -> Iterator[None]:
+    """Says what a file is, where its reader would call a sound file of another kind damaged."""
+    try:
+        yield
+    except ModelError:
+        head = b""
+        with contextlib.suppress(OSError), path.open("rb") as file:
+            head = file.read(_HEAD_BYTES)
+        kinds = [kind for start, kind in _FOREIGN if re.match(start, head, re.DOTALL)]
+        if re.match(_ONNX_HEAD, head) and not is_onnx(path):
+            kinds = ["an ONNX model by its content. Give it a name that ends in .onnx"]
+        if kinds:
+            raise ModelError(f"{path} is {kinds[0]}") from None
+        raise

@@ -30,7 +30,7 @@ sanitize: $(DEV)/installed
 	for tool in memcheck racecheck; do \
 		POPCNN_REQUIRE_GPU=1 compute-sanitizer --tool $$tool --error-exitcode 1 --target-processes all \
 			$(DEV)/bin/python -m pytest --numprocesses auto --maxprocesses 8 \
-			-m gpu tests/backends/cuda/test_on_gpu.py tests/vision tests/integer/cuda \
+			-m gpu tests/backends/cuda/kernels tests/vision tests/integer/cuda \
 			-k "random or whole_words or greedy or to_the_bit or awkward_networks" || exit; \
 	done
 

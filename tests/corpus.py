@@ -28,12 +28,12 @@ from elftools.elf.elffile import ELFFile
 import popcnn
 from benchmarks.networks import MEAN, NAMES, SCALE, named_network
 from popcnn.backends.cache import cache_folder
-from popcnn.backends.cuda.compiler import compile_cubin
+from popcnn.backends.cuda.codegen.target import Path as CudaPath
 from popcnn.backends.cuda.driver import gpu_count
-from popcnn.backends.cuda.target import Path as CudaPath
+from popcnn.backends.cuda.runtime.compiler import compile_cubin
 from popcnn.plan.summary import summarize
 from popcnn.runtime.model import network_of
-from tests.backends.cuda.blueprints import H100, blueprint_of
+from tests.backends.cuda.launch_plans import H100, launch_plan_of
 from tests.integer import cases as training
 from tests.support import EXACT_CASES, FLOAT_CASES, HAND_MADE, Case, darknet
 from tests.support.random_graphs import random_graph
@@ -143,19 +143,21 @@ def on_cuda(model, inputs, path, cubins):
     network = network_of(model)
     graph = network.pixel_graph if inputs[0].dtype == np.uint8 else network.graph
     path, _, precision = path.partition("-")
-    target = dataclasses.replace(H100, path=CudaPath(path), halves=bool(precision))
-    blueprint = blueprint_of(graph, target)
+    target = dataclasses.replace(H100, path=CudaPath(path), fp16=bool(precision))
+    launch_plan = launch_plan_of(graph, target)
     launches = [
         (launch.blocks, launch.threads, launch.shared_bytes, launch.images)
         for batch in (1, 37, 1024)
-        for launch in blueprint.launches(batch)
+        for launch in launch_plan.launches(batch)
     ]
     entry = {
-        "summary": rows_of(summarize(blueprint.plan, "", blueprint.choices())),
-        "launches": digest(repr(launches).encode(), blueprint.constants),
+        "summary": rows_of(summarize(launch_plan.plan, "", launch_plan.choices())),
+        "launches": digest(repr(launches).encode(), launch_plan.constants),
     }
     if cubins:
-        units = [unit for family in blueprint.families for unit in blueprint.write_units(family)]
+        units = [
+            unit for schedule in launch_plan.schedules for unit in launch_plan.write_units(schedule)
+        ]
         entry["code"] = digest_of_code(compile_cubin(unit, target) for unit in units)
     if gpu_count():
         with mock.patch.dict(os.environ, POPCNN_CUDA_PATH=path):

@@ -3,7 +3,7 @@ import pytest
 
 import popcnn
 from popcnn.backends.cpu import primitives as cpu
-from popcnn.backends.cuda import epilogue as cuda
+from popcnn.backends.cuda.codegen import epilogue as cuda
 from popcnn.graph import expressions
 from popcnn.graph import operations as ops
 from popcnn.graph.expressions import call

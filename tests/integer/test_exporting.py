@@ -8,8 +8,8 @@ import pytest
 
 import popcnn
 from popcnn import integer
-from popcnn.backends.cuda.blueprint import Family
-from popcnn.backends.cuda.compiler import compile_cubin
+from popcnn.backends.cuda.codegen.tiles import Schedule
+from popcnn.backends.cuda.runtime.compiler import compile_cubin
 from popcnn.formats.onnx.export import write_onnx
 from popcnn.graph.tensor import FLOAT32
 from popcnn.integer import zoo
@@ -19,7 +19,7 @@ from popcnn.integer.state import initial_state
 from popcnn.integer.wiring import Wiring
 from popcnn.runtime.model import network_of
 from popcnn.transforms.optimize import optimize
-from tests.backends.cuda.blueprints import H100, blueprint_of
+from tests.backends.cuda.launch_plans import H100, launch_plan_of
 from tests.integer import cases
 from tests.support import Case, assert_matches_reference
 from tests.support.exported import change_constant, editing, run_exported, run_file
@@ -145,8 +145,8 @@ def test_the_file_follows_from_the_state_alone(tmp_path):
 
 
 def test_its_gpu_kernels_compile(capfd):
-    blueprint = blueprint_of(network_of(Trained(cases.pooled()).model).pixel_graph)
-    for unit in blueprint.write_units(Family.THROUGHPUT):
+    launch_plan = launch_plan_of(network_of(Trained(cases.pooled()).model).pixel_graph)
+    for unit in launch_plan.write_units(Schedule.THROUGHPUT):
         assert compile_cubin(unit, H100).startswith(b"\x7fELF")
     assert capfd.readouterr() == ("", "")
 

@@ -7,11 +7,11 @@ DEVICES = ["reference", "cpu", "emulated", pytest.param("cuda", marks=pytest.mar
 
 
 @pytest.fixture(scope="module", params=DEVICES)
-def device(request, tmp_path_factory):
+def device(request):
     """Each device. "emulated" runs the GPU's code for images and boxes on the CPU."""
     with pytest.MonkeyPatch.context() as patch:
         if request.param == "emulated":
-            _emulate_gpu(patch, tmp_path_factory.mktemp("emulated"))
+            _emulate_gpu(patch)
         yield request.param
 
 
@@ -31,7 +31,7 @@ def to_device(device, monkeypatch):
     return lambda array: torch.from_numpy(array).as_subclass(EmulatedTensor)
 
 
-def _emulate_gpu(patch, folder):
+def _emulate_gpu(patch):
     if not shutil.which("g++"):
         stop = pytest.fail if os.environ.get("CI") else pytest.skip
         stop("emulating the CUDA kernels needs g++")
@@ -43,7 +43,7 @@ def _emulate_gpu(patch, folder):
     def open_emulated(device, *options):
         return EmulatedBackend() if device == "emulated" else open_backend(device, *options)
 
-    emulate_driver(patch, folder)
+    emulate_driver(patch)
     idle = (cuda.CUresult.CUDA_SUCCESS, cuda.CUstreamCaptureStatus.CU_STREAM_CAPTURE_STATUS_NONE)
     patch.setattr(cuda, "cuStreamIsCapturing", lambda stream: idle)
     for module in ("runtime.model", "runtime.engine", "vision.detector", "vision.classifier"):

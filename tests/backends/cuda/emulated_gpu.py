@@ -6,19 +6,16 @@ for the network's kernels.
 
 import ctypes
 import functools
-import subprocess
 import threading
-from importlib import resources
-from pathlib import Path
 from types import SimpleNamespace
 
 import numpy as np
 from cuda.bindings import driver as cuda
 
-from popcnn.backends.cuda.images import CudaImages
+from popcnn.backends.cuda.runtime.images import CudaImages
 from popcnn.backends.reference import evaluate
-from tests.backends.cuda.blueprints import H100
-from tests.backends.cuda.emulation import COMPILE
+from tests.backends.cuda.emulation import compile_library
+from tests.backends.cuda.launch_plans import H100
 
 SUCCESS = cuda.CUresult.CUDA_SUCCESS
 
@@ -72,35 +69,29 @@ class EmulatedBackend:
                 output[...] = result
 
         placement = SimpleNamespace(caller_bytes=[4 * int(np.prod(shape)) for shape in shapes])
-        blueprint = SimpleNamespace(placement=placement)
-        executor = SimpleNamespace(gpu=EmulatedGpu(), enqueue=enqueue, blueprint=blueprint)
+        launch_plan = SimpleNamespace(placement=placement)
+        executor = SimpleNamespace(gpu=EmulatedGpu(), enqueue=enqueue, launch_plan=launch_plan)
         return SimpleNamespace(executor=executor)
 
 
-def emulate_driver(patch, folder):
+def emulate_driver(patch):
     one_launch_at_a_time = threading.Lock()
 
     @functools.cache
-    def compile_library(source, target):
-        wrappers = (resources.files("popcnn.backends.cuda") / "kernels/ptx.cuh").read_text()
-        names = ("emulated_ptx.h", "emulated_images.h")
-        stand_ins = "\n".join(Path(__file__).with_name(name).read_text() for name in names)
-        path = folder / f"{len(list(folder.iterdir()))}.so"
-        command = [*COMPILE.split(), f"-DEMULATED_ARCHITECTURE={target.capability}", "-o", path]
-        subprocess.run(command, input=source.replace(wrappers, stand_ins).encode(), check=True)
-        return ctypes.CDLL(str(path))
+    def compile_cubin(source, target):
+        return compile_library(source, target.capability)
 
     def launch(config, function, arguments, extra):
         library, name = function
         call = ctypes.c_void_p.from_address(arguments)
         shape = (config.gridDimX, config.blockDimX, config.sharedMemBytes)
         with one_launch_at_a_time:
-            assert library.launch(library[name.decode()], call, *shape) & 1, "the threads deadlock"
+            assert library.launch(library[name.decode()], call, *shape), "the threads deadlock"
 
     def copy(destination, source, size, stream):
         ctypes.memmove(destination, source, size)
 
-    patch.setattr("popcnn.backends.cuda.standalone.compile_cubin", compile_library)
+    patch.setattr("popcnn.backends.cuda.runtime.images.compile_cubin", compile_cubin)
     for name, function in {
         "cuModuleLoadData": lambda library: library,
         "cuModuleGetFunction": lambda library, name: (library, name),

@@ -16,10 +16,9 @@
 #define PAIRED_KERNEL(NAME, THREADS, CALL) extern "C" void NAME(const CALL& call)
 
 using u32 = unsigned;
+using std::isfinite;
 using std::max;
 using std::min;
-
-constexpr int ARCHITECTURE = EMULATED_ARCHITECTURE;
 
 struct alignas(8) uint2 { u32 x, y; };
 struct alignas(16) uint4 { u32 x, y, z, w; };
@@ -105,12 +104,11 @@ template <class T> T __ldg(const T* address) { return *address; }
 float __uint_as_float(u32 bits) { return __builtin_bit_cast(float, bits); }
 u32 __float_as_uint(float value) { return __builtin_bit_cast(u32, value); }
 float __fmul_rn(float a, float b) { return a * b; }
-float __fadd_rn(float a, float b) { return a + b; }
 float __fmaf_rn(float a, float b, float c) { return std::fma(a, b, c); }
 int __float2int_rz(float x) { return x != x ? 0 : std::clamp<double>(x, INT32_MIN, INT32_MAX); }
 int __clz(int x) { return x ? __builtin_clz(x) : 32; }
 int __clzll(long long x) { return x ? __builtin_clzll(x) : 64; }
-template <class T> void atomicAdd(T* total, T x) { *total += x; }
+template <class T> T atomicAdd(T* total, T x) { return (*total += x) - x; }
 template <class T> void atomicMax(T* total, T x) { *total = max(*total, x); }
 u32 __popc(u32 word) { return __builtin_popcount(word); }
 u32 __funnelshift_l(u32 low, u32 high, u32 shift) { return (uint64_t(high) << 32 | low) << shift >> 32; }
@@ -118,11 +116,17 @@ u32 __vmaxs2(u32 a, u32 b) { return uint16_t(max<short>(a, b)) | u32(max<short>(
 u32 __shfl_sync(u32, u32 value, int lane) { return emulation::exchange({value})[lane][0]; }
 u32 __shfl_xor_sync(u32, u32 value, int mask) { return emulation::exchange({value})[threadIdx.x % 32 ^ mask][0]; }
 u32 __vmaxu2(u32 a, u32 b) { return max<uint16_t>(a, b) | max(a >> 16, b >> 16) << 16; }
-int __float2int_rn(float x) { return __float2int_rz(std::nearbyint(x)); }
 float __fdividef(float a, float b) { return a / b; }
 #define __expf expf
 void __syncwarp() { emulation::exchange({}); }
 void __syncthreads() { emulation::sync(emulation::blocks[blockIdx.x].barriers[0], blockDim.x); }
+
+u32 __ballot_sync(u32, bool vote) {
+  const auto& lanes = emulation::exchange({vote});
+  u32 bits = 0;
+  for (int lane = 0; lane < 32; ++lane) bits |= lanes[lane][0] << lane;
+  return bits;
+}
 
 u32 __byte_perm(u32 low, u32 high, u32 selectors) {
   u32 result = 0;
@@ -143,7 +147,7 @@ int __dp4a(int a, int b, int sum) { return dot_bytes<int8_t>(a, b, sum); }
 
 uint4* shared_memory() { return emulation::blocks[blockIdx.x].shared.data(); }
 
-u32 spread_half_signs(u32 low, u32 high) {
+u32 spread_sign_bits(u32 low, u32 high) {
   return 255 * ((low >> 15 & 1) | low >> 31 << 8 | (high >> 15 & 1) << 16 | high >> 31 << 24);
 }
 
@@ -157,18 +161,18 @@ int max_over_warp(int x) {
 
 float max_or_nan(float a, float b) { return a > b || a != a ? a : b; }
 // The compiler's own conversion is a slow call on a CPU without half precision.
-float half_to_float(unsigned short bits) {
+float fp16_to_float(unsigned short bits) {
   if ((bits & 0x7C00) == 0x7C00) return __builtin_bit_cast(_Float16, bits);
   return __uint_as_float((bits & 0x8000) << 16 | (bits & 0x7FFF) << 13) * 0x1p112f;
 }
 
-u32 pack_halves(float low, float high) {
+u32 pack_fp16(float low, float high) {
   const auto bits = [](float x) { return u32(__builtin_bit_cast(uint16_t, _Float16(x))); };
   return bits(low) | bits(high) << 16;
 }
 
-u32 subtract_halves(u32 a, u32 b) {
-  return pack_halves(half_to_float(a) - half_to_float(b), half_to_float(a >> 16) - half_to_float(b >> 16));
+u32 subtract_fp16_pairs(u32 a, u32 b) {
+  return pack_fp16(fp16_to_float(a) - fp16_to_float(b), fp16_to_float(a >> 16) - fp16_to_float(b >> 16));
 }
 
 void start_copy(uint4* to, const uint4* from) { emulation::blocks[blockIdx.x].shared.at(to - shared_memory()) = *from; }
@@ -179,7 +183,7 @@ void load_matrices(u32 (&words)[4], const uint4* first) {
 }
 
 u32 dot_f16(u32 a, u32 b, u32 sum) {
-  const float low = half_to_float(a) * half_to_float(b), high = half_to_float(a >> 16) * half_to_float(b >> 16);
+  const float low = fp16_to_float(a) * fp16_to_float(b), high = fp16_to_float(a >> 16) * fp16_to_float(b >> 16);
   return __float_as_uint(double(__uint_as_float(sum)) + low + high);
 }
 

@@ -1,54 +1,68 @@
-"""Runs a blueprint's kernels on the CPU, so that their logic is tested where there is no GPU."""
+"""Runs CUDA kernels on the CPU, so that their logic is tested where there is no GPU."""
 
 import ctypes
+import functools
 import subprocess
+import tempfile
 from pathlib import Path
 
 import numpy as np
 
-from popcnn.backends.cuda import source
-from popcnn.backends.cuda.blueprint import Family
-from popcnn.backends.cuda.launching import Arguments
+from popcnn.backends.cuda.codegen.launch_plan import prelude
+from popcnn.backends.cuda.codegen.source import read_header
+from popcnn.backends.cuda.runtime.launching import Arguments
 
 # Misaligned vectors, which fault on a GPU, stop the test too. -O1 would take longer to compile
 # than the short runs repay.
 COMPILE = (
-    "g++ -std=c++17 -Og -shared -fPIC -fno-gnu-unique -w -ffp-contract=off -fno-strict-aliasing"
-    " -U_FORTIFY_SOURCE -fwrapv -fsanitize=alignment -fsanitize-undefined-trap-on-error -x c++ -"
+    "g++ -std=c++17 -Og -fPIC -fno-gnu-unique -w -ffp-contract=off -fno-strict-aliasing"
+    " -U_FORTIFY_SOURCE -fwrapv -fsanitize=alignment -fsanitize-undefined-trap-on-error"
 )
 
 
+@functools.cache
+def build_folder():
+    """It holds emulated_ptx.h, precompiled once for this process."""
+    folder = tempfile.TemporaryDirectory()
+    header = Path(__file__).with_name("emulated_ptx.h")
+    subprocess.run([*COMPILE.split(), header, "-o", f"{folder.name}/{header.name}.gch"], check=True)
+    return folder
+
+
+def compile_library(source, capability):
+    """Its `launch(kernel, call, blocks, threads, shared_bytes)` is false on a deadlock."""
+    folder = build_folder().name
+    stand_in = f'#include "emulated_ptx.h"\nconstexpr int ARCHITECTURE = {capability};'
+    path = f"{tempfile.mkdtemp(dir=folder)}/kernels.so"
+    command = [*COMPILE.split(), "-shared", "-I", folder, "-x", "c++", "-", "-o", path]
+    subprocess.run(command, input=source.replace(read_header("ptx"), stand_in).encode(), check=True)
+    library = ctypes.CDLL(path)
+    library.launch.restype = ctypes.c_bool
+    return library
+
+
 class Emulation:
-    """The kernels of several families, in one library."""
+    """The kernels of several schedules, in one library."""
 
-    def __init__(self, blueprint, folder, families=tuple(Family)):
-        self._blueprint = blueprint
-        prelude = source.prelude(blueprint.target, blueprint.placement.slots, source.HEADERS[1:])
-        units = [
-            f"namespace {family.value} {{ {unit.removeprefix(prelude)} }}".replace(
-                "KERNEL(", f"KERNEL({family.value}_"
-            )
-            for family in families
-            for unit in blueprint.write_units(family, source.HEADERS[1:])
-        ]
-        stand_in = Path(__file__).with_name("emulated_ptx.h").read_text()
-        text = "\n".join([stand_in, prelude, *units])
-        library = folder / "kernels.so"
-        define = f"-DEMULATED_ARCHITECTURE={blueprint.target.capability}"
-        subprocess.run([*COMPILE.split(), define, "-o", library], input=text.encode(), check=True)
-        self._library = ctypes.CDLL(str(library))
-        self._library.launch.restype = ctypes.c_bool
+    def __init__(self, launch_plan, schedules):
+        self._launch_plan = launch_plan
+        head = prelude(launch_plan.target, launch_plan.placement.slots)
+        units = []
+        for schedule in schedules:
+            text = "".join(unit.removeprefix(head) for unit in launch_plan.write_units(schedule))
+            text = text.replace("KERNEL(", f"KERNEL({schedule.value}_")
+            units.append(f"namespace {schedule.value} {{ {text} }}")
+        self._library = compile_library("\n".join([head, *units]), launch_plan.target.capability)
 
-    def run(self, family, inputs, outputs):
-        blueprint, batch = self._blueprint, len(inputs[0])
-        sizes = [4, *(size * batch for size in blueprint.placement.buffer_bytes)]
-        arrays = [np.array(blueprint.constants), *(np.zeros(n, np.uint8) for n in sizes)]
+    def run(self, schedule, inputs, outputs):
+        launch_plan, batch = self._launch_plan, len(inputs[0])
+        sizes = [4, *(size * batch for size in launch_plan.placement.buffer_bytes)]
+        arrays = [np.array(launch_plan.constants), *(np.zeros(n, np.uint8) for n in sizes)]
         pointers = [array.ctypes.data for array in (*arrays, *inputs, *outputs)]
         arguments = Arguments(pointers, [], batch)
-        blueprint.forced = family
-        for launch in blueprint.launches(batch):
+        launch_plan.forced = schedule
+        for launch in launch_plan.launches(batch):
             kernel = self._library[f"{launch.module}_{launch.kernel}"]
             shape = (launch.blocks, launch.threads, launch.shared_bytes)
-            assert self._library.launch(kernel, arguments.of(launch).values, *shape), (
-                "the threads deadlock"
-            )
+            finished = self._library.launch(kernel, arguments.of(launch).values, *shape)
+            assert finished, "the threads deadlock"

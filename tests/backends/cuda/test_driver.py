@@ -72,7 +72,7 @@ def test_cuda_that_another_library_started_before_a_fork_is_named(mock_driver, m
 
 
 def fork_with_a_mock_gpu():
-    from popcnn.backends.cuda import gpu
+    from popcnn.backends.cuda.runtime import gpu
 
     def check():
         mock.reset_mock()

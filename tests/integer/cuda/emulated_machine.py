@@ -1,12 +1,9 @@
 """A machine that runs the CUDA kernels on the CPU."""
 
 import ctypes
-import subprocess
-from pathlib import Path
 
-from popcnn.integer.cuda.launches import bundle, write_unit
-from popcnn.integer.cuda.tiles import THREADS
-from tests.backends.cuda import emulation
+from popcnn.integer.cuda.codegen import THREADS, bundle, write_unit
+from tests.backends.cuda.emulation import compile_library
 from tests.integer.interpreter import HostMemory
 
 
@@ -14,8 +11,8 @@ class EmulatedMachine:
     description, stream = "emulated GPU", None
     allocate = HostMemory
 
-    def __init__(self, folder, capability=90, multiprocessors=3):
-        self._folder, self._capability, self._multiprocessors = folder, capability, multiprocessors
+    def __init__(self, capability=90, multiprocessors=3):
+        self._capability, self._multiprocessors = capability, multiprocessors
         self._kernels = {}
 
     def prepare(self, runs):
@@ -26,13 +23,8 @@ class EmulatedMachine:
         return [lambda run=run: self._run(run) for run in bundled]
 
     def _compile(self, bundles):
-        stand_in = Path(emulation.__file__).with_name("emulated_ptx.h").read_text()
-        text = write_unit([each.write(f"phase{i}") for i, each in enumerate(bundles)], stand_in)
-        path = self._folder / f"kernels{len(self._kernels)}.so"
-        options = ["-O0", f"-DEMULATED_ARCHITECTURE={self._capability}", "-o", path]
-        subprocess.run([*emulation.COMPILE.split(), *options], input=text.encode(), check=True)
-        library = ctypes.CDLL(str(path))
-        library.launch.restype = ctypes.c_bool
+        text = write_unit([each.write(f"phase{i}") for i, each in enumerate(bundles)])
+        library = compile_library(text, self._capability)
         for i, each in enumerate(bundles):
             self._kernels[each] = library.launch, library[f"phase{i}"], each
 

@@ -15,6 +15,6 @@ pytestmark = pytest.mark.usefixtures("cxx_compiler")
         ("forked", 90, {}),
     ],
 )
-def test_awkward_networks_match_the_reference(name, capability, options, monkeypatch, tmp_path):
-    cases.on_machine(monkeypatch, EmulatedMachine(tmp_path, capability))
+def test_awkward_networks_match_the_reference(name, capability, options, monkeypatch):
+    cases.on_machine(monkeypatch, EmulatedMachine(capability))
     cases.assert_matches_reference(cases.NETWORKS[name](), "cpu", steps=2, **options)

@@ -6,9 +6,9 @@ import numpy as np
 import pytest
 
 import popcnn
-from popcnn.backends.cuda.blueprint import Family
+from popcnn.backends.cuda.codegen.tiles import Schedule
 from popcnn.runtime.model import network_of
-from tests.backends.cuda.blueprints import blueprint_of
+from tests.backends.cuda.launch_plans import launch_plan_of
 
 ONE_IMAGE_OR_MANY = pytest.mark.parametrize(("count", "side"), [(1, 40_001), (17, 10_001)])
 
@@ -59,10 +59,10 @@ def test_a_host_image_past_four_billion_values_reaches_a_gpu():
 def test_a_gpus_slice_keeps_bytes_and_threads_within_31_bits():
     b = popcnn.Builder()
     x = b.max_pool(b.sign(b.input((1, 32, 32))), 15, stride=1, padding=7)
-    blueprint = blueprint_of(network_of(b.build(x)).graph)
-    batch, placement = blueprint.max_batch, blueprint.placement
+    launch_plan = launch_plan_of(network_of(b.build(x)).graph)
+    batch, placement = launch_plan.max_batch, launch_plan.placement
     assert batch * max(placement.buffer_bytes + placement.caller_bytes) <= 2**31
-    last = blueprint.step_launch(len(blueprint.steps) - 1, Family.LATENCY, batch)
+    last = launch_plan.step_launch(len(launch_plan.steps) - 1, Schedule.LATENCY, batch)
     assert 2**30 < last.blocks * last.threads <= 2**31
 
 

@@ -1,1 +1,1 @@
-"""Stages to CUDA C++ to a cubin, and their launches."""
+"""The CUDA back end: codegen/ writes C++ on the templates in kernels/, and runtime/ runs it."""

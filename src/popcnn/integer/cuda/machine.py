@@ -10,15 +10,14 @@ from typing import Any
 import numpy as np
 from cuda.bindings import driver as cuda
 
-from popcnn.backends.cuda.blueprint import Launch
-from popcnn.backends.cuda.compiler import compile_cubins
+from popcnn.backends.cuda.codegen.launch_plan import Launch
 from popcnn.backends.cuda.driver import checked
-from popcnn.backends.cuda.gpu import Gpu, open_gpu
-from popcnn.backends.cuda.launching import Arguments, KernelChain, Kernels
+from popcnn.backends.cuda.runtime.compiler import compile_cubins
+from popcnn.backends.cuda.runtime.gpu import Gpu, open_gpu
+from popcnn.backends.cuda.runtime.launching import Arguments, KernelChain, Kernels
 from popcnn.backends.forking import compiling
 from popcnn.graph.tensor import Array
-from popcnn.integer.cuda.launches import Bundle, bundle, write_unit
-from popcnn.integer.cuda.tiles import THREADS
+from popcnn.integer.cuda.codegen import THREADS, Bundle, bundle, write_unit
 from popcnn.integer.program.machine import Phase
 
 _UNIT_BUNDLES = 3  # to a translation unit, so that a step compiles on all cores
@@ -70,17 +69,12 @@ class CudaMachine:
         wanted = dict.fromkeys(each for run in bundled for each, _ in run)
         with self._gpu:
             self._compile([each for each in wanted if each not in self._launches])
-            chains = [
-                KernelChain(
-                    self._kernels,
-                    [
-                        (self._launches[each], Arguments(addresses, [], 0))
-                        for each, addresses in run
-                    ],
-                )
-                for run in bundled
-            ]
+            chains = [self._chain(run) for run in bundled]
         return [functools.partial(self._start, chain) for chain in chains]
+
+    def _chain(self, run: list[tuple[Bundle, list[int]]]) -> KernelChain:
+        launches = [(self._launches[each], Arguments(addresses, [], 0)) for each, addresses in run]
+        return KernelChain(self._kernels, launches)
 
     def _start(self, chain: KernelChain) -> None:
         with self._gpu:

@@ -2,7 +2,7 @@
 // A thread takes eight channels of a column of STRIP pixels, whose windows share most of their rows.
 
 // The maxima of a map under a small window of stride 1. Taps outside are moved in, so that a load needs
-// no test, and the compiler sees which of a product's loads are the same.
+// no test, and the compiler sees which of a window's loads are the same.
 template <class Source, u32 H, u32 W, class Y, class X>
 struct MaxPooled {
   using Type = float;
@@ -25,7 +25,7 @@ constexpr bool LOADS_ANYWHERE<MaxPooled<Source, H, W, Y, X>> = true;
 
 // The filters are [channel / 32][row][column][channel % 32], as float or as int.
 template <class Window, u32 FILTERS>
-struct Depthwise : Window {
+struct DepthwiseConv : Window {
   static constexpr u32 VECTORS = Window::Y::SIZE * Window::X::SIZE * 8;
 
   template <int THREADS>
@@ -80,15 +80,15 @@ struct Depthwise : Window {
 
 // Under a pool, STRIP is 1.
 template <class Stage, int THREADS, int STRIP, class Barrier>
-INLINE void depthwise(const Call& call, Barrier& barrier) {
+INLINE void depthwise_conv(const Call& call, Barrier& barrier) {
   using Domain = typename Stage::Domain;
-  using Product = typename Stage::Product;
+  using Conv = typename Stage::Conv;
   constexpr u32 OCTETS = (Domain::CHANNELS + 7) / 8, H = Domain::Y::POOLED, W = Domain::X::POOLED;
   constexpr u32 STRIPS = (H + STRIP - 1) / STRIP, LANES = OCTETS < 4 ? OCTETS : 4;
   const u32 items = call.batch * STRIPS * W * LANES;
 
   for_filter_groups<(OCTETS + 3) / 4>([&](u32 plane, u32 first, u32 stride) {
-    Product::template share_filters<THREADS>(call, plane);
+    Conv::template share_filters<THREADS>(call, plane);
     barrier.wait();
     _Pragma("unroll 1") for (u32 i = first * THREADS + threadIdx.x; i < items; i += stride * THREADS) {
       const u32 item = Stage::BACKWARDS ? items - 1 - i : i, octet = 4 * plane + item % LANES, strip = item / LANES / W;
@@ -99,7 +99,7 @@ INLINE void depthwise(const Call& call, Barrier& barrier) {
         Site at = Domain::site(pooled, tap);
         if (STRIP == 1) epilogue.fetch_tensors(call, at), epilogue.fetch_tables(call, at);
         Raw<8> raw[STRIP];
-        Product::multiply(raw, call, at);
+        Conv::multiply(raw, call, at);
         UNROLL for (int row = 0; row < STRIP; ++row, ++at.y) {
           if (row && H % STRIP && at.y >= H) break;
           if (STRIP > 1) epilogue.fetch_tensors(call, at), epilogue.fetch_tables(call, at);

@@ -1,4 +1,4 @@
-// The steps that have no product.
+// The steps that have no convolution: epilogues alone, staging copies and data movement.
 
 // A stage that is only an epilogue and a pool. A thread takes eight channels of a pixel, and TEAM
 // neighbouring threads share out a large pool's taps.
@@ -43,14 +43,14 @@ INLINE u32 bfloat16_term(float x, u32 term) {
   return __float_as_uint(x) >> 16;
 }
 
-// Copies pixels or floats into the haloed form that a product reads. A thread takes a few words.
+// Copies pixels or floats into the haloed form that a convolution reads. A thread takes a few words.
 template <class Step, int THREADS, int WORDS_EACH, int TEAM, class Barrier>
 INLINE void stage_input(const Call& call, Barrier& barrier) {
   using Domain = typename Step::Domain;
   using From = typename Step::From;
   using To = typename Step::To;
   constexpr Operand KIND = Step::KIND;
-  constexpr u32 C = Domain::CHANNELS, PER_WORD = KIND == Operand::PIXELS ? 4 : 2;
+  constexpr u32 C = Domain::CHANNELS, PER_WORD = KIND == Operand::UINT8 ? 4 : 2;
   const u32 total = call.batch * Domain::PIXELS * To::PIXEL_WORDS;
   barrier.wait();
   for (u32 first = blockIdx.x * THREADS * WORDS_EACH + threadIdx.x; first < total;
@@ -62,7 +62,7 @@ INLINE void stage_input(const Call& call, Barrier& barrier) {
       at[i] = Domain::pooled_site(call, index / To::PIXEL_WORDS, word);
       UNROLL for (u32 j = 0; j < PER_WORD; ++j) {
         const u32 slot = word * PER_WORD + j;
-        if constexpr (KIND == Operand::PIXELS) words[i] |= slot < C ? u32(From::element(call, at[i], slot)) << 8 * j : 0;
+        if constexpr (KIND == Operand::UINT8) words[i] |= slot < C ? u32(From::element(call, at[i], slot)) << 8 * j : 0;
         else if (slot < 3 * C) words[i] |= bfloat16_term(From::element(call, at[i], slot / 3), slot % 3) << 16 * j;
       }
     }
@@ -95,4 +95,155 @@ INLINE void stage_images(const Call& call, Barrier& barrier) {
       if (at[i].live) store_words<4>(Step::To::address(call, at[i].image, at[i].y, at[i].x), words);
     }
   }
+}
+
+// ---- Data movement: stages that read in an order of their own, and give values to `Stage::put`.
+
+// Calls `work(item, member, live)` on TEAM neighbouring lanes for each item. Warps stay whole.
+template <int THREADS, int TEAM, class Work>
+INLINE void for_teams(u32 items, Work work) {
+  const u32 end = (items + 32 / TEAM - 1) / (32 / TEAM) * (32 / TEAM);
+  for (u32 i = blockIdx.x * (THREADS / TEAM) + threadIdx.x / TEAM; i < end; i += gridDim.x * (THREADS / TEAM))
+    work(min(i, items - 1), threadIdx.x % TEAM, i < items);
+}
+
+template <u32 LENGTH, int STRIDE>
+struct Run {};
+
+INLINE int source_number(u32) { return 0; }
+
+// The runs are a rearrangement's axes, the innermost first.
+template <u32 LENGTH, int STRIDE, class... Outer>
+INLINE int source_number(u32 number, Run<LENGTH, STRIDE>, Outer... outer) {
+  return int(number % LENGTH) * STRIDE + source_number(number / LENGTH, outer...);
+}
+
+template <u32 OFFSET, class... Runs>
+struct Rearranged {
+  template <class Source>
+  static INLINE auto pick(const Call&, u32 number, Source source) {
+    return source(OFFSET + source_number(number, Runs()...));
+  }
+};
+
+// An axis of LENGTH values, each INNER apart, becomes one of RESULTS. WEIGHTS is 0 for a maximum.
+template <u32 LENGTH, u32 RESULTS, u32 INNER, u32 TAPS, u32 POSITIONS, u32 WEIGHTS, class Fill>
+struct Resampled {
+  template <class Source>
+  static INLINE float pick(const Call& call, u32 number, Source source) {
+    const u32 first = number / INNER / RESULTS * LENGTH * INNER + number % INNER;
+    const char* row = call.pointers[0] + number / INNER % RESULTS * TAPS * 4;
+    float total = 0;
+    _Pragma("unroll 4") for (u32 tap = 0; tap < TAPS; ++tap) {
+      const int position = read<int, Load::CONSTANT>(row + POSITIONS + 4 * tap);
+      float x = position < 0 ? Fill()[0] : float(source(first + position * INNER));
+      if constexpr (WEIGHTS != 0) x *= read<float, Load::CONSTANT>(row + WEIGHTS + 4 * tap);
+      total = tap == 0 ? x : WEIGHTS ? total + x : max_or_nan(total, x);
+    }
+    return total;
+  }
+};
+
+// Values are numbered in C, H, W order.
+template <class Stage, int THREADS, int EACH, int TEAM, class Barrier>
+INLINE void rearrange(const Call& call, Barrier& barrier) {
+  using Domain = typename Stage::Domain;
+  using From = typename Stage::From;
+  // Four channels at a time suit both planes and the caller's arrays.
+  constexpr u32 C = Domain::CHANNELS, LANES = C < 4 ? C : 4, BANDS = (C + 3) / 4, PIXELS = Domain::PIXELS;
+  barrier.wait();
+  for_teams<THREADS, 1>(call.batch * BANDS * PIXELS * LANES, [&](u32 i, u32, bool live) {
+    const u32 pixel = i / LANES % PIXELS, band = i / LANES / PIXELS, channel = band % BANDS * 4 + i % LANES;
+    if (!live || channel >= C) return;
+    const Site at = Domain::pooled_site(call, band / BANDS * PIXELS + pixel, channel);
+    Stage::put(call, at, Stage::Picker::pick(call, channel * PIXELS + pixel, [&](u32 number) {
+      const u32 line = number / From::WIDTH;
+      return From::element(call, Site{at.image, line % From::HEIGHT, number % From::WIDTH}, line / From::HEIGHT);
+    }));
+  });
+}
+
+// A team takes a pixel, and looks through its channels once for each result.
+template <class Stage, int THREADS, int EACH, int TEAM, class Barrier>
+INLINE void top_k(const Call& call, Barrier& barrier) {
+  using Domain = typename Stage::Domain;
+  using From = typename Stage::From;
+  using Rank = unsigned long long;  // larger for a larger value, and then for an earlier channel
+  barrier.wait();
+  for_teams<THREADS, TEAM>(call.batch * Domain::PIXELS, [&](u32 pixel, u32 member, bool live) {
+    Site at = Domain::pooled_site(call, pixel, 0);
+    for (Rank previous = ~Rank(0); at.channel < Domain::CHANNELS; ++at.channel) {
+      Rank best = 0;
+      _Pragma("unroll 4") for (u32 channel = member; channel < From::CHANNELS; channel += TEAM) {
+        const u32 bits = __float_as_uint(fmaxf(From::element(call, at, channel), __uint_as_float(0xFF800000)) + 0.f);
+        const Rank rank = Rank(bits >> 31 ? ~bits : bits | 1u << 31) << 32 | ~channel;
+        if (rank < previous && rank > best) best = rank;
+      }
+      UNROLL for (int mask = 1; mask < TEAM; mask *= 2)
+        best = max(best, Rank(__shfl_xor_sync(~0u, u32(best >> 32), mask)) << 32 | __shfl_xor_sync(~0u, u32(best), mask));
+      previous = best;
+      if (!live || member) continue;
+      if constexpr (Stage::GIVES_INDICES) Stage::put(call, at, int(~u32(best)));
+      else Stage::put(call, at, From::element(call, at, ~u32(best)));
+    }
+  });
+}
+
+// The softmax of COUNT values, which a team shares out.
+template <u32 COUNT, int TEAM>
+struct Softmax {
+  float largest = -3.4028235e38f, total = 0;
+
+  template <class Value>
+  INLINE Softmax(u32 member, Value value) {
+    const auto partner = [](float x, int mask) { return __uint_as_float(__shfl_xor_sync(~0u, __float_as_uint(x), mask)); };
+    _Pragma("unroll 4") for (u32 i = member; i < COUNT; i += TEAM) largest = fmaxf(largest, value(i));
+    UNROLL for (int mask = 1; mask < TEAM; mask *= 2) largest = fmaxf(largest, partner(largest, mask));
+    _Pragma("unroll 4") for (u32 i = member; i < COUNT; i += TEAM) total += expf(value(i) - largest);
+    UNROLL for (int mask = 1; mask < TEAM; mask *= 2) total += partner(total, mask);
+  }
+
+  INLINE float of(float x) const { return expf(x - largest) / total; }
+};
+
+template <class Stage, int THREADS, int EACH, int TEAM, class Barrier>
+INLINE void softmax(const Call& call, Barrier& barrier) {
+  using Domain = typename Stage::Domain;
+  barrier.wait();
+  for_teams<THREADS, TEAM>(call.batch * Domain::PIXELS, [&](u32 pixel, u32 member, bool live) {
+    Site at = Domain::pooled_site(call, pixel, 0);
+    const auto value = [&](u32 channel) -> float { return Stage::From::element(call, at, channel); };
+    const Softmax<Domain::CHANNELS, TEAM> shares(member, value);
+    for (at.channel = member; live && at.channel < Domain::CHANNELS; at.channel += TEAM)
+      Stage::put(call, at, shares.of(value(at.channel)));
+  });
+}
+
+enum class ClassScores { SIGMOID, SOFTMAX, LINEAR };
+
+// A team takes a box. As a map, the result has a channel for each row of cells, a row for each box
+// of those cells, and a column for each field.
+template <class Stage, int THREADS, int EACH, int TEAM, class Barrier>
+INLINE void decode_boxes(const Call& call, Barrier& barrier) {
+  using From = typename Stage::From;
+  constexpr u32 FIELDS = Stage::Domain::X::LENGTH, ANCHORS = From::CHANNELS / FIELDS, H = From::HEIGHT, W = From::WIDTH;
+  constexpr bool SOFTMAX = Stage::CLASS_SCORES == ClassScores::SOFTMAX;
+  const float scale = typename Stage::ScaleXY()[0];
+  barrier.wait();
+  for_teams<THREADS, TEAM>(call.batch * H * W * ANCHORS, [&](u32 box, u32 member, bool live) {
+    const u32 anchor = box % ANCHORS, line = box / ANCHORS / W;
+    const Site cell{line / H, line % H, box / ANCHORS % W};
+    const auto raw = [&](u32 field) -> float { return From::element(call, cell, anchor * FIELDS + field); };
+    const Softmax<SOFTMAX ? FIELDS - 5 : 0, SOFTMAX ? TEAM : 1> shares(member, [&](u32 i) { return raw(5 + i); });
+    for (u32 field = member; live && field < FIELDS; field += TEAM) {
+      const float x = raw(field);
+      float y = (field < 5 ? Stage::SQUARED : Stage::CLASS_SCORES == ClassScores::LINEAR) ? x : __fdividef(1, 1 + __expf(-x));
+      if (field < 2) y = ((field ? cell.y : cell.x) + y * scale - (scale - 1) / 2) / (field ? H : W);
+      else if (field < 4)
+        y = (Stage::SQUARED ? 4 * x * x : expf(x)) *
+            read<float, Load::CONSTANT>(call.pointers[0] + Stage::ANCHORS + 8 * anchor + 4 * (field - 2));
+      else if (SOFTMAX && field > 4) y = shares.of(x);
+      Stage::put(call, Site{cell.image, box % (W * ANCHORS), field, cell.y, true}, y);
+    }
+  });
 }

@@ -1,26 +1,26 @@
-// The steps that a generated epilogue strings together. plan/raw_sums.py derives the first four.
+// The steps that a generated epilogue strings together. plan/raw_sums.py derives the sums.
 
 #define FOR_CHANNELS(TYPE, VALUE)                            \
-  Numbers<TYPE, V> result;                                   \
+  Fragment<TYPE, V> result;                                   \
   UNROLL for (int j = 0; j < V; ++j) result.at[j] = (VALUE); \
   return result
 
 template <int V, int GAIN>
-INLINE Numbers<int, V> raw_sums(const Raw<V, GAIN>& raw) {
+INLINE Fragment<int, V> raw_sums(const Raw<V, GAIN>& raw) {
   FOR_CHANNELS(int, GAIN * raw.part[j] + raw.base);
 }
 
 template <int V, int GAIN, class Totals>
-INLINE Numbers<int, V> sums_of_bits(const Raw<V, GAIN>& raw, const Totals& totals) {
+INLINE Fragment<int, V> binary_sums(const Raw<V, GAIN>& raw, const Totals& totals) {
   FOR_CHANNELS(int, 2 * GAIN * raw.part[j] + 2 * raw.base - totals[j]);
 }
 
 template <int V, class Centres>
-INLINE Numbers<float, V> sums_of_pixels(const Raw<V>& raw, const Centres& centres, u32 scale) {
+INLINE Fragment<float, V> pixel_sums(const Raw<V>& raw, const Centres& centres, u32 scale) {
   FOR_CHANNELS(float, __fmul_rn(float(int(raw.part[j])) - centres[j], __uint_as_float(scale)));
 }
 
-// Two comparisons in each register. With `margins = 0x8000 - level`, bit 15 of a half is the answer.
+// Two comparisons in each register. With `margins = 0x8000 - level`, bit 15 of each is the answer.
 template <int V, int GAIN>
 INLINE Bits<V> threshold_in_pairs(const Raw<V, GAIN>& raw, const Stored<unsigned short, V>& margins) {
   const auto pair = [&](int j) {
@@ -29,25 +29,25 @@ INLINE Bits<V> threshold_in_pairs(const Raw<V, GAIN>& raw, const Stored<unsigned
   int word = 0;
   UNROLL for (int j = V - 8; j >= 0; j -= 8) {
     // A passing channel's byte is -1, and the weights are -1, -2, -4 ... -128.
-    word = __dp4a(int(spread_half_signs(pair(j), pair(j + 2))), int(0xF8FCFEFF), word << 8);
-    word = __dp4a(int(spread_half_signs(pair(j + 4), pair(j + 6))), int(0x80C0E0F0), word);
+    word = __dp4a(int(spread_sign_bits(pair(j), pair(j + 2))), int(0xF8FCFEFF), word << 8);
+    word = __dp4a(int(spread_sign_bits(pair(j + 4), pair(j + 6))), int(0x80C0E0F0), word);
   }
   return {u32(word)};
 }
 
 template <int V>
-INLINE Numbers<float, V> sums_of_floats(const Raw<V>& raw) {
+INLINE Fragment<float, V> float_sums(const Raw<V>& raw) {
   FOR_CHANNELS(float, __uint_as_float(raw.part[j]));
 }
 
-// Filters were scaled by powers of two, to suit half precision.
+// Filters were scaled by powers of two, to suit fp16.
 template <int V, class Unscales, class Biases>
-INLINE Numbers<float, V> biased_sums(const Raw<V>& raw, const Unscales& unscales, const Biases& biases) {
+INLINE Fragment<float, V> biased_sums(const Raw<V>& raw, const Unscales& unscales, const Biases& biases) {
   FOR_CHANNELS(float, __fmaf_rn(__uint_as_float(raw.part[j]), unscales[j], biases[j]));
 }
 
 template <int V, class Centres>
-INLINE Numbers<int, V> sums_of_bytes(const Raw<V>& raw, const Centres& centres) {
+INLINE Fragment<int, V> int8_sums(const Raw<V>& raw, const Centres& centres) {
   FOR_CHANNELS(int, raw.part[j] - centres[j]);
 }
 
@@ -60,14 +60,14 @@ template <int V>
 INLINE Bits<V> widen(Bits<V> x) { return x; }
 
 template <int V, class Levels>
-INLINE Bits<V> threshold(const Numbers<int, V>& x, const Levels& levels) {
+INLINE Bits<V> threshold(const Fragment<int, V>& x, const Levels& levels) {
   u32 failed = 0;
   UNROLL for (int j = V - 1; j >= 0; --j) failed = __funnelshift_l(x[j] - levels[j], failed, 1);
   return {~failed};
 }
 
 template <int V, class Levels>
-INLINE Bits<V> threshold(const Numbers<float, V>& x, const Levels& levels) {
+INLINE Bits<V> threshold(const Fragment<float, V>& x, const Levels& levels) {
   u32 word = 0;
   UNROLL for (int j = 0; j < V; ++j) word |= x[j] >= levels[j] ? 1u << j : 0;
   return {word};
@@ -79,7 +79,7 @@ INLINE auto for_channels(Compute compute) {
 }
 
 template <int ADDED, int ALL, class A, class B, int V>
-INLINE auto add(Site at, const Numbers<A, V>& x, const Numbers<B, V>& shortcut) {
+INLINE auto add(Site at, const Fragment<A, V>& x, const Fragment<B, V>& shortcut) {
   constexpr int GRAIN = ADDED % 8 ? 1 : 8;
   const auto takes = [&](int j) { return ADDED == ALL || at.channel_of(j / GRAIN * GRAIN) < ADDED; };
   FOR_CHANNELS(decltype(A() + B()), takes(j) ? x[j] + shortcut[j] : x[j]);
@@ -87,12 +87,12 @@ INLINE auto add(Site at, const Numbers<A, V>& x, const Numbers<B, V>& shortcut) 
 
 // The conversion saturates, and turns NaN into 0.
 template <int BOUND, bool CAN_SATURATE, int V>
-INLINE auto truncate(const Numbers<float, V>& x) {
+INLINE auto truncate(const Fragment<float, V>& x) {
   FOR_CHANNELS(int, CAN_SATURATE ? max(-BOUND, min(BOUND, __float2int_rz(x[j]))) : __float2int_rz(x[j]));
 }
 
 template <class T, int V>
-INLINE auto as_float(const Numbers<T, V>& x) {
+INLINE auto as_float(const Fragment<T, V>& x) {
   FOR_CHANNELS(float, x[j]);
 }
 
@@ -103,14 +103,14 @@ INLINE auto as_float(Bits<V> x) {
 
 // Adding 1.5 * 2**23 rounds to an integer, ties to even, which then lies in the low bits.
 template <int ZERO, int V, class Factor>
-INLINE auto quantize(const Numbers<float, V>& x, Factor factor) {
+INLINE auto quantize(const Fragment<float, V>& x, Factor factor) {
   const auto limited = [&](int j) { return fminf(fmaxf(x[j] * factor[j], -ZERO), 255 - ZERO); };
   FOR_CHANNELS(int, __float_as_uint(limited(j) + 0x1.8p23f) - (0x4B400000 - ZERO));
 }
 
 // Total holds `x * factor + bias`, though the two terms may wrap round. Shifted holds it after the shift.
 template <class Total, class Shifted, int SHIFT, int LOW, int HIGH, int V, class Factors, class Upper, class Lower>
-INLINE auto rescale(const Numbers<int, V>& x, const Factors& factors, const Upper& upper, const Lower& lower) {
+INLINE auto rescale(const Fragment<int, V>& x, const Factors& factors, const Upper& upper, const Lower& lower) {
   const auto limited = [&](int j) {
     const unsigned long long bias = (unsigned long long)upper[j] << 32 | u32(lower[j]);
     const Shifted y = Total((long long)x[j] * factors[j] + bias) >> SHIFT;
@@ -118,3 +118,65 @@ INLINE auto rescale(const Numbers<int, V>& x, const Factors& factors, const Uppe
   };
   FOR_CHANNELS(int, limited(j));
 }
+
+// ---- What an epilogue keeps from one tap of a pool to the next.
+
+template <int V>
+INLINE void pool(bool first, Bits<V>& best, Bits<V> x) {
+  best.word = first ? x.word : best.word | x.word;
+}
+
+// Two maxima to a register leave room for more warps.
+template <int V>
+INLINE void pool(bool first, Stored<short, V>& best, const Fragment<int, V>& x) {
+  UNROLL for (int j = 0; j < V; j += 2) {
+    const u32 pair = __byte_perm(x[j], x[j + 1], 0x5410);
+    best.words[j / 2] = __vmaxs2(first ? 0x80008000 : best.words[j / 2], pair);
+  }
+}
+
+template <class T, int V>
+INLINE void pool(bool first, Stored<T, V>& best, const Fragment<T, V>& x) {
+  UNROLL for (int j = 0; j < V; ++j) {
+    if constexpr (IS_FLOAT<T>) best.set(j, first ? x[j] : max_or_nan(best[j], x[j]));
+    else best.set(j, first ? x[j] : max(best[j], x[j]));
+  }
+}
+
+template <int V>
+INLINE void add_up(bool first, bool repeated, Stored<float, V>& total, const Fragment<float, V>& x) {
+  UNROLL for (int j = 0; j < V; ++j) total.set(j, (first ? 0 : total[j]) + (repeated ? 0 : x[j]));
+}
+
+template <int V>
+INLINE auto mean(const Stored<float, V>& total, float cells) {
+  const float share = 1 / cells;
+  FOR_CHANNELS(float, total[j] * share);
+}
+
+template <class T, int V>
+INLINE void add_up(bool first, bool repeated, Fragment<long long, V>& total, const Fragment<T, V>& x) {
+  UNROLL for (int j = 0; j < V; ++j) total.at[j] = (first ? 0 : total[j]) + (repeated ? 0 : x[j]);
+}
+
+// The total is lifted above 0, where division floors.
+template <unsigned long long TAPS, int V>
+INLINE auto rounded_mean(const Fragment<long long, V>& total) {
+  constexpr u32 LIFT = 1u << 31;
+  FOR_CHANNELS(int, (total[j] + LIFT * TAPS + TAPS / 2) / TAPS - LIFT);
+}
+
+// What another lane holds, where lanes share out a pool's taps. `fetch` is the shuffle.
+template <class T, int V, class Fetch>
+INLINE auto fetched(Stored<T, V> x, Fetch fetch) {
+  UNROLL for (u32& word : x.words) word = fetch(word);
+  return widen(x);
+}
+
+template <int V, class Fetch>
+INLINE auto fetched(const Fragment<long long, V>& x, Fetch fetch) {
+  FOR_CHANNELS(long long, (unsigned long long)fetch(u32(x[j] >> 32)) << 32 | fetch(u32(x[j])));
+}
+
+template <int V, class Fetch>
+INLINE Bits<V> fetched(Bits<V> x, Fetch fetch) { return {fetch(x.word)}; }

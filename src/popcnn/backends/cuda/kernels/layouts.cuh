@@ -1,4 +1,130 @@
-// Loads and stores for each layout. layouts.py has their diagrams.
+// Tensors in registers and in memory, and the loads and stores between the two.
+
+// ---- What a thread holds: V channels of one pixel, where V is 8, 16 or 32. Of every 32 channels, lane t
+// of a quad has 8t to 8t + 7, so that a quad's loads and stores are contiguous.
+
+#define UNROLL _Pragma("unroll")
+
+enum class Operand { BINARY, UINT8, FLOAT32 };
+
+// Every kernel's one argument.
+struct Call {
+  char* pointers[POINTERS];  // the constants, the barrier, the buffers, then the caller's arrays
+  int batch;
+};
+
+struct Site {
+  u32 image, y, x, channel;
+  bool live;  // false in the rows that fill up the last tile: they compute, but never store
+  bool repeated = false;  // a pool's tap outside the map, moved onto one inside
+
+  INLINE u32 channel_of(int j) const { return channel + j / 8 * 32 + j % 8; }
+};
+
+template <class T, int V>
+struct Fragment {
+  T at[V];
+  INLINE T operator[](int j) const { return at[j]; }
+};
+
+// Bit j is set where channel j is +1.
+template <int V>
+struct Bits {
+  u32 word;
+};
+
+// Raw sums as the tensor cores leave them: channel j's is `GAIN * part[j] + base`.
+template <int V, int GAIN = 1>
+struct Raw {
+  u32 part[V];
+  u32 base = 0;
+};
+
+// Only a form in memory: values are floats while a thread works on them.
+struct Fp16 {
+  unsigned short bits;
+  INLINE Fp16(float value) : bits(pack_fp16(value, 0)) {}
+  INLINE operator float() const { return fp16_to_float(bits); }
+};
+
+template <class A, class B> constexpr bool IS_SAME = false;
+template <class A> constexpr bool IS_SAME<A, A> = true;
+template <class T> constexpr bool IS_FLOAT = IS_SAME<T, float>;
+template <class T> constexpr bool IS_FP16 = IS_SAME<T, Fp16>;
+
+// These two stand in for a table whose values are all equal.
+template <u32 BITS>
+struct Constant {
+  INLINE float operator[](int) const { return __uint_as_float(BITS); }
+};
+
+template <int VALUE>
+struct Integer {
+  INLINE int operator[](int) const { return VALUE; }
+};
+
+// Values as they lie in memory. They stay packed, in few registers, until each is used.
+template <class T, int V>
+struct Stored {
+  static constexpr int PER_WORD = 4 / sizeof(T), WORDS = V / PER_WORD, WIDTH = 8 * sizeof(T);
+  u32 words[WORDS];
+
+  INLINE auto operator[](int j) const {
+    if constexpr (IS_FLOAT<T>) return __uint_as_float(words[j]);
+    else if constexpr (IS_FP16<T>) return fp16_to_float(words[j / 2] >> j % 2 * 16);
+    else return int(T(words[j / PER_WORD] >> j % PER_WORD * WIDTH));
+  }
+
+  // Fill channels in rising order.
+  template <class Number>
+  INLINE void set(int j, Number value) {
+    if constexpr (IS_FLOAT<T>) words[j] = __float_as_uint(value);
+    else if constexpr (IS_FP16<T>)
+      words[j / 2] = j % 2 ? pack_fp16(__uint_as_float(words[j / 2]), value) : __float_as_uint(value);
+    else if (j % PER_WORD == 0) words[j / PER_WORD] = value;
+    else {
+      const u32 insert = WIDTH == 16 ? 0x5410 : j % 4 == 1 ? 0x3240 : j % 4 == 2 ? 0x3410 : 0x4210;
+      words[j / PER_WORD] = __byte_perm(words[j / PER_WORD], value, insert);
+    }
+  }
+};
+
+enum class Load { PLAIN, CONSTANT, WHOLE_LINE };
+
+template <class T, Load HOW>
+INLINE T read(const char* address) {
+  if constexpr (HOW == Load::CONSTANT) return __ldg(reinterpret_cast<const T*>(address));
+  else if constexpr (HOW == Load::WHOLE_LINE && sizeof(T) == 16) return load_with_line(address);
+  else return *reinterpret_cast<const T*>(address);
+}
+
+// The widest loads and stores of COUNT words, at an address aligned to match.
+template <int COUNT, Load HOW = Load::PLAIN>
+INLINE void load_words(u32* to, const char* from) {
+  if constexpr (COUNT == 1) {
+    to[0] = read<u32, HOW>(from);
+  } else if constexpr (COUNT == 2) {
+    const uint2 pair = read<uint2, HOW>(from);
+    to[0] = pair.x, to[1] = pair.y;
+  } else {
+    UNROLL for (int i = 0; i < COUNT; i += 4) {
+      const uint4 four = read<uint4, HOW>(from + 4 * i);
+      to[i] = four.x, to[i + 1] = four.y, to[i + 2] = four.z, to[i + 3] = four.w;
+    }
+  }
+}
+
+template <int COUNT>
+INLINE void store_words(char* to, const u32* from) {
+  if constexpr (COUNT == 2) {
+    *reinterpret_cast<uint2*>(to) = {from[0], from[1]};
+  } else {
+    UNROLL for (int i = 0; i < COUNT; i += 4)
+      *reinterpret_cast<uint4*>(to + 4 * i) = {from[i], from[i + 1], from[i + 2], from[i + 3]};
+  }
+}
+
+// ---- Loads and stores for each layout. layouts.py has their diagrams.
 // Offsets are 32-bit: the host slices a batch so that no array passes 2 GiB.
 
 template <int SLOT, int C, u32 WORDS, u32 ROWS, u32 PITCH, u32 TOP, u32 LEFT, u32 GROUP>
@@ -26,7 +152,7 @@ struct Haloed {
   static INLINE void store(const Call& call, Site at, Bits<V> bits) {
     constexpr int BYTES = V / 8 < GROUP ? V / 8 : GROUP;
     constexpr bool RAGGED = C % (4 * V) != 0;
-    // Products count every set bit of a pixel, so those past the last channel must be clear.
+    // Convolutions count every set bit of a pixel, so those past the last channel must be clear.
     if constexpr (RAGGED)
       UNROLL for (int j = 0; j < V; j += 8)
         bits.word &= ~((0xFFu << max(0, min(8, C - int(at.channel_of(j)))) & 0xFF) << j);
@@ -99,7 +225,7 @@ struct Planes {
   }
 
   template <class Number, int V>
-  static INLINE void store(const Call& call, Site at, const Numbers<Number, V>& values) {
+  static INLINE void store(const Call& call, Site at, const Fragment<Number, V>& values) {
     UNROLL for (int plane = 0; plane < V / 8; ++plane) {
       const u32 octet = at.channel / 8 + 4 * plane;
       Stored<T, 8> stored;
@@ -140,7 +266,7 @@ struct CallerArray {
   }
 
   template <class Number, int V>
-  static INLINE void store(const Call& call, Site at, const Numbers<Number, V>& values) {
+  static INLINE void store(const Call& call, Site at, const Fragment<Number, V>& values) {
     if (!at.live) return;
     if (has_vectors(call)) {
       Stored<T, V> stored;
@@ -157,13 +283,13 @@ struct CallerArray {
 
   template <int V>
   static INLINE void store(const Call& call, Site at, Bits<V> bits) {
-    Numbers<float, V> signs;
+    Fragment<float, V> signs;
     UNROLL for (int j = 0; j < V; ++j) signs.at[j] = bits.word >> j & 1 ? 1.f : -1.f;
     store(call, at, signs);
   }
 };
 
-// The caller's pixels as a float product reads them. MEANS and SCALES are offsets of constants.
+// The caller's pixels as a float convolution reads them. MEANS and SCALES are offsets of constants.
 template <class Pixels, u32 MEANS, u32 SCALES>
 struct Normalized {
   using Type = float;
@@ -196,13 +322,13 @@ struct PartOf {
   }
 
   template <class Number, int V>
-  static INLINE void store(const Call& call, Site at, const Numbers<Number, V>& values) {
+  static INLINE void store(const Call& call, Site at, const Fragment<Number, V>& values) {
     constexpr bool ALIGNED = FIRST % 8 == 0 && OFFSET % 8 == 0;
     constexpr bool WHOLE_OCTETS = ALIGNED && (COUNT % 8 == 0 || OFFSET + COUNT == Whole::CHANNELS);
     if (!at.live) return;
     UNROLL for (int j = 0; j < V; j += 8) {
       const u32 channel = at.channel_of(j);
-      Numbers<Number, 8> octet;
+      Fragment<Number, 8> octet;
       UNROLL for (int i = 0; i < 8; ++i) octet.at[i] = values[j + i];
       if (ALIGNED && channel - FIRST < (WHOLE_OCTETS ? COUNT : COUNT / 8 * 8))
         each_copy(at, channel, [&](Site to) { Whole::store(call, to, octet); });

@@ -17,7 +17,7 @@ INLINE uint4* shared_memory() {
 }
 
 // Bits 15 and 31 of `low`, then of `high`, each spread over a byte.
-INLINE u32 spread_half_signs(u32 low, u32 high) {
+INLINE u32 spread_sign_bits(u32 low, u32 high) {
   u32 bytes;
   asm("prmt.b32 %0, %1, %2, 0xFDB9;" : "=r"(bytes) : "r"(low), "r"(high));
   return bytes;
@@ -54,7 +54,7 @@ INLINE float max_or_nan(float a, float b) {
   return a;
 }
 
-INLINE u32 pack_halves(float low, float high) {
+INLINE u32 pack_fp16(float low, float high) {
   u32 pair;
   if constexpr (ARCHITECTURE >= 80) asm("cvt.rn.f16x2.f32 %0, %2, %1;" : "=r"(pair) : "f"(low), "f"(high));
   else asm("{.reg .b16 l, h; cvt.rn.f16.f32 l, %1; cvt.rn.f16.f32 h, %2; mov.b32 %0, {l, h};}"
@@ -62,13 +62,13 @@ INLINE u32 pack_halves(float low, float high) {
   return pair;
 }
 
-INLINE float half_to_float(unsigned short bits) {
+INLINE float fp16_to_float(unsigned short bits) {
   float value;
   asm("cvt.f32.f16 %0, %1;" : "=f"(value) : "h"(bits));
   return value;
 }
 
-INLINE u32 subtract_halves(u32 a, u32 b) {
+INLINE u32 subtract_fp16_pairs(u32 a, u32 b) {
   asm("sub.f16x2 %0, %0, %1;" : "+r"(a) : "r"(b));
   return a;
 }

@@ -1,4 +1,4 @@
-// From images of any sizes to the network's input, a thread a pixel. graph/resizing.py defines it.
+// From images of any sizes to the network's input, a thread a pixel. graph/images.py defines it.
 // The source before this gives CHANNELS, HEIGHT, WIDTH, GREY, IMAGES and THREADS.
 
 struct Axis {

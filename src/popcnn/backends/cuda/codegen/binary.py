@@ -1,0 +1,295 @@
+"""Convolutions with binary weights, on bits, pixels or floats, as kernels/binary.cuh runs them.
+
+Filters are [block][column][lane of the quad][4 words]. A filter is first laid out like the window
+that it meets (see `Haloed`), and cut into blocks of 16 words. A sum does not care about order, so
+within a block each lane takes the words that it can load `unit` at a time:
+
+    word of the block    0 1 2 3 4 5 6 7 8 9 a b c d e f
+    lane, for unit 4     0 0 0 0 1 1 1 1 2 2 2 2 3 3 3 3
+    lane, for unit 2     0 0 1 1 2 2 3 3 0 0 1 1 2 2 3 3
+    lane, for unit 1     0 1 2 3 0 1 2 3 0 1 2 3 0 1 2 3
+
+Lane t of a quad gets the sums of columns 2t and 2t + 1 of every eight, and should hold channels 8t
+to 8t + 7 of every 32. So filters are dealt to the columns in this order:
+
+    0 1 8 9 16 17 24 25   2 3 10 11 18 19 26 27   4 5 ...
+"""
+
+from __future__ import annotations
+
+import itertools
+import math
+from collections.abc import Mapping
+from dataclasses import asdict, dataclass, replace
+
+import numpy as np
+
+from popcnn.backends.cuda.codegen.layouts import OPERANDS, Gathered, ImageWords, Place
+from popcnn.backends.cuda.codegen.source import (
+    Constants,
+    Formula,
+    band_of,
+    instantiate,
+    narrowed,
+    padded_channels,
+    slides,
+)
+from popcnn.backends.cuda.codegen.target import MEMORY_BYTES_PER_CYCLE, REGISTERS, Path, Target
+from popcnn.backends.cuda.codegen.tiles import LOAD_LATENCY, THREADS, Schedule, Shape, Tile, Work
+from popcnn.backends.rounding import divide_up, even_share, pad_last
+from popcnn.graph.operations import Threshold
+from popcnn.graph.tensor import BINARY, FLOAT32, UINT8, Array, Format
+from popcnn.plan import raw_sums
+from popcnn.plan.convolutions import Convolution
+from popcnn.plan.summary import KernelChoice
+
+STEP_WORDS = 8  # of a window, in one matrix instruction
+_BLOCK_WORDS = 16
+_BFLOAT16_ONE, _BFLOAT16_MINUS_ONE = np.uint16(0x3F80), np.uint16(0xBF80)
+_MAX_REACH_IN_PAIRS = 2**15 - 2  # `raw - level` must fit 16 signed bits
+_WARPGROUP_SETUP = 1700
+_CACHE_BYTES_PER_CYCLE = 40  # from L2 to one multiprocessor
+
+
+def has_whole_groups(conv: Convolution) -> bool:
+    """A group must fill whole words of a pixel, and whole tiles of filters."""
+    filters, *_, depth = conv.weights.shape
+    return conv.groups == 1 or (depth % 32 == 0 and filters // conv.groups % 32 == 0)
+
+
+def as_bfloat16(conv: Convolution) -> Array:
+    """Each weight three times, for the three terms of a float."""
+    return np.where(conv.weights.positive(), _BFLOAT16_ONE, _BFLOAT16_MINUS_ONE).repeat(3, axis=-1)
+
+
+def describe(
+    conv: Convolution,
+    weights: Array,
+    source: Place,
+    shape: Shape,
+    constants: Constants,
+    target: Target,
+) -> tuple[str, Work]:
+    layout, window = source.layout, conv.window
+    assert isinstance(layout, Gathered)
+    tap_words = layout.pixel_words if conv.groups == 1 else conv.weights.shape[3] // 32
+    if isinstance(layout, ImageWords):
+        rows = weights.reshape(*weights.shape[:2], -1)
+        taps = np.pad(rows, [(0, 0), (0, 0), layout.extra_bytes(window)])
+        window = layout.in_words(window)
+    else:
+        taps = layout.interleave(pad_last(weights, 4 * tap_words // weights.itemsize))
+    words = np.ascontiguousarray(taps).reshape(len(taps), -1).view(np.uint32)
+    # Units of four spread a last half block over two steps, where one would do.
+    half_block_left = 0 < words.shape[1] % _BLOCK_WORDS <= STEP_WORDS
+    unit = math.gcd(layout.pixel_words, tap_words, 2 if half_block_left else 4)
+    cuda_type = instantiate(
+        "BinaryConv",
+        f"Operand::{OPERANDS[layout.format].name}",
+        source,
+        *slides(window),
+        tap_words,
+        shape.channels // conv.groups,
+        unit,
+        constants.add(_pack(words, unit)),
+        padded_channels(shape.channels),
+    )
+    steps, band = divide_up(words.shape[1], STEP_WORDS), band_of(shape.channels, conv.groups)
+    return cuda_type, BinaryWork(**asdict(shape), operand=layout.format, steps=steps, band=band)
+
+
+def _pack(words: Array, unit: int) -> Array:
+    """From a row of words for each filter to the order in this module's diagrams."""
+    filters, count = words.shape
+    words = np.pad(words, [(0, padded_channels(filters) - filters), (0, -count % _BLOCK_WORDS)])
+    by_lane = words.reshape(len(words), -1, 4 // unit, 4, unit).transpose(1, 0, 3, 2, 4)
+    return by_lane.reshape(len(by_lane), -1, 4, 4, 2, _BLOCK_WORDS).swapaxes(2, 3)
+
+
+# From accumulators to results. plan/raw_sums.py derives these.
+
+
+def binary_sums(conv: Convolution) -> Formula:
+    return Formula("binary_sums(raw, {})", [narrowed(raw_sums.weight_totals(conv))])
+
+
+def pixel_sums(conv: Convolution) -> Formula:
+    assert conv.normalize is not None
+    scale = f"{conv.normalize.scale.view(np.uint32)[0]:#x}"
+    return Formula("pixel_sums(raw, {}, {})", [raw_sums.pixel_centres(conv), scale])
+
+
+def pixel_bound(conv: Convolution) -> float:
+    assert conv.normalize is not None
+    return conv.fan_in * conv.normalize.pixel_magnitude
+
+
+def raw_threshold(conv: Convolution, threshold: Threshold) -> Formula:
+    levels = raw_sums.raw_levels(conv, threshold)
+    if raw_sums.raw_reach(conv) > _MAX_REACH_IN_PAIRS:
+        return Formula("threshold(raw_sums(raw), {})", [levels])
+    return Formula("threshold_in_pairs(raw, {})", [(0x8000 - levels).astype(np.uint16)])
+
+
+@dataclass(frozen=True, kw_only=True)
+class BinaryWork(Work):
+    operand: Format
+    steps: int  # matrix instructions along one window
+    band: int  # the widest tile
+
+    @property
+    def blocks(self) -> int:
+        return divide_up(self.steps, 2)
+
+    def ceiling(self, measured: Mapping[Format, float]) -> float:
+        return measured[self.operand]
+
+    def choose_tile(self, target: Target, schedule: Schedule) -> Tile:
+        if schedule is Schedule.THROUGHPUT:
+            return self._warpgroup_tile(target) or self._wide_warp_tile()
+        # The smallest tile, with a long window shared among warps that would otherwise idle.
+        threads = THREADS if schedule is Schedule.SINGLE else 2 * THREADS
+        candidates = [
+            WarpTile(self, threads, 16, 32, split, even_share(divide_up(self.blocks, split), 3))
+            for split in (1, 2, 4, 8)
+            if split <= self.blocks
+        ]
+        return min(candidates, key=lambda tile: tile.busy_cycles(1, target.multiprocessors))
+
+    def _warpgroup_tile(self, target: Target) -> WarpgroupTile | None:
+        if target.path is not Path.WGMMA:
+            return None
+        candidates = []
+        # Over a very long window, the compiler runs out of registers for deep batches of loads.
+        depths = (5, 3, 2) if self.blocks <= 10 else (3, 2)
+        for width, most in itertools.product((128, 64, 32), depths):
+            tile = WarpgroupTile(self, 128, width, even_share(self.blocks, most))
+            # Windows and tables take turns in the same registers; addresses take about 32.
+            passing = max(8 * tile.depth, width * self.table_bytes // 16)
+            registers = tile.columns // 2 + passing + width * self.held_bytes // 8 + 32
+            registers += self.steps if self.operand == UINT8 else 0  # each lane's offsets
+            most_that_pay = 4 if self.held_bytes else 6 if self.blocks == 1 else 5
+            warpgroups = min(REGISTERS // 128 // registers, most_that_pay)
+            if warpgroups >= 3 and width <= self.band and tile.shared_bytes <= target.shared_bytes:
+                candidates.append(replace(tile, threads=128 * warpgroups))
+
+        def busy(tile: WarpgroupTile) -> float:
+            return tile.groups * tile.issue_cycles * self.pixels * self.taps / 64
+
+        # A stage that waits on memory gains more from many warps than from a wide tile.
+        memory = self.traffic_bytes / MEMORY_BYTES_PER_CYCLE
+        if waiting := [t for t in candidates if t.width > 32 and 1.5 * busy(t) < memory]:
+            best = max(waiting, key=lambda tile: tile.threads)
+            # With four-byte shortcuts, two warpgroups saturate the memory, and more are slower.
+            saturates = self.held_bytes == 4 and self.taps == 1 and 2.5 * busy(best) < memory
+            return replace(best, threads=2 * 128) if saturates else best
+        return min(candidates, key=busy, default=None)
+
+    def _wide_warp_tile(self) -> WarpTile:
+        width = 32 if min(self.channels, self.band) <= 32 or self.held_bytes > 4 else 64
+        depth = min(self.blocks, 2)
+        threads = 384 if depth == 1 else 256
+        return WarpTile(self, threads, rows=32, width=width, split=1, depth=depth)
+
+
+@dataclass(frozen=True)
+class WarpgroupTile(Tile):
+    """64 rows by `width` channels on wgmma, with `depth` blocks of the windows in registers."""
+
+    work: BinaryWork
+    width: int
+    depth: int
+
+    @property
+    def columns(self) -> int:
+        """Bits take 16 more, which count each window's set bits."""
+        return self.width + (16 if self.work.operand == BINARY else 0)
+
+    @property
+    def groups(self) -> int:
+        return divide_up(self.work.channels, self.width)
+
+    @property
+    def shared_bytes(self) -> int:
+        return self.work.blocks * self.columns * 64
+
+    @property
+    def issue_cycles(self) -> float:
+        """For one tile, when other warpgroups hide its waits: products, epilogue and addresses."""
+        return self.work.steps * max(self.columns / 2, 40) + 1.5 * self.width + 100
+
+    def tiles(self, batch: int) -> int:
+        return divide_up(batch * self.work.pixels, 64)
+
+    def emit(self, step: str) -> str:
+        return instantiate("warpgroup_conv", step, self.threads, self.width // 4, self.depth)
+
+    def grid(self, batch: int, target: Target) -> int:
+        return self.groups * min(self.tiles(batch), max(target.multiprocessors // self.groups, 1))
+
+    def busy_cycles(self, batch: int, blocks: int) -> float:
+        tiles = divide_up(self.tiles(batch) * self.groups, blocks) * self.work.taps
+        alone = divide_up(self.work.blocks, self.depth) * LOAD_LATENCY + self.issue_cycles
+        return max(tiles * self.issue_cycles, divide_up(tiles, self.threads // 128) * alone)
+
+    def cycles(self, batch: int, blocks: int) -> float:
+        setup = _WARPGROUP_SETUP + self.shared_bytes / _CACHE_BYTES_PER_CYCLE
+        return setup + super().cycles(batch, blocks)
+
+    def choice(self, target: Target, schedule: Schedule) -> KernelChoice:
+        return KernelChoice(f"wgmma {OPERANDS[self.work.operand].label} 64x{self.width}")
+
+
+@dataclass(frozen=True)
+class WarpTile(Tile):
+    """`rows` by `width` channels on one warp, or on `split` warps that share out the window."""
+
+    work: BinaryWork
+    rows: int
+    width: int
+    split: int
+    depth: int
+
+    @property
+    def groups(self) -> int:
+        return divide_up(self.work.channels, self.width)
+
+    @property
+    def shared_bytes(self) -> int:
+        return self.threads // 32 * self.rows * self.width * 4 if self.split > 1 else 0
+
+    def tasks(self, batch: int) -> int:
+        return divide_up(batch * self.work.pixels, self.rows) * self.groups
+
+    def emit(self, step: str) -> str:
+        shape = (self.rows // 16, self.width // 4, self.split, self.depth)
+        return instantiate("warp_conv", step, self.threads, *shape)
+
+    def grid(self, batch: int, target: Target) -> int:
+        # In a multiple of `groups`, a block's warps share their filters through the L1 cache.
+        full = target.multiprocessors
+        return min(self.tasks(batch), full - full % self.groups if 8 * self.groups < full else full)
+
+    def busy_cycles(self, batch: int, blocks: int) -> float:
+        work, teams = self.work, self.threads // 32 // self.split
+        tasks = divide_up(self.tasks(batch), blocks)
+        passes = divide_up(divide_up(work.blocks, self.split), self.depth)
+        alone = passes * LOAD_LATENCY + 300 + (100 + 20 * self.split if self.split > 1 else 0)
+        loads = work.blocks * (self.rows + self.width)  # 64 bytes each, at 64 bytes a cycle
+        issue = (100 * self.split + self.rows * self.width / 4) / 2
+        return work.taps * (divide_up(tasks, teams) * alone + tasks * (loads + issue))
+
+    def choice(self, target: Target, schedule: Schedule) -> KernelChoice:
+        operand, path = self.work.operand, target.path
+        shape = f"{OPERANDS[operand].label} {self.rows}x{self.width}"
+        if path is Path.POPC:
+            return KernelChoice(f"popc {shape}", "this path has no tensor cores")
+        if operand == FLOAT32 and (path is Path.XOR or target.capability < 80):
+            return KernelChoice(f"fma {shape}", "Turing's tensor cores lack bfloat16")
+        instruction = path.value if operand == BINARY and path is not Path.WGMMA else "mma"
+        reason = ""
+        if schedule is not Schedule.THROUGHPUT:
+            reason = "POPCNN_CUDA_SCHEDULE asks for small tiles"
+        elif path is Path.WGMMA:
+            reason = "not on wgmma: its filters exceed shared memory, or its epilogue the registers"
+        return KernelChoice(f"{instruction} {shape}", reason)

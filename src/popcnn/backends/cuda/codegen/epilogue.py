@@ -1,0 +1,255 @@
+"""Writes a stage's epilogue as calls to kernels/epilogue.cuh. Every kernel and path shares it."""
+
+from __future__ import annotations
+
+import functools
+from collections import defaultdict
+from typing import Any
+
+import numpy as np
+
+from popcnn.backends.cuda.codegen.layouts import Gathered, Planes
+from popcnn.backends.cuda.codegen.placement import Placement
+from popcnn.backends.cuda.codegen.source import (
+    Constants,
+    Formula,
+    c_type,
+    constant,
+    instantiate,
+    literal_or_table,
+    narrowed,
+    padded_channels,
+)
+from popcnn.backends.cuda.codegen.table import kernel_of
+from popcnn.graph import expressions
+from popcnn.graph.graph import Node
+from popcnn.graph.operations import (
+    Add,
+    AsFloat,
+    Elementwise,
+    IntegerMean,
+    MeanPool,
+    Quantize,
+    Rescale,
+    Threshold,
+    Truncate,
+)
+from popcnn.graph.tensor import BINARY, FLOAT32, Array, TensorType
+from popcnn.plan import raw_sums
+from popcnn.plan.stage import Plan, Stage
+
+# The methods of the struct, in the order in which a kernel calls them.
+_METHODS = {
+    "fetch_tables": "INLINE void fetch_tables(const Call& call, Site at)",
+    "fetch_tensors": "INLINE void fetch_tensors(const Call& call, Site at)",
+    "prefetch_tensors": "INLINE void prefetch_tensors(const Call& call, Site at)",
+    "apply": "template <class Sums>"  # for each tap of the pool
+    " INLINE void apply(const Call& call, Site at, bool first_tap, const Sums& raw)",
+    "merge": "template <class Fetch>"  # where threads share out the pool's taps
+    " INLINE void merge(const Epilogue& other, Fetch fetch, bool wanted)",
+    "finish": "INLINE void finish(const Call& call, Site at)",  # after the pool
+}
+PRIMITIVES = {
+    "negate": "-{}",
+    "add": "{} + {}",
+    "subtract": "{} - {}",
+    "multiply": "{} * {}",
+    "divide": "{} / {}",
+    "minimum": "-max_or_nan(-{}, -{})",
+    "maximum": "max_or_nan({}, {})",
+    "at_most": "-max_or_nan(-{}, -{})",
+    "at_least": "max_or_nan({}, {})",
+    "less": "{} < {}",
+    "less_equal": "{} <= {}",
+    "equal": "{} == {}",
+    "where": "{} ? {} : {}",
+    "abs": "fabsf({})",
+    "sign": "{0} > 0 ? 1.f : {0} < 0 ? -1.f : {0}",
+    "floor": "floorf({})",
+    "round": "rintf({})",
+    "sqrt": "sqrtf({})",
+    "exp": "expf({})",
+    "fast_exp": "__expf({})",
+    "fast_divide": "__fdividef({}, {})",
+    "log": "logf({})",
+    "softplus": "fmaxf({0}, 0) + log1pf(expf(-fabsf({0})))",
+    "tanh": "tanhf({})",
+    "erf": "erff({})",
+    "power": "{1} == 2 ? {0} * {0} : powf({0}, {1})",
+}
+
+
+class Epilogue:
+    """Variables are numbered, so that no layer's name reaches the source."""
+
+    def __init__(self, plan: Plan, stage: Stage, placement: Placement, constants: Constants):
+        self.held_bytes = 0  # of registers that each value needs while the main loop runs
+        self.table_bytes = 0  # that each value loads after it
+        self._types, self._stage = plan.types, stage
+        self._placement, self._constants = placement, constants
+        self._members: list[str] = []
+        self._lines: dict[str, list[str]] = defaultdict(list)  # of each method
+        self._variables: dict[str, str] = {}
+        self._computing, self._fetching = "apply", "fetch_tables"
+
+        for name in stage.loads:
+            self._define(name, self._load(name))
+        if (conv := stage.conv) and not (kernel_of(conv).threshold and stage.direct_threshold):
+            self._define(conv.name, self._formula(kernel_of(conv).sums(conv)))
+        for node in stage.epilogue:
+            self._define(node.name, self._raw_threshold(node) or self._step(node))
+        for node in stage.pools:
+            self._pool(node)
+        self._computing = self._fetching = "finish"
+        for node in stage.after_pools:
+            self._define(node.name, self._step(node))
+
+    def source(self) -> str:
+        lines = [*self._members]
+        for method, signature in _METHODS.items():
+            lines += [f"{signature} {{", *(f"  {line}" for line in self._lines[method]), "}"]
+        return "\n    ".join(["template <int V> struct Epilogue {", *lines]) + "\n  };"
+
+    def _raw_threshold(self, node: Node) -> str | None:
+        """A threshold on the sums, straight from the accumulators, if the kernel can do that."""
+        conv = self._stage.conv
+        if conv and node.operands == (conv.name,) and isinstance(node.operation, Threshold):
+            threshold = kernel_of(conv).threshold
+            return self._formula(threshold(conv, node.operation)) if threshold else None
+        return None
+
+    def _step(self, node: Node) -> str:
+        x, *others = (self._variables[name] for name in node.operands)
+        operand = self._types[node.operands[0]]
+        match node.operation:
+            case Threshold(levels) if operand.format == FLOAT32:
+                return f"threshold({x}, {self._table(levels)})"
+            case Threshold() as threshold:
+                levels = narrowed(raw_sums.integer_levels(threshold, operand))
+                return f"threshold({x}, {self._table(levels)})"
+            case Add(channels):
+                return f"add<{channels}, {operand.channels}>(at, {x}, {others[0]})"
+            case Truncate(bound):
+                return f"truncate<{bound}, {int(self._bound(node.operands[0]) > bound)}>({x})"
+            case AsFloat():
+                return f"as_float({x})"
+            case Quantize(factor, zero):
+                return f"quantize<{zero}>({x}, {constant(factor)}())"
+            case Rescale() as rescale:
+                return self._rescale(rescale, x, operand)
+            case Elementwise() as operation:
+                return self._expression(operation.expression, [x, *others])
+        raise AssertionError(f"no CUDA epilogue for {type(node.operation).__name__}")
+
+    def _expression(self, expression: expressions.Expression, operands: list[str]) -> str:
+        lines: list[str] = []
+
+        def define(template: str, *arguments: str) -> str:
+            lines.append(f"const auto t{len(lines)} = {template.format(*arguments)};")
+            return f"t{len(lines) - 1}"
+
+        def parameter(value: Any) -> str:
+            return f"{self._argument(literal_or_table(np.atleast_1d(np.float32(value))))}[j]"
+
+        result = expressions.interpret(
+            expression,
+            [f"float({x}[j])" for x in operands],
+            parameter,
+            {name: functools.partial(define, template) for name, template in PRIMITIVES.items()},
+        )
+        return f"for_channels<V>([&](int j) {{ {' '.join(lines)} return {result}; }})"
+
+    def _rescale(self, rescale: Rescale, x: str, operand: TensorType) -> str:
+        """A table holds 32 bits, so a bias comes in two words."""
+        are_wide = rescale.needs_64_bits(operand)
+        upper = rescale.biases >> 32 if are_wide[0] else np.zeros(1)
+        # On Hopper, CUDA 13.0 can lose a negation that feeds a maximum, so it must not see a -1.
+        emit = self._table if (rescale.factors == -1).all() else self._integers
+        factors = emit(np.resize(rescale.factors, operand.channels))
+        tables = ", ".join([factors, *map(self._integers, (upper, rescale.biases))])
+        types = ("long long" if is_wide else "int" for is_wide in are_wide)
+        function = instantiate("rescale", *types, rescale.shift, rescale.low, rescale.high)
+        return f"{function}({x}, {tables})"
+
+    def _bound(self, name: str) -> float:
+        """On the magnitude of a float value. It is known only for some kernels' sums."""
+        conv = self._stage.conv
+        return kernel_of(conv).bound(conv) if conv and conv.name == name else np.inf
+
+    def _load(self, name: str) -> str:
+        place = self._placement.tensors[name]
+        member = self._held(None if isinstance(place.layout, Gathered) else place.layout.dtype)
+        is_gate = self._types[name].extent != self._stage.domain.extent
+        site = "Site{at.image, 0, 0, at.channel}" if is_gate else "at"
+        self._lines["fetch_tensors"].append(f"{place}::load(call, {site}, {member});")
+        if isinstance(place.layout, Planes) and not is_gate:
+            self._lines["prefetch_tensors"].append(f"{place}::prefetch<V>(call, at);")
+        return f"widen({member})"
+
+    def _pool(self, node: Node) -> None:
+        tensor = self._types[node.name]
+        dtype = np.promote_types(tensor.narrowest_dtype, np.int16)
+        if isinstance(node.operation, IntegerMean):
+            self.held_bytes += 8
+            best = self._member("Fragment<long long, V>")
+        else:
+            best = self._held(None if tensor.format == BINARY else dtype)
+        operand = self._variables[node.operands[0]]
+        self._lines["merge"].append(f"const auto their_{best} = fetched(other.{best}, fetch);")
+        if isinstance(pool := node.operation, MeanPool | IntegerMean):
+            self._lines["apply"].append(f"add_up(first_tap, at.repeated, {best}, {operand});")
+            self._lines["merge"].append(f"add_up(false, !wanted, {best}, their_{best});")
+            self._define(node.name, _mean(pool, best), "finish")
+        else:
+            self._lines["apply"].append(f"pool(first_tap, {best}, {operand});")
+            self._lines["merge"].append(f"if (wanted) pool(false, {best}, their_{best});")
+            self._define(node.name, f"widen({best})", "finish")
+
+    def _held(self, dtype: np.dtype[Any] | None) -> str:
+        """A member for values of this type, or for bits."""
+        self.held_bytes += 0 if dtype is None else dtype.itemsize
+        return self._member("Bits<V>" if dtype is None else f"Stored<{c_type(dtype)}, V>")
+
+    def _formula(self, formula: Formula) -> str:
+        return formula.template.format(*map(self._argument, formula.arguments))
+
+    def _argument(self, argument: str | Array) -> str:
+        return argument if isinstance(argument, str) else self._table(argument)
+
+    def _integers(self, values: Array) -> str:
+        """Their low 32 bits."""
+        words = values.astype(np.int32)
+        if words.min() == words.max():
+            return f"Integer<{words[0]}>()"
+        return self._table(narrowed(words))
+
+    def _table(self, values: Array) -> str:
+        """Values by channel, or by border class and channel."""
+        self.table_bytes += values.itemsize
+        offset = self._constants.add_table(values)
+        table = instantiate("Table", offset, padded_channels(values.shape[-1]))
+        row = "Borders::class_of(at)" if values.ndim > 1 else "0"
+        member = self._member(f"Stored<{c_type(values.dtype)}, V>")
+        self._lines[self._fetching].append(f"{table}::load(call, at, {row}, {member});")
+        return member
+
+    def _member(self, cuda_type: str) -> str:
+        member = f"m{len(self._members)}"
+        self._members.append(f"{cuda_type} {member};")
+        return member
+
+    def _define(self, name: str, expression: str, method: str | None = None) -> None:
+        lines = self._lines[method or self._computing]
+        variable = self._variables[name] = f"v{len(self._variables)}"
+        lines.append(f"const auto {variable} = {expression};")
+        for store in self._stage.stores:
+            if store.value == name:
+                place = self._placement.emit_destination(store)
+                lines.append(f"{place}::store(call, at, {variable});")
+
+
+def _mean(pool: MeanPool | IntegerMean, total: str) -> str:
+    if isinstance(pool, IntegerMean):
+        return f"rounded_mean<{pool.window.taps}>({total})"
+    cells = f"{pool.window.taps}.f" if pool.counts_padding else "Domain::cells(at)"
+    return f"mean({total}, {cells})"

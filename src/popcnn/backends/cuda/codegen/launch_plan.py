@@ -1,0 +1,198 @@
+"""All that a plan becomes before any GPU is touched: source, constants, and what to launch.
+
+graph -> plan            table.py gives each convolution its kernel
+      -> placement       placement.py gives each tensor a layout and a buffer
+      -> steps           steps.py writes a struct for each stage, and packs its constants
+      -> tiles           each step's work picks one for each schedule (tiles.py)
+      -> launches        when a batch arrives, the tiles' cycles pick among the schedules
+"""
+
+from __future__ import annotations
+
+import functools
+import itertools
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass, replace
+
+from popcnn.backends.cuda.codegen.binary import STEP_WORDS
+from popcnn.backends.cuda.codegen.layouts import OPERANDS
+from popcnn.backends.cuda.codegen.placement import Segment, place_tensors
+from popcnn.backends.cuda.codegen.source import Constants, with_headers
+from popcnn.backends.cuda.codegen.steps import make_steps
+from popcnn.backends.cuda.codegen.table import KERNELS
+from popcnn.backends.cuda.codegen.target import Path, Target
+from popcnn.backends.cuda.codegen.tiles import THREADS, Schedule, Tile
+from popcnn.backends.rounding import even_share
+from popcnn.errors import ModelError
+from popcnn.graph.graph import Graph
+from popcnn.graph.tensor import Format
+from popcnn.plan.fusion import make_plan
+from popcnn.plan.stage import Plan
+from popcnn.plan.summary import KernelChoice
+from popcnn.transforms.optimize import optimize
+
+# Kernels use 32-bit offsets, and their one argument may take 32,764 bytes.
+MAX_ARRAY_BYTES = 2**31
+MAX_SLOTS = 4000
+_UNIT_STEPS = 6  # to a translation unit, so that a long network compiles on all cores
+_HEADERS = ("layouts", "epilogue", "tiles", "elementwise", *(row.header for row in KERNELS))
+# Cycles between one step and the next, as measured on an H100.
+_GRID_BARRIER = 2000
+_OVERLAPPED_KERNELS = 1300
+_SEPARATE_KERNELS = 3000
+
+
+@dataclass(frozen=True)
+class Launch:
+    module: str
+    kernel: str
+    blocks: int
+    threads: int
+    shared_bytes: int
+    caller_slots: tuple[int, ...] = ()  # which a CUDA graph must update when those arrays move
+    is_cooperative: bool = False
+    unit: int = 0  # the part of its module that is compiled apart
+    # If it takes a slice of the batch: its images, and slots with the bytes before the slice.
+    images: int = 0
+    offsets: tuple[tuple[int, int], ...] = ()
+
+
+def plan_for_gpu(graph: Graph) -> Plan:
+    return make_plan(optimize(graph), KERNELS, after_pools=True)
+
+
+class LaunchPlan:
+    def __init__(self, plan: Plan, target: Target, forced: Schedule | None = None) -> None:
+        self.plan, self.target, self.forced = plan, target, forced
+        self.placement = place_tensors(plan, target)
+        constants = Constants()
+        self.steps = list(make_steps(plan, self.placement, constants, target))
+        self.constants = constants.content
+        self._tiles: dict[Schedule, list[Tile]] = {}
+        tiles = self.tiles(Schedule.THROUGHPUT) + self.tiles(Schedule.LATENCY)
+        counts = (tile.largest_count for tile in tiles)
+        largest = max(*self.placement.buffer_bytes, *self.placement.caller_bytes, *counts)
+        if max(largest, len(self.constants)) > MAX_ARRAY_BYTES:
+            raise ModelError(
+                "on a GPU, one image's tensor, and all weights together, may take at most 2 GiB. "
+                "Use a smaller input, or the device cpu"
+            )
+        if self.placement.slots > MAX_SLOTS:
+            raise ModelError(
+                f"on a GPU, a network may have {MAX_SLOTS:,} inputs, outputs and buffers. "
+                f"Trace fewer layers at a time, or use the device cpu"
+            )
+        self.max_batch = MAX_ARRAY_BYTES // largest
+
+    def tiles(self, schedule: Schedule) -> list[Tile]:
+        """One for each step, chosen when they are first wanted."""
+        if schedule not in self._tiles:
+            choose = functools.cache(lambda work: work.choose_tile(self.target, schedule))
+            self._tiles[schedule] = [choose(step.work) for step in self.steps]
+        return self._tiles[schedule]
+
+    @property
+    def schedules(self) -> list[Schedule]:
+        """Those that `launches` can ask for. A single launch that loses at batch 1 never wins."""
+        if self.forced:
+            return [self.forced]
+        return [s for s in Schedule if s is not Schedule.SINGLE or self._prefers_single_launch(1)]
+
+    def choices(self) -> list[KernelChoice]:
+        """The kernels for a large batch. A stage's last step is the stage itself."""
+        schedule = self.forced or Schedule.THROUGHPUT
+        pairs = zip(self.steps, self.tiles(schedule), strict=True)
+        return [*{step.stage: tile.choice(self.target, schedule) for step, tile in pairs}.values()]
+
+    def write_units(self, schedule: Schedule) -> list[str]:
+        """A schedule's translation units: the headers, a struct for each step, and the kernels."""
+        tiles, head = self.tiles(schedule), prelude(self.target, self.placement.slots)
+        structs = [_block(f"struct Step{i}", s.members) + ";" for i, s in enumerate(self.steps)]
+        runs = [f"{tile.emit(f'Step{i}')}(call, barrier);" for i, tile in enumerate(tiles)]
+        if schedule is Schedule.SINGLE:
+            steps = "\n  barrier.arrive();\n  ".join(runs)
+            lines = ["GridBarrier barrier(call);", steps, "barrier.wait();"]
+            return [head + "".join(structs) + _block(f"KERNEL(network, {THREADS})", lines)]
+        kernels = [
+            _block(f"KERNEL(step{i}, {tile.resident_threads})", ["KernelBoundary barrier;", run])
+            for i, (tile, run) in enumerate(zip(tiles, runs, strict=True))
+        ]
+        units = (slice(at, at + _UNIT_STEPS) for at in range(0, len(tiles), _UNIT_STEPS))
+        return [head + "".join(structs[unit] + kernels[unit]) for unit in units]
+
+    def launches(self, batch: int) -> list[Launch]:
+        """The fastest way to run a batch: one launch, or one for each step and slice."""
+        if self.forced is Schedule.SINGLE or (
+            Schedule.SINGLE in self.schedules and self._prefers_single_launch(batch)
+        ):
+            shared_bytes = max(tile.shared_bytes for tile in self.tiles(Schedule.SINGLE))
+            shape = (self.target.multiprocessors, THREADS, shared_bytes)
+            return [Launch(Schedule.SINGLE.value, "network", *shape, is_cooperative=True)]
+        launches: list[Launch] = []
+        for segment, indices in itertools.groupby(range(len(self.steps)), self._segment_of):
+            if segment and batch > 1.5 * segment.images:
+                launches += self._sliced_launches(segment, list(indices), batch)
+            else:
+                launches += self.step_launches(batch, indices)
+        return launches
+
+    def step_launches(self, batch: int, indices: Iterable[int]) -> list[Launch]:
+        return [self.step_launch(i, self._best_schedule(i, batch)[0], batch) for i in indices]
+
+    def step_launch(self, index: int, schedule: Schedule, batch: int) -> Launch:
+        tile, slots = self.tiles(schedule)[index], self.steps[index].caller_slots
+        shape = (tile.grid(batch, self.target), tile.threads, tile.shared_bytes)
+        return Launch(schedule.value, f"step{index}", *shape, slots, unit=index // _UNIT_STEPS)
+
+    def _segment_of(self, index: int) -> Segment | None:
+        stage = self.steps[index].stage
+        return next((each for each in self.placement.segments if stage in each.stages), None)
+
+    def _sliced_launches(
+        self, segment: Segment, indices: list[int], batch: int
+    ) -> Iterator[Launch]:
+        share, places = even_share(batch, segment.images), self.placement.segments[segment]
+        for first in range(0, batch, share):
+            images = min(share, batch - first)
+            offsets = tuple((place.slot, first * place.layout.image_bytes) for place in places)
+            for launch in self.step_launches(images, indices):
+                yield replace(launch, images=images, offsets=offsets)
+
+    def _best_schedule(self, index: int, batch: int) -> tuple[Schedule, float]:
+        """For a step that is a kernel of its own; with its cycles."""
+        target, cycles = self.target, {}
+        boundary = _OVERLAPPED_KERNELS if target.overlaps_kernels else _SEPARATE_KERNELS
+        for schedule in [self.forced] if self.forced else [Schedule.THROUGHPUT, Schedule.LATENCY]:
+            tile = self.tiles(schedule)[index]
+            blocks = min(tile.grid(batch, target), target.multiprocessors)
+            cycles[schedule] = boundary + tile.cycles(batch, blocks)
+        return min(cycles.items(), key=lambda item: item[1])
+
+    def _prefers_single_launch(self, batch: int) -> bool:
+        if not all(step.work.suits_single_launch for step in self.steps):
+            return False
+        tiles, blocks = self.tiles(Schedule.SINGLE), self.target.multiprocessors
+        together = sum(_GRID_BARRIER + tile.cycles(batch, blocks) for tile in tiles)
+        return together <= sum(self._best_schedule(i, batch)[1] for i in range(len(tiles)))
+
+
+def prelude(target: Target, slots: int) -> str:
+    settings = {"POINTERS": slots, "PATH_NUMBER": list(Path).index(target.path)}
+    return with_headers([*dict.fromkeys(_HEADERS)], settings)
+
+
+def ceiling_kernels(target: Target) -> tuple[str, dict[Format, tuple[Launch, float]]]:
+    """The source of kernels that run only the matrix instruction; each one's launch and MACs."""
+    source, launches = prelude(target, 1), {}
+    threads, rounds, blocks = 384, 1024, target.multiprocessors
+    for format, operand in OPERANDS.items():
+        name, run = f"ceiling_{operand.name}", f"ceiling<Operand::{operand.name}, {rounds}>(call);"
+        source += _block(f"KERNEL({name}, {threads})", [run])
+        # Each round, a warp multiplies 32 rows by 64 channels over one step.
+        macs = blocks * threads // 32 * rounds * 32 * 64 * (32 * STEP_WORDS) / operand.bits
+        launches[format] = Launch("ceiling", name, blocks, threads, 8192), macs
+    return source, launches
+
+
+def _block(opening: str, lines: Iterable[str]) -> str:
+    return f"\n\n{opening} {{\n" + "".join(f"  {line}\n" for line in lines) + "}"

@@ -1,0 +1,366 @@
+// Convolutions with binary weights, on bits, pixels or floats. codegen/binary.py packs the filters
+// and picks a tile for `warp_conv` or `warpgroup_conv`.
+
+// Bits, pixels and split floats look alike here: a step of any matrix instruction takes 8 words of
+// a window, 2 from each lane of a quad. A block is two steps. binary.py has the order of words.
+template <Operand KIND_, class Source, class Y, class X, u32 TAP_WORDS, u32 GROUP_FILTERS, u32 UNIT,
+          u32 FILTERS, u32 CHANNELS>
+struct BinaryConv {
+  static constexpr Operand KIND = KIND_;
+  static constexpr bool GROUPED = TAP_WORDS < Source::PIXEL_WORDS;
+  // A run is words that are neighbours in memory: a row of the window, or else one tap.
+  static constexpr u32 ROW_RUNS = GROUPED || X::DILATION > 1 ? X::SIZE : 1, RUN = X::SIZE / ROW_RUNS * TAP_WORDS;
+  static constexpr u32 WORDS = Y::SIZE * X::SIZE * TAP_WORDS;
+  static constexpr u32 STEPS = (WORDS + 7) / 8, BLOCKS = (STEPS + 1) / 2;
+
+  struct Window {
+    const char* start;  // of this lane's words
+    u32 y, x;
+  };
+
+  static INLINE Window window(const Call& call, Site at) {
+    const u32 y = at.y * Y::STRIDE - Y::PAD, x = at.x * X::STRIDE - X::PAD;
+    const u32 group_start = GROUPED ? at.channel / GROUP_FILTERS * TAP_WORDS : 0;
+    return {Source::address(call, at.image, y, x, (group_start + threadIdx.x % 4 * UNIT) * 4), y, x};
+  }
+
+  // This lane's four words of a block. Past the window's end, and outside an image, they are zero.
+  static INLINE void gather(u32 (&words)[4], Window window, u32 block) {
+    UNROLL for (u32 i = 0; i < 4; i += UNIT) {
+      const u32 first = 16 * block + 4 * i, last = first + 3 * UNIT, mine = first + threadIdx.x % 4 * UNIT;
+      // Most loads lie in one run for the whole quad, and then their offset is a constant.
+      const u32 run = first / RUN == last / RUN ? first / RUN : mine / RUN;
+      const u32 gaps = ROW_RUNS == 1 ? run * (Y::DILATION * Source::ROW_WORDS - RUN)
+                                     : run / ROW_RUNS * Y::DILATION * Source::ROW_WORDS +
+                                           run % ROW_RUNS * X::DILATION * Source::PIXEL_WORDS - run * RUN;
+      UNROLL for (u32 j = 0; j < UNIT; ++j) words[i + j] = 0;
+      if ((last < WORDS || mine < WORDS) && Source::holds(window.y + run, window.x + mine - run * RUN))
+        load_words<UNIT>(words + i, window.start + int(4 * (first + gaps)));
+    }
+  }
+
+  // This lane's four words of a block, for one group of eight columns.
+  static INLINE void filter(u32 (&words)[4], const Call& call, u32 first_channel, u32 group, u32 block) {
+    const char* mine = call.pointers[0] + FILTERS + (first_channel * 64 + threadIdx.x % 32 * 16);
+    load_words<4, Load::CONSTANT>(words, mine + (block * CHANNELS + 8 * group) * 64);
+  }
+};
+
+// ---- One warp's tile of sums, 16 M rows by 8 N channels, on each path's instructions.
+
+template <Operand KIND, int M, int N>
+struct WarpSums {
+  static constexpr bool BINARY = KIND == Operand::BINARY;
+  static constexpr bool ON_ALU = PATH == Path::POPC || (TURING && KIND == Operand::FLOAT32);
+  static constexpr bool BY_AND = BINARY && (PATH == Path::WGMMA || PATH == Path::MMA);
+  static constexpr bool BY_XOR = BINARY && PATH == Path::XOR;
+
+  u32 sums[M][N][4] = {};
+  u32 row_counts[M][4] = {};     // AND: popcount(a), from a filter of ones
+  u32 filter_counts[N][2] = {};  // XOR: popcount(w), from a pixel of zeros
+
+  INLINE void multiply(const u32 (&a)[M][4], const u32 (&b)[N][2]) {
+    if constexpr (ON_ALU) multiply_on_alu(a, b);
+    else if constexpr (BINARY && PATH == Path::INT8) multiply_as_int8(a, b);
+    else {
+      UNROLL for (int n = 0; n < N; ++n) {
+        UNROLL for (int m = 0; m < M; ++m) multiply_tile<BINARY>(sums[m][n], a[m], b[n]);
+        if constexpr (BY_XOR)
+          UNROLL for (u32 word : b[n]) mma_8x8_xor(filter_counts[n][0], filter_counts[n][1], 0, word);
+      }
+      if constexpr (BY_AND) UNROLL for (int m = 0; m < M; ++m) mma_and(row_counts[m], a[m], {~0u, ~0u});
+    }
+  }
+
+  // Rows 2m and 2m + 1 are this lane's upper and lower row of tile m.
+  INLINE Raw<2 * N> raw(int row) const {
+    Raw<2 * N> raw;
+    UNROLL for (int j = 0; j < 2 * N; ++j) {
+      const u32 sum = sums[row / 2][j / 2][row % 2 * 2 + j % 2];
+      raw.part[j] = BY_AND   ? 2 * sum - row_counts[row / 2][row % 2 * 2]
+                    : BY_XOR ? filter_counts[j / 2][j % 2] - sum
+                             : sum;
+    }
+    return raw;
+  }
+
+ private:
+  template <bool IS_BINARY>
+  static INLINE void multiply_tile(u32 (&d)[4], const u32 (&a)[4], const u32 (&b)[2]) {
+    if constexpr (IS_BINARY && TURING)
+      UNROLL for (int i = 0; i < 4; ++i) mma_8x8_xor(d[i % 2 * 2], d[i % 2 * 2 + 1], a[i], b[i / 2]);
+    else if constexpr (IS_BINARY) mma_and(d, a, b);
+    else if constexpr (KIND == Operand::FLOAT32) mma_bf16(d, a, b);
+    else multiply_int8(d, a, b);
+  }
+
+  // Bit k of every byte at a time: activations become 0 or 1, and weights -1 or +1.
+  INLINE void multiply_as_int8(const u32 (&a)[M][4], const u32 (&b)[N][2]) {
+    constexpr u32 ONES = 0x01010101;
+    _Pragma("unroll 2") for (int k = 0; k < 8; ++k) {
+      UNROLL for (int n = 0; n < N; ++n) {
+        const u32 signs[2] = {(~b[n][0] >> k & ONES) * 0xFE + ONES, (~b[n][1] >> k & ONES) * 0xFE + ONES};
+        UNROLL for (int m = 0; m < M; ++m) {
+          u32 bytes[4];
+          UNROLL for (int i = 0; i < 4; ++i) bytes[i] = a[m][i] >> k & ONES;
+          multiply_tile<false>(sums[m][n], bytes, signs);
+        }
+      }
+    }
+  }
+
+  // The operands lie as the tensor cores would want them, so each lane fetches its own by shuffles.
+  INLINE void multiply_on_alu(const u32 (&a)[M][4], const u32 (&b)[N][2]) {
+    const int lane = threadIdx.x % 32;
+    _Pragma("unroll 1") for (int t = 0; t < 4; ++t) {
+      u32 rows[M][4];
+      UNROLL for (int i = 0; i < 4 * M; ++i)
+        rows[i / 4][i % 4] = __shfl_sync(~0u, a[i / 4][i % 4], lane / 4 * 4 + t);
+      UNROLL for (int i = 0; i < 4 * N; ++i) {
+        const int n = i / 4, column = i / 2 % 2, half = i % 2;
+        const u32 filter = __shfl_sync(~0u, b[n][half], (lane % 4 * 2 + column) * 4 + t);
+        UNROLL for (int row = 0; row < 2 * M; ++row) {
+          u32& sum = sums[row / 2][n][row % 2 * 2 + column];
+          sum = dot(rows[row / 2][2 * half + row % 2], filter, sum);
+        }
+      }
+    }
+  }
+
+  static INLINE u32 dot(u32 a, u32 w, u32 sum) {
+    if constexpr (BINARY) return sum + __popc(w) - __popc(a ^ w);
+    if constexpr (KIND == Operand::UINT8) return dot_u8_s8(a, w, sum);
+    const float low = __fmaf_rn(__uint_as_float(a << 16), __uint_as_float(w << 16), __uint_as_float(sum));
+    return __float_as_uint(__fmaf_rn(__uint_as_float(a & ~0xFFFFu), __uint_as_float(w & ~0xFFFFu), low));
+  }
+};
+
+// ---- A stage in which warps work alone, with both operands straight from the caches. It needs no
+// set-up, so it serves the single launch, every GPU without wgmma, and filters too large for it.
+
+// Every SPLIT-th block of the windows, from `member` on. DEPTH blocks are in flight at once.
+// `ready` is called between the first loads of filters and the first of pixels.
+template <class Conv, int M, int V, int SPLIT, int DEPTH, class Ready>
+INLINE void warp_multiply(Raw<V> (&raw)[2 * M], const Call& call, const Site (&at)[2 * M], u32 first_channel,
+                          u32 member, Ready ready) {
+  constexpr int N = V / 2, ROUNDS = (Conv::BLOCKS + SPLIT - 1) / SPLIT;
+  constexpr int PASSES = (ROUNDS + DEPTH - 1) / DEPTH, UNROLLED = SPLIT == 1 && ROUNDS <= 9 ? PASSES : 1;
+  WarpSums<Conv::KIND, M, N> sums;
+  typename Conv::Window windows[2 * M];
+  UNROLL for (int row = 0; row < 2 * M; ++row) windows[row] = Conv::window(call, at[row]);
+  // Or the compiler would hoist all filters out of the loop over a pool's taps, and spill them.
+  if constexpr (PASSES > 1) pin(first_channel);
+
+#pragma unroll UNROLLED
+  for (int pass = 0; pass < PASSES; ++pass) {
+    u32 pixels[DEPTH][2 * M][4], filters[DEPTH][N][4];
+    const auto block = [&](int d) { return (pass * DEPTH + d) * SPLIT + member; };
+    UNROLL for (int i = 0; i < DEPTH * N; ++i)
+      Conv::filter(filters[i / N][i % N], call, first_channel, i % N, min(block(i / N), Conv::BLOCKS - 1));
+    if (pass == 0) ready();
+    UNROLL for (int i = 0; i < DEPTH * 2 * M; ++i)
+      Conv::gather(pixels[i / (2 * M)][i % (2 * M)], windows[i % (2 * M)], block(i / (2 * M)));
+    UNROLL for (int step = 0; step < 2 * DEPTH; ++step) {
+      if (UNROLLED == PASSES && SPLIT == 1 && 2 * pass * DEPTH + step >= Conv::STEPS) break;
+      const int d = step / 2, word = step % 2 * 2;
+      u32 a[M][4], b[N][2];
+      UNROLL for (int i = 0; i < 4 * M; ++i) a[i / 4][i % 4] = pixels[d][i / 4 * 2 + i % 2][word + i % 4 / 2];
+      UNROLL for (int i = 0; i < 2 * N; ++i) b[i / 2][i % 2] = filters[d][i / 2][word + i % 2];
+      sums.multiply(a, b);
+    }
+  }
+  UNROLL for (int row = 0; row < 2 * M; ++row) raw[row] = sums.raw(row);
+  if constexpr (SPLIT > 1)
+    reduce_team<Conv::KIND == Operand::FLOAT32, SPLIT>(raw, shared_memory(), threadIdx.x / 32 / SPLIT, member);
+}
+
+// A task is 16 M rows by 4 V channels. Tasks go to different blocks first, to use every SM.
+template <class Stage, int THREADS, int M, int V, int SPLIT, int DEPTH, class Barrier>
+INLINE void warp_conv(const Call& call, Barrier& barrier) {
+  using Domain = typename Stage::Domain;
+  constexpr u32 TEAMS = THREADS / 32 / SPLIT, GROUPS = (Domain::CHANNELS + 4 * V - 1) / (4 * V);
+  constexpr bool FEW_REGISTERS = M * V <= 8;
+  const u32 lane = threadIdx.x % 32, member = threadIdx.x / 32 % SPLIT, team = threadIdx.x / 32 / SPLIT;
+  const u32 tasks = (call.batch * Domain::PIXELS + 16 * M - 1) / (16 * M) * GROUPS;
+
+  _Pragma("unroll 1") for (u32 task = team * gridDim.x + blockIdx.x; task < tasks; task += TEAMS * gridDim.x) {
+    const u32 first_channel = task % GROUPS * 4 * V, first_row = task / GROUPS * 16 * M + lane / 4;
+    typename Stage::template Epilogue<V> epilogues[2 * M];
+    Site pooled[2 * M];
+    UNROLL for (int row = 0; row < 2 * M; ++row)
+      pooled[row] = Domain::pooled_site(call, first_row + 8 * row, first_channel + lane % 4 * 8);
+
+    _Pragma("unroll 1") for (u32 tap = 0; tap < Domain::TAPS; ++tap) {
+      // A small tile is about latency, so it asks early for all that its epilogue needs.
+      const bool fetches_early = FEW_REGISTERS && member == 0;
+      Site at[2 * M] = {};
+      UNROLL for (int row = 0; row < 2 * M; ++row) {
+        at[row] = Domain::site(pooled[row], tap);
+        if (fetches_early) epilogues[row].fetch_tables(call, at[row]);
+      }
+      Raw<V> raw[2 * M];
+      warp_multiply<typename Stage::Conv, M, V, SPLIT, DEPTH>(raw, call, at, first_channel, member, [&] {
+        barrier.wait();
+        if (fetches_early) UNROLL for (int row = 0; row < 2 * M; ++row) epilogues[row].fetch_tensors(call, at[row]);
+      });
+      if (member) continue;
+      UNROLL for (int row = 0; row < 2 * M; ++row) {
+        if (!FEW_REGISTERS) epilogues[row].fetch_tensors(call, at[row]), epilogues[row].fetch_tables(call, at[row]);
+        epilogues[row].apply(call, at[row], tap == 0, raw[row]);
+      }
+    }
+    if (member == 0) UNROLL for (int row = 0; row < 2 * M; ++row) epilogues[row].finish(call, pooled[row]);
+  }
+}
+
+// ---- A stage on wgmma. A persistent block keeps 4 V filters in shared memory, and each of its
+// warpgroups gathers 64 windows at a time into registers. Warpgroups overlap one another's loads,
+// products and epilogues.
+
+template <Operand KIND, int V>
+struct WarpgroupSums {
+  // Bits take two more groups of columns, all ones, which count each window's set bits. One would
+  // do, but the instruction's widths go in steps of 16.
+  static constexpr int GROUPS = V / 2 + (KIND == Operand::BINARY ? 2 : 0), STEP_BYTES = GROUPS * 256;
+  u32 sums[4 * GROUPS];
+
+  template <int ACCUMULATE>
+  INLINE void multiply(const u32 (&a)[4], unsigned long long filters) {
+    if constexpr (KIND == Operand::BINARY) wgmma_and<ACCUMULATE>(sums, a, filters);
+    else if constexpr (KIND == Operand::UINT8) wgmma_u8_s8<ACCUMULATE>(sums, a, filters);
+    else wgmma_bf16<ACCUMULATE>(sums, a, filters);
+  }
+
+  INLINE void finish() {
+    wgmma_finish();
+    UNROLL for (u32& sum : sums) pin(sum);
+  }
+
+  INLINE auto raw(int row) const {
+    Raw<V, KIND == Operand::BINARY ? 2 : 1> raw;
+    UNROLL for (int j = 0; j < V; ++j) raw.part[j] = sums[j / 2 * 4 + 2 * row + j % 2];
+    if constexpr (KIND == Operand::BINARY) raw.base = -sums[2 * V + 2 * row];
+    return raw;
+  }
+};
+
+// In shared memory, filters are [step][group of 8][half of the step][filter][4 lanes' words].
+template <class Conv, int THREADS, int V>
+INLINE void share_filters(const Call& call, u32 first_channel) {
+  using Sums = WarpgroupSums<Conv::KIND, V>;
+  constexpr u32 PIECES = Conv::BLOCKS * Sums::GROUPS, WARPS = THREADS / 32, BATCH = 8;
+  u32* shared = reinterpret_cast<u32*>(shared_memory()) + threadIdx.x % 32;
+  _Pragma("unroll 1") for (u32 first = threadIdx.x / 32; first < PIECES; first += BATCH * WARPS) {
+    u32 words[BATCH][4];
+    UNROLL for (u32 i = 0; i < BATCH; ++i) {
+      const u32 piece = first + i * WARPS, block = piece / Sums::GROUPS, group = piece % Sums::GROUPS;
+      UNROLL for (u32& word : words[i]) word = ~0u;
+      if (piece < PIECES && group < V / 2) Conv::filter(words[i], call, first_channel, group, block);
+    }
+    UNROLL for (u32 i = 0; i < BATCH; ++i) {
+      const u32 piece = first + i * WARPS, block = piece / Sums::GROUPS, group = piece % Sums::GROUPS;
+      UNROLL for (u32 j = 0; j < 4; ++j)
+        if (piece < PIECES) shared[((2 * block + j / 2) * Sums::GROUPS + group) * 64 + j % 2 * 32] = words[i][j];
+    }
+  }
+  publish_to_tensor_cores();
+  __syncthreads();
+}
+
+// DEPTH blocks of the windows are in registers at once.
+template <class Conv, int DEPTH, class Sums>
+INLINE void warpgroup_multiply(Sums& sums, const Call& call, const Site (&at)[2]) {
+  const typename Conv::Window windows[2] = {Conv::window(call, at[0]), Conv::window(call, at[1])};
+  const unsigned long long filters = matrix_descriptor(shared_memory());
+  UNROLL for (u32 first = 0; first < Conv::BLOCKS; first += DEPTH) {
+    u32 a[2 * DEPTH][4];
+    UNROLL for (u32 i = 0; i < 2 * DEPTH; ++i) {
+      u32 words[4];
+      Conv::gather(words, windows[i % 2], first + i / 2);
+      UNROLL for (u32 j = 0; j < 4; ++j) a[i / 2 * 2 + j / 2][j % 2 * 2 + i % 2] = words[j];
+    }
+    UNROLL for (u32 i = 0; i < 8 * DEPTH; ++i)
+      if (2 * first + i / 4 < Conv::STEPS) pin(a[i / 4][i % 4]);
+    wgmma_begin();
+    UNROLL for (u32 i = 0; i < 2 * DEPTH; ++i) {
+      const u32 step = 2 * first + i;
+      if (step == 0) sums.template multiply<0>(a[i], filters);
+      else if (step < Conv::STEPS) sums.template multiply<1>(a[i], filters + step * Sums::STEP_BYTES / 16);
+    }
+    sums.finish();
+  }
+}
+
+// The grid is a whole number of blocks for each group of filters.
+template <class Stage, int THREADS, int V, int DEPTH, class Barrier>
+INLINE void warpgroup_conv(const Call& call, Barrier& barrier) {
+  using Domain = typename Stage::Domain;
+  using Conv = typename Stage::Conv;
+  constexpr u32 GROUPS = (Domain::CHANNELS + 4 * V - 1) / (4 * V);
+  const u32 first_channel = blockIdx.x % GROUPS * 4 * V, blocks = gridDim.x / GROUPS;
+  const u32 tiles = (call.batch * Domain::PIXELS + 63) / 64;
+  // The shuffle tells the compiler that a whole warp takes the same way through the loop.
+  const u32 warpgroup = __shfl_sync(~0u, threadIdx.x / 128, 0);
+  share_filters<Conv, THREADS, V>(call, first_channel);
+  barrier.wait();
+
+  const u32 stride = THREADS / 128 * blocks;
+  const auto pooled_site = [&](u32 tile, u32 row) {
+    const u32 first_row = (Stage::BACKWARDS ? tiles - 1 - tile : tile) * 64 + threadIdx.x % 128 / 32 * 16;
+    return Domain::pooled_site(call, first_row + 8 * row + threadIdx.x % 32 / 4, first_channel + threadIdx.x % 4 * 8);
+  };
+  _Pragma("unroll 1") for (u32 tile = warpgroup * blocks + blockIdx.x / GROUPS; tile < tiles; tile += stride) {
+    typename Stage::template Epilogue<V> epilogues[2];
+    const Site pooled[2] = {pooled_site(tile, 0), pooled_site(tile, 1)};
+
+    _Pragma("unroll 1") for (u32 tap = 0; tap < Domain::TAPS; ++tap) {
+      const Site at[2] = {Domain::site(pooled[0], tap), Domain::site(pooled[1], tap)};
+      UNROLL for (int row = 0; row < 2; ++row) epilogues[row].fetch_tensors(call, at[row]);
+      // A long window hides those loads itself, and under a pool, prefetching measured slower.
+      if (Domain::TAPS == 1 && V * Conv::STEPS < 256 && tile + stride < tiles)
+        UNROLL for (int row = 0; row < 2; ++row)
+          epilogues[row].prefetch_tensors(call, Domain::site(pooled_site(tile + stride, row), tap));
+      WarpgroupSums<Conv::KIND, V> sums;
+      warpgroup_multiply<Conv, DEPTH>(sums, call, at);
+      UNROLL for (int row = 0; row < 2; ++row) {
+        epilogues[row].fetch_tables(call, at[row]);
+        epilogues[row].apply(call, at[row], tap == 0, sums.raw(row));
+      }
+    }
+    UNROLL for (int row = 0; row < 2; ++row) epilogues[row].finish(call, pooled[row]);
+  }
+}
+
+// ---- The matrix instruction alone, with no loads and no epilogue: the most that a stage could reach.
+
+// Each round, a warp multiplies 32 rows by 64 channels over one step.
+template <Operand KIND, int ROUNDS>
+INLINE void ceiling(const Call& call) {
+  const u32 noise = threadIdx.x * 0x9E3779B9 & 0x3F7F3F7F;  // finite as bfloat16
+  u32 total = 0;
+  if constexpr (PATH == Path::WGMMA) {
+    constexpr int WORDS = WarpgroupSums<KIND, 32>::STEP_BYTES / 4;
+    for (int i = threadIdx.x; i < WORDS; i += blockDim.x) reinterpret_cast<u32*>(shared_memory())[i] = noise;
+    publish_to_tensor_cores();
+    __syncthreads();
+    WarpgroupSums<KIND, 32> sums = {};
+    u32 a[4] = {noise, noise >> 8, noise >> 16, noise << 8};
+    _Pragma("unroll 1") for (int round = 0; round < ROUNDS; round += 16) {
+      UNROLL for (u32& word : a) pin(word);
+      wgmma_begin();
+      UNROLL for (int i = 0; i < 16; ++i) sums.template multiply<1>(a, matrix_descriptor(shared_memory()));
+      sums.finish();
+    }
+    UNROLL for (u32 sum : sums.sums) total ^= sum;
+  } else {
+    WarpSums<KIND, 2, 8> sums;
+    u32 a[2][4], b[8][2];
+    UNROLL for (int i = 0; i < 16; ++i) a[i / 4 % 2][i % 4] = b[i / 2][i % 2] = noise + i;
+    _Pragma("unroll 1") for (int round = 0; round < ROUNDS; ++round) {
+      UNROLL for (int i = 0; i < 16; ++i) pin(a[i / 4 % 2][i % 4]), pin(b[i / 2][i % 2]);
+      sums.multiply(a, b);
+    }
+    UNROLL for (int row = 0; row < 4; ++row) UNROLL for (u32 sum : sums.raw(row).part) total ^= sum;
+  }
+  if (call.batch) *reinterpret_cast<u32*>(call.pointers[0]) = total;  // never true: it keeps the work alive
+}

@@ -1,0 +1,1 @@
+"""Compiles, loads and launches what codegen/ writes. It needs NVIDIA's packages."""

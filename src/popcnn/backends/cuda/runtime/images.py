@@ -1,0 +1,376 @@
+"""Images to outputs or to boxes: resize.cuh, the network and boxes.cuh are queued on one stream."""
+
+from __future__ import annotations
+
+import ctypes
+import functools
+import itertools
+import math
+import struct
+from collections.abc import Hashable, Sequence
+from typing import Any, cast
+
+import numpy as np
+from cuda.bindings import driver as cuda
+
+from popcnn.backends.cuda.codegen.launch_plan import Launch
+from popcnn.backends.cuda.codegen.source import with_headers
+from popcnn.backends.cuda.codegen.target import Target
+from popcnn.backends.cuda.driver import checked
+from popcnn.backends.cuda.runtime.compiler import compile_cubin
+from popcnn.backends.cuda.runtime.gpu import Gpu, beside_capture
+from popcnn.backends.cuda.runtime.gpu_arrays import GpuImages, LocatedImages, locate_unchecked
+from popcnn.backends.cuda.runtime.launching import Arguments, DirectLaunches, Kernels
+from popcnn.backends.cuda.runtime.program import CudaProgram
+from popcnn.backends.forking import compiling
+from popcnn.backends.interface import Variant
+from popcnn.backends.rounding import divide_up, pad_last, round_up
+from popcnn.errors import ModelError
+from popcnn.graph.boxes import LARGEST_CORNER, ROW, Head, Selection
+from popcnn.graph.images import GREY, MAX_CHANNELS, Fitting, Images, check_float_range
+from popcnn.graph.operations.heads import BOX_FIELDS, CLASS_SCORES
+from popcnn.graph.tensor import Array
+
+_ALIGNMENT = 256
+
+_RESIZE_THREADS = 256
+_IMAGES = 8  # of different sizes, in one launch
+# The parts of the `Call` in resize.cuh.
+_CONSTANTS, _BATCH, _IMAGE = map(struct.Struct, ("<8f", "<Qq4i", "<Q3i3f3i3fi4x"))
+_FIRST_IMAGE = _CONSTANTS.size + _BATCH.size
+
+_SELECT_THREADS, _SUPPRESS_THREADS = 256, 512
+_CANDIDATE_BYTES, _SHARED_BYTES = 32, 26 * 1024
+_SHORT_LIST = 256  # the most candidates that are suppressed in shared memory
+_ANCHOR = struct.Struct("<Q7I3f")
+_MAX_ANCHORS = 512  # they travel in the kernels' one argument
+
+
+_Started = tuple["_Lane", int, object]  # with the stream, and what must live until that is done
+
+
+class CudaImages:
+    def __init__(
+        self, target: Target, variant: Variant, fitting: Fitting, heads: Sequence[Head]
+    ) -> None:
+        self._signature, self._fitting, self._heads = variant.signature, fitting, heads
+        self._executor = cast(CudaProgram, variant.program).executor
+        self._gpu = gpu = self._executor.gpu
+        self._locate = GpuImages(gpu.index).locate
+        self._resize = _load_kernels(gpu, target, "resize", resize_source(fitting))
+        if heads:
+            self._boxes = _load_kernels(gpu, target, "boxes", boxes_source(heads))
+        self._idle: list[_Lane] = []
+
+    def run(self, images: Images) -> Sequence[Any]:
+        with self._gpu:
+            lane = self._borrow_lane()
+            run = self._run_on_gpu if images.on_gpu else self._run_from_host
+            outputs = run(lane, images)
+        self._idle.append(lane)
+        return outputs
+
+    def start_early(self, array: Any, bgr: bool) -> _Started | None:
+        if not self._gpu.is_current():
+            return None
+        _, stream, (addresses, forms) = locate_unchecked((array,))
+        lane = self._borrow_lane()
+        if lane.repeatable != (forms, bgr) or lane.tensors is None:
+            self._idle.append(lane)
+            return None
+        lane.resizer.repeat(addresses[0], stream)
+        self._executor.enqueue(lane.tensors.addresses, lane.count, stream)
+        return lane, stream, array
+
+    def find_boxes(
+        self, images: Images, selection: Selection, started: _Started | None
+    ) -> tuple[Array, list[int]]:
+        with self._gpu:
+            lane, stream, _in_use = started or self._start(images)
+            if lane.finder is None:
+                tensors = self._tensors(lane, images.count)
+                raws = tensors.addresses[1:]
+                lane.finder = _BoxFinder(self._boxes, self._heads, raws, tensors.capacity)
+            found = lane.finder.find(images.count, selection, stream)
+        self._idle.append(lane)
+        return found
+
+    def _start(self, images: Images) -> _Started:
+        lane = self._borrow_lane()
+        tensors = self._tensors(lane, images.count).addresses
+        if not images.on_gpu:
+            self._enqueue(lane, images, self._upload(lane, images), tensors, lane.stream)
+            return lane, lane.stream, images
+        located = self._checked(images)
+        sources = (located.addresses, located.are_floats)
+        self._enqueue(lane, images, sources, tensors, located.stream)
+        if located.are_floats == [False]:  # floats are checked before each call
+            lane.repeatable, lane.count = (located.forms, images.bgr), images.count
+        return lane, located.stream, located.arrays
+
+    def _run_from_host(self, lane: _Lane, images: Images) -> Sequence[Array]:
+        tensors = self._tensors(lane, images.count).addresses
+        self._enqueue(lane, images, self._upload(lane, images), tensors, lane.stream)
+        outputs = self._signature.new_outputs(images.count)
+        for output, address in zip(outputs, tensors[1:], strict=True):
+            checked(cuda.cuMemcpyDtoHAsync(output.ctypes.data, address, output.nbytes, lane.stream))
+        checked(cuda.cuStreamSynchronize(lane.stream))
+        return outputs
+
+    def _run_on_gpu(self, lane: _Lane, images: Images) -> Sequence[Any]:
+        """The call does not wait, so its tensors come from the images' library."""
+        located, like = self._checked(images), images.arrays[0]
+        library, stream = located.library, located.stream
+        forms = [(self._fitting.shape, np.dtype(np.float32)), *self._signature.outputs]
+        tensors = [library.empty(like, (images.count, *shape), dtype) for shape, dtype in forms]
+        if images.count:
+            sources = (located.addresses, located.are_floats)
+            self._enqueue(lane, images, sources, library.locate(tensors, stream)[0], stream)
+        if library.current_stream(like) is None:  # such a library cannot wait for the results
+            checked(cuda.cuStreamSynchronize(stream))
+        return tensors[1:]
+
+    def _checked(self, images: Images) -> LocatedImages:
+        """Floats wait for their stream, unless it is being captured: then they have no values."""
+        located = self._locate(images.arrays)
+        if any(located.are_floats) and not _is_captured(located.stream):
+            with beside_capture():
+                for array in itertools.compress(located.arrays, located.are_floats):
+                    check_float_range(array, images.is_stack)
+        return located
+
+    def _enqueue(
+        self,
+        lane: _Lane,
+        images: Images,
+        sources: tuple[Sequence[int], Sequence[bool]],
+        tensors: Sequence[int],
+        stream: int,
+    ) -> None:
+        lane.repeatable = None
+        lane.resizer.enqueue(images, *sources, tensors[0], stream)
+        self._executor.enqueue(tensors, images.count, stream)
+
+    def _borrow_lane(self) -> _Lane:
+        """A call that fails does not give its lane back, whose work may be unfinished."""
+        try:
+            return self._idle.pop()
+        except IndexError:
+            pass
+        with beside_capture():
+            return _Lane(self._gpu, _Resizer(self._resize, self._fitting))
+
+    def _tensors(self, lane: _Lane, count: int) -> _Memory:
+        if lane.tensors is None or lane.tensors.capacity < count:
+            lane.tensors = lane.finder = None  # so that they are freed before more is taken
+            lane.tensors = _Memory(
+                self._gpu, self._executor.launch_plan.placement.caller_bytes, count
+            )
+        return lane.tensors
+
+    def _upload(self, lane: _Lane, images: Images) -> tuple[list[int], list[bool]]:
+        arrays = images.arrays
+        sizes = (round_up(array.nbytes, _ALIGNMENT) for array in arrays)
+        *offsets, total = itertools.accumulate(sizes, initial=0)
+        if lane.uploads is None or lane.uploads.capacity < total:
+            lane.uploads = None
+            lane.uploads = _Memory(self._gpu, [1], total)
+        addresses = [lane.uploads.addresses[0] + offset for offset in offsets]
+        for address, array in zip(addresses, arrays, strict=True):
+            checked(cuda.cuMemcpyHtoDAsync(address, array.ctypes.data, array.nbytes, lane.stream))
+        return addresses, [array.dtype.kind == "f" for array in arrays]
+
+
+class _Lane:
+    """All that one call needs for itself. Its memory grows with its calls."""
+
+    def __init__(self, gpu: Gpu, resizer: _Resizer) -> None:
+        self.resizer = resizer
+        self.stream = int(gpu.new_stream(self))
+        self.uploads: _Memory | None = None
+        self.tensors: _Memory | None = None  # the network's input, then its outputs
+        self.finder: _BoxFinder | None = None
+        # If its last call read one `uint8` GPU array: its form, `bgr`, and its count of images.
+        self.repeatable: tuple[Hashable, bool] | None = None
+        self.count = 0
+
+
+class _Memory:
+    """For `capacity` items of each size: the power of two that holds `count`."""
+
+    def __init__(self, gpu: Gpu, sizes: Sequence[int], count: int) -> None:
+        self.capacity = 2 ** (count - 1).bit_length()
+        self.addresses = [gpu.allocate(self, size * self.capacity) for size in sizes]
+
+
+def _is_captured(stream: int) -> bool:
+    status = checked(cuda.cuStreamIsCapturing(stream))
+    return bool(status != cuda.CUstreamCaptureStatus.CU_STREAM_CAPTURE_STATUS_NONE)
+
+
+@compiling()
+def _load_kernels(gpu: Gpu, target: Target, module: str, source: str) -> Kernels:
+    cubin = compile_cubin(source, target)
+    with gpu, beside_capture():
+        return Kernels(gpu, {(module, 0): cubin}, target.overlaps_kernels)
+
+
+def resize_source(fitting: Fitting) -> str:
+    shape = dict(zip(("CHANNELS", "HEIGHT", "WIDTH"), fitting.shape, strict=True))
+    settings = {**shape, "GREY": GREY, "IMAGES": _IMAGES, "THREADS": _RESIZE_THREADS}
+    return with_headers(["resize"], settings)
+
+
+class _Resizer:
+    """Launches resize.cuh. It serves one thread at a time."""
+
+    def __init__(self, kernels: Kernels, fitting: Fitting) -> None:
+        self._fitting = fitting
+        self._image_bytes = 4 * math.prod(fitting.shape)
+        self._blocks = divide_up(math.prod(fitting.extent), _RESIZE_THREADS)
+        self._sources = [[*fitting.channel_order(bgr), 0, 0, 0][:4] for bgr in (False, True)]
+        self._function = kernels.function(
+            Launch("resize", "resize", self._blocks, _RESIZE_THREADS, 0)
+        )
+        self._config = config = cuda.CUlaunchConfig()
+        config.gridDimY = config.gridDimZ = config.blockDimY = config.blockDimZ = 1
+        config.blockDimX = _RESIZE_THREADS
+        self._call = (ctypes.c_uint64 * ((_FIRST_IMAGE + _IMAGES * _IMAGE.size) // 8))()
+        self._stream = 0
+        self._pointer = ctypes.c_void_p(ctypes.addressof(self._call))
+        self._arguments = ctypes.addressof(self._pointer)
+        mean, scale = (pad_last(x, MAX_CHANNELS) for x in (fitting.mean, fitting.scale))
+        _CONSTANTS.pack_into(self._call, 0, *mean, *scale)
+
+    def enqueue(
+        self,
+        images: Images,
+        addresses: Sequence[int],
+        are_floats: Sequence[bool],
+        destination: int,
+        stream: int,
+    ) -> None:
+        """`addresses` and `are_floats` are those of the images' arrays, on the GPU."""
+        call, config, sizes = self._call, self._config, images.sizes
+        config.hStream = self._stream = stream
+        for start in range(0, len(sizes), _IMAGES):
+            count, stride = min(_IMAGES, len(sizes) - start), 0
+            for index in range(start, start + count):
+                rows, columns = self._fitting.axes(sizes[index])
+                place = _FIRST_IMAGE + (index - start) * _IMAGE.size
+                _IMAGE.pack_into(call, place, addresses[index], *rows, *columns, are_floats[index])
+            if images.is_stack:
+                samples = rows.length * columns.length * self._fitting.channels
+                count, stride = images.count, samples * (4 if are_floats[0] else 1)
+            first = destination + start * self._image_bytes
+            _BATCH.pack_into(call, _CONSTANTS.size, first, stride, *self._sources[images.bgr])
+            config.gridDimX = count * self._blocks
+            checked(cuda.cuLaunchKernelEx(config, self._function, self._arguments, 0))
+
+    def repeat(self, address: int, stream: int) -> None:
+        """The last launch again, for one array like its one."""
+        self._call[_FIRST_IMAGE // 8] = address
+        if stream != self._stream:
+            self._config.hStream = self._stream = stream
+        checked(cuda.cuLaunchKernelEx(self._config, self._function, self._arguments, 0))
+
+
+def boxes_source(heads: Sequence[Head]) -> str:
+    anchors = sum(len(head.decoding.anchors) for head in heads)
+    if anchors > _MAX_ANCHORS:
+        raise ModelError(
+            f"on a GPU, a detector may have {_MAX_ANCHORS} anchors, not {anchors}. "
+            f"Use the device cpu"
+        )
+    settings = {
+        "ANCHORS": anchors,
+        "BOXES": _boxes_of(heads),
+        "ROW": ROW,
+        "LARGEST_CORNER": LARGEST_CORNER,
+        "SHORT_LIST": _SHORT_LIST,
+        "SHARED_BYTES": _SHARED_BYTES,
+        "SELECT_THREADS": _SELECT_THREADS,
+        "SUPPRESS_THREADS": _SUPPRESS_THREADS,
+    }
+    return with_headers(["boxes"], settings)
+
+
+class _BoxFinder:
+    """Launches boxes.cuh, which writes the boxes that survive straight into the host's memory.
+
+    It serves one thread at a time, and up to `images` raw heads that lie at `addresses`.
+    """
+
+    def __init__(
+        self, kernels: Kernels, heads: Sequence[Head], addresses: Sequence[int], images: int
+    ) -> None:
+        self._kernels, self._boxes = kernels, _boxes_of(heads)
+        self._anchors = _words(_anchor_table(heads, addresses))
+        self._room = _Room(kernels, images, _SHORT_LIST)
+
+    def find(self, batch: int, selection: Selection, stream: Any) -> tuple[Array, list[int]]:
+        """Waits for the stream. If an image has more candidates than room, it makes room."""
+        words = _selection_words(selection.threshold, selection.iou, selection.distance_power)
+        while True:
+            room = self._room
+            if batch not in room.launches:
+                arguments = Arguments([*self._anchors, *room.words], words, batch)
+                room.launches[batch] = DirectLaunches(self._kernels, self._shapes(batch), arguments)
+            if selection.distance_power is not None:
+                room.aspects[:batch] = selection.aspects or 1.0
+            room.launches[batch].enqueue(words, stream)
+            checked(cuda.cuStreamSynchronize(stream))
+            counts = room.counts[:batch].tolist()
+            if (needed := -min(counts)) <= 0:
+                return room.rows[:batch, : max(counts)].copy(), counts
+            self._room = _Room(self._kernels, len(room.counts), 2 ** needed.bit_length())
+
+    def _shapes(self, batch: int) -> list[Launch]:
+        blocks = divide_up(batch * self._boxes, _SELECT_THREADS // 32)
+        return [
+            Launch("boxes", "select_boxes", blocks, _SELECT_THREADS, 0),
+            Launch("boxes", "suppress_boxes", batch, _SUPPRESS_THREADS, _SHARED_BYTES),
+        ]
+
+
+class _Room:
+    """Memory for `capacity` candidates of each image. Pinned memory has one address everywhere."""
+
+    def __init__(self, kernels: Kernels, images: int, capacity: int) -> None:
+        gpu, slots = kernels.gpu, images * capacity
+        self.launches: dict[int, DirectLaunches] = {}
+        self.counts = gpu.allocate_pinned(self, 4 * images).view(np.int32)
+        self.aspects = gpu.allocate_pinned(self, 4 * images).view(np.float32)
+        self.rows = gpu.allocate_pinned(self, 4 * ROW * slots).view(np.float32)
+        self.rows = self.rows.reshape(images, capacity, ROW)
+        self.rows.fill(0)
+        on_gpu = [gpu.allocate(self, size) for size in (4 * images, _CANDIDATE_BYTES * slots)]
+        on_host = [array.ctypes.data for array in (self.counts, self.rows, self.aspects)]
+        self.words = [*on_gpu, *on_host, capacity]
+
+
+def _boxes_of(heads: Sequence[Head]) -> int:
+    return sum(head.raw.size // head.fields for head in heads)
+
+
+def _anchor_table(heads: Sequence[Head], addresses: Sequence[int]) -> bytes:
+    table, first_box = b"", 0
+    for head, address in zip(heads, addresses, strict=True):
+        decoding, cells = head.decoding, math.prod(head.raw.extent)
+        scores = (head.fields - BOX_FIELDS, CLASS_SCORES.index(decoding.class_scores))
+        for number, anchor in enumerate(decoding.anchors):
+            where = (address + 4 * number * head.fields * cells, head.raw.size, first_box)
+            how = (decoding.squared, decoding.scale_xy, *anchor)
+            table += _ANCHOR.pack(*where, *head.raw.extent, *scores, *how)
+            first_box += cells
+    return table
+
+
+@functools.lru_cache(maxsize=64)
+def _selection_words(threshold: float, iou: float, distance_power: float | None) -> list[int]:
+    distance = (distance_power or 0.0, distance_power is not None)
+    return _words(struct.pack("<3fI", threshold, iou, *distance))
+
+
+def _words(content: bytes) -> list[int]:
+    return [word for (word,) in struct.iter_unpack("<Q", content)]

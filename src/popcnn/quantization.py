@@ -11,15 +11,13 @@ from typing import Any
 import numpy as np
 
 from popcnn.errors import InputError, ModelError
-from popcnn.graph.graph import Node
+from popcnn.graph.graph import Graph
 from popcnn.graph.network import Network
 from popcnn.graph.operations import AsFloat
+from popcnn.graph.rewriter import Rewriter, drop_unused
 from popcnn.runtime.model import Model, network_of
-from popcnn.transforms.optimize.drop_identities import drop_identities
-from popcnn.transforms.optimize.drop_unused import drop_unused
-from popcnn.transforms.quantize.rewriting import rewrite
-from popcnn.transforms.quantize.selection import select, watched_tensors
-from popcnn.transforms.quantize.statistics import Statistics
+from popcnn.transforms.optimize import drop_identities
+from popcnn.transforms.quantize import Statistics, rewrite, select, watched_tensors
 
 MAX_NOISE = 0.04
 _VALUES_AT_ONCE = 2**23
@@ -39,21 +37,17 @@ class Quantized:
 
 
 class Calibration:
+    """Gathers statistics a batch at a time with `observe`. `finish` then quantises the model."""
+
     def __init__(self, model: Model, device: str, threads: int | None, max_noise: float) -> None:
         if not 0 <= max_noise <= 1:
             raise InputError(f"the most noise is a share from 0 to 1, not {max_noise}")
         self._network, self._max_noise = network_of(model), max_noise
-        self._graph = graph = drop_unused(drop_identities(self._network.graph))
+        self._graph = graph = drop_identities(drop_unused(self._network.graph))
         self._statistics = {name: Statistics() for name in watched_tensors(graph)}
         if not self._statistics:
             raise ModelError("the model has no float32 layers or shortcuts to turn into int8")
-        # An engine returns only what layers give, so the inputs get a layer each.
-        copies = {name: graph.unused_name(f"{name}.copy") for name in graph.inputs}
-        nodes = (*(Node(copy, AsFloat(), (name,)) for name, copy in copies.items()), *graph.nodes)
-        outputs = tuple(copies.get(name, name) for name in self._statistics)
-        watching = Network(
-            replace(graph, nodes=nodes, outputs=outputs), self._network.preprocessing
-        )
+        watching = Network(_with_outputs(graph, self._statistics), self._network.preprocessing)
         self._engine = Model(watching).compile(device, threads)
         self._batch = max(_VALUES_AT_ONCE // sum(graph.types[x].size for x in self._statistics), 1)
         self._inputs = 0
@@ -86,7 +80,7 @@ class Calibration:
         return Quantized(
             Model(replace(self._network, graph=graph)),
             self._inputs,
-            tuple(name.removesuffix(".sums") for name in selection.products),
+            tuple(name.removesuffix(".sums") for name in selection.convolutions),
             {name.removesuffix(".sums"): why for name, why in selection.reasons.items()},
             tuple(unreadable),
         )
@@ -111,6 +105,16 @@ def quantize(
         else:
             calibration.observe(*item if isinstance(item, tuple) else [item])
     return calibration.finish(unreadable)
+
+
+def _with_outputs(graph: Graph, names: Iterable[str]) -> Graph:
+    """Only a layer can be an output, so inputs among `names` are copied."""
+    rewriter = Rewriter(graph)
+    rewriter.outputs = [
+        rewriter.add(f"{name}.copy", AsFloat(), name) if name in graph.inputs else name
+        for name in names
+    ]
+    return rewriter.finish()
 
 
 def _images(path: Path, model: Model, unreadable: list[str]) -> Iterator[Any]:

@@ -56,7 +56,7 @@ class Plain:
         filled = (x if isinstance(x, str) else self.constant("second", test, x) for x in branches)
         return self.apply(ops.Select(), test, *filled)
 
-    def curve(self, function, x):
+    def activation(self, function, x):
         return self.apply(ops.Activation(function), x)
 
     def clip(self, x, low=-1.0, high=1.0):
@@ -72,7 +72,7 @@ class Plain:
         return self.where(self.at_least(x), 1, -1)
 
     def quantize(self, x, step, low, high, zero=0, rounding="round"):
-        steps = self.affine(self.curve(rounding, self.constant("divide", x, step)), 1, zero)
+        steps = self.affine(self.activation(rounding, self.constant("divide", x, step)), 1, zero)
         return self.affine(self.affine(self.clip(steps, float(low), float(high)), 1, -zero), step)
 
     def norm(self, x, spread=1.0):
@@ -94,13 +94,13 @@ class Plain:
     def max_pool(self, x):
         return self.apply(ops.MaxPool(Window((2, 2), (2, 2))), x)
 
-    def product(self, x, filters, window=None, weights="signs", scale=1, bias=0, groups=1):
-        """`weights` is "signs", "floats", or the least and greatest of whole numbers."""
+    def linear(self, x, filters, window=None, weights="binary", scale=1, bias=0, groups=1):
+        """`weights` is "binary", "floats", or the least and greatest of whole numbers."""
         source = self.types[x]
         shape = (filters, *(window.size if window else source.extent), source.channels // groups)
         if weights == "floats":
             values = self.random.normal(size=shape)
-        elif weights == "signs":
+        elif weights == "binary":
             values = self.random.choice([-1, 1], shape)
         else:
             values = self.random.integers(*weights, shape, endpoint=True)
@@ -110,11 +110,11 @@ class Plain:
 
     def conv(self, x, filters, size=3, pad=1, stride=1, dilation=1, **options):
         window = Window(*((n, n) for n in (size, stride, pad, pad, dilation)))
-        return self.product(x, filters, window, **options)
+        return self.linear(x, filters, window, **options)
 
 
 def quarters(graph, batch=4, seed=0):
-    """Inputs that often lie exactly on an edge, such as 0."""
+    """Inputs that often lie exactly on a threshold, such as 0."""
     shape = (batch, *graph.inputs["x"].shape)
     return np.random.default_rng(seed).integers(-8, 9, shape).astype(np.float32) / 4
 

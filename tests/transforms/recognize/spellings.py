@@ -4,13 +4,13 @@ from popcnn.graph import operations as ops
 
 
 def _nudged(nudge):
-    return lambda g, x: g.curve("sign", g.affine(g.curve("sign", x), 1, nudge))
+    return lambda g, x: g.activation("sign", g.affine(g.activation("sign", x), 1, nudge))
 
 
 def _polynomial_gradient(g, x):
     inside = g.apply(ops.Combine("multiply"), g.above(x, -1), g.constant("less", x, 1))
     smooth = g.where(
-        inside, g.apply(ops.Combine("multiply"), x, g.affine(g.curve("abs", x), -1, 2)), x
+        inside, g.apply(ops.Combine("multiply"), x, g.affine(g.activation("abs", x), -1, 2)), x
     )
     return g.add(g.subtract(g.sign(x), smooth), smooth)
 
@@ -40,11 +40,11 @@ SIGNS = {
     "cast, mul, sub": lambda g, x: g.affine(g.affine(g.at_least(x), 2), 1, -1),
     "one less twice": lambda g, x: g.affine(g.affine(g.constant("less", x, 0), 2), -1, 1),
     "two masks": lambda g, x: g.subtract(g.at_least(x), g.constant("less", x, 0)),
-    "zero replaced": lambda g, x: g.where(g.constant("equal", x, 0), 1, g.curve("sign", x)),
+    "zero replaced": lambda g, x: g.where(g.constant("equal", x, 0), 1, g.activation("sign", x)),
     "rounded sigmoid": lambda g, x: g.affine(
-        g.curve("round", g.clip(g.affine(x, 0.5, 0.5), 0.0)), 2, -1
+        g.activation("round", g.clip(g.affine(x, 0.5, 0.5), 0.0)), 2, -1
     ),
-    "sign of relu": lambda g, x: g.affine(g.curve("sign", g.clip(x, 0.0, None)), 2, -1),
+    "sign of relu": lambda g, x: g.affine(g.activation("sign", g.clip(x, 0.0, None)), 2, -1),
     "straight through": lambda g, x: g.add(x, g.subtract(g.sign(x), x)),
     "through a clip": lambda g, x: g.add(g.subtract(g.sign(x), g.clip(x)), g.clip(x)),
     "clip, then through": lambda g, x: g.add(g.clip(x), g.subtract(g.sign(g.clip(x)), g.clip(x))),

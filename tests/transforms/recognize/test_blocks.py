@@ -55,15 +55,17 @@ def test_a_block_is_one_stage(block, device):
 
 def test_a_gate_joins_the_stage_of_the_convolution_that_it_scales():
     g = Plain((8, 4, 4))
-    squeezed = g.product(g.apply(ops.MeanPool(Window((4, 4))), "x"), 8, weights="floats")
-    gate = g.curve("sigmoid", g.reshape(squeezed, 8, 1, 1))
+    squeezed = g.linear(g.apply(ops.MeanPool(Window((4, 4))), "x"), 8, weights="floats")
+    gate = g.activation("sigmoid", g.reshape(squeezed, 8, 1, 1))
     gated = g.apply(ops.Combine("multiply"), g.norm(_binary(g, g.sign("x"))), gate)
     graph = recognized(g.graph(g.add(gated, "x")), 2e-6)
     assert stages(graph)[-1].steps == ("conv3x3", "affine", "multiply", "add")
 
 
 @pytest.mark.parametrize(("pad", "mean", "count"), [(0, 3, 1), (1, 0, 1), (1, 3, 2)])
-def test_scalings_fold_into_a_float_product_unless_they_would_shift_its_padding(pad, mean, count):
+def test_scalings_fold_into_a_float_convolution_unless_they_would_shift_its_padding(
+    pad, mean, count
+):
     g = Plain((4, 5, 5))
     x = g.constant("divide", g.affine("x", 1, -mean), [2, 3, 5, 7])
     y = g.conv(x, 6, pad=pad, groups=2, weights="floats", bias=1)
@@ -74,7 +76,7 @@ def test_scalings_fold_into_a_float_product_unless_they_would_shift_its_padding(
 
 def test_scalings_that_would_overflow_when_merged_stay_apart():
     g = Plain((2,))
-    graph = g.graph(g.affine(g.affine(g.product("x", 2, weights="floats"), 1e30), 1e30))
+    graph = g.graph(g.affine(g.affine(g.linear("x", 2, weights="floats"), 1e30), 1e30))
     assert_same_answers(recognize(graph), graph, np.full((1, 2), 1e-30, np.float32), tolerance=1e-6)
 
 
@@ -87,7 +89,7 @@ def test_a_sign_behind_a_pool_joins_the_stem_if_its_reader_can_flip_falling_chan
     assert len(stages(graph)) == count
 
 
-def test_a_quantiser_behind_a_pool_joins_the_stem():
+def test_a_quantizer_behind_a_pool_joins_the_stem():
     g = Plain((3, 8, 8))
     x = g.quantize(g.max_pool(g.conv("x", 4, weights=(-9, 9))), 2, 0, 15)
     graph = recognized(g.graph(g.conv(x, 2, weights=(-9, 9))))
@@ -97,7 +99,7 @@ def test_a_quantiser_behind_a_pool_joins_the_stem():
 @pytest.mark.filterwarnings("error")
 def test_a_scale_of_signs_that_would_overflow_in_the_filters_stays_before_them():
     g = Plain((2,))
-    huge = g.product(g.affine(g.above("x", 9), 1e30), 2, scale=1e30)
-    tiny = g.product(g.affine(g.add(g.above("x"), g.above("x", 1)), 1e-42), 2, scale=1e30)
+    huge = g.linear(g.affine(g.above("x", 9), 1e30), 2, scale=1e30)
+    tiny = g.linear(g.affine(g.add(g.above("x"), g.above("x", 1)), 1e-42), 2, scale=1e30)
     graph = recognized(g.graph(huge, tiny), 1e-6)
     assert [stage.precision for stage in stages(graph) if stage.macs] == ["float32 x bits"] * 2

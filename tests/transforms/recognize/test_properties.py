@@ -23,18 +23,20 @@ def _activation(g, x):
     )
     step, zero = _pick(g, [0.25, 1, 2]), _pick(g, [0, 0, 1, -3])
     rounding = _pick(g, ["round", "round", "floor", "ceil"])
-    edges = [np.rint(g.uniform(x, -4, 4)) for _ in range(2)]
+    thresholds = [np.rint(g.uniform(x, -4, 4)) for _ in range(2)]
     return _pick(
         g,
         [
             lambda: _pick(g, list(SIGNS.values()))(g, x),
-            lambda: g.curve("sign", x),
+            lambda: g.activation("sign", x),
             lambda: g.quantize(x, step, low, high, zero, rounding),
             lambda: g.quantize(g.quantize(x, step, low, high), _pick(g, [step, 1]), low, high),
-            lambda: g.affine(g.curve("round", g.clip(x, float(low), float(high))), -step, zero),
-            lambda: g.add(g.at_least(x, edges[0]), g.above(x, edges[1])),
-            lambda: g.where(g.above(x, edges[0]), low, high),
-            lambda: g.constant("equal", x, edges[0]),
+            lambda: g.affine(
+                g.activation("round", g.clip(x, float(low), float(high))), -step, zero
+            ),
+            lambda: g.add(g.at_least(x, thresholds[0]), g.above(x, thresholds[1])),
+            lambda: g.where(g.above(x, thresholds[0]), low, high),
+            lambda: g.constant("equal", x, thresholds[0]),
             lambda: g.where(g.above(x, 2), 2, x),
         ],
     )()
@@ -62,7 +64,7 @@ def _step(g, x):
     )()
 
 
-def _product(g, x):
+def _conv(g, x):
     channels, *extent = g.types[x].shape
     return g.conv(
         x,
@@ -70,7 +72,7 @@ def _product(g, x):
         size=_pick(g, [1, 3]) if min(extent) > 3 else 1,
         pad=_pick(g, [0, 1]),
         groups=_pick(g, [1, 1, 2]) if channels % 2 == 0 else 1,
-        weights=_pick(g, ["signs", "signs", (-1, 1), (-7, 7)]),
+        weights=_pick(g, ["binary", "binary", (-1, 1), (-7, 7)]),
         scale=_pick(g, [1, 0.25, [0.5, 0, -1, 0.125]]),
         bias=_pick(g, [0, 0.5]),
     )
@@ -79,14 +81,14 @@ def _product(g, x):
 def random_plain_graph(seed):
     g, x, outputs = Plain((3, 6, 7), seed), "x", []
     for _ in range(2):
-        for layer in (_activation, _product):
+        for layer in (_activation, _conv):
             for _ in range(g.random.integers(3)):
                 x = _step(g, x)
             x = layer(g, x)
             if g.random.random() < 0.15:
                 outputs.append(x)
     flat = g.reshape(x, g.types[x].size)
-    return g.graph(*outputs, g.product(_activation(g, flat), 3))
+    return g.graph(*outputs, g.linear(_activation(g, flat), 3))
 
 
 @pytest.mark.parametrize("first", range(0, 120, 40))

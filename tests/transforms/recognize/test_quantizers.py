@@ -20,12 +20,12 @@ pytestmark = pytest.mark.filterwarnings("error")
 
 @pytest.mark.parametrize("bits", range(2, 9))
 @pytest.mark.parametrize("signed", [False, True])
-def test_two_to_eight_bits_run_on_bytes_and_keep_their_ties(bits, signed):
+def test_two_to_eight_bits_run_on_int8_and_keep_their_ties(bits, signed):
     g, half = Plain((3, 8, 8)), 2 ** (bits - 1)
     limits = (-half, half - 1) if signed else (0, 2 * half - 1)
     sums = g.conv(g.quantize("x", 0.5, *limits), 4, weights=(-half, half - 1), scale=2 / half)
     x = g.max_pool(g.quantize(g.clip(sums, 0.0, None), 2, *limits))
-    graph = recognized(g.graph(g.product(x, 3, weights=(-127, 127))))
+    graph = recognized(g.graph(g.linear(x, 3, weights=(-127, 127))))
     assert precisions(graph) == [INT8] * 2
     assert len(stages(graph)) == 3
 
@@ -33,12 +33,12 @@ def test_two_to_eight_bits_run_on_bytes_and_keep_their_ties(bits, signed):
 @pytest.mark.parametrize("step", [6, 10, 14, 1.2])
 def test_ties_of_integer_sums_fall_as_the_sources_own_division_has_them(step):
     g = Plain((1,))
-    sums = g.product(g.quantize("x", 1, 0, 255), 64, weights=(1, 1), scale=np.arange(1, 65))
+    sums = g.linear(g.quantize("x", 1, 0, 255), 64, weights=(1, 1), scale=np.arange(1, 65))
     graph = g.graph(g.quantize(g.affine(g.affine(sums, 0.1), 10), step, 0, 255))
     assert_same_answers(recognize(graph), graph, np.arange(256, dtype=np.float32)[:, None])
 
 
-def test_after_sums_that_round_a_norm_and_a_quantiser_are_one_scaling():
+def test_after_sums_that_round_a_norm_and_a_quantizer_are_one_scaling():
     g = Plain((3, 6, 6))
     sums = g.conv(g.quantize("x", 0.25, -128, 127), 4, weights=(-127, 127), scale=0.013)
     x = g.quantize(g.clip(g.norm(sums, 8), 0.0, None), 0.3, -128, 127, zero=-128)
@@ -46,7 +46,7 @@ def test_after_sums_that_round_a_norm_and_a_quantiser_are_one_scaling():
     assert stages(graph)[1].steps == ("conv3x3", "affine", "quantize")
 
 
-def test_bytes_move_through_pools_and_glue_and_a_repeated_quantiser_costs_nothing():
+def test_uint8_passes_pools_and_data_movement_and_a_repeated_quantizer_costs_nothing():
     g = Plain((4, 4, 4))
     again = functools.partial(g.quantize, step=0.5, low=0, high=255, zero=100)
     first, second = (again(g.conv(again("x"), 4, weights=(-3, 3))) for _ in range(2))
@@ -66,7 +66,7 @@ def test_parts_with_other_steps_are_requantised_in_their_own_stages():
     assert [stage.precision for stage in stages(graph)] == ["-", INT8, INT8, INT8]
 
 
-def test_a_shortcut_waits_as_bytes():
+def test_a_shortcut_waits_as_uint8():
     g = Plain((4, 4, 4))
     x = g.quantize(g.conv(g.quantize("x", 0.5, -8, 7), 4, weights=(-3, 3)), 0.75, 0, 255, zero=9)
     total = g.add(g.quantize(g.conv(x, 4, weights=(-3, 3)), 3, -128, 127), x)
@@ -77,11 +77,11 @@ def test_a_shortcut_waits_as_bytes():
 @pytest.mark.parametrize("limits", [(-128, 127), (-127, 128), (0, 255), (-200, 55), (-255, 0)])
 def test_weights_with_a_zero_point_of_their_own_stay_exact(limits):
     g = Plain((600,))
-    graph = recognized(g.graph(g.product(g.quantize("x", 0.25, -8, 7), 3, weights=limits)))
+    graph = recognized(g.graph(g.linear(g.quantize("x", 0.25, -8, 7), 3, weights=limits)))
     assert set(precisions(graph)) == {INT8}
 
 
-def test_bits_meet_int8_weights_and_bytes_meet_signs_that_take_one_bit():
+def test_binary_input_meets_int8_weights_and_uint8_meets_binary_weights():
     g = Plain((4, 5, 5))
     sums = g.conv(g.pad(g.sign("x"), 1), 4, pad=0, weights=(-7, 7))
     graph = recognized(g.graph(g.conv(g.quantize(sums, 4, -8, 7), 8)))
@@ -91,23 +91,23 @@ def test_bits_meet_int8_weights_and_bytes_meet_signs_that_take_one_bit():
 
 
 @pytest.mark.parametrize("even", [True, False])
-def test_a_sum_of_comparisons_is_one_rounding_where_its_edges_are_even(even):
+def test_a_sum_of_comparisons_is_one_rounding_where_its_thresholds_are_even(even):
     g = Plain((4, 6, 6))
     sums = g.affine(g.conv(g.quantize("x", 0.25, -8, 7), 5, weights=(-3, 3)), [1, -1, 2, 0, 0.3])
     start, gap = g.uniform(sums, -20, 0), g.uniform(sums, 0.1, 3)
-    edges = (start + gap * (n if even else n * n) for n in range(15))
-    count = functools.reduce(g.add, (g.at_least(sums, levels) for levels in edges))
+    thresholds = (start + gap * (n if even else n * n) for n in range(15))
+    count = functools.reduce(g.add, (g.at_least(sums, levels) for levels in thresholds))
     graph = recognized(g.graph(g.conv(g.affine(count, 0.5, -2), 2, weights=(-3, 3))))
     assert precisions(graph) == [INT8] * 2
     assert (stages(graph)[1].steps == ("conv3x3", "affine", "clip", "quantize")) == even
 
 
-def test_a_quantiser_written_with_where_and_a_straight_through_rounding():
+def test_a_quantizer_written_with_where_and_a_straight_through_rounding():
     g = Plain((4, 3, 3))
     steps = g.constant("divide", "x", 0.5)
     steps = g.where(g.above(steps, 3), 3, steps)
     steps = g.where(g.constant("less", steps, -2), -2, steps)
-    x = g.add(g.subtract(g.curve("round", steps), steps), steps)
+    x = g.add(g.subtract(g.activation("round", steps), steps), steps)
     assert precisions(recognized(g.graph(g.conv(x, 2, weights=(-3, 3))))) == [INT8]
 
 

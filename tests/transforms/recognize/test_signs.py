@@ -35,7 +35,7 @@ def test_every_spelling_of_a_sign_is_binary_and_keeps_its_rule_at_zero(spelling)
     assert precisions(graph) == [BINARY] * 2
 
 
-def test_the_least_floats_beside_an_edge_keep_their_sides():
+def test_the_least_floats_beside_a_threshold_keep_their_sides():
     g = Plain((3,))
     levels = np.array([0, 0.3, -7], np.float32)
     graph = g.graph(
@@ -63,7 +63,7 @@ def test_norms_with_negative_and_zero_scales_fold_into_the_threshold():
 
 
 @pytest.mark.parametrize(("low", "high"), [(0, 1), (1, 0), (-0.5, 0.5), (2, -2), (0, -3)])
-def test_two_values_fold_into_the_product(low, high):
+def test_two_values_fold_into_the_convolution(low, high):
     g = Plain((4, 6, 6))
     graph = recognized(g.graph(g.conv(g.max_pool(g.where(g.above("x"), high, low)), 3)))
     assert precisions(graph) == [BINARY]
@@ -132,8 +132,8 @@ def test_a_pad_that_no_window_can_hold_keeps_the_answers(fill, own_pad):
 def test_a_bare_sign_is_binary_where_zero_is_out_of_reach():
     g = Plain((3, 9, 9))
     odd = g.conv(g.sign("x"), 4, pad=0)
-    normalized = g.norm(g.max_pool(g.conv(g.curve("sign", odd), 5)), 6)
-    graph = recognized(g.graph(g.product(g.curve("sign", normalized), 3)))
+    normalized = g.norm(g.max_pool(g.conv(g.activation("sign", odd), 5)), 6)
+    graph = recognized(g.graph(g.linear(g.activation("sign", normalized), 3)))
     assert precisions(graph) == [BINARY] * 3
 
 
@@ -145,7 +145,7 @@ def test_a_bare_sign_that_can_give_zero_stays_exact_and_says_so(zero_pad):
         if zero_pad
         else g.affine(g.conv(g.sign("x"), 4, pad=0), 1, [0, 0, 3, 0])
     )
-    sign = g.curve("sign", sums)
+    sign = g.activation("sign", sums)
     last = g.conv(g.max_pool(sign), 3)
     with pytest.warns(UserWarning, match=rf"'{last}' \(after '{sign}'\).*zero_sign=\+1"):
         graph = recognized(g.graph(last))
@@ -161,7 +161,7 @@ def test_zero_sign_makes_a_bare_sign_binary_and_leaves_other_signs_alone(zero_si
         first = sign(g, "x")
         return g.graph(first, g.conv(SIGNS["sign nudged up"](g, g.conv(first, 4)), 3))
 
-    graph = recognize(network(lambda g, x: g.curve("sign", x)), zero_sign)
+    graph = recognize(network(lambda g, x: g.activation("sign", x)), zero_sign)
     assert_same_answers(graph, network(SIGNS["where >=" if zero_sign > 0 else "where >"]))
     assert precisions(graph) == [BINARY] * 2
 
@@ -172,7 +172,7 @@ def test_zero_sign_is_a_sign():
         recognize(g.graph(g.sign("x")), 0)
 
 
-def test_bits_stay_bits_through_glue():
+def test_binary_stays_binary_through_data_movement():
     g = Plain((4, 4, 4))
     joined = g.apply(ops.Concatenate(), g.sign("x"), g.sign(g.affine("x", -1)))
     moved = g.apply(ops.Upsample((2, 2)), g.apply(ops.Slice(1, 7), joined))
@@ -183,7 +183,7 @@ def test_bits_stay_bits_through_glue():
 def test_a_flatten_before_the_sign_costs_no_stage(order):
     g = Plain((2, 3, 4))
     flat = g.apply(ops.Rearrange.transposing((2, 3, 4), order, (24,)), "x")
-    graph = recognized(g.graph(g.product(g.sign(g.affine(flat, 2, -1)), 5)))
+    graph = recognized(g.graph(g.linear(g.sign(g.affine(flat, 2, -1)), 5)))
     assert [stage.steps for stage in stages(graph)] == [("threshold",), ("dense", "affine")]
 
 
@@ -191,12 +191,12 @@ def test_one_dimensional_layers_keep_their_bits_between_them():
     g, x = Plain((4, 12)), "x"
     for _ in range(3):
         row = g.reshape(g.sign(g.norm(x)), 4, 1, 12)
-        x = g.reshape(g.product(row, 4, Window((1, 3), (1, 1), (0, 1), (0, 1))), 4, 12)
+        x = g.reshape(g.linear(row, 4, Window((1, 3), (1, 1), (0, 1), (0, 1))), 4, 12)
     graph = recognized(g.graph(x))
     assert [stage.steps for stage in stages(graph)[-3:-1]] == [("conv1x3", "threshold")] * 2
 
 
-def test_steps_that_are_not_a_staircase_are_left_alone():
+def test_steps_that_are_not_a_quantizer_are_left_alone():
     g = Plain((4, 3, 3))
     gated = g.apply(ops.Combine("multiply"), g.sign("x"), "x")
     two_sources = g.add(g.sign("x"), g.sign(g.affine("x", 1, 1)))
@@ -228,6 +228,6 @@ def test_infinite_limits_in_some_channels_stay_exact(on_sums, function, first):
 @pytest.mark.parametrize("top", [1, [1, 1, 2, 2]])
 def test_signs_of_sums_whose_rule_at_zero_differs_by_channel_stay_exact(top):
     g = Plain((4, 6, 6))
-    signs = g.curve("sign", g.conv(g.sign("x"), 4))
-    steps = g.curve("sign", g.affine(signs, 1, [0.1, -0.1, 0.1, -0.1]))
+    signs = g.activation("sign", g.conv(g.sign("x"), 4))
+    steps = g.activation("sign", g.affine(signs, 1, [0.1, -0.1, 0.1, -0.1]))
     recognized(g.graph(g.conv(g.affine(g.clip(steps, 0.0), top), 3)))

@@ -1,4 +1,4 @@
-"""How large each tensor's values can be. Passes use it; it rewrites nothing."""
+"""How large each tensor's values can be. It tells a pass whether NaN or an overflow can occur."""
 
 from __future__ import annotations
 
@@ -9,7 +9,7 @@ import numpy as np
 from popcnn.graph import expressions
 from popcnn.graph import operations as ops
 from popcnn.graph.graph import Graph
-from popcnn.graph.tensor import LARGEST_FLOAT, Array, TensorType
+from popcnn.graph.tensor import LARGEST_FLOAT, UINT8, Array, TensorType
 
 _ROUNDING_ALLOWANCE = 1.01
 _PIECES = np.linspace(-32, 32, 513)
@@ -32,9 +32,9 @@ def magnitudes(graph: Graph) -> dict[str, float]:
     return bounds
 
 
-def byte_sums_fit(weights: Array) -> bool:
-    """Whether kernels can hold the sums of these integer filters over any bytes."""
-    return bool(np.abs(weights).sum((1, 2, 3), np.int64).max() * 255 <= _LARGEST_SUM)
+def int8_sums_fit(weights: Array) -> bool:
+    """Whether kernels can hold the sums of these integer filters over any uint8 input."""
+    return bool(np.abs(weights).sum((1, 2, 3), np.int64).max() * UINT8.high <= _LARGEST_SUM)
 
 
 def _float_bound(operation: ops.Operation, operands: list[float], source: TensorType) -> float:

@@ -11,8 +11,7 @@ from popcnn.graph.weights import Weights
 from popcnn.plan.fusion import make_plan
 from popcnn.runtime.model import network_of
 from popcnn.transforms.optimize import optimize
-from popcnn.transforms.quantize.rounding import Grid, RoundedFilters
-from popcnn.transforms.quantize.statistics import Statistics
+from popcnn.transforms.quantize import Grid, RoundedFilters, Statistics
 from tests.support import FLOAT_CASES, HAND_MADE, Case, darknet
 from tests.support.number_cases import NumberSketch
 
@@ -38,7 +37,7 @@ def plan_of(model):
     return make_plan(optimize(network_of(model).pixel_graph))
 
 
-def kinds_in_memory(plan):
+def formats_in_memory(plan):
     return {
         plan.types[s.name].format for stage in plan.stages for s in stage.stores if s.output is None
     }
@@ -67,22 +66,20 @@ def test_every_kind_of_float_layer_keeps_its_answers_roughly(name):
     inputs = case.inputs(8)[0]
     result = quantize(case.model, [tuple(inputs)], max_noise=1)
     assert result.int8_layers
-    products = [
-        n for n in network_of(result.model).graph.nodes if ops.is_conv(n.operation, FLOAT32)
-    ]
-    assert [node.name for node in products] == list(result.float_layers)
+    convs = [n for n in network_of(result.model).graph.nodes if ops.is_conv(n.operation, FLOAT32)]
+    assert [node.name for node in convs] == list(result.float_layers)
     for pair in zip(outputs(result.model, inputs), outputs(case.model, inputs), strict=True):
         assert relative_error(*pair) < 0.05
 
 
 @pytest.mark.parametrize("binary", [False, True])
-def test_shortcuts_wait_in_memory_as_bytes(binary):
+def test_shortcuts_wait_in_memory_as_uint8(binary):
     model = residual_model(binary)
     pixels = Case(model).pixels(8)
     result = quantize(model, pixels)
     assert ("conv1" in result.int8_layers) == binary  # there, the stem is all of the float work
-    assert FLOAT32 in kinds_in_memory(plan_of(model))
-    assert kinds_in_memory(plan_of(result.model)) <= {UINT8, BINARY}
+    assert FLOAT32 in formats_in_memory(plan_of(model))
+    assert formats_in_memory(plan_of(result.model)) <= {UINT8, BINARY}
     assert len(plan_of(result.model).stages) == len(plan_of(model).stages) + binary
     assert relative_error(*outputs(result.model, [pixels]), *outputs(model, [pixels])) < 0.06
 
@@ -99,7 +96,7 @@ def test_devices_calibrate_alike_and_run_the_result_alike(binary, device):
     assert relative_error(*outputs(here, [pixels]), expected) < 0.02
 
 
-def test_a_detector_moves_bytes_and_gains_no_stage(shared):
+def test_a_detector_moves_uint8_and_gains_no_stage(shared):
     model = darknet.seeded(darknet.shared_cfg(shared, "yolov3-tiny"), input_shape=(3, 128, 128))
     result = quantize(model, shared / "data/darknet/photos")
     assert list(result.float_layers) == ["layer0"]

@@ -14,8 +14,8 @@ from tests.cli.conftest import popcnn_command  # noqa: F401
 @pytest.fixture
 def run(popcnn_command, monkeypatch):  # noqa: F811
     """`popcnn run` beside a folder of 40 images, one of them damaged, in chunks of 4."""
-    monkeypatch.setattr("popcnn.bulk.reading._LARGEST_BATCH", 4)
-    monkeypatch.setattr("popcnn.bulk.reading._LARGEST_UNFITTED_BATCH", 4)
+    monkeypatch.setattr("popcnn.bulk.inputs._LARGEST_BATCH", 4)
+    monkeypatch.setattr("popcnn.bulk.inputs._LARGEST_UNFITTED_BATCH", 4)
     Path("photos").mkdir()
     for number, pixels in enumerate(read_samples()[0][:40]):
         Image.fromarray(pixels[..., 0]).save(f"photos/{number:02}.png")
@@ -25,13 +25,13 @@ def run(popcnn_command, monkeypatch):  # noqa: F811
 
 @pytest.fixture
 def start(run):
-    """The same in a process of its own, which notes its progress after every chunk."""
+    """The same in a process of its own, which saves its progress after every chunk."""
     script = (
         # A shell's background job inherits Ctrl-C as ignored.
         "import signal; signal.signal(signal.SIGINT, signal.default_int_handler);"
-        "from popcnn.bulk import reading, result_file; from popcnn.cli import main;"
-        "reading._LARGEST_BATCH = reading._LARGEST_UNFITTED_BATCH = 4;"
-        "result_file._SECONDS_BETWEEN_NOTES = 0; main()"
+        "from popcnn.bulk import inputs, outputs; from popcnn.cli import main;"
+        "inputs._LARGEST_BATCH = inputs._LARGEST_UNFITTED_BATCH = 4;"
+        "outputs._SECONDS_BETWEEN_SAVES = 0; main()"
     )
     processes = []
 

@@ -1,4 +1,4 @@
-"""Real Ray clusters, on loopback alone."""
+"""Real Ray clusters, on loopback alone. Each start is slow, so there are only two."""
 
 import contextlib
 import ipaddress
@@ -8,13 +8,11 @@ import socket
 import subprocess
 import sys
 import tempfile
-import time
 from pathlib import Path
 
 import psutil
 import pytest
 
-from popcnn.bulk.loopback import loopback_only
 from popcnn.demo.samples import MODEL
 from tests.support.detectors import toy_detector
 
@@ -39,40 +37,57 @@ def guard(event, arguments):
 sys.addaudithook(guard)
 """
 
-PREDICT = """
-import json, sys, popcnn, ray
-from popcnn.bulk import Predictor
+# On two nodes: a job whose last chunk kills its worker, then `Predictor` in a user's own pipeline.
+TWO_NODES = """
+import json, os, sys, time, warnings
+from pathlib import Path
 
-ray.init(sys.argv[1])
-images = ray.data.read_images(sys.argv[3:], include_paths=True, override_num_blocks=2)
-answers = images.map_batches(
-    Predictor,
-    batch_size=2,
-    fn_constructor_args=(popcnn.load(sys.argv[2]),),
-    fn_constructor_kwargs={"device": "cpu"},
-    compute=ray.data.ActorPoolStrategy(size=1),
-)
-with open("predicted.json", "w") as file:
-    json.dump(answers.take_all(), file, default=lambda array: array.tolist())
-"""
+import popcnn
+from popcnn.bulk import Predictor, cluster, inputs, job, loopback, rows
 
-DEADLY_CHUNK = """
-import os, sys, warnings, popcnn
-from popcnn.bulk import cluster, job, reading
+options = loopback.keep_ray_on_loopback()
+import ray.cluster_utils
 
-def die(results):
-    with open("deaths", "a") as file:
-        file.write("x")
-    os._exit(1)
+model, images = popcnn.load(sys.argv[1]), sys.argv[2:]
+to_json = rows.row_format(None, True, False).encode
 
-cluster._RETRIES = 0
-deadly = job.Job(popcnn.load(sys.argv[1]), die, "reference", 1)
-with cluster.run_on_ray(deadly, [reading.Chunk(("photos/00.png",))], "local", []) as results:
-    warnings.filterwarnings("error", ".*ray_remote_args")
-    try:
-        list(results)
-    except popcnn.DeviceError as error:
-        print(error)
+def encode(chunk):
+    Path("node-" + ray.get_runtime_context().get_node_id()).touch()
+    while len(list(Path().glob("node-*"))) < 2:  # so that both nodes get work
+        time.sleep(0.05)
+    if chunk.origins[0].path == images[-1]:
+        with open("deaths", "a") as file:
+            file.write("x")
+        os._exit(1)
+    return to_json(chunk)
+
+nodes, report = ray.cluster_utils.Cluster(), {"rows": []}
+try:
+    for _ in range(2):
+        nodes.add_node(num_cpus=1, **options)
+    cluster._RETRIES = 0
+    work = job.Job(model, rows.RowFormat(encode), "cpu")
+    chunks = [inputs.Chunk((path,)) for path in images]
+    with cluster.run_on_ray(work, chunks, nodes.address, []) as results:
+        warnings.filterwarnings("error", ".*ray_remote_args")
+        try:
+            report["rows"].extend(json.loads(result.text) for result in results)
+        except popcnn.DeviceError as error:
+            report["error"] = str(error)
+
+    ray.init(nodes.address)
+    pixels = ray.data.read_images(images, include_paths=True, override_num_blocks=2)
+    report["predicted"] = pixels.map_batches(
+        Predictor,
+        batch_size=2,
+        fn_constructor_args=(model,),
+        fn_constructor_kwargs={"device": "cpu"},
+        compute=ray.data.ActorPoolStrategy(size=1),
+    ).take_all()
+finally:
+    ray.shutdown()
+    nodes.shutdown()
+Path("report.json").write_text(json.dumps(report, default=lambda array: array.tolist()))
 """
 
 
@@ -89,20 +104,6 @@ def private_ray(tmp_path, monkeypatch):
     assert (guard / "attempts").read_text() == ""
 
 
-@pytest.fixture
-def two_nodes():
-    with loopback_only() as options:
-        from ray.cluster_utils import Cluster
-
-        cluster = Cluster()
-        try:
-            for _ in range(2):
-                cluster.add_node(num_cpus=1, **options)
-            yield cluster
-        finally:
-            cluster.shutdown()
-
-
 def addresses_of(family):
     found = set()
     for process in family:
@@ -113,41 +114,16 @@ def addresses_of(family):
     return {ipaddress.ip_address(text.removeprefix("::ffff:")) for text in found}
 
 
-def workers_under(node):
-    (raylet,) = node.all_processes["raylet"]
-    family = psutil.Process(raylet.process.pid).children(recursive=True)
-    return [process for process in family if "_Worker" in " ".join(process.cmdline())]
-
-
-def test_two_nodes_give_the_same_results_though_workers_are_killed(run, start, gate, two_nodes):
-    process = start(*INPUTS, "--output=ray.parquet", f"--ray={two_nodes.address}")
-    with gate.reached(process):
-        assert all(x.is_loopback for x in addresses_of(psutil.Process().children(recursive=True)))
-        workers = []
-        while not (workers and all(workers)):
-            assert process.poll() is None
-            workers = list(map(workers_under, two_nodes.list_all_nodes()))
-            time.sleep(0.05)
-        for (worker,) in workers:  # one of them is in the middle of a chunk
-            worker.kill()
-        printed, errors = process.communicate(timeout=120)
-    result = run(*INPUTS, "--output=one.parquet", "--threads=1")
-    assert (process.returncode, printed) == (1, "")
-    assert [x for x in errors.splitlines() if x.startswith("error: ")] == result.err.splitlines()
-    assert Path("ray.parquet").read_bytes() == Path("one.parquet").read_bytes()
-
-    images = [str(Path(f"photos/{n:02}.png").resolve()) for n in range(5)]
-    command = [sys.executable, "-c", PREDICT, two_nodes.address, MODEL, *images]
-    subprocess.run(command, check=True, timeout=120)
-    rows = sorted(json.loads(Path("predicted.json").read_text()), key=lambda row: row["path"])
-    expected = map(json.loads, run(*images, "--json").out.splitlines())
-    assert [row | {"index": None} for row in rows] == list(expected)
-
-
-def test_a_chunk_that_always_kills_its_worker_ends_the_run(run):
-    out = subprocess.check_output([sys.executable, "-c", DEADLY_CHUNK, MODEL], timeout=120)
-    assert b"die each time they have the 1 input(s) from photos/00.png" in out
+def test_two_nodes_give_this_machines_results_and_end_at_a_chunk_that_kills_workers(run):
+    images = [str(Path(f"photos/{n}.png").resolve()) for n in range(10, 22)]
+    subprocess.run([sys.executable, "-c", TWO_NODES, MODEL, *images], check=True, timeout=240)
+    report = json.loads(Path("report.json").read_text())
+    expected = list(map(json.loads, run(*images, "--json").out.splitlines()))
+    assert report["rows"] == expected[:-1]
+    assert f"die each time they have the 1 input(s) from {images[-1]}" in report["error"]
     assert Path("deaths").read_text() == "x"
+    predicted = sorted(report["predicted"], key=lambda row: row["path"])
+    assert [row | {"index": None} for row in predicted] == expected
 
 
 def test_an_address_with_no_cluster_is_refused_at_once(start):
@@ -158,7 +134,7 @@ def test_an_address_with_no_cluster_is_refused_at_once(start):
     assert (process.returncode, errors.startswith("error: cannot use Ray at 127")) == (1, True)
 
 
-def test_a_local_cluster_stays_on_loopback_and_resumes_a_run(run, start, gate):
+def test_a_local_cluster_stays_on_loopback_resumes_a_run_and_outlives_a_worker(run, start, gate):
     toy_detector().save("toy.popcnn")
     flags = (*INPUTS, "--threshold=0.8", "--threads=1", "--resume")
     first = start(*flags, "--output=ray.csv", model="toy.popcnn")
@@ -174,7 +150,12 @@ def test_a_local_cluster_stays_on_loopback_and_resumes_a_run(run, start, gate):
         addresses = addresses_of([psutil.Process(process.pid), *family])
         assert addresses and all(address.is_loopback for address in addresses)
         assert not any("dashboard.py" in " ".join(member.cmdline()) for member in family)
-    assert "Traceback" not in process.communicate(timeout=120)[1]
-    run(*flags, "--output=one.csv", model="toy.popcnn")
+        (worker,) = (member for member in family if "_Worker" in " ".join(member.cmdline()))
+        worker.kill()  # in the middle of a chunk
+        printed, errors = process.communicate(timeout=120)
+    assert (process.returncode, printed) == (1, "")
+    alone = run(*flags, "--output=one.csv", model="toy.popcnn").err.splitlines()
+    reported = [line for line in errors.splitlines() if line.startswith("error: ")]
+    assert reported == ["error: 1 input(s) failed before; their rows say why", *alone[1:]]
     assert Path("ray.csv").read_bytes() == Path("one.csv").read_bytes()
     assert not psutil.wait_procs(family, timeout=30)[1]

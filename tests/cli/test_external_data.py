@@ -8,7 +8,7 @@ import pytest
 from onnx import helper, numpy_helper
 
 import popcnn
-from popcnn.cli.source_runtimes import open_runtime
+from popcnn.runtime.source_runtimes import open_runtime
 from tests.formats.onnx.graphs import Sketch, imported
 
 VALUES = np.float32([1, 2, 3, 4])

@@ -1,3 +1,4 @@
+import gzip
 import json
 from pathlib import Path
 
@@ -97,3 +98,21 @@ def test_maps_and_nan_are_valid_json(run):
     (record,) = records(run("x.npy", "--json", model="maps.popcnn"))
     assert [output[0][0][0] for output in record["outputs"]] == [None, -1, 0]
     assert "class_id" not in record
+
+
+@pytest.fixture(scope="module")
+def digits(shared):
+    content = gzip.decompress((shared / "data/mnist/t10k-images-idx3-ubyte.gz").read_bytes())
+    return np.frombuffer(content, np.uint8, 2 * 784, 16).reshape(2, 1, 28, 28).astype(np.float32)
+
+
+def test_run_prints_the_class_that_a_model_names_itself(shared, digits, popcnn_command):
+    np.save("digits.npy", digits)
+    result = popcnn_command("run", shared / "data/qonnx/finn_tfc_w1a1.onnx", "digits.npy")
+    assert [line.split(": ")[-1] for line in result.out.splitlines()] == ["class 7", "class 2"]
+
+
+def test_run_does_not_take_a_column_of_scores_for_classes(shared, popcnn_command):
+    np.save("blank.npy", np.zeros((1, 3, 320, 320), np.float32))
+    result = popcnn_command("run", shared / "data/onnx/yunet_s_320_320.onnx", "blank.npy")
+    assert "1600x1 values from" in result.out

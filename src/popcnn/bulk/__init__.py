@@ -1,6 +1,8 @@
-"""Many images: `listing` cuts them into chunks, `reading` decodes one, a `job` answers it.
+"""Runs a model on any number of images, in constant memory. `run.py` joins the parts.
 
-`workers` or a Ray `cluster` does that in parallel, and `result_file` keeps the `rows`.
+`inputs` cuts the files into chunks, and decodes them. A `job` does all the work for one chunk, on
+this machine's cores or on a Ray `cluster`: `predictor` runs the model, and `rows` makes the text.
+`outputs` and `box_outputs` write the results so that a killed run can be resumed.
 """
 
 from popcnn.bulk.predictor import Predictor

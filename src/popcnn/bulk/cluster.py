@@ -15,69 +15,67 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from popcnn.bulk.job import Done, Job
-from popcnn.bulk.loopback import loopback_only
-from popcnn.bulk.reading import Chunk
+from popcnn.bulk.inputs import Chunk
+from popcnn.bulk.job import ChunkResult, Job
+from popcnn.bulk.loopback import keep_ray_on_loopback
 from popcnn.errors import DeviceError, InputError, PopcnnError
 
-_CHUNKS_A_DATASET = 4096  # which bounds the names that are in memory at once
-_WORKERS_A_GPU = 4  # since one decodes far less than a GPU runs
-_RETRIES = 10  # of a chunk whose worker died; it may be the chunk that kills them
+_CHUNKS_PER_DATASET = 4096  # which bounds the names that are in memory at once
+_WORKERS_PER_GPU = 4  # since one decodes far less than a GPU runs
+_RETRIES = 10  # of a chunk whose worker died; limited, since the chunk may be the cause
 
 
 @contextlib.contextmanager
 def run_on_ray(
     job: Job, chunks: Iterable[Chunk], address: str, inputs: Sequence[Path]
-) -> Iterator[Iterator[Done]]:
+) -> Iterator[Iterator[ChunkResult]]:
     """Gives the results in order. Every node must have the `inputs` at the same paths."""
-    with _connected(address, job.threads) as ray:
+    ray = _connect(address, job.threads)
+    try:
         results = _results(ray, job, iter(chunks), [path for path in inputs if path.exists()])
-        try:
-            with contextlib.closing(results):
-                yield results
-        except ray.exceptions.RayError as error:
-            reason = str(error).strip().splitlines()[-1]
-            raise DeviceError(f"the Ray cluster at {address} failed: {reason}") from None
+        with contextlib.closing(results):
+            yield results
+    except ray.exceptions.RayError as error:
+        reason = str(error).strip().splitlines()[-1]
+        raise DeviceError(f"the Ray cluster at {address} failed: {reason}") from None
+    finally:
+        ray.shutdown()
 
 
-@contextlib.contextmanager
-def _connected(address: str, cores: int | None) -> Iterator[Any]:
-    with contextlib.ExitStack() as stack:
-        options = {}
-        if address == "local":
-            options = stack.enter_context(loopback_only()) | {"num_cpus": cores}
-        import ray
-        import ray.data
+def _connect(address: str, cores: int | None) -> Any:
+    """Gives the module `ray`, which a local cluster must configure before it is imported."""
+    options = keep_ray_on_loopback() | {"num_cpus": cores} if address == "local" else {}
+    import ray
 
-        stack.callback(ray.shutdown)
-        _connect(ray, address, options)
-        context = ray.data.DataContext.get_current()
-        context.execution_options.preserve_order = True
-        context.enable_progress_bars = context.print_on_execution_start = False
-        logging.getLogger("ray.data").setLevel(logging.CRITICAL)
-        yield ray
-
-
-def _connect(ray: Any, address: str, options: dict[str, Any]) -> None:
     try:
         if "://" in address:
             raise ValueError("Ray Data does not run through Ray's client")
         if match := re.fullmatch(r"\[?(.+?)]?:([0-9]+)", address):
             # Where nothing listens, Ray would try again for many minutes.
             socket.create_connection((match[1], int(match[2])), timeout=10).close()
+        import ray.data
+
         ray.init(address, logging_level=logging.ERROR, log_to_driver=False, **options)
     except Exception as error:  # of many kinds
+        ray.shutdown()
         raise DeviceError(
             f"cannot use Ray at {address}: {error}. Give --ray the HOST:PORT that "
             f"`ray start --head` printed, or local"
         ) from None
+    context = ray.data.DataContext.get_current()
+    context.execution_options.preserve_order = True
+    context.enable_progress_bars = context.print_on_execution_start = False
+    logging.getLogger("ray.data").setLevel(logging.CRITICAL)
+    return ray
 
 
-def _results(ray: Any, job: Job, chunks: Iterator[Chunk], inputs: list[Path]) -> Generator[Done]:
+def _results(
+    ray: Any, job: Job, chunks: Iterator[Chunk], inputs: list[Path]
+) -> Generator[ChunkResult]:
     workers, gpus_each = _workers(job, ray.cluster_resources())
     arguments = (replace(job, threads=1), Path.cwd(), inputs)
     counter = ray.remote(num_cpus=0, max_restarts=-1, max_task_retries=-1)(_Retries)
-    while part := list(itertools.islice(chunks, _CHUNKS_A_DATASET)):
+    while part := list(itertools.islice(chunks, _CHUNKS_PER_DATASET)):
         rows = [{"chunk": pickle.dumps(numbered)} for numbered in enumerate(part)]
         dataset = ray.data.from_items(rows, override_num_blocks=len(rows)).map_batches(
             _Worker,
@@ -103,12 +101,12 @@ def _workers(job: Job, resources: dict[str, float]) -> tuple[int, float]:
         raise DeviceError("the Ray cluster has no GPU. Use the device cpu")
     workers = min(cores, job.threads or cores)
     if gpus and device.startswith(("auto", "cuda")):
-        return min(workers, gpus * _WORKERS_A_GPU), 1 / _WORKERS_A_GPU
+        return min(workers, gpus * _WORKERS_PER_GPU), 1 / _WORKERS_PER_GPU
     return workers, 0
 
 
 class _Retries:
-    """Ray Data runs a dead worker's chunk for ever, and from 2.64 has no option to limit that."""
+    """Ray Data retries a dead worker's chunk for ever; from 2.64, no option limits that."""
 
     def __init__(self, most: int) -> None:
         self._most = most
@@ -134,7 +132,7 @@ class _Worker:
         results = [pickle.dumps(self._result(*pickle.loads(x))) for x in batch["chunk"]]
         return pyarrow.table({"done": pyarrow.array(results, pyarrow.large_binary())})
 
-    def _result(self, number: int, chunk: Chunk) -> Done | PopcnnError:
+    def _result(self, number: int, chunk: Chunk) -> ChunkResult | PopcnnError:
         import ray
 
         if self._missing:

@@ -1,19 +1,23 @@
-"""The public `Predictor`."""
+"""Runs a classifier or a detector on batches: the public `Predictor`, and the runner behind it."""
 
 from __future__ import annotations
 
 import os
 from collections.abc import Mapping
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
 
-from popcnn.bulk.answerer import Answerer, finds_boxes, reader_for
-from popcnn.bulk.answers import Record
+from popcnn.bulk.inputs import Reader
+from popcnn.bulk.rows import BoxPredictions, Record, TensorPredictions
 from popcnn.errors import InputError
 from popcnn.graph.images import fitting_of
 from popcnn.graph.tensor import Array
-from popcnn.runtime.model import Model
+from popcnn.runtime.devices import choose_device, open_backend
+from popcnn.runtime.engine import Engine
+from popcnn.runtime.model import Model, network_of
+from popcnn.vision import Detector
 from popcnn.vision.arguments import as_arrays, labelled_network
 
 _CLASS_COLUMNS = ("class_id", "label", "score", "outputs")
@@ -39,17 +43,16 @@ class Predictor:
         **selection: Any,
     ) -> None:
         self._column, self._fitting = column, fitting_of(labelled_network(model, None))
-        self._answerer = Answerer(model, device, threads, precision, **selection)
-        self._batch = reader_for(model).largest_batch
-        self._columns = _BOX_COLUMNS if finds_boxes(model) else _CLASS_COLUMNS
+        self._runner = BatchRunner(model, device, threads, precision, **selection)
+        self._columns = _BOX_COLUMNS if is_detector(model) else _CLASS_COLUMNS
 
     def __call__(self, batch: Mapping[str, Any]) -> dict[str, Any]:
         """Adds the columns of `popcnn run --json`. Pixels are dropped; all other columns stay."""
         if self._column not in batch:
             raise InputError(f"there is no column {self._column!r}. The batch has {list(batch)}")
-        images, records = batch[self._column], []
-        for start in range(0, len(images), self._batch):
-            records += self._records(list(images[start : start + self._batch]))
+        images, most, records = batch[self._column], self._runner.largest_batch, []
+        for start in range(0, len(images), most):
+            records += self._records(list(images[start : start + most]))
         kept = dict(batch)
         if not all(isinstance(image, (str, os.PathLike)) for image in images):
             del kept[self._column]
@@ -58,10 +61,70 @@ class Predictor:
     def _records(self, images: list[Any]) -> list[Record]:
         # NumPy's strings have an `ndim`, and would pass for arrays.
         plain = [str(image) if isinstance(image, str) else image for image in images]
-        answers = self._answerer(as_arrays(plain, self._fitting, bgr=False)[0])
-        return answers.records()
+        return self._runner(as_arrays(plain, self._fitting, bgr=False)[0]).records()
 
 
 def _objects(values: list[Any]) -> Array:
     """One element a row, which Ray would otherwise take for a tensor."""
     return np.fromiter(values, object, len(values))
+
+
+class BatchRunner:
+    """Its prediction for an input does not depend on the rest of the batch.
+
+    The arguments are those of `Model.compile`, and a `Detector`'s.
+    """
+
+    def __init__(
+        self, model: Model, device: str, threads: int | None, precision: str, **selection: Any
+    ) -> None:
+        network, reader = network_of(model), reader_for(model)
+        self._labels, self.largest_batch = network.labels, reader.largest_batch
+        selection = {name: value for name, value in selection.items() if value is not None}
+        self._run: Detector | Engine
+        if is_detector(model):
+            self._run = Detector(
+                model, device=device, threads=threads, precision=precision, **selection
+            )
+        elif selection:
+            raise InputError(f"{next(iter(selection))} is for detectors, and the model is not one")
+        else:
+            if network.interface:
+                network = replace(network, interface=network.interface.with_rows(network.graph))
+            self._run = Engine(network, open_backend(device, threads, precision), reader.unfitted)
+        self._pads = choose_device(device, threads).kind == "cuda"
+
+    def __call__(self, inputs: Array | list[Array]) -> TensorPredictions | BoxPredictions:
+        """Takes up to `largest_batch` inputs."""
+        run, count = self._run, len(inputs)
+        if isinstance(run, Detector):
+            if isinstance(inputs, np.ndarray) and inputs.dtype != np.uint8:
+                raise InputError(
+                    "a detector takes uint8 images, of shape (height, width, channels)"
+                )
+            found = run(list(self._padded(inputs)))[:count]
+            return BoxPredictions(found, [image.shape[:2] for image in inputs])
+        inputs = self._padded(inputs)
+        results = run.run_pictures(inputs) if isinstance(inputs, list) else run(inputs)
+        arrays = results if isinstance(results, tuple) else (results,)
+        return TensorPredictions([array[:count] for array in arrays], self._labels)
+
+    def _padded(self, inputs: Array | list[Array]) -> Array | list[Array]:
+        """A GPU chooses its kernels, and so the order of float sums, by the size of the batch."""
+        if not self._pads or not 0 < len(inputs) < self.largest_batch:
+            return inputs
+        missing = self.largest_batch - len(inputs)
+        if isinstance(inputs, list):
+            return inputs + [min(inputs, key=np.size)] * missing
+        return np.concatenate([inputs, np.repeat(inputs[:1], missing, axis=0)])
+
+
+def is_detector(model: Model) -> bool:
+    return bool(network_of(model).heads and model.preprocessing)
+
+
+def reader_for(model: Model) -> Reader:
+    """Only the antialiased resize is the decoder's work. The others run on the device."""
+    settings = model.preprocessing
+    device_resizes = settings is not None and settings.interpolation != "antialiased"
+    return Reader(model, unfitted=device_resizes or is_detector(model))

@@ -1,4 +1,7 @@
-"""The `popcnn` command. A command imports NumPy and the engine when it runs, so help is quick."""
+"""The `popcnn` command. Each subcommand parses its flags, calls the library, and prints.
+
+A subcommand imports NumPy and the engine only when it runs, so that help is quick.
+"""
 
 from __future__ import annotations
 
@@ -10,7 +13,7 @@ from typing import Annotated, Any
 import typer
 from typer.core import TyperGroup
 
-from popcnn.cli import bench, check, convert, devices, eval, export, run, summary, train
+from popcnn.cli import convert, measure, run, train, verify
 from popcnn.cli.terminal import report_error, show_warning
 from popcnn.errors import PopcnnError
 from popcnn.torchrun import is_first_to_report
@@ -19,6 +22,8 @@ __all__ = ["main"]
 
 
 class _Commands(TyperGroup):
+    """Under `torchrun`, an error that several workers share is reported once."""
+
     def get_help_option(self, ctx: Any) -> Any:
         if option := super().get_help_option(ctx):
             option.default = False  # to check a None, Typer would import Pydantic, which is slow
@@ -46,13 +51,13 @@ app = typer.Typer(
 )
 app.command()(run.run)
 app.command()(convert.convert)
-app.command()(export.export)
-app.command()(summary.summary)
-app.command()(check.check)
-app.command("eval")(eval.evaluate)
-app.command()(bench.bench)
+app.command()(convert.export)
+app.command()(measure.summary)
+app.command()(verify.check)
+app.command("eval")(verify.evaluate)
+app.command()(measure.bench)
 app.command()(train.train)
-app.command()(devices.devices)
+app.command()(measure.devices)
 
 
 def _print_version(wanted: bool) -> None:

@@ -1,32 +1,28 @@
-"""`popcnn convert`."""
+"""The commands that write a model in another format: `convert` and `export`."""
 
 from __future__ import annotations
 
 from itertools import chain
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated
+from typing import Annotated
 
 import typer
 
 from popcnn.cli import options
+from popcnn.cli.inputs import files_in, read_batches
 from popcnn.cli.model_flags import ModelFlags, takes_model
-from popcnn.cli.terminal import print_json, progress_bar
+from popcnn.cli.options import option
+from popcnn.cli.terminal import print_json, print_lines
 from popcnn.files import require_folder_for, require_replaceable
-from popcnn.tables import printable
 
-if TYPE_CHECKING:
-    from popcnn import Model, Quantized
-
-Int8 = Annotated[bool, options.option("--int8", None, "Turn float layers and shortcuts into int8.")]
+Int8 = Annotated[bool, option("--int8", None, "Turn float layers and shortcuts into int8.")]
 Calibrate = Annotated[
     list[Path] | None,
-    options.option(
-        "--calibrate", "IMAGES", "A folder, image or .npy file. Repeatable.", readable=False
-    ),
+    option("--calibrate", "IMAGES", "A folder, image or .npy file. Repeatable.", readable=False),
 ]
 MaxNoise = Annotated[
     float | None,
-    options.option("--max-noise", "SHARE", "A layer that int8 disturbs more stays float32."),
+    option("--max-noise", "SHARE", "A layer that int8 disturbs more stays float32."),
 ]
 
 
@@ -48,48 +44,51 @@ def convert(
         raise typer.BadParameter(
             "--int8 and --calibrate IMAGES go together, and --max-noise needs both"
         )
-    from popcnn.cli.inputs import files_in
-
     require_folder_for(output)
     require_replaceable([output], chain(flags.files(), files_in(calibrate or [])), overwrite)
-    model = flags.open()
-    result, failures = (
-        _quantized(model, calibrate, max_noise, device, threads) if calibrate else (None, 0)
-    )
-    (result.model if result else model).save(output)
+    model, failures, record, lines = flags.open(), 0, {}, []
+    if calibrate:
+        from popcnn.quantization import MAX_NOISE, Calibration
+
+        with options.opening_device():
+            noise = MAX_NOISE if max_noise is None else max_noise
+            calibration = Calibration(model, device, threads, noise)
+        failures = read_batches(calibrate, model, calibration.observe, "Calibrating")
+        result = calibration.finish()
+        model, count, floats = result.model, len(result.int8_layers), result.float_layers
+        record = {key: getattr(result, key) for key in ("inputs", "int8_layers", "float_layers")}
+        lines = [
+            f"{count:,} of {count + len(floats):,} float layers are now int8, "
+            f"calibrated on {result.inputs:,} input(s)",
+            *(f"{name} stays float32: {reason}" for name, reason in floats.items()),
+        ]
+    model.save(output)
     size = output.stat().st_size
     if json:
-        print_json({"path": str(output), "bytes": size, **(_record(result) if result else {})})
+        print_json({"path": str(output), "bytes": size, **record})
     else:
-        for line in [*(_account(result) if result else []), f"wrote {output} ({size:,} bytes)"]:
-            print(printable(line))
+        print_lines([*lines, f"wrote {output} ({size:,} bytes)"])
     raise typer.Exit(1 if failures else 0)
 
 
-def _quantized(
-    model: Model, paths: list[Path], max_noise: float | None, device: str, threads: int | None
-) -> tuple[Quantized, int]:
-    """The result, and how many of the files failed."""
-    from popcnn.cli.inputs import InputFiles
-    from popcnn.quantization import MAX_NOISE, Calibration
+@takes_model()
+def export(
+    flags: ModelFlags,
+    output: Annotated[Path, typer.Argument(help="The .onnx file to write.", readable=False)],
+    overwrite: options.Overwrite = False,
+    json: options.Json = False,
+) -> None:
+    """Write a model as plain ONNX, for any other runtime."""
+    options.require_suffix(output, (".onnx",), "OUTPUT")
+    require_folder_for(output)
+    require_replaceable([output], flags.files(), overwrite)
+    model = flags.open()
+    from popcnn.formats.onnx.export import OPSET, write_onnx
+    from popcnn.runtime.model import network_of
 
-    files = InputFiles(paths, model)
-    with options.opening_device():
-        noise = MAX_NOISE if max_noise is None else max_noise
-        calibration = Calibration(model, device, threads, noise)
-    with progress_bar("Calibrating") as show:
-        files.feed(lambda origins, batch: calibration.observe(batch), show)
-    return calibration.finish(), files.failures
-
-
-def _record(result: Quantized) -> dict[str, object]:
-    return {key: getattr(result, key) for key in ("inputs", "int8_layers", "float_layers")}
-
-
-def _account(result: Quantized) -> list[str]:
-    int8, floats = len(result.int8_layers), result.float_layers
-    return [
-        f"{int8:,} of {int8 + len(floats):,} float layers are now int8, "
-        f"calibrated on {result.inputs:,} input(s)",
-        *(f"{name} stays float32: {reason}" for name, reason in floats.items()),
-    ]
+    write_onnx(network_of(model), output)
+    size = output.stat().st_size
+    if json:
+        print_json({"path": str(output), "bytes": size, "opset": OPSET})
+    else:
+        print_lines([f"wrote {output} ({size:,} bytes, opset {OPSET})"])

@@ -1,4 +1,4 @@
-"""Batches for the commands: from the files that the user names, or random."""
+"""The input files that a command names."""
 
 from __future__ import annotations
 
@@ -7,46 +7,22 @@ from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-import numpy as np
-
-from popcnn import InputError, Model
-from popcnn.cli.terminal import ErrorCount
-from popcnn.graph.tensor import Array
+from popcnn.cli.terminal import progress_bar, report_error
 
 if TYPE_CHECKING:
-    from popcnn.bulk.reading import Origin
+    from popcnn import Model
 
 
-class InputFiles:
-    """Images, folders of images and `.npy` files. A bad one is reported, and the rest go on."""
+def read_batches(
+    paths: Sequence[Path], model: Model, use: Callable[[Any], object], title: str
+) -> int:
+    """Calls `use` with each batch, under a progress bar. Reports the bad files, and counts them."""
+    from popcnn.bulk.inputs import ErrorCount, for_each_batch
 
-    def __init__(self, paths: Sequence[Path], model: Model) -> None:
-        from popcnn.bulk.listing import Listing
-        from popcnn.bulk.reading import Reader
-
-        self._errors, self._reader = ErrorCount(), Reader(model)
-        self._listing = Listing(paths, self._reader, self._errors.report)
-
-    @property
-    def failures(self) -> int:
-        return self._errors.count
-
-    def feed(
-        self, use: Callable[[list[Origin], Any], object], show: Callable[[int, int], object]
-    ) -> None:
-        """Calls `use` with each batch in order, and `show` with the progress."""
-        done = 0
-        for chunk in self._listing:
-            batch = self._reader.read(chunk)
-            try:
-                if batch.inputs is not None:
-                    use(batch.origins, batch.inputs)
-            except InputError as error:
-                batch = batch.refused(error)
-            for failure in batch.failures:
-                self._errors.report(failure.message, failure.origin.path)
-            done += chunk.size
-            show(done, self._listing.inputs)
+    errors = ErrorCount(report_error)
+    with progress_bar(title) as show:
+        for_each_batch(paths, model, use, errors, show)
+    return errors.count
 
 
 def files_in(paths: Sequence[Path]) -> Iterator[Path]:
@@ -56,12 +32,3 @@ def files_in(paths: Sequence[Path]) -> Iterator[Path]:
     for path in paths:
         is_folder = os.path.isdir(path)  # noqa: PTH112 (Path.is_dir raises for some names)
         yield from find_images(path, lambda error: None) if is_folder else [path]
-
-
-def random_inputs(model: Model, batch: int, pixels: bool) -> list[Array]:
-    """Seeded `uint8` pixels; or floats in multiples of 1/64, whose sums are exact."""
-    random = np.random.default_rng(0)
-    arrays = [random.integers(0, 256, (batch, *shape), np.uint8) for shape in model.input_shapes]
-    if pixels:
-        return [np.ascontiguousarray(np.moveaxis(array, 1, -1)) for array in arrays]
-    return [(array.astype(np.float32) - 128) / 64 for array in arrays]

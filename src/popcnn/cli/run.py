@@ -2,26 +2,33 @@
 
 from __future__ import annotations
 
+import sys
+from contextlib import ExitStack, redirect_stdout
 from pathlib import Path
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated
 
 import typer
 
 from popcnn.cli import options
 from popcnn.cli.model_flags import ModelFlags, takes_model
+from popcnn.cli.options import option
+from popcnn.cli.terminal import progress_bar, report_error, report_warning
 from popcnn.errors import require_extra
+
+if TYPE_CHECKING:
+    from popcnn.bulk.run import Destinations, Run
 
 Threshold = Annotated[
     float | None,
-    options.option("--threshold", "T", "Least score of a box; by default, 0.25.", min=0, max=1),
+    option("--threshold", "T", "Least score of a box; by default, 0.25.", min=0, max=1),
 ]
 Iou = Annotated[
     float | None,
-    options.option("--iou", "X", "Most overlap with a better box; by default, 0.45.", min=0, max=1),
+    option("--iou", "X", "Most overlap with a better box; by default, 0.45.", min=0, max=1),
 ]
 DistanceIou = Annotated[
     bool | None,
-    options.option(
+    option(
         "--distance-iou/--no-distance-iou",
         None,
         "Take the distance between centres off the overlap; by default, as the model says.",
@@ -29,22 +36,20 @@ DistanceIou = Annotated[
 ]
 Coco = Annotated[
     Path | None,
-    options.option("--coco", "FILE", "Write the boxes as COCO results.", readable=False),
+    option("--coco", "FILE", "Write the boxes as COCO results.", readable=False),
 ]
 Draw = Annotated[
     Path | None,
-    options.option("--draw", "DIR", "Write each image with its boxes drawn.", readable=False),
+    option("--draw", "DIR", "Write each image with its boxes drawn.", readable=False),
 ]
 Output = Annotated[
     Path | None,
-    options.option("--output", "FILE", "Write a .jsonl, .csv or .parquet file.", readable=False),
+    option("--output", "FILE", "Write a .jsonl, .csv or .parquet file.", readable=False),
 ]
 Resume = Annotated[
-    bool, options.option("--resume", None, "Continue an unfinished --output, --coco or --draw.")
+    bool, option("--resume", None, "Continue an unfinished --output, --coco or --draw.")
 ]
-Ray = Annotated[
-    str | None, options.option("--ray", "ADDRESS", "Run on a Ray cluster; local starts one.")
-]
+Ray = Annotated[str | None, option("--ray", "ADDRESS", "Run on a Ray cluster; local starts one.")]
 
 
 @takes_model()
@@ -69,11 +74,14 @@ def run(
     ray: Ray = None,
 ) -> None:
     """Classify images or arrays, or find the objects in them."""
-    from popcnn.bulk.answerer import finds_boxes
+    from popcnn.bulk.inputs import ErrorCount
     from popcnn.bulk.job import Job
-    from popcnn.cli.bulk_run import Run, encoder
+    from popcnn.bulk.predictor import is_detector
+    from popcnn.bulk.rows import row_format
+    from popcnn.bulk.run import Destinations, Run
 
-    _check_outputs(output, coco, draw, resume, overwrite)
+    to = Destinations(output, coco, draw, resume, overwrite)
+    _check_destinations(to)
     if ray is not None:
         if not ray.strip():
             raise typer.BadParameter("it is HOST:PORT, auto or local", param_hint="--ray")
@@ -81,7 +89,7 @@ def run(
     model = flags.open()
     given = {"threshold": threshold, "iou": iou, "distance_iou": distance_iou}
     selection = {name: value for name, value in given.items() if value is not None}
-    if not finds_boxes(model) and (selection or coco or draw):
+    if not is_detector(model) and (selection or coco or draw):
         flag = next(iter(selection), "coco" if coco else "draw").replace("_", "-")
         if flag == "distance-iou" and not distance_iou:
             flag = "no-distance-iou"
@@ -89,25 +97,40 @@ def run(
             f"it is for detectors that take images, and {flags.source} is not one",
             param_hint=f"--{flag}",
         )
-    encode = encoder(output, json, finds_boxes(model))
-    job = Job(model, encode, device, threads, precision, selection, bool(coco or draw), bool(draw))
-    work = Run(job, inputs, flags.files, output, coco, draw, resume, overwrite, ray)
-    raise typer.Exit(1 if work.to_the_end() else 0)
+    rows, errors = row_format(output, json, is_detector(model)), ErrorCount(report_error)
+    job = Job(model, rows, device, threads, precision, selection)
+    work = Run(job, inputs, flags.files, to, errors, report_warning)
+    with work.opened() as has_work_left:
+        if has_work_left:
+            _show_results(work, ray, prints_rows=output is None)
+    raise typer.Exit(1 if errors.count else 0)
 
 
-def _check_outputs(
-    output: Path | None, coco: Path | None, draw: Path | None, resume: bool, overwrite: bool
-) -> None:
-    flag = "--resume" if resume else "--overwrite"
-    if (resume or overwrite) and not (output or coco or draw):
+def _check_destinations(to: Destinations) -> None:
+    flag = "--resume" if to.resume else "--overwrite"
+    if (to.resume or to.overwrite) and not to:
         raise typer.BadParameter("it needs --output, --coco or --draw", param_hint=flag)
-    if resume and overwrite:
+    if to.resume and to.overwrite:
         raise typer.BadParameter(
             "it cannot go with --overwrite, which starts from the beginning", param_hint=flag
         )
-    if coco:
-        options.require_suffix(coco, (".json",), "--coco")
-    if output:
-        options.require_suffix(output, (".jsonl", ".csv", ".parquet"), "--output")
-        if output.suffix.lower() == ".parquet":
+    if to.coco:
+        options.require_suffix(to.coco, (".json",), "--coco")
+    if to.output:
+        options.require_suffix(to.output, (".jsonl", ".csv", ".parquet"), "--output")
+        if to.output.suffix.lower() == ".parquet":
             require_extra("parquet", "pyarrow", "Parquet")
+
+
+def _show_results(work: Run, ray: str | None, prints_rows: bool) -> None:
+    pipe = None if sys.stdout.isatty() else sys.stdout  # on a terminal, the bar replaces stdout
+    with ExitStack() as stack:
+        if ray and pipe:  # Ray prints a message when a worker is lost, which is no result
+            stack.enter_context(redirect_stdout(sys.stderr))
+        with options.opening_device():
+            results = stack.enter_context(work.started(ray))
+        show = stack.enter_context(progress_bar("Running"))  # its thread starts after the fork
+        for result in results:
+            if prints_rows:
+                print(result.text, end="", file=pipe or sys.stdout, flush=True)
+            show(work.inputs_done, work.listing.inputs)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import json
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 
 from popcnn.tables import printable
@@ -12,6 +12,11 @@ from popcnn.tables import printable
 
 def print_json(value: object) -> None:
     print(json.dumps(value, allow_nan=False))
+
+
+def print_lines(lines: Iterable[str]) -> None:
+    for line in lines:
+        print(printable(line))
 
 
 def report_error(message: str) -> None:
@@ -25,19 +30,6 @@ def show_warning(message: object, *details: object, **more: object) -> None:
 
 def report_warning(message: str) -> None:
     print(f"warning: {printable(message)}", file=sys.stderr)
-
-
-class ErrorCount:
-    """Reports bad inputs. A file that fails part after part, as an array can, counts once."""
-
-    def __init__(self) -> None:
-        self.count = 0
-        self._last_path: str | None = None
-
-    def report(self, message: str, path: str | None = None) -> None:
-        if path is None or path != self._last_path:
-            self.count, self._last_path = self.count + 1, path
-            report_error(message)
 
 
 @contextmanager

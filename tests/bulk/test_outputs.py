@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 
 import popcnn.files
-from popcnn.bulk import result_file
+from popcnn.bulk import outputs
 from tests.support.detectors import toy_detector
 
 
@@ -17,7 +17,7 @@ def states_during(action):
     seen = {}
 
     def trace(frame, event, argument):
-        if frame.f_code.co_filename not in (result_file.__file__, popcnn.files.__file__):
+        if frame.f_code.co_filename not in (outputs.__file__, popcnn.files.__file__):
             return None
         files = [x for x in Path("out").rglob("*.*") if x.suffix not in (".tmp", ".lock")]
         if (state := frozenset((path, path.read_bytes()) for path in files)) not in seen:
@@ -42,8 +42,8 @@ def unfinished(run, monkeypatch):
 
     def leave(*flags, **model):
         with monkeypatch.context() as patch:
-            patch.setattr(result_file, "_SECONDS_BETWEEN_NOTES", 0)
-            patch.setattr(result_file.ResultFile, "finish", interrupt)
+            patch.setattr(outputs, "_SECONDS_BETWEEN_SAVES", 0)
+            patch.setattr(outputs.ResultFile, "finish", interrupt)
             assert run("photos", "--output=out.csv", *flags, **model).status == 130
         return Path("out.csv.partial").read_bytes()
 
@@ -52,19 +52,19 @@ def unfinished(run, monkeypatch):
 
 @pytest.mark.parametrize("name", ["a.jsonl", "a.csv", "a.parquet"])
 def test_a_kill_at_any_moment_resumes_to_the_same_bytes(run, monkeypatch, name):
-    monkeypatch.setattr(result_file, "_SECONDS_BETWEEN_NOTES", 0)
+    monkeypatch.setattr(outputs, "_SECONDS_BETWEEN_SAVES", 0)
     Path("out").mkdir()
     flags = (*sorted(Path("photos").iterdir())[:10], "--threads=1", "--resume")
     states = states_during(lambda: run(*flags, f"--output=out/{name}"))
     clean = Path("out", name).read_bytes()
     assert len(states) >= 10
     for state in states:
-        output, draft = Path(state, name), Path(state, f"{name}.partial")
+        output, partial = Path(state, name), Path(state, f"{name}.partial")
         assert not output.exists() or output.read_bytes() == clean
-        if draft.exists() and draft.stat().st_size:
-            draft.write_bytes(draft.read_bytes() + b'{"half a ro')
+        if partial.exists() and partial.stat().st_size:
+            partial.write_bytes(partial.read_bytes() + b'{"half a ro')
         assert run(*flags, f"--output={output}").status == 1  # for the damaged image
-        assert (output.read_bytes(), draft.exists()) == (clean, False)
+        assert (output.read_bytes(), partial.exists()) == (clean, False)
 
 
 def results_in(folder):
@@ -77,7 +77,7 @@ def test_coco_results_and_drawings_resume_to_the_same_bytes(run, monkeypatch, st
         flags = (f"--coco={folder}/a.json", f"--draw={folder}/boxes", "--threshold=0.7", flag)
         return run(*inputs, *flags, "--device=reference", "--threads=1", model="toy.popcnn")
 
-    monkeypatch.setattr(result_file, "_SECONDS_BETWEEN_NOTES", 0)
+    monkeypatch.setattr(outputs, "_SECONDS_BETWEEN_SAVES", 0)
     toy_detector().save("toy.popcnn")
     inputs = sorted(Path("photos").iterdir())[:7]
     Path("out/boxes").mkdir(parents=True)
@@ -86,7 +86,7 @@ def test_coco_results_and_drawings_resume_to_the_same_bytes(run, monkeypatch, st
     states = states_during(lambda: detect("out", start))
     clean = results_in("out")
     assert len(clean) == 7 and len(json.loads(clean[Path("a.json")])) > 6
-    if start == "--overwrite":  # which holds from the first note on
+    if start == "--overwrite":  # which holds from the first progress file on
         states = [state for state in states if Path(state, "boxes/.popcnn.progress").exists()]
     assert len(states) >= 15
     for state in states:
@@ -158,10 +158,10 @@ def test_only_answered_files_must_stay_as_they_were(run, monkeypatch):
         add(file, *arguments)
         raise KeyboardInterrupt
 
-    add, flags = result_file.ResultFile.add, ("photos", "--output=out.csv", "--threads=1")
+    add, flags = outputs.ResultFile.add, ("photos", "--output=out.csv", "--threads=1")
     with monkeypatch.context() as patch:
-        patch.setattr(result_file, "_SECONDS_BETWEEN_NOTES", 0)
-        patch.setattr(result_file.ResultFile, "add", add_once)
+        patch.setattr(outputs, "_SECONDS_BETWEEN_SAVES", 0)
+        patch.setattr(outputs.ResultFile, "add", add_once)
         assert run(*flags).status == 130
     shutil.copy("photos/01.png", "photos/99.png")
     run(*flags, "--resume")

@@ -20,7 +20,7 @@ net (float[{batch}, 4] x) => (float[{batch}, 4] y)
     signs = Where(reached, up, down)
     y = Mul(signs, gains)
 }}"""
-QUANTISED = """
+QUANTIZED = """
 net (float[1, 200] x) => (float[1, 200] y) <float step = {0.25}, int8 zero = {3}> {
     bytes = QuantizeLinear(x, step, zero)
     steps = DequantizeLinear(bytes, step, zero)
@@ -128,8 +128,8 @@ def test_floats_may_differ_by_a_share_of_the_largest(check, spoil, error, status
 
 
 @pytest.mark.parametrize(("steps", "count", "status"), [(1, 200, 0), (2, 2, 0), (2, 3, 1)])
-def test_a_quantised_output_may_be_a_step_off_and_rarely_more(check, spoil, steps, count, status):
-    write_onnx_text(QUANTISED)
+def test_a_quantized_output_may_be_a_step_off_and_rarely_more(check, spoil, steps, count, status):
+    write_onnx_text(QUANTIZED)
     spoil(np.float32(0.25 * steps) * (np.arange(200) < count))
     result = check()
     assert (result.status, "more than one step of 0.25" in result.out) == (status, True)
@@ -265,11 +265,6 @@ def test_an_annotated_input_gets_the_values_of_its_type(check, inputs_seen, anno
 
 
 COMMANDS = [("check", "--against-source"), ("check",), ("bench",)]
-
-
-@pytest.fixture
-def one_timed_call(monkeypatch):
-    monkeypatch.setattr("popcnn.timing.median_seconds", lambda run: (run(), 1.0)[1])
 
 
 @pytest.mark.usefixtures("one_timed_call")

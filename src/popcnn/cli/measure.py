@@ -1,4 +1,4 @@
-"""`popcnn bench`."""
+"""The commands that say how, how fast and where a model runs: `summary`, `bench`, `devices`."""
 
 from __future__ import annotations
 
@@ -17,6 +17,23 @@ if TYPE_CHECKING:
 
 
 @takes_model(without=OF_IMAGES)
+def summary(
+    flags: ModelFlags,
+    device: options.Device = "auto",
+    threads: options.Threads = None,
+    precision: options.Precision = "float32",
+    json: options.Json = False,
+) -> None:
+    """Show each stage's precision, kernel, MACs and bytes."""
+    model = flags.open()
+    table = options.compile_model(model, device, threads, precision).summary()
+    if json:
+        print_json(table.as_dict())
+    else:
+        print(table)
+
+
+@takes_model(without=OF_IMAGES)
 def bench(
     flags: ModelFlags,
     device: options.Device = "auto",
@@ -27,17 +44,12 @@ def bench(
     json: options.Json = False,
 ) -> None:
     """Time a model on random input, from NumPy array to NumPy array."""
-    from popcnn.cli.input_values import random_values
-    from popcnn.cli.inputs import random_inputs
+    from popcnn.runtime.check import random_floats, random_pixels
     from popcnn.timing import median_seconds
 
     model = flags.open()
     engine = options.compile_model(model, device, threads, precision)
-    inputs = (
-        random_inputs(model, batch, pixels=True)
-        if model.preprocessing
-        else random_values(model, batch)
-    )
+    inputs = random_pixels(model, batch) if model.preprocessing else random_floats(model, batch)
     stages = engine.profile(*inputs) if profile else []
     seconds, summary = median_seconds(lambda: engine(*inputs)), engine.summary()
     if json:
@@ -49,10 +61,22 @@ def bench(
     print(f"{seconds * 1e3:,.3f} ms a batch (median), {batch / seconds:,.1f} images a second")
     if profile:
         header = ("stage", "kernel", "ms", "GMAC/s", "of ceiling")
-        print(format_table([header, *map(_row, stages)], "<<>>>"))
+        print(format_table([header, *map(_profile_row, stages)], "<<>>>"))
 
 
-def _row(stage: StageProfile) -> tuple[str, ...]:
+def _profile_row(stage: StageProfile) -> tuple[str, ...]:
     rate = f"{stage.macs_per_second / 1e9:,.1f}" if stage.macs_per_second else "-"
     share = "-" if stage.share_of_ceiling is None else f"{stage.share_of_ceiling:.0%}"
     return stage.name, stage.kernel, f"{stage.seconds * 1e3:,.4f}", rate, share
+
+
+def devices(json: options.Json = False) -> None:
+    """List the devices, and what a missing one needs."""
+    from popcnn.runtime.devices import list_devices
+
+    statuses = list_devices()
+    if json:
+        print_json([dataclasses.asdict(status) for status in statuses])
+    else:
+        rows = [(s.name, "ready" if s.available else "missing", s.description) for s in statuses]
+        print(format_table(rows, "<<<"))

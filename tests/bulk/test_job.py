@@ -10,7 +10,7 @@ import psutil
 import pytest
 
 import popcnn
-from popcnn.bulk.answerer import Answerer
+from popcnn.bulk.predictor import BatchRunner
 from tests.support.detectors import random_image, toy_detector
 
 INPUTS = ("photos", "gate.png", "photos", "--threads=2")
@@ -50,12 +50,12 @@ def test_results_do_not_depend_on_the_workers(run, make):
 @pytest.mark.parametrize("make", [float_classifier, toy_detector])
 @pytest.mark.parametrize("device", ["cpu", "padded", pytest.param("cuda", marks=pytest.mark.gpu)])
 def test_results_do_not_depend_on_the_batch(make, device):
-    answerer = Answerer(make(), device.replace("padded", "cpu"), 2, "float32")
-    answerer._pads |= device == "padded"
+    runner = BatchRunner(make(), device.replace("padded", "cpu"), 2, "float32")
+    runner._pads |= device == "padded"
     images = np.array([random_image(12, 12, seed=seed) for seed in range(13)])
-    together = answerer(images).records()
-    assert [answerer(image[None]).records()[0] for image in images] == together
-    assert answerer(list(images[3:8])).records() == together[3:8]
+    together = runner(images).records()
+    assert [runner(image[None]).records()[0] for image in images] == together
+    assert runner(list(images[3:8])).records() == together[3:8]
 
 
 def test_workers_end_with_a_killed_parent_and_the_run_resumes(run, start, gate):

@@ -2,11 +2,11 @@
 
 from __future__ import annotations
 
+import copy
 import importlib
 import warnings
 from abc import ABC, abstractmethod
-from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from collections.abc import Mapping, Sequence
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -15,19 +15,17 @@ import numpy as np
 import onnx
 from onnx import helper, numpy_helper
 
-from popcnn import DeviceError, Model, ModelError
-from popcnn.cli.input_values import Levels
-from popcnn.errors import how_to_install
+from popcnn.errors import DeviceError, ModelError, how_to_install
 from popcnn.formats.onnx import read_onnx
-from popcnn.formats.onnx.export.ports import interface_of
 from popcnn.graph.interface import Interface
 from popcnn.graph.tensor import Array
-from popcnn.runtime.model import network_of
+from popcnn.runtime.check import Levels, declared_interface
+from popcnn.runtime.model import Model
 
 _QONNX_DOMAIN = "qonnx.custom_op.general"
 _QONNX_DOMAINS = (_QONNX_DOMAIN, "finn.custom_op.general", "onnx.brevitas")
 # Where each operator has its input's zero point, its weights, and their zero point.
-_BYTE_PRODUCTS = {
+_INT8_OPERATORS = {
     "ConvInteger": (2, 1, 3),
     "MatMulInteger": (2, 1, 3),
     "QGemm": (2, 3, 5),
@@ -42,12 +40,12 @@ def open_runtime(path: Path, loaded: Model) -> SourceRuntime:
     """For inputs of the sizes at which the file was loaded."""
     model = read_onnx(path)
     is_qonnx = any(node.domain in _QONNX_DOMAINS for node in model.graph.node)
-    return (QonnxExecutor if is_qonnx else OnnxRuntime)(
-        path, model, interface_of(network_of(loaded))
-    )
+    return (QonnxExecutor if is_qonnx else OnnxRuntime)(path, model, declared_interface(loaded))
 
 
 class SourceRuntime(ABC):
+    """It takes inputs in the graph's shapes, and gives them to the file in those it declares."""
+
     name: str
     package: str
 
@@ -65,15 +63,15 @@ class SourceRuntime(ABC):
         constants |= {tensor.values.name for tensor in graph.sparse_initializer}
         inputs = [source for source in graph.input if source.name not in constants]
         self.outputs = [output.name for output in graph.output]
-        firsts = [axis.dim_value for x in inputs for axis in x.type.tensor_type.shape.dim[:1]]
-        self.batch = max([1, *firsts]) if interface.has_batch else 1
+        batches = [axis.dim_value for x in inputs for axis in x.type.tensor_type.shape.dim[:1]]
+        self.batch = max([1, *batches]) if interface.has_batch else 1
         self._shapes = {
             source.name: (self.batch, *port.shape[1:]) if interface.has_batch else port.shape
             for source, port in zip(inputs, interface.inputs, strict=True)
         }
         name, shape = next(iter(self._shapes.items()))
-        self._is_turned = len(inputs) == 1 and _has_channels_last(inputs[0], shape)
-        if self._is_turned:
+        self._is_nhwc = len(inputs) == 1 and _has_channels_last(inputs[0], shape)
+        if self._is_nhwc:
             self._shapes[name] = (shape[0], *shape[2:], shape[1])
         for source in inputs:
             self._fix_shape(source, self._shapes[source.name])
@@ -83,21 +81,30 @@ class SourceRuntime(ABC):
         ]
 
     def run(self, inputs: Sequence[Array], every_tensor: bool = False) -> Mapping[str, Array]:
-        """At least the outputs, by name, for exactly `batch` inputs."""
-        inputs = [np.moveaxis(inputs[0], 1, -1)] if self._is_turned else inputs
+        """At least the outputs, by name. The inputs are repeated until there are `batch`."""
+        inputs = [np.resize(x, (self.batch, *x.shape[1:])) for x in inputs]
+        inputs = [np.moveaxis(inputs[0], 1, -1)] if self._is_nhwc else inputs
         ports = zip(self._shapes.items(), self.interface.inputs, inputs, strict=True)
         feeds = {
             name: np.ascontiguousarray(x, port.dtype).reshape(shape)
             for (name, shape), port, x in ports
         }
-        with self._reporting_failure():
-            return self._run(feeds, every_tensor)
+        try:
+            with warnings.catch_warnings():
+                warnings.simplefilter("ignore")
+                return self._run(feeds, every_tensor)
+        except MemoryError:
+            raise
+        except Exception as error:  # neither runtime has a base class for its errors
+            raise ModelError(
+                f"{self.name} cannot run {self._path}: {' '.join(str(error).split())}. "
+                f"Upgrade {self.package}, or check without --against-source"
+            ) from None
 
-    def nudged(self, seed: int) -> SourceRuntime:
+    def perturbed(self, seed: int) -> SourceRuntime:
         """The same model, but for the last bit of each float weight."""
-        model = onnx.ModelProto()
-        model.CopyFrom(self._model)
-        _nudge_weights(model.graph, np.random.default_rng(seed))
+        model = copy.deepcopy(self._model)
+        _perturb_weights(model.graph, np.random.default_rng(seed))
         return type(self)(self._path, model, self.interface)
 
     @abstractmethod
@@ -112,20 +119,6 @@ class SourceRuntime(ABC):
         for output in self.graph.output:
             output.type.tensor_type.ClearField("shape")
 
-    @contextmanager
-    def _reporting_failure(self) -> Iterator[None]:
-        with warnings.catch_warnings():
-            warnings.simplefilter("ignore")
-            try:
-                yield
-            except MemoryError:
-                raise
-            except Exception as error:  # neither runtime has a base class for its errors
-                raise ModelError(
-                    f"{self.name} cannot run {self._path}: {' '.join(str(error).split())}. "
-                    f"Upgrade {self.package}, or check without --against-source"
-                ) from None
-
 
 class OnnxRuntime(SourceRuntime):
     name, package = "ONNX Runtime", "onnxruntime"
@@ -137,14 +130,13 @@ class OnnxRuntime(SourceRuntime):
 
     @cached_property
     def _session(self) -> Any:
-        _unsign_weights(self.graph)
+        _make_weights_unsigned(self.graph)
         return _open_session(self._model)
 
     @cached_property
     def _tracing_session(self) -> Any:
-        _unsign_weights(self.graph)
-        model = onnx.ModelProto()
-        model.CopyFrom(self._model)
+        _make_weights_unsigned(self.graph)
+        model = copy.deepcopy(self._model)
         inner = {name for node in self.graph.node for name in node.output} - {"", *self.outputs}
         model.graph.output.extend(map(helper.make_empty_tensor_value_info, sorted(inner)))
         return _open_session(model)
@@ -191,7 +183,7 @@ def _annotated_types(graph: onnx.GraphProto, name: str) -> list[str]:
     ]
 
 
-def _nudge_weights(graph: onnx.GraphProto, random: np.random.Generator) -> None:
+def _perturb_weights(graph: onnx.GraphProto, random: np.random.Generator) -> None:
     """Moves each float32 weight to the next value above or below it.
 
     Tensors of whole numbers stay, since their sums are exact.
@@ -207,15 +199,15 @@ def _nudge_weights(graph: onnx.GraphProto, random: np.random.Generator) -> None:
                 tensor.CopyFrom(numpy_helper.from_array(np.nextafter(values, toward), tensor.name))
 
 
-def _unsign_weights(graph: onnx.GraphProto) -> None:
-    """Adds 128 to int8 weights and their zero points, where the other factor is uint8.
+def _make_weights_unsigned(graph: onnx.GraphProto) -> None:
+    """Adds 128 to int8 weights and their zero points, where the input is uint8.
 
-    That is the same product, but without it ONNX Runtime's AVX2 kernels saturate at 16 bits.
+    The sums are the same, but without it ONNX Runtime's AVX2 kernels saturate at 16 bits.
     """
     constants = {tensor.name: tensor for tensor in graph.initializer}
     signed, unsigned = onnx.TensorProto.INT8, onnx.TensorProto.UINT8
     for number, node in enumerate(graph.node):
-        places = [at for at in _BYTE_PRODUCTS.get(node.op_type, ()) if at < len(node.input)]
+        places = [at for at in _INT8_OPERATORS.get(node.op_type, ()) if at < len(node.input)]
         found = [constants[node.input[at]] for at in places if node.input[at] in constants]
         if [tensor.data_type for tensor in found] == [unsigned, signed, signed]:
             for at, tensor in zip(places[1:], found[1:], strict=True):

@@ -1,21 +1,78 @@
-"""`popcnn eval`."""
+"""The commands that say whether a model's results are right: `check` and `eval`."""
 
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import TYPE_CHECKING
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
 
 import typer
 
 from popcnn.cli import options
+from popcnn.cli.inputs import read_batches
 from popcnn.cli.model_flags import ModelFlags, takes_model
-from popcnn.cli.terminal import print_json, progress_bar, report_error, report_warning
-from popcnn.tables import format_table, printable
+from popcnn.cli.options import option
+from popcnn.cli.terminal import print_json, print_lines, progress_bar, report_error, report_warning
+from popcnn.errors import InputError
+from popcnn.tables import format_table
 
 if TYPE_CHECKING:
     from popcnn.graph.tensor import Array
 
 _WIDEST_MATRIX, _LISTED_CONFUSIONS = 30, 20
+
+AgainstSource = Annotated[
+    bool,
+    option(
+        "--against-source", None, "Compare an ONNX model with ONNX Runtime or the QONNX executor."
+    ),
+]
+
+
+@takes_model(without=("labels",))
+def check(
+    flags: ModelFlags,
+    inputs: Annotated[
+        list[Path] | None,
+        typer.Argument(help="As for run; by default, random inputs.", readable=False),
+    ] = None,
+    device: options.Device = "auto",
+    threads: options.Threads = None,
+    precision: options.Precision = "float32",
+    batch: options.Batch = 4,
+    against_source: AgainstSource = False,
+    json: options.Json = False,
+) -> None:
+    """Compare a device with the reference, or a model with its source."""
+    from popcnn.runtime.check import Comparison, ReferenceComparison, tolerance_for
+
+    if against_source and not flags.is_onnx:
+        raise InputError(
+            f"{flags.source} is not an ONNX model, so there is no source to run. Name the "
+            f".onnx file that it came from, or leave out --against-source"
+        )
+    model = flags.open()
+    engine = options.compile_model(model, device, threads, precision)
+    comparison: Comparison
+    if against_source:
+        from popcnn.runtime.check_source import SourceComparison
+
+        comparison = SourceComparison(model, engine, tolerance_for(precision), Path(flags.source))
+    else:
+        comparison = ReferenceComparison(model, engine, tolerance_for(precision))
+    failures = 0
+    if inputs:
+        failures = read_batches(inputs, model, lambda x: comparison.include([x]), "Checking")
+    else:
+        comparison.include_random(batch)
+    if not comparison.inputs:
+        raise InputError("there was no input to check")
+    report = comparison.report()
+    if json:
+        print_json(report.record)
+    else:
+        print_lines(report.lines)
+    raise typer.Exit(0 if report.agrees and not failures else 1)
 
 
 @takes_model()
@@ -53,7 +110,7 @@ def evaluate(
         print_json(counts | {"labels": names, "confusion": matrix.tolist(), "data": used.record()})
     else:
         print(f"accuracy {right / total:.2%} ({right:,} of {total:,} images)")
-        print(*map(printable, used.lines()), "", sep="\n")
+        print_lines([*used.lines(), ""])
         print((_matrix if len(matrix) <= _WIDEST_MATRIX else _commonest_mistakes)(matrix, names))
     raise typer.Exit(1 if failures else 0)
 

@@ -1,0 +1,298 @@
+"""From the paths that a user names to batches.
+
+A `Listing` cuts images, folders of images and `.npy` files into chunks. A `Reader` decodes one
+chunk into a batch, in whichever process gets it.
+"""
+
+from __future__ import annotations
+
+import hashlib
+import itertools
+import math
+import os
+import pickle
+import tempfile
+import warnings
+import weakref
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+from PIL import Image
+
+from popcnn.errors import InputError
+from popcnn.graph.images import fitting_of
+from popcnn.graph.tensor import Array
+from popcnn.runtime.model import Model, network_of
+from popcnn.vision.folders import image_names
+from popcnn.vision.images import fitted_pixels, image_pixels
+
+_BATCH_VALUES, _LARGEST_BATCH = 2**21, 256
+_LARGEST_UNFITTED_BATCH = 16  # of images, which may each take many megabytes
+_CHUNK_BYTES = 2**22  # of image files, so that large ones are few to a chunk
+_LOOKAHEAD = 8  # chunks that are listed for each one that is read
+
+
+def for_each_batch(
+    paths: Sequence[Path],
+    model: Model,
+    use: Callable[[Any], object],
+    errors: ErrorCount,
+    show: Callable[[int, int], object],
+) -> None:
+    """Calls `use` with each batch in order, in this process, and `show` with the progress."""
+    reader, done = Reader(model), 0
+    listing = Listing(paths, reader, errors.report)
+    for chunk in listing:
+        batch = reader.read(chunk)
+        try:
+            if batch.inputs is not None:
+                use(batch.inputs)
+        except InputError as error:
+            batch = batch.refused(error)
+        errors.report_failures(batch.failures)
+        done += chunk.size
+        show(done, listing.inputs)
+
+
+class ErrorCount:
+    """Counts the bad inputs, and passes their messages to `on_error`. The other inputs go on."""
+
+    def __init__(self, on_error: Callable[[str], object]) -> None:
+        self.count, self._on_error = 0, on_error
+        self._last_path: str | None = None
+
+    def report(self, message: str, path: str | None = None) -> None:
+        self.count, self._last_path = self.count + 1, path
+        self._on_error(message)
+
+    def report_failures(self, failures: Iterable[Failure]) -> None:
+        """A file that fails in one chunk after another, as an array can, counts once."""
+        for failure in failures:
+            if failure.origin.path != self._last_path:
+                self.report(failure.message, failure.origin.path)
+
+
+class Origin(NamedTuple):
+    """Where one input comes from."""
+
+    path: str
+    row: int | None = None  # within an array file
+
+    def __str__(self) -> str:
+        return self.path if self.row is None else f"{self.path}[{self.row}]"
+
+
+class Chunk(NamedTuple):
+    """Some image files; or some rows of one array file."""
+
+    paths: tuple[str, ...]
+    rows: range | None = None
+
+    @property
+    def size(self) -> int:
+        return len(self.paths if self.rows is None else self.rows)
+
+    def origins(self) -> list[Origin]:
+        if self.rows is None:
+            return list(map(Origin, self.paths))
+        return [Origin(self.paths[0], row) for row in self.rows] or [Origin(self.paths[0])]
+
+
+class Failure(NamedTuple):
+    place: int  # among the chunk's inputs
+    origin: Origin
+    message: str
+
+
+class _File(NamedTuple):
+    path: str
+    size: int
+    modified: int
+
+
+_Part = tuple[list[_File], range | None]  # a chunk's files, and its rows of an array
+
+
+class Listing:
+    """The chunks of a run, kept in a temporary file so that they can be read many times.
+
+    They depend only on the files and the model, so a chunk's number is a place to resume.
+
+    Files are listed ahead of their readers, but not all first, which would keep every other core
+    waiting. So `chunks` and `inputs` count those found so far. `on_error` gets a message for each
+    path that is missing or holds nothing.
+    """
+
+    def __init__(
+        self,
+        paths: Sequence[Path],
+        reader: Reader,
+        on_error: Callable[[str], object],
+        skipped_folder: Path | None = None,
+    ) -> None:
+        self.chunks = self.inputs = 0
+        self._reader, self._on_error, self._skipped_folder = reader, on_error, skipped_folder
+        self._spool = tempfile.TemporaryFile()  # noqa: SIM115
+        weakref.finalize(self, self._spool.close)
+        self._digest = hashlib.sha256()
+        self._unlisted = self._cut(itertools.chain.from_iterable(map(self._expand, paths)))
+        self._list_up_to(_LOOKAHEAD)
+
+    def __iter__(self) -> Iterator[Chunk]:
+        return (chunk for chunk, _ in self._entries())
+
+    def origins(self) -> Iterator[Origin]:
+        return (origin for chunk in self for origin in chunk.origins())
+
+    def paths(self) -> Iterator[Path]:
+        return (Path(path) for chunk in self for path in chunk.paths)
+
+    def digests(self) -> Iterator[str]:
+        """For each chunk, that of the names, sizes and times of all files up to its end."""
+        return (digest for _, digest in self._entries())
+
+    def _entries(self) -> Iterator[tuple[Chunk, str]]:
+        position = read = 0
+        while read < self.chunks:
+            self._spool.seek(position)
+            entry = pickle.load(self._spool)
+            position, read = self._spool.tell(), read + 1
+            self._list_up_to(_LOOKAHEAD * read)
+            yield entry
+
+    def _list_up_to(self, count: int) -> None:
+        self._spool.seek(0, os.SEEK_END)
+        for files, rows in itertools.islice(self._unlisted, max(count - self.chunks, 0)):
+            paths, sizes, times = zip(*files, strict=True)
+            chunk = Chunk(paths, rows)
+            self._digest.update(ascii((paths, sizes, times, rows)).encode())
+            pickle.dump((chunk, self._digest.hexdigest()), self._spool)
+            self.chunks += 1
+            self.inputs += chunk.size
+
+    def _cut(self, files: Iterable[_File]) -> Iterator[_Part]:
+        for is_array, group in itertools.groupby(files, _is_array):
+            yield from (self._cut_arrays if is_array else self._cut_images)(group)
+
+    def _expand(self, path: Path) -> Iterator[_File]:
+        if not os.path.exists(path):  # noqa: PTH110 (Path.exists raises for some names)
+            self._on_error(f"there is no file or folder {path}")
+        elif not path.is_dir():
+            yield _file(str(path))
+        else:
+            name = None
+            for name in image_names(path, lambda e: self._on_error(str(e)), self._skipped_folder):
+                yield _file(name)
+            if name is None:
+                self._on_error(f"there are no images in {path}")
+
+    def _cut_images(self, files: Iterable[_File]) -> Iterator[_Part]:
+        most, size = self._reader.largest_batch, 0
+        waiting: list[_File] = []
+        for file in files:
+            if len(waiting) == most or size >= _CHUNK_BYTES:
+                yield waiting, None
+                waiting, size = [], 0
+            waiting.append(file)
+            size += file.size
+        yield waiting, None
+
+    def _cut_arrays(self, files: Iterable[_File]) -> Iterator[_Part]:
+        most = self._reader.largest_batch
+        for file in files:
+            try:
+                length = len(self._reader.open_array(file.path)[1])
+            except InputError:
+                length = 0  # reading its one chunk reports that, in its turn
+            for start in range(0, max(length, 1), most):
+                yield [file], range(start, min(start + most, length))
+
+
+def _file(path: str) -> _File:
+    try:
+        status = os.stat(path)  # noqa: PTH116
+    except OSError:  # reading it reports that
+        return _File(path, 0, 0)
+    return _File(path, status.st_size, status.st_mtime_ns)
+
+
+def _is_array(file: _File) -> bool:
+    return file.path[-4:].lower() == ".npy"
+
+
+@dataclass
+class Batch:
+    origins: list[Origin] = field(default_factory=list)
+    inputs: Array | list[Array] | None = None  # a list holds images at their own sizes
+    failures: list[Failure] = field(default_factory=list)
+    array: Failure | None = None  # names the array file, in case the model refuses its contents
+
+    def refused(self, error: InputError) -> Batch:
+        """A bad array is one failure. A model that refuses images ends the run."""
+        if self.array is None:
+            raise error
+        return Batch(failures=[self.array._replace(message=f"{self.array.message}: {error}")])
+
+
+class Reader:
+    """Gives images as one array of the model's size; or, if `unfitted`, each at its own size."""
+
+    def __init__(self, model: Model, unfitted: bool = False) -> None:
+        self._model, self.unfitted = model, unfitted
+        most = _LARGEST_UNFITTED_BATCH if unfitted else _LARGEST_BATCH
+        self.largest_batch = min(_BATCH_VALUES // math.prod(model.input_shapes[0]) + 1, most)
+
+    def read(self, chunk: Chunk) -> Batch:
+        if chunk.rows is None:
+            return self._read_images(chunk.paths)
+        (path,), rows = chunk.paths, chunk.rows
+        try:
+            contents, array = self.open_array(path)
+        except InputError as error:
+            return Batch(failures=[Failure(0, Origin(path), str(error))])
+        origins, part = [Origin(path, row) for row in rows], array[rows.start : rows.stop]
+        return Batch(origins, part, array=Failure(0, Origin(path), f"{path} holds {contents}"))
+
+    def open_array(self, path: str) -> tuple[str, Array]:
+        """What the file holds, in words; and the array with a batch axis."""
+        try:
+            array = np.lib.format.open_memmap(path, mode="r")
+        except Exception as error:  # NumPy lets its header parser's errors through as they are
+            raise InputError(f"cannot read {path} as a NumPy array of numbers: {error}") from None
+        batch = array[None] if self._is_single(array) else np.atleast_1d(array)
+        return f"{array.dtype} of shape {array.shape}", batch
+
+    def _read_images(self, paths: tuple[str, ...]) -> Batch:
+        # A model that takes no images is one error, not one a file.
+        fitting = fitting_of(network_of(self._model))
+        decode = image_pixels if self.unfitted else fitted_pixels
+        batch, images = Batch(), []
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore", Image.DecompressionBombWarning)  # within the limit
+            for place, path in enumerate(paths):
+                try:
+                    images.append(decode(path, fitting))
+                    batch.origins.append(Origin(path))
+                except InputError as error:
+                    batch.failures.append(Failure(place, Origin(path), str(error)))
+        if images:
+            batch.inputs = images if self.unfitted else np.array(images)
+        return batch
+
+    def _is_single(self, array: Array) -> bool:
+        """Whether it is one input, with no batch axis. A detector's images have any size."""
+        channels, *extent = self._model.input_shapes[0]
+        if array.dtype != np.uint8 or _takes_bytes(self._model):
+            return array.shape == (channels, *extent)
+        if network_of(self._model).heads:
+            extent = list(array.shape[:2])
+        return array.shape in [(*extent, channels), *([tuple(extent)] if channels == 1 else [])]
+
+
+def _takes_bytes(model: Model) -> bool:
+    """Whether `uint8` is the input's declared type, as opposed to pixels."""
+    interface = network_of(model).interface
+    return bool(interface and interface.inputs[0].dtype == "uint8" and not model.preprocessing)

@@ -1,0 +1,295 @@
+"""`popcnn check`: compares an engine with the NumPy reference, layer by layer.
+
+It also holds what `check_source` shares with it: how one layer is compared, and random inputs.
+"""
+
+from __future__ import annotations
+
+import re
+from abc import ABC, abstractmethod
+from collections.abc import Mapping, Sequence
+from dataclasses import asdict, dataclass
+from typing import NamedTuple
+
+import numpy as np
+
+from popcnn.backends.reference import evaluate
+from popcnn.graph.graph import Graph, Node
+from popcnn.graph.interface import Interface
+from popcnn.graph.operations import Activation, MeanPool, Quantize, Threshold, is_conv
+from popcnn.graph.operations.base import along_channels
+from popcnn.graph.tensor import BINARY, FLOAT32, UINT8, Array
+from popcnn.runtime.engine import Engine
+from popcnn.runtime.model import Model, network_of
+
+# Shares of a layer's largest value. Float sums depend on their order, and fp16 has 11 bits.
+FLOAT_TOLERANCE, FP16_TOLERANCE = 1e-4, 1e-2
+
+
+def tolerance_for(precision: str) -> float:
+    return FP16_TOLERANCE if precision.strip().endswith("16") else FLOAT_TOLERANCE
+
+
+class Report(NamedTuple):
+    agrees: bool
+    record: dict[str, object]  # for programs
+    lines: list[str]  # for people
+
+
+class Comparison(ABC):
+    """Include any number of batches, then ask for the report."""
+
+    def __init__(self, model: Model, engine: Engine, tolerance: float) -> None:
+        self.model, self.engine, self.tolerance = model, engine, tolerance
+        self.network = network_of(model)
+        self.inputs = 0  # how many were compared
+        self.input_levels: Sequence[Levels | None] | None = None  # if not the declared types'
+
+    def include_random(self, batch: int) -> None:
+        """Random floats; and as many pixels, if the model takes them."""
+        self.include(random_floats(self.model, batch, self.input_levels))
+        if self.model.preprocessing:
+            self.include(random_pixels(self.model, batch))
+
+    @abstractmethod
+    def include(self, inputs: Sequence[Array]) -> None:
+        """Compares one batch, which has an array for each of the model's inputs."""
+
+    @abstractmethod
+    def report(self) -> Report: ...
+
+
+class ReferenceComparison(Comparison):
+    """Bits and integers must be equal; floats, within a share of their layer's largest value."""
+
+    def __init__(self, model: Model, engine: Engine, tolerance: float) -> None:
+        super().__init__(model, engine, tolerance)
+        self.float_error = 0.0  # the largest share that was tolerated
+        self.difference: Difference | None = None
+        self._reference = model.compile("reference")
+
+    def include(self, inputs: Sequence[Array]) -> None:
+        if self.difference is None:
+            self.difference = self._first_difference(inputs)
+            self.inputs += len(inputs[0])
+
+    def report(self) -> Report:
+        device, difference = self.engine.summary().device, self.difference
+        record: dict[str, object] = {
+            "device": device,
+            "inputs": self.inputs,
+            "difference": asdict(difference) if difference else None,
+            "float_error": self.float_error,
+            "tolerance": self.tolerance,
+        }
+        if difference:
+            lines = [f"{device} differs from the reference. {difference}"]
+            if difference.within_rounding:
+                lines.append(
+                    "An integer mean and a scale that is a power of two make the sums of pixels "
+                    "exact"
+                )
+            return Report(False, record, lines)
+        lines = [f"{device} agrees with the reference at every layer, on {self.inputs:,} input(s)"]
+        if self.float_error:
+            lines.append(
+                f"Floats differ by at most {self.float_error:.2g} of their layer's largest "
+                f"value, and {self.tolerance:g} is allowed"
+            )
+        return Report(True, record, lines)
+
+    def _first_difference(self, inputs: Sequence[Array]) -> Difference | None:
+        graph, engine = self.network.graph, self.engine
+        outputs, traced = as_tuple(engine(*inputs)), engine.trace(*inputs)
+        results = [traced, dict(zip(graph.outputs, outputs, strict=True))]
+        if self.network.interface:  # the same kernels, without the source's shapes and types
+            results[1] = engine.trace(*inputs, layers=graph.outputs)
+        # Tracing a stage's sums takes it off its fastest path, so its binary and int8 results
+        # are also traced without them.
+        if narrow := [x for x in graph.producers if graph.types[x].format in (BINARY, UINT8)]:
+            results.append(engine.trace(*inputs, layers=narrow))
+        expected = self._expected(inputs, traced)
+        for node in graph.nodes:
+            for actual in (result[node.name] for result in results if node.name in result):
+                if difference := self._compare(node, actual, expected):
+                    return difference
+        return None
+
+    def _expected(self, inputs: Sequence[Array], traced: Mapping[str, Array]) -> dict[str, Array]:
+        """In a network with float layers, each layer gets the engine's own values as operands.
+
+        Otherwise the last bit of a float could change a quantizer's level, and with it every
+        layer that follows.
+        """
+        graph = self.network.graph
+        if not any(
+            isinstance(node.operation, Activation | MeanPool) or is_conv(node.operation, FLOAT32)
+            for node in graph.nodes
+        ):
+            return self._reference.trace(*inputs)
+        first = [node.name for node in graph.nodes if graph.inputs.keys() & node.operands]
+        expected = self._reference.trace(*inputs, layers=first)
+        for node in (node for node in graph.nodes if node.name not in first):
+            alone = Graph({x: graph.types[x] for x in node.operands}, (node,), (node.name,))
+            (expected[node.name],) = evaluate(alone, [traced[x] for x in alone.inputs])
+        return expected
+
+    def _compare(
+        self, node: Node, actual: Array, expected: Mapping[str, Array]
+    ) -> Difference | None:
+        wanted = expected[node.name]
+        difference = compare_layer(node.name, actual, wanted, self.tolerance, node, expected)
+        is_float = self.network.graph.types[node.name].format == FLOAT32
+        if not difference and is_float and (size := largest_finite(wanted)):
+            with np.errstate(invalid="ignore"):
+                self.float_error = max(self.float_error, largest_finite(actual - wanted) / size)
+        return difference
+
+
+@dataclass(frozen=True)
+class Difference:
+    layer: str
+    count: int
+    total: int
+    largest: float | None  # None if it is not finite
+    margin: float | None  # of a quantizer: the farthest that a wrong value lies from a threshold
+    within_rounding: bool  # whether the order of a float sum can explain that margin
+
+    def __str__(self) -> str:
+        text = (
+            f"The first layer that differs is {self.layer!r}: "
+            f"{self.count:,} of {self.total:,} values"
+        )
+        if self.margin is not None:
+            text += f", whose inputs lie within {self.margin:.3g} of their thresholds"
+        elif self.largest is not None:
+            text += f", by up to {self.largest:.3g}"
+        if self.within_rounding:
+            text += ". The order of a float sum can cause that"
+        return text
+
+
+def compare_layer(
+    layer: str,
+    actual: Array,
+    wanted: Array,
+    tolerance: float,
+    origin: Node,
+    tensors: Mapping[str, Array],
+) -> Difference | None:
+    """If the `origin` of the layer's values is a quantizer, its operand gives the margin."""
+    allowed = tolerance * largest_finite(wanted) if actual.dtype.kind == "f" else 0
+    wrong = ~np.isclose(actual, wanted, rtol=0, atol=allowed, equal_nan=True)
+    if not wrong.any():
+        return None
+    largest = finite_or_none(np.abs(actual[wrong].astype(np.float64) - wanted[wrong]).max())
+    margin, operand = None, tensors.get(origin.operands[0])
+    if operand is not None and isinstance(origin.operation, Threshold | Quantize):
+        margin = finite_or_none(_distances(origin.operation, operand)[wrong].max())
+    rounding = (
+        operand is not None
+        and margin is not None
+        and operand.dtype.kind == "f"
+        and margin <= tolerance * largest_finite(operand)
+    )
+    return Difference(layer, int(wrong.sum()), wrong.size, largest, margin, rounding)
+
+
+def _distances(operation: Threshold | Quantize, operand: Array) -> Array:
+    """From each value to the nearest threshold between two levels."""
+    values = operand.astype(np.float64)
+    if isinstance(operation, Threshold):
+        return np.asarray(np.abs(values - along_channels(operation.levels, values)))
+    return np.abs(values * operation.factor % 1 - 0.5) / operation.factor
+
+
+def largest_finite(values: Array) -> float:
+    return float(np.abs(values).max(initial=0, where=np.isfinite(values)))
+
+
+def finite_or_none(value: float) -> float | None:
+    return float(value) if np.isfinite(value) else None
+
+
+def as_tuple(outputs: Array | tuple[Array, ...]) -> tuple[Array, ...]:
+    return outputs if isinstance(outputs, tuple) else (outputs,)
+
+
+def random_pixels(model: Model, batch: int) -> list[Array]:
+    """Seeded `uint8` images, NHWC."""
+    return [np.ascontiguousarray(np.moveaxis(x, 1, -1)) for x in _random_bytes(model, batch)]
+
+
+def random_floats(
+    model: Model, batch: int, levels: Sequence[Levels | None] | None = None
+) -> list[Array]:
+    """Seeded inputs in their declared shapes: multiples of 1/64, whose sums are exact.
+
+    An input with `levels`, which default to those of its declared type, gets those instead.
+    """
+    interface = declared_interface(model)
+    levels = levels or [Levels.of(port.dtype) for port in interface.inputs]
+    floats = [(x.astype(np.float32) - 128) / 64 for x in _random_bytes(model, batch)]
+    pairs = zip(floats, levels, strict=True)
+    return in_declared_shapes([held.spread(x) if held else x for x, held in pairs], interface)
+
+
+def _random_bytes(model: Model, batch: int) -> list[Array]:
+    random = np.random.default_rng(0)
+    return [random.integers(0, 256, (batch, *shape), np.uint8) for shape in model.input_shapes]
+
+
+def declared_interface(model: Model) -> Interface:
+    network = network_of(model)
+    return network.interface or Interface.implied_by(network.graph)
+
+
+def in_declared_shapes(inputs: Sequence[Array], interface: Interface) -> list[Array]:
+    """From the graph's shapes. Without a batch, the first axis counts calls."""
+    return [
+        x.reshape(len(x), *port.shape[interface.has_batch :])
+        for x, port in zip(inputs, interface.inputs, strict=True)
+    ]
+
+
+@dataclass(frozen=True)
+class Levels:
+    """The evenly spaced values of a type."""
+
+    low: float
+    high: float
+    step: float = 1
+
+    @classmethod
+    def of(cls, *types: str) -> Levels | None:
+        """Of the first of these NumPy or QONNX types that has any. Floats have none."""
+        for name in map(str.lower, types):
+            if name in _NAMED_LEVELS:
+                return _NAMED_LEVELS[name]
+            if found := re.fullmatch(r"(u?)int([1-9]\d?)", name):
+                count = 2 ** int(found[2])
+                return cls(0, count - 1) if found[1] else cls(-count // 2, count // 2 - 1)
+            if found := re.fullmatch(r"fixed<\s*([1-9]\d?)\s*,\s*(-?\d\d?)\s*>", name):
+                bits, whole_bits = map(int, found.groups())
+                end, step = 2.0 ** (whole_bits - 1), 2.0 ** (whole_bits - bits)
+                return cls(-end, end - step, step)
+        return None
+
+    def nearest(self, x: Array) -> Array:
+        origin = self.low % self.step
+        rounded = np.rint((x - origin) / self.step) * self.step + origin
+        return np.asarray(rounded.clip(float(self.low), float(self.high)))
+
+    def spread(self, x: Array) -> Array:
+        """Stretches floats from -2 to 2 over the levels, or over the 256 nearest to 0."""
+        low = max(self.low, -128 * self.step)
+        count = min((self.high - low) / self.step + 1, 256)
+        return np.asarray(low + np.floor((x + 2) / 4 * count) * self.step)
+
+
+_NAMED_LEVELS = {
+    "binary": Levels(0, 1),
+    "bipolar": Levels(-1, 1, 2),
+    "bool": Levels(0, 1),
+    "ternary": Levels(-1, 1),
+}

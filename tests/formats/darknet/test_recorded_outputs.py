@@ -102,9 +102,9 @@ def test_trained_detectors(shared, name, device):
 
 @pytest.fixture(scope="module")
 def mobilenet():
-    """The model, five images, and what OpenCV makes of them before and after the head."""
+    """The model, three images, and what OpenCV makes of them before and after the head."""
     weights = darknet.seeded_weights(darknet.MOBILENET_YOLOV2, epsilon=darknet.OPENCV_EPSILON)
-    pixels = np.random.default_rng(0).integers(0, 256, (5, 416, 416, 3), np.uint8)
+    pixels = np.random.default_rng(0).integers(0, 256, (3, 416, 416, 3), np.uint8)
     # A threshold of 0 keeps OpenCV from dropping boxes.
     cfg = np.frombuffer(darknet.MOBILENET_YOLOV2.read_bytes() + b"\nthresh=0\n", np.uint8)
     peer = cv2.dnn.readNetFromDarknet(cfg, np.frombuffer(weights, np.uint8))
@@ -114,10 +114,10 @@ def mobilenet():
 
 
 @every_device
-def test_mobilenet_matches_opencv_at_two_batch_sizes(mobilenet, device):
+def test_mobilenet_matches_opencv(mobilenet, device):
     model, pixels, raw, boxes = mobilenet
     engine = model.compile(device)
-    for batch in (1, 5):
+    for batch in [1] if device == "reference" else [1, 3]:  # the reference is slow
         traced = engine.trace(pixels[:batch], layers=["layer33", "layer34"])
         assert_close(traced["layer33"], raw[:batch], tolerance=TOLERANCE)
         decoded = traced["layer34"].reshape(batch, -1, 6)

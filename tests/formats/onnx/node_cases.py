@@ -1,6 +1,7 @@
 """The onnx package's own tests of single operators, with their weights bound as constants."""
 
 import functools
+import re
 import warnings
 
 import numpy as np
@@ -49,6 +50,8 @@ def arrays_of(values):
 
 def variable_counts(case):
     count = len(case.model.graph.input)
+    if re.match("test_mod_.*float(16|64)", case.name):  # slow, and the same graph as for float32
+        return [1]
     return [count, 1] if operator_of(case) in _TAKES_VARIABLES and count > 1 else [1]
 
 

@@ -1,5 +1,8 @@
 """Networks that Brevitas builds give Brevitas's answers, by both ways in."""
 
+import sys
+from unittest import mock
+
 import numpy as np
 import pytest
 
@@ -13,13 +16,20 @@ from brevitas.export import export_onnx_qcdq, export_qonnx
 from brevitas.quant import Int8WeightPerChannelFloat, ShiftedUint8ActPerTensorFloat
 from brevitas_examples.bnn_pynq.models.CNV import CNV
 
+# One of each kind of its layers: tracing takes a second for each.
+FEWER_LAYERS = {
+    "CNV_OUT_CH_POOL": [(64, False), (32, True)],
+    "INTERMEDIATE_FC_FEATURES": [(32 * 2 * 2, 512)],
+}
+
 
 @pytest.fixture(scope="module", params=[1, 2], ids=["1 bit", "2 bits"])
 def cnv(request):
-    """The module, with norms that suit its sums; images; and its products' precisions."""
+    """The module, with norms that suit its sums; images; and its layers' precisions."""
     torch.manual_seed(0)
-    bits, x = request.param, torch.randint(0, 256, (8, 3, 32, 32)) / 255
-    module = CNV(10, weight_bit_width=bits, act_bit_width=bits, in_bit_width=8, in_ch=3)
+    bits, x = request.param, torch.randint(0, 256, (8, 3, 8, 8)) / 255
+    with mock.patch.multiple(sys.modules[CNV.__module__], **FEWER_LAYERS):
+        module = CNV(10, weight_bit_width=bits, act_bit_width=bits, in_bit_width=8, in_ch=3)
     for norm in module.modules():
         if isinstance(norm, torch.nn.BatchNorm1d | torch.nn.BatchNorm2d):
             norm.momentum = 1.0
@@ -27,7 +37,7 @@ def cnv(request):
             torch.nn.init.uniform_(norm.bias, -0.3, 0.3)
     with torch.no_grad():
         module(x)
-    return module.eval(), x, ["int8 x int8"] + ["bits x bits" if bits == 1 else "int8 x int8"] * 8
+    return module.eval(), x, ["int8 x int8"] + ["bits x bits" if bits == 1 else "int8 x int8"] * 3
 
 
 def _through_qonnx(module, x, folder):

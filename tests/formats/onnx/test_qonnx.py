@@ -46,7 +46,7 @@ def test_bipolar_in_every_domain(domain):
 
 @pytest.mark.parametrize("mode", MODES)
 @pytest.mark.parametrize(("signed", "narrow"), [(0, 0), (1, 1)])
-def test_every_rounding_runs_on_bytes(mode, signed, narrow):
+def test_every_rounding_runs_in_int8(mode, signed, narrow):
     settings = {"signed": signed, "narrow": narrow, "rounding_mode": mode}
     assert check("IntQuant", 0.25, 1.0, 4.0, **settings) == ["int8 x int8"]
 

@@ -4,11 +4,14 @@ import numpy as np
 import pytest
 
 from popcnn.formats.onnx.export import to_onnx
+from popcnn.formats.onnx.export.emitters import PRIMITIVE_OPERATORS
 from popcnn.graph import operations as ops
+from popcnn.graph.expressions import PRIMITIVES, call
 from popcnn.graph.operations.elementwise import ACTIVATIONS, ARITHMETIC
 from popcnn.graph.weights import Weights
 from popcnn.graph.window import Window
 from popcnn.runtime.model import network_of
+from tests.formats.onnx.graphs import imported
 from tests.support.exported import run_exported
 from tests.support.number_cases import NumberSketch
 
@@ -48,9 +51,34 @@ def test_zero_ties_infinity_and_nan(b):
 
 
 @pytest.mark.parametrize("function", ACTIVATIONS)
-def test_curves(b, function):
+def test_activations(b, function):
     model = b.build(b.raw(ops.Activation(function), b.input(SPECIAL.shape[1:])))
     assert_same(model, SPECIAL, tolerance=1e-6)
+
+
+def test_every_primitive_has_an_operator():
+    assert set(PRIMITIVES) <= set(PRIMITIVE_OPERATORS)
+
+
+def test_an_activation_without_an_operator_is_written_from_its_expression(b, monkeypatch):
+    def formula(x):
+        soft = call("fast_divide", x, call("abs", x) + 1)
+        return call("where", call("less", x, 0), soft - call("fast_exp", x), call("at_most", -x, 2))
+
+    monkeypatch.setitem(ACTIVATIONS, "new", formula)
+    x = b.input((3, 4, 5))
+    model, values = b.build(b.raw(ops.Activation("new"), x)), noise(x)
+    assert_same(model, values, tolerance=1e-6)
+    expected = np.where(values < 0, values / (1 - values) - np.exp(values), -values)
+    again = imported(to_onnx(network_of(model)))
+    np.testing.assert_allclose(again.compile("reference")(values), expected, 1e-6)
+
+
+@pytest.mark.parametrize("function", ["multiply", "second"])
+@pytest.mark.parametrize("shape", [(3,), (3, 1, 1)])
+def test_a_gate_broadcasts_over_the_pixels(b, function, shape):
+    x, gate = b.input((3, 2, 3)), b.input(shape)
+    assert_same(b.build(b.raw(ops.Combine(function), x, gate)), noise(x), noise(gate))
 
 
 @pytest.mark.parametrize("function", ARITHMETIC)

@@ -105,7 +105,7 @@ def assert_as_torch(module, proto, device="reference"):
 
 
 @pytest.mark.parametrize(("opset", "batch"), [(7, 1), (9, "N"), (13, 4), (None, "N")])
-def test_a_resnet_is_its_products_and_pools(opset, batch):
+def test_a_resnet_is_its_convolutions_and_pools(opset, batch):
     stages = stages_of(assert_as_torch(*exported(ResNet, opset, batch)))
     layers = ["conv7x7", "maxpool", *["conv3x3"] * 4, "conv1x1", "meanpool", "dense"]
     assert [steps.split()[0] for steps in stages] == layers

@@ -6,9 +6,8 @@ import pytest
 import popcnn
 from benchmarks.networks import seeded_network
 from popcnn import ModelError
-from popcnn.formats.sbnn import weights as flat_text
+from popcnn.formats.sbnn import weights
 from popcnn.formats.sbnn.architecture import Architecture, Dense, Output
-from popcnn.formats.sbnn.weights import read_parameters
 from popcnn.runtime.model import network_of
 from tests.support.sbnn_files import write_toml, write_weights
 
@@ -19,13 +18,13 @@ CLEAN = "1 -1\n-1 -1\n1 1\n0.5 -2\n-1\n1\n0.25\n3\n"
 
 @pytest.fixture(params=[1, 5, 2**17], ids="blocks-of-{}".format)
 def read(request, tmp_path, monkeypatch):
-    monkeypatch.setattr(flat_text, "_BLOCK_BYTES", request.param)
+    monkeypatch.setattr(weights, "_BLOCK_BYTES", request.param)
 
     def read(text, encoding="utf-8"):
         (tmp_path / "w.csv").write_bytes(text.encode(encoding))
         return [
             (own.filters.values().ravel().tolist(), [x.tolist() for x in own.vectors.values()])
-            for own in read_parameters(SMALL.layers, tmp_path / "w.csv")
+            for own in weights.read_parameters(SMALL.layers, tmp_path / "w.csv")
         ]
 
     return read
@@ -82,7 +81,7 @@ def test_utf_16_is_named(read):
         read(CLEAN, "utf-16")
 
 
-def test_the_shortcut_for_repeated_spellings_agrees_with_float():
+def test_the_shortcut_for_a_repeated_number_agrees_with_float():
     random = np.random.default_rng(0)
     words = ["1", "-1", "11", "1.0", "-1.0", "1e-1", "-1e-1", "1e1", "-0", "10", "01", "1-", "-"]
     for _ in range(3000):
@@ -90,9 +89,9 @@ def test_the_shortcut_for_repeated_spellings_agrees_with_float():
         text = " ".join(chosen).encode()
         if {"1-", "-"} & set(chosen):
             with pytest.raises(ValueError, match="float"):
-                flat_text._parse(text)
+                weights._parse(text)
         else:
-            assert flat_text._parse(text).tolist() == [np.float32(word) for word in chosen]
+            assert weights._parse(text).tolist() == [np.float32(word) for word in chosen]
 
 
 def test_a_large_file_is_read_in_little_memory_with_progress(tmp_path):

@@ -51,3 +51,18 @@ def test_a_file_of_another_kind_is_named(tmp_path, name):
             archive.writestr(member, "")
         with pytest.raises(popcnn.ModelError, match=message):
             popcnn.load(path)
+
+
+@pytest.mark.parametrize(
+    ("name", "option", "message"),
+    [
+        ("net.CFG", {"zero_sign": 1}, "zero sign is for ONNX"),
+        ("net.toml", {"pad_value": 0}, "only for a Darknet"),
+        ("net.onnx.GZ", {"weights": "w.csv"}, "takes no weight file"),
+        ("net", {"zero_sign": -1}, "zero sign is for ONNX"),
+    ],
+)
+def test_an_option_of_another_format_is_refused_before_reading(tmp_path, name, option, message):
+    (tmp_path / name).touch()
+    with pytest.raises(popcnn.ModelError, match=message):
+        popcnn.load(tmp_path / name, **option)

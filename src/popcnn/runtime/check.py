@@ -13,8 +13,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from popcnn.backends.reference import evaluate
-from popcnn.graph.graph import Graph, Node
+from popcnn.graph.graph import Node
 from popcnn.graph.interface import Interface
 from popcnn.graph.operations import Activation, MeanPool, Quantize, Threshold, is_conv
 from popcnn.graph.operations.base import along_channels
@@ -130,8 +129,10 @@ class ReferenceComparison(Comparison):
         first = [node.name for node in graph.nodes if graph.inputs.keys() & node.operands]
         expected = self._reference.trace(*inputs, layers=first)
         for node in (node for node in graph.nodes if node.name not in first):
-            alone = Graph({x: graph.types[x] for x in node.operands}, (node,), (node.name,))
-            (expected[node.name],) = evaluate(alone, [traced[x] for x in alone.inputs])
+            operands, result = [traced[x] for x in node.operands], graph.types[node.name]
+            with np.errstate(all="ignore"):
+                values = node.operation.evaluate(operands, result)
+                expected[node.name] = np.asarray(values, result.format.dtype)
         return expected
 
     def _compare(

@@ -19,7 +19,7 @@ from popcnn.files import reporting_failure, write_atomically
 from popcnn.graph.file import MALFORMED, read_safetensors
 from popcnn.graph.tensor import Array
 
-# Version 2 adds the kind of training, which was binary, and the history.
+# Version 1 has no history, and no kind of training, since all training was binary.
 FORMAT_VERSION = 2
 START_AGAIN = "To start again, use --overwrite, or choose another --out"
 _METADATA_KEY = "popcnn.checkpoint"
@@ -27,16 +27,16 @@ _OF_THE_NETWORK = ("net", "layer_count", "layer_checksum")
 
 
 class Epoch(NamedTuple):
-    step: int  # that it ended after
+    step: int  # how many the run had taken at its end
     loss: float
-    accuracy: float | None = None  # until its test pass ends
+    accuracy: float | None = None  # None until its test has ended
 
 
 @dataclass(frozen=True)
 class Checkpoint:
     settings: Mapping[str, Any]  # what a run must share to continue from it
     step: int
-    steps: int  # that its run was to take
+    steps: int  # of the whole run
     arrays: Mapping[str, Array]
     kind: str = "binary"  # or integer
     history: tuple[Epoch, ...] = ()
@@ -72,6 +72,7 @@ class Checkpoint:
         )
 
     def require_run(self, kind: str, settings: Mapping[str, Any], path: Path) -> None:
+        """Refuses a checkpoint of another run. It names the first of `settings` that differs."""
         if self.kind != kind:
             raise ModelError(
                 f"{path} is from {self.kind} training, not {kind} training. Resume it "

@@ -16,8 +16,9 @@ import pytest
 
 from popcnn.backends.cpu.target import INSTRUCTION_SETS, host_target
 from popcnn.checkpoint import Checkpoint
-from popcnn.cli import app, integer_run
+from popcnn.cli import app
 from popcnn.integer.cpu import tasks
+from popcnn.training import loop
 from tests.support.datasets import shaded, write_npz
 
 REAL_DATA = os.environ.get("POPCNN_TRAINING_DATA")
@@ -26,14 +27,15 @@ TORCHRUN = [sys.executable, "-m", "torch.distributed.run", "--standalone", "--lo
 KILLED = """
 import itertools, os, signal
 from popcnn import checkpoint
-from popcnn.cli import integer_run, main
+from popcnn.cli import main
+from popcnn.training import loop
 
 def write(path, content, write=checkpoint.write_atomically):
     if next(saves) == 3:
         os.fsync = lambda file: os.kill(os.getpid(), signal.SIGKILL)
     write(path, content)
 
-integer_run._SECONDS_BETWEEN_SAVES, saves = 0, itertools.count(1)
+loop.SECONDS_BETWEEN_SAVES, saves = 0, itertools.count(1)
 checkpoint.write_atomically = write
 main()
 """
@@ -64,7 +66,7 @@ def saved():
 def expected(command, saved, tmp_path_factory):
     write = Checkpoint.write
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(integer_run, "_SECONDS_BETWEEN_SAVES", 0)
+        patch.setattr(loop, "SECONDS_BETWEEN_SAVES", 0)
         patch.setattr(Checkpoint, "write", lambda x, path: write(saved.setdefault(x.step, x), path))
         return train(command, tmp_path_factory.mktemp("reference"), "--device=reference")
 

@@ -1,12 +1,14 @@
 import json
+import os
 import subprocess
 import sys
+from unittest import mock
 
 import pytest
 import torch
 
 import popcnn
-from popcnn.nn.training.trainer import Trainer
+from popcnn.nn.training import BinaryTrainer
 from tests.support.datasets import write_npz
 
 TRAIN = ("train", "--data", "a.npz", "--out", "runs/m.popcnn", "--batch", "16", "--json")
@@ -28,7 +30,7 @@ def test_an_interrupted_run_is_kept_and_resumed(popcnn_command, tmp_path, monkey
     (tmp_path / "names.txt").write_text("dark\ngrey\nlight\n")
     command = (*TRAIN, "--epochs", "3", "--labels", "names.txt")
     with monkeypatch.context() as patch:
-        patch.setattr(Trainer, "test_answers", interrupt)
+        patch.setattr(BinaryTrainer, "test_answers", interrupt)
         assert popcnn_command(*command).status != 0
     assert "step 3 of 9. Add --resume" in popcnn_command(*command).err
     other = popcnn_command(*command, "--resume", "--net", "mnist-mlp")
@@ -48,11 +50,28 @@ def test_an_interrupted_run_is_kept_and_resumed(popcnn_command, tmp_path, monkey
     assert json.loads(evaluated.out)["accuracy"] == end["accuracy"]
 
 
-def test_two_workers_train_one_model(tmp_path):
-    torchrun = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=2"]
-    command = [*torchrun, "--standalone", "--local-addr=127.0.0.1", "-m", "popcnn", *TRAIN]
-    flags = ["--steps", "29", "--device", "cpu"]
-    *epochs, end = records(subprocess.check_output(command + flags, cwd=tmp_path, text=True))
+def test_two_workers_train_one_model(popcnn_command, tmp_path):
+    """This process leads, to save time. test_same_weights uses torchrun."""
+    store = torch.distributed.TCPStore("127.0.0.1", 0, is_master=True, wait_for_workers=False)
+
+    def variables(rank):
+        return os.environ | {
+            **dict.fromkeys(["RANK", "LOCAL_RANK"], str(rank)),
+            **dict.fromkeys(["WORLD_SIZE", "LOCAL_WORLD_SIZE"], "2"),
+            "MASTER_ADDR": "127.0.0.1",
+            "MASTER_PORT": str(store.port),
+            "TORCHELASTIC_USE_AGENT_STORE": "True",
+        }
+
+    command = (*TRAIN, "--steps", "29", "--device", "cpu")
+    program = [sys.executable, "-m", "popcnn", *command]
+    other = subprocess.Popen(program, env=variables(1), stdout=subprocess.PIPE)
+    try:
+        with mock.patch.dict(os.environ, variables(0)):
+            *epochs, end = records(popcnn_command(*command).out)
+        assert (other.communicate()[0], other.returncode) == (b"", 0)
+    finally:
+        other.kill()
     assert [epoch["step"] for epoch in epochs] == [*range(3, 29, 3), 29]
     assert (end["accuracy"], end["agreement"]) == (1, 1)
     assert sorted(p.name for p in (tmp_path / "runs").iterdir()) == ["m.checkpoint", "m.popcnn"]

@@ -8,8 +8,8 @@ import pytest
 from PIL import Image
 
 import popcnn
-from popcnn.cli.training_run import TrainingRun
 from popcnn.data import read_dataset
+from popcnn.training.report import Report
 from tests.support.datasets import shaded, write_folders, write_idx, write_npz, write_tree
 
 INTEGER = ("--integer", "--net", "mlp", "--device", "reference")
@@ -102,7 +102,7 @@ def test_a_checkpoint_keeps_its_text_order(popcnn_command, tmp_path, monkeypatch
     (tmp_path / "order.txt").write_text("1\n10\n2\n")
     command = (*TRAIN, *kind, "--epochs", "2")
     with monkeypatch.context() as patch:
-        patch.setattr(TrainingRun, "_say", lambda _, line, record=None: record and interrupt())
+        patch.setattr(Report, "tested", interrupt)
         assert popcnn_command(*command, "--labels", "order.txt").status == 130
     result = popcnn_command(*command, "--resume")
     assert (result.status, "after step 2" in result.out) == (0, True), result.err

@@ -7,9 +7,9 @@ import pytest
 
 import popcnn
 from popcnn.checkpoint import Checkpoint
-from popcnn.cli import curves
 from popcnn.integer import Recipe, Trainer, build
-from popcnn.integer.reference.runner import ReferenceRunner
+from popcnn.integer.reference.step import ReferenceRunner
+from popcnn.training import loop
 from tests.support.datasets import shaded, write_cifar, write_npz
 
 TRAIN = ("train", "--integer", "--data", "a.npz", "--out", "runs/m.popcnn", "--batch", "16")
@@ -46,7 +46,7 @@ def test_ctrl_c_saves_the_step_and_the_resumed_run_plots_every_epoch(
             raise KeyboardInterrupt
         return interrupted(runner, count - 1) if count > 1 else take_steps(runner, 0)
 
-    command, take_steps, draw = (*TRAIN, "--steps", "8"), ReferenceRunner.take_steps, curves.draw
+    command, take_steps, draw = (*TRAIN, "--steps", "8"), ReferenceRunner.take_steps, loop.draw_plot
     *unbroken, _ = records(popcnn_command(*command, "--out", "unbroken.popcnn"))
     with monkeypatch.context() as patch:
         patch.setattr(ReferenceRunner, "take_steps", interrupted)
@@ -59,7 +59,7 @@ def test_ctrl_c_saves_the_step_and_the_resumed_run_plots_every_epoch(
     assert (binary.status, "Resume it with --integer" in binary.err) == (1, True)
 
     drawn = []
-    monkeypatch.setattr(curves, "draw", lambda *args: drawn.extend(args[0]) or draw(*args))
+    monkeypatch.setattr(loop, "draw_plot", lambda *args: drawn.extend(args[0]) or draw(*args))
     assert records(popcnn_command(*command, "--resume", "--plot", "a/b.SVG"))[:-1] == unbroken[1:]
     assert drawn == [(epoch["step"], epoch["loss"], epoch["accuracy"]) for epoch in unbroken]
     assert "training loss" in (tmp_path / "a/b.SVG").read_text()

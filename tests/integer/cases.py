@@ -3,7 +3,6 @@
 import numpy as np
 
 from popcnn import integer
-from popcnn.integer import devices
 
 EVERY_OPTION = {"exponents": "lagging", "generator": "lfsr", "weights": "int8"}
 
@@ -87,7 +86,7 @@ def trainer(
 
 def on_machine(monkeypatch, machine):
     """Makes the device `cpu` run on it."""
-    monkeypatch.setattr(devices, "_open_machine", lambda device, threads: machine)
+    monkeypatch.setattr("popcnn.integer.trainer.open_machine", lambda device, threads: machine)
 
 
 def assert_matches_reference(network, device, threads=None, **options):

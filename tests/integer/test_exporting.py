@@ -12,7 +12,6 @@ from popcnn.backends.cuda.codegen.tiles import Schedule
 from popcnn.backends.cuda.runtime.compiler import compile_cubin
 from popcnn.formats.onnx.export import write_onnx
 from popcnn.graph.tensor import FLOAT32
-from popcnn.integer import zoo
 from popcnn.integer.exporting import to_model
 from popcnn.integer.reference.step import Evaluation
 from popcnn.integer.state import initial_state
@@ -76,7 +75,7 @@ class Trained:
 
 @functools.cache
 def resnet():
-    return Trained(zoo.build("resnet8", 10, (1, 12, 12)))
+    return Trained(integer.build("resnet8", 10, (1, 12, 12)))
 
 
 def random_case(seed):

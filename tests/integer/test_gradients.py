@@ -13,7 +13,7 @@ from popcnn import integer
 from popcnn.graph.window import Window
 from popcnn.integer import draws
 from popcnn.integer.reference import formulas
-from popcnn.integer.reference.arithmetic import Fixed, requantise
+from popcnn.integer.reference.formulas import Fixed, requantise
 from popcnn.integer.reference.step import TrainingStep
 from popcnn.integer.state import initial_state
 from popcnn.integer.wiring import Wiring

@@ -8,7 +8,7 @@ from benchmarks.integer_twin import TwinTrainer
 from popcnn.integer import Recipe
 from popcnn.integer.numbers import INT32
 from popcnn.integer.reference import formulas
-from popcnn.integer.reference.arithmetic import Fixed, next_target
+from popcnn.integer.reference.formulas import Fixed, next_target
 from tests.integer import cases
 
 

@@ -1,4 +1,4 @@
-"""Whole runs: that they learn, what they keep, and that the lowering follows them anywhere."""
+"""Whole runs: that they learn, what they keep, and that the lowering matches the reference."""
 
 import numpy as np
 import pytest
@@ -58,6 +58,17 @@ def test_resnet20_saves_at_most_half_of_float32s_activations(exponents):
     trainer = cases.trainer(network, "cpu", batch=batch, images=batch, exponents=exponents)
     floats = saved_by_pytorch(network, 8) * batch // 8
     assert floats / 4 < saved_by_popcnn(trainer) <= floats / 2
+
+
+@EACH_RECIPE
+@pytest.mark.parametrize("name", cases.NETWORKS)
+def test_awkward_networks_match_the_reference(name, options):
+    cases.assert_matches_reference(cases.NETWORKS[name](), "cpu", **options)
+
+
+@pytest.mark.parametrize("seed", range(16))
+def test_random_networks_match_the_reference(seed):
+    cases.assert_matches_reference(cases.random_network(seed), "cpu", **cases.random_options(seed))
 
 
 def assert_same_steps(trainers, steps, pixels):

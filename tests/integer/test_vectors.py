@@ -5,7 +5,7 @@ import pytest
 
 from popcnn.integer import Recipe, draws
 from popcnn.integer.reference import formulas
-from popcnn.integer.reference.arithmetic import (
+from popcnn.integer.reference.formulas import (
     Fixed,
     divide,
     requantise,

@@ -1,5 +1,3 @@
-import copy
-import itertools
 import math
 import pickle
 
@@ -100,14 +98,6 @@ def test_a_state_dict_or_a_pickle_holds_everything():
     other = every_layer(seed=1)
     other.load_state_dict(every_layer().state_dict())
     torch.testing.assert_close(results(other), results(pickle.loads(pickle.dumps(every_layer()))))
-
-
-def test_modules_pickled_without_the_options_still_run():
-    module = nn.Sequential(Sign(), BinaryConv2d(2, 1, 1), Sign(), BinaryLinear(3, 1))
-    expected = results(copy.deepcopy(module))
-    for layer, option in itertools.product(module, ["estimator", "pad_value", "scaled"]):
-        vars(layer).pop(option, None)
-    torch.testing.assert_close(results(pickle.loads(pickle.dumps(module))), expected)
 
 
 def test_autocast_keeps_activations_short_and_gradients_float32():

@@ -6,17 +6,16 @@ import pytest
 import torch
 from torch import nn
 
-from popcnn import DeviceError, InputError, ModelError, checkpoint
+from popcnn import InputError, ModelError
+from popcnn.checkpoint import Checkpoint
 from popcnn.data import Dataset, Split
 from popcnn.nn import BinaryConv2d, BinaryLinear, RSign
-from popcnn.nn.training.batches import Batches
-from popcnn.nn.training.recipe import Recipe
-from popcnn.nn.training.trainer import Trainer
-from popcnn.nn.training.workers import Worker, working
+from popcnn.nn.training import Batches, BinaryTrainer, Recipe
+from popcnn.training.workers import Worker
 
 SAMPLE = Path(__file__).with_name("samples") / "version1.checkpoint"
 RECIPE = Recipe("sample", batch=8, learning_rate=0.05, shift=1, flip=True, seed=0)
-CPU = Worker(torch.device("cpu"))
+CPU = torch.device("cpu")
 CLASSES = np.arange(24) % 2
 PIXELS = np.arange(24 * 32).reshape(24, 4, 4, 2) * 37 % 101 + 150 * CLASSES.reshape(-1, 1, 1, 1)
 DATA = Dataset(*[Split(PIXELS.astype(np.uint8), CLASSES)] * 2, ("dark", "light"))
@@ -28,7 +27,7 @@ def make_trainer(seed=0, recipe=RECIPE, data=DATA, width=4, steps=12):
         *(BinaryConv2d(2, width, 3), nn.BatchNorm2d(width), RSign(width), nn.Flatten()),
         *(BinaryLinear(4 * width, 2), nn.BatchNorm1d(2)),
     )
-    return Trainer(network, data, recipe, CPU, epochs=1, steps=steps)
+    return BinaryTrainer(network, data, recipe, Worker(), CPU, epochs=1, steps=steps)
 
 
 def train(trainer, epochs):
@@ -38,7 +37,7 @@ def train(trainer, epochs):
 
 
 def resume(trainer, path):
-    trainer.restore(checkpoint.Checkpoint.read(path), path)
+    trainer.restore(Checkpoint.read(path), path)
 
 
 def test_a_resumed_run_ends_as_an_unbroken_one_does(tmp_path):
@@ -73,23 +72,10 @@ def test_another_runs_checkpoint_is_refused(changes, message):
         resume(make_trainer(**changes), SAMPLE)
 
 
-def test_a_damaged_or_newer_checkpoint_is_refused(tmp_path, monkeypatch):
-    path, good = tmp_path / "run.checkpoint", SAMPLE.read_bytes()
-    for content in (b"", good[:-5], good[:-1] + bytes([good[-1] ^ 1])):
-        path.write_bytes(content)
-        with pytest.raises(ModelError, match=r"run\.checkpoint is damaged"):
-            resume(make_trainer(), path)
-    with monkeypatch.context() as patch:
-        patch.setattr(checkpoint, "FORMAT_VERSION", 99)
-        make_trainer().checkpoint().write(path)
-    with pytest.raises(ModelError, match=r"version 99.*Upgrade"):
-        resume(make_trainer(), path)
-
-
 def test_images_are_shifted_and_mirrored_and_keep_their_classes():
     mean, scale = DATA.normalization()
     padded = np.pad(PIXELS, ((0, 0), (1, 1), (1, 1), (0, 0)), "edge")
-    batches, moves = Batches(DATA, RECIPE, CPU), set()
+    batches, moves = Batches(DATA, RECIPE, Worker(), CPU), set()
     for inputs, classes in (batch for epoch in range(9) for batch in batches.training(epoch, 0, 3)):
         for x, number in zip(inputs.permute(0, 2, 3, 1).numpy(), classes.tolist(), strict=True):
             found = {
@@ -106,15 +92,10 @@ def test_images_are_shifted_and_mirrored_and_keep_their_classes():
 
 def test_workers_share_each_batch():
     def second_batch(worker):
-        return next(Batches(DATA, RECIPE, worker).training(0, 1, 2))[0]
+        return next(Batches(DATA, RECIPE, worker, CPU).training(0, 1, 2))[0]
 
     for rank in range(3):
-        share = second_batch(replace(CPU, rank=rank, count=3))
-        assert torch.equal(share, second_batch(CPU)[rank::3])
+        share = second_batch(Worker(rank, count=3))
+        assert torch.equal(share, second_batch(Worker())[rank::3])
     with pytest.raises(InputError, match="too small"):
-        Trainer(nn.Identity(), DATA, RECIPE, replace(CPU, count=5), epochs=1)
-
-
-def test_running_out_of_memory_is_explained():
-    with pytest.raises(DeviceError, match="smaller --batch"), working(CPU):
-        torch.empty(2**60)
+        BinaryTrainer(nn.Identity(), DATA, RECIPE, Worker(count=5), CPU, epochs=1)

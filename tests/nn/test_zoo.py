@@ -9,8 +9,11 @@ from popcnn.formats.sbnn import NAMED_NETWORKS
 from popcnn.formats.sbnn.toml_file import read_architecture
 from popcnn.nn import BinaryConv2d, BinaryLinear, zoo
 
+# These are only wider or longer than reactnet-tiny and cifar10-vgg.
+ENLARGED = ("reactnet-small", "imagenet-vgg16")
 
-@pytest.mark.parametrize("name", zoo.NAMES)
+
+@pytest.mark.parametrize("name", [name for name in zoo.NAMES if name not in ENLARGED])
 def test_a_network_runs_on_binary_kernels_and_matches_pytorch(name):
     shape = (3, 21, 32) if name.startswith(("imagenet", "reactnet-a", "bireal")) else (2, 9, 12)
     module = binary_module(name, shape)

@@ -1,19 +1,21 @@
-"""`popcnn train`."""
+"""`popcnn train`: its flags and its printing. The run itself is `popcnn.training.loop`."""
 
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator
+import sys
+from collections.abc import Iterator, Mapping
 from enum import Enum
 from pathlib import Path
 from typing import Annotated, Any
 
 import typer
 
-from popcnn.cli import curves, options
+from popcnn.cli import options, terminal
 from popcnn.cli.options import option
 from popcnn.errors import require_extra
 from popcnn.files import require_replaceable
+from popcnn.tables import printable
 
 
 class Exponents(str, Enum):
@@ -124,10 +126,12 @@ def train(
     weights: Weights = None,
 ) -> None:
     """Train a binary or an int8 classifier into a .popcnn file."""
-    from popcnn.cli.training_run import Flags
-    from popcnn.integer.zoo import NAMES
+    from popcnn.integer.network import NAMES as INTEGER_NETWORKS
+    from popcnn.integer.network import require_known
+    from popcnn.training import loop
+    from popcnn.training.report import Report
 
-    of_integers = {
+    integer_flags = {
         ("--rate-divisor", "rate"): rate,
         ("--momentum-percent", "momentum"): momentum,
         ("--decay-divisor", "decay"): decay,
@@ -135,8 +139,8 @@ def train(
         ("--generator", "generator"): generator and generator.value,
         ("--weight-type", "weights"): weights and weights.value,
     }
-    given = {names: value for names, value in of_integers.items() if value is not None}
-    if not integer and (given or net in NAMES):
+    given = {names: value for names, value in integer_flags.items() if value is not None}
+    if not integer and (given or net in INTEGER_NETWORKS):
         flag = next(iter(given))[0] if given else f"--net {net}"
         raise typer.BadParameter(f"{flag} is for integer training. Add --integer")
     if integer and learning_rate is not None:
@@ -152,10 +156,10 @@ def train(
     _require_replaceable(out, plot, data, labels, resume, overwrite)
     if net is None:
         net = "resnet20" if integer else "reactnet-tiny"
-    flags = Flags(
+    run = loop.Options(
         data=data,
         out=out,
-        net=net,
+        net=require_known(net) if integer else net,
         epochs=epochs or _USUAL_EPOCHS,
         steps=steps,
         batch=batch,
@@ -168,17 +172,32 @@ def train(
         threads=threads,
         resume=resume,
         plot=plot,
-        json=json,
     )
-    if integer:
-        from popcnn.cli.integer_run import IntegerRun
+    with options.opening_device():
+        if integer:
+            from popcnn.integer.training import integer_method
 
-        IntegerRun(flags, {field: value for (_, field), value in given.items()}).run()
+            method = integer_method(run, {field: value for (_, field), value in given.items()})
+        else:
+            require_extra("train", "torch", "training without --integer")
+            from popcnn.nn.training import binary_method
+
+            method = binary_method(run, learning_rate or _USUAL_LEARNING_RATE)
+    warn, progress = terminal.report_warning, terminal.progress_bar
+    if json:
+        report = Report(record=_print_record, warn=warn, progress=progress)
     else:
-        require_extra("train", "torch", "training without --integer")
-        from popcnn.cli.binary_run import BinaryRun
+        report = Report(say=_print_line, warn=warn, progress=progress)
+    loop.train(run, method, report)
 
-        BinaryRun(flags, learning_rate or _USUAL_LEARNING_RATE).run()
+
+def _print_line(line: str) -> None:
+    print(printable(line), flush=True)  # a log file should follow the run
+
+
+def _print_record(record: Mapping[str, object]) -> None:
+    terminal.print_json(record)
+    sys.stdout.flush()
 
 
 def _require_suffixes(out: Path, plot: Path | None) -> None:
@@ -192,16 +211,19 @@ def _require_replaceable(
     out: Path, plot: Path | None, data: Path, labels: Path | None, resume: bool, overwrite: bool
 ) -> None:
     from popcnn.checkpoint import require_no_unfinished_run
+    from popcnn.training.loop import checkpoint_path
+    from popcnn.training.report import is_plot
 
-    checkpoint = out.with_suffix(".checkpoint")
+    checkpoint = checkpoint_path(out)
     if not (resume or overwrite):
         require_no_unfinished_run(checkpoint)
     require_replaceable([out, checkpoint], _inputs(data, labels), overwrite, lambda path: resume)
-    if plot and not (curves.is_plot(plot) and (resume or overwrite)):
+    if plot and not (is_plot(plot) and (resume or overwrite)):
         require_replaceable([plot], _inputs(data, labels), overwrite)
 
 
 def _inputs(data: Path, labels: Path | None) -> Iterator[Path]:
+    """The files that the run may read, which it must never replace."""
     from popcnn.cli.inputs import files_in
 
     yield from files_in([data, labels] if labels else [data])

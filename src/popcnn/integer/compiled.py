@@ -1,29 +1,29 @@
-"""The runner of compiled steps, on any machine."""
+"""Takes a trainer's steps as compiled programs, on any `Machine`, and lays out their memory."""
 
 from __future__ import annotations
 
 import functools
 import math
-from collections.abc import Callable
-from typing import TYPE_CHECKING
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
 
 import numpy as np
 
+from popcnn.backends.rounding import round_up
+from popcnn.errors import InputError
 from popcnn.graph.tensor import Array
 from popcnn.integer.feed import Feed
-from popcnn.integer.lowering.context import Context, Mode, Share
-from popcnn.integer.lowering.images import DataSet
-from popcnn.integer.lowering.steps import evaluation_program, training_program
-from popcnn.integer.lowering.stored import StoredState
-from popcnn.integer.program.arena import Arena
-from popcnn.integer.program.kernel import padded
-from popcnn.integer.program.machine import Machine, Memory
+from popcnn.integer.lowering.context import Context, Mode, Shard, StoredState
+from popcnn.integer.lowering.step import DataSet, evaluation_program, training_program
+from popcnn.integer.program.fusion import Program
+from popcnn.integer.program.kernel import CHANNEL_MULTIPLE, Instruction, Kernel, Level, Op, padded
+from popcnn.integer.program.machine import ALIGNMENT, Call, Machine, Memory, Phase
 from popcnn.integer.program.values import Buffer, Region
 from popcnn.integer.state import State
 from popcnn.integer.wiring import Wiring
+from popcnn.training import workers
 
-if TYPE_CHECKING:
-    from popcnn.integer.workers import Workers
+_TOTAL_BYTES = 8
 
 _Actions = list[Callable[[], None]]
 
@@ -32,11 +32,11 @@ class CompiledRunner:
     """Steps alternate between two copies of the state, so each program is bound both ways."""
 
     def __init__(
-        self, wiring: Wiring, feed: Feed, like: State, machine: Machine, workers: Workers | None
+        self, wiring: Wiring, feed: Feed, like: State, machine: Machine, distributed: bool
     ) -> None:
         self._wiring, self._recipe = wiring, feed.recipe
-        self._machine, self._workers = machine, workers
-        self._share = workers.share(feed.recipe.batch) if workers else Share(0, feed.recipe.batch)
+        self._machine, self._distributed, batch = machine, distributed, feed.recipe.batch
+        self._shard = _own_shard(batch, machine) if distributed else Shard(0, batch)
         self.description = machine.description
         self._stored = StoredState(wiring, like)
         self._copies = [machine.allocate(self._stored.size) for _ in range(2)]
@@ -50,41 +50,45 @@ class CompiledRunner:
         self._copies[self._step % 2].write(0, self._stored.pack(state))
 
     def state(self) -> State:
+        """A copy."""
         return self._stored.unpack(self._copies[self._step % 2].read(0, self._stored.size))
 
     def set_order(self, order: Array) -> None:
+        """Of the images, in the steps to come."""
         self._outer[self._data.order].write(0, order.astype(np.int32))
 
     def take_steps(self, count: int) -> int:
+        """Returns the state's `loss` after them."""
         for _ in range(count):
             lags = self._recipe.lags_at(self._step)
             self._run(Mode.LAGGING if lags else Mode.EXACT)
             self._step += 1
             if lags:
-                self._programs.pop(Mode.EXACT, None)
+                self._programs.pop(Mode.EXACT, None)  # only the first step needed it
         loss = self._copies[self._step % 2].read(self._stored.offsets["loss"], 8)
         return int(loss.view(np.int64)[0])
 
     def logits(self, pixels: Array) -> tuple[Array, int]:
-        images, results, exponent = (self._outer[buffer] for buffer in self._tested)
-        batch, parts = self._share.count, []
+        """`int32` (N, classes) and their exponent, for at least one image."""
+        images, results, exponent = (self._outer[buffer] for buffer in self._evaluation_buffers)
+        batch, size, parts = self._shard.count, self._evaluation_buffers[1].size, []
         for part in np.split(pixels, range(batch, len(pixels), batch)):
             images.write(0, part)
             self._run(Mode.EVALUATION)
-            rows = results.read(0, self._tested[1].size).view(np.int32).reshape(batch, -1)
+            rows = results.read(0, size).view(np.int32).reshape(batch, -1)
             parts.append(rows[: len(part), : self._wiring.logits.channels])
         return np.concatenate(parts), int(exponent.read(0, 4).view(np.int32)[0])
 
     def arena(self, mode: Mode) -> Arena:
-        context = Context(self._wiring, self._recipe, self._stored, mode, self._share)
+        context = Context(self._wiring, self._recipe, self._stored, mode, self._shard)
         if mode is Mode.EVALUATION:
-            return Arena(evaluation_program(context, *self._tested))
+            return Arena(evaluation_program(context, *self._evaluation_buffers))
         return Arena(training_program(context, self._data))
 
     @functools.cached_property
-    def _tested(self) -> tuple[Buffer, Buffer, Buffer]:
+    def _evaluation_buffers(self) -> tuple[Buffer, Buffer, Buffer]:
         """An evaluation's images, its logits and their exponent."""
-        batch, wiring = self._share.count, self._wiring
+        batch, wiring = self._shard.count, self._wiring
         return (
             self._upload(np.zeros(batch * math.prod(wiring.input.shape), np.uint8)),
             self._upload(np.zeros(batch * padded(wiring.logits.channels), np.int32)),
@@ -109,13 +113,114 @@ class CompiledRunner:
         """Workers pause after each phase that leaves them totals to combine."""
         state = self._stored.addresses(*(self._copies[i].address for i in (parity, 1 - parity)))
         phases = arena.phases(state | {buffer: x.address for buffer, x in self._outer.items()})
-        if not self._workers:
+        if not self._distributed:
             return self._machine.prepare([phases])
         stops = [index + 1 for index, totals in enumerate(arena.shared_totals[:-1]) if totals]
         bounds = list(zip([0, *stops], [*stops, len(phases)], strict=True))
         runs = self._machine.prepare([phases[start:stop] for start, stop in bounds])
         actions = []
         for run, (_, stop) in zip(runs, bounds, strict=True):
-            totals = arena.shared_totals[stop - 1]
-            actions += [run, *(self._workers.exchange(arena.memory, each) for each in totals)]
+            actions.append(run)
+            for totals in arena.shared_totals[stop - 1]:
+                array = arena.memory.totals(totals.offset, totals.count)
+                is_sum, stream = totals.op is Op.ADD_INTO, self._machine.stream
+                actions.append(
+                    workers.prepare_all_reduce(array, "sum" if is_sum else "max", stream)
+                )
         return actions
+
+
+def _own_shard(batch: int, machine: Machine) -> Shard:
+    worker = workers.worker_of_process_group()
+    if machine.stream is not None:
+        workers.require_gpu_exchanges()
+    if batch < worker.count:
+        raise InputError(f"{worker.count} workers cannot share a batch of {batch}. Enlarge it")
+    first, stop = (batch * rank // worker.count for rank in (worker.rank, worker.rank + 1))
+    return Shard(first, stop - first)
+
+
+@dataclass(frozen=True)
+class SharedTotals:
+    """Neighbouring totals that all workers must combine after a phase."""
+
+    op: Op
+    offset: int
+    count: int
+
+
+class Arena:
+    """Where a program's own buffers lie: totals, then constants, then scratch that is reused."""
+
+    def __init__(self, program: Program) -> None:
+        self._program = program
+        self._offsets: dict[Buffer, int] = {}
+        self.size = 0
+        self.lifetimes: dict[Buffer, range] = {}  # in phases
+        for index, phase in enumerate(program):
+            for buffer in (buffer for use in phase for buffer in use.buffers):
+                first = self.lifetimes[buffer].start if buffer in self.lifetimes else index
+                self.lifetimes[buffer] = range(first, index + 1)
+        self.shared_totals = [self._place_shared_totals(index) for index in range(len(program))]
+        self._place(self._unplaced(Region.TOTAL))
+        self._totals_size = self.size
+        self._constants = self._unplaced(Region.CONSTANT)
+        self._place(self._constants)
+        self._place_scratch()
+
+    def allocate(self, machine: Machine) -> None:
+        self.memory = machine.allocate(self.size)
+        for buffer in self._constants:
+            assert buffer.content is not None
+            self.memory.write(self._offsets[buffer], buffer.content)
+
+    def phases(self, outer: Mapping[Buffer, int]) -> list[Phase]:
+        """`outer` has the addresses of the OUTER buffers."""
+        start = self.memory.address
+        addresses = {**outer, **{buffer: start + at for buffer, at in self._offsets.items()}}
+        phases = [
+            [Call(use.kernel, tuple(addresses[buffer] for buffer in use.buffers)) for use in phase]
+            for phase in self._program
+        ]
+        if self._totals_size:
+            phases[0].append(Call(_clearing(self._totals_size // _TOTAL_BYTES), (start,)))
+        return list(phases)
+
+    def _place_shared_totals(self, phase: int) -> list[SharedTotals]:
+        groups = []
+        for op in (Op.ADD_INTO, Op.MAXIMUM_INTO):
+            start = self.size
+            self._place(
+                [b for use in self._program[phase] if use.is_shared for b in use.totals(op)]
+            )
+            if self.size > start:
+                groups.append(SharedTotals(op, start, (self.size - start) // _TOTAL_BYTES))
+        return groups
+
+    def _unplaced(self, region: Region) -> list[Buffer]:
+        return [b for b in self.lifetimes if b.region is region and b not in self._offsets]
+
+    def _place(self, buffers: list[Buffer]) -> None:
+        for buffer in buffers:
+            self._offsets[buffer] = self.size
+            self.size += round_up(buffer.size, ALIGNMENT)
+
+    def _place_scratch(self) -> None:
+        """A buffer reuses the place of the one of its size whose lifetime ended most recently."""
+        places: dict[int, list[Buffer]] = {}
+        for buffer in self._unplaced(Region.SCRATCH):
+            holders, start = places.setdefault(buffer.size, []), self.lifetimes[buffer].start
+            if free := [other for other in holders if self.lifetimes[other].stop <= start]:
+                previous = max(free, key=lambda other: self.lifetimes[other].stop)
+                holders.remove(previous)
+                self._offsets[buffer] = self._offsets[previous]
+            else:
+                self._place([buffer])
+            holders.append(buffer)
+
+
+def _clearing(count: int) -> Kernel:
+    """Sets that many totals to zero."""
+    zero = Instruction(Op.CONSTANT, 64, Level.SCALAR)
+    store = Instruction(Op.STORE, 64, Level.ELEMENT, (0,), slot=0)
+    return Kernel(count // CHANNEL_MULTIPLE, CHANNEL_MULTIPLE, ("int64",), (zero, store))

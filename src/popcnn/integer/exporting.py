@@ -18,7 +18,7 @@ from popcnn.integer import layers, numbers
 from popcnn.integer.layers import Layer
 from popcnn.integer.numbers import INT8, INT32, PIXEL_EXPONENT, PIXEL_MEAN
 from popcnn.integer.recipe import Recipe
-from popcnn.integer.reference.arithmetic import Fixed, align, saturate
+from popcnn.integer.reference.formulas import Fixed, align, saturate
 from popcnn.integer.reference.step import Evaluation
 from popcnn.integer.state import State
 from popcnn.integer.wiring import Role, Site, Wiring
@@ -40,7 +40,7 @@ def to_model(wiring: Wiring, recipe: Recipe, state: State) -> Model:
 
 @dataclass(frozen=True)
 class _Tensor:
-    """The values (stored - zero) * 2**-s. One with a zero point is bytes."""
+    """The values (stored - zero) * 2**-s. One with a zero point is stored as `uint8`."""
 
     name: str
     s: int
@@ -77,7 +77,7 @@ class _Exporter:
         x = self._outputs[layer.source]
         match layer:
             case layers.Conv():
-                return self._product(name, layer)
+                return self._convolution(name, layer)
             case layers.Scale():
                 factors = self._evaluation.weights(layer)
                 return self._scale(name, layer, self._rounded[layer.source], factors)
@@ -96,17 +96,17 @@ class _Exporter:
         ]
         return _Tensor(self._add(name, ops.Add(layer.channels), *terms), s)
 
-    def _product(self, name: str, layer: layers.Conv) -> _Tensor:
+    def _convolution(self, name: str, layer: layers.Conv) -> _Tensor:
         x, weights = self._rounded[layer.source], self._evaluation.weights(layer)
         window = None if layer in self._vectors else layer.window
-        product = ops.Conv(Weights.of(weights.q.astype(np.int8)), window, zero=x.zero)
+        convolution = ops.Conv(Weights.of(weights.q.astype(np.int8)), window, zero=x.zero)
         if not isinstance(layer, layers.Dense):
-            return _Tensor(self._add(name, product, x.name), x.s + weights.s)
-        sums = _Tensor(self._add(f"{name}.sums", product, x.name), x.s + weights.s)
+            return _Tensor(self._add(name, convolution, x.name), x.s + weights.s)
+        sums = _Tensor(self._add(f"{name}.sums", convolution, x.name), x.s + weights.s)
         return self._scale(name, layer, sums, Fixed(np.array(1), 0))
 
     def _scale(self, name: str, layer: Layer, x: _Tensor, factors: Fixed) -> _Tensor:
-        """Then it adds the layer's biases. One of twice the limit saturates any sum."""
+        """x * factors + the layer's biases. A bias of 2 * INT32 already saturates every sum."""
         s = x.s + factors.s
         biases = saturate(align(self._evaluation.master(Site(layer, Role.BIAS)), s), 2 * INT32)
         return _Tensor(self._add(name, _rescale(x, factors.q, biases, 0, -INT32, INT32), x.name), s)
@@ -123,7 +123,7 @@ class _Exporter:
         return self._align(name, x, self._evaluation.exponent(site), site.limit)
 
     def _align(self, name: str, x: _Tensor, s: int, limit: int) -> _Tensor:
-        """int8 becomes bytes, with the pixels' zero point."""
+        """An int8 result is stored as `uint8`, with the pixels' zero point."""
         shift, zero = int(np.clip(x.s - s, *_SHIFTS)), PIXEL_MEAN if limit == INT8 else 0
         factor, shift = 1 << max(-shift, 0), max(shift, 0)
         rescale = _rescale(x, factor, zero << shift, shift, zero - limit, zero + limit)

@@ -16,6 +16,8 @@ CROP_DRAWS = 3  # for each image: down, across, and whether it is mirrored
 
 @dataclass(frozen=True, eq=False)
 class Feed:
+    """The training images, and which of them each step takes."""
+
     pixels: Array  # `uint8`, (N, H, W, C)
     classes: Array
     recipe: Recipe

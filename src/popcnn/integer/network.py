@@ -1,13 +1,14 @@
-"""The public builder of a network."""
+"""The public builder of a network, and the named networks that are built with it."""
 
 from __future__ import annotations
 
+import functools
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import TypeVar
 
-from popcnn.errors import ModelError
+from popcnn.errors import InputError, ModelError
 from popcnn.graph import arguments
 from popcnn.graph.arguments import Size
 from popcnn.graph.images import MAX_CHANNELS
@@ -32,7 +33,7 @@ from popcnn.integer.program.kernel import padded
 MAX_LAYERS = 4096
 MAX_SIDE = 4096
 MAX_WEIGHTS = 2**28  # of one layer, with the padding of its channels
-# A pool's kernel spells out each position that it reads.
+# A pool's kernel has instructions for each position that it reads, so its window is limited.
 MAX_POOL_TAPS = 64
 MAX_MEAN_SIDE = 256
 
@@ -64,12 +65,12 @@ class Network:
     ) -> Layer:
         """It has no bias: follow it with `scale`, or with `batch_norm` and `scale`."""
         with self._adding(Conv, x):
-            return self._product(Conv, x, channels, arguments.window(size, stride, padding))
+            return self._convolution(Conv, x, channels, arguments.window(size, stride, padding))
 
     def dense(self, x: Layer, channels: int) -> Layer:
         """It has a bias, and reads the whole of a map."""
         with self._adding(Dense, x):
-            return self._product(Dense, x, channels, Window(x.extent))
+            return self._convolution(Dense, x, channels, Window(x.extent))
 
     def batch_norm(self, x: Layer) -> Layer:
         """It has no parameters: `scale` adds them."""
@@ -108,7 +109,7 @@ class Network:
                 )
             return self._append(layer)
 
-    def _product(self, kind: type[Conv], x: Layer, channels: int, window: Window) -> Layer:
+    def _convolution(self, kind: type[Conv], x: Layer, channels: int, window: Window) -> Layer:
         count = arguments.integer(channels, "channels")
         if count < 1:
             raise ModelError(f"it needs at least one channel, not {count}")
@@ -150,3 +151,62 @@ class Network:
             yield
         except ModelError as error:
             raise ModelError(f"layer {len(self._layers)} ({kind.__name__}): {error}") from None
+
+
+def build(name: str, classes: int, input_shape: Sequence[int]) -> Network:
+    """`mlp`, `lenet`, `resnet8` or `resnet20`, for images of (C, H, W)."""
+    net = Network(input_shape)
+    net.dense(_FEATURES[require_known(name)](net), classes)
+    return net
+
+
+def require_known(name: str) -> str:
+    """Returns the name as `NAMES` has it."""
+    if (known := str(name).strip().lower()) not in _FEATURES:
+        raise InputError(f"unknown integer network {name!r}. Use {', '.join(NAMES)}")
+    return known
+
+
+def _mlp(net: Network) -> Layer:
+    x = net.input
+    for _ in range(2):
+        x = net.relu(_normalised(net, net.dense(x, 256)))
+    return x
+
+
+def _lenet(net: Network) -> Layer:
+    x = net.input
+    for channels in (6, 16):
+        x = net.max_pool(net.relu(_normalised(net, net.conv(x, channels, 5, padding=2))))
+    for channels in (120, 84):
+        x = net.relu(_normalised(net, net.dense(x, channels)))
+    return x
+
+
+def _resnet(net: Network, blocks: int) -> Layer:
+    x = net.relu(_normalised(net, net.conv(net.input, 16, padding=1)))
+    for channels in (16, 32, 64):
+        for _ in range(blocks):
+            x = _residual_block(net, x, channels)
+    return net.mean_pool(x)
+
+
+def _residual_block(net: Network, x: Layer, channels: int) -> Layer:
+    widens = channels != x.channels
+    shortcut = _normalised(net, net.conv(x, channels, 1, stride=2)) if widens else x
+    y = net.relu(_normalised(net, net.conv(x, channels, stride=2 if widens else 1, padding=1)))
+    return net.relu(net.add(_normalised(net, net.conv(y, channels, padding=1)), shortcut))
+
+
+def _normalised(net: Network, x: Layer) -> Layer:
+    return net.scale(net.batch_norm(x))
+
+
+# Each adds all layers but the last, a dense one.
+_FEATURES: dict[str, Callable[[Network], Layer]] = {
+    "mlp": _mlp,
+    "lenet": _lenet,
+    "resnet8": functools.partial(_resnet, blocks=1),
+    "resnet20": functools.partial(_resnet, blocks=3),
+}
+NAMES = tuple(_FEATURES)

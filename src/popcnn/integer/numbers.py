@@ -1,4 +1,4 @@
-"""The constants of the scheme. A tensor (q, s) has the value q * 2**-s."""
+"""The constants of integer training. A tensor (q, s) has the value q * 2**-s."""
 
 INT8, INT16, INT32 = 127, 32767, 2**31 - 1  # ranges are symmetric
 CEILING = 2**61  # where a left shift of 64-bit values saturates

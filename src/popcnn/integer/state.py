@@ -1,4 +1,4 @@
-"""All that a run carries from step to step, as named integer arrays.
+"""All that a run carries from step to step, as named integer arrays; and its checkpoints.
 
 Names are `step`, `loss`, and a layer's index followed by:
 
@@ -11,19 +11,37 @@ Names are `step`, `loss`, and a layer's index followed by:
 
 from __future__ import annotations
 
+import dataclasses
+import functools
+import json
 import math
+import zlib
+from pathlib import Path
+from typing import Any
 
 import numpy as np
 
+from popcnn.checkpoint import START_AGAIN, Checkpoint
+from popcnn.data import Dataset, Split
+from popcnn.errors import ModelError
 from popcnn.graph.tensor import Array
 from popcnn.integer import draws
-from popcnn.integer.layers import Add, BatchNorm, Conv, Layer
-from popcnn.integer.numbers import MASTER_EXPONENT, VARIANCE_EXPONENT
+from popcnn.integer.layers import Add, BatchNorm, Conv, Layer, Windowed
+from popcnn.integer.network import Network
+from popcnn.integer.numbers import (
+    MASTER_EXPONENT,
+    NORM_INPUT_EXPONENT,
+    SOFTMAX_EXPONENT,
+    VARIANCE_EXPONENT,
+)
 from popcnn.integer.recipe import Recipe
-from popcnn.integer.reference.arithmetic import Fixed, requantise
+from popcnn.integer.reference.formulas import Fixed, requantise
 from popcnn.integer.wiring import Role, Site, Wiring, parameters
 
 State = dict[str, Array]
+
+_KIND = "integer"  # of training, in a checkpoint
+_MAX_EXPONENT = 2**24  # no run comes near it, and sums of a few still fit 32 bits
 
 
 def initial_state(wiring: Wiring, recipe: Recipe) -> State:
@@ -54,6 +72,11 @@ def statistics_names(layer: Layer) -> tuple[str, str]:
     return f"{layer.index}.mean", f"{layer.index}.variance"
 
 
+def loss_in_nats(loss: int, recipe: Recipe) -> float:
+    """The sum of all steps' mean losses, from the state's `loss`, which sums bits over images."""
+    return math.ldexp(loss, -SOFTMAX_EXPONENT) * math.log(2) / recipe.batch
+
+
 def _rounding_sites(layer: Layer, wiring: Wiring, recipe: Recipe) -> list[Site]:
     owned = parameters(layer)
     present = {
@@ -75,3 +98,71 @@ def _initial_master(site: Site, shape: tuple[int, ...], seed: int) -> Array:
     reach = math.isqrt((6 << 2 * MASTER_EXPONENT) // site.layer.fan_in)
     key = draws.key(seed, draws.INITIAL_STEP, site.number)
     return np.reshape((draws.counter_draws(key, math.prod(shape)) - 2**31) * reach >> 31, shape)
+
+
+class Checkpoints:
+    """Those of one run. They are the same for every device, thread count and worker count."""
+
+    def __init__(self, network: Network, pixels: Array, classes: Array, recipe: Recipe) -> None:
+        self._layers, self._recipe = network.layers, recipe
+        self._pixels, self._classes = pixels, classes
+
+    def of(self, state: State) -> Checkpoint:
+        return Checkpoint(self._settings, int(state["step"][0]), self._recipe.steps, state, _KIND)
+
+    def read_state(self, path: Path, like: State) -> State:
+        """It refuses a checkpoint of another run, and any state that no run could reach."""
+        found, steps = Checkpoint.read(path), self._recipe.steps
+        found.require_run(_KIND, self._settings, path)
+        if found.steps != steps:
+            raise ModelError(
+                f"{path} is from a run of {found.steps:,} steps, not {steps:,}. Each step's "
+                f"learning rate depends on the length, so another length is another run. Resume "
+                f"with its --epochs or --steps. {START_AGAIN}"
+            )
+        for name in sorted({*like, *found.arrays}):
+            if fault := _fault(name, found.arrays.get(name), like.get(name), found.step):
+                raise ModelError(f"{path} is damaged: its array {name!r} {fault}. {START_AGAIN}")
+        return {name: found.arrays[name] for name in like}
+
+    @functools.cached_property
+    def _settings(self) -> dict[str, Any]:
+        """The first that differs is reported, so causes come before their effects."""
+        layers, recipe = self._layers, dataclasses.asdict(self._recipe)
+        height, width, channels = layers[0].shape
+        del recipe["steps"]
+        return {
+            "layer_count": len(layers) - 1,
+            "input_shape": (channels, height, width),
+            "class_count": layers[-1].channels,
+            "layer_checksum": zlib.crc32(json.dumps(list(map(_described, layers))).encode()),
+            "data_checksum": data_checksum(self._pixels, self._classes),
+            **recipe,
+        }
+
+
+def data_checksum(pixels: Array, classes: Array) -> int:
+    """A data set's own checksum, but of `int32` classes, as released checkpoints have it."""
+    split = Split(pixels, classes.astype(np.int32))
+    return Dataset(split, split, ()).checksum()
+
+
+def _described(layer: Layer) -> list[object]:
+    parts: list[object] = [type(layer).__name__, [x.index for x in layer.inputs], layer.shape]
+    if isinstance(layer, Windowed):
+        parts += [layer.window.size, layer.window.stride, layer.window.pad_before]
+    return parts
+
+
+def _fault(name: str, array: Array | None, like: Array | None, step: int) -> str | None:
+    if array is None or like is None:
+        return "is missing" if array is None else "belongs to no layer"
+    if (array.dtype, array.shape) != (like.dtype, like.shape):
+        return f"is {array.dtype} of {array.shape}, not {like.dtype} of {like.shape}"
+    most = _MAX_EXPONENT if name.endswith(("exponent", "target")) else np.iinfo(like.dtype).max
+    least = 0 if name.endswith("variance") else -most
+    if name.endswith((".input.exponent", ".input.target")):
+        most = NORM_INPUT_EXPONENT
+    if name == "step":
+        least = most = step
+    return None if least <= array.min() and array.max() <= most else "has impossible values"

@@ -1,4 +1,4 @@
-"""The public trainer."""
+"""The public trainer. It checks its data, and hands the steps to a runner on its device."""
 
 from __future__ import annotations
 
@@ -9,23 +9,23 @@ from pathlib import Path
 import numpy as np
 from numpy.typing import ArrayLike
 
-from popcnn.checkpoint import Checkpoint
 from popcnn.errors import InputError, ModelError
 from popcnn.formats import Progress
 from popcnn.graph.tensor import Array
-from popcnn.integer.checkpoints import Checkpoints
-from popcnn.integer.devices import open_runner
-from popcnn.integer.examples import checked_classes, checked_images
+from popcnn.integer.compiled import CompiledRunner
 from popcnn.integer.exporting import to_model
 from popcnn.integer.feed import Feed
+from popcnn.integer.layers import Layer
 from popcnn.integer.network import Network
-from popcnn.integer.numbers import SOFTMAX_EXPONENT
+from popcnn.integer.program.machine import Machine
 from popcnn.integer.recipe import Recipe
-from popcnn.integer.state import State, initial_state
+from popcnn.integer.reference.step import ReferenceRunner
+from popcnn.integer.state import Checkpoints, State, initial_state, loss_in_nats
 from popcnn.integer.wiring import Wiring
+from popcnn.runtime.devices import Device, choose_device
 from popcnn.runtime.model import Model
 
-# Between these, Python reports progress and can be interrupted.
+# A runner takes at most this many steps before progress is reported.
 _STEPS_AT_ONCE = 16
 
 
@@ -48,17 +48,17 @@ class Trainer:
     ) -> None:
         self.recipe, self._wiring = recipe, Wiring(network.layers)
         self._wiring.require_room(recipe.batch)
-        images = checked_images(pixels, self._wiring.input)
-        numbers = checked_classes(classes, len(images), self._wiring.logits.channels)
+        images = _checked_images(pixels, self._wiring.input)
+        numbers = _checked_classes(classes, len(images), self._wiring.logits.channels)
         if len(images) < recipe.batch:
             raise InputError(
                 f"{len(images):,} images do not fill a batch of {recipe.batch:,}. "
                 f"Use a smaller batch"
             )
         self._feed = Feed(images, numbers, recipe)
-        self._checkpoints = Checkpoints(self._wiring, self._feed)
+        self._checkpoints = Checkpoints(network, images, numbers, recipe)
         state = initial_state(self._wiring, recipe)
-        self._runner = open_runner(self._wiring, self._feed, state, device, threads, distributed)
+        self._runner = _open_runner(self._wiring, self._feed, state, device, threads, distributed)
         self._set_state(state)
         self._epoch = -1  # whose order the runner has
 
@@ -77,7 +77,7 @@ class Trainer:
 
     def train(self, steps: int | None = None, progress: Progress | None = None) -> float:
         """Takes that many of the recipe's steps, or all the rest. Returns their mean loss."""
-        start, start_loss, left = self._step, self._summed_loss, self.recipe.steps - self._step
+        start, start_loss, left = self._step, self._loss, self.recipe.steps - self._step
         if steps is not None and not (hasattr(steps, "__index__") and steps >= 0):
             raise InputError(f"steps is a whole number, at least 0, not {steps!r}")
         stop = start + (left if steps is None else min(int(steps), left))
@@ -89,11 +89,12 @@ class Trainer:
         except KeyboardInterrupt:
             self._set_state(self.state())  # the runner may be some steps ahead
             raise
-        return (self._summed_loss - start_loss) / (stop - start) if stop > start else math.nan
+        added = loss_in_nats(self._loss, self.recipe) - loss_in_nats(start_loss, self.recipe)
+        return added / (stop - start) if stop > start else math.nan
 
     def logits(self, pixels: ArrayLike) -> Array:
         """`float64`, (N, classes): exactly the integer results, times their power of two."""
-        images = checked_images(pixels, self._wiring.input)
+        images = _checked_images(pixels, self._wiring.input)
         self._require_a_step()
         if not len(images):
             return np.zeros((0, self._wiring.logits.channels))
@@ -119,15 +120,7 @@ class Trainer:
 
     def resume(self, path: str | os.PathLike[str]) -> None:
         """Continues from a checkpoint of the same network, data and recipe, made on any device."""
-        self._restore(Checkpoint.read(Path(path)), Path(path))
-
-    @property
-    def _summed_loss(self) -> float:
-        """Of each step's mean so far, in nats. The state sums bits, over images."""
-        return math.ldexp(self._loss, -SOFTMAX_EXPONENT) * math.log(2) / self.recipe.batch
-
-    def _restore(self, checkpoint: Checkpoint, path: Path) -> None:
-        self._set_state(self._checkpoints.state_in(checkpoint, self.state(), path))
+        self._set_state(self._checkpoints.read_state(Path(path), like=self.state()))
 
     def _advance(self, stop: int) -> None:
         epoch, position = divmod(self._step, self.epoch_steps)
@@ -145,3 +138,53 @@ class Trainer:
     def _require_a_step(self) -> None:
         if not self._step:
             raise ModelError("the network has no exponents yet. Train it for at least one step")
+
+
+def _open_runner(
+    wiring: Wiring, feed: Feed, like: State, name: str, threads: int | None, distributed: bool
+) -> ReferenceRunner | CompiledRunner:
+    device = choose_device(name, threads)
+    if device.kind != "reference":
+        return CompiledRunner(wiring, feed, like, open_machine(device, threads), distributed)
+    if distributed:
+        raise InputError("the reference runs in one process. Use the device cpu or cuda")
+    return ReferenceRunner(wiring, feed)
+
+
+def open_machine(device: Device, threads: int | None) -> Machine:
+    """A back end is imported only when it is asked for."""
+    if device.kind == "cpu":
+        from popcnn.integer.cpu.machine import CpuMachine
+
+        return CpuMachine(threads)
+    from popcnn.integer.cuda.machine import CudaMachine
+
+    return CudaMachine(device.index)
+
+
+def _checked_images(pixels: ArrayLike, first: Layer) -> Array:
+    """Returns them as a contiguous array of (N, H, W, C)."""
+    given = np.asarray(pixels)
+    images = given[..., None] if given.ndim == 3 and first.channels == 1 else given
+    if images.dtype != np.uint8 or images.shape[1:] != first.shape:
+        raise InputError(
+            f"the network takes uint8 images of (N, {', '.join(map(str, first.shape))}), "
+            f"with their channels last, not {given.dtype} of {given.shape}"
+        )
+    return np.ascontiguousarray(images)
+
+
+def _checked_classes(classes: ArrayLike, images: int, count: int) -> Array:
+    numbers = np.asarray(classes)
+    if numbers.ndim != 1 or numbers.dtype.kind not in "iu":
+        raise InputError(
+            f"labels are one whole number an image, not {numbers.dtype} of {numbers.shape}"
+        )
+    if len(numbers) != images:
+        raise InputError(f"there are {images:,} images but {len(numbers):,} labels")
+    if (outside := np.flatnonzero((numbers < 0) | (numbers >= count))).size:
+        raise InputError(
+            f"image {outside[0]} has the label {numbers[outside[0]]}, which is out of range for "
+            f"the network's {count} classes. Number them from 0 to {count - 1}"
+        )
+    return numbers.astype(np.int32)

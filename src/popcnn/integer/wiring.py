@@ -33,12 +33,14 @@ class Role(IntEnum):
     WEIGHT = 3
     BIAS = 4
     SUM = 5  # an add's alignment
-    ORDER = 6  # these two are the input's
-    CROP = 7
+    ORDER = 6  # of the images in an epoch; this and the next belong to the input layer
+    CROP = 7  # each image's shift and mirroring
 
 
 @dataclass(frozen=True)
 class Site:
+    """A place where a tensor is rounded, or random numbers are drawn."""
+
     layer: Layer
     role: Role
 
@@ -76,6 +78,8 @@ def parameters(layer: Layer) -> dict[Site, tuple[int, ...]]:
 
 
 class Wiring:
+    """What follows from a network's connections: its forks, and which tensors are rounded."""
+
     def __init__(self, layers: Sequence[Layer]) -> None:
         self.layers = tuple(layers)
         self.input, self.logits = self.layers[0], self.layers[-1]
@@ -90,6 +94,7 @@ class Wiring:
         self.narrowing = frozenset(self._too_wide_gradients())
 
     def is_fork(self, layer: Layer) -> bool:
+        """Whether several layers read it."""
         return len(self.consumers[layer]) > 1
 
     def rounds_output(self, layer: Layer) -> bool:

@@ -11,8 +11,8 @@ except ModuleNotFoundError as error:
 
 from popcnn.nn import zoo
 from popcnn.nn.binarizing import binarize
-from popcnn.nn.conversion import to_model
 from popcnn.nn.layers import BinaryConv2d, BinaryLinear, RPReLU, RSign, Sign, clip_weights
+from popcnn.nn.sequential import to_model
 
 __all__ = [
     "BinaryConv2d",

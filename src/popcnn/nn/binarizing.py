@@ -29,7 +29,7 @@ def binarize(module: Module, keep: Iterable[str] | None = None) -> Module:
     """A copy whose `Conv2d` and `Linear` layers multiply signs by scaled signs. Train it next.
 
     The layers and blocks named in `keep` stay as they are; by default, the first and the last
-    product, and depthwise convolutions. `ReLU` and `ReLU6` layers become `Hardtanh`, which keeps
+    of them, and depthwise convolutions. `ReLU` and `ReLU6` layers become `Hardtanh`, which keeps
     the negative values that a sign needs. The `state_dict` has the same keys and values.
     """
     binary = copy.deepcopy(module)
@@ -40,8 +40,8 @@ def binarize(module: Module, keep: Iterable[str] | None = None) -> Module:
     kept = {layer for name in names for layer in layers[name].modules()}
     # Exact types, since a subclass may compute anything.
     chosen = {n: m for n, m in layers.items() if m not in kept}
-    products = {layer for layer in chosen.values() if type(layer) in (nn.Conv2d, nn.Linear)}
-    if not products:
+    weighted = {layer for layer in chosen.values() if type(layer) in (nn.Conv2d, nn.Linear)}
+    if not weighted:
         raise ModelError(
             f"there is no Conv2d or Linear to binarize, apart from those kept: {names}. "
             f"Name fewer with keep="
@@ -49,7 +49,7 @@ def binarize(module: Module, keep: Iterable[str] | None = None) -> Module:
     for name, layer in chosen.items():
         if type(layer) in (nn.ReLU, nn.ReLU6):
             binary.set_submodule(name, nn.Hardtanh().train(layer.training))
-    for layer in products:
+    for layer in weighted:
         # In place, so that hooks, tied weights and every reference to the layer stay.
         layer.__class__ = BinarizedConv2d if isinstance(layer, nn.Conv2d) else BinarizedLinear
         vars(layer).update(pad_value=0, scaled=True)
@@ -57,13 +57,14 @@ def binarize(module: Module, keep: Iterable[str] | None = None) -> Module:
 
 
 def _sensitive(layers: dict[str, nn.Module]) -> list[str]:
-    products = {n: m for n, m in layers.items() if isinstance(m, nn.Conv2d | nn.Linear)}
+    """The layers that stay float by default."""
+    weighted = {n: m for n, m in layers.items() if isinstance(m, nn.Conv2d | nn.Linear)}
     depthwise = [
         name
-        for name, layer in products.items()
+        for name, layer in weighted.items()
         if isinstance(layer, nn.Conv2d) and layer.groups == layer.in_channels > 1
     ]
-    return list(dict.fromkeys([*list(products)[:1], *depthwise, *list(products)[-1:]]))
+    return list(dict.fromkeys([*list(weighted)[:1], *depthwise, *list(weighted)[-1:]]))
 
 
 def _positive_or_not(x: Tensor) -> Tensor:

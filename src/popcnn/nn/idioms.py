@@ -1,6 +1,6 @@
 """Habits of networks' code that `torch.export` misreads or refuses, put into plain operations.
 
-A trace has shapes but no values. So the module first runs on real tensors, in a `Rehearsal`, which
+A trace has shapes but no values. So the module first runs on real tensors, in a `DryRun`, which
 notes the values that the trace will need.
 """
 
@@ -8,14 +8,14 @@ from __future__ import annotations
 
 import inspect
 from collections import defaultdict, deque
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.overrides import TorchFunctionMode
 
-from popcnn.nn.modes import TensorMode, address, tensors_in
 from popcnn.nn.rewrites import PROBED_REWRITES, REWRITES
 
 Notes = defaultdict[Hashable, deque[Any]]  # for each call site, what its calls gave, in order
@@ -38,43 +38,65 @@ _READS = (
 )
 
 
-class _Dependence(TensorMode):
-    """Knows which tensors were computed from `inputs`."""
+def tensors_in(values: Any) -> list[Tensor]:
+    """In order, from nested tuples, lists and dicts. A Brevitas `QuantTensor` is its value."""
+    if type(values).__module__.startswith("brevitas.quant_tensor"):
+        values = values.value
+    if isinstance(values, Mapping):
+        values = list(values.values())
+    if isinstance(values, tuple | list):
+        return [x for value in values for x in tensors_in(value)]
+    return [values] if isinstance(values, Tensor) else []
+
+
+def address(x: Tensor) -> int:
+    """The same for a tensor and all its views."""
+    return x.untyped_storage().data_ptr()
+
+
+class TensorMode(TorchFunctionMode):
+    """Sees each operation on tensors, also those that a wrapper such as `QuantTensor` makes."""
+
+    def call(self, func: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+        raise NotImplementedError
+
+    def __torch_function__(
+        self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None
+    ) -> Any:
+        if not all(issubclass(kind, Tensor) for kind in types):
+            return NotImplemented  # the wrapper goes first, and calls again with what it holds
+        return self.call(func, args, kwargs or {})
+
+
+class DryRun(TensorMode):
+    """Notes what Python reads from constant tensors, as in `if self.flag`, and what probes find.
+
+    A tensor is variable, not constant, if it was computed from `inputs`.
+    """
 
     def __init__(self, inputs: Sequence[Tensor]) -> None:
         super().__init__()
-        # Holding a storage keeps its address its own.
+        self.notes: Notes = defaultdict(deque)
+        # By address. Holding a storage stops another from being given the same address.
         self._variables = {address(x): x.untyped_storage() for x in inputs}
-
-    def is_variable(self, values: Any) -> bool:
-        return any(address(x) in self._variables for x in tensors_in(values) if x.numel())
+        self._has_read_a_variable = False  # after which any new tensor may depend on the inputs
 
     def call(self, func: Callable[..., Any], args: Any, kwargs: Any) -> Any:
         result = func(*args, **kwargs)
         written = tensors_in(args[0] if func in _WRITE_ONE_ARGUMENT else result)
-        if written and self.is_variable(args[0] if func in _READ_ONE_ARGUMENT else (args, kwargs)):
+        if written and self._is_variable(args[0] if func in _READ_ONE_ARGUMENT else (args, kwargs)):
             self._variables |= {address(y): y.untyped_storage() for y in written}
-        return result
-
-
-class Rehearsal(_Dependence):
-    """Notes what Python reads from constant tensors, as in `if self.flag`, and what probes find."""
-
-    def __init__(self, inputs: Sequence[Tensor]) -> None:
-        super().__init__(inputs)
-        self.notes: Notes = defaultdict(deque)
-        self._has_read_a_variable = False  # after which any new tensor may depend on the inputs
-
-    def call(self, func: Callable[..., Any], args: Any, kwargs: Any) -> Any:
-        result = super().call(func, args, kwargs)
         if func in _READS:
-            self._has_read_a_variable |= self.is_variable((args, kwargs))
+            self._has_read_a_variable |= self._is_variable((args, kwargs))
             if not self._has_read_a_variable:
                 self.notes[_call_site(func)].append(result)
         elif func in PROBED_REWRITES:
             probe, _ = PROBED_REWRITES[func]
             self.notes[_call_site(func)].append(probe(*args, **kwargs))
         return result
+
+    def _is_variable(self, values: Any) -> bool:
+        return any(address(x) in self._variables for x in tensors_in(values) if x.numel())
 
 
 class Traceable(nn.Module):
@@ -101,7 +123,8 @@ class _PlainOperations(TensorMode):
     def __init__(self, notes: Notes) -> None:
         super().__init__()
         self._notes: Notes = defaultdict(deque, {site: deque(notes[site]) for site in notes})
-        self._assigned: dict[int, tuple[Tensor, Tensor]] = {}  # holding `x` keeps its id its own
+        # From the id of `x` to (x, y). Holding `x` stops another tensor from being given its id.
+        self._assigned: dict[int, tuple[Tensor, Tensor]] = {}
 
     def current(self, values: Any) -> Any:
         if type(values) in (tuple, list):

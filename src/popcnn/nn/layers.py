@@ -1,4 +1,4 @@
-"""Layers that compute with signs, and learn through them."""
+"""Binary layers for PyTorch. They compute with signs, and keep float weights to learn with."""
 
 from __future__ import annotations
 
@@ -9,7 +9,6 @@ from torch import Tensor, nn
 
 from popcnn.nn.signs import (
     Estimator,
-    clipped,
     find_estimator,
     needs_gradient,
     signs_of,
@@ -28,9 +27,6 @@ class Sign(nn.Module):
     def __init__(self, estimator: str | Estimator = "clipped") -> None:
         super().__init__()
         self.estimator = find_estimator(estimator)
-
-    def __setstate__(self, state: dict[str, Any]) -> None:
-        super().__setstate__({"estimator": clipped} | state)  # type: ignore[no-untyped-call]
 
     def forward(self, x: Tensor) -> Tensor:
         signs = signs_of(x)
@@ -71,9 +67,8 @@ class BinaryConv2d(nn.Conv2d):
     magnitude of its weights.
     """
 
-    # For modules that were pickled without them.
-    pad_value = 0
-    scaled = False
+    pad_value: int
+    scaled: bool
 
     def __init__(
         self, *arguments: Any, pad_value: int = 0, scaled: bool = False, **options: Any
@@ -114,7 +109,7 @@ class BinaryLinear(nn.Linear):
     With `scaled`, each output's sums are multiplied by the mean magnitude of its weights.
     """
 
-    scaled = False  # for modules that were pickled without it
+    scaled: bool
 
     def __init__(self, *arguments: Any, scaled: bool = False, **options: Any) -> None:
         super().__init__(*arguments, **options)
@@ -140,6 +135,7 @@ def clip_weights(module: nn.Module) -> None:
 
 
 def filter_scales(weight: Tensor) -> Tensor:
+    """The mean magnitude of each filter's weights."""
     return weight.detach().flatten(1).abs().mean(1)
 
 

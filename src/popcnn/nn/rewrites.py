@@ -90,7 +90,7 @@ def _interpolate(tables: list[Any] | None, input: Tensor, **options: Any) -> Ten
     """The exporter rounds positions otherwise than PyTorch, and drops fractional factors."""
     if tables is None:
         y: Tensor = functional.interpolate(input, **options)
-        return y if options["mode"] == "area" else _blended(input, y.shape, **options)
+        return y if options["mode"] == "area" else _linear_or_cubic(input, y.shape, **options)
     for axis, table in enumerate(tables, 2):
         if options["antialias"]:
             input = (input.movedim(axis, -1) @ input.new_tensor(table)).movedim(-1, axis)
@@ -99,7 +99,7 @@ def _interpolate(tables: list[Any] | None, input: Tensor, **options: Any) -> Ten
     return input
 
 
-def _blended(x: Tensor, shape: Sequence[int], **options: Any) -> Tensor:
+def _linear_or_cubic(x: Tensor, shape: Sequence[int], **options: Any) -> Tensor:
     """Linear or cubic interpolation. Positions follow the given factor, not the rounded size."""
     is_cubic, antialias = options["mode"] == "bicubic", bool(options["antialias"])
     factors = [count / length for count, length in zip(shape, x.shape, strict=True)]
@@ -151,8 +151,8 @@ def _fake_quantize(
     scale = torch.as_tensor(scale, dtype=input.dtype, device=input.device)
     zero_point = torch.as_tensor(zero_point, device=input.device)
     steps, zero = input * scale.reciprocal(), zero_point.to(input.dtype)
-    codes = (steps + zero).round() if zero_point.is_floating_point() else steps.round() + zero
-    values: Tensor = (codes.clamp(quant_min, quant_max) - zero) * scale
+    levels = (steps + zero).round() if zero_point.is_floating_point() else steps.round() + zero
+    values: Tensor = (levels.clamp(quant_min, quant_max) - zero) * scale
     return values
 
 

@@ -1,11 +1,57 @@
-"""Rounding, division and roots, from shifts whose counts are known only at run time."""
+"""Fixed-point tensors as expressions, and their rounding, division and roots.
+
+Exponents change as a run goes on, so the counts of the shifts here are known only at run time.
+"""
 
 from __future__ import annotations
 
+import functools
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from popcnn.integer import draws
 from popcnn.integer.numbers import CEILING, INT32
-from popcnn.integer.program.values import Operand, Value, clamp, constant, if_less
+from popcnn.integer.program.fusion import Domain, Recorder
+from popcnn.integer.program.kernel import Level
+from popcnn.integer.program.values import Operand, Value, clamp, constant, if_less, maximum
 
 _SIGN = -(2**31)
+
+
+@dataclass(eq=False)
+class Tensor:
+    """The values `value` * 2**-`exponent`."""
+
+    value: Value
+    exponent: Value
+    bound: int  # of its magnitudes
+    domain: Domain
+    # Its least and greatest values, over all channels or of each, where they are known. A monotone
+    # step maps them too, so the result's largest magnitude needs no pass over the tensor.
+    extremes: tuple[Value, ...] = ()
+    is_unsigned: bool = False
+
+    def map(self, step: Callable[[Value], Value], exponent: Value, bound: int) -> Tensor:
+        """`step` is monotone, keeps 0 and the sign, and is the same for all channels."""
+        extremes = tuple(map(step, self.extremes))
+        return Tensor(step(self.value), exponent, bound, self.domain, extremes, self.is_unsigned)
+
+    def map_channels(self, step: Callable[[Value], Value], exponent: Value, bound: int) -> Tensor:
+        """`step` is monotone in each channel."""
+        extremes = tuple(
+            step(extreme) for extreme in self.extremes if extreme.level is Level.CHANNEL
+        )
+        return Tensor(step(self.value), exponent, bound, self.domain, extremes)
+
+    def peak(self, recorder: Recorder) -> Value:
+        """Its largest magnitude, which is measured unless its extremes are known."""
+        if self.value.level is Level.CHANNEL:
+            return abs(self.value).largest()
+        if not self.extremes:
+            self.extremes = (recorder.maximum(self.value, self.domain, Level.SCALAR),)
+            if not self.is_unsigned:
+                self.extremes += (-recorder.maximum(-self.value, self.domain, Level.SCALAR),)
+        return functools.reduce(maximum, map(abs, self.extremes)).largest()
 
 
 def width(bound: int) -> int:
@@ -25,7 +71,7 @@ def shift_nearest(x: Value, k: Value, bound: int) -> Value:
 
 
 def shift_stochastic(x: Value, k: Value, draw: Value, is_short: bool) -> Value:
-    """`is_short` promises that k is at most 32."""
+    """x / 2**max(k, 0), rounded by a 32-bit draw. `is_short` promises that k is at most 32."""
     coarse = x if is_short else x >> clamp(k - 32, 0, x.bits - 1)
     if x.bits == 64:
         right = clamp(k, 0, 32)
@@ -63,3 +109,10 @@ def square_root(x: Value, bits: int) -> Value:
         trial = root + (1 << bit)
         root = if_less(x, trial.times_wide(trial), root, trial)
     return root
+
+
+def mix(x: Value) -> Value:
+    """`draws.mix`, as an expression."""
+    for shift, factor in draws.MIXING:
+        x = (x ^ x.shift_unsigned(shift)) * factor
+    return x

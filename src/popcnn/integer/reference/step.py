@@ -1,4 +1,4 @@
-"""One pass through a network, and the update that follows it."""
+"""A step of the reference: one pass through a network, and the update that follows it."""
 
 from __future__ import annotations
 
@@ -9,24 +9,57 @@ import numpy as np
 
 from popcnn.graph.tensor import Array
 from popcnn.integer import draws, layers
+from popcnn.integer.feed import Feed
 from popcnn.integer.layers import Layer
 from popcnn.integer.numbers import INT32, MASTER_EXPONENT
 from popcnn.integer.recipe import Recipe
 from popcnn.integer.reference import formulas
-from popcnn.integer.reference.arithmetic import (
+from popcnn.integer.reference.formulas import (
     Fixed,
+    Statistics,
     align,
     fitting_exponent,
     next_target,
     requantise,
     saturate,
 )
-from popcnn.integer.reference.formulas import Statistics
 from popcnn.integer.state import State, statistics_names
 from popcnn.integer.wiring import Role, Site, Wiring
 
 # From a layer's incoming gradient to the one that it passes back.
 Backward = Callable[[Fixed], Fixed]
+
+
+class ReferenceRunner:
+    """Takes a trainer's steps in NumPy. It has the methods of `CompiledRunner`."""
+
+    description = "reference (NumPy)"
+
+    def __init__(self, wiring: Wiring, feed: Feed) -> None:
+        self._wiring, self._feed = wiring, feed
+
+    def set_state(self, state: State) -> None:
+        self._state = state
+
+    def state(self) -> State:
+        return {name: array.copy() for name, array in self._state.items()}
+
+    def set_order(self, order: Array) -> None:
+        self._order = order
+
+    def take_steps(self, count: int) -> int:
+        for _ in range(count):
+            step = TrainingStep(self._wiring, self._feed.recipe, self._state)
+            self._state = step.run(*self._feed.batch(step.step, self._order))
+        return int(self._state["loss"][0])
+
+    def logits(self, pixels: Array) -> tuple[Array, int]:
+        recipe = self._feed.recipe
+        parts = [
+            Evaluation(self._wiring, recipe, self._state).forward(part)
+            for part in np.split(pixels, range(recipe.batch, len(pixels), recipe.batch))
+        ]
+        return np.concatenate([part.q[:, 0, 0] for part in parts]).astype(np.int32), parts[0].s
 
 
 class Evaluation:
@@ -78,7 +111,7 @@ class Evaluation:
         x, extent = self._outputs[layer.source], layer.source.extent
         match layer:
             case layers.Conv():
-                return self._product(layer)
+                return self._convolution(layer)
             case layers.Scale():
                 return self._scale(layer)
             case layers.BatchNorm():
@@ -93,7 +126,7 @@ class Evaluation:
                 return y, lambda g: formulas.mean_pool_backward(g, window, extent)
         return self.add(layer, x, self._outputs[layer.inputs[1]]), lambda g: g
 
-    def _product(self, layer: layers.Conv) -> tuple[Fixed, Backward]:
+    def _convolution(self, layer: layers.Conv) -> tuple[Fixed, Backward]:
         x8, w8 = self._rounded[layer.source], self.weights(layer)
         y, bias = formulas.convolve(x8, w8, layer.window), Site(layer, Role.BIAS)
         if isinstance(layer, layers.Dense):

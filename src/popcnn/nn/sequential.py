@@ -1,4 +1,4 @@
-"""From a `Sequential` of binary layers to a `Model`."""
+"""`to_model`: from a `Sequential` of binary layers to a `Model`, without PyTorch's exporter."""
 
 from __future__ import annotations
 
@@ -34,7 +34,7 @@ def to_model(module: nn.Sequential, input_shape: Sequence[int]) -> Model:
         )
     builder = Builder()
     x = builder.input(input_shape)
-    flattened = False  # a dense layer reads a map as it is, so a flatten only leaves this mark
+    flattened = False  # a dense layer takes a map as it is, so a Flatten adds no layer
     for name, layer in layers:
         if isinstance(layer, nn.Flatten):
             _require(
@@ -43,7 +43,7 @@ def to_model(module: nn.Sequential, input_shape: Sequence[int]) -> Model:
             flattened = len(x.shape) == 3
         elif isinstance(layer, BinaryLinear):
             _require(name, flattened or len(x.shape) == 1, "follow a Flatten")
-            x, flattened = _product(builder, name, layer, x), False
+            x, flattened = _binary_layer(builder, name, layer, x), False
         elif isinstance(layer, Sign):
             x = builder.sign(x, name=name)
         elif not isinstance(layer, _NO_EFFECT):
@@ -68,7 +68,7 @@ def _leaves(module: nn.Module) -> Iterator[tuple[str, nn.Module]]:
 
 def _spatial(builder: Builder, name: str, layer: nn.Module, x: Tensor) -> Tensor:
     if isinstance(layer, BinaryConv2d):
-        return _product(builder, name, layer, x)
+        return _binary_layer(builder, name, layer, x)
     if isinstance(layer, nn.MaxPool2d):
         plain = not np.any(layer.padding) and np.all(np.equal(layer.dilation, 1))
         _require(name, bool(plain), "have no padding and no dilation")
@@ -86,7 +86,12 @@ def _spatial(builder: Builder, name: str, layer: nn.Module, x: Tensor) -> Tensor
     return builder.affine(x, scale, bias - _array(mean) * scale, name=name)
 
 
-def _product(builder: Builder, name: str, layer: BinaryConv2d | BinaryLinear, x: Tensor) -> Tensor:
+def _binary_layer(
+    builder: Builder,
+    name: str,
+    layer: BinaryConv2d | BinaryLinear,
+    x: Tensor,
+) -> Tensor:
     only_sums = layer.bias is None and not layer.scaled
     sums = name if only_sums else f"{name}.sums"
     if isinstance(layer, BinaryLinear):

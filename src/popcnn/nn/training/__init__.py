@@ -1,1 +1,0 @@
-"""What `popcnn train` runs: the loop, its batches and its workers."""

@@ -1,0 +1,1 @@
+"""What binary and integer training share: the loop, checkpoints and workers."""

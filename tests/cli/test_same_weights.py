@@ -14,7 +14,8 @@ from pathlib import Path
 
 import pytest
 
-from popcnn.backends.cpu.target import INSTRUCTION_SETS, host_target
+from popcnn.backends.cpu.runtime.host import host_target
+from popcnn.backends.cpu.target import INSTRUCTION_SETS
 from popcnn.checkpoint import Checkpoint
 from popcnn.cli import app
 from popcnn.integer.cpu import tasks

@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 
 from popcnn.backends.cpu.ir import Function
-from popcnn.backends.cpu.jit import Library
+from popcnn.backends.cpu.runtime.loader import Library
 from popcnn.graph.graph import Graph
 from tests.fuzz.readers import READERS, Trial
 

@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 
 import popcnn
-from popcnn.backends.cpu import primitives as cpu
+from popcnn.backends.cpu.kernels import elementwise as cpu
 from popcnn.backends.cuda.codegen import epilogue as cuda
 from popcnn.graph import expressions
 from popcnn.graph import operations as ops

@@ -2,14 +2,14 @@ from unittest import mock
 
 import numpy as np
 
-from popcnn.backends.cpu import jit
+from popcnn.backends.cpu.codegen import compiler
 from popcnn.graph.tensor import BINARY
 from popcnn.runtime.model import network_of
 
 
 def _trace(engine, inputs, layers=None):
     """LLVM takes a third of the time without its optimiser, which plain calls still go through."""
-    with mock.patch.object(jit, "_CODE_GENERATION_LEVEL", 0):
+    with mock.patch.object(compiler, "OPTIMIZATION_LEVEL", 0):
         return engine.trace(*inputs, layers=layers)
 
 

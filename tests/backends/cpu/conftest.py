@@ -1,8 +1,9 @@
 import pytest
 
 from popcnn.backends import cores
-from popcnn.backends.cpu import driver, memory
-from popcnn.backends.cpu.program import CpuProgram
+from popcnn.backends.cpu import memory
+from popcnn.backends.cpu.codegen import driver
+from popcnn.backends.cpu.runtime.program import CpuProgram
 from popcnn.backends.cpu.target import INSTRUCTION_SETS
 from tests.backends.cpu.guards import Guards
 
@@ -16,7 +17,7 @@ def enough_cores(monkeypatch):
 @pytest.fixture
 def always_shared(monkeypatch):
     """Threads share even the stages that are too short to be worth it."""
-    monkeypatch.setattr(driver, "_SHARED_NANOSECONDS", 0)
+    monkeypatch.setattr(driver, "SHARED_NANOSECONDS", 0)
 
 
 @pytest.fixture(params=INSTRUCTION_SETS)

@@ -4,7 +4,8 @@ import numpy as np
 import pytest
 
 from popcnn.backends.cpu.ir import Module
-from popcnn.backends.cpu.target import INSTRUCTION_SETS, host_target
+from popcnn.backends.cpu.runtime.host import host_target
+from popcnn.backends.cpu.target import INSTRUCTION_SETS
 from popcnn.errors import DeviceError
 from popcnn.integer.cpu import tasks
 from popcnn.integer.cpu.machine import CpuMachine
@@ -28,11 +29,16 @@ def test_a_random_network_matches_the_reference_on_each_path(isa):
     cases.assert_matches_reference(cases.random_network(seed), "cpu", seed % 3 + 1, **options)
 
 
-def test_a_step_has_no_floating_point(isa):
-    module, runner = Module(), cases.trainer(cases.residual(), "cpu", exponents="lagging")._runner
-    for mode in Mode:
-        for kernel in {use.kernel for phase in runner.arena(mode)._program for use in phase}:
-            tasks.write_task(kernel, module, host_target(), threads=2)
+@pytest.fixture(scope="module")
+def kernels_of_a_step():
+    runner = cases.trainer(cases.residual(), "cpu", exponents="lagging")._runner
+    return {use.kernel for mode in Mode for phase in runner.arena(mode)._program for use in phase}
+
+
+def test_a_step_has_no_floating_point(kernels_of_a_step, isa):
+    module = Module()
+    for kernel in kernels_of_a_step:
+        tasks.write_task(kernel, module, host_target(), threads=2)
     tasks.write_driver(module)
     words = set(re.findall(r"[a-z]\w*", str(module)))
     assert {"mul", "udiv", "ashr"} <= words

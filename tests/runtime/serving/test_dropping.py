@@ -9,7 +9,7 @@ import pytest
 
 from popcnn import integer
 from popcnn.backends import cores
-from popcnn.backends.cpu import driver
+from popcnn.backends.cpu.codegen import driver
 from popcnn.integer.cpu import tasks
 from tests.integer import cases
 from tests.support.hand_made import Sketch
@@ -48,7 +48,7 @@ def make_and_drop(use, count):
 
 
 def growth_of_engines():
-    cores.allowed_cores, driver._SHARED_NANOSECONDS = lambda: 3, 0
+    cores.allowed_cores, driver.SHARED_NANOSECONDS = lambda: 3, 0
     b = Sketch()
     model = b.build(b.dense(b.input((512,)), 64))
     x = b.random.normal(size=(40, 512))

@@ -12,6 +12,8 @@ from concurrent.futures import ThreadPoolExecutor
 import numpy as np
 import pytest
 
+from popcnn.backends.cpu.codegen import compiler
+from popcnn.backends.cpu.runtime.loader import LLVM_LOCK
 from tests.support import HAND_MADE
 from tests.support.processes import in_fresh_process, start_child, status_of
 from tests.support.served import call_all, served_case, services
@@ -53,8 +55,6 @@ def test_a_fork_while_another_thread_imports_the_compiler():
 
 
 def fork_in_a_busy_server():
-    import llvmlite.binding as llvm
-
     all_services, done = services("cpu", 2), threading.Event()
 
     def repeat(work):
@@ -62,7 +62,7 @@ def fork_in_a_busy_server():
             work()
 
     def hold_llvm():  # as dropping an engine does
-        with llvm.ffi.lib._lock:
+        with LLVM_LOCK:
             time.sleep(0.001)
 
     with ThreadPoolExecutor(8) as pool, contextlib.ExitStack() as stack:
@@ -103,13 +103,11 @@ def fill_the_cache_together():
         together.wait()
         np.testing.assert_array_equal(case.model.compile("cpu", 1)(pixels), expected)
 
-    from popcnn.backends.cpu import jit
-
     case, together = HAND_MADE["dense_on_pixels"](), multiprocessing.get_context("fork").Barrier(4)
     pixels = case.pixels(3)
     expected = case.model.compile("reference")(pixels)
     statuses = list(map(status_of, [start_child(check) for _ in range(4)]))
-    jit.object_code = None  # all that it needs is in the cache
+    compiler.object_code = None  # all that it needs is in the cache
     case.model.compile("cpu", 1)
     return statuses
 

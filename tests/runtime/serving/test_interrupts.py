@@ -9,7 +9,8 @@ import numpy as np
 import pytest
 
 import popcnn
-from popcnn.backends.cpu import driver, jit
+from popcnn.backends.cpu.codegen import compiler
+from popcnn.backends.cpu.runtime import program
 from tests.support.served import served_case
 
 
@@ -81,7 +82,7 @@ def test_a_long_call_that_is_left_alone_is_exact(can_start_threads, monkeypatch)
     def refuse(thread):
         raise RuntimeError("can't start new thread")
 
-    monkeypatch.setattr(driver, "_LONG_NANOSECONDS", 1)
+    monkeypatch.setattr(program, "LONG_NANOSECONDS", 1)
     if not can_start_threads:
         monkeypatch.setattr(threading.Thread, "start", refuse)
     case = served_case()
@@ -96,11 +97,11 @@ def test_a_compile_stops_between_units_and_keeps_those_it_has(tmp_path, monkeypa
             signal.raise_signal(signal.SIGINT)
         return object_code(source, target)
 
-    case, sources, object_code = served_case(), [], jit.object_code
+    case, sources, object_code = served_case(), [], compiler.object_code
     engine = case.model.compile("cpu", 1)
     monkeypatch.setenv("POPCNN_CACHE", str(tmp_path))
-    monkeypatch.setattr(jit, "_UNIT_LENGTH", 1)
-    monkeypatch.setattr(jit, "object_code", compile_unit)
+    monkeypatch.setattr(compiler, "UNIT_LENGTH", 1)
+    monkeypatch.setattr(compiler, "object_code", compile_unit)
     with pytest.raises(KeyboardInterrupt):
         engine(*case.floats(5))
     np.testing.assert_array_equal(engine(*case.floats(5)), engine(case.pixels(5)))

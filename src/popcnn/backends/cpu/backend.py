@@ -1,48 +1,81 @@
-"""The CPU as a device."""
+"""The CPU as a device: it generates code for this host, and loads it."""
 
 from __future__ import annotations
 
 import functools
+from collections.abc import Sequence
 
-from popcnn.backends import cores
-from popcnn.backends.cpu import images
-from popcnn.backends.cpu.products.choice import KERNELS
-from popcnn.backends.cpu.program import CpuProgram
-from popcnn.backends.cpu.target import host_target
-from popcnn.backends.cpu.team import Team
+import numpy as np
+from numpy import rec  # now: `np.rec` would be imported during a call, and perhaps across a fork
+
+from popcnn.backends.cpu.codegen.compiler import generate, plan_for
+from popcnn.backends.cpu.ir import F32, I8, Module
+from popcnn.backends.cpu.kernels.resize import RESIZE_PARAMETERS, TAPS, write_resize
+from popcnn.backends.cpu.runtime.host import Processor
+from popcnn.backends.cpu.runtime.loader import cached_object_code, load
+from popcnn.backends.cpu.runtime.program import CpuProgram
+from popcnn.backends.cpu.target import Target
 from popcnn.backends.forking import compiling
-from popcnn.backends.interface import Request
+from popcnn.backends.host_images import HostImages
+from popcnn.backends.interface import Request, Variant
+from popcnn.graph.boxes import Head
 from popcnn.graph.graph import Graph
-from popcnn.plan.fusion import make_plan
-from popcnn.transforms.optimize import optimize
-
-
-class Processor:
-    """A code path, and the threads that run it."""
-
-    def __init__(self, threads: int | None = None) -> None:
-        self.target = host_target()
-        self._wanted = threads or cores.default_threads()
-        # Threads beyond the cores could only take turns, and wait for each other.
-        self.threads = min(self._wanted, cores.allowed_cores())
-        self.team = Team(self.threads, self.target) if self.threads > 1 else None
-
-    @property
-    def description(self) -> str:
-        threads = f"{self.threads} thread{'s' if self.threads > 1 else ''}"
-        if self._wanted > self.threads:
-            threads += f", one a core, of the {self._wanted} asked for"
-        return f"cpu ({self.target.description}, {threads})"
+from popcnn.graph.images import GREY, MAX_CHANNELS, Axis, Fitting
+from popcnn.graph.tensor import Array
 
 
 class CpuBackend(Processor):
     request: Request
 
-    def __init__(self, threads: int | None = None) -> None:
-        super().__init__(threads)
-        self.for_images = functools.partial(images.image_program, self.target)
-
     @compiling()
     def compile(self, graph: Graph) -> CpuProgram:
-        plan = make_plan(optimize(graph), KERNELS)
-        return CpuProgram(plan, self.target, self.team)
+        code = generate(plan_for(graph, self.target), self.target, self.threads, cached_object_code)
+        return CpuProgram(code, self.pool)
+
+    @compiling()
+    def for_images(self, variant: Variant, fitting: Fitting, heads: Sequence[Head]) -> HostImages:
+        return HostImages(variant, fitting, heads, _Resizer(fitting, self.target).fit)
+
+
+class _Resizer:
+    """The resize kernel, loaded for each type and channel order of an image."""
+
+    def __init__(self, fitting: Fitting, target: Target) -> None:
+        self._fitting = fitting
+        self._grey = ((np.float32(GREY) - fitting.mean) * fitting.scale)[:, None, None]
+        # The kernel's means and scales are in the image's order, and so are its lanes.
+        self._constants = np.zeros((2, 2, MAX_CHANNELS), np.float32)
+        module, names = Module(), {}
+        for bgr in (False, True):
+            order = fitting.channel_order(bgr)
+            self._constants[int(bgr)][:, order] = fitting.mean, fitting.scale
+            for dtype, element in (("uint8", I8), ("float32", F32)):
+                kernel = write_resize(fitting, element, order)
+                names[np.dtype(dtype), bgr] = module.add_once("resize", kernel)
+        library = load(module, target)
+        count = len(RESIZE_PARAMETERS)
+        self._kernels = {key: library.function(name, count) for key, name in names.items()}
+
+    def fit(self, image: Array, bgr: bool, out: Array) -> None:
+        """As `Fitting.fit`, for C-contiguous arrays."""
+        vertical, horizontal = self._fitting.axes(image.shape[:2])
+        rows, columns = _table(vertical), _table(horizontal)
+        if (len(rows), len(columns)) != self._fitting.extent:
+            out[...] = self._grey
+        line = np.zeros(image[0].size + MAX_CHANNELS, np.float32)
+        self._kernels[image.dtype, bgr](
+            image.ctypes.data,
+            image[0].size,
+            rows.ctypes.data,
+            len(rows),
+            columns.ctypes.data,
+            len(columns),
+            self._constants[int(bgr)].ctypes.data,
+            line.ctypes.data,
+            out[0, vertical.first, horizontal.first :].ctypes.data,
+        )
+
+
+@functools.lru_cache(maxsize=256)
+def _table(axis: Axis) -> Array:
+    return rec.fromarrays(axis.taps(), TAPS).view(np.ndarray)

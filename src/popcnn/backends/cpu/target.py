@@ -1,15 +1,13 @@
-"""The instruction sets, and the choice among them for this CPU."""
+"""The CPU that code is generated for, and the instructions that portable IR cannot ask for.
+
+A new instruction set is a row of `INSTRUCTION_SETS`, and its intrinsics in the tables below.
+"""
 
 from __future__ import annotations
 
-import ctypes
-import os
-import sys
 from dataclasses import dataclass
 
-import llvmlite.binding as llvm
-
-from popcnn.errors import DeviceError
+from popcnn.backends.cpu.ir import I8, I16, I32, VOID, Function, Value, concatenate
 
 
 @dataclass(frozen=True)
@@ -34,6 +32,38 @@ INSTRUCTION_SETS = {
         InstructionSet("generic", 16, 16, excludes="avx"),
     )
 }
+
+# For each operation: (CPU feature, bytes in a vector, intrinsic), widest first.
+_Intrinsics = tuple[tuple[str, int, str], ...]
+
+_LOOK_UP = (
+    ("avx512bw", 64, "llvm.x86.avx512.pshuf.b.512"),
+    ("avx2", 32, "llvm.x86.avx2.pshuf.b"),
+    ("ssse3", 16, "llvm.x86.ssse3.pshuf.b.128"),
+    ("neon", 16, "llvm.aarch64.neon.tbl1.v16i8"),
+)
+_MULTIPLY_BYTE_PAIRS = (
+    ("avx512bw", 64, "llvm.x86.avx512.pmaddubs.w.512"),
+    ("avx2", 32, "llvm.x86.avx2.pmadd.ub.sw"),
+    ("ssse3", 16, "llvm.x86.ssse3.pmadd.ub.sw.128"),
+)
+_LOOK_UP_FLOATS = (
+    ("avx512f", 64, "llvm.x86.avx512.permvar.sf.512"),
+    ("avx2", 32, "llvm.x86.avx2.permps"),
+)
+_MULTIPLY_SHORT_PAIRS = (
+    ("avx512bw", 64, "llvm.x86.avx512.pmaddw.d.512"),
+    ("avx2", 32, "llvm.x86.avx2.pmadd.wd"),
+    ("sse2", 16, "llvm.x86.sse2.pmadd.wd"),
+)
+_DOT_PRODUCT = (
+    ("avx512vnni", 64, "llvm.x86.avx512.vpdpbusd.512"),
+    ("avxvnni", 32, "llvm.x86.avx512.vpdpbusd.256"),
+    ("dotprod", 16, "llvm.aarch64.neon.sdot.v4i32.v16i8"),
+)
+
+# As an index, this looks up 0.
+NO_ENTRY = 0x80
 
 
 @dataclass(frozen=True)
@@ -68,38 +98,88 @@ class Target:
         lowered = "" if self.is_native else ", lowered for a CPU that lacks it"
         return f"{self.cpu}, {self.isa.name}{lowered}"
 
+    @property
+    def can_look_up(self) -> bool:
+        return any(feature in self.features for feature, _, _ in _LOOK_UP)
 
-def host_target() -> Target:
-    """This CPU with its best path, or with the one that `POPCNN_ISA` names."""
-    triple = llvm.get_process_triple()
-    if sys.maxsize < 2**32 or sys.byteorder != "little":
-        raise DeviceError(
-            f"the CPU kernels need a 64-bit, little-endian Python, and this one is for {triple}. "
-            f"Install one, or use the device reference"
-        )
-    try:
-        flags = dict(llvm.get_host_cpu_features())
-    except RuntimeError:  # LLVM cannot read them on every system
-        flags = {}
-    if triple.startswith(("aarch64", "arm64")):
-        flags |= {"neon": True, "dotprod": _has_arm_dot_product()}
-    features = frozenset(name for name, present in flags.items() if present)
+    @property
+    def can_look_up_floats(self) -> bool:
+        return self.isa.vector_bytes >= 32 and "avx2" in self.features
 
-    wanted = os.environ.get("POPCNN_ISA", "").strip().lower()
-    if wanted and wanted not in INSTRUCTION_SETS:
-        raise DeviceError(f"POPCNN_ISA is {wanted!r}. Use one of {', '.join(INSTRUCTION_SETS)}")
-    best = next(isa for isa in INSTRUCTION_SETS.values() if isa.needs <= features)
-    isa = INSTRUCTION_SETS.get(wanted, best)
-    return Target(isa, triple, llvm.get_host_cpu_name(), features, frozenset(flags) - features)
+    @property
+    def has_dot_product(self) -> bool:
+        """Of four bytes. A lowered path emulates it, so that any CPU can test its kernels."""
+        if not self.is_native:
+            return self.isa.name != "avx2"
+        intrinsic = self._intrinsic(_DOT_PRODUCT, self.isa.vector_bytes)
+        return intrinsic is not None and self.isa.name != "generic"
+
+    @property
+    def has_signed_dot_product(self) -> bool:
+        """Arm's takes signed input, and x86's unsigned."""
+        return self.isa.name == "neon"
+
+    def look_up(self, table: Value, indices: Value) -> Value:
+        """`table[index]` for each byte. The table has 16 bytes; an index is 0-15 or NO_ENTRY."""
+        return self._permute(_LOOK_UP, table, indices)
+
+    def look_up_floats(self, table: Value, indices: Value) -> Value:
+        """`table[index]` for each 32-bit lane, from a table of 8 floats."""
+        return self._permute(_LOOK_UP_FLOATS, table, indices)
+
+    def multiply_byte_pairs(self, unsigned: Value, signed: Value) -> Value:
+        """Multiplies bytes, and adds neighbours into 16-bit lanes. Those sums must fit."""
+        if name := self._intrinsic(_MULTIPLY_BYTE_PAIRS, unsigned.type.size):
+            return unsigned.code.intrinsic(name, I16 * (unsigned.type.lanes // 2), unsigned, signed)
+        x, w = unsigned.as_lanes(I16), signed.as_lanes(I16)
+        return (x & 0xFF) * (w << 8).binary("ashr", 8) + (x >> 8) * w.binary("ashr", 8)
+
+    def add_short_pairs(self, shorts: Value) -> Value:
+        """Adds neighbouring signed 16-bit lanes into 32-bit lanes."""
+        if "avx2" in self.features and shorts.type.size == 32:
+            ones = shorts.code.value(1, shorts.type)
+            return shorts.code.intrinsic("llvm.x86.avx2.pmadd.wd", I32 * 8, shorts, ones)
+        words = shorts.as_lanes(I32)
+        return (words << 16).binary("ashr", 16) + words.binary("ashr", 16)
+
+    def multiply_short_pairs(self, x: Value, w: Value) -> Value:
+        """Multiplies the signed halves of 32-bit lanes, and adds each lane's two products."""
+        if name := self._intrinsic(_MULTIPLY_SHORT_PAIRS, x.type.size):
+            return x.code.intrinsic(name, x.type, x.as_lanes(I16), w.as_lanes(I16))
+        return _sum_of_products(x.as_lanes(I16), w.as_lanes(I16), signed=True)
+
+    def dot_product(self, sums: Value, x: Value, w: Value) -> Value:
+        """Adds each 32-bit lane's four products, without saturation. `w` has signed bytes."""
+        signed, name = self.has_signed_dot_product, self._intrinsic(_DOT_PRODUCT, x.type.size)
+        if name is None:
+            return sums + _sum_of_products(x.as_lanes(I8), w.as_lanes(I8), signed)
+        factors = (x.as_lanes(I8), w.as_lanes(I8)) if signed else (x, w)
+        return x.code.intrinsic(name, sums.type, sums, *factors)
+
+    def pause(self, code: Function) -> None:
+        """Tells the core that this is a spin loop."""
+        if "sse2" in self.features:
+            code.intrinsic("llvm.x86.sse2.pause", VOID)
+        elif "neon" in self.features:
+            code.intrinsic("llvm.aarch64.isb", VOID, code.value(15, I32))
+
+    def _intrinsic(self, rows: _Intrinsics, size: int) -> str | None:
+        usable = (name for need, width, name in rows if need in self.features and width == size)
+        return next(usable, None)
+
+    def _permute(self, rows: _Intrinsics, table: Value, indices: Value) -> Value:
+        """Takes the widest instruction that the CPU has, several times if the vector is wider."""
+        usable = (row for row in rows if row[0] in self.features and row[1] <= indices.type.size)
+        _, size, name = next(usable)
+        repeated = table.shuffle(list(range(table.type.lanes)) * (size // table.type.size))
+        width = repeated.type.lanes
+        parts = [indices.shuffle(range(i, i + width)) for i in range(0, indices.type.lanes, width)]
+        return concatenate([table.code.intrinsic(name, repeated.type, repeated, p) for p in parts])
 
 
-def _has_arm_dot_product() -> bool:
-    """LLVM's list of the host's features leaves it out, so the operating system is asked."""
-    if sys.platform == "darwin":
-        return True  # every Arm Mac has it
-    if sys.platform == "win32":
-        pf_arm_v82_dp_instructions_available = 43
-        kernel = ctypes.CDLL("kernel32")
-        return bool(kernel.IsProcessorFeaturePresent(pf_arm_v82_dp_instructions_available))
-    at_hwcap, hwcap_asimddp = 16, 1 << 20
-    return sys.platform == "linux" and bool(ctypes.CDLL(None).getauxval(at_hwcap) & hwcap_asimddp)
+def _sum_of_products(x: Value, w: Value, signed: bool) -> Value:
+    """For each 32 bits, the sum of the products of their narrower lanes."""
+    parts = I32.bits // x.type.bits
+    picks = [range(part, x.type.lanes, parts) for part in range(parts)]
+    first, *rest = (x.shuffle(p).to(I32, signed) * w.shuffle(p).to(I32) for p in picks)
+    return sum(rest, first)

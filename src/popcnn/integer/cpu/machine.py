@@ -8,9 +8,10 @@ from collections.abc import Callable, Sequence
 
 import numpy as np
 
-from popcnn.backends.cpu import jit, memory
-from popcnn.backends.cpu.backend import Processor
+from popcnn.backends.cpu import memory
 from popcnn.backends.cpu.ir import Module
+from popcnn.backends.cpu.runtime import loader
+from popcnn.backends.cpu.runtime.host import Processor
 from popcnn.backends.forking import compiling
 from popcnn.backends.rounding import round_up
 from popcnn.errors import DeviceError
@@ -51,7 +52,7 @@ class CpuMachine:
         self._processor = Processor(threads)
         self.description = self._processor.description
         self._tasks: dict[Kernel, tuple[Task, int]] = {}  # with their functions' addresses
-        self._libraries: list[jit.Library] = []
+        self._libraries: list[loader.Library] = []
 
     def allocate(self, size: int) -> CpuMemory:
         return CpuMemory(size)
@@ -76,14 +77,14 @@ class CpuMachine:
         module, target, threads = Module(), self._processor.target, self._processor.threads
         written = {kernel: tasks.write_task(kernel, module, target, threads) for kernel in kernels}
         tasks.write_driver(module)
-        library = jit.Library(module, target)
+        library = loader.load(module, target)
         self._libraries.append(library)
         self._drive = library.function("run", 3)
         self._tasks |= {kernel: (x, library.address(x.name)) for kernel, x in written.items()}
 
     def _job(self, phase: Phase, scratch: tuple[int, int], kept: list[object]) -> list[int]:
         """Calls are ordered by their parts, so that a thread tends to keep to the same pixels."""
-        entries, cycles, team = [], 0, self._processor.team
+        entries, cycles, pool = [], 0, self._processor.pool
         for call in phase:
             task, function = self._tasks[call.kernel]
             slots = _table([*call.addresses, *map(memory.address, task.tables)], kept)
@@ -92,17 +93,17 @@ class CpuMachine:
             cycles += task.cycles
         entries.sort(key=lambda entry: entry[0])
         is_shared = len(entries) > 1 and cycles >= tasks.SHARED_CYCLES
-        share = team.share if team and is_shared else 0
+        share = pool.share if pool and is_shared else 0
         return [_table([entry for _, entry in entries], kept), len(entries), share]
 
     def _run(self, jobs: int, count: int, kept: list[object]) -> None:
-        team = self._processor.team
-        record = team.borrow() if team else 0
+        pool = self._processor.pool
+        record = pool.borrow() if pool else 0
         try:
             self._drive(jobs, count, record)
         finally:
-            if team and record:
-                team.give_back()
+            if pool and record:
+                pool.give_back()
 
 
 def _table(fields: Sequence[int | Sequence[int]], kept: list[object]) -> int:

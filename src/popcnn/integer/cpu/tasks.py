@@ -6,14 +6,12 @@ import math
 from dataclasses import dataclass
 from enum import IntEnum
 
-from popcnn.backends.cpu.ir import I64, POINTER, Function, Module
-from popcnn.backends.cpu.record import Record
+from popcnn.backends.cpu.ir import I64, POINTER, Function, Module, Record
 from popcnn.backends.cpu.target import Target
 from popcnn.graph.tensor import Array
-from popcnn.integer.cpu.convolution import Convolution
-from popcnn.integer.cpu.elements import Elements
-from popcnn.integer.cpu.frame import Frame, share
-from popcnn.integer.cpu.weights import WeightGradient
+from popcnn.integer.cpu.convolution import Convolution, WeightGradient
+from popcnn.integer.cpu.elementwise import Elements
+from popcnn.integer.cpu.scope import TaskScope, share
 from popcnn.integer.program.kernel import Direction, Kernel, padded
 
 _OPERATIONS_A_CYCLE, _TERMS_A_CYCLE = 16, 32
@@ -46,33 +44,33 @@ class Job(IntEnum):
 
     ENTRIES = 0
     COUNT = 1
-    SHARE = 2  # the team's function, or 0 if the caller should work alone
+    SHARE = 2  # the pool's function, or 0 if the caller should work alone
 
 
 def write_task(kernel: Kernel, module: Module, target: Target, threads: int) -> Task:
-    frame, product, cycles = Frame(kernel, module, target), kernel.product, _cycles(kernel)
+    scope, product, cycles = TaskScope(kernel, module, target), kernel.product, _cycles(kernel)
     parts = max(min(threads, cycles // SHARED_CYCLES), 1)
     if product and product.direction is Direction.WEIGHTS:
-        gradient = WeightGradient(frame, product, parts)
+        gradient = WeightGradient(scope, product, parts)
         gradient.write()
         parts = gradient.parts
     else:
-        elements = Elements(frame)
+        elements = Elements(scope)
         elements.start()
         if product:
-            convolution = Convolution(frame, product, parts)
+            convolution = Convolution(scope, product, parts)
             convolution.write(elements)
             parts = convolution.parts
         else:
             parts = min(parts, max(kernel.pixels, 1))
-            elements.run(*share(kernel.pixels, frame.part, parts), frame.scratch)
+            elements.run(*share(kernel.pixels, scope.part, parts), scope.scratch)
         elements.finish()
-    name = module.add_once("task", frame.code)
-    return Task(name, parts, cycles, frame.tables, frame.scratch_size)
+    name = module.add_once("task", scope.code)
+    return Task(name, parts, cycles, scope.tables, scope.scratch_size)
 
 
 def write_driver(module: Module) -> None:
-    """Adds `run(jobs, count, team)`. The team may be null."""
+    """Adds `run(jobs, count, pool)`. The pool may be null."""
     code = Function(POINTER, I64, I64)
     entries, index, worker = code.parameters
     entry = Record(entries + index * (len(Entry) * I64.size))
@@ -81,12 +79,12 @@ def write_driver(module: Module) -> None:
     module.add("enter", code)
 
     code = Function(POINTER, I64, I64)
-    jobs, count, team = code.parameters
+    jobs, count, pool = code.parameters
     with code.loop(0, count) as phase:
         job = Record(jobs + phase * (len(Job) * I64.size))
-        entries, is_shared = job.pointer(Job.ENTRIES), team.differs(0) & job[Job.SHARE].differs(0)
+        entries, is_shared = job.pointer(Job.ENTRIES), pool.differs(0) & job[Job.SHARE].differs(0)
         with code.when(is_shared):
-            code.call(job.pointer(Job.SHARE), team, code.symbol("enter"), entries, job[Job.COUNT])
+            code.call(job.pointer(Job.SHARE), pool, code.symbol("enter"), entries, job[Job.COUNT])
         with code.when(is_shared ^ 1), code.loop(0, job[Job.COUNT]) as number:
             code.call("enter", entries, number, 0)
     module.add("run", code)

@@ -1,0 +1,1 @@
+"""From a plan to object code for any target. It reads no device, environment or cache."""

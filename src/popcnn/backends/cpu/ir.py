@@ -1,0 +1,505 @@
+"""A thin vocabulary for writing LLVM IR: types, values with operators, functions and modules.
+
+It writes text directly. The text is the kernel cache's key, so every start pays for writing it,
+and `llvmlite.ir`'s object tree is several times slower to build and print.
+"""
+
+from __future__ import annotations
+
+import functools
+import re
+import struct
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+
+@dataclass(frozen=True)
+class Type:
+    """`I16 * 8` is a vector of eight 16-bit integers."""
+
+    element: str
+    bits: int  # of one element
+    lanes: int = 0  # 0 for a scalar
+
+    def __mul__(self, lanes: int) -> Type:
+        return _shared(self.element, self.bits, lanes)
+
+    def __str__(self) -> str:
+        return self.text
+
+    @functools.cached_property
+    def text(self) -> str:
+        return f"<{self.lanes} x {self.element}>" if self.lanes else self.element
+
+    @functools.cached_property
+    def is_float(self) -> bool:
+        return self.element in ("float", "double")
+
+    @functools.cached_property
+    def size(self) -> int:
+        """In bytes."""
+        return self.bits * max(self.lanes, 1) // 8
+
+    @property
+    def dtype(self) -> np.dtype[Any]:
+        return np.dtype(f"{'f' if self.is_float else 'i'}{self.bits // 8}")
+
+    @property
+    def suffix(self) -> str:
+        """As the names of overloaded intrinsics spell it."""
+        element = f"f{self.bits}" if self.is_float else self.element
+        return f"v{self.lanes}{element}" if self.lanes else element
+
+
+_shared = functools.cache(Type)  # so that each type works out its properties once
+
+
+def integer(bits: int) -> Type:
+    return _shared(f"i{bits}", bits, 0)
+
+
+I1, I8, I16, I32, I64 = map(integer, (1, 8, 16, 32, 64))
+F32, F64 = Type("float", 32), Type("double", 64)
+POINTER = Type("ptr", 64)
+VOID = Type("void", 0)
+
+
+class Value:
+    """Integers are signed, but `>>`, `//` and `%` are unsigned. Pointers advance in bytes."""
+
+    __slots__ = ("code", "name", "type")
+
+    def __init__(self, code: Function, type: Type, name: str) -> None:
+        self.code, self.type, self.name = code, type, name
+
+    def __str__(self) -> str:
+        return f"{self.type.text} {self.name}"
+
+    def __bool__(self) -> bool:
+        raise TypeError("a run-time value has no truth while code is written: use `when`")
+
+    def __add__(self, other: Operand) -> Value:
+        if isinstance(other, int) and other == 0:
+            return self
+        if self.type is POINTER:
+            offset = self.code.value(other, I64)
+            return self.code.compute(POINTER, f"getelementptr i8, ptr {self.name}, {offset}")
+        return self.binary("fadd" if self.type.is_float else "add", other)
+
+    def __sub__(self, other: Operand) -> Value:
+        if isinstance(other, int) and other == 0:
+            return self
+        return self.binary("fsub" if self.type.is_float else "sub", other)
+
+    def __rsub__(self, other: float) -> Value:
+        return self.code.value(other, self.type) - self
+
+    def __mul__(self, other: Operand) -> Value:
+        if isinstance(other, int) and other == 1:
+            return self
+        return self.binary("fmul" if self.type.is_float else "mul", other)
+
+    __radd__ = __add__
+    __rmul__ = __mul__
+
+    def __neg__(self) -> Value:
+        """Of floats."""
+        return self.code.compute(self.type, f"fneg {self}")
+
+    def __abs__(self) -> Value:
+        """Of floats."""
+        return self.apply("fabs")
+
+    def __truediv__(self, other: Operand) -> Value:
+        return self.binary("fdiv", other)
+
+    def __rtruediv__(self, other: float) -> Value:
+        return self.code.value(other, self.type) / self
+
+    def __floordiv__(self, other: Operand) -> Value:
+        return self.binary("udiv", other)
+
+    def __mod__(self, other: Operand) -> Value:
+        return self.binary("urem", other)
+
+    def __and__(self, other: Operand) -> Value:
+        return self.binary("and", other)
+
+    def __or__(self, other: Operand) -> Value:
+        return self.binary("or", other)
+
+    def __xor__(self, other: Operand) -> Value:
+        return self.binary("xor", other)
+
+    def __lshift__(self, other: Operand) -> Value:
+        return self.binary("shl", other)
+
+    def __rshift__(self, other: Operand) -> Value:
+        return self.binary("lshr", other)
+
+    def __lt__(self, other: Operand) -> Value:
+        return self._compare("slt", "olt", other)
+
+    def __le__(self, other: Operand) -> Value:
+        return self._compare("sle", "ole", other)
+
+    def __gt__(self, other: Operand) -> Value:
+        return self._compare("sgt", "ogt", other)
+
+    def __ge__(self, other: Operand) -> Value:
+        return self._compare("sge", "oge", other)
+
+    def equals(self, other: Operand) -> Value:
+        return self._compare("eq", "oeq", other)
+
+    def differs(self, other: Operand) -> Value:
+        """True for NaN, even against itself."""
+        return self._compare("ne", "une", other)
+
+    def binary(self, opcode: str, other: Operand) -> Value:
+        right = self.code.value(other, self.type)
+        return self.code.compute(self.type, f"{opcode} {self.type.text} {self.name}, {right.name}")
+
+    def choose(self, if_true: Value, if_false: Operand) -> Value:
+        other = self.code.value(if_false, if_true.type)
+        return self.code.emit(if_true.type, f"select {self}, {if_true}, {other}")
+
+    def to(self, element: Type, signed: bool = True) -> Value:
+        """Converts each lane's number. Floats go toward zero, and must fit."""
+        source, result = self.type, element * self.type.lanes
+        if source == result:
+            return self
+        if source.is_float and result.is_float:
+            opcode = "fptrunc" if result.bits < source.bits else "fpext"
+        elif source.is_float or result.is_float:
+            opcode = "fptosi" if source.is_float else "sitofp" if signed else "uitofp"
+        else:
+            opcode = "trunc" if result.bits < source.bits else "sext" if signed else "zext"
+        return self.code.emit(result, f"{opcode} {self} to {result}")
+
+    def view(self, type: Type) -> Value:
+        """The same bits as another type."""
+        return self if type == self.type else self.code.emit(type, f"bitcast {self} to {type}")
+
+    def as_lanes(self, element: Type) -> Value:
+        """The same vector, cut into other lanes."""
+        return self.view(element * (self.type.size // element.size))
+
+    def shuffle(self, lanes: Iterable[int], second: Value | None = None) -> Value:
+        """Picks lanes from this vector followed by `second`, which defaults to zeros."""
+        wanted = tuple(lanes)
+        if wanted == tuple(range(self.type.lanes)):
+            return self
+        picks = self.code.vector(I32, wanted)
+        other = self.code.value(0 if second is None else second, self.type)
+        result = self.type * picks.type.lanes
+        return self.code.emit(result, f"shufflevector {self}, {other}, {picks}")
+
+    def resize(self, lanes: int) -> Value:
+        """Drops the last lanes, or appends zeros."""
+        have = self.type.lanes
+        return self.shuffle(min(lane, have) for lane in range(lanes))
+
+    def broadcast(self, lanes: int) -> Value:
+        return self.code.value(0, self.type * 1).with_lane(0, self).shuffle([0] * lanes)
+
+    def lane(self, index: Index) -> Value:
+        return self.code.emit(
+            self.type * 0, f"extractelement {self}, {self.code.value(index, I64)}"
+        )
+
+    def with_lane(self, index: int, value: Value) -> Value:
+        return self.code.emit(self.type, f"insertelement {self}, {value}, i32 {index}")
+
+    def apply(self, intrinsic: str, *others: Value) -> Value:
+        """Calls one of LLVM's portable intrinsics, such as `sqrt`, whose result has this type."""
+        return self.code.intrinsic(f"llvm.{intrinsic}.{self.type.suffix}", self.type, self, *others)
+
+    def with_sign_of(self, other: Value) -> Value:
+        return self.apply("copysign", other)
+
+    def popcount(self) -> Value:
+        return self.apply("ctpop")
+
+    def multiply_add(self, factor: Value, addend: Value) -> Value:
+        """Fused where the CPU can, so not for an epilogue that must round twice."""
+        return self.apply("fmuladd", factor, addend)
+
+    def load(self, type: Type, volatile: bool = False) -> Value:
+        """LLVM neither merges nor reorders volatile loads. Doing so can spill accumulators."""
+        return self.code.emit(type, f"load {'volatile ' * volatile}{type}, {self}, align 1")
+
+    def store(self, value: Value) -> None:
+        self.code.emit(VOID, f"store {value}, {self}, align 1")
+
+    def prefetch(self, level: int = 2) -> None:
+        """Asks for this line in a level of the cache. Any address will do: it never faults."""
+        read, locality, data = (self.code.value(number, I32) for number in (0, 4 - level, 1))
+        self.code.intrinsic("llvm.prefetch.p0", VOID, self, read, locality, data)
+
+    def set_item(self, index: Index, value: Value) -> None:
+        """Writes element `index` of the array that this points to."""
+        (self + index * value.type.size).store(value)
+
+    def item(self, index: Index, type: Type = I64) -> Value:
+        """Element `index` of the array that this points to."""
+        return (self + index * type.size).load(type)
+
+    def _compare(self, for_integers: str, for_floats: str, other: Operand) -> Value:
+        test = f"fcmp {for_floats}" if self.type.is_float else f"icmp {for_integers}"
+        right = self.code.value(other, self.type)
+        return self.code.emit(I1 * self.type.lanes, f"{test} {self}, {right.name}")
+
+
+Operand = Value | float
+Index = Value | int
+
+
+def minimum(a: Index, b: Index) -> Index:
+    if isinstance(a, Value):
+        return (a < b).choose(a, b)
+    return minimum(b, a) if isinstance(b, Value) else min(a, b)
+
+
+def maximum(a: Index, b: Index) -> Index:
+    if isinstance(a, Value):
+        return (a > b).choose(a, b)
+    return maximum(b, a) if isinstance(b, Value) else max(a, b)
+
+
+def concatenate(vectors: Sequence[Value]) -> Value:
+    """Joins a power of two of equal vectors."""
+    if len(vectors) == 1:
+        return vectors[0]
+    half = len(vectors) // 2
+    first, second = concatenate(vectors[:half]), concatenate(vectors[half:])
+    return first.shuffle(range(2 * first.type.lanes), second)
+
+
+class Variable:
+    """A value that loops and branches may change. LLVM turns it into a register."""
+
+    def __init__(self, initial: Value) -> None:
+        self._type = initial.type
+        with initial.code.at_entry():
+            self._slot = initial.code.emit(POINTER, f"alloca {self._type}")
+        self.set(initial)
+
+    def get(self) -> Value:
+        return self._slot.load(self._type)
+
+    def set(self, value: Operand) -> None:
+        self._slot.store(self._slot.code.value(value, self._type))
+
+
+class Function:
+    """The code of one function. It gets its name when it joins a `Module`."""
+
+    def __init__(self, *parameters: Type, returns: Type = VOID) -> None:
+        self.parameters = [Value(self, type, f"%a{i}") for i, type in enumerate(parameters)]
+        self.intrinsics: dict[str, str] = {}  # with their declarations
+        self._returns = returns
+        self._entry: list[str] = []
+        self._body: list[str] = []
+        self._lines = self._body
+        self._count = 0
+        self._computed: dict[str, Value] = {}  # in the block that is being written
+
+    def emit(self, type: Type, instruction: str) -> Value:
+        self._count += 1
+        name = f"%v{self._count}"
+        self._lines.append(f"  {instruction}" if type is VOID else f"  {name} = {instruction}")
+        return Value(self, type, name)
+
+    def compute(self, type: Type, instruction: str) -> Value:
+        """As `emit`, for pure arithmetic: what this block has computed before is used again."""
+        if instruction not in self._computed:
+            self._computed[instruction] = self.emit(type, instruction)
+        return self._computed[instruction]
+
+    def value(self, operand: Operand, type: Type) -> Value:
+        """A number as a constant of `type`, in every lane. A value stays as it is."""
+        if isinstance(operand, Value):
+            return operand
+        text = _literal(operand, type)
+        return Value(self, type, f"splat ({type.element} {text})" if type.lanes else text)
+
+    def vector(self, element: Type, numbers: Iterable[int]) -> Value:
+        lanes = tuple(numbers)
+        return Value(self, element * len(lanes), _vector_literal(element, lanes))
+
+    def variable(self, initial: Operand, type: Type = I64) -> Variable:
+        return Variable(self.value(initial, type))
+
+    def symbol(self, name: str) -> Value:
+        return Value(self, POINTER, f"@{name}")
+
+    def call(self, callee: Value | str, *arguments: Index, returns: Type = VOID) -> Value:
+        target = self.symbol(callee) if isinstance(callee, str) else callee
+        listed = ", ".join(str(self.value(argument, I64)) for argument in arguments)
+        return self.emit(returns, f"call {returns} {target.name}({listed})")
+
+    def intrinsic(self, name: str, returns: Type, *arguments: Value) -> Value:
+        types = ", ".join(str(argument.type) for argument in arguments)
+        self.intrinsics[name] = f"declare {returns} @{name}({types})"
+        return self.call(name, *arguments, returns=returns)
+
+    @contextmanager
+    def at_entry(self) -> Iterator[None]:
+        """What is written here runs first, so its values may be used anywhere."""
+        outer = self._lines, self._computed
+        self._lines, self._computed = self._entry, {}
+        yield
+        self._lines, self._computed = outer
+
+    @contextmanager
+    def loop(self, start: Index, stop: Index, step: Index = 1) -> Iterator[Index]:
+        """As `range`. A loop that is known to run once is written as straight code."""
+        known = isinstance(start, int) and isinstance(stop, int) and isinstance(step, int)
+        if known and len(range(start, stop, step)) == 1:  # type: ignore[arg-type]
+            yield start
+            return
+        counter = self.variable(start)
+        with self.when(counter.get() < stop), self.repeat() as again:
+            index = counter.get()
+            yield index
+            counter.set(index + step)
+            again.set(counter.get() < stop)
+
+    def pieces(self, count: int, size: int) -> Iterator[tuple[Index, int]]:
+        """Starts and lengths: once inside a loop over the whole pieces, and once for the rest."""
+        whole = count - count % size
+        if whole:
+            with self.loop(0, whole, size) as start:
+                yield start, size
+        if count > whole:
+            yield whole, count - whole
+
+    @contextmanager
+    def repeat(self) -> Iterator[Variable]:
+        """Runs its body until the body leaves the variable false."""
+        again, top, end = self.variable(1, I1), self._fresh(), self._fresh()
+        self._end_block(f"br label %{top}", top)
+        yield again
+        self._end_block(f"br {again.get()}, label %{top}, label %{end}", end)
+
+    @contextmanager
+    def when(self, condition: Value | bool) -> Iterator[None]:
+        inside, end = self._fresh(), self._fresh()
+        test = self.value(condition, I1)
+        self._end_block(f"br {test}, label %{inside}, label %{end}", inside)
+        yield
+        self._end_block(f"br label %{end}", end)
+
+    def leave(self, result: Value | None = None) -> None:
+        self._end_block(f"ret {'void' if result is None else result}", self._fresh())
+
+    def text(self, name: str) -> str:
+        head = f"define {self._returns} @{name}({', '.join(map(str, self.parameters))}) #0 {{"
+        last = "  ret void" if self._returns is VOID else "  unreachable"
+        return "\n".join([head, *self._entry, *self._body, last, "}"])
+
+    def _end_block(self, last: str, next_label: str) -> None:
+        self._lines += [f"  {last}", f"{next_label}:"]
+        self._computed = {}
+
+    def _fresh(self) -> str:
+        self._count += 1
+        return f"v{self._count}"
+
+
+class Module:
+    # Without these widths, LLVM would split 512-bit vectors in two on most CPUs that have them.
+    _ATTRIBUTES = 'nounwind "min-legal-vector-width"="512" "prefer-vector-width"="512"'
+
+    def __init__(self) -> None:
+        self._functions: dict[str, str] = {}
+        self._intrinsics: dict[str, str] = {}
+        self._names: dict[str, str] = {}
+
+    def add(self, name: str, function: Function) -> None:
+        self._functions[name] = function.text(name)
+        self._intrinsics |= function.intrinsics
+
+    def add_once(self, stem: str, function: Function) -> str:
+        """Adds a function unless an identical one is here already, and gives the name to call."""
+        text = function.text(stem)
+        if text not in self._names:
+            self._names[text] = f"{stem}{len(self._names)}"
+            self.add(self._names[text], function)
+        return self._names[text]
+
+    def units(self, length: int) -> list[str]:
+        """Sources that compile apart: each of one function, or of about `length` characters."""
+        groups: list[dict[str, str]] = [{}]
+        for name, text in self._functions.items():
+            if groups[-1] and sum(map(len, groups[-1].values())) + len(text) > length:
+                groups.append({})
+            groups[-1][name] = text
+        return [self._source(group) for group in groups]
+
+    def __str__(self) -> str:
+        return self._source(self._functions)
+
+    def _source(self, functions: Mapping[str, str]) -> str:
+        """A call carries its own type, so any will do in the declaration of a function."""
+        text = "\n\n".join(functions.values())
+        others = [n for n in dict.fromkeys(re.findall(r"@([\w.]+)", text)) if n not in functions]
+        declarations = (self._intrinsics.get(name, f"declare void @{name}()") for name in others)
+        return "\n\n".join([*declarations, text, f"attributes #0 = {{ {self._ATTRIBUTES} }}\n"])
+
+
+@functools.lru_cache(maxsize=256)
+def _vector_literal(element: Type, numbers: tuple[int, ...]) -> str:
+    return f"<{', '.join(f'{element} {number}' for number in numbers)}>"
+
+
+def _literal(number: float, type: Type) -> str:
+    if type.is_float:  # LLVM spells a float32 as the bits of the equal float64
+        return "0x" + struct.pack(">d", float(type.dtype.type(number))).hex().upper()
+    half = 1 << (type.bits - 1)
+    return str((int(number) + half) % (2 * half) - half)
+
+
+class Record:
+    """64-bit fields that Python and native code share. An `IntEnum` numbers them."""
+
+    def __init__(self, start: Value) -> None:
+        self.start = start
+
+    def __getitem__(self, field: Index) -> Value:
+        return self.start.item(field)
+
+    def __setitem__(self, field: Index, value: Index) -> None:
+        self.address(field).store(self.start.code.value(value, I64))
+
+    def address(self, field: Index) -> Value:
+        return self.start + field * I64.size
+
+    def pointer(self, field: Index) -> Value:
+        return self.start.item(field, POINTER)
+
+    def read(self, field: Index) -> Value:
+        """This and the following are atomic, and sequentially consistent."""
+        return self.start.code.emit(I64, f"load atomic i64, {self.address(field)} seq_cst, align 8")
+
+    def write(self, field: Index, value: Index) -> None:
+        code = self.start.code
+        stored = code.value(value, I64)
+        code.emit(VOID, f"store atomic {stored}, {self.address(field)} seq_cst, align 8")
+
+    def update(self, field: Index, operation: str, value: Index) -> Value:
+        """Gives the old value."""
+        code = self.start.code
+        operands = f"{self.address(field)}, {code.value(value, I64)}"
+        return code.emit(I64, f"atomicrmw {operation} {operands} seq_cst")
+
+    def replace(self, field: Index, old: Value, new: Value) -> Value:
+        """Writes `new` if the field holds `old`, and tells whether it did."""
+        code = self.start.code
+        pair = code.emit(I64, f"cmpxchg {self.address(field)}, {old}, {new} seq_cst seq_cst")
+        return code.emit(I64, f"extractvalue {{i64, i1}} {pair.name}, 0").equals(old)

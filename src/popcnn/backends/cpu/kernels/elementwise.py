@@ -1,0 +1,264 @@
+"""Element-wise operations on one word of channels, in registers. None calls a library.
+
+Operations on floats are expressions over `PRIMITIVES`. Those that take or give integers each have
+a function in `_ON_INTEGERS`.
+"""
+
+from __future__ import annotations
+
+import math
+import operator
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from popcnn.backends.cpu.ir import F32, F64, I32, I64, Value
+from popcnn.backends.cpu.kernels.scope import Word, as_floats
+from popcnn.backends.cpu.memory import number_type
+from popcnn.graph import expressions
+from popcnn.graph import operations as ops
+from popcnn.graph.tensor import FLOAT32, Array, TensorType
+from popcnn.plan.raw_sums import integer_levels
+
+# Adding this rounds a small float to a whole number, ties to even, which the low bits then hold.
+_ROUNDER = 1.5 * 2**23
+
+_ALL_WHOLE = 2.0**23  # from here on, a float32 has no fraction
+
+_LN2_HIGH = 355 / 512  # so few bits that its multiples are exact
+_LN2_LOW = math.log(2) - _LN2_HIGH
+_TERMS = 7  # of Taylor's series: for |r| <= ln(2) / 2, the next is below 1e-8
+_UNDERFLOWS, _OVERFLOWS = -87.3, 89.0
+_SATURATES = 20.0  # exp(-20) is lost beside 1
+_WIDE_ROUNDER, _WIDE_LIMIT = 1.5 * 2**52, 200.0  # float32 ends well inside exp(+-200)
+_SQRT_HALF_BITS = 0x3FE6A09E667F3BCD  # as a float64
+
+# `erf(x) = tanh(x p(x**2))`. This minimax fit of `p` is right to 1e-7; past it, erf rounds to 1.
+_ERF_FIT_END = 4.0
+_ERF_FIT = (
+    *(1.12837927, 1.02769055e-1, -1.91826052e-4, -6.19790723e-4),
+    *(8.76404326e-5, -5.66913878e-6, 1.41900955e-7),
+)
+
+
+@dataclass(frozen=True)
+class Step:
+    """An operation's operands in registers, with the graph's types for the first and the result."""
+
+    word: Word
+    operands: list[Value]
+    source: TensorType
+    result: TensorType
+
+
+def compute(operation: ops.Operation, step: Step) -> Value:
+    if not isinstance(operation, ops.Elementwise):
+        return _ON_INTEGERS[type(operation)](operation, step)
+
+    def constant(value: Array | float) -> Value:
+        if isinstance(value, float):
+            return step.word.scope.code.value(value, F32 * step.word.lanes)
+        return step.word.floats(value)
+
+    operands = [x.to(F32) for x in step.operands]
+    return expressions.interpret(operation.expression, operands, constant, PRIMITIVES)
+
+
+def _threshold(operation: ops.Threshold, step: Step) -> Value:
+    (x,) = step.operands
+    if step.source.format == FLOAT32:
+        return step.word.bits(x >= step.word.floats(operation.levels))
+    key, type = (operation, step.source), number_type(step.source)
+    failing = step.word.table(key, lambda: integer_levels(operation, step.source) - 1, type)
+    return step.word.bits(x > failing)
+
+
+def _add(operation: ops.Add, step: Step) -> Value:
+    x, shortcut = (operand.to(number_type(step.result)) for operand in step.operands)
+    if operation.channels == step.result.channels:
+        return x + shortcut
+    code, word = x.code, step.word
+    left = code.value(operation.channels - word.channel, I64).to(I32).broadcast(word.lanes)
+    return (code.vector(I32, range(word.lanes)) < left).choose(x + shortcut, x)
+
+
+def _truncate(operation: ops.Truncate, step: Step) -> Value:
+    (x,) = step.operands
+    x = x.equals(x).choose(x, 0.0)
+    x = (x < operation.bound).choose(x, operation.bound)
+    x = (x > -operation.bound).choose(x, -operation.bound)
+    return x.to(I32).to(number_type(step.result))
+
+
+def _quantize(operation: ops.Quantize, step: Step) -> Value:
+    low, high = float(-operation.zero), float(255 - operation.zero)
+    x = step.operands[0] * float(operation.factor)
+    x = (x > low).choose(x, low)
+    x = (x < high).choose(x, high)
+    return (x + _ROUNDER).as_lanes(I32).to(number_type(step.result)) + operation.zero
+
+
+def _rescale(operation: ops.Rescale, step: Step) -> Value:
+    word, shift = step.word, operation.shift
+    total, shifted = (I64 if is_wide else I32 for is_wide in operation.needs_64_bits(step.source))
+    x = step.operands[0].to(total) * word.integers(operation.factors, I32).to(total)
+    x = (x + word.integers(operation.biases, total)).binary("ashr", shift).to(shifted)
+    least, most = (end >> shift for end in operation.reach(step.source))
+    if least < operation.low:
+        x = (x > operation.low).choose(x, operation.low)
+    if most > operation.high:
+        x = (x < operation.high).choose(x, operation.high)
+    return x.to(number_type(step.result))
+
+
+_ON_INTEGERS: dict[type[ops.Operation], Callable[[Any, Step], Value]] = {
+    ops.Add: _add,
+    ops.AsFloat: lambda _, step: as_floats(step.operands[0], step.source),
+    ops.Quantize: _quantize,
+    ops.Rescale: _rescale,
+    ops.Threshold: _threshold,
+    ops.Truncate: _truncate,
+}
+
+
+def _clip(x: Value, low: Value | float | None, high: Value | float | None) -> Value:
+    """NaN stays NaN."""
+    if low is not None:
+        limit = x.code.value(low, x.type)
+        x = (limit > x).choose(limit, x)
+    if high is not None:
+        limit = x.code.value(high, x.type)
+        x = (limit < x).choose(limit, x)
+    return x
+
+
+def exp(x: Value) -> Value:
+    """Results too small for a normal float32 are 0."""
+    half_power, rest = _split(_clip(x, _UNDERFLOWS, _OVERFLOWS))
+    two = x.code.value(2.0, x.type)
+    return rest.multiply_add(two, two) * half_power
+
+
+def _wide_exp(x: Value) -> Value:
+    """Of float64, to 1e-12, for a result that is then rounded to float32."""
+    x = _clip(x, -_WIDE_LIMIT, _WIDE_LIMIT)
+    rounded = x * (1 / math.log(2)) + _WIDE_ROUNDER
+    r = x - (rounded - _WIDE_ROUNDER) * math.log(2)
+    series = _polynomial(r, [1 / math.factorial(term) for term in range(11)])
+    return series * ((rounded.as_lanes(I64) + 1023) << 52).view(x.type)
+
+
+def _wide_log(x: Value) -> Value:
+    """The logarithm of float32 as float64, to 1e-12. Subnormal numbers are normal there."""
+    wide = x.to(F64)
+    bits = wide.as_lanes(I64)
+    exponent = (bits - _SQRT_HALF_BITS).binary("ashr", 52)
+    near_one = (bits - (exponent << 52)).view(wide.type)
+    result = _log1p(near_one - 1.0) + exponent.to(I32).to(F64) * math.log(2)
+    result = (x < math.inf).choose(result, wide)
+    return (x >= 0.0).choose(x.differs(0.0).choose(result, -math.inf), math.nan)
+
+
+def sigmoid(x: Value) -> Value:
+    return 1.0 / (exp(0.0 - x) + 1.0)
+
+
+def _tanh(x: Value) -> Value:
+    """From `exp(2x) - 1`, formed so that nothing cancels near 0."""
+    half_power, rest = _split(_clip(x + x, -_SATURATES, _SATURATES))
+    power = half_power + half_power
+    grown = power.multiply_add(rest, power - 1.0)
+    return grown / (grown + 2.0)
+
+
+def _softplus(x: Value) -> Value:
+    return _clip(x, 0.0, None) + _log1p(exp(-abs(x)))
+
+
+def _erf(x: Value) -> Value:
+    x = _clip(x, -_ERF_FIT_END, _ERF_FIT_END)
+    return _tanh(x * _polynomial(x * x, _ERF_FIT))
+
+
+def _log1p(x: Value) -> Value:
+    """From -0.3 to 1, by the series of `2 atanh(x / (x + 2))`."""
+    ratio = x / (x + 2.0)
+    return ratio * _polynomial(ratio * ratio, [2 / odd for odd in range(1, 16, 2)])
+
+
+def _polynomial(x: Value, coefficients: Sequence[float]) -> Value:
+    """The constant comes first."""
+    *lower, total = (x.code.value(number, x.type) for number in coefficients)
+    for coefficient in reversed(lower):
+        total = total.multiply_add(x, coefficient)
+    return total
+
+
+def _split(x: Value) -> tuple[Value, Value]:
+    """`2**(n - 1)` and `exp(r) - 1`, where `x = n ln(2) + r`. Halved, 2**128 fits a float."""
+
+    def constant(number: float) -> Value:
+        return x.code.value(number, x.type)
+
+    rounded = x.multiply_add(constant(1 / math.log(2)), constant(_ROUNDER))
+    n = rounded - _ROUNDER
+    r = n.multiply_add(constant(-_LN2_LOW), n.multiply_add(constant(-_LN2_HIGH), x))
+    series = _polynomial(r, [1 / math.factorial(term + 1) for term in range(_TERMS)])
+    return ((rounded.as_lanes(I32) + 126) << 23).view(x.type), series * r
+
+
+def _round(x: Value) -> Value:
+    """Ties go to even. LLVM's own rounding would call the C library on the oldest CPUs."""
+    size = abs(x)
+    return (size < _ALL_WHOLE).choose(size + _ALL_WHOLE - _ALL_WHOLE, size).with_sign_of(x)
+
+
+def _floor(x: Value) -> Value:
+    nearest = _round(x)
+    return (nearest > x).choose(nearest - 1.0, nearest)
+
+
+def _sign(x: Value) -> Value:
+    one = x.code.value(1.0, x.type)
+    return x.equals(x).choose((x > 0.0).choose(one, 0.0) - (x < 0.0).choose(one, 0.0), x)
+
+
+def _power(x: Value, y: Value) -> Value:
+    """As C's `pow`. In float64, since the exponential magnifies the logarithm's error."""
+    size, half = abs(x), y * 0.5
+    result = _wide_exp(_wide_log(size) * y.to(F64)).to(F32)
+    result = (size.equals(1.0) & y.equals(y)).choose(size, result)
+    is_whole = _round(y).equals(y)
+    result = (is_whole & _round(half).differs(half)).choose(result.with_sign_of(x), result)
+    result = (is_whole | (x >= 0.0) | x.equals(-math.inf)).choose(result, math.nan)
+    return (y.differs(0.0) & x.differs(1.0)).choose(result, 1.0)
+
+
+PRIMITIVES: dict[str, Callable[..., Value]] = {
+    "negate": operator.neg,
+    "add": operator.add,
+    "subtract": operator.sub,
+    "multiply": operator.mul,
+    "divide": operator.truediv,
+    "minimum": lambda x, y: ((x < y) | x.differs(x)).choose(x, y),
+    "maximum": lambda x, y: ((x > y) | x.differs(x)).choose(x, y),
+    "at_most": lambda x, limit: _clip(x, None, limit),
+    "at_least": lambda x, limit: _clip(x, limit, None),
+    "less": operator.lt,
+    "less_equal": operator.le,
+    "equal": Value.equals,
+    "where": Value.choose,
+    "abs": abs,
+    "sign": _sign,
+    "floor": _floor,
+    "round": _round,
+    "sqrt": lambda x: x.apply("sqrt"),
+    "exp": exp,
+    "fast_exp": exp,
+    "fast_divide": operator.truediv,
+    "log": lambda x: _wide_log(x).to(F32),
+    "softplus": _softplus,
+    "tanh": _tanh,
+    "erf": _erf,
+    "power": _power,
+}

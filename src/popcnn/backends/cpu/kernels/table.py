@@ -1,0 +1,138 @@
+"""The one table from (input format, weight format, shape, target) to a microkernel.
+
+A convolution gets the first row that can run it. The plan widens its input where the row's format
+asks for that, so binary weights that no binary row takes run on the int8 or float32 rows.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable
+from functools import partial
+from typing import NamedTuple
+
+from popcnn.backends.cpu.kernels.binary import BroadcastConv, ColourConv
+from popcnn.backends.cpu.kernels.convolution import CpuKernel
+from popcnn.backends.cpu.kernels.direct import DepthwiseConv, DirectConv
+from popcnn.backends.cpu.kernels.lookup import LookupConv
+from popcnn.backends.cpu.kernels.microkernels import (
+    COLOURS,
+    BinaryLookup,
+    BinaryPopcount8,
+    BinaryPopcount32,
+    DepthwiseFma,
+    FloatBinaryFma,
+    FloatFma,
+    FloatLookup,
+    Int8Dot,
+    Int8Pairs,
+    Microkernel,
+    PixelLookup,
+    PixelPairs,
+)
+from popcnn.backends.cpu.kernels.scope import Access
+from popcnn.backends.cpu.kernels.stage import StageWriter
+from popcnn.backends.cpu.memory import WORD
+from popcnn.backends.cpu.target import Target
+from popcnn.graph.tensor import BINARY, FLOAT32, INT8, UINT8
+from popcnn.plan.convolutions import Convolution
+
+# A pixel's table of colours must be looked up about this often to repay making it.
+_USES_OF_A_TABLE = 96
+_USES_TO_BEAT_VPOPCNT = 256  # likewise, for a table of nibbles
+_LARGEST_EXACT_FLOAT = 2**24
+
+# The pairs of input and weight formats, with what the plan and the schedule must know of them.
+_BINARY = partial(CpuKernel, BINARY, BINARY, sums_once=True, macs_a_nanosecond=512)
+_PIXELS_BY_BINARY = partial(
+    CpuKernel, UINT8, BINARY, takes_pixels=True, sums_once=True, macs_a_nanosecond=128
+)
+_FLOAT_BY_BINARY = partial(CpuKernel, FLOAT32, BINARY, sums_once=True)
+_INT8 = partial(CpuKernel, UINT8, INT8, macs_a_nanosecond=64)
+_FLOAT = partial(CpuKernel, FLOAT32, FLOAT32, takes_pixels=True, reads_in_place=True)
+
+
+class Row(NamedTuple):
+    formats: Callable[..., CpuKernel]
+    microkernel: type[Microkernel]
+    writer: Callable[[Access], StageWriter]  # of the loops around the microkernel
+    accepts: Callable[[Target, Convolution], bool] = lambda target, conv: True
+
+
+def kernels_for(target: Target) -> list[CpuKernel]:
+    """The table, as `make_plan` takes it."""
+    return [
+        formats(partial(accepts, target), microkernel=microkernel(target), writer=writer)
+        for formats, microkernel, writer, accepts in TABLE
+    ]
+
+
+def _groups_align(target: Target, conv: Convolution) -> bool:
+    """A group's bits must start at a byte, and its filters at a word of the epilogue."""
+    filters, *_, channels = conv.weights.shape
+    return conv.groups == 1 or (channels % 8 == 0 and filters // conv.groups % WORD == 0)
+
+
+def _counts_words(target: Target, conv: Convolution) -> bool:
+    return target.counts_words and _groups_align(target, conv)
+
+
+def _lookup_beats_popcount(target: Target, conv: Convolution) -> bool:
+    can_run = target.isa.has_lookup and target.can_look_up and _groups_align(target, conv)
+    if not can_run or _is_one_pixel(conv):
+        return False
+    if not (target.counts_words and target.is_native):
+        return True  # popcount is then made of lookups itself
+    if target.cpu.startswith("znver"):
+        return False  # four vector pipes run popcount faster than loads can feed lookup
+    fills_a_vector = conv.weights.shape[0] >= target.isa.vector_bytes
+    return fills_a_vector and _table_uses(conv) >= _USES_TO_BEAT_VPOPCNT
+
+
+def _pixel_tables_pay(target: Target, conv: Convolution) -> bool:
+    return target.can_look_up and _colour_tables_pay(target, conv)
+
+
+def _float_tables_pay(target: Target, conv: Convolution) -> bool:
+    return target.can_look_up_floats and _colour_tables_pay(target, conv)
+
+
+def _colour_tables_pay(target: Target, conv: Convolution) -> bool:
+    return (
+        conv.is_plain
+        and conv.source_type.channels == COLOURS
+        and not _is_one_pixel(conv)
+        and _table_uses(conv) >= _USES_OF_A_TABLE
+        and target.isa.name != "generic"
+    )
+
+
+def _table_uses(conv: Convolution) -> float:
+    """How many filter taps meet each input pixel."""
+    return conv.window.taps / math.prod(conv.window.stride) * conv.weights.shape[0]
+
+
+def _is_one_pixel(conv: Convolution) -> bool:
+    return conv.window.output_extent(conv.source_type.extent) == (1, 1)
+
+
+def _is_exact_depthwise(target: Target, conv: Convolution) -> bool:
+    """Whether float32 holds every sum of a depthwise int8 convolution."""
+    reach = max(conv.zero, UINT8.high - conv.zero)
+    return conv.is_depthwise and reach * conv.weights.largest_total() <= _LARGEST_EXACT_FLOAT
+
+
+TABLE = (
+    Row(_BINARY, BinaryLookup, LookupConv, _lookup_beats_popcount),
+    Row(_BINARY, BinaryPopcount32, BroadcastConv, _counts_words),
+    Row(_BINARY, BinaryPopcount8, BroadcastConv, _groups_align),
+    Row(_PIXELS_BY_BINARY, PixelLookup, ColourConv, _pixel_tables_pay),
+    Row(_PIXELS_BY_BINARY, PixelPairs, BroadcastConv, lambda _, conv: conv.is_plain),
+    Row(_FLOAT_BY_BINARY, FloatLookup, ColourConv, _float_tables_pay),
+    Row(_FLOAT_BY_BINARY, FloatBinaryFma, BroadcastConv, lambda _, conv: conv.is_plain),
+    Row(_INT8, DepthwiseFma, DepthwiseConv, _is_exact_depthwise),
+    Row(_INT8, Int8Dot, DirectConv, lambda target, _: target.has_dot_product),
+    Row(_INT8, Int8Pairs, DirectConv),
+    Row(_FLOAT, DepthwiseFma, DepthwiseConv, lambda _, conv: conv.is_depthwise),
+    Row(_FLOAT, FloatFma, DirectConv),
+)

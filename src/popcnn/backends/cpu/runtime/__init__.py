@@ -1,0 +1,1 @@
+"""All that depends on this machine: its CPU, the kernel cache, loading, memory and threads."""

@@ -1,0 +1,232 @@
+"""Generated code, loaded: the memory that a call works in, the call itself, and the profiler."""
+
+from __future__ import annotations
+
+import ctypes
+import functools
+import threading
+import time
+import timeit
+from collections.abc import Callable, Iterable, Sequence
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
+
+from popcnn.backends.cpu import memory
+from popcnn.backends.cpu.codegen import driver
+from popcnn.backends.cpu.codegen.compiler import ProgramCode
+from popcnn.backends.cpu.codegen.driver import Call
+from popcnn.backends.cpu.codegen.schedule import GROUP, Schedule
+from popcnn.backends.cpu.ir import Module
+from popcnn.backends.cpu.kernels.microkernels import PROBE_BYTES, Microkernel, write_probe
+from popcnn.backends.cpu.memory import Owner, Place
+from popcnn.backends.cpu.runtime.loader import Library, address_of_function, load
+from popcnn.backends.cpu.runtime.thread_pool import ThreadPool
+from popcnn.backends.rounding import divide_up
+from popcnn.graph.tensor import Array
+from popcnn.limits import reporting_memory
+from popcnn.plan.summary import StageTime
+
+# A call that Ctrl-C can stop costs a thread's start, about 0.1 ms. Shorter calls go without.
+LONG_NANOSECONDS = 50_000_000
+_DISPATCH_NANOSECONDS = 10  # for a stage
+
+_PROFILE_SECONDS = 0.1
+_LEAST_PASSES = 3
+_PROBE_REPEATS = 2000
+
+_POOL, _THREADS = int(Call.POOL), int(Call.THREADS)
+_Runner = tuple["Workspace", Callable[..., object]]
+_METH_FASTCALL = 0x80
+_NAME = ctypes.create_string_buffer(b"run")
+
+_new_function = ctypes.PYFUNCTYPE(
+    ctypes.py_object, ctypes.c_void_p, ctypes.py_object, ctypes.c_void_p
+)(("PyCFunction_NewEx", ctypes.pythonapi))
+
+
+class CpuProgram:
+    def __init__(self, code: ProgramCode, pool: ThreadPool | None) -> None:
+        self.plan, self.choices = code.plan, [stage.choice for stage in code.stages]
+        self._code, self._pool, self._threads = code, pool, pool.threads if pool else 1
+        self._library = Library(code.objects, code.target)
+        self._entry = self._library.address("entry")  # later, it could wait for another compile
+        self._idle: list[_Runner] = []
+
+        # The least batch that is worth interrupting, and the least that needs more than a call.
+        times = [stage.nanoseconds for stage in code.stages]
+        each = sum(max(time, _DISPATCH_NANOSECONDS) for time in times)
+        self._least_long = divide_up(LONG_NANOSECONDS * self._threads, each)
+        least_shared = divide_up(driver.SHARED_NANOSECONDS, max(sum(times), 1))
+        self._least_large = least_shared if pool else self._least_long
+
+    def run(self, inputs: Sequence[Array], outputs: Sequence[Array]) -> None:
+        try:
+            runner = self._idle.pop()
+        except IndexError:
+            runner = self._new_runner()
+        if len(inputs[0]) < self._least_large:
+            runner[1](*inputs, *outputs)
+        elif len(inputs[0]) < self._least_long:
+            self._run_with_pool(runner, inputs, outputs)
+        else:
+            call = functools.partial(self._run_with_pool, runner, inputs, outputs)
+            _run_interruptibly(call, runner[0].stop)
+        self._idle.append(runner)  # but not one that was stopped
+
+    def profile(self, inputs: Sequence[Array], outputs: Sequence[Array]) -> Sequence[StageTime]:
+        """On one core, whatever the threads, since the ceilings are one core's."""
+        workspace, run = self._new_runner()
+        run(*inputs, *outputs)  # which also binds the arrays
+        seconds = _time_stages(self._library, self._code.schedule, workspace, len(inputs[0]))
+        for number in self._code.schedule.chained:  # one kernel runs both: they share by their MACs
+            first, second = (stage.macs for stage in self.plan.stages[number : number + 2])
+            each = (seconds[number] + seconds[number + 1]) / (first + second)
+            seconds[number : number + 2] = each * first, each * second
+        micros = [stage.microkernel for stage in self._code.stages]
+        distinct = {micro.name: micro for micro in micros if micro}
+        ceilings = {name: _ceiling(micro) for name, micro in distinct.items()}
+        return [
+            StageTime(time, ceilings[micro.name] if micro else None)
+            for time, micro in zip(seconds, micros, strict=True)
+        ]
+
+    def _run_with_pool(
+        self, runner: _Runner, inputs: Sequence[Array], outputs: Sequence[Array]
+    ) -> None:
+        (workspace, run), pool = runner, self._pool
+        if pool is None or not (record := pool.borrow()):
+            run(*inputs, *outputs)
+            return
+        try:
+            workspace.call[_POOL], workspace.call[_THREADS] = record, self._threads
+            run(*inputs, *outputs)
+        finally:
+            pool.give_back()
+        workspace.call[_THREADS] = 1
+
+    @reporting_memory("run the model", "Use a smaller model or input, or fewer threads")
+    def _new_runner(self) -> _Runner:
+        workspace = Workspace(self._code, self._threads)
+        workspace.call[Call.SHARE] = self._pool.share if self._pool else 0
+        return workspace, _as_builtin(self._entry, workspace.address)
+
+
+def _as_builtin(entry: int, call: int) -> Callable[..., object]:
+    """The entry at this address, on one call's record. Both must outlive the function."""
+    python = ctypes.pythonapi
+    helpers = (python.PyEval_SaveThread, python.PyEval_RestoreThread, python.PyBool_FromLong)
+    method = (ctypes.addressof(_NAME), entry, _METH_FASTCALL, 0)
+    fields = np.array([*method, call, *map(address_of_function, helpers)], np.uint64)
+    function: Callable[..., object] = _new_function(memory.address(fields), fields, None)
+    return function
+
+
+def _run_interruptibly(call: Callable[[], None], stop: Callable[[], None]) -> None:
+    """Makes the call on another thread, since Python handles signals only on a free main thread.
+
+    If a signal's handler raises, `stop` asks the call to end early, and this waits for that.
+    """
+    if threading.current_thread() is not threading.main_thread():
+        return call()
+    with ThreadPoolExecutor(1, "popcnn") as helper:
+        try:
+            try:
+                running = helper.submit(call)
+            except RuntimeError:  # the system allows no more threads, or Python is exiting
+                return call()
+            return running.result()
+        except BaseException:
+            stop()
+            raise
+
+
+class Workspace:
+    """The memory that one call works in. Its size depends on the threads, never on the batch."""
+
+    def __init__(self, code: ProgramCode, threads: int) -> None:
+        schedule = self._schedule = code.schedule
+        self._stages = [code.stages[number] for number in schedule.order]
+        self._owned: list[Array] = []
+        self.round = GROUP * threads
+        shared = self._buffers(Owner.ROUND, self.round)
+        tables = [self._thread(shared | self._buffers(Owner.THREAD, 1)) for _ in range(threads)]
+        steps = (
+            n for stage in self._stages for n in (stage.tiles, stage.blocks, stage.nanoseconds)
+        )
+
+        self.address = self._table([0] * (Call.ARRAYS + 2 * len(schedule.arrays)))
+        self.call = self._owned[-1].data.cast("B").cast("Q")  # faster to write than an array
+        self.call[Call.THREADS] = 1
+        self.call[Call.ROUND] = self.round
+        self.call[Call.STEPS] = self._table(steps)
+        self.call[Call.TABLES] = self._table(tables)
+
+    def stop(self) -> None:
+        """Ends its call after the tiles that are running. It cannot be used again."""
+        self.call[Call.STOP] = 1
+
+    def _buffers(self, owner: Owner, images: int) -> dict[Place, int]:
+        places = [place for place in self._schedule.tensors.values() if place.owner is owner]
+        places.sort(key=lambda place: place.layout.size)  # so that a buffer's largest tensor wins
+        sizes = {place.number: images * place.layout.size for place in places}
+        addresses = {n: self._allocate(size) for n, size in sizes.items()}
+        return {place: addresses[place.number] for place in places}
+
+    def _thread(self, buffers: dict[Place, int]) -> int:
+        """One thread's scratch, and its table of operands for each step."""
+        scratch = self._allocate(max(stage.scratch_size for stage in self._stages))
+        operands = (
+            [buffers[x] if isinstance(x, Place) else memory.address(x) for x in stage.operands]
+            for stage in self._stages
+        )
+        return self._table([scratch, *map(self._table, operands)])
+
+    def _allocate(self, size: int) -> int:
+        self._owned.append(memory.allocate(size))
+        return memory.address(self._owned[-1])
+
+    def _table(self, numbers: Iterable[int]) -> int:
+        self._owned.append(memory.aligned_copy(np.fromiter(numbers, np.uint64)))
+        return memory.address(self._owned[-1])
+
+
+def _time_stages(
+    library: Library, schedule: Schedule, workspace: Workspace, batch: int
+) -> list[float]:
+    """Each stage's least time for the batch.
+
+    Stages run in their real order, so the caches are as usual. A time includes the call from
+    Python, which is about a microsecond.
+    """
+    bind, run_step = library.function("bind", 2), library.function("run_step", 4)
+    head, order = len(schedule.head), schedule.order
+
+    def one_pass() -> list[float]:
+        seconds = [0.0] * len(order)
+        for first in range(0, batch, workspace.round):
+            bind(workspace.address, first)
+            images = min(batch - first, workspace.round)
+            calls = [(step, image, 1) for image in range(images) for step in range(head)]
+            for step, image, count in calls + [(s, 0, images) for s in range(head, len(order))]:
+                start = time.perf_counter()
+                run_step(workspace.address, step, image, count)
+                seconds[order[step]] += time.perf_counter() - start
+        return seconds
+
+    passes: list[list[float]] = []
+    deadline = time.perf_counter() + _PROFILE_SECONDS
+    while len(passes) < _LEAST_PASSES or time.perf_counter() < deadline:
+        passes.append(one_pass())
+    return [min(times) for times in zip(*passes, strict=True)]
+
+
+def _ceiling(micro: Microkernel) -> float:
+    """MACs a second of a microkernel's steps alone, fed from the first-level cache."""
+    module, (code, macs) = Module(), write_probe(micro)
+    module.add("probe", code)
+    probe = load(module, micro.target).function("probe", 2)
+    data = memory.aligned_copy(np.ones(PROBE_BYTES // 4, np.float32))
+    start = memory.address(data)
+    seconds = timeit.repeat(lambda: probe(start, _PROBE_REPEATS), number=1, repeat=200)
+    return macs * _PROBE_REPEATS / min(seconds)

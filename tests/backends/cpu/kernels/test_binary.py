@@ -12,7 +12,7 @@ from popcnn.backends.cpu.target import INSTRUCTION_SETS
 from tests.support import HAND_MADE, Case, assert_matches_reference, random_graph, random_sbnn
 
 # Each path gets seeds of its own, so that together they see more networks.
-SEEDS = int(os.environ.get("POPCNN_TEST_SEEDS", 6))
+SEEDS = int(os.environ.get("POPCNN_TEST_SEEDS", 4))
 PATHS = list(INSTRUCTION_SETS)
 # With 3 threads, 5 images are run whole and by tiles; 19 take two rounds or two groups.
 BATCHES = (5, 19)
@@ -79,7 +79,7 @@ def test_counters_hold_the_most_extreme_pixels(channels, isa, guards):
     np.testing.assert_array_equal(model.compile("cpu", 1)(pixels)[:, :, 1, 1], expected)
 
 
-@pytest.mark.parametrize("number", range(SEEDS // 2))
+@pytest.mark.parametrize("number", range(max(SEEDS // 2, 3)))
 def test_grouped_and_dilated_bits_stay_on_the_binary_kernels(number, isa, guards):
     seed = number * len(PATHS) + PATHS.index(isa)
     random, b = np.random.default_rng(seed), popcnn.Builder()

@@ -1,15 +1,9 @@
-// Stands in for kernels/ptx.cuh and CUDA's built-ins, so that the kernels run on a CPU. Each CUDA
-// thread is a fiber; the matrix instructions follow the fragment layouts of the PTX manual.
-
-#include <setjmp.h>
-#include <ucontext.h>
+// Stands in for kernels/ptx.cuh and CUDA's built-ins, so that the kernels run on a CPU. The matrix
+// instructions follow the fragment layouts of the PTX manual. emulator.cpp runs the threads.
 
 #include <algorithm>
 #include <cmath>
 #include <cstdint>
-#include <cstdlib>
-#include <cstring>
-#include <vector>
 
 #define INLINE inline
 #define KERNEL(NAME, THREADS) extern "C" void NAME(const Call& call)
@@ -22,113 +16,54 @@ using std::min;
 
 struct alignas(8) uint2 { u32 x, y; };
 struct alignas(16) uint4 { u32 x, y, z, w; };
-struct { u32 x; } threadIdx, blockIdx, blockDim, gridDim;
+struct Index { u32 x; };
+extern Index threadIdx, blockIdx, blockDim, gridDim;
 
 namespace emulation {
 
-struct Barrier { u32 arrived = 0, generation = 0; };
-struct Warp { Barrier barrier; u32 words[2][32][6]; };
-struct Block { Barrier barriers[16]; Warp warps[32]; std::vector<uint4> shared; };
-struct Fiber { ucontext_t entry; jmp_buf pause; Barrier* awaited; u32 generation, exchanges; bool started, done; };
+using Lanes = u32[32][6];
+// The operand B, with the distances between its columns, a column's halves, and a half's words.
+struct Columns { const u32* words; int column, half, word; };
 
-std::vector<Block> blocks;
-Fiber* current;
-jmp_buf scheduler;
-void (*kernel)(const void*);
-const void* argument;
-
-// Jumps, since `swapcontext` makes a system call each time.
-__attribute__((noinline)) void yield() {
-  if (!_setjmp(current->pause)) _longjmp(scheduler, 1);
-}
-
-__attribute__((noinline)) void resume() {
-  if (_setjmp(scheduler)) return;
-  if (current->started) _longjmp(current->pause, 1);
-  current->started = true;
-  setcontext(&current->entry);
-}
-
-void sync(Barrier& barrier, u32 threads) {
-  if (++barrier.arrived == threads) {
-    barrier.arrived = 0, ++barrier.generation;
-    return;
-  }
-  current->awaited = &barrier, current->generation = barrier.generation;
-  yield();
-}
-
-// Every lane's words. Two sets alternate, so that a fast lane cannot overwrite a slow one's view.
-auto& exchange(std::initializer_list<u32> mine) {
-  Warp& warp = blocks[blockIdx.x].warps[threadIdx.x / 32];
-  auto& words = warp.words[current->exchanges++ % 2];
-  std::copy(mine.begin(), mine.end(), words[threadIdx.x % 32]);
-  sync(warp.barrier, 32);
-  return words;
-}
-
-void run_fiber() { kernel(argument), current->done = true, yield(); }
+void yield();
+void sync_block(int barrier, u32 threads);
+const Lanes& exchange(std::initializer_list<u32> mine);  // gives every lane's words
+uint4& shared_at(size_t index);                          // checks its bounds
+template <auto DOT> void multiply_16x8(u32* d, const Lanes& a, Columns b);
 
 }  // namespace emulation
-
-// Returns false if the threads deadlock.
-extern "C" bool launch(void (*function)(const void*), const void* call, u32 grid, u32 threads, u32 shared) {
-  using namespace emulation;
-  constexpr size_t STACK = 1 << 16;
-  kernel = function, argument = call, gridDim.x = grid, blockDim.x = threads;
-  blocks.assign(grid, {});
-  for (Block& block : blocks) block.shared.assign(shared / 16, {0xDEADBEEF, 0xDEADBEEF, 0xDEADBEEF, 0xDEADBEEF});
-  std::vector<Fiber> fibers(grid * threads);
-  char* stacks = static_cast<char*>(malloc(fibers.size() * STACK));
-  for (size_t i = 0; i < fibers.size(); ++i) {
-    getcontext(&fibers[i].entry);
-    fibers[i].entry.uc_stack = {stacks + i * STACK, 0, STACK};
-    makecontext(&fibers[i].entry, run_fiber, 0);
-  }
-  for (bool ran = true; ran;) {
-    ran = false;
-    for (size_t i = 0; i < fibers.size(); ++i) {
-      current = &fibers[i];
-      if (current->done || (current->awaited && current->awaited->generation == current->generation)) continue;
-      current->awaited = nullptr, blockIdx.x = i / threads, threadIdx.x = i % threads, ran = true;
-      resume();
-    }
-  }
-  free(stacks);
-  return std::all_of(fibers.begin(), fibers.end(), [](const Fiber& fiber) { return fiber.done; });
-}
 
 // ---- Built-ins.
 
 template <class T> T __ldg(const T* address) { return *address; }
-float __uint_as_float(u32 bits) { return __builtin_bit_cast(float, bits); }
-u32 __float_as_uint(float value) { return __builtin_bit_cast(u32, value); }
-float __fmul_rn(float a, float b) { return a * b; }
-float __fmaf_rn(float a, float b, float c) { return std::fma(a, b, c); }
-int __float2int_rz(float x) { return x != x ? 0 : std::clamp<double>(x, INT32_MIN, INT32_MAX); }
-int __clz(int x) { return x ? __builtin_clz(x) : 32; }
-int __clzll(long long x) { return x ? __builtin_clzll(x) : 64; }
+inline float __uint_as_float(u32 bits) { return __builtin_bit_cast(float, bits); }
+inline u32 __float_as_uint(float value) { return __builtin_bit_cast(u32, value); }
+inline float __fmul_rn(float a, float b) { return a * b; }
+inline float __fmaf_rn(float a, float b, float c) { return std::fma(a, b, c); }
+inline int __float2int_rz(float x) { return x != x ? 0 : std::clamp<double>(x, INT32_MIN, INT32_MAX); }
+inline int __clz(int x) { return x ? __builtin_clz(x) : 32; }
+inline int __clzll(long long x) { return x ? __builtin_clzll(x) : 64; }
 template <class T> T atomicAdd(T* total, T x) { return (*total += x) - x; }
 template <class T> void atomicMax(T* total, T x) { *total = max(*total, x); }
-u32 __popc(u32 word) { return __builtin_popcount(word); }
-u32 __funnelshift_l(u32 low, u32 high, u32 shift) { return (uint64_t(high) << 32 | low) << shift >> 32; }
-u32 __vmaxs2(u32 a, u32 b) { return uint16_t(max<short>(a, b)) | u32(max<short>(a >> 16, b >> 16)) << 16; }
-u32 __shfl_sync(u32, u32 value, int lane) { return emulation::exchange({value})[lane][0]; }
-u32 __shfl_xor_sync(u32, u32 value, int mask) { return emulation::exchange({value})[threadIdx.x % 32 ^ mask][0]; }
-u32 __vmaxu2(u32 a, u32 b) { return max<uint16_t>(a, b) | max(a >> 16, b >> 16) << 16; }
-float __fdividef(float a, float b) { return a / b; }
+inline u32 __popc(u32 word) { return __builtin_popcount(word); }
+inline u32 __funnelshift_l(u32 low, u32 high, u32 shift) { return (uint64_t(high) << 32 | low) << shift >> 32; }
+inline u32 __vmaxs2(u32 a, u32 b) { return uint16_t(max<short>(a, b)) | u32(max<short>(a >> 16, b >> 16)) << 16; }
+inline u32 __shfl_sync(u32, u32 value, int lane) { return emulation::exchange({value})[lane][0]; }
+inline u32 __shfl_xor_sync(u32, u32 value, int mask) { return emulation::exchange({value})[threadIdx.x % 32 ^ mask][0]; }
+inline u32 __vmaxu2(u32 a, u32 b) { return max<uint16_t>(a, b) | max(a >> 16, b >> 16) << 16; }
+inline float __fdividef(float a, float b) { return a / b; }
 #define __expf expf
-void __syncwarp() { emulation::exchange({}); }
-void __syncthreads() { emulation::sync(emulation::blocks[blockIdx.x].barriers[0], blockDim.x); }
+inline void __syncwarp() { emulation::exchange({}); }
+inline void __syncthreads() { emulation::sync_block(0, blockDim.x); }
 
-u32 __ballot_sync(u32, bool vote) {
+inline u32 __ballot_sync(u32, bool vote) {
   const auto& lanes = emulation::exchange({vote});
   u32 bits = 0;
   for (int lane = 0; lane < 32; ++lane) bits |= lanes[lane][0] << lane;
   return bits;
 }
 
-u32 __byte_perm(u32 low, u32 high, u32 selectors) {
+inline u32 __byte_perm(u32 low, u32 high, u32 selectors) {
   u32 result = 0;
   for (int i = 0; i < 4; ++i)
     result |= u32((uint64_t(high) << 32 | low) >> 8 * (selectors >> 4 * i & 7) & 255) << 8 * i;
@@ -141,74 +76,65 @@ u32 dot_bytes(u32 a, u32 b, u32 sum) {
   return sum;
 }
 
-int __dp4a(int a, int b, int sum) { return dot_bytes<int8_t>(a, b, sum); }
+inline int __dp4a(int a, int b, int sum) { return dot_bytes<int8_t>(a, b, sum); }
 
 // ---- ptx.cuh.
 
-uint4* shared_memory() { return emulation::blocks[blockIdx.x].shared.data(); }
+uint4* shared_memory();
 
-u32 spread_sign_bits(u32 low, u32 high) {
+inline u32 spread_sign_bits(u32 low, u32 high) {
   return 255 * ((low >> 15 & 1) | low >> 31 << 8 | (high >> 15 & 1) << 16 | high >> 31 << 24);
 }
 
-long long multiply_wide(int a, int b) { return 1ll * a * b; }
-int subtract(int a, int b) { return a - b; }
+inline long long multiply_wide(int a, int b) { return 1ll * a * b; }
+inline int subtract(int a, int b) { return a - b; }
 
-int max_over_warp(int x) {
+inline int max_over_warp(int x) {
   for (const auto& lane : emulation::exchange({u32(x)})) x = max(x, int(lane[0]));
   return x;
 }
 
-float max_or_nan(float a, float b) { return a > b || a != a ? a : b; }
+inline float max_or_nan(float a, float b) { return a > b || a != a ? a : b; }
 // The compiler's own conversion is a slow call on a CPU without half precision.
-float fp16_to_float(unsigned short bits) {
+inline float fp16_to_float(unsigned short bits) {
   if ((bits & 0x7C00) == 0x7C00) return __builtin_bit_cast(_Float16, bits);
   return __uint_as_float((bits & 0x8000) << 16 | (bits & 0x7FFF) << 13) * 0x1p112f;
 }
 
-u32 pack_fp16(float low, float high) {
+inline u32 pack_fp16(float low, float high) {
   const auto bits = [](float x) { return u32(__builtin_bit_cast(uint16_t, _Float16(x))); };
   return bits(low) | bits(high) << 16;
 }
 
-u32 subtract_fp16_pairs(u32 a, u32 b) {
+inline u32 subtract_fp16_pairs(u32 a, u32 b) {
   return pack_fp16(fp16_to_float(a) - fp16_to_float(b), fp16_to_float(a >> 16) - fp16_to_float(b >> 16));
 }
 
-void start_copy(uint4* to, const uint4* from) { emulation::blocks[blockIdx.x].shared.at(to - shared_memory()) = *from; }
-void finish_copies() {}
+inline void start_copy(uint4* to, const uint4* from) { emulation::shared_at(to - shared_memory()) = *from; }
+inline void finish_copies() {}
 
-void load_matrices(u32 (&words)[4], const uint4* first) {
+inline void load_matrices(u32 (&words)[4], const uint4* first) {
   for (int i = 0; i < 4; ++i) words[i] = reinterpret_cast<const u32*>(first)[32 * i + threadIdx.x % 32];
 }
 
-u32 dot_f16(u32 a, u32 b, u32 sum) {
+inline u32 dot_f16(u32 a, u32 b, u32 sum) {
   const float low = fp16_to_float(a) * fp16_to_float(b), high = fp16_to_float(a >> 16) * fp16_to_float(b >> 16);
   return __float_as_uint(double(__uint_as_float(sum)) + low + high);
 }
 
-u32 dot_u8_s8(u32 a, u32 b, u32 sum) { return dot_bytes<uint8_t>(a, b, sum); }
-u32 dot_and(u32 a, u32 b, u32 sum) { return sum + __popc(a & b); }
-u32 dot_xor(u32 a, u32 b, u32 sum) { return sum + __popc(a ^ b); }
+inline u32 dot_u8_s8(u32 a, u32 b, u32 sum) { return dot_bytes<uint8_t>(a, b, sum); }
+inline u32 dot_and(u32 a, u32 b, u32 sum) { return sum + __popc(a & b); }
+inline u32 dot_xor(u32 a, u32 b, u32 sum) { return sum + __popc(a ^ b); }
 
-u32 dot_bf16(u32 a, u32 b, u32 sum) {
+inline u32 dot_bf16(u32 a, u32 b, u32 sum) {
   const auto term = [](u32 word, int half) { return __uint_as_float(word >> 16 * half << 16); };
   return __float_as_uint(__uint_as_float(sum) + term(a, 0) * term(b, 0) + term(a, 1) * term(b, 1));
-}
-
-// `filter(column, half, t)` is word t of that half of a column of B.
-template <auto DOT, class Filter>
-void multiply_16x8(u32* d, const u32 (&lanes)[32][6], Filter filter) {
-  const int lane = threadIdx.x % 32;
-  for (int i = 0; i < 4; ++i)
-    for (int k = 0; k < 8; ++k)
-      d[i] = DOT(lanes[lane / 4 * 4 + k % 4][k / 4 * 2 + i / 2], filter(lane % 4 * 2 + i % 2, k / 4, k % 4), d[i]);
 }
 
 template <auto DOT>
 void mma_16x8(u32 (&d)[4], const u32 (&a)[4], const u32 (&b)[2]) {
   const auto& lanes = emulation::exchange({a[0], a[1], a[2], a[3], b[0], b[1]});
-  multiply_16x8<DOT>(d, lanes, [&](int column, int half, int t) { return lanes[4 * column + t][4 + half]; });
+  emulation::multiply_16x8<DOT>(d, lanes, {&lanes[0][4], 4 * 6, 1, 6});
 }
 
 template <auto DOT>
@@ -225,36 +151,35 @@ constexpr auto mma_and = mma_16x8<dot_and>, mma_u8_s8 = mma_16x8<dot_u8_s8>, mma
 constexpr auto mma_16x8_s8_s8 = mma_16x8<dot_bytes<int8_t>>;
 constexpr auto mma_8x8_s8_s8 = mma_8x8<dot_bytes<int8_t>>;
 constexpr auto mma_f16 = mma_16x8<dot_f16>;
-void mma_f16_half_step(u32 (&d)[4], u32 upper, u32 lower, u32 b) { mma_f16(d, {upper, lower, 0, 0}, {b, 0}); }
+inline void mma_f16_half_step(u32 (&d)[4], u32 upper, u32 lower, u32 b) { mma_f16(d, {upper, lower, 0, 0}, {b, 0}); }
 constexpr auto mma_8x8_xor = mma_8x8<dot_xor>, mma_8x8_u8_s8 = mma_8x8<dot_u8_s8>;
 
-unsigned long long matrix_descriptor(const void* start) { return static_cast<const uint4*>(start) - shared_memory(); }
+inline unsigned long long matrix_descriptor(const void* start) { return static_cast<const uint4*>(start) - shared_memory(); }
 
 #define WGMMA(NAME, DOT)                                                                          \
   template <int ACCUMULATE, int COUNT>                                                            \
   void NAME(u32 (&d)[COUNT], const u32 (&a)[4], unsigned long long b) {                           \
     const auto& lanes = emulation::exchange({a[0], a[1], a[2], a[3]});                            \
     if (!ACCUMULATE) std::fill(d, d + COUNT, 0);                                                  \
+    const u32* filters = &emulation::shared_at(b).x;                                              \
+    emulation::shared_at(b + 4 * COUNT - 1);                                                      \
     for (int group = 0; group < COUNT / 4; ++group)                                               \
-      multiply_16x8<DOT>(d + 4 * group, lanes, [&](int column, int half, int t) {                 \
-        const uint4& row = emulation::blocks[blockIdx.x].shared.at(b + 16 * group + 8 * half + column); \
-        return (&row.x)[t];                                                                       \
-      });                                                                                         \
+      emulation::multiply_16x8<DOT>(d + 4 * group, lanes, {filters + 64 * group, 4, 32, 1});      \
   }
 WGMMA(wgmma_and, dot_and)
 WGMMA(wgmma_u8_s8, dot_u8_s8)
 WGMMA(wgmma_bf16, dot_bf16)
 WGMMA(wgmma_f16, dot_f16)
 
-void pin(u32&) {}
-uint4 load_with_line(const char* address) { return *reinterpret_cast<const uint4*>(address); }
-void prefetch_to_l2(const void*) {}
-void wgmma_begin() {}
-void wgmma_finish() {}
-void publish_to_tensor_cores() {}
-void release_next_kernel() {}
-void await_previous_kernel() {}
-void sync_team(int barrier, int threads) { emulation::sync(emulation::blocks[blockIdx.x].barriers[barrier], threads); }
-void add_release(u32* counter, u32 amount) { *counter += amount; }
-u32 load_relaxed(const u32* counter) { return emulation::yield(), *counter; }
-u32 load_acquire(const u32* counter) { return *counter; }
+inline void pin(u32&) {}
+inline uint4 load_with_line(const char* address) { return *reinterpret_cast<const uint4*>(address); }
+inline void prefetch_to_l2(const void*) {}
+inline void wgmma_begin() {}
+inline void wgmma_finish() {}
+inline void publish_to_tensor_cores() {}
+inline void release_next_kernel() {}
+inline void await_previous_kernel() {}
+inline void sync_team(int barrier, int threads) { emulation::sync_block(barrier, threads); }
+inline void add_release(u32* counter, u32 amount) { *counter += amount; }
+inline u32 load_relaxed(const u32* counter) { return emulation::yield(), *counter; }
+inline u32 load_acquire(const u32* counter) { return *counter; }

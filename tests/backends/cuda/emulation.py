@@ -12,20 +12,26 @@ from popcnn.backends.cuda.codegen.launch_plan import prelude
 from popcnn.backends.cuda.codegen.source import read_header
 from popcnn.backends.cuda.runtime.launching import Arguments
 
-# Misaligned vectors, which fault on a GPU, stop the test too. -O1 would take longer to compile
-# than the short runs repay.
-COMPILE = (
-    "g++ -std=c++17 -Og -fPIC -fno-gnu-unique -w -ffp-contract=off -fno-strict-aliasing"
+# Misaligned vectors, which fault on a GPU, stop the test too.
+COMPILER = (
+    "g++ -std=c++17 -fPIC -fno-gnu-unique -w -ffp-contract=off -fno-strict-aliasing"
     " -U_FORTIFY_SOURCE -fwrapv -fsanitize=alignment -fsanitize-undefined-trap-on-error"
 )
+# For kernels, optimisation would take longer than their short runs repay.
+FOR_KERNELS = "-O0"
+
+
+def run_compiler(*arguments, source=None):
+    subprocess.run([*COMPILER.split(), *arguments], input=source, text=True, check=True)
 
 
 @functools.cache
 def build_folder():
-    """It holds emulated_ptx.h, precompiled once for this process."""
-    folder = tempfile.TemporaryDirectory()
-    header = Path(__file__).with_name("emulated_ptx.h")
-    subprocess.run([*COMPILE.split(), header, "-o", f"{folder.name}/{header.name}.gch"], check=True)
+    """It holds the emulator and its precompiled header, which are built once in a process."""
+    folder, here = tempfile.TemporaryDirectory(), Path(__file__).parent
+    run_compiler(FOR_KERNELS, here / "emulated_ptx.h", "-o", f"{folder.name}/emulated_ptx.h.gch")
+    optimised = ("-O2", "-fno-semantic-interposition", "-shared")
+    run_compiler(*optimised, here / "emulator.cpp", "-o", f"{folder.name}/emulator.so")
     return folder
 
 
@@ -34,8 +40,10 @@ def compile_library(source, capability):
     folder = build_folder().name
     stand_in = f'#include "emulated_ptx.h"\nconstexpr int ARCHITECTURE = {capability};'
     path = f"{tempfile.mkdtemp(dir=folder)}/kernels.so"
-    command = [*COMPILE.split(), "-shared", "-I", folder, "-x", "c++", "-", "-o", path]
-    subprocess.run(command, input=source.replace(read_header("ptx"), stand_in).encode(), check=True)
+    files = (f"-I{folder}", "-Wl,--no-as-needed", f"{folder}/emulator.so", "-xc++", "-", "-o", path)
+    run_compiler(
+        FOR_KERNELS, "-shared", *files, source=source.replace(read_header("ptx"), stand_in)
+    )
     library = ctypes.CDLL(path)
     library.launch.restype = ctypes.c_bool
     return library

@@ -34,14 +34,23 @@ def graph():
     return network_of(model.with_preprocessing()).pixel_graph
 
 
+# Schedules differ in their barriers and in their tiles' sizes, but not in their templates, except
+# that wgmma has one of its own. So each target takes one or two of them.
 @pytest.mark.parametrize(
-    ("capability", "path"),
-    [(75, "xor"), (75, "popc"), (80, "mma"), (89, "mma"), (90, "wgmma"), (120, "int8")],
+    ("capability", "path", "schedules"),
+    [
+        (75, "xor", ["single"]),
+        (75, "popc", ["latency"]),
+        (80, "mma", ["single"]),
+        (89, "mma", ["throughput"]),
+        (90, "wgmma", ["throughput", "latency"]),
+        (120, "int8", ["single"]),
+    ],
 )
-def test_every_kernel_compiles(graph, capability, path, capfd):
+def test_every_kernel_compiles(graph, capability, path, schedules, capfd):
     target = Target(capability, 40, 2**16, Path(path))
     launch_plan = launch_plan_of(graph, target)
-    units = [unit for schedule in Schedule for unit in launch_plan.write_units(schedule)]
+    units = [unit for name in schedules for unit in launch_plan.write_units(Schedule(name))]
     for source in [*units, ceiling_kernels(target)[0]]:
         assert compile_cubin(source, target).startswith(ELF)
     assert capfd.readouterr() == ("", "")

@@ -38,7 +38,7 @@ class CudaKernel(Kernel):
     # If set, a step before it copies its source into a `Haloed` buffer of this format.
     staged_as: Format | None = None
     reads_image_words: bool = False  # see `ImageWords`
-    shares_columns: bool = False  # whether it can run a `SharingColumns` domain
+    shares_columns: bool = False  # of an overlapping pool: see `SharingColumns` in tiles.cuh
     macs_per_cycle: int  # roughly, on one multiprocessor
 
 
@@ -77,7 +77,7 @@ KERNELS = (
         macs_per_cycle=300,
     ),
     _int8(accepts=depthwise.accepts, header="depthwise", describe=depthwise.describe),
-    _int8(header="float_int8", describe=float_int8.describe, shares_columns=True),
+    _int8(header="float_int8", describe=float_int8.describe),
     _float(
         accepts=depthwise.accepts,
         header="depthwise",
@@ -100,7 +100,6 @@ KERNELS = (
         encode=float_int8.scaled_filters,
         describe=float_int8.describe,
         sums=float_int8.float_sums,
-        shares_columns=True,
     ),
 )
 

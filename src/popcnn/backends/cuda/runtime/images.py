@@ -45,7 +45,6 @@ _SHORT_LIST = 256  # the most candidates that are suppressed in shared memory
 _ANCHOR = struct.Struct("<Q7I3f")
 _MAX_ANCHORS = 512  # they travel in the kernels' one argument
 
-
 _Started = tuple["_Lane", int, object]  # with the stream, and what must live until that is done
 
 

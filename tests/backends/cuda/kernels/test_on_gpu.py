@@ -6,8 +6,10 @@ import pytest
 import popcnn
 from popcnn.backends.cuda.codegen.target import Path
 from popcnn.backends.cuda.codegen.tiles import Schedule
+from popcnn.backends.cuda.runtime.gpu import open_gpu
 from popcnn.errors import DeviceError
-from tests.backends.cuda.launch_plans import sliced_shortcuts
+from popcnn.runtime.model import network_of
+from tests.backends.cuda.launch_plans import launch_plan_of, sliced_shortcuts
 from tests.support.compare import assert_close_to_reference, assert_matches_reference
 from tests.support.hand_made import HAND_MADE
 from tests.support.number_cases import EXACT_CASES, FLOAT_CASES
@@ -113,7 +115,7 @@ def test_segments_give_the_same_answers_wherever_the_arrays_lie():
     torch = pytest.importorskip("torch")
     case = sliced_shortcuts((56, 56))
     engine, pixels = case.model.compile("cuda"), case.pixels(150)
-    launch_plan = engine._variant(True, engine._outputs).program.executor.launch_plan
+    launch_plan = launch_plan_of(network_of(case.model).pixel_graph, open_gpu(0).target())
     assert any(launch.images for launch in launch_plan.launches(150))
     expected = case.model.compile("cpu")(pixels)
     copies = [torch.from_numpy(pixels).cuda() for _ in range(2)]

@@ -102,7 +102,10 @@ def test_a_gpu(command, expected, tmp_path):
 
 @pytest.mark.parametrize("workers", [2, 3] if REAL_DATA else [3])
 def test_workers(command, expected, saved, tmp_path, workers):
-    start = [*TORCHRUN, f"--nproc-per-node={workers}", "-m", "popcnn", *command]
+    script = tmp_path / "worker.py"
+    script.write_text("from popcnn.cli import app; app(standalone_mode=False)")
+    forked = ["--start-method=fork", "--run-path", str(script)]  # so PyTorch is imported only once
+    start = [*TORCHRUN, f"--nproc-per-node={workers}", *forked, *command]
     flags = ["--device=cpu", f"--out={tmp_path / 'm.popcnn'}"]
     if not REAL_DATA:
         saved[184].write(tmp_path / "m.checkpoint")  # within the last whole epoch

@@ -123,10 +123,8 @@ class CompiledRunner:
             actions.append(run)
             for totals in arena.shared_totals[stop - 1]:
                 array = arena.memory.totals(totals.offset, totals.count)
-                is_sum, stream = totals.op is Op.ADD_INTO, self._machine.stream
-                actions.append(
-                    workers.prepare_all_reduce(array, "sum" if is_sum else "max", stream)
-                )
+                op: workers.Reduction = "sum" if totals.op is Op.ADD_INTO else "max"
+                actions.append(workers.prepare_all_reduce(array, op, self._machine.stream))
         return actions
 
 

@@ -29,7 +29,7 @@ def binarize(module: Module, keep: Iterable[str] | None = None) -> Module:
     """A copy whose `Conv2d` and `Linear` layers multiply signs by scaled signs. Train it next.
 
     The layers and blocks named in `keep` stay as they are; by default, the first and the last
-    of them, and depthwise convolutions. `ReLU` and `ReLU6` layers become `Hardtanh`, which keeps
+    such layer, and depthwise convolutions. `ReLU` and `ReLU6` layers become `Hardtanh`, which keeps
     the negative values that a sign needs. The `state_dict` has the same keys and values.
     """
     binary = copy.deepcopy(module)

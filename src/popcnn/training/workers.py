@@ -18,6 +18,8 @@ from popcnn.errors import DeviceError, InputError
 if TYPE_CHECKING:
     import torch
 
+Reduction = Literal["sum", "max"]
+
 
 @dataclass(frozen=True)
 class Worker:
@@ -98,9 +100,7 @@ def require_gpu_exchanges() -> None:
         raise DeviceError("workers on GPUs need a build of PyTorch for CUDA. Or use the cpu")
 
 
-def prepare_all_reduce(
-    array: Any, op: Literal["sum", "max"], cuda_stream: int | None
-) -> Callable[[], None]:
+def prepare_all_reduce(array: Any, op: Reduction, cuda_stream: int | None) -> Callable[[], None]:
     """A function that combines all workers' `array` in place, in order with the stream's work."""
     import torch
     from torch import distributed

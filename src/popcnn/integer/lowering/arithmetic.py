@@ -38,9 +38,7 @@ class Tensor:
 
     def map_channels(self, step: Callable[[Value], Value], exponent: Value, bound: int) -> Tensor:
         """`step` is monotone in each channel."""
-        extremes = tuple(
-            step(extreme) for extreme in self.extremes if extreme.level is Level.CHANNEL
-        )
+        extremes = tuple(step(x) for x in self.extremes if x.level is Level.CHANNEL)
         return Tensor(step(self.value), exponent, bound, self.domain, extremes)
 
     def peak(self, recorder: Recorder) -> Value:

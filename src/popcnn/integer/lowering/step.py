@@ -154,14 +154,12 @@ def _cross_entropy(context: Context, logits: Tensor, label: Value) -> Tensor:
     index = minimum(CHANNEL, domain.pixels - 1) * padded(classes) + PIXEL
     transposed = context.buffer_of(logits.value, domain).gather(index).cast(64) + INT32
     tops = context.maximum(transposed, across, Level.CHANNEL)
-    powers = _exp2_of_negative(_base_2_gap(tops - transposed, logits.exponent))
+    powers = _power(_halvings(tops - transposed, logits.exponent))
     totals = context.sum(powers, across, Level.CHANNEL, _ONE << 14)
 
     top, total = (context.buffer_of(x, across).gather(PIXEL) for x in (tops, totals))
-    halvings = _base_2_gap(abs(top - INT32 - logits.value), logits.exponent)
-    probability = if_less(
-        CHANNEL, classes, divide(_exp2_of_negative(halvings) << 16, total).cast(32), 0
-    )
+    halvings = _halvings(abs(top - INT32 - logits.value), logits.exponent)
+    probability = if_less(CHANNEL, classes, divide(_power(halvings) << 16, total).cast(32), 0)
     is_label = if_less(0, abs(CHANNEL - label), 0, 1)
     gradient = context.keep(probability - is_label * _ONE, domain)
     loss = context.sum((halvings + _log2(total)) * is_label, domain, Level.SCALAR, 2**23)
@@ -170,18 +168,20 @@ def _cross_entropy(context: Context, logits: Tensor, label: Value) -> Tensor:
     return Tensor(gradient, constant(SOFTMAX_EXPONENT), _ONE, domain)
 
 
-def _base_2_gap(gap: Value, exponent: Value) -> Value:
+def _halvings(gap: Value, exponent: Value) -> Value:
     """A logit's distance below the largest, times log2(e): how often its power is halved."""
     aligned = round_wide(gap, exponent - SOFTMAX_EXPONENT)
     return minimum(aligned, numbers.SOFTMAX_REACH) * numbers.LOG2_E >> 16
 
 
-def _exp2_of_negative(halvings: Value) -> Value:
+def _power(halvings: Value) -> Value:
+    """2**-halvings, at the exponent 30."""
     f, (a, b) = halvings & _ONE - 1, numbers.POWER_PARABOLA
     return _ONE - (f * (a - (f * b >> 16)) >> 16) << 14 >> (halvings >> 16)
 
 
 def _log2(total: Value) -> Value:
+    """Of a number at the exponent 30, which is at least 1."""
     whole = total.bit_length() - 31
     f, (a, b) = (total >> whole + 14) - _ONE, numbers.LOG_CUBIC
     return f + whole * _ONE + ((f * (_ONE - f) >> 16) * (a - (f * b >> 16)) >> 16)

@@ -5,9 +5,8 @@ from __future__ import annotations
 import math
 import sys
 from collections.abc import Iterator, Mapping
-from enum import Enum
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated, Any, Literal
 
 import typer
 
@@ -16,21 +15,6 @@ from popcnn.cli.options import option
 from popcnn.errors import require_extra
 from popcnn.files import require_replaceable
 from popcnn.tables import printable
-
-
-class Exponents(str, Enum):
-    EXACT = "exact"
-    LAGGING = "lagging"
-
-
-class Generator(str, Enum):
-    COUNTER = "counter"
-    LFSR = "lfsr"
-
-
-class WeightType(str, Enum):
-    INT32 = "int32"
-    INT8 = "int8"
 
 
 def _integer_option(name: str, metavar: str | None, text: str, **settings: Any) -> Any:
@@ -81,16 +65,16 @@ DecayDivisor = Annotated[
     int | None,
     _integer_option("--decay-divisor", "N", "weight decay is 1/N (0: none); by default, 2000."),
 ]
-ExponentRule = Annotated[
-    Exponents | None,
+Exponents = Annotated[
+    Literal["exact", "lagging"] | None,
     _integer_option("--exponents", None, "from this step's values (the default), or the last's."),
 ]
-Draws = Annotated[
-    Generator | None,
+Generator = Annotated[
+    Literal["counter", "lfsr"] | None,
     _integer_option("--generator", None, "of stochastic rounding; by default, counter."),
 ]
 Weights = Annotated[
-    WeightType | None,
+    Literal["int32", "int8"] | None,
     _integer_option("--weight-type", None, "int32 masters (the default), or int8 weights alone."),
 ]
 
@@ -121,8 +105,8 @@ def train(
     rate: RateDivisor = None,
     momentum: Momentum = None,
     decay: DecayDivisor = None,
-    exponents: ExponentRule = None,
-    generator: Draws = None,
+    exponents: Exponents = None,
+    generator: Generator = None,
     weights: Weights = None,
 ) -> None:
     """Train a binary or an int8 classifier into a .popcnn file."""
@@ -135,9 +119,9 @@ def train(
         ("--rate-divisor", "rate"): rate,
         ("--momentum-percent", "momentum"): momentum,
         ("--decay-divisor", "decay"): decay,
-        ("--exponents", "exponents"): exponents and exponents.value,
-        ("--generator", "generator"): generator and generator.value,
-        ("--weight-type", "weights"): weights and weights.value,
+        ("--exponents", "exponents"): exponents,
+        ("--generator", "generator"): generator,
+        ("--weight-type", "weights"): weights,
     }
     given = {names: value for names, value in integer_flags.items() if value is not None}
     if not integer and (given or net in INTEGER_NETWORKS):

@@ -18,8 +18,7 @@ import numpy as np
 from benchmarks.cpu_peers import binary, layers, runtimes, scaling, twins
 from benchmarks.cpu_peers.timing import least_seconds, table_row
 from benchmarks.networks import NAMES, SeededNetwork, named_network, seeded_network
-from popcnn.formats.sbnn.architecture import Architecture
-from popcnn.formats.sbnn.options import Conv, Dense, Output
+from popcnn.formats.sbnn.architecture import Architecture, Conv, Dense, Output
 
 # Caffe's LeNet, in which all but the first layer are binary.
 LENET = Architecture(

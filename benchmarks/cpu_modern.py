@@ -25,7 +25,7 @@ from benchmarks.cpu_peers.onnx_export import to_onnx
 from benchmarks.cpu_peers.options import parse_options
 from benchmarks.cpu_peers.timing import least_seconds, table_row
 from benchmarks.modern_networks import MODERN, binary_module, float_twin
-from popcnn.cli.comparison import FLOAT_TOLERANCE, Comparison
+from popcnn.runtime.check import FLOAT_TOLERANCE, ReferenceComparison
 from popcnn.runtime.model import network_of
 from popcnn.transforms.optimize import optimize
 from tests.support import assert_close
@@ -104,7 +104,7 @@ def _checked_calls(
     subject: Subject, engine: popcnn.Engine, batch: int, threads: int
 ) -> dict[str, runtimes.Call]:
     x = np.random.default_rng(0).random((batch, *subject.model.input_shapes[0]), np.float32)
-    comparison = Comparison(subject.model, engine, FLOAT_TOLERANCE)
+    comparison = ReferenceComparison(subject.model, engine, FLOAT_TOLERANCE)
     comparison.include([x])
     if comparison.difference is not None:
         raise SystemExit(f"popcnn leaves the reference: {comparison.difference}")

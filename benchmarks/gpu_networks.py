@@ -5,8 +5,7 @@ from __future__ import annotations
 import functools
 
 from benchmarks.networks import SeededNetwork, named_network, seeded_network
-from popcnn.formats.sbnn.architecture import Architecture
-from popcnn.formats.sbnn.options import Conv, Dense, Output
+from popcnn.formats.sbnn.architecture import Architecture, Conv, Dense, Output
 
 AWKWARD = {
     "96-on-50x38": Architecture(

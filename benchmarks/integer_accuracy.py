@@ -21,7 +21,7 @@ import torch
 from benchmarks.integer_twin import WARM_UP_STEPS, TwinTrainer, replaying
 from popcnn import integer
 from popcnn.data import Dataset, read_dataset
-from popcnn.integer.feed import Feed
+from popcnn.integer.recipe import Feed
 from tests.integer.cases import EVERY_OPTION
 
 OPTIONS = {"exact": {}, "lagging": {"exponents": "lagging"}, "every-option": EVERY_OPTION}

@@ -10,11 +10,10 @@ import torch
 from torch import nn
 
 from popcnn.integer import Network, Recipe, draws, layers, numbers
-from popcnn.integer.feed import CROP_DRAWS, Feed
-from popcnn.integer.recipe import MOMENTUM_SCALE
+from popcnn.integer.layers import Role, Site, Wiring, parameters
+from popcnn.integer.recipe import CROP_DRAWS, MOMENTUM_SCALE, Feed
 from popcnn.integer.reference.formulas import learning_divisor
 from popcnn.integer.state import initial_state
-from popcnn.integer.wiring import Role, Site, Wiring, parameters
 
 WARM_UP_STEPS = 3
 _TEST_BATCH = 1000

@@ -22,10 +22,8 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from popcnn import Model
-from popcnn.formats.sbnn import NAMED_NETWORKS
-from popcnn.formats.sbnn.architecture import Architecture, Layer
-from popcnn.formats.sbnn.assembly import assemble
-from popcnn.formats.sbnn.options import Output
+from popcnn.formats.sbnn import NAMED_NETWORKS, assemble
+from popcnn.formats.sbnn.architecture import Architecture, Layer, Output
 from popcnn.formats.sbnn.toml_file import read_architecture
 from popcnn.formats.sbnn.weights import Parameters, pack_filters
 from popcnn.graph.preprocessing import Preprocessing

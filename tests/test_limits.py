@@ -14,12 +14,12 @@ import safetensors.numpy
 
 import popcnn
 from popcnn import limits
-from popcnn.checkpoint import Checkpoint
 from popcnn.data import read_dataset
 from popcnn.graph.file import network_bytes
 from popcnn.graph.operations import Resample
 from popcnn.graph.tensor import FLOAT32, TensorType
 from popcnn.runtime.model import network_of
+from popcnn.training.checkpoint import Checkpoint
 from tests.fuzz.sealed import seal, unseal
 
 ROOT = Path(__file__).parents[1]

@@ -10,10 +10,10 @@ import safetensors.numpy
 import typer.main
 
 import popcnn
-from popcnn import checkpoint
 from popcnn.cli import app
 from popcnn.graph import file as model_file
 from popcnn.graph.upgrades import upgrade_entry
+from popcnn.training import checkpoint
 from tests.surface import listing
 
 TESTS = Path(__file__).parent

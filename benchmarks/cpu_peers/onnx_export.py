@@ -7,7 +7,7 @@ from onnx import TensorProto, helper, numpy_helper
 
 from popcnn.graph import operations as ops
 from popcnn.graph.graph import Graph, Node
-from popcnn.transforms.optimize.drop_unused import drop_unused
+from popcnn.graph.rewriter import drop_unused
 
 
 def to_onnx(graph: Graph) -> bytes:

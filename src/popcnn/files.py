@@ -1,14 +1,15 @@
-"""Writing files: whole or not at all, and only those that a command may replace."""
+"""Writing files whole, and only where a command may; and a dictionary on disk for their names."""
 
 from __future__ import annotations
 
 import os
 import secrets
+import sqlite3
+import weakref
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
-from popcnn.disk_dict import DiskDict
 from popcnn.errors import InputError, PopcnnError, naming
 
 
@@ -82,3 +83,26 @@ def _identity(path: Path) -> str | None:
     except (OSError, ValueError):
         return None
     return f"{status.st_dev} {status.st_ino}"
+
+
+class DiskDict:
+    """From text to text. SQLite moves it to a temporary file when it outgrows a small cache."""
+
+    def __init__(self) -> None:
+        self._store = sqlite3.connect("", check_same_thread=False)  # any thread may finalise it
+        weakref.finalize(self, self._store.close)
+        self._store.execute("PRAGMA cache_size = -1024")  # KiB
+        self._store.execute("CREATE TABLE entries (key PRIMARY KEY, value) WITHOUT ROWID")
+
+    def get(self, key: str) -> str | None:
+        row = self._execute("SELECT value FROM entries WHERE key = ?", key).fetchone()
+        return os.fsdecode(row[0]) if row else None
+
+    def __setitem__(self, key: str, value: str) -> None:
+        self._execute("REPLACE INTO entries VALUES (?, ?)", key, value)
+
+    def _execute(self, statement: str, *texts: str) -> sqlite3.Cursor:
+        try:  # as bytes, since a file's name need not be valid Unicode
+            return self._store.execute(statement, [os.fsencode(text) for text in texts])
+        except sqlite3.OperationalError as error:
+            raise OSError(f"cannot keep the files' names in a temporary file: {error}") from None

@@ -12,8 +12,8 @@ import pytest
 from PIL import Image
 
 import popcnn
-from popcnn.checkpoint import Checkpoint
-from popcnn.cli import curves
+from popcnn.training.checkpoint import Checkpoint
+from popcnn.training.report import draw_plot, is_plot
 from tests.support.datasets import write_npz
 from tests.support.detectors import CLASSES, random_image, toy_detector
 
@@ -154,5 +154,5 @@ def test_a_resumed_training_replaces_only_its_own_files(command):
 
 @pytest.mark.parametrize("name", ["a.jpg", "a.pdf", "a.svg"])
 def test_each_kind_of_plot_is_recognised(tmp_path, name):
-    curves.draw([], 1, "mlp", tmp_path / name)
-    assert curves.is_plot(tmp_path / name)
+    draw_plot([], 1, "mlp", tmp_path / name)
+    assert is_plot(tmp_path / name)

@@ -16,10 +16,10 @@ import pytest
 
 from popcnn.backends.cpu.runtime.host import host_target
 from popcnn.backends.cpu.target import INSTRUCTION_SETS
-from popcnn.checkpoint import Checkpoint
 from popcnn.cli import app
 from popcnn.integer.cpu import tasks
 from popcnn.training import loop
+from popcnn.training.checkpoint import Checkpoint
 from tests.support.datasets import shaded, write_npz
 
 REAL_DATA = os.environ.get("POPCNN_TRAINING_DATA")
@@ -27,7 +27,7 @@ TORCHRUN = [sys.executable, "-m", "torch.distributed.run", "--standalone", "--lo
 # Saves between any two groups of steps, and is killed as it tries the third time.
 KILLED = """
 import itertools, os, signal
-from popcnn import checkpoint
+from popcnn.training import checkpoint
 from popcnn.cli import main
 from popcnn.training import loop
 

@@ -6,10 +6,10 @@ import numpy as np
 import pytest
 
 import popcnn
-from popcnn.checkpoint import Checkpoint
 from popcnn.integer import Recipe, Trainer, build
 from popcnn.integer.reference.step import ReferenceRunner
 from popcnn.training import loop
+from popcnn.training.checkpoint import Checkpoint
 from tests.support.datasets import shaded, write_cifar, write_npz
 
 TRAIN = ("train", "--integer", "--data", "a.npz", "--out", "runs/m.popcnn", "--batch", "16")

@@ -28,8 +28,8 @@ def main(name, folder, seconds):
     os.environ["POPCNN_CACHE"] = str(folder.parent / "kernels")
     with instrumenting():
         import popcnn.backends.cpu.backend
-        import popcnn.checkpoint
-        import popcnn.runtime.loading  # noqa: F401
+        import popcnn.runtime.loading
+        import popcnn.training.checkpoint  # noqa: F401
     from tests.fuzz.readers import READERS, Trial
 
     reader, corpus = READERS[name], folder / "corpus"

@@ -14,12 +14,12 @@ from dataclasses import dataclass
 import numpy as np
 
 import popcnn
-from popcnn.checkpoint import Checkpoint
 from popcnn.formats.darknet import build_network
 from popcnn.formats.darknet.activations import ACTIVATIONS
 from popcnn.formats.darknet.cfg import LAYERS, SYNONYMS, read_cfg
 from popcnn.formats.darknet.weights import WeightsError
 from popcnn.formats.sbnn.toml_file import read_architecture
+from popcnn.training.checkpoint import Checkpoint
 from tests.fuzz import seeds
 from tests.fuzz.exercise import exercise, fingerprint
 from tests.fuzz.sealed import mutate_sealed

@@ -8,13 +8,13 @@ import math
 import numpy as np
 import safetensors.numpy
 
-from popcnn import checkpoint
 from popcnn.graph import file
 from popcnn.graph.file import MALFORMED
 from popcnn.graph.operations import OPERATIONS
 from popcnn.graph.operations.elementwise import ACTIVATIONS, ARITHMETIC
 from popcnn.graph.preprocessing import INTERPOLATIONS, RESIZES
 from popcnn.graph.tensor import FLOAT32, TensorType
+from popcnn.training import checkpoint
 from tests.fuzz.values import FLOATS, near
 
 _OPERATIONS = {operation.__name__: operation for operation in OPERATIONS}

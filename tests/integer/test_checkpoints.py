@@ -5,8 +5,8 @@ import numpy as np
 import pytest
 
 from popcnn import ModelError
-from popcnn.checkpoint import Checkpoint, Epoch
 from popcnn.integer import Network, Recipe, Trainer
+from popcnn.training.checkpoint import Checkpoint, Epoch
 
 # `make_trainer()` after 5 steps.
 SAMPLE = Path(__file__).with_name("samples") / "version2.checkpoint"

@@ -13,9 +13,9 @@ from popcnn.backends.cuda.runtime.compiler import compile_cubin
 from popcnn.formats.onnx.export import write_onnx
 from popcnn.graph.tensor import FLOAT32
 from popcnn.integer.exporting import to_model
+from popcnn.integer.layers import Wiring
 from popcnn.integer.reference.step import Evaluation
 from popcnn.integer.state import initial_state
-from popcnn.integer.wiring import Wiring
 from popcnn.runtime.model import network_of
 from popcnn.transforms.optimize import optimize
 from tests.backends.cuda.launch_plans import H100, launch_plan_of

@@ -12,11 +12,11 @@ from benchmarks.integer_twin import Twin, centred
 from popcnn import integer
 from popcnn.graph.window import Window
 from popcnn.integer import draws
+from popcnn.integer.layers import Wiring
 from popcnn.integer.reference import formulas
 from popcnn.integer.reference.formulas import Fixed, requantise
 from popcnn.integer.reference.step import TrainingStep
 from popcnn.integer.state import initial_state
-from popcnn.integer.wiring import Wiring
 from tests.integer import cases
 
 EXTENT = (9, 8)

@@ -7,10 +7,10 @@ import torch
 from torch import nn
 
 from popcnn import InputError, ModelError
-from popcnn.checkpoint import Checkpoint
 from popcnn.data import Dataset, Split
 from popcnn.nn import BinaryConv2d, BinaryLinear, RSign
 from popcnn.nn.training import Batches, BinaryTrainer, Recipe
+from popcnn.training.checkpoint import Checkpoint
 from popcnn.training.workers import Worker
 
 SAMPLE = Path(__file__).with_name("samples") / "version1.checkpoint"

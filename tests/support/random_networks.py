@@ -7,8 +7,7 @@ import numpy as np
 
 from benchmarks.networks import SeededNetwork, seeded_network
 from popcnn import ModelError
-from popcnn.formats.sbnn.architecture import Architecture
-from popcnn.formats.sbnn.options import Conv, Dense, Output
+from popcnn.formats.sbnn.architecture import Architecture, Conv, Dense, Output
 from tests.support.cases import Case
 
 CHANNELS = (1, 3, 8, 17, 32, 33, 48, 64, 64, 96, 128, 128, 130, 256)

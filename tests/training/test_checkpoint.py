@@ -2,8 +2,9 @@ from pathlib import Path
 
 import pytest
 
-from popcnn import ModelError, checkpoint
-from popcnn.checkpoint import Checkpoint
+from popcnn import ModelError
+from popcnn.training import checkpoint
+from popcnn.training.checkpoint import Checkpoint
 
 SAMPLE = Path(__file__).parents[1] / "nn/samples/version1.checkpoint"
 

@@ -19,10 +19,9 @@ from PIL import PngImagePlugin
 from popcnn.bulk.inputs import Origin
 from popcnn.bulk.job import ChunkResult, ImageBoxes
 from popcnn.bulk.outputs import Output, Progress, ResultFile, RunSettings
-from popcnn.disk_dict import DiskDict
 from popcnn.errors import InputError
-from popcnn.files import reporting_failure, require_replaceable, write_atomically
-from popcnn.vision.box_drawing import draw_boxes
+from popcnn.files import DiskDict, reporting_failure, require_replaceable, write_atomically
+from popcnn.vision.drawing import draw_boxes
 from popcnn.vision.folders import find_images
 
 _NEVER_LABELLED = {12, 26, 29, 30, 45, 66, 68, 69, 71, 83}

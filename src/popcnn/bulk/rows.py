@@ -20,7 +20,7 @@ from popcnn.graph.tensor import Array
 from popcnn.graph.window import Pair
 from popcnn.tables import format_table, printable
 from popcnn.vision import Detections
-from popcnn.vision.box_drawing import caption_of
+from popcnn.vision.drawing import caption_of
 
 _CLASS_COLUMNS = ("path", "index", "class_id", "label", "score", "outputs", "error")
 _CORNERS = ("x0", "y0", "x1", "y1")

@@ -16,7 +16,7 @@ from typer.core import TyperGroup
 from popcnn.cli import convert, measure, run, train, verify
 from popcnn.cli.terminal import report_error, show_warning
 from popcnn.errors import PopcnnError
-from popcnn.torchrun import is_first_to_report
+from popcnn.training.workers import is_first_to_report
 
 __all__ = ["main"]
 

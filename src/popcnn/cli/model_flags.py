@@ -95,7 +95,7 @@ class ModelFlags:
 
     @property
     def is_onnx(self) -> bool:
-        from popcnn.runtime.loading import is_onnx
+        from popcnn.formats.readers import is_onnx
 
         return is_onnx(Path(self.source))
 
@@ -103,7 +103,7 @@ class ModelFlags:
         """All that `open` reads."""
         yield from filter(None, (Path(self.source), self.weights, self.labels))
         if self.is_onnx and os.path.isfile(self.source):  # noqa: PTH113 (raises for some names)
-            from popcnn.formats.onnx.external_files import external_files
+            from popcnn.formats.onnx.file import external_files
 
             yield from external_files(Path(self.source))
 
@@ -112,7 +112,7 @@ class ModelFlags:
         model = self._with_preprocessing(self._load(), changes)
         if self.labels is None:
             return model
-        from popcnn.vision.labels import with_labels_from
+        from popcnn.vision.arguments import with_labels_from
 
         return with_labels_from(model, self.labels)
 

@@ -194,7 +194,7 @@ def _require_suffixes(out: Path, plot: Path | None) -> None:
 def _require_replaceable(
     out: Path, plot: Path | None, data: Path, labels: Path | None, resume: bool, overwrite: bool
 ) -> None:
-    from popcnn.checkpoint import require_no_unfinished_run
+    from popcnn.training.checkpoint import require_no_unfinished_run
     from popcnn.training.loop import checkpoint_path
     from popcnn.training.report import is_plot
 

@@ -85,8 +85,8 @@ def evaluate(
     json: options.Json = False,
 ) -> None:
     """Give a classifier's accuracy and confusion matrix on labelled images."""
+    from popcnn.data.dataset import DataSummary
     from popcnn.data.evaluation import confusion_matrix, open_test_set
-    from popcnn.data.summary import DataSummary
 
     model = flags.open()
     failures = []

@@ -18,7 +18,7 @@ import numpy as np
 from popcnn import limits
 from popcnn.data.examples import Examples, Source
 from popcnn.errors import InputError
-from popcnn.formats.unpacking import DAMAGED_GZIP, read_unpacked
+from popcnn.formats import DAMAGED_GZIP, read_unpacked
 from popcnn.graph.images import MAX_CHANNELS
 from popcnn.graph.tensor import Array
 from popcnn.vision.arguments import read_labels

@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Mapping
-from dataclasses import dataclass, field, replace
+from collections.abc import Mapping
+from dataclasses import dataclass, field
 from functools import cached_property
 
 from popcnn import limits
@@ -73,11 +73,6 @@ class Graph:
         """The one node that sees a tensor, if no other node and no caller does."""
         readers = self.readers[name]
         return readers[0] if len(readers) == 1 and name not in self.outputs else None
-
-    def with_nodes(self, nodes: Iterable[Node]) -> Graph:
-        """This graph with `nodes` in place of those of the same names."""
-        replacements = {node.name: node for node in nodes}
-        return replace(self, nodes=tuple(replacements.get(node.name, node) for node in self.nodes))
 
     def unused_name(self, wanted: str) -> str:
         while wanted in self.types:

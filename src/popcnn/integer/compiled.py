@@ -12,15 +12,26 @@ import numpy as np
 from popcnn.backends.rounding import round_up
 from popcnn.errors import InputError
 from popcnn.graph.tensor import Array
-from popcnn.integer.feed import Feed
+from popcnn.integer.layers import Wiring
 from popcnn.integer.lowering.context import Context, Mode, Shard, StoredState
 from popcnn.integer.lowering.step import DataSet, evaluation_program, training_program
 from popcnn.integer.program.fusion import Program
-from popcnn.integer.program.kernel import CHANNEL_MULTIPLE, Instruction, Kernel, Level, Op, padded
-from popcnn.integer.program.machine import ALIGNMENT, Call, Machine, Memory, Phase
+from popcnn.integer.program.kernel import (
+    ALIGNMENT,
+    CHANNEL_MULTIPLE,
+    Call,
+    Instruction,
+    Kernel,
+    Level,
+    Machine,
+    Memory,
+    Op,
+    Phase,
+    padded,
+)
 from popcnn.integer.program.values import Buffer, Region
+from popcnn.integer.recipe import Feed
 from popcnn.integer.state import State
-from popcnn.integer.wiring import Wiring
 from popcnn.training import workers
 
 _TOTAL_BYTES = 8

@@ -12,18 +12,17 @@ from popcnn.data.dataset import RESIZE
 from popcnn.graph import operations as ops
 from popcnn.graph.graph import Graph, Node
 from popcnn.graph.network import Network
+from popcnn.graph.rewriter import drop_unused
 from popcnn.graph.tensor import FLOAT32, TensorType
 from popcnn.graph.weights import Weights
 from popcnn.integer import layers, numbers
-from popcnn.integer.layers import Layer
+from popcnn.integer.layers import Layer, Role, Site, Wiring
 from popcnn.integer.numbers import INT8, INT32, PIXEL_EXPONENT, PIXEL_MEAN
 from popcnn.integer.recipe import Recipe
 from popcnn.integer.reference.formulas import Fixed, align, saturate
 from popcnn.integer.reference.step import Evaluation
 from popcnn.integer.state import State
-from popcnn.integer.wiring import Role, Site, Wiring
 from popcnn.runtime.model import Model
-from popcnn.transforms.optimize.drop_unused import drop_unused
 
 # Past these, a left shift saturates all but 0, and a right shift gives 0.
 _SHIFTS = (-numbers.ADD_LIMIT.bit_length(), 32)

@@ -1,4 +1,4 @@
-"""Every choice that a run's weights depend on, beside its network and its data."""
+"""Every choice that a run's weights depend on, and the batches that follow from those choices."""
 
 from __future__ import annotations
 
@@ -6,7 +6,12 @@ import operator
 from dataclasses import dataclass
 from typing import Literal
 
+import numpy as np
+
 from popcnn.errors import InputError
+from popcnn.graph.tensor import Array
+from popcnn.integer import draws
+from popcnn.integer.layers import Role
 from popcnn.integer.numbers import INT32
 
 MOMENTUM_SCALE = 100
@@ -24,6 +29,8 @@ _CHOICES = {
     "generator": ("counter", "lfsr"),
     "weights": ("int32", "int8"),
 }
+
+CROP_DRAWS = 3  # for each image: down, across, and whether it is mirrored
 
 
 @dataclass(frozen=True)
@@ -57,3 +64,38 @@ class Recipe:
     def lags_at(self, step: int) -> bool:
         """The first step has no targets yet, and takes them from its data."""
         return self.exponents == "lagging" and step > 0
+
+
+@dataclass(frozen=True, eq=False)
+class Feed:
+    """The training images, and which of them each step takes."""
+
+    pixels: Array  # `uint8`, (N, H, W, C)
+    classes: Array
+    recipe: Recipe
+
+    @property
+    def epoch_steps(self) -> int:
+        """An epoch leaves out the images that do not fill a last batch."""
+        return len(self.classes) // self.recipe.batch
+
+    def order(self, epoch: int) -> Array:
+        key = draws.key(self.recipe.seed, epoch, Role.ORDER)
+        return np.argsort(draws.counter_draws(key, len(self.classes)), kind="stable")
+
+    def batch(self, step: int, order: Array) -> tuple[Array, Array]:
+        """Images, moved and mirrored, and their classes. An image's edge fills the gap."""
+        size, shift = self.recipe.batch, self.recipe.shift
+        chosen = order[step % self.epoch_steps * size :][:size]
+        key = draws.key(self.recipe.seed, step, Role.CROP)
+        down, across, flip = draws.counter_draws(key, CROP_DRAWS * size).reshape(size, -1).T >> 16
+        rows, columns = (
+            np.clip(
+                np.arange(length) + (draw[:, None] * (2 * shift + 1) >> 16) - shift, 0, length - 1
+            )
+            for length, draw in zip(self.pixels.shape[1:3], (down, across), strict=True)
+        )
+        if self.recipe.flip:
+            columns = np.where(flip[:, None] >> 15, self.pixels.shape[2] - 1 - columns, columns)
+        moved = self.pixels[chosen[:, None, None], rows[:, :, None], columns[:, None, :]]
+        return moved, self.classes[chosen]

@@ -21,12 +21,21 @@ from typing import Any
 
 import numpy as np
 
-from popcnn.checkpoint import START_AGAIN, Checkpoint
 from popcnn.data import Dataset, Split
 from popcnn.errors import ModelError
 from popcnn.graph.tensor import Array
 from popcnn.integer import draws
-from popcnn.integer.layers import Add, BatchNorm, Conv, Layer, Windowed
+from popcnn.integer.layers import (
+    Add,
+    BatchNorm,
+    Conv,
+    Layer,
+    Role,
+    Site,
+    Windowed,
+    Wiring,
+    parameters,
+)
 from popcnn.integer.network import Network
 from popcnn.integer.numbers import (
     MASTER_EXPONENT,
@@ -36,7 +45,7 @@ from popcnn.integer.numbers import (
 )
 from popcnn.integer.recipe import Recipe
 from popcnn.integer.reference.formulas import Fixed, requantise
-from popcnn.integer.wiring import Role, Site, Wiring, parameters
+from popcnn.training.checkpoint import START_AGAIN, Checkpoint
 
 State = dict[str, Array]
 

@@ -14,14 +14,12 @@ from popcnn.formats import Progress
 from popcnn.graph.tensor import Array
 from popcnn.integer.compiled import CompiledRunner
 from popcnn.integer.exporting import to_model
-from popcnn.integer.feed import Feed
-from popcnn.integer.layers import Layer
+from popcnn.integer.layers import Layer, Wiring
 from popcnn.integer.network import Network
-from popcnn.integer.program.machine import Machine
-from popcnn.integer.recipe import Recipe
+from popcnn.integer.program.kernel import Machine
+from popcnn.integer.recipe import Feed, Recipe
 from popcnn.integer.reference.step import ReferenceRunner
 from popcnn.integer.state import Checkpoints, State, initial_state, loss_in_nats
-from popcnn.integer.wiring import Wiring
 from popcnn.runtime.devices import Device, choose_device
 from popcnn.runtime.model import Model
 

@@ -10,7 +10,6 @@ from typing import Any
 
 from popcnn.backends.cores import default_threads
 from popcnn.backends.cuda.driver import gpu_count
-from popcnn.checkpoint import Checkpoint, Epoch
 from popcnn.data import Dataset
 from popcnn.errors import require_extra
 from popcnn.formats import Progress
@@ -21,6 +20,7 @@ from popcnn.integer.state import Checkpoints, data_checksum, loss_in_nats
 from popcnn.integer.trainer import Trainer
 from popcnn.runtime.devices import choose_device
 from popcnn.runtime.model import Model
+from popcnn.training.checkpoint import Checkpoint, Epoch
 from popcnn.training.loop import Method, Options
 from popcnn.training.workers import device_of, this_worker, working
 

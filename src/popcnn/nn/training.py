@@ -11,7 +11,6 @@ import numpy as np
 import torch
 from torch import Tensor, distributed, nn
 
-from popcnn.checkpoint import Checkpoint, Epoch
 from popcnn.data import Dataset
 from popcnn.data.dataset import RESIZE
 from popcnn.errors import InputError, ModelError
@@ -21,6 +20,7 @@ from popcnn.nn import zoo
 from popcnn.nn.exporting import from_torch, require_exporter
 from popcnn.nn.layers import clip_weights
 from popcnn.runtime.model import Model
+from popcnn.training.checkpoint import Checkpoint, Epoch
 from popcnn.training.loop import Method, Options
 from popcnn.training.workers import Worker, device_of, this_worker, working
 

@@ -105,13 +105,6 @@ class Engine:
     def __repr__(self) -> str:
         return f"<popcnn.Engine on {self._compiled.backend.description}>"
 
-    @property
-    def _backend(self) -> Backend:
-        return self._compiled.backend
-
-    def _for_graph(self, inputs: Sequence[Any]) -> Sequence[Any]:
-        return graph_inputs(self._compiled.network, inputs)
-
 
 class CompiledNetwork:
     """A network on a back end, and the programs that have been compiled for it so far.

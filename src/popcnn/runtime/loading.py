@@ -19,8 +19,6 @@ from popcnn.runtime.model import Model
 if TYPE_CHECKING:
     from onnx import ModelProto
 
-__all__ = ["is_onnx", "load", "model_from_onnx"]
-
 
 def load(
     source: str | os.PathLike[str],

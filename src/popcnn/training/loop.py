@@ -17,18 +17,17 @@ from typing import Protocol
 
 import numpy as np
 
-from popcnn.checkpoint import Checkpoint, Epoch
 from popcnn.data import Dataset
-from popcnn.data.dataset import in_order, load_dataset
-from popcnn.data.summary import DataSummary
+from popcnn.data.dataset import DataSummary, in_order, load_dataset
 from popcnn.errors import InputError
 from popcnn.formats import Progress
 from popcnn.graph.tensor import Array
 from popcnn.runtime.loading import load
 from popcnn.runtime.model import Model
+from popcnn.training.checkpoint import Checkpoint, Epoch
 from popcnn.training.report import Report, draw_plot
 from popcnn.training.workers import this_worker
-from popcnn.vision.labels import read_labels
+from popcnn.vision.arguments import read_labels
 
 SECONDS_BETWEEN_SAVES = 30  # within an epoch
 _ENGINE_BATCH = 256

@@ -8,12 +8,12 @@ from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from pathlib import Path
 
-from popcnn.checkpoint import Epoch
 from popcnn.data import Dataset
-from popcnn.data.summary import DataSummary
+from popcnn.data.dataset import DataSummary
 from popcnn.files import reporting_failure, write_atomically
 from popcnn.formats import Progress
 from popcnn.graph.tensor import Array
+from popcnn.training.checkpoint import Epoch
 
 _PLOT_CREATOR = "popcnn train"  # in each plot, to tell it from a user's own file
 

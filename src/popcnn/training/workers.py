@@ -8,9 +8,11 @@ from __future__ import annotations
 import os
 import re
 import sys
+import zlib
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass
+from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal
 
 from popcnn.errors import DeviceError, InputError
@@ -40,6 +42,21 @@ def this_worker() -> Worker:
     if not all(name in os.environ for name in names):
         return Worker()
     return Worker(*(int(os.environ.get(name, 1)) for name in (*names, "LOCAL_WORLD_SIZE")))
+
+
+def is_first_to_report(message: str) -> bool:
+    """False if another worker on this machine has claimed the same message.
+
+    Not the leader alone, since an error may be one worker's own, such as a missing GPU.
+    """
+    # torchrun makes a new folder for each attempt, and in it one for each worker.
+    if own_file := os.environ.get("TORCHELASTIC_ERROR_FILE"):
+        name = f"popcnn-{zlib.crc32(ascii(message).encode()):08x}"
+        try:
+            (Path(own_file).parent.parent / name).touch(exist_ok=False)
+        except OSError as error:
+            return not isinstance(error, FileExistsError)
+    return True
 
 
 def worker_of_process_group() -> Worker:

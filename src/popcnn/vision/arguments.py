@@ -12,7 +12,7 @@ import numpy as np
 from PIL import Image
 
 from popcnn.errors import InputError, ModelError
-from popcnn.formats.text import read_text
+from popcnn.formats import read_text
 from popcnn.graph.images import MAX_CHANNELS, Fitting
 from popcnn.graph.network import Network
 from popcnn.graph.tensor import Array

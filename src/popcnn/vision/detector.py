@@ -10,7 +10,7 @@ from typing import Any, NamedTuple, overload
 import numpy as np
 
 from popcnn.backends.host_images import stack_antialiased
-from popcnn.backends.interface import Backend, ImageProgram
+from popcnn.backends.interface import ImageProgram
 from popcnn.errors import InputError
 from popcnn.graph.boxes import CLASS, DISTANCE_POWER, SCORE, Selection
 from popcnn.graph.images import Fitting, Images
@@ -80,10 +80,6 @@ class Detector:
 
     def __repr__(self) -> str:
         return f"<popcnn.vision.Detector on {self._compiled.backend.description}>"
-
-    @property
-    def _backend(self) -> Backend:
-        return self._compiled.backend
 
     def _detect(
         self, program: ImageProgram, images: Images, selection: Selection, started: Any

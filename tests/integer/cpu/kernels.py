@@ -6,8 +6,16 @@ import numpy as np
 
 from popcnn.backends.cpu import memory
 from popcnn.integer.cpu.machine import CpuMachine
-from popcnn.integer.program.kernel import Direction, Instruction, Kernel, Level, Op, Product, padded
-from popcnn.integer.program.machine import Call
+from popcnn.integer.program.kernel import (
+    Call,
+    Direction,
+    Instruction,
+    Kernel,
+    Level,
+    Op,
+    Product,
+    padded,
+)
 from tests.integer.interpreter import run_kernel
 
 _BINARY = (Op.ADD, Op.SUBTRACT, Op.MULTIPLY, Op.AND, Op.XOR, Op.MINIMUM, Op.MAXIMUM)

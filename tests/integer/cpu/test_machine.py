@@ -10,8 +10,7 @@ from popcnn.errors import DeviceError
 from popcnn.integer.cpu import tasks
 from popcnn.integer.cpu.machine import CpuMachine
 from popcnn.integer.lowering.context import Mode
-from popcnn.integer.program.kernel import Instruction, Kernel, Level, Op
-from popcnn.integer.program.machine import Call
+from popcnn.integer.program.kernel import Call, Instruction, Kernel, Level, Op
 from tests.integer import cases
 
 

@@ -5,8 +5,7 @@ from cuda.bindings import nvrtc
 
 from popcnn.backends.cuda.driver import checked
 from popcnn.integer.cuda.codegen import bundle, write_unit
-from popcnn.integer.program.kernel import Instruction, Kernel, Level, Op
-from popcnn.integer.program.machine import Call
+from popcnn.integer.program.kernel import Call, Instruction, Kernel, Level, Op
 from tests.integer import cases
 from tests.integer.interpreter import Interpreter
 

@@ -6,8 +6,7 @@ import numpy as np
 import pytest
 
 from popcnn import integer
-from popcnn.integer.program.kernel import Direction, Kernel, Product
-from popcnn.integer.program.machine import Call
+from popcnn.integer.program.kernel import Call, Direction, Kernel, Product
 from tests.integer import cases
 
 pytestmark = pytest.mark.gpu

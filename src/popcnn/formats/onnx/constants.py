@@ -29,7 +29,7 @@ from popcnn.errors import ModelError
 from popcnn.formats.onnx.budget import budget, require_constant_size, require_size
 from popcnn.formats.onnx.variables import FLOAT, Tensor, Value, Variable, ancestors, storable
 from popcnn.graph.operations import Activation, Conv, Pool, Resample, TopK
-from popcnn.graph.operations.integers import TRUNCATE_LIMIT
+from popcnn.graph.operations.integers import EXACT_IN_FLOAT32
 from popcnn.graph.tensor import FLOAT32, Array, TensorType
 
 if TYPE_CHECKING:
@@ -174,10 +174,10 @@ def as_variable(x: Array) -> Variable:
     """A stand-in for a constant, to give to a translation."""
     if not x.size:
         raise ModelError(f"its constant input of shape {x.shape} is empty")
-    if x.dtype.kind in "iu" and max(int(x.max()), -int(x.min())) > TRUNCATE_LIMIT:
+    if x.dtype.kind in "iu" and max(int(x.max()), -int(x.min())) > EXACT_IN_FLOAT32:
         raise ModelError(
             f"it is computed in float32, and its constant input holds integers past "
-            f"{TRUNCATE_LIMIT:,}. Export the model with its constants folded"
+            f"{EXACT_IN_FLOAT32:,}. Export the model with its constants folded"
         )
     stored = TensorType(FLOAT32, storable(x.shape[1:] if x.shape[:1] == (1,) else x.shape))
     return Variable.of(_Known(stored, 1, values=x), x.shape, x.dtype)

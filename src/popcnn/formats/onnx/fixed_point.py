@@ -23,7 +23,7 @@ from popcnn.formats.onnx.patterns import DOMAIN, Matcher, Pattern, replacement
 from popcnn.formats.onnx.variables import MixesImages, Tensor, Value, Variable
 from popcnn.graph import operations as ops
 from popcnn.graph.graph import Graph
-from popcnn.graph.operations.integers import TRUNCATE_LIMIT
+from popcnn.graph.operations.integers import EXACT_IN_FLOAT32
 from popcnn.graph.tensor import LARGEST_INTEGER, UINT8, Array
 from popcnn.graph.weights import Weights
 from popcnn.graph.window import Window
@@ -125,7 +125,7 @@ def _is_mean(matcher: Matcher, sums: dict[str, str], steps: dict[str, Array]) ->
 def require_exact(graph: Graph) -> None:
     """Refuses a graph in which float32 would round integers that the file does not."""
     for node in graph.nodes:
-        is_wide = graph.types[node.operands[0]].bound > TRUNCATE_LIMIT
+        is_wide = graph.types[node.operands[0]].bound > EXACT_IN_FLOAT32
         if is_wide and isinstance(node.operation, ops.AsFloat):
             raise ModelError(
                 f"the integers of {node.operands[0]!r} can pass 2**24, and go to an operator that "
@@ -217,7 +217,7 @@ def _add(call: Call) -> Value:
     x, y = call.value(0), call.value(1)
     first, second = _integers_of(x), _integers_of(y)
     if first and second and x.shape == y.shape and x.dtype.name in ("int32", "float32"):
-        is_exact = x.dtype.kind == "i" or first.type.bound + second.type.bound <= TRUNCATE_LIMIT
+        is_exact = x.dtype.kind == "i" or first.type.bound + second.type.bound <= EXACT_IN_FLOAT32
         if is_exact and first.type.format.is_int32 and second.type.format.is_int32:
             return _result(call, first.then(ops.Add(first.type.channels), second), x.shape, x.dtype)
     return _plain(call)
@@ -230,7 +230,7 @@ def _cast(call: Call) -> Value:
         return _plain(call)
     if dtype == np.int64:
         raise ModelError(f"popcnn has no exact form of the int64 steps that follow it. {_REMEDY}")
-    if dtype == np.float32 and source.type.bound > TRUNCATE_LIMIT:  # here the file rounds too
+    if dtype == np.float32 and source.type.bound > EXACT_IN_FLOAT32:  # here the file rounds too
         ones = np.ones(source.type.channels, np.float32)
         return Variable.of(source.then(ops.Affine(ones, np.zeros_like(ones))), x.shape)
     return replace(x, dtype=dtype) if dtype == np.int32 else _plain(call)

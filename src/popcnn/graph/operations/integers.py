@@ -20,7 +20,7 @@ from popcnn.graph.operations.base import (
 )
 from popcnn.graph.tensor import BINARY, FLOAT32, LARGEST_INTEGER, UINT8, Array, TensorType, integers
 
-TRUNCATE_LIMIT = 2**24
+EXACT_IN_FLOAT32 = 2**24
 # Within these, no step of a Rescale overflows 64 bits.
 MAX_BIAS, MAX_SHIFT = 2**61, 62
 
@@ -79,14 +79,14 @@ class Add(Operation):
 class Truncate(Operation):
     """Floats to integers, toward zero. It saturates at +-`bound`, and NaN becomes 0."""
 
-    bound: int = TRUNCATE_LIMIT
+    bound: int = EXACT_IN_FLOAT32
 
     def infer(self, operands: Sequence[TensorType]) -> TensorType:
         (x,) = operands
         if x.format != FLOAT32:
             raise ModelError(f"only floats can be truncated, and its input is {x.format.name}")
-        if not 0 <= self.bound <= TRUNCATE_LIMIT:
-            raise ModelError(f"its bound is from 0 to {TRUNCATE_LIMIT:,}, not {self.bound}")
+        if not 0 <= self.bound <= EXACT_IN_FLOAT32:
+            raise ModelError(f"its bound is from 0 to {EXACT_IN_FLOAT32:,}, not {self.bound}")
         return TensorType(integers(self.bound), x.shape)
 
     def evaluate(self, operands: Sequence[Array], result: TensorType) -> Array:

@@ -18,8 +18,7 @@ from popcnn.errors import DeviceError
 from popcnn.graph.tensor import Array
 from popcnn.integer.cpu import tasks
 from popcnn.integer.cpu.tasks import Task
-from popcnn.integer.program.kernel import Kernel
-from popcnn.integer.program.machine import ALIGNMENT, Phase
+from popcnn.integer.program.kernel import ALIGNMENT, Kernel, Phase
 
 
 class CpuMemory:

@@ -14,15 +14,16 @@ from popcnn.backends.rounding import divide_up, round_up
 from popcnn.integer.numbers import INT32, MAX_TERMS
 from popcnn.integer.program.kernel import (
     EFFECTS,
+    Call,
     Direction,
     Instruction,
     Kernel,
     Level,
     Op,
+    Phase,
     Product,
     padded,
 )
-from popcnn.integer.program.machine import Call, Phase
 
 THREADS = 256
 _WARPS = THREADS // 32

@@ -18,7 +18,7 @@ from popcnn.backends.cuda.runtime.launching import Arguments, KernelChain, Kerne
 from popcnn.backends.forking import compiling
 from popcnn.graph.tensor import Array
 from popcnn.integer.cuda.codegen import THREADS, Bundle, bundle, write_unit
-from popcnn.integer.program.machine import Phase
+from popcnn.integer.program.kernel import Phase
 
 _UNIT_BUNDLES = 3  # to a translation unit, so that a step compiles on all cores
 

@@ -11,14 +11,13 @@ import numpy as np
 from popcnn.backends.rounding import round_up
 from popcnn.graph.tensor import Array
 from popcnn.integer import draws
-from popcnn.integer.layers import Conv, Dense, Layer
+from popcnn.integer.layers import Conv, Dense, Layer, Role, Site, Wiring
 from popcnn.integer.lowering import arithmetic
 from popcnn.integer.lowering.arithmetic import Tensor, mix
 from popcnn.integer.numbers import INT8
 from popcnn.integer.program import values
 from popcnn.integer.program.fusion import Domain, Recorder
-from popcnn.integer.program.kernel import Level, padded
-from popcnn.integer.program.machine import ALIGNMENT
+from popcnn.integer.program.kernel import ALIGNMENT, Level, padded
 from popcnn.integer.program.values import (
     CHANNEL,
     PIXEL,
@@ -31,7 +30,6 @@ from popcnn.integer.program.values import (
 )
 from popcnn.integer.recipe import Recipe
 from popcnn.integer.state import State
-from popcnn.integer.wiring import Role, Site, Wiring
 
 _SCALARS = ("step", "loss", "exponent", "target")  # how the names of the state's scalars end
 

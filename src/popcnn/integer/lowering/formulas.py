@@ -13,7 +13,7 @@ from dataclasses import replace
 
 from popcnn.graph.window import Pair, Window
 from popcnn.integer import numbers
-from popcnn.integer.layers import Conv, Dense, Layer, Windowed
+from popcnn.integer.layers import Conv, Dense, Layer, Role, Site, Windowed, gradient_bound
 from popcnn.integer.lowering import arithmetic
 from popcnn.integer.lowering.arithmetic import Tensor, divide, round_wide, saturate, width
 from popcnn.integer.lowering.context import Context, filter_shape
@@ -46,7 +46,6 @@ from popcnn.integer.program.values import (
 )
 from popcnn.integer.recipe import MOMENTUM_SCALE
 from popcnn.integer.state import statistics_names
-from popcnn.integer.wiring import Role, Site, gradient_bound
 
 _OUTPUT_SHIFT = RECIPROCAL_BITS - numbers.NORM_OUTPUT_EXPONENT
 

@@ -7,8 +7,7 @@ import math
 from dataclasses import dataclass, replace
 
 from popcnn.integer import draws, layers, numbers
-from popcnn.integer.feed import CROP_DRAWS
-from popcnn.integer.layers import Layer
+from popcnn.integer.layers import Layer, Role, Site
 from popcnn.integer.lowering import formulas
 from popcnn.integer.lowering.arithmetic import Tensor, divide, mix, round_wide
 from popcnn.integer.lowering.context import Context, reads_flat_input
@@ -28,7 +27,7 @@ from popcnn.integer.program.values import (
     minimum,
     setting,
 )
-from popcnn.integer.wiring import Role, Site
+from popcnn.integer.recipe import CROP_DRAWS
 
 _ONE = 1 << SOFTMAX_EXPONENT
 

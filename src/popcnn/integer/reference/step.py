@@ -9,10 +9,9 @@ import numpy as np
 
 from popcnn.graph.tensor import Array
 from popcnn.integer import draws, layers
-from popcnn.integer.feed import Feed
-from popcnn.integer.layers import Layer
+from popcnn.integer.layers import Layer, Role, Site, Wiring
 from popcnn.integer.numbers import INT32, MASTER_EXPONENT
-from popcnn.integer.recipe import Recipe
+from popcnn.integer.recipe import Feed, Recipe
 from popcnn.integer.reference import formulas
 from popcnn.integer.reference.formulas import (
     Fixed,
@@ -24,7 +23,6 @@ from popcnn.integer.reference.formulas import (
     saturate,
 )
 from popcnn.integer.state import State, statistics_names
-from popcnn.integer.wiring import Role, Site, Wiring
 
 # From a layer's incoming gradient to the one that it passes back.
 Backward = Callable[[Fixed], Fixed]

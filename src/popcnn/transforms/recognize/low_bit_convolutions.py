@@ -14,7 +14,7 @@ from dataclasses import replace
 import numpy as np
 
 from popcnn.graph import operations as ops
-from popcnn.graph.operations.integers import TRUNCATE_LIMIT
+from popcnn.graph.operations.integers import EXACT_IN_FLOAT32
 from popcnn.graph.rewriter import Rewriter
 from popcnn.graph.tensor import BINARY, INT8, UINT8, Array, Format
 from popcnn.graph.weights import Weights
@@ -83,7 +83,7 @@ def lower_on_levels(
         format, steps, zero = BINARY, alphas, 0
         binary = _with_binary_weights(conv, pad_value=padding if is_padded(conv.window) else 0)
         sums = rewriter.add(f"{name}.sums", binary, levels.name)
-    elif alphas is not None and largest_sum <= TRUNCATE_LIMIT:
+    elif alphas is not None and largest_sum <= EXACT_IN_FLOAT32:
         format, steps, zero = BINARY, alphas, padding
         sums = rewriter.add(f"{name}.sums", _with_binary_weights(conv, zero=zero), levels.name)
     elif (grid := _integer_weights(conv.weights.values())) and int8_sums_fit(grid[0]):

@@ -21,7 +21,7 @@ from popcnn.graph import operations as ops
 from popcnn.graph.expressions import Expression
 from popcnn.graph.graph import Graph
 from popcnn.graph.operations.heads import BOX_FIELDS
-from popcnn.graph.operations.integers import TRUNCATE_LIMIT
+from popcnn.graph.operations.integers import EXACT_IN_FLOAT32
 from popcnn.graph.operations.movement import OUTSIDE
 from popcnn.graph.tensor import BINARY, FLOAT32, INT8, Array
 from popcnn.graph.window import Window
@@ -144,7 +144,7 @@ def _threshold(op: ops.Threshold, w: Writer, x: Value) -> Value:
     if w.operands[0].format.is_int32:
         least = np.ceil(levels.astype(np.float64)).clip(-bound, bound + 1)
         # Halfway between two sums, the last bits of a runtime's convolution cannot matter.
-        is_narrow = 2 * bound < TRUNCATE_LIMIT
+        is_narrow = 2 * bound < EXACT_IN_FLOAT32
         levels = (least - 0.5).astype(np.float32) if is_narrow else least.astype(np.int32)
     x = w.cast(x, levels.dtype.type)
     reached = w.compare("GreaterOrEqual", x, w.along_axis(levels, role="levels"))
@@ -153,7 +153,7 @@ def _threshold(op: ops.Threshold, w: Writer, x: Value) -> Value:
 
 @emit.register
 def _add(op: ops.Add, w: Writer, x: Value, shortcut: Value) -> Value:
-    dtype = np.int32 if w.result.bound > TRUNCATE_LIMIT else np.float32
+    dtype = np.int32 if w.result.bound > EXACT_IN_FLOAT32 else np.float32
     x, shortcut = w.cast(x, dtype), w.cast(shortcut, dtype)
     if w.operands[1].channels > op.channels:
         shortcut = w.channels(shortcut, 0, op.channels)
@@ -256,7 +256,7 @@ def _rows(w: Writer, x: Value) -> Value:
 @emit.register
 def _max_pool(op: ops.MaxPool, w: Writer, x: Value) -> Value:
     if w.result.format.is_int32:  # MaxPool takes no int32
-        x = w.cast(x, np.float32 if w.result.bound <= TRUNCATE_LIMIT else np.float64)
+        x = w.cast(x, np.float32 if w.result.bound <= EXACT_IN_FLOAT32 else np.float64)
     return w.node("MaxPool", x, **_geometry(_trimmed(w, op.window)))
 
 

@@ -1,5 +1,0 @@
-"""Now in `dataset`."""
-
-from popcnn.data.dataset import DataSummary
-
-__all__ = ["DataSummary"]

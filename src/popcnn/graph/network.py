@@ -37,6 +37,10 @@ class Network:
         if (power := self.distance_power) is not None and not abs(power) <= LARGEST_FLOAT:
             raise ModelError(f"the power of the distance must be finite in float32, not {power}")
 
+    @property
+    def declared_interface(self) -> Interface:
+        return self.interface or Interface.implied_by(self.graph)
+
     def with_preprocessing(self, preprocessing: Preprocessing) -> Network:
         """Images become (C, H, W), so a network that takes (H, W, C) is turned to suit."""
         if (graph := with_channels_first(self.graph)) is None:

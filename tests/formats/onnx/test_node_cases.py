@@ -20,7 +20,7 @@ from tests.formats.onnx.node_cases import (
     variable_counts,
 )
 
-DOCS = Path(__file__).parents[3] / "docs" / "formats.md"
+ROOT = Path(__file__).parents[3]
 _CPU_SHARE = int(os.environ.get("POPCNN_NODE_TEST_SHARE", "16"))
 _WRONG_ANSWER = "expects what ONNX Runtime does not compute"
 _BY_NAME = {
@@ -102,14 +102,18 @@ def test_those_left_out_are_refused_and_never_answered_wrongly():
                 check_case(case, "reference", 1)
 
 
-def test_the_docs_name_every_operator_and_give_the_counts():
-    text = DOCS.read_text(encoding="utf-8")
+def test_the_docs_name_every_operator():
+    text = (ROOT / "docs" / "formats.md").read_text(encoding="utf-8")
     plain = {op_type for domain, op_type in OPERATORS if not domain}
     assert plain <= set(re.findall(r"`(\w+)`", text))
     assert plain - {"Constant"} <= set(map(operator_of, kept_cases()))
-    if f"onnx {onnx.__version__.rpartition('.')[0]}" in text:  # other versions have other tests
-        assert f"{len(kept_cases())} of {len(supported_cases())}" in text
-        for why, count in collections.Counter(
-            map(why_left_out, supported_cases().values())
-        ).items():
-            assert why is None or f"| {count} | {why}".lower() in text.lower()
+
+
+def test_the_docs_give_the_counts():
+    text = (ROOT / "CONTRIBUTING.md").read_text(encoding="utf-8")
+    (version,) = re.findall(r"tests\s+in\s+onnx\s+(\d+\.\d+)", text)
+    if not onnx.__version__.startswith(f"{version}."):
+        pytest.skip(f"the counts are for onnx {version}, and other versions have other tests")
+    assert f"{len(kept_cases())} of {len(supported_cases())}" in text
+    for why, count in collections.Counter(map(why_left_out, supported_cases().values())).items():
+        assert why is None or f"| {count} | {why}".lower() in text.lower()

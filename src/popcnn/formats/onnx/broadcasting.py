@@ -6,6 +6,7 @@ They run on the values in their stored order, and the result keeps the view.
 from __future__ import annotations
 
 import functools
+import itertools
 from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
@@ -15,35 +16,24 @@ import numpy as np
 from popcnn.errors import ModelError
 from popcnn.formats.onnx.budget import require_table_size
 from popcnn.formats.onnx.variables import (
+    Run,
     Shape,
     Tensor,
     Value,
     Variable,
-    View,
     as_dense,
     channel_view,
     in_stored_order,
     on_channels,
 )
-from popcnn.graph.operations import (
-    Activation,
-    Add,
-    Affine,
-    AsFloat,
-    Clip,
-    Combine,
-    Operation,
-    Select,
-    Truncate,
-    WithConstant,
-)
+from popcnn.graph import operations as ops
 from popcnn.graph.tensor import FLOAT32, LARGEST_FLOAT, Array, TensorType
 
 Operand = Value | float
 _COMMUTATIVE = ("add", "multiply", "minimum", "maximum", "equal")
 
 
-def mapped(x: Variable, *operations: Operation) -> Variable:
+def mapped(x: Variable, *operations: ops.Operation) -> Variable:
     x = as_dense(x)
     for operation in operations:
         x = replace(x, tensor=x.tensor.then(operation))
@@ -51,7 +41,7 @@ def mapped(x: Variable, *operations: Operation) -> Variable:
 
 
 def activation(function: str, x: Variable) -> Variable:
-    return mapped(x, Activation(function))
+    return mapped(x, ops.Activation(function))
 
 
 def clipped(x: Variable, low: float | None, high: float | None) -> Variable:
@@ -60,11 +50,11 @@ def clipped(x: Variable, low: float | None, high: float | None) -> Variable:
     high = None if high is None or high >= LARGEST_FLOAT else float(np.float32(high))
     if low is None and high is None:
         return x
-    return mapped(x, Clip(low if low is None or high is None else min(low, high), high))
+    return mapped(x, ops.Clip(low if low is None or high is None else min(low, high), high))
 
 
 def truncated(x: Variable) -> Variable:
-    return mapped(x, Truncate(), AsFloat())
+    return mapped(x, ops.Truncate(), ops.AsFloat())
 
 
 def as_type(x: Variable, dtype: np.dtype[Any]) -> Variable:
@@ -96,6 +86,7 @@ add = functools.partial(combine, "add")
 subtract = functools.partial(combine, "subtract")
 multiply = functools.partial(combine, "multiply")
 divide = functools.partial(combine, "divide")
+less = functools.partial(combine, "less")
 
 
 def select(condition: Operand, chosen: Operand, otherwise: Operand) -> Variable:
@@ -107,38 +98,44 @@ def select(condition: Operand, chosen: Operand, otherwise: Operand) -> Variable:
     first, *others = (
         in_stored_order(x.broadcast_to(shape), like).stored_as(like.tensor.shape) for x in spread
     )
-    return replace(like, tensor=first.then(Select(), *others))
+    return replace(like, tensor=first.then(ops.Select(), *others))
 
 
-def with_constants(x: Variable, make: Callable[..., Operation], *values: Array | float) -> Variable:
+def with_constants(
+    x: Variable, make: Callable[..., ops.Operation], *values: Array | float
+) -> Variable:
     """Applies `make(*values)`, for which the values are brought to one a channel."""
     shape = _common_shape(x, *values)
     arrays = np.broadcast_arrays(*(_squeezed(value, len(shape)) for value in values))
     x = x.broadcast_to(shape)
     varying = [axis for axis, length in enumerate(arrays[0].shape) if length > 1]
-    placeholder = _placeholder(arrays[0].shape).broadcast_to(shape)
-    if (view := channel_view(placeholder, stored := as_dense(x))) is None or _varies_by_image(view):
+    # The view of a stand-in for the values tells which of them meets which channel.
+    stand_in = Variable.of(Tensor(TensorType(FLOAT32, (arrays[0].size,)), 1), arrays[0].shape)
+    stand_in, stored = stand_in.broadcast_to(shape), as_dense(x)
+    if (runs := _channel_runs(stand_in, stored)) is None:
         stored = on_channels(x, varying)
-        view = channel_view(placeholder, stored)
-    assert view is not None
-    require_table_size(stored.tensor.type.channels)
-    runs = view.by_axis()
+        runs = _channel_runs(stand_in, stored)
     assert runs is not None
+    require_table_size(stored.tensor.type.channels)
     index = np.zeros(1, np.int64)
-    for run in runs[1]:
+    for run in runs:
         index = (index[:, None] + np.arange(run.length) * run.stride).ravel()
     return mapped(stored, make(*(array.ravel()[index] for array in arrays)))
 
 
+def _channel_runs(x: Variable, like: Variable) -> list[Run] | None:
+    """Those of `x` along the channels of `like`, if it is the same at every pixel and image."""
+    view = channel_view(x, like)
+    axes = view.by_axis() if view else None
+    return None if axes is None or any(run.stride for run in axes[0]) else axes[1]
+
+
 def _common_shape(*values: Operand) -> Shape:
     shapes = [x.shape if isinstance(x, Variable) else np.shape(x) for x in values]
-    rank = max(map(len, shapes))
-    lengths = [
-        set(axis) for axis in zip(*((1,) * (rank - len(s)) + s for s in shapes), strict=True)
-    ]
+    lengths = [set(axis) for axis in itertools.zip_longest(*map(reversed, shapes), fillvalue=1)]
     if any(len(axis - {1}) > 1 or 0 in axis for axis in lengths):
         raise ModelError(f"it cannot broadcast shapes {' and '.join(map(str, shapes))} together")
-    return tuple(map(max, lengths))
+    return tuple(map(max, reversed(lengths)))
 
 
 def _squeezed(value: Array | float, rank: int) -> Array:
@@ -152,38 +149,30 @@ def _squeezed(value: Array | float, rank: int) -> Array:
     return array
 
 
-def _placeholder(shape: Shape) -> Variable:
-    """A stand-in for a constant, whose view tells which of its values meets which channel."""
-    return Variable.of(Tensor(TensorType(FLOAT32, (int(np.prod(shape)),)), 1), shape)
-
-
-def _varies_by_image(view: View) -> bool:
-    axes = view.by_axis()
-    return axes is None or any(run.stride for run in axes[0])
-
-
-def _constant_step(function: str, values: Array, value_first: bool) -> Operation:
+def _constant_step(function: str, values: Array, value_first: bool) -> ops.Operation:
     ones = np.ones_like(values)
     if np.isfinite(values).all():
         if function == "add":
-            return Affine(ones, values)
+            return ops.Affine(ones, values)
         if function == "subtract":
-            return Affine(-ones, values) if value_first else Affine(ones, -values)
+            return ops.Affine(-ones, values) if value_first else ops.Affine(ones, -values)
         if function == "multiply":
-            return Affine(values, -0.0 * ones)  # adding +0 would lose the sign of a product of 0
+            return ops.Affine(
+                values, -0.0 * ones
+            )  # adding +0 would lose the sign of a product of 0
         if function in ("minimum", "maximum") and (values == values[0]).all():
             limit = float(values[0])
-            return Clip(limit, None) if function == "maximum" else Clip(None, limit)
-    return WithConstant(function, values, value_first)
+            return ops.Clip(limit, None) if function == "maximum" else ops.Clip(None, limit)
+    return ops.WithConstant(function, values, value_first)
 
 
 def _combined(function: str, x: Tensor, y: Tensor) -> Tensor:
     if function == "add" and x.shape == y.shape:
-        return x.then(Add(x.type.channels), y)
+        return x.then(ops.Add(x.type.channels), y)
     if function != "multiply":
-        return x.then(Combine(function), y)
+        return x.then(ops.Combine(function), y)
     for gate, gated in ((x, y), (y, x)):
-        is_sigmoid = isinstance(gate.operation, Activation) and gate.operation.function == "sigmoid"
-        if is_sigmoid and gate.operands[0] is gated:
-            return gated.then(Activation("swish"))
-    return x.then(Combine("multiply"), y)
+        match gate.operation:
+            case ops.Activation("sigmoid") if gate.operands[0] is gated:
+                return gated.then(ops.Activation("swish"))
+    return x.then(ops.Combine("multiply"), y)

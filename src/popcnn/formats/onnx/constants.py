@@ -1,22 +1,17 @@
-"""Constant folding: computes a node whose inputs are all constants, in the first way that applies.
+"""Constant folding: the two general ways to compute a node whose inputs are all constants.
 
-1. Plain arithmetic runs in NumPy, in the constants' own types: shapes need all 64 bits of an
-   integer. These operators mean the same in every opset.
-2. Any other operator that popcnn knows runs through its translation, so that it means the same for
-   constants and variables. The operations that this makes are evaluated, and never reach the graph.
-3. The rest goes to the onnx package's reference evaluator.
-
-Each way is charged to the budget before it allocates.
+An operator that popcnn knows runs through its translation, so that it means the same for constants
+and variables. The operations that this makes are evaluated, and never reach the graph. The rest go
+to the onnx package's reference evaluator. Both ways charge the budget before they allocate.
 """
 
 from __future__ import annotations
 
 import contextlib
-import functools
 import math
 import re
 from collections import Counter
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
@@ -26,14 +21,14 @@ from onnx import helper, numpy_helper
 from onnx.reference import ReferenceEvaluator
 
 from popcnn.errors import ModelError
-from popcnn.formats.onnx.budget import budget, require_constant_size, require_size
-from popcnn.formats.onnx.variables import FLOAT, Tensor, Value, Variable, ancestors, storable
+from popcnn.formats.onnx.budget import budget, require_size
+from popcnn.formats.onnx.variables import FLOAT, Tensor, Variable, ancestors, storable
 from popcnn.graph.operations import Activation, Conv, Pool, Resample, TopK
 from popcnn.graph.operations.integers import EXACT_IN_FLOAT32
 from popcnn.graph.tensor import FLOAT32, Array, TensorType
 
 if TYPE_CHECKING:
-    from popcnn.formats.onnx.operators import Call, Translate
+    from popcnn.formats.onnx.operators import Call
 
 _VALUE_STEPS = 2**4  # to compute a value and store it
 _PYTHON_STEPS = 2**12  # for one turn of a loop in Python
@@ -50,119 +45,7 @@ _SLOW_STEP, _NODE_STEPS = 2**10, 2**19
 _LONGEST_SETTING = 64  # a longer input is data, which no result's shape depends on
 
 
-def fold(call: Call, translate: Translate | None) -> Value | Sequence[Value]:
-    """A result that is a variable still has to go through `as_constant`."""
-    budget().folding.add(sum(x.size for x in call.inputs if x is not None))
-    in_numpy = None if call.domain else _IN_NUMPY.get(call.op_type)
-    return (in_numpy or translate or _by_evaluator)(call)
-
-
-# 1. In NumPy
-
-
-def quotient(x: Array, y: Array) -> Array:
-    """That of integers goes toward zero."""
-    return np.asarray((x - np.fmod(x, y)) // y if x.dtype.kind in "iu" else x / y)
-
-
-def _power(x: Array, y: Array) -> Array:
-    if x.dtype.kind in "iu" and y.dtype.kind in "iu" and (y >= 0).all():
-        return np.asarray(x ** y.astype(x.dtype))
-    return np.asarray(np.power(x, y, dtype=np.float64))
-
-
-def _chained(function: Callable[[Array, Array], Array]) -> Callable[..., Array]:
-    return lambda *inputs: functools.reduce(function, inputs)
-
-
-_ARITHMETIC: dict[str, Callable[..., Array]] = {
-    "Add": np.add,
-    "Sub": np.subtract,
-    "Mul": np.multiply,
-    "Div": quotient,
-    "Pow": _power,
-    "Sum": _chained(np.add),
-    "Max": _chained(np.maximum),
-    "Min": _chained(np.minimum),
-    "Mean": lambda *inputs: _chained(np.add)(*inputs) / len(inputs),
-    "Neg": np.negative,
-    "Reciprocal": np.reciprocal,
-    "Relu": lambda x: np.maximum(x, 0),
-    "Sqrt": np.sqrt,
-    "Abs": np.abs,
-    "Floor": np.floor,
-    "Ceil": np.ceil,
-    "Round": np.rint,
-    "Sign": np.sign,
-}
-_PREDICATES: dict[str, Callable[..., Array]] = {
-    "Less": np.less,
-    "LessOrEqual": np.less_equal,
-    "Greater": np.greater,
-    "GreaterOrEqual": np.greater_equal,
-    "Equal": np.equal,
-    "And": np.logical_and,
-    "Or": np.logical_or,
-    "Xor": np.logical_xor,
-    "Not": np.logical_not,
-}
-
-
-def _elementwise(call: Call) -> Value:
-    inputs, function = _broadcast_inputs(call), (_ARITHMETIC | _PREDICATES)[call.op_type]
-    # A ufunc would take one more input as the place for its result.
-    if isinstance(function, np.ufunc) and len(inputs) != function.nin:
-        raise ValueError(f"it takes {function.nin} inputs, not {len(inputs)}")
-    return np.asarray(function(*inputs), bool if call.op_type in _PREDICATES else inputs[0].dtype)
-
-
-def _remainder(call: Call) -> Value:
-    x, y = _broadcast_inputs(call)
-    return np.asarray(np.fmod(x, y) if call.attribute("fmod", 0) else np.mod(x, y), x.dtype)
-
-
-def _where(call: Call) -> Value:
-    condition, chosen, otherwise = _broadcast_inputs(call)
-    return np.asarray(np.where(condition, chosen, otherwise), chosen.dtype)
-
-
-def _cast(call: Call) -> Value:
-    """NumPy has no rules for strings, or for floats and integers of a few bits."""
-    x, dtype = call.constant(0), np.dtype(helper.tensor_dtype_to_np_dtype(call.attribute("to")))
-    if not all(kind.kind in "biuf" and kind.isbuiltin == 1 for kind in (x.dtype, dtype)):
-        return _by_evaluator(call)[0]
-    require_constant_size(x.shape, dtype)
-    return x.astype(dtype)
-
-
-def _matmul(call: Call) -> Value:
-    left, right = call.constant(0), call.constant(1)
-    stack = np.broadcast_shapes(left.shape[:-2], right.shape[:-2])
-    shape = (*stack, *left.shape[-2:-1], *right.shape[1:][-1:])
-    require_constant_size(shape, left.dtype)
-    budget().folding.add(math.prod(shape) * left.shape[-1])
-    return np.asarray(left @ right, left.dtype)
-
-
-def _broadcast_inputs(call: Call) -> list[Array]:
-    """Refused if they broadcast to too large a result."""
-    inputs = [call.constant(index) for index in range(len(call.inputs))]
-    shape = np.broadcast_shapes(*(x.shape for x in inputs))
-    require_constant_size(shape, inputs[-1].dtype)
-    budget().folding.add(math.prod(shape) * len(inputs))
-    return inputs
-
-
-_IN_NUMPY: dict[str, Translate] = {
-    **dict.fromkeys(_ARITHMETIC | _PREDICATES, _elementwise),
-    "Mod": _remainder,
-    "Where": _where,
-    "Cast": _cast,
-    "MatMul": _matmul,
-}
-
-
-# 2. Through the translation
+# Through the translation
 
 
 @dataclass(eq=False, kw_only=True)
@@ -234,14 +117,14 @@ def _steps(tensor: Tensor) -> int:
     return size * terms + _working_size(tensor) * _VALUE_STEPS + turns * _PYTHON_STEPS
 
 
-# 3. By the reference evaluator
+# By the reference evaluator
 
 
 def can_evaluate(op_type: str) -> bool:
     return onnx.defs.has(op_type) and not _REFUSED.match(op_type)
 
 
-def _by_evaluator(call: Call) -> list[Array]:
+def by_evaluator(call: Call) -> list[Array]:
     op_type, attributes = call.op_type, call.attributes
     names = ["" if x is None else f"x{index}" for index, x in enumerate(call.inputs)]
     given = {name: call.constant(index) for index, name in enumerate(names) if name}

@@ -13,13 +13,21 @@ from typing import Any
 
 import numpy as np
 import onnx
-from onnx import TensorProto, numpy_helper
+from onnx import TensorProto
 
 from popcnn.errors import ModelError
 from popcnn.formats.onnx.file import number_type
 from popcnn.formats.onnx.operators import Call, operator
 from popcnn.formats.onnx.operators.convolutions import require_room, sweeps_of, window_of
-from popcnn.formats.onnx.patterns import DOMAIN, Matcher, Pattern, replacement
+from popcnn.formats.onnx.patterns import (
+    DOMAIN,
+    FLOAT,
+    INT64,
+    Constant,
+    Matcher,
+    Pattern,
+    replacement,
+)
 from popcnn.formats.onnx.variables import MixesImages, Tensor, Value, Variable
 from popcnn.graph import operations as ops
 from popcnn.graph.graph import Graph
@@ -34,21 +42,30 @@ _REMEDY = "If the file was edited after `popcnn export`, export the model again"
 _ON_INTEGERS = ("Add", "Cast", "ConvInteger", "MatMulInteger", "MaxPool")
 _GIVE_INTEGERS = ("ConvInteger", "MatMulInteger", "QuantizeLinear")
 
-_WIDENED = Pattern("Cast", "x", to=TensorProto.INT64)
+_WIDENED = Pattern("Cast", "x", to=INT64)
 _TO_INT32 = Pattern("Cast", "x", to=TensorProto.INT32)
 _TO_UINT8 = Pattern("Cast", "x", to=TensorProto.UINT8)
-_QUANTIZED = Pattern("QuantizeLinear", Pattern("Mul", "x", "factor"), "scale", "zero")
+_QUANTIZED = Pattern(
+    "QuantizeLinear",
+    Pattern("Mul", "x", Constant("factor", FLOAT, rank=0)),
+    Constant("scale", FLOAT, rank=0),
+    Constant("zero", TensorProto.UINT8, rank=0),
+)
+_SCALAR, _TABLE = Constant("values", INT64, rank=0), Constant("values", INT64)
 # A rescaling's steps, from last to first. Any of them may be absent.
 _STEPS = {
-    "high": Pattern("Where", Pattern("Greater", "x", "constant"), "constant", "x"),
-    "low": Pattern("Where", Pattern("Less", "x", "constant"), "constant", "x"),
-    "divisor": Pattern("Div", Pattern("Sub", "x", Pattern("Mod", "x", "constant")), "constant"),
-    "biases": Pattern("Add", "x", "constant"),
-    "factors": Pattern("Mul", "x", "constant"),
+    "high": Pattern("Where", Pattern("Greater", "x", _SCALAR), _SCALAR, "x"),
+    "low": Pattern("Where", Pattern("Less", "x", _SCALAR), _SCALAR, "x"),
+    "divisor": Pattern("Div", Pattern("Sub", "x", Pattern("Mod", "x", _SCALAR)), _SCALAR),
+    "biases": Pattern("Add", "x", _TABLE),
+    "factors": Pattern("Mul", "x", _TABLE),
 }
 _SCALARS = {"high", "low", "divisor"}
-_ROW_SUMS = Pattern("ReduceSum", Pattern("Gather", _WIDENED, "rows", axis=2), "down", keepdims=0)
-_SUMS = Pattern("ReduceSum", Pattern("Gather", _ROW_SUMS, "columns", axis=3), "across", keepdims=0)
+# The sums of a pool's windows: down the rows, and then across the columns.
+_ROWS = Pattern("Gather", _WIDENED, Constant("rows", INT64, rank=2), axis=2)
+_ROW_SUMS = Pattern("ReduceSum", _ROWS, Constant("down", INT64), keepdims=0)
+_COLUMNS = Pattern("Gather", _ROW_SUMS, Constant("columns", INT64, rank=2), axis=3)
+_SUMS = Pattern("ReduceSum", _COLUMNS, Constant("across", INT64), keepdims=0)
 
 
 def fixed_point_layers(graph: onnx.GraphProto, matcher: Matcher) -> dict[str, onnx.NodeProto]:
@@ -75,13 +92,9 @@ def _single(matcher: Matcher, name: str) -> Iterator[onnx.NodeProto]:
         twin = replacement(node.op_type, list(node.input), name)
         twin.attribute.extend(node.attribute)
         yield twin
-    elif found := matcher.match(name, _QUANTIZED):
-        factor, scale = (matcher.constant(found[key], np.float32) for key in ("factor", "scale"))
-        zero = matcher.constant(found["zero"], np.uint8)
-        if factor is None or scale is None or zero is None or factor.ndim + scale.ndim + zero.ndim:
-            return
-        if scale == 1 and factor > 0:
-            yield replacement("Quantize", [found["x"]], name, factor=float(factor), zero=int(zero))
+    elif (found := matcher.match(name, _QUANTIZED)) and found["scale"] == 1 and found["factor"] > 0:
+        factor, zero = float(found["factor"]), int(found["zero"])
+        yield replacement("Quantize", [found["x"]], name, factor=factor, zero=zero)
 
 
 def _int64_group(matcher: Matcher, name: str) -> Iterator[onnx.NodeProto]:
@@ -89,37 +102,22 @@ def _int64_group(matcher: Matcher, name: str) -> Iterator[onnx.NodeProto]:
     as_uint8 = matcher.match(name, _TO_UINT8)
     if not (narrowed := as_uint8 or matcher.match(name, _TO_INT32)):
         return
-    x, steps = _steps_before(matcher, narrowed["x"])
-    if widened := matcher.match(x, _WIDENED):
-        tables = {key: numpy_helper.from_array(values) for key, values in steps.items()}
-        yield replacement("Rescale", [widened["x"]], name, gives_uint8=bool(as_uint8), **tables)
-    elif (sums := matcher.match(x, _SUMS)) and _is_mean(matcher, sums, steps):
-        inputs = [sums[key] for key in ("x", "rows", "columns")]
-        yield replacement("IntegerMean", inputs, name, gives_uint8=bool(as_uint8))
-
-
-def _steps_before(matcher: Matcher, x: str) -> tuple[str, dict[str, Array]]:
-    """The tensor at which the steps that give `x` begin, and each step's constant."""
-    steps = {}
+    x, steps = narrowed["x"], {}
     for step, pattern in _STEPS.items():
-        found = matcher.match(x, pattern)
-        values = matcher.constant(found["constant"], np.int64) if found else None
-        if found and values is not None and not (step in _SCALARS and values.ndim):
-            x, steps[step] = found["x"], values
-    return x, steps
+        if found := matcher.match(x, pattern):
+            x, steps[step] = found["x"], found["values"]
+    if widened := matcher.match(x, _WIDENED):
+        yield replacement("Rescale", [widened["x"]], name, gives_uint8=bool(as_uint8), **steps)
+    elif (sums := matcher.match(x, _SUMS)) and _is_mean(sums, steps):
+        windows = {"rows": sums["rows"], "columns": sums["columns"]}
+        yield replacement("IntegerMean", [sums["x"]], name, gives_uint8=bool(as_uint8), **windows)
 
 
-def _is_mean(matcher: Matcher, sums: dict[str, str], steps: dict[str, Array]) -> bool:
-    rows, columns, down, across = (
-        matcher.constant(sums[key], np.int64) for key in ("rows", "columns", "down", "across")
-    )
-    if rows is None or columns is None or down is None or across is None:
-        return False
-    if (rows.ndim, columns.ndim, down.tolist(), across.tolist()) != (2, 2, [3], [4]):
-        return False
-    taps = rows.shape[1] * columns.shape[1]
+def _is_mean(sums: dict[str, Any], steps: dict[str, Array]) -> bool:
+    taps = sums["rows"].shape[1] * sums["columns"].shape[1]
     found = {step: values.tolist() for step, values in steps.items()}
-    return {"divisor": 1} | found == {"divisor": taps, "biases": taps // 2}
+    divides = {"divisor": 1} | found == {"divisor": taps, "biases": taps // 2}
+    return divides and (sums["down"].tolist(), sums["across"].tolist()) == ([3], [4])
 
 
 def require_exact(graph: Graph) -> None:
@@ -170,7 +168,7 @@ def _mean(call: Call) -> Value:
     source = _as_integers(x)
     if x.ndim != 4 or (gives_uint8 and source.type.format != UINT8):
         raise ModelError(f"it needs a map, of the type that it gives. {_REMEDY}")
-    rows, columns = call.constant(1), call.constant(2)
+    rows, columns = call.attribute("rows"), call.attribute("columns")
     strides = _stride(rows, x.shape[2]), _stride(columns, x.shape[3])
     means = source.then(ops.IntegerMean(Window((rows.shape[1], columns.shape[1]), strides)))
     return _result(call, means, (x.shape[0], *means.shape), np.uint8 if gives_uint8 else np.int32)

@@ -7,11 +7,12 @@ from __future__ import annotations
 
 import itertools
 from collections.abc import Mapping
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 import onnx
-from onnx import helper, numpy_helper
+from onnx import TensorProto, helper, numpy_helper
 
 from popcnn.errors import ModelError
 from popcnn.formats.onnx.file import array_of, domain_of
@@ -22,6 +23,7 @@ from popcnn.graph.tensor import Array
 
 DOMAIN = "popcnn"  # of the nodes that stand for groups. They exist only during an import
 
+FLOAT, INT64 = TensorProto.FLOAT, TensorProto.INT64
 # Tools that rewrite a model may spell these out.
 _DEFAULTS = {"allowzero": 0, "fmod": 0, "noop_with_empty_axes": 0, "saturate": 1}
 
@@ -29,11 +31,20 @@ _DEFAULTS = {"allowzero": 0, "fmod": 0, "noop_with_empty_axes": 0, "saturate": 1
 class Pattern:
     """A node with exactly these attributes.
 
-    Each input is a pattern, or a variable that stands for the same tensor wherever it occurs.
+    Each input is a pattern, or a name or `Constant` that is the same tensor wherever it occurs.
     """
 
-    def __init__(self, op_type: str, *inputs: Pattern | str, **attributes: Any) -> None:
+    def __init__(self, op_type: str, *inputs: Pattern | Constant | str, **attributes: Any) -> None:
         self.op_type, self.inputs, self.attributes = op_type, inputs, attributes
+
+
+@dataclass(frozen=True)
+class Constant:
+    """A constant of this type and, if that is given, with this many axes."""
+
+    name: str
+    data_type: int
+    rank: int | None = None
 
 
 class Matcher:
@@ -50,33 +61,38 @@ class Matcher:
             if entry.name == "value"
         }
 
-    def match(self, tensor: str, pattern: Pattern) -> dict[str, str] | None:
-        """The tensor that each variable stands for, if `pattern` is what gives `tensor`."""
-        found: dict[str, str] = {}
-        return found if self._bind(tensor, pattern, found) else None
-
-    def constant(self, tensor: str, dtype: type[np.generic]) -> Array | None:
-        """A tensor's values, if it is a constant of this type."""
-        stored = self._constants.get(tensor)
-        if stored is None or stored.data_type != helper.np_dtype_to_tensor_dtype(np.dtype(dtype)):
+    def match(self, tensor: str, pattern: Pattern) -> dict[str, Any] | None:
+        """If `pattern` gives `tensor`: the tensor of each name, and the values of each constant."""
+        bound: dict[Constant | str, str] = {}
+        if not self._bind(tensor, pattern, bound):
             return None
-        return array_of(stored)
+        constants = {x.name: self._constants[bound[x]] for x in bound if isinstance(x, Constant)}
+        names = {x: bound[x] for x in bound if isinstance(x, str)}
+        return names | {name: array_of(stored) for name, stored in constants.items()}
 
-    def _bind(self, tensor: str, pattern: Pattern | str, found: dict[str, str]) -> bool:
-        if isinstance(pattern, str):
-            return found.setdefault(pattern, tensor) == tensor
+    def _bind(self, tensor: str, pattern: Pattern | Constant | str, bound: dict[Any, str]) -> bool:
+        if isinstance(pattern, Constant):
+            stored = self._constants.get(tensor)
+            if stored is None or stored.data_type != pattern.data_type:
+                return False
+            if pattern.rank not in (None, len(stored.dims)):
+                return False
+        if not isinstance(pattern, Pattern):
+            return bound.setdefault(pattern, tensor) == tensor
         node = self.producers.get(tensor)
         if not node or node.op_type != pattern.op_type or len(node.input) != len(pattern.inputs):
             return False
         attributes = {entry.name: helper.get_attribute_value(entry) for entry in node.attribute}
         return _DEFAULTS | attributes == _DEFAULTS | pattern.attributes and all(
-            self._bind(name, inner, found)
+            self._bind(name, inner, bound)
             for name, inner in zip(node.input, pattern.inputs, strict=True)
         )
 
 
 def replacement(op_type: str, inputs: list[str], output: str, **attributes: Any) -> onnx.NodeProto:
     """The node that stands for a group."""
+    for key, value in attributes.items():
+        attributes[key] = numpy_helper.from_array(value) if isinstance(value, np.ndarray) else value
     return helper.make_node(op_type, inputs, [output], domain=DOMAIN, layer=output, **attributes)
 
 
@@ -97,8 +113,8 @@ def with_replacements(
 # A detector's heads
 
 _FIELDS = ("centre", "size", "objectness", "classes")
-_ROWS = Pattern("Reshape", Pattern("Transpose", "x", perm=[0, 2, 3, 1]), "shape")
-_SPLIT = Pattern("Split", _ROWS, "lengths", axis=4)
+_ROWS = Pattern("Reshape", Pattern("Transpose", "x", perm=[0, 2, 3, 1]), Constant("shape", INT64))
+_SPLIT = Pattern("Split", _ROWS, Constant("lengths", INT64), axis=4)
 _CLASS_SCORES: dict[str, Pattern | str] = {
     "sigmoid": Pattern("Sigmoid", "classes"),
     "softmax": Pattern("Softmax", "classes", axis=4),
@@ -118,8 +134,8 @@ def _boxes(squared: bool, class_scores: str) -> Pattern:
     size = Pattern("Mul", "size", "size") if squared else Pattern("Exp", "size")
     return Pattern(
         "Concat",
-        Pattern("Add", Pattern("Mul", centre, "step"), "cells"),
-        Pattern("Mul", size, "anchors"),
+        Pattern("Add", Pattern("Mul", centre, Constant("step", FLOAT)), Constant("cells", FLOAT)),
+        Pattern("Mul", size, Constant("anchors", FLOAT)),
         objectness,
         _CLASS_SCORES[class_scores],
         axis=4,
@@ -134,18 +150,13 @@ def _head(matcher: Matcher, output: str, squared: bool, class_scores: str) -> on
     split = matcher.match(fields[0], _SPLIT)
     if not split or list(matcher.producers[fields[0]].output) != fields:
         return None
-    shape, lengths = (matcher.constant(split[key], np.int64) for key in ("shape", "lengths"))
-    step, cells, anchors = (
-        matcher.constant(boxes[key], np.float32) for key in ("step", "cells", "anchors")
-    )
-    if shape is None or lengths is None or step is None or cells is None or anchors is None:
-        return None
+    shape, step, cells, anchors = split["shape"], boxes["step"], boxes["cells"], boxes["anchors"]
     if shape.shape != (5,) or shape[0] != 0 or shape[1:].min() < 1:
         return None
     height, width, count, row = shape[1:].tolist()
     if (
         row <= BOX_FIELDS
-        or lengths.tolist() != [2, 2, 1, row - BOX_FIELDS]
+        or split["lengths"].tolist() != [2, 2, 1, row - BOX_FIELDS]
         or (step.shape, cells.shape, anchors.shape) != ((2,), (height, width, 1, 2), (count, 2))
         or (scale_xy := _scale_xy(step, cells)) is None
     ):
@@ -155,9 +166,9 @@ def _head(matcher: Matcher, output: str, squared: bool, class_scores: str) -> on
         [split["x"]],
         output,
         shape=[count * row, height, width],
-        anchors=numpy_helper.from_array(anchors / np.float32(4 if squared else 1)),
+        anchors=anchors / np.float32(4 if squared else 1),
         class_scores=class_scores,
-        scale_xy=numpy_helper.from_array(np.array(scale_xy)),  # an attribute's float has 32 bits
+        scale_xy=np.array(scale_xy),  # an attribute's float has 32 bits
         squared=squared,
     )
 

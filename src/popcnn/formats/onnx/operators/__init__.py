@@ -1,7 +1,8 @@
 """One use of an ONNX operator, and the table of the functions that translate operators.
 
 To add one, write a function from a `Call` to its results in a module of this package, and mark it
-with `@operator("Name")`. The same function serves variables and constants.
+with `@operator("Name")`. The same function serves variables and constants. Plain arithmetic on
+constants runs in NumPy, in their own types, since shapes need all 64 bits of an integer.
 """
 
 from __future__ import annotations
@@ -14,7 +15,8 @@ from typing import Any
 import numpy as np
 
 from popcnn.errors import ModelError
-from popcnn.formats.onnx.constants import as_constant, as_variable, fold
+from popcnn.formats.onnx.budget import budget
+from popcnn.formats.onnx.constants import as_constant, as_variable, by_evaluator
 from popcnn.formats.onnx.variables import Value, Variable
 from popcnn.graph.tensor import Array
 
@@ -45,8 +47,11 @@ class Call:
             raise ModelError(f"it lacks input {index}")
         return value
 
-    def values(self) -> list[Value]:
-        return [self.value(index) for index in range(len(self.inputs))]
+    def values(self, count: int | None = None) -> list[Value]:
+        """All its inputs, of which there must be `count` if that is given."""
+        if count and len(self.inputs) > count:
+            raise ValueError(f"it takes {count} inputs, not {len(self.inputs)}")
+        return [self.value(index) for index in range(count or len(self.inputs))]
 
     def variable(self, index: int = 0) -> Variable:
         """If all inputs are constants, one stands in as a variable, and `results` computes it."""
@@ -91,26 +96,13 @@ class Call:
         return axes_of([self.attribute("axis", default)], self.value(0).ndim)[0]
 
     def results(self) -> Sequence[Value]:
-        key = (self.domain, self.op_type)
-        results = fold(self, OPERATORS.get(key)) if self.is_constant else OPERATORS[key](self)
+        if self.is_constant:
+            budget().folding.add(sum(x.size for x in self.inputs if x is not None))
+        results = OPERATORS.get((self.domain, self.op_type), by_evaluator)(self)
         values = results if isinstance(results, Sequence) else [results]
         if self.is_constant:
             values = [as_constant(x) if isinstance(x, Variable) else x for x in values]
         return [x if isinstance(x, Variable) else np.asarray(x) for x in values]
-
-    def apply(self, op_type: str, *inputs: Any, **attributes: Any) -> Value:
-        """The first result of a plain operator, as opset 21 defines it."""
-        typed = (x.dtype for x in inputs if isinstance(x, Variable | np.ndarray | np.generic))
-        number_type = next(typed, np.dtype(np.float32))
-
-        def as_value(x: Any) -> Value | None:
-            if x is None or isinstance(x, Variable):
-                return x
-            if isinstance(x, np.ndarray | np.generic):
-                return np.asarray(x)
-            return np.asarray(x, np.int64 if isinstance(x, Sequence) else number_type)
-
-        return Call(op_type, tuple(map(as_value, inputs)), attributes, _APPLIED_OPSET).results()[0]
 
 
 Translate = Callable[[Call], Value | Sequence[Value]]
@@ -125,6 +117,24 @@ def operator(*op_types: str, domains: Sequence[str] = ("",)) -> Callable[[Transl
         return translate
 
     return register
+
+
+def apply(op_type: str, *inputs: Any, **attributes: Any) -> Value:
+    """The first result of a plain operator, as opset 21 defines it.
+
+    A Python number takes the type of the first input that has one, and a list becomes int64.
+    """
+    typed = (x.dtype for x in inputs if isinstance(x, Variable | np.ndarray | np.generic))
+    number_type = next(typed, np.dtype(np.float32))
+
+    def as_value(x: Any) -> Value | None:
+        if x is None or isinstance(x, Variable):
+            return x
+        if isinstance(x, np.ndarray | np.generic):
+            return np.asarray(x)
+        return np.asarray(x, np.int64 if isinstance(x, Sequence) else number_type)
+
+    return Call(op_type, tuple(map(as_value, inputs)), attributes, _APPLIED_OPSET).results()[0]
 
 
 def axes_of(axes: Sequence[int], rank: int) -> list[int]:

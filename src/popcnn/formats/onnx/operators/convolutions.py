@@ -9,14 +9,15 @@ from __future__ import annotations
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
+from typing import TypeGuard
 
 import numpy as np
 
 from popcnn import limits
 from popcnn.errors import ModelError
 from popcnn.formats.onnx.broadcasting import activation, combine, divide, multiply, with_constants
-from popcnn.formats.onnx.budget import require_table_size
-from popcnn.formats.onnx.operators import Call, operator
+from popcnn.formats.onnx.budget import budget, require_constant_size, require_table_size
+from popcnn.formats.onnx.operators import Call, apply, operator
 from popcnn.formats.onnx.operators.reductions import LONGEST_MEAN_POOL, averaged, largest, summed
 from popcnn.formats.onnx.variables import (
     Along,
@@ -233,13 +234,19 @@ def _float_conv(filters: Array, bias: Array, window: Window | None, groups: int 
 @operator("MatMul")
 def _matmul(call: Call) -> Value:
     left, right = call.value(0), call.value(1)
+    if isinstance(left, np.ndarray) and isinstance(right, np.ndarray):
+        stack = np.broadcast_shapes(left.shape[:-2], right.shape[:-2])
+        shape = (*stack, *left.shape[-2:-1], *right.shape[1:][-1:])
+        require_constant_size(shape, left.dtype)
+        budget().folding.add(math.prod(shape) * left.shape[-1])
+        return np.asarray(left @ right, left.dtype)
     # A vector is a row on the left and a column on the right, and the result loses that axis.
     y = _matrix_product(
         left.reshape((1, *left.shape)) if left.ndim == 1 else left,
         right.reshape((*right.shape, 1)) if right.ndim == 1 else right,
     )
-    *stack, rows, columns = y.shape
-    return y.reshape((*stack, *[rows][: left.ndim - 1], *[columns][: right.ndim - 1]))
+    *outer, rows, columns = y.shape
+    return y.reshape((*outer, *[rows][: left.ndim - 1], *[columns][: right.ndim - 1]))
 
 
 @operator("Gemm")
@@ -251,28 +258,27 @@ def _gemm(call: Call) -> Value:
     alpha, beta, addend = call.attribute("alpha", 1), call.attribute("beta", 1), call.optional(2)
     if left.dtype.kind in "iu" and (alpha % 1 or beta % 1):
         floats = (None if x is None else retyped(x) for x in call.inputs)
-        y = call.apply("Gemm", *floats, **call.attributes)
-        return call.apply("CastLike", y, np.zeros((), left.dtype))
+        y = apply("Gemm", *floats, **call.attributes)
+        return apply("CastLike", y, np.zeros((), left.dtype))
     if addend is not None and beta != 1:
-        addend = None if beta == 0 else call.apply("Mul", addend, beta)
+        addend = None if beta == 0 else apply("Mul", addend, beta)
     is_dense = isinstance(left, Variable) and isinstance(right, np.ndarray) and alpha == 1
     is_dense &= left.ndim > 1
     if is_dense and isinstance(addend, np.ndarray) and math.prod(addend.shape[:-1]) == 1:
         return _matrix_product(left, right, addend.ravel())
-    y = call.apply("MatMul", left, right)
-    y = y if alpha == 1 else call.apply("Mul", y, alpha)
-    return y if addend is None else call.apply("Add", y, addend)
+    y = apply("MatMul", left, right)
+    y = y if alpha == 1 else apply("Mul", y, alpha)
+    return y if addend is None else apply("Add", y, addend)
 
 
-def _matrix_product(left: Value, right: Value, bias: Array | float = 0.0) -> Variable:
+def _matrix_product(left: Value, right: Value, bias: Array | float = 0.0) -> Value:
     if min(left.ndim, right.ndim) < 2 or left.shape[-1] != right.shape[-2]:
         raise ModelError(f"it cannot multiply matrices of shapes {left.shape} and {right.shape}")
     if isinstance(left, Variable) and _is_one_matrix(right):
-        assert isinstance(right, np.ndarray)
         x = left.reshape((1,) * (right.ndim - left.ndim) + left.shape)
         return _dense(x, right.reshape(right.shape[-2:]).T, bias)
     if _is_one_matrix(left):
-        return _matrix_product(_swapped(right), _swapped(left)).transpose(_swap(left, right))
+        return _swapped(_matrix_product(_swapped(right), _swapped(left)))
     rows = left.reshape((*left.shape, 1))
     columns = right.reshape((*right.shape[:-2], 1, *right.shape[-2:]))
     terms = multiply(rows, columns)
@@ -301,17 +307,12 @@ def _dense(x: Variable, weights: Array, bias: Array | float) -> Variable:
     return Variable.of(sums, (*x.shape[:-1], count), x.dtype)
 
 
-def _is_one_matrix(x: Value) -> bool:
+def _is_one_matrix(x: Value) -> TypeGuard[Array]:
     return isinstance(x, np.ndarray) and math.prod(x.shape[:-2]) == 1
 
 
-def _swap(*matrices: Value) -> list[int]:
-    rank = max(x.ndim for x in matrices)
-    return [*range(rank - 2), rank - 1, rank - 2]
-
-
 def _swapped(x: Value) -> Value:
-    return x.transpose(_swap(x)) if x.ndim > 1 else x
+    return x.transpose([*range(x.ndim - 2), x.ndim - 1, x.ndim - 2]) if x.ndim > 1 else x
 
 
 # Pools
@@ -321,12 +322,6 @@ def _swapped(x: Value) -> Value:
 def _global_pool(call: Call) -> Value:
     reduce = largest if call.op_type == "GlobalMaxPool" else averaged
     return reduce(call.variable(), range(2, call.variable().ndim))
-
-
-@operator("GlobalLpPool")
-def _global_norm_pool(call: Call) -> Value:
-    powers = _powers(call)
-    return combine("power", summed(powers, range(2, powers.ndim)), 1 / call.attribute("p", 2))
 
 
 @operator("MaxPool")
@@ -355,23 +350,22 @@ def _mean_pool(call: Call) -> Value:
     return x
 
 
-@operator("LpPool")
+@operator("LpPool", "GlobalLpPool")
 def _norm_pool(call: Call) -> Value:
-    x = _powers(call)
-    for axis, sweep in enumerate(_pool_sweeps(call)[1], 2):
-        x = resampled(x, axis, sweep.positions(), np.ones(1))
-    return combine("power", x, 1 / call.attribute("p", 2))
-
-
-def _powers(call: Call) -> Variable:
-    return combine("power", activation("abs", call.variable()), call.attribute("p", 2))
+    power = call.attribute("p", 2)
+    x = combine("power", activation("abs", call.variable()), power)
+    if call.op_type == "GlobalLpPool":
+        x = summed(x, range(2, x.ndim))
+    else:
+        for axis, sweep in enumerate(_pool_sweeps(call)[1], 2):
+            x = resampled(x, axis, sweep.positions(), np.ones(1))
+    return combine("power", x, 1 / power)
 
 
 def _pool_sweeps(call: Call) -> tuple[list[Sweep], list[Sweep]]:
     """As declared, and with the padding that `ceil_mode` adds."""
-    sweeps = declared = sweeps_of(call, call.attribute("kernel_shape"))
-    if call.attribute("ceil_mode", 0):
-        sweeps = [_rounded_up(sweep) for sweep in declared]
+    declared = sweeps_of(call, call.attribute("kernel_shape"))
+    sweeps = list(map(_rounded_up, declared)) if call.attribute("ceil_mode", 0) else declared
     require_room(sweeps)
     return declared, sweeps
 

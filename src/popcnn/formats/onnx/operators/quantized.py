@@ -14,7 +14,7 @@ import numpy as np
 from popcnn.errors import ModelError
 from popcnn.formats.onnx.budget import require_table_size
 from popcnn.formats.onnx.file import number_type
-from popcnn.formats.onnx.operators import Call, operator
+from popcnn.formats.onnx.operators import Call, apply, operator
 from popcnn.formats.onnx.variables import Value, Variable, retyped
 from popcnn.graph.tensor import Array
 
@@ -40,14 +40,14 @@ _LAYOUTS = {2: "NC", 3: "NWC", 4: "NCHW"}  # by rank, where a node names none
 def _quantize(call: Call) -> Value:
     wanted, zero = call.attribute("output_dtype", 0), call.optional(2)
     dtype = zero.dtype if zero is not None else number_type(wanted) if wanted else _UINT8
-    steps = call.apply("Div", retyped(call.value(0)), _along_axis(call, 1))
-    return _saturated(call, steps, _along_axis(call, 2), dtype)
+    steps = apply("Div", retyped(call.value(0)), _along_axis(call, 1))
+    return _saturated(steps, _along_axis(call, 2), dtype)
 
 
 @operator("DequantizeLinear", domains=_BOTH)
 def _dequantize(call: Call) -> Value:
     wanted, scale = call.attribute("output_dtype", 0), call.value(1)
-    y = call.apply("Mul", _centred(call, 0, _along_axis(call, 2)), _along_axis(call, 1))
+    y = apply("Mul", _centred(call, 0, _along_axis(call, 2)), _along_axis(call, 1))
     return retyped(y, number_type(wanted) if wanted else scale.dtype)
 
 
@@ -60,8 +60,8 @@ def _convolve_integers(call: Call) -> Value:
 def _convolve(call: Call) -> Value:
     sums = _convolved(call, (0, 2), (3, 5), call.optional(8))
     factor = _scale(call, 1) * _scale(call, 4) / _scale(call, 6)
-    steps = call.apply("Mul", sums, factor.reshape(-1, *[1] * (sums.ndim - 2)))
-    return _channels_back(call, _saturated(call, steps, _zero(call, 7), call.value(7).dtype))
+    steps = apply("Mul", sums, factor.reshape(-1, *[1] * (sums.ndim - 2)))
+    return _channels_back(call, _saturated(steps, _zero(call, 7), call.value(7).dtype))
 
 
 @operator("MatMulInteger")
@@ -72,8 +72,8 @@ def _multiply_integer_matrices(call: Call) -> Value:
 @operator("QLinearMatMul")
 def _multiply_matrices(call: Call) -> Value:
     factor = _by_row(_scale(call, 1)) * _scale(call, 4) / _by_row(_scale(call, 6))
-    steps = call.apply("Mul", _matrix_sums(call, (0, 2), (3, 5)), factor)
-    return _saturated(call, steps, _by_row(_zero(call, 7)), call.value(7).dtype)
+    steps = apply("Mul", _matrix_sums(call, (0, 2), (3, 5)), factor)
+    return _saturated(steps, _by_row(_zero(call, 7)), call.value(7).dtype)
 
 
 @operator("QGemm", domains=_RUNTIME)
@@ -83,34 +83,26 @@ def _gemm(call: Call) -> Value:
     zeros = _zero(call, 5).reshape((-1, 1) if flags["transB"] else -1)
     matrices = _centred(call, 0, _zero(call, 2)), _centred(call, 3, zeros)
     bias = [] if call.optional(6) is None else [retyped(call.value(6))]
-    sums = call.apply("Gemm", *matrices, *bias, **flags)
+    sums = apply("Gemm", *matrices, *bias, **flags)
     factor = np.float32(call.attribute("alpha", 1)) * _scale(call, 1) * _scale(call, 4)
     if call.optional(7) is None:
-        return call.apply("Mul", sums, factor)
-    steps = call.apply("Mul", sums, factor / _scale(call, 7))
-    return _saturated(call, steps, _zero(call, 8), _type_of(call, 8, 0))
+        return apply("Mul", sums, factor)
+    steps = apply("Mul", sums, factor / _scale(call, 7))
+    return _saturated(steps, _zero(call, 8), _type_of(call, 8, 0))
 
 
 @operator("QLinearAdd", "QLinearMul", domains=_RUNTIME)
 def _combine(call: Call) -> Value:
-    return _requantized(
-        call, call.apply(_float_operator(call), _dequantized(call, 0), _dequantized(call, 3)), 6, 0
-    )
+    y = apply(call.op_type.removeprefix("QLinear"), _dequantized(call, 0), _dequantized(call, 3))
+    return _requantized(call, y, 6, 0)
 
 
 @operator("QLinearLeakyRelu", "QLinearSigmoid", domains=_RUNTIME)
-def _map(call: Call) -> Value:
-    return _requantized(
-        call, call.apply(_float_operator(call), _dequantized(call, 0), **call.attributes), 3, 0
-    )
-
-
 @operator("QLinearAveragePool", "QLinearGlobalAveragePool", domains=_RUNTIME)
-def _pool(call: Call) -> Value:
-    means = call.apply(
-        _float_operator(call), _channels_first(call, _dequantized(call, 0)), **_geometry(call)
-    )
-    return _requantized(call, _channels_back(call, means), 3, 0)
+def _unary(call: Call) -> Value:
+    x = _channels_first(call, _dequantized(call, 0))
+    y = apply(call.op_type.removeprefix("QLinear"), x, **call.attributes)
+    return _requantized(call, _channels_back(call, y), 3, 0)
 
 
 @operator("QLinearSoftmax", domains=_RUNTIME)
@@ -122,20 +114,15 @@ def _softmax(call: Call) -> Value:
 
 @operator("QLinearConcat", domains=_RUNTIME)
 def _concatenate(call: Call) -> Value:
-    parts = (
-        _requantized(call, _dequantized(call, at), 0, at) for at in range(2, len(call.inputs), 3)
-    )
-    return call.apply("Concat", *parts, axis=call.attribute("axis"))
+    starts = range(2, len(call.inputs), 3)  # each part has its scale and its zero point after it
+    parts = (_requantized(call, _dequantized(call, at), 0, at) for at in starts)
+    return apply("Concat", *parts, axis=call.attribute("axis"))
 
 
 @operator("QLinearWhere", domains=_RUNTIME)
 def _where(call: Call) -> Value:
-    chosen = call.apply("Where", call.value(0), _dequantized(call, 1), _dequantized(call, 4))
+    chosen = apply("Where", call.value(0), _dequantized(call, 1), _dequantized(call, 4))
     return _requantized(call, chosen, 7, 1)
-
-
-def _float_operator(call: Call) -> str:
-    return call.op_type.removeprefix("QLinear")
 
 
 def _scale(call: Call, index: int) -> Array:
@@ -163,9 +150,8 @@ def _along_axis(call: Call, index: int) -> Value:
     axis = call.axis(1)
     if block := call.attribute("block_size", 0):
         blocks, length = _scale(call, index), x.shape[axis]
-        require_table_size(
-            blocks.size // blocks.shape[axis] * length if isinstance(x, Variable) else length
-        )
+        lines = blocks.size // blocks.shape[axis] if isinstance(x, Variable) else 1
+        require_table_size(lines * length)
         return np.asarray(blocks.take(np.arange(length) // block, axis))
     return values.reshape((values.size, *[1] * (x.ndim - 1 - axis)))
 
@@ -177,37 +163,37 @@ def _range_of_type(dtype: np.dtype[Any]) -> tuple[int, int]:
     return (0, count - 1) if found[1] else (-count // 2, count // 2 - 1)
 
 
-def _saturated(call: Call, steps: Value, zero: Value, dtype: np.dtype[Any]) -> Value:
-    shifted = call.apply("Add", call.apply("Round", steps), zero)
-    return retyped(call.apply("Clip", shifted, *_range_of_type(dtype)), dtype)
+def _saturated(steps: Value, zero: Value, dtype: np.dtype[Any]) -> Value:
+    shifted = apply("Add", apply("Round", steps), zero)
+    return retyped(apply("Clip", shifted, *_range_of_type(dtype)), dtype)
 
 
 def _centred(call: Call, index: int, zero: Value) -> Value:
     """An integer input less its zero point."""
     x = call.value(index)
-    if isinstance(x, np.ndarray):
-        return call.apply("Sub", retyped(x), zero)
-    low, high = _range_of_type(x.dtype)
-    if high - low <= 255:  # this changes no value, but tells recognition that they have 8 bits
-        x = call.apply("Clip", call.apply("Round", retyped(x)), low, high)
-    return call.apply("Sub", retyped(x), zero)
+    if isinstance(x, Variable):
+        low, high = _range_of_type(x.dtype)
+        if high - low <= 255:  # this changes no value, but tells recognition that they have 8 bits
+            x = apply("Clip", apply("Round", retyped(x)), low, high)
+    return apply("Sub", retyped(x), zero)
 
 
 def _dequantized(call: Call, index: int) -> Value:
     """An input as floats. The next two inputs are its scale and its zero point."""
     centred = _centred(call, index, _zero(call, index + 2))
-    return call.apply("Mul", centred, _scale(call, index + 1))
+    return apply("Mul", centred, _scale(call, index + 1))
 
 
 def _requantized(call: Call, y: Value, scale: int, like: int) -> Value:
-    steps = call.apply("Div", y, _scale(call, scale))
-    return _saturated(call, steps, _zero(call, scale + 1), _type_of(call, scale + 1, like))
+    """By the input `scale` and the zero point after it. With none, it has the type of `like`."""
+    steps = apply("Div", y, _scale(call, scale))
+    return _saturated(steps, _zero(call, scale + 1), _type_of(call, scale + 1, like))
 
 
 def _matrix_sums(call: Call, left: tuple[int, int], right: tuple[int, int]) -> Value:
     """Each side is the index of an input, and that of its zero point."""
     rows = _centred(call, left[0], _by_row(_zero(call, left[1])))
-    return call.apply("MatMul", rows, _centred(call, right[0], _zero(call, right[1])))
+    return apply("MatMul", rows, _centred(call, right[0], _zero(call, right[1])))
 
 
 def _convolved(
@@ -215,12 +201,8 @@ def _convolved(
 ) -> Value:
     x = _channels_first(call, _centred(call, source[0], _zero(call, source[1])))
     zeros = _zero(call, weights[1]).reshape(-1, *[1] * (x.ndim - 1))
-    biases = [] if bias is None else [retyped(bias)]
-    return call.apply("Conv", x, _centred(call, weights[0], zeros), *biases, **_geometry(call))
-
-
-def _geometry(call: Call) -> dict[str, Any]:
-    return {name: value for name, value in call.attributes.items() if name != "channels_last"}
+    bias = None if bias is None else retyped(bias)
+    return apply("Conv", x, _centred(call, weights[0], zeros), bias, **call.attributes)
 
 
 def _channels_first(call: Call, x: Value) -> Value:
@@ -237,32 +219,32 @@ def _channels_back(call: Call, y: Value) -> Value:
 
 @operator("BipolarQuant", domains=_QONNX)
 def _bipolar(call: Call) -> Value:
-    return call.apply("Mul", _binarized(call, _input(call, 0)), _input(call, 1))
+    return apply("Mul", _binarized(_input(call, 0)), _input(call, 1))
 
 
 @operator("Quant", "IntQuant", domains=_QONNX)
 def _quantize_to_bits(call: Call) -> Value:
     steps, bits = _in_levels(call), call.constant(3)
     if call.attribute("signed", 1) and (bits == 1).all():
-        whole = _binarized(call, steps)
+        whole = _binarized(steps)
     else:
-        whole = _rounded_and_clipped(call, steps, _range_of_bits(call, bits, narrow=1), "ROUND")
-    return call.apply("Mul", call.apply("Sub", whole, _input(call, 2)), _input(call, 1))
+        whole = _limited(_rounded(call, steps, "ROUND"), *_range_of_bits(call, bits, narrow=1))
+    return apply("Mul", apply("Sub", whole, _input(call, 2)), _input(call, 1))
 
 
 @operator("Trunc", domains=_QONNX)
 def _truncate(call: Call) -> Value:
     """Its second version has a sixth input, a scale for its output, and limits."""
-    steps, scale, zero = call.apply("Round", _in_levels(call)), call.constant(1), _input(call, 2)
+    steps, scale, zero = apply("Round", _in_levels(call)), call.constant(1), _input(call, 2)
     if len(call.inputs) < 6:
         shift = call.constant(3).astype(np.float32) - call.constant(4).astype(np.float32)
-        whole = _rounded(call, call.apply("Div", steps, 2**shift), "FLOOR")
+        whole = _rounded(call, apply("Div", steps, 2**shift), "FLOOR")
     else:
         dropped = (2 ** np.rint(np.log2(call.constant(4) / scale))).astype(np.float32)
         limits = _range_of_bits(call, call.constant(5), narrow=0)
-        whole = _rounded_and_clipped(call, call.apply("Div", steps, dropped), limits, "FLOOR")
-        scale, zero = call.constant(4), call.apply("Div", zero, dropped)
-    return call.apply("Mul", call.apply("Sub", whole, zero), retyped(scale))
+        whole = _limited(_rounded(call, apply("Div", steps, dropped), "FLOOR"), *limits)
+        scale, zero = call.constant(4), apply("Div", zero, dropped)
+    return apply("Mul", apply("Sub", whole, zero), retyped(scale))
 
 
 @operator("MultiThreshold", domains=_QONNX)
@@ -276,9 +258,9 @@ def _count_thresholds(call: Call) -> Value:
             f"or one for each of its {x.shape[axis]} channels. Is its data_layout right?"
         )
     columns = thresholds.T.reshape(-1, len(thresholds), *[1] * (x.ndim - 1 - axis))
-    passed = (retyped(call.apply("GreaterOrEqual", x, levels)) for levels in columns)
-    scaled = call.apply("Mul", call.apply("Sum", *passed), call.attribute("out_scale", 1.0))
-    return call.apply("Add", scaled, call.attribute("out_bias", 0.0))
+    passed = (retyped(apply("GreaterOrEqual", x, levels)) for levels in columns)
+    scaled = apply("Mul", apply("Sum", *passed), call.attribute("out_scale", 1.0))
+    return apply("Add", scaled, call.attribute("out_bias", 0.0))
 
 
 @operator("QuantAvgPool2d", domains=_QONNX)
@@ -291,18 +273,18 @@ def _truncating_pool(call: Call) -> Value:
     shift = max(int(largest).bit_length() - call.attribute("obits"), 0)
     channels_last = call.choice("data_layout", "NCHW", "NHWC") == "NHWC"
     x = _input(call, 0).transpose((0, 3, 1, 2) if channels_last else (0, 1, 2, 3))
-    means = call.apply("AveragePool", x, kernel_shape=[size] * 2, strides=[stride] * 2)
-    sums = call.apply("Round", call.apply("Mul", means, size * size))
-    y = call.apply("Floor", call.apply("Div", sums, 2**shift))
+    means = apply("AveragePool", x, kernel_shape=[size] * 2, strides=[stride] * 2)
+    sums = apply("Round", apply("Mul", means, size * size))
+    y = apply("Floor", apply("Div", sums, 2**shift))
     return y.transpose((0, 2, 3, 1)) if channels_last else y
 
 
 @operator("XnorPopcountMatMul", domains=_QONNX)
 def _count_matches(call: Call) -> Value:
     """Its inputs are 0 and 1."""
-    signs = (_binarized(call, call.apply("Sub", _input(call, index), 0.5)) for index in (0, 1))
-    sums = call.apply("MatMul", *signs)
-    return call.apply("Mul", call.apply("Add", sums, call.value(0).shape[-1]), 0.5)
+    binary = (_binarized(apply("Sub", _input(call, index), 0.5)) for index in (0, 1))
+    sums = apply("MatMul", *binary)
+    return apply("Mul", apply("Add", sums, call.value(0).shape[-1]), 0.5)
 
 
 def _input(call: Call, index: int) -> Value:
@@ -310,11 +292,11 @@ def _input(call: Call, index: int) -> Value:
 
 
 def _in_levels(call: Call) -> Value:
-    return call.apply("Add", call.apply("Div", _input(call, 0), _input(call, 1)), _input(call, 2))
+    return apply("Add", apply("Div", _input(call, 0), _input(call, 1)), _input(call, 2))
 
 
-def _binarized(call: Call, x: Value) -> Value:
-    return call.apply("Where", call.apply("GreaterOrEqual", x, 0), np.float32(1), np.float32(-1))
+def _binarized(x: Value) -> Value:
+    return apply("Where", apply("GreaterOrEqual", x, 0), np.float32(1), np.float32(-1))
 
 
 def _range_of_bits(call: Call, bits: Array, narrow: int) -> tuple[Array, Array]:
@@ -329,22 +311,19 @@ def _range_of_bits(call: Call, bits: Array, narrow: int) -> tuple[Array, Array]:
     return np.asarray(low, np.float32), np.asarray(high, np.float32)
 
 
-def _rounded_and_clipped(
-    call: Call, x: Value, limits: tuple[Array, Array], default_mode: str
-) -> Value:
-    """The limits are whole, so the clip can come last, where recognition is sure to see it."""
-    whole = _rounded(call, x, default_mode)
-    return call.apply("Max", call.apply("Min", whole, limits[1]), limits[0])
+def _limited(whole: Value, low: Array, high: Array) -> Value:
+    """The limits are whole, so this can follow the rounding, where recognition always sees it."""
+    return apply("Max", apply("Min", whole, high), low)
 
 
 def _rounded(call: Call, x: Value, default_mode: str) -> Value:
     mode = str(call.attribute("rounding_mode", default_mode)).upper()
     if mode in _PLAIN_ROUNDINGS:
-        return call.apply(_PLAIN_ROUNDINGS[mode], x)
+        return apply(_PLAIN_ROUNDINGS[mode], x)
     if mode not in _MIRRORED_ROUNDINGS:
         known = ", ".join(_PLAIN_ROUNDINGS | _MIRRORED_ROUNDINGS)
         raise ModelError(f"its rounding_mode is {mode!r}, and popcnn knows {known}")
     rounding, shift = _MIRRORED_ROUNDINGS[mode]
-    size = call.apply(rounding, call.apply("Add", call.apply("Abs", x), shift))
+    size = apply(rounding, apply("Add", apply("Abs", x), shift))
     # The last rounding changes nothing, but shows recognition that these are whole numbers.
-    return call.apply("Round", call.apply("Mul", call.apply("Sign", x), size))
+    return apply("Round", apply("Mul", apply("Sign", x), size))

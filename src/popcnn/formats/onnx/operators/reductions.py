@@ -13,17 +13,17 @@ from popcnn.errors import ModelError
 from popcnn.formats.onnx.broadcasting import (
     activation,
     add,
+    as_type,
     combine,
     divide,
     multiply,
     select,
     subtract,
-    truncated,
     with_constants,
 )
 from popcnn.formats.onnx.budget import require_table_size
-from popcnn.formats.onnx.constants import quotient
 from popcnn.formats.onnx.operators import Call, axes_of, operator
+from popcnn.formats.onnx.operators.arithmetic import quotient
 from popcnn.formats.onnx.variables import (
     Along,
     Run,
@@ -34,16 +34,7 @@ from popcnn.formats.onnx.variables import (
     from_axes,
     resampled,
 )
-from popcnn.graph.operations import (
-    Affine,
-    AsFloat,
-    MaxPool,
-    MeanPool,
-    Normalize,
-    Pool,
-    Softmax,
-    TopK,
-)
+from popcnn.graph import operations as ops
 from popcnn.graph.operations.movement import OUTSIDE
 from popcnn.graph.tensor import Array
 from popcnn.graph.window import Window
@@ -60,19 +51,19 @@ _Values = TypeVar("_Values", Array, Value)
 
 def summed(x: Variable, axes: Axes) -> Variable:
     """Like the other reductions here, it leaves the axes in place with length 1."""
-    means = _pooled(x, axes, MeanPool) if x.dtype.kind == "f" else x
+    means = _pooled(x, axes, ops.MeanPool) if x.dtype.kind == "f" else x
     sums = _by_tables(means, axes, np.ones(1))
     return sums if means.size == x.size else multiply(sums, x.size // means.size)
 
 
 def averaged(x: Variable, axes: Axes) -> Variable:
-    means = _pooled(x, axes, MeanPool) if x.dtype.kind == "f" else x
+    means = _pooled(x, axes, ops.MeanPool) if x.dtype.kind == "f" else x
     sums = _by_tables(means, axes, np.ones(1))
     return sums if sums.size == means.size else divide(sums, means.size // sums.size)
 
 
 def largest(x: Variable, axes: Axes) -> Variable:
-    return _by_tables(_pooled(x, axes, MaxPool), axes, None)
+    return _by_tables(_pooled(x, axes, ops.MaxPool), axes, None)
 
 
 def _smallest(x: Variable, axes: Axes) -> Variable:
@@ -96,11 +87,11 @@ def _log_sum_exp(x: Variable, axes: Axes) -> Variable:
     return add(activation("log", summed(activation("exp", subtract(x, peak)), axes)), peak)
 
 
-def _pooled(x: Variable, axes: Axes, pool: Callable[[Window], Pool]) -> Variable:
+def _pooled(x: Variable, axes: Axes, pool: Callable[[Window], ops.Pool]) -> Variable:
     """Reduces some of the axes by a global pool, if they are all the pixels of the stored map."""
     x = as_dense(x)
     runs, tensor = x.view.by_axis(), x.tensor
-    is_too_long = pool is MeanPool and max(tensor.type.extent) > LONGEST_MEAN_POOL
+    is_too_long = pool is ops.MeanPool and max(tensor.type.extent) > LONGEST_MEAN_POOL
     if runs is None or tensor.plane == 1 or is_too_long:
         return x
     axes = [axis for axis in axes if all(run.stride < tensor.plane for run in runs[axis])]
@@ -165,13 +156,13 @@ def _reduce(call: Call) -> Value:
     axes = axes_of(axes, x.ndim)
     if isinstance(x, np.ndarray) and call.op_type in _CONSTANT_REDUCTIONS:
         reduced = _CONSTANT_REDUCTIONS[call.op_type](x, tuple(axes))
-        return _as_kept(call, np.asarray(reduced, x.dtype), axes)
+        return _with_keepdims(call, np.asarray(reduced, x.dtype), axes)
     y = _REDUCTIONS[call.op_type](call.variable(), axes)
     may_be_fraction = call.op_type in ("ReduceMean", "ReduceL2") or "Log" in call.op_type
-    return _as_kept(call, truncated(y) if may_be_fraction and x.dtype.kind != "f" else y, axes)
+    return _with_keepdims(call, as_type(y, x.dtype) if may_be_fraction else y, axes)
 
 
-def _as_kept(call: Call, y: Value, axes: Axes) -> Value:
+def _with_keepdims(call: Call, y: Value, axes: Axes) -> Value:
     if call.attribute("keepdims", 1):
         return y
     return y.reshape([length for axis, length in enumerate(y.shape) if axis not in axes])
@@ -188,7 +179,7 @@ def _position_of_extreme(call: Call) -> Value:
         y = subtract(length - 1, _ranked(x.pick(axis, range(length)[::-1]), axis, 1)[1])
     else:
         y = _ranked(x, axis, 1)[1]
-    return _as_kept(call, y, [axis])
+    return _with_keepdims(call, y, [axis])
 
 
 @operator("TopK")
@@ -202,8 +193,8 @@ def _top(call: Call) -> tuple[Value, Value]:
 
 def _ranked(x: Variable, axis: int, count: int) -> tuple[Variable, Variable]:
     along = Along.channels(x, axis)
-    positions = along.result(along.tensor.then(TopK(count, numbers=True)).then(AsFloat()))
-    return along.result(along.tensor.then(TopK(count))), replace(positions, dtype=_INDEX)
+    positions = along.result(along.tensor.then(ops.TopK(count, numbers=True)).then(ops.AsFloat()))
+    return along.result(along.tensor.then(ops.TopK(count))), replace(positions, dtype=_INDEX)
 
 
 @operator("Softmax", "LogSoftmax", "Hardmax")
@@ -214,14 +205,14 @@ def _softmax(call: Call) -> Value:
         x = x.reshape((*shape[:axis], math.prod(shape[axis:])))
     if call.op_type == "Softmax":
         along = Along.channels(x, axis)
-        y = along.result(along.tensor.then(Softmax()))
+        y = along.result(along.tensor.then(ops.Softmax()))
     elif call.op_type == "LogSoftmax":
         below = subtract(x, largest(x, [axis]))
         y = subtract(below, activation("log", summed(activation("exp", below), [axis])))
     else:
         require_table_size(x.shape[axis])
-        numbers = np.arange(x.shape[axis]).reshape(-1, *[1] * (x.ndim - 1 - axis))
-        y = replace(combine("equal", _ranked(x, axis, 1)[1], numbers), dtype=x.dtype)
+        positions = np.arange(x.shape[axis]).reshape(-1, *[1] * (x.ndim - 1 - axis))
+        y = replace(combine("equal", _ranked(x, axis, 1)[1], positions), dtype=x.dtype)
     return y.reshape(shape)
 
 
@@ -238,7 +229,7 @@ def _batch_norm(call: Call) -> Value:
         np.asarray(_by_channel(call.constant(index), x), np.float32) for index in range(1, 5)
     )
     factor = scale / np.sqrt(variance + np.float32(call.attribute("epsilon", 1e-5)))
-    return add(with_constants(x, Normalize, mean, factor), bias)
+    return add(with_constants(x, ops.Normalize, mean, factor), bias)
 
 
 @operator("InstanceNormalization")
@@ -255,7 +246,7 @@ def _group_norm(call: Call) -> Value:
     y = _standardized(call, grouped, range(2, grouped.ndim))[0].reshape(x.shape)
     # Before opset 21 there was a scale and a bias for each group.
     scale, bias = (np.repeat(c, x.shape[1] // c.size) for c in map(call.constant, (1, 2)))
-    return with_constants(y, Affine, _by_channel(scale, x), _by_channel(bias, x))
+    return with_constants(y, ops.Affine, _by_channel(scale, x), _by_channel(bias, x))
 
 
 @operator("LayerNormalization")
@@ -269,9 +260,8 @@ def _layer_norm(call: Call) -> tuple[Value, ...]:
 @operator("RMSNormalization")
 def _root_mean_square_norm(call: Call) -> Value:
     x = call.variable()
-    return multiply(
-        multiply(x, _inverse_root(call, x, range(call.axis(-1), x.ndim))), call.value(1)
-    )
+    y = multiply(x, _inverse_root(call, x, range(call.axis(-1), x.ndim)))
+    return multiply(y, call.value(1))
 
 
 @operator("MeanVarianceNormalization")
@@ -286,10 +276,7 @@ def _mean_variance_norm(call: Call) -> Value:
 @operator("LpNormalization")
 def _unit_norm(call: Call) -> Value:
     x, axes = call.variable(), [call.axis(-1)]
-    if call.attribute("p", 2) == 1:
-        norm = summed(activation("abs", x), axes)
-    else:
-        norm = activation("sqrt", summed(multiply(x, x), axes))
+    norm = _REDUCTIONS["ReduceL1" if call.attribute("p", 2) == 1 else "ReduceL2"](x, axes)
     return divide(x, select(norm, norm, 1))
 
 

@@ -12,7 +12,7 @@ import numpy as np
 from popcnn.errors import ModelError
 from popcnn.formats.onnx.broadcasting import combine
 from popcnn.formats.onnx.budget import require_constant_size, require_table_size
-from popcnn.formats.onnx.operators import Call, axes_of, operator
+from popcnn.formats.onnx.operators import Call, apply, axes_of, operator
 from popcnn.formats.onnx.variables import Along, Shape, Value, Variable, in_stored_order, resampled
 from popcnn.graph.operations import Concatenate, Rearrange
 from popcnn.graph.operations.movement import OUTSIDE
@@ -153,12 +153,11 @@ def _slice(call: Call) -> Value:
     x, starts, ends = call.value(0), call.setting(1, "starts"), call.setting(2, "ends")
     axes = axes_of(call.setting(3, "axes", range(len(starts))), x.ndim)
     steps = call.setting(4, "steps", [1] * len(starts))
-    y = x
     for axis, start, end, step in zip(axes, starts, ends, steps, strict=True):
         length = x.shape[axis]
         # Unlike Python, ONNX clamps a start before the front to the first value, going backwards.
-        y = _picked(y, axis, range(length)[max(start, -length) : end : step])
-    return y
+        x = _picked(x, axis, range(length)[max(start, -length) : end : step])
+    return x
 
 
 @operator("Split")
@@ -181,11 +180,8 @@ def _gather(call: Call) -> Value:
     positions = _from_the_front(indices.ravel().astype(np.int64), x.shape[axis : axis + 1])
     first, step = int(positions[:1].sum()), int(np.diff(positions[:2]).sum()) or 1
     evenly = range(first, first + step * len(positions), step)
-    y = (
-        _picked(x, axis, evenly)
-        if np.array_equal(positions, evenly)
-        else _taken(x, axis, positions)
-    )
+    is_slice = np.array_equal(positions, evenly)
+    y = _picked(x, axis, evenly) if is_slice else _taken(x, axis, positions)
     return y.reshape((*x.shape[:axis], *indices.shape, *x.shape[axis + 1 :]))
 
 
@@ -198,7 +194,7 @@ def _gather_points(call: Call) -> Value:
     indices = _from_the_front(indices, lengths[shared:])
     outer = np.indices(places, sparse=True)[:shared]
     positions = np.ravel_multi_index((*outer, *np.moveaxis(indices, -1, 0)), lengths)
-    return call.apply("Gather", x.reshape((math.prod(lengths), *rest)), np.asarray(positions))
+    return apply("Gather", x.reshape((math.prod(lengths), *rest)), np.asarray(positions))
 
 
 @operator("Concat")
@@ -220,7 +216,7 @@ def _concatenate(call: Call) -> Value:
         # A detector's rows of boxes: as vectors they are written in order, not as many channels.
         flat = [x.reshape((x.shape[0], math.prod(x.shape[1:]))) for x in parts]
         rows = sum(x.shape[1] for x in parts)
-        return call.apply("Concat", *flat, axis=1).reshape((first.shape[0], rows, first.shape[2]))
+        return apply("Concat", *flat, axis=1).reshape((first.shape[0], rows, first.shape[2]))
     tensors = []
     for x in parts:
         shape = (x.shape[axis], *along.tensor.shape[1:])
@@ -307,7 +303,7 @@ def _scatter(call: Call) -> Value:
     waiting = np.arange(len(targets))
     while len(waiting):  # a row that several updates name takes one of them a round
         places, firsts = np.unique(targets[waiting], return_index=True)
-        rows = _updated(call, rows, 0, places, call.apply("Gather", updates, waiting[firsts]))
+        rows = _updated(call, rows, 0, places, apply("Gather", updates, waiting[firsts]))
         waiting = np.delete(waiting, firsts)
     return rows.reshape(x.shape)
 
@@ -315,15 +311,13 @@ def _scatter(call: Call) -> Value:
 def _updated(call: Call, x: Value, axis: int, places: Array, new: Value) -> Value:
     """`x` with `new` at `places` of an axis, which are in rising order."""
     if (reduction := call.choice("reduction", "none", *_SCATTER_REDUCTIONS)) != "none":
-        new = call.apply(
-            _SCATTER_REDUCTIONS[reduction], call.apply("Gather", x, places, axis=axis), new
-        )
+        new = apply(_SCATTER_REDUCTIONS[reduction], apply("Gather", x, places, axis=axis), new)
     length, start, stop = x.shape[axis], int(places[0]), int(places[-1]) + 1
     if stop - start == len(places):
-        before = call.apply("Slice", x, [0], [start], [axis])
-        after = call.apply("Slice", x, [stop], [length], [axis])
-        return call.apply("Concat", before, new, after, axis=axis)
+        before = apply("Slice", x, [0], [start], [axis])
+        after = apply("Slice", x, [stop], [length], [axis])
+        return apply("Concat", before, new, after, axis=axis)
     require_table_size(length)
     order = np.arange(length)
     order[places] = length + np.arange(len(places))
-    return call.apply("Gather", call.apply("Concat", x, new, axis=axis), order, axis=axis)
+    return apply("Gather", apply("Concat", x, new, axis=axis), order, axis=axis)

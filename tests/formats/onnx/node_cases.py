@@ -9,8 +9,9 @@ import onnx
 from onnx import numpy_helper
 from onnx.backend.test.case.node import collect_testcases
 
+from popcnn.formats.onnx import translate
+from popcnn.formats.onnx.file import opset_of
 from popcnn.formats.onnx.operators import OPERATORS
-from popcnn.formats.onnx.translation import opset_of, translate
 from popcnn.runtime.loading import model_from_onnx
 from tests.formats.onnx.graphs import as_list
 

@@ -6,8 +6,7 @@ import pytest
 
 from popcnn import ModelError
 from popcnn.backends.reference import evaluate
-from popcnn.formats.onnx import import_onnx
-from popcnn.formats.onnx.translation import translate
+from popcnn.formats.onnx import import_onnx, translate
 from tests.formats.onnx.graphs import Sketch, runtime_outputs
 from tests.formats.onnx.test_old_forms import FORMS
 from tests.support import assert_close
@@ -185,6 +184,16 @@ def test_shape_arithmetic_keeps_64_bits(write, expected):
     s = Sketch()
     result = folded(s, write(s))
     assert (result.dtype, result.tolist()) == (np.int64, expected)
+
+
+@pytest.mark.parametrize("is_constant", [False, True])
+@pytest.mark.parametrize(("op_type", "count"), [("Neg", 1), ("Abs", 1), ("Add", 2), ("Where", 3)])
+def test_an_input_too_many_is_refused(op_type, count, is_constant):
+    s = Sketch()
+    x = s.input(1, 2)
+    y = getattr(s, op_type)(*[np.float32([1, 2]) if is_constant else x] * (count + 1))
+    with pytest.raises(ModelError, match=rf"\({op_type}\) is malformed.* takes {count} inputs"):
+        import_onnx(s.model(s.Add(x, y)), "sketch")
 
 
 def test_integers_that_float32_would_round_are_refused():

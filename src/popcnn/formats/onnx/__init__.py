@@ -1,6 +1,6 @@
 """Imports ONNX: from a `ModelProto` to a network, with its inputs, its batch and its outputs.
 
-`file` reads the model, and `translation` walks its nodes. For each node, a function in `operators`
+`file` reads the model, and `translate` walks its nodes. For each node, a function in `operators`
 turns constants (NumPy arrays) and `variables` into the graph's operations. `export` goes the other
 way. This package imports `onnx`, which takes a while, so callers import it late.
 
@@ -14,7 +14,7 @@ from __future__ import annotations
 import contextlib
 import itertools
 import warnings
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -22,14 +22,26 @@ import numpy as np
 import onnx
 
 from popcnn.errors import ModelError, naming
+from popcnn.formats.onnx import file, patterns
 from popcnn.formats.onnx.broadcasting import combine
-from popcnn.formats.onnx.budget import new_budget, require_size
-from popcnn.formats.onnx.file import number_type, read_onnx, with_metadata
-from popcnn.formats.onnx.fixed_point import fixed_point_layers, require_exact
-from popcnn.formats.onnx.patterns import Matcher, box_heads, with_replacements
-from popcnn.formats.onnx.translation import build_graph, opset_of, translate, with_functions_inlined
-from popcnn.formats.onnx.variables import MixesImages, Shape, Tensor, Value, Variable, storable
+from popcnn.formats.onnx.budget import budget, new_budget, require_size
+from popcnn.formats.onnx.constants import can_evaluate
+from popcnn.formats.onnx.file import array_of, domain_of, name_of, read_onnx
+
+# Each of these modules adds its operators to `OPERATORS`.
+from popcnn.formats.onnx.operators import (  # noqa: F401
+    OPERATORS,
+    Call,
+    arithmetic,
+    convolutions,
+    quantized,
+    reductions,
+    resizing,
+    shapes,
+)
+from popcnn.formats.onnx.variables import MixesImages, Tensor, Value, Variable, ancestors, storable
 from popcnn.graph.file import MALFORMED
+from popcnn.graph.graph import Graph, Node
 from popcnn.graph.interface import Interface, Port
 from popcnn.graph.network import Network
 from popcnn.graph.operations import AsFloat, Operation, Truncate
@@ -37,15 +49,17 @@ from popcnn.graph.preprocessing import inputs_turned_late
 from popcnn.graph.tensor import FLOAT32, TensorType
 from popcnn.graph.weights import Weights
 
-__all__ = ["import_onnx", "read_onnx"]
+__all__ = ["import_onnx", "read_onnx", "translate"]
 # These stand in for a symbolic batch. They are primes, so they divide few other lengths.
 _TRIAL_BATCHES = (7, 11)
+_MOST_NAMES_SHOWN = 5
+_ROUNDINGS = ("Floor", "Ceil", "Round")  # some exporters apply them to integers, which is harmless
 
 
 @dataclass(frozen=True)
 class _Input:
     name: str
-    shape: Shape  # whose first length is 0 if it is symbolic
+    shape: tuple[int, ...]  # whose first length is 0 if it is symbolic
     dtype: np.dtype[Any]
 
 
@@ -54,15 +68,15 @@ def import_onnx(
 ) -> Network:
     """The model as float32 operations, but for fixed-point layers. Errors begin with `name`."""
     try:
-        opset, graph = opset_of(model), with_functions_inlined(model).graph
-        inputs, matcher = _inputs(graph, input_shape), Matcher(graph)
-        fixed_point = fixed_point_layers(graph, matcher)
-        graph = with_replacements(graph, fixed_point | box_heads(graph, matcher))
+        opset, graph = file.opset_of(model), file.with_functions_inlined(model).graph
+        inputs, matcher = _inputs(graph, input_shape), patterns.Matcher(graph)
+        fixed_point = patterns.fixed_point_layers(graph, matcher)
+        graph = patterns.with_replacements(graph, fixed_point | patterns.box_heads(graph, matcher))
         with _naming_the_exported_size(graph, inputs[0]):
             network = _with_any_batch(graph, inputs, opset)
         if fixed_point:
-            require_exact(network.graph)
-        return with_metadata(network, model)
+            patterns.require_exact(network.graph)
+        return file.with_metadata(network, model)
     except ModelError as error:
         raise ModelError(f"{name}: {error}") from None
     except MALFORMED as error:
@@ -87,7 +101,7 @@ def _inputs(graph: onnx.GraphProto, input_shape: Sequence[int] | None) -> list[_
 def _input(x: onnx.ValueInfoProto, given: Sequence[int] | None, symbols: dict[str, int]) -> _Input:
     if not x.type.HasField("tensor_type"):
         raise ModelError("it is not a tensor, and popcnn takes only tensors")
-    dtype, axes = number_type(x.type.tensor_type.elem_type), x.type.tensor_type.shape.dim
+    dtype, axes = file.number_type(x.type.tensor_type.elem_type), x.type.tensor_type.shape.dim
     has_shape = x.type.tensor_type.HasField("shape")
     shown = f"({', '.join(str(axis.dim_value or axis.dim_param or '?') for axis in axes)})"
     shape = [max(axis.dim_value, 0) or symbols.get(axis.dim_param, 0) for axis in axes]
@@ -200,7 +214,7 @@ def _network(
         gives.append(Port(shape, y.dtype.name))
         stored_shape = storable(shape[1:] if batch and shape[:1] == (1,) else shape)
         outputs.append((str(declared.name), _as_output(y.stored_as(stored_shape), y.dtype)))
-    result = build_graph(sources, outputs)
+    result = _build_graph(sources, outputs)
     if batch and not channels_last:
         # Arithmetic and padding on an NHWC input fuse into a convolution only after the transpose.
         maps = {x.name for x in inputs if len(x.shape) == 4}
@@ -226,3 +240,149 @@ def _as_output(tensor: Tensor, dtype: np.dtype[Any]) -> Tensor:
     if isinstance(tensor.operation, AsFloat) and tensor.operands[0].type.format.is_int32:
         return tensor.operands[0]
     return tensor.then(Truncate())
+
+
+def _build_graph(inputs: Mapping[str, Tensor], outputs: Sequence[tuple[str, Tensor]]) -> Graph:
+    """Inputs and outputs keep their ONNX names. A name that is taken gains primes."""
+    names: dict[Tensor, str] = {}
+    taken: set[str] = set()
+    for name, tensor in outputs:
+        _name_new_tensors(tensor, name)
+    tensors = ancestors(tensor for _, tensor in outputs)
+    wanted = [*inputs.items(), *outputs, *((str(x.name), x) for x in tensors)]
+    for name, tensor in wanted:
+        if tensor not in names:
+            unique = name
+            while unique in taken:
+                unique += "'"
+            names[tensor] = unique
+            taken.add(unique)
+    nodes = tuple(
+        Node(names[x], x.operation, tuple(names[operand] for operand in x.operands))
+        for x in tensors
+        if x.operation
+    )
+    types = {name: tensor.type for name, tensor in inputs.items()}
+    return Graph(types, nodes, tuple(names[tensor] for _, tensor in outputs))
+
+
+def _name_new_tensors(result: Tensor, name: str) -> None:
+    for step, tensor in enumerate(ancestors([result], stop_at_names=True), 1):
+        tensor.name = name if tensor is result else f"{name}.{step}"
+
+
+# The walk over the nodes
+
+
+def translate(graph: onnx.GraphProto, given: Mapping[str, Value], opset: int) -> list[Value]:
+    """The graph's outputs, from its inputs and, for a branch, what surrounds it."""
+    values: dict[str, Value] = dict(given)
+    values |= {tensor.name: array_of(tensor) for tensor in graph.initializer}
+    values |= {tensor.values.name: array_of(tensor) for tensor in graph.sparse_initializer}
+    nodes = _live_nodes(graph)
+    _require_supported(nodes, (name for name, x in values.items() if isinstance(x, Variable)))
+    for node in nodes:
+        where = f"node {name_of(node)!r} ({node.op_type})"
+        try:
+            with np.errstate(all="ignore"):
+                results = _results(node, values, opset)
+            stored = (x for x in results if isinstance(x, np.ndarray) and any(x.strides))
+            budget().constants.add(sum(x.nbytes for x in stored))
+        except MixesImages:
+            raise MixesImages(where) from None
+        except ModelError as error:
+            raise ModelError(f"{where}: {error}") from None
+        except MALFORMED as error:
+            raise ModelError(
+                f"{where} is malformed: its attributes do not suit its inputs ({error})"
+            ) from None
+        for name, result in zip(node.output, results, strict=False):
+            values[name] = result
+            if isinstance(result, Variable):
+                _name_new_tensors(result.tensor, str(name or name_of(node)))
+    return [_value(values, output.name, "it gives") for output in graph.output]
+
+
+def _results(node: onnx.NodeProto, values: Mapping[str, Value], opset: int) -> Sequence[Value]:
+    inputs = tuple(_value(values, name, "it reads") if name else None for name in node.input)
+    attributes = file.attributes_of(node)
+    call = Call(node.op_type, inputs, attributes, opset, domain_of(node), len(node.output))
+    if (call.domain, call.op_type) == ("", "If"):
+        branch = call.attribute("then_branch" if call.constant(0).item() else "else_branch")
+        return translate(branch, values, opset)
+    _require_floats_where_needed(call)
+    return call.results()
+
+
+def _require_floats_where_needed(call: Call) -> None:
+    """An operator that ONNX defines for floats alone would put fractions in an integer tensor."""
+    x = call.optional(0)
+    if x is None or x.dtype.kind not in "iu" or call.domain or call.op_type in _ROUNDINGS:
+        return
+    if onnx.defs.has(call.op_type):
+        inputs = onnx.defs.get_schema(call.op_type).inputs
+        if inputs and not any("int" in name for name in inputs[0].types):
+            raise ModelError(
+                f"its input is {x.dtype.name}, but ONNX does not define it for integers. "
+                f"Put a Cast to float before it"
+            )
+
+
+def _value(values: Mapping[str, Value], name: str, verb: str) -> Value:
+    if name not in values:
+        raise ModelError(
+            f"{verb} {name!r}, which no earlier node gives, or which is an optional output "
+            f"that popcnn does not compute"
+        )
+    return values[name]
+
+
+def _live_nodes(graph: onnx.GraphProto) -> list[onnx.NodeProto]:
+    """Those that the outputs depend on, each after the nodes that it reads."""
+    nodes = list(graph.node)
+    makers = {name: index for index, node in enumerate(nodes) for name in node.output if name}
+    waiting = [(makers[y.name], False) for y in graph.output if y.name in makers]
+    seen: set[int] = set()
+    order = []
+    while waiting:
+        index, is_ready = waiting.pop()
+        if is_ready:
+            order.append(index)
+        elif index not in seen:
+            seen.add(index)
+            waiting.append((index, True))
+            waiting += [(makers[x], False) for x in _reads(nodes[index]) if x in makers]
+    # The file's own order is kept if it is a valid one: it decides how long tensors live.
+    is_sorted = all(makers.get(x, -1) < index for index in order for x in _reads(nodes[index]))
+    return [nodes[index] for index in (sorted(order) if is_sorted else order)]
+
+
+def _reads(node: onnx.NodeProto) -> Iterator[str]:
+    yield from filter(None, node.input)
+    for graph in file.subgraphs_of(node):
+        yield from (name for inner in graph.node for name in _reads(inner))
+        yield from (output.name for output in graph.output)
+
+
+def _require_supported(nodes: Sequence[onnx.NodeProto], variables: Iterable[str]) -> None:
+    """Names every missing operator in one error, before any node is translated."""
+    computed, missing = set(variables), dict[str, list[str]]()
+    for node in nodes:
+        key = (domain_of(node), node.op_type)
+        is_constant = key in (("", "Shape"), ("", "Size")) or computed.isdisjoint(_reads(node))
+        if not is_constant:
+            computed.update(name for name in node.output if name)
+        is_known = key in OPERATORS or key == ("", "If")
+        if not (is_known or (is_constant and not key[0] and can_evaluate(str(node.op_type)))):
+            missing.setdefault(".".join(map(str, filter(None, key))), []).append(name_of(node))
+    if missing:
+        listed = "; ".join(f"{op_type} ({_some(names)})" for op_type, names in missing.items())
+        raise ModelError(
+            f"popcnn does not run these operators: {listed}. Export the model without those "
+            f"layers, or cut it before them with onnx.utils.extract_model"
+        )
+
+
+def _some(names: Sequence[str]) -> str:
+    shown, more = ", ".join(map(repr, names[:_MOST_NAMES_SHOWN])), len(names) - _MOST_NAMES_SHOWN
+    return f"node{'s' * (len(names) > 1)} {shown}" + (f" and {more} more" if more > 0 else "")

@@ -1,10 +1,11 @@
-"""An ONNX file: its protobuf messages, its external data, and popcnn's entries in its metadata."""
+"""An ONNX file: its messages, external data and functions, and popcnn's entries in its metadata."""
 
 from __future__ import annotations
 
+import functools
 import json
 import math
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any
@@ -12,7 +13,7 @@ from typing import Any
 import numpy as np
 import onnx
 from google.protobuf.message import DecodeError, Message  # type: ignore[import-untyped]
-from onnx import external_data_helper, helper, numpy_helper
+from onnx import external_data_helper, helper, inliner, numpy_helper
 
 from popcnn import limits
 from popcnn.errors import ModelError
@@ -22,6 +23,7 @@ from popcnn.graph.network import Network
 from popcnn.graph.preprocessing import Preprocessing
 from popcnn.graph.tensor import Array
 
+OLDEST_OPSET = 7
 _LABELS, _PREPROCESSING = "popcnn.labels", "popcnn.preprocessing"
 _DISTANCE_POWER = "popcnn.distance_power"
 
@@ -116,6 +118,73 @@ def _find_data_file(location: str, model: Path, what: str) -> Path:
         fault = "is not a plain file" if source.exists() else "is missing"
         raise ModelError(f"{what}, which {fault}. Copy that file beside the model")
     return source
+
+
+# The opset, and local functions
+
+
+def opset_of(model: onnx.ModelProto) -> int:
+    newest: int = onnx.defs.onnx_opset_version()
+    opset = next((int(x.version) for x in model.opset_import if not domain_of(x)), newest)
+    if opset < OLDEST_OPSET and any(_changed_since(opset, node) for node in model.graph.node):
+        raise ModelError(
+            f"it has opset {opset}, and popcnn reads opset {OLDEST_OPSET} onwards. "
+            f"Convert it with onnx.version_converter"
+        )
+    return min(max(opset, OLDEST_OPSET), newest)
+
+
+def _changed_since(opset: int, node: onnx.NodeProto) -> bool:
+    is_plain = not domain_of(node) and onnx.defs.has(node.op_type, OLDEST_OPSET)
+    return is_plain and onnx.defs.get_schema(node.op_type, OLDEST_OPSET).since_version > opset
+
+
+def with_functions_inlined(model: onnx.ModelProto) -> onnx.ModelProto:
+    try:
+        subject = "with its functions inlined, it" if model.functions else "it"
+        limits.ONNX_NODES.require(_inlined_total(model, lambda _: 1), subject)
+        if not model.functions:
+            return model
+        _require_small_inlined(model, subject)
+        return inliner.inline_local_functions(model)
+    except RecursionError:
+        raise ModelError("one of its functions calls itself. Export it again") from None
+    except (RuntimeError, onnx.checker.ValidationError) as error:
+        raise ModelError(f"its functions cannot be inlined ({error})") from None
+
+
+def _require_small_inlined(model: onnx.ModelProto, subject: str) -> None:
+    stored = [x.ByteSize() for x in (*model.graph.node, *model.functions)]
+    largest = max(stored)
+
+    def size(node: onnx.NodeProto) -> int:
+        borrowed = [entry for entry in node.attribute if entry.ref_attr_name]
+        if any(entry.type in (entry.GRAPH, entry.GRAPHS) for entry in borrowed):
+            raise ModelError("one of its functions takes a graph. Inline it with onnx.inliner")
+        # What a caller passes in is no larger than the largest thing that is stored.
+        bulky = sum(entry.type not in (entry.INT, entry.FLOAT) for entry in borrowed)
+        return int(node.ByteSize() + bulky * largest)
+
+    limits.UNPACKED_BYTES.for_file(sum(stored)).require(_inlined_total(model, size), subject)
+
+
+def _inlined_total(model: onnx.ModelProto, measure: Callable[[onnx.NodeProto], int]) -> int:
+    """The sum of `measure` over the nodes that inlining would give, without making them."""
+    bodies = {(x.domain, x.name, x.overload): x.node for x in model.functions}
+
+    @functools.cache
+    def of_body(key: tuple[str, str, str]) -> int:
+        return total(bodies[key])
+
+    def of_node(node: onnx.NodeProto) -> int:
+        key = (node.domain, node.op_type, node.overload)
+        own = of_body(key) if key in bodies else measure(node)
+        return own + sum(total(graph.node) for graph in subgraphs_of(node))
+
+    def total(nodes: Iterable[onnx.NodeProto]) -> int:
+        return sum(map(of_node, nodes))
+
+    return total(model.graph.node)
 
 
 # From messages to Python values

@@ -13,10 +13,9 @@ from popcnn.files import reporting_failure, write_atomically
 from popcnn.formats.onnx.export.emitters import emit
 from popcnn.formats.onnx.export.writer import OPSET, Declared, Writer
 from popcnn.formats.onnx.file import metadata_of
-from popcnn.graph.interface import Interface
 from popcnn.graph.network import Network
 
-__all__ = ["OPSET", "interface_of", "to_onnx", "write_onnx"]
+__all__ = ["OPSET", "to_onnx", "write_onnx"]
 
 _IR_VERSION = 7  # the one that came with `OPSET`: a runtime refuses any newer than its own
 
@@ -28,7 +27,7 @@ def write_onnx(network: Network, path: Path) -> None:
 
 
 def to_onnx(network: Network) -> onnx.ModelProto:
-    graph, interface = network.graph, interface_of(network)
+    graph, interface = network.graph, network.declared_interface
     takes, gives = (
         [Declared.of(port, interface.has_batch) for port in ports]
         for ports in (interface.inputs, interface.outputs)
@@ -50,8 +49,3 @@ def to_onnx(network: Network) -> onnx.ModelProto:
     model.graph.initializer.extend(writer.constants)  # last, since each helper copies its parts
     helper.set_model_props(model, metadata_of(network))
     return model
-
-
-def interface_of(network: Network) -> Interface:
-    """The source model's, or else the one that the graph implies."""
-    return network.interface or Interface.implied_by(network.graph)

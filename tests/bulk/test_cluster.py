@@ -49,24 +49,24 @@ options = loopback.keep_ray_on_loopback()
 import ray.cluster_utils
 
 model, images = popcnn.load(sys.argv[1]), sys.argv[2:]
-to_json = rows.row_format(None, True, False).encode
 
-def encode(chunk):
-    Path("node-" + ray.get_runtime_context().get_node_id()).touch()
-    while len(list(Path().glob("node-*"))) < 2:  # so that both nodes get work
-        time.sleep(0.05)
-    if chunk.origins[0].path == images[-1]:
-        with open("deaths", "a") as file:
-            file.write("x")
-        os._exit(1)
-    return to_json(chunk)
+class Rows(rows.RowFormat):
+    def encode(self, batch, predictions):
+        Path("node-" + ray.get_runtime_context().get_node_id()).touch()
+        while len(list(Path().glob("node-*"))) < 2:  # so that both nodes get work
+            time.sleep(0.05)
+        if batch.origins[0].path == images[-1]:
+            with open("deaths", "a") as file:
+                file.write("x")
+            os._exit(1)
+        return super().encode(batch, predictions)
 
 nodes, report = ray.cluster_utils.Cluster(), {"rows": []}
 try:
     for _ in range(2):
         nodes.add_node(num_cpus=1, **options)
     cluster._RETRIES = 0
-    work = job.Job(model, rows.RowFormat(encode), "cpu")
+    work = job.Job(model, Rows("json", False), "cpu")
     chunks = [inputs.Chunk((path,)) for path in images]
     with cluster.run_on_ray(work, chunks, nodes.address, []) as results:
         warnings.filterwarnings("error", ".*ray_remote_args")

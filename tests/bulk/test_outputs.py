@@ -11,6 +11,8 @@ import popcnn.files
 from popcnn.bulk import outputs
 from tests.support.detectors import toy_detector
 
+WRITE_NOTHING = {"text_of", "_entries", "_image_id", "<genexpr>", "<listcomp>", "_execute", "get"}
+
 
 def states_during(action):
     """Copies of the folder `out` after each line of the writer: what a kill would leave there."""
@@ -18,6 +20,8 @@ def states_during(action):
 
     def trace(frame, event, argument):
         if frame.f_code.co_filename not in (outputs.__file__, popcnn.files.__file__):
+            return None
+        if frame.f_code.co_name in WRITE_NOTHING:
             return None
         files = [x for x in Path("out").rglob("*.*") if x.suffix not in (".tmp", ".lock")]
         if (state := frozenset((path, path.read_bytes()) for path in files)) not in seen:

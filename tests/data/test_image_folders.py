@@ -23,6 +23,7 @@ def read(root, **settings):
         ("TrainingData", "TestData"),
         ("TRAININGDATA", "VALIDATIONSET"),
         ("train_set", "eval_set"),
+        ("trainpictures", "testpictures"),
         ("petsTrain", "petsTest"),
         ("train", "dev"),
         ("Train", "Eval"),

@@ -33,7 +33,7 @@ def listed(tmp_path):
                 (tmp_path / name).touch()
         errors, root = [], tmp_path / "root"
         names = image_names(root, errors.append, skipped and tmp_path / skipped)
-        return [name.removeprefix(f"{root}/") for name in names], list(map(str, errors))
+        return [name.removeprefix(f"{root}/") for name in names], errors
 
     return listed
 

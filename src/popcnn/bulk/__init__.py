@@ -2,7 +2,7 @@
 
 `inputs` cuts the files into chunks, and decodes them. A `job` does all the work for one chunk, on
 this machine's cores or on a Ray `cluster`: `predictor` runs the model, and `rows` makes the text.
-`outputs` and `box_outputs` write the results so that a killed run can be resumed.
+`outputs` and `drawings` write the results so that a killed run can be resumed.
 """
 
 from popcnn.bulk.predictor import Predictor

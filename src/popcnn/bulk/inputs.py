@@ -23,10 +23,11 @@ import numpy as np
 from PIL import Image
 
 from popcnn.errors import InputError
+from popcnn.formats import Progress
 from popcnn.graph.images import fitting_of
 from popcnn.graph.tensor import Array
 from popcnn.runtime.model import Model, network_of
-from popcnn.vision.folders import image_names
+from popcnn.vision.folders import OnError, image_names
 from popcnn.vision.images import fitted_pixels, image_pixels
 
 _BATCH_VALUES, _LARGEST_BATCH = 2**21, 256
@@ -39,11 +40,11 @@ def for_each_batch(
     paths: Sequence[Path],
     model: Model,
     use: Callable[[Any], object],
-    errors: ErrorCount,
-    show: Callable[[int, int], object],
-) -> None:
-    """Calls `use` with each batch in order, in this process, and `show` with the progress."""
-    reader, done = Reader(model), 0
+    on_error: OnError,
+    show: Progress,
+) -> int:
+    """Calls `use` with each batch in order, in this process. Gives the count of bad inputs."""
+    reader, errors, done = Reader(model), ErrorCount(on_error), 0
     listing = Listing(paths, reader, errors.report)
     for chunk in listing:
         batch = reader.read(chunk)
@@ -55,12 +56,13 @@ def for_each_batch(
         errors.report_failures(batch.failures)
         done += chunk.size
         show(done, listing.inputs)
+    return errors.count
 
 
 class ErrorCount:
     """Counts the bad inputs, and passes their messages to `on_error`. The other inputs go on."""
 
-    def __init__(self, on_error: Callable[[str], object]) -> None:
+    def __init__(self, on_error: OnError) -> None:
         self.count, self._on_error = 0, on_error
         self._last_path: str | None = None
 
@@ -107,15 +109,6 @@ class Failure(NamedTuple):
     message: str
 
 
-class _File(NamedTuple):
-    path: str
-    size: int
-    modified: int
-
-
-_Part = tuple[list[_File], range | None]  # a chunk's files, and its rows of an array
-
-
 class Listing:
     """The chunks of a run, kept in a temporary file so that they can be read many times.
 
@@ -123,22 +116,17 @@ class Listing:
 
     Files are listed ahead of their readers, but not all first, which would keep every other core
     waiting. So `chunks` and `inputs` count those found so far. `on_error` gets a message for each
-    path that is missing or holds nothing.
+    path that is missing or holds nothing. The subfolder `skipped` is not searched.
     """
 
     def __init__(
-        self,
-        paths: Sequence[Path],
-        reader: Reader,
-        on_error: Callable[[str], object],
-        skipped_folder: Path | None = None,
+        self, paths: Sequence[Path], reader: Reader, on_error: OnError, skipped: Path | None = None
     ) -> None:
         self.chunks = self.inputs = 0
-        self._reader, self._on_error, self._skipped_folder = reader, on_error, skipped_folder
         self._spool = tempfile.TemporaryFile()  # noqa: SIM115
         weakref.finalize(self, self._spool.close)
         self._digest = hashlib.sha256()
-        self._unlisted = self._cut(itertools.chain.from_iterable(map(self._expand, paths)))
+        self._unlisted = _cut(map(_File.at, _file_names(paths, on_error, skipped)), reader)
         self._list_up_to(_LOOKAHEAD)
 
     def __iter__(self) -> Iterator[Chunk]:
@@ -151,7 +139,7 @@ class Listing:
         return (Path(path) for chunk in self for path in chunk.paths)
 
     def digests(self) -> Iterator[str]:
-        """For each chunk, that of the names, sizes and times of all files up to its end."""
+        """For each chunk, a digest of the names, sizes and times of all files up to its end."""
         return (digest for _, digest in self._entries())
 
     def _entries(self) -> Iterator[tuple[Chunk, str]]:
@@ -173,54 +161,55 @@ class Listing:
             self.chunks += 1
             self.inputs += chunk.size
 
-    def _cut(self, files: Iterable[_File]) -> Iterator[_Part]:
-        for is_array, group in itertools.groupby(files, _is_array):
-            yield from (self._cut_arrays if is_array else self._cut_images)(group)
 
-    def _expand(self, path: Path) -> Iterator[_File]:
+def _file_names(paths: Sequence[Path], on_error: OnError, skipped: Path | None) -> Iterator[str]:
+    for path in paths:
         if not os.path.exists(path):  # noqa: PTH110 (Path.exists raises for some names)
-            self._on_error(f"there is no file or folder {path}")
+            on_error(f"there is no file or folder {path}")
         elif not path.is_dir():
-            yield _file(str(path))
+            yield str(path)
         else:
             name = None
-            for name in image_names(path, lambda e: self._on_error(str(e)), self._skipped_folder):
-                yield _file(name)
+            for name in image_names(path, on_error, skipped):
+                yield name
             if name is None:
-                self._on_error(f"there are no images in {path}")
+                on_error(f"there are no images in {path}")
 
-    def _cut_images(self, files: Iterable[_File]) -> Iterator[_Part]:
-        most, size = self._reader.largest_batch, 0
-        waiting: list[_File] = []
-        for file in files:
-            if len(waiting) == most or size >= _CHUNK_BYTES:
-                yield waiting, None
-                waiting, size = [], 0
-            waiting.append(file)
+
+class _File(NamedTuple):
+    path: str
+    size: int
+    modified: int
+
+    @classmethod
+    def at(cls, path: str) -> _File:
+        try:
+            status = os.stat(path)  # noqa: PTH116
+        except OSError:  # reading it reports that
+            return cls(path, 0, 0)
+        return cls(path, status.st_size, status.st_mtime_ns)
+
+
+def _cut(files: Iterable[_File], reader: Reader) -> Iterator[tuple[list[_File], range | None]]:
+    """Each chunk's files, and its rows if it is part of an array."""
+    most, images, size = reader.largest_batch, list[_File](), 0
+    for file in files:
+        is_array = file.path[-4:].lower() == ".npy"
+        if images and (is_array or len(images) == most or size >= _CHUNK_BYTES):
+            yield images, None
+            images, size = [], 0
+        if not is_array:
+            images.append(file)
             size += file.size
-        yield waiting, None
-
-    def _cut_arrays(self, files: Iterable[_File]) -> Iterator[_Part]:
-        most = self._reader.largest_batch
-        for file in files:
-            try:
-                length = len(self._reader.open_array(file.path)[1])
-            except InputError:
-                length = 0  # reading its one chunk reports that, in its turn
-            for start in range(0, max(length, 1), most):
-                yield [file], range(start, min(start + most, length))
-
-
-def _file(path: str) -> _File:
-    try:
-        status = os.stat(path)  # noqa: PTH116
-    except OSError:  # reading it reports that
-        return _File(path, 0, 0)
-    return _File(path, status.st_size, status.st_mtime_ns)
-
-
-def _is_array(file: _File) -> bool:
-    return file.path[-4:].lower() == ".npy"
+            continue
+        try:
+            length = len(reader.open_array(file.path)[1])
+        except InputError:
+            length = 0  # reading its one chunk reports that, in its turn
+        for start in range(0, max(length, 1), most):
+            yield [file], range(start, min(start + most, length))
+    if images:
+        yield images, None
 
 
 @dataclass
@@ -284,15 +273,11 @@ class Reader:
 
     def _is_single(self, array: Array) -> bool:
         """Whether it is one input, with no batch axis. A detector's images have any size."""
-        channels, *extent = self._model.input_shapes[0]
-        if array.dtype != np.uint8 or _takes_bytes(self._model):
+        network, (channels, *extent) = network_of(self._model), self._model.input_shapes[0]
+        declares_bytes = network.declared_interface.inputs[0].dtype == "uint8"
+        is_pixels = array.dtype == np.uint8 and (network.preprocessing or not declares_bytes)
+        if not is_pixels:
             return array.shape == (channels, *extent)
-        if network_of(self._model).heads:
+        if network.heads:
             extent = list(array.shape[:2])
         return array.shape in [(*extent, channels), *([tuple(extent)] if channels == 1 else [])]
-
-
-def _takes_bytes(model: Model) -> bool:
-    """Whether `uint8` is the input's declared type, as opposed to pixels."""
-    interface = network_of(model).interface
-    return bool(interface and interface.inputs[0].dtype == "uint8" and not model.preprocessing)

@@ -21,7 +21,7 @@ from typing import Any, NamedTuple
 from popcnn.backends.cores import default_threads
 from popcnn.bulk.inputs import Batch, Chunk, Failure, Origin, Reader
 from popcnn.bulk.predictor import BatchRunner, reader_for
-from popcnn.bulk.rows import BoxPredictions, ChunkPredictions, RowFormat
+from popcnn.bulk.rows import BoxPredictions, RowFormat
 from popcnn.errors import DeviceError, InputError
 from popcnn.graph.tensor import Array
 from popcnn.graph.window import Pair
@@ -72,7 +72,7 @@ class Job:
             pixels = inputs if self.keeps_pixels else [None] * len(inputs)
             found, sizes = predictions.found, predictions.sizes
             boxes = list(map(ImageBoxes, batch.origins, found, sizes, pixels))
-        text = self.rows.encode(ChunkPredictions(batch.origins, predictions, batch.failures))
+        text = self.rows.encode(batch, predictions)
         return ChunkResult(text, len(batch.origins) + len(batch.failures), batch.failures, boxes)
 
 

@@ -11,18 +11,20 @@ import contextlib
 import itertools
 import json
 import os
+import re
 import time
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 from typing import BinaryIO
 
-from popcnn.bulk.inputs import Listing
-from popcnn.bulk.job import ChunkResult
+from popcnn.bulk.inputs import Listing, Origin
+from popcnn.bulk.job import ChunkResult, ImageBoxes
 from popcnn.bulk.rows import Convert
 from popcnn.errors import InputError
 from popcnn.files import (
+    DiskDict,
     reporting_failure,
     require_folder_for,
     require_replaceable,
@@ -31,6 +33,18 @@ from popcnn.files import (
 
 _SECONDS_BETWEEN_SAVES = 1.0
 _AGAIN = "start again with --overwrite"
+
+# COCO numbers its 80 classes from 1 to 90, with gaps.
+_COCO_IDS = [n for n in range(1, 91) if n not in (12, 26, 29, 30, 45, 66, 68, 69, 71, 83)]
+# Lists of COCO's names differ in their spelling ("motorbike", "sofa"), but not in these.
+_COCO_NAMES = {
+    1: "person",
+    27: "backpack",
+    31: "handbag",
+    70: "toilet",
+    84: "book",
+    90: "toothbrush",
+}
 
 
 @dataclass(frozen=True)
@@ -98,9 +112,9 @@ class Output(ABC):
                 name.unlink()
             lock.release()
 
-    @abstractmethod
     def begin(self) -> None:
         """Called once no output has refused."""
+        self.save_progress()
 
     def add(self, result: ChunkResult, digest: str) -> None:
         """Takes the next chunk."""
@@ -260,3 +274,57 @@ def _stamp(path: Path) -> str | None:
     except FileNotFoundError:
         return None
     return f"{status.st_size} bytes at {status.st_mtime_ns}"
+
+
+class CocoResults(ResultFile):
+    """The file that COCO's evaluation reads. It is JSON Lines until the end, and then one list."""
+
+    def __init__(self, path: Path, settings: RunSettings, labels: Sequence[str]) -> None:
+        super().__init__(path, settings, convert=_write_list)
+        names = dict(zip(_COCO_IDS, map(str.lower, labels), strict=False))
+        self._is_coco = len(labels) == len(_COCO_IDS) and _COCO_NAMES.items() <= names.items()
+        self._owners = DiskDict()  # for each id, the first image whose name gives it
+
+    def begin(self) -> None:
+        super().begin()
+        if not self._is_coco:
+            self.settings.warn(
+                f"the labels are not COCO's 80, so the category ids in {self.path} count from 0. "
+                f"For COCO's own, give --labels coco.names"
+            )
+        for origin in self.settings.listing.origins():
+            if not self._owners.get(image_id := str(_image_id(origin))):
+                self._owners[image_id] = str(origin)
+
+    def text_of(self, result: ChunkResult) -> str:
+        entries = (entry for found in result.boxes for entry in self._entries(found))
+        return "".join(f"{json.dumps(entry)}\n" for entry in entries)
+
+    def _entries(self, found: ImageBoxes) -> Iterator[dict[str, object]]:
+        """Boxes are clipped to the image, as in Darknet's own results."""
+        image_id, (height, width) = _image_id(found.origin), found.extent
+        if self._owners.get(str(image_id)) != str(found.origin):
+            image_id = str(found.origin)
+        boxes = found.detections.boxes.clip(0, [width, height, width, height]).tolist()
+        for (x0, y0, x1, y1), (_, score, class_id, _) in zip(boxes, found.detections, strict=True):
+            yield {
+                "image_id": image_id,
+                "category_id": _COCO_IDS[class_id] if self._is_coco else class_id,
+                "bbox": [round(value, 2) for value in (x0, y0, x1 - x0, y1 - y0)],
+                "score": round(score, 6),
+            }
+
+
+def _write_list(lines: BinaryIO, target: BinaryIO) -> None:
+    target.write(b"[\n")
+    for number, line in enumerate(lines):
+        target.write((b",\n" if number else b"") + line.rstrip())
+    target.write(b"\n]\n")
+
+
+def _image_id(origin: Origin) -> int | str:
+    stem = Path(origin.path).stem
+    if origin.row is not None:
+        return f"{stem}[{origin.row}]"
+    number = re.fullmatch(r"(?:COCO_\w+_)?([0-9]+)", stem)
+    return int(number[1]) if number else stem

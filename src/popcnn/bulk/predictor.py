@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from popcnn.bulk.inputs import Reader
-from popcnn.bulk.rows import BoxPredictions, Record, TensorPredictions
+from popcnn.bulk.rows import BOX_KEYS, CLASS_KEYS, BoxPredictions, TensorPredictions
 from popcnn.errors import InputError
 from popcnn.graph.images import fitting_of
 from popcnn.graph.tensor import Array
@@ -19,9 +19,6 @@ from popcnn.runtime.engine import Engine
 from popcnn.runtime.model import Model, network_of
 from popcnn.vision import Detector
 from popcnn.vision.arguments import as_arrays, labelled_network
-
-_CLASS_COLUMNS = ("class_id", "label", "score", "outputs")
-_BOX_COLUMNS = ("width", "height", "detections")
 
 
 class Predictor:
@@ -44,29 +41,24 @@ class Predictor:
     ) -> None:
         self._column, self._fitting = column, fitting_of(labelled_network(model, None))
         self._runner = BatchRunner(model, device, threads, precision, **selection)
-        self._columns = _BOX_COLUMNS if is_detector(model) else _CLASS_COLUMNS
+        self._columns = BOX_KEYS if is_detector(model) else CLASS_KEYS
 
     def __call__(self, batch: Mapping[str, Any]) -> dict[str, Any]:
         """Adds the columns of `popcnn run --json`. Pixels are dropped; all other columns stay."""
         if self._column not in batch:
             raise InputError(f"there is no column {self._column!r}. The batch has {list(batch)}")
-        images, most, records = batch[self._column], self._runner.largest_batch, []
-        for start in range(0, len(images), most):
-            records += self._records(list(images[start : start + most]))
-        kept = dict(batch)
-        if not all(isinstance(image, (str, os.PathLike)) for image in images):
-            del kept[self._column]
-        return kept | {name: _objects([x.get(name) for x in records]) for name in self._columns}
-
-    def _records(self, images: list[Any]) -> list[Record]:
         # NumPy's strings have an `ndim`, and would pass for arrays.
-        plain = [str(image) if isinstance(image, str) else image for image in images]
-        return self._runner(as_arrays(plain, self._fitting, bgr=False)[0]).records()
-
-
-def _objects(values: list[Any]) -> Array:
-    """One element a row, which Ray would otherwise take for a tensor."""
-    return np.fromiter(values, object, len(values))
+        images = [str(image) if isinstance(image, str) else image for image in batch[self._column]]
+        most, records = self._runner.largest_batch, []
+        for start in range(0, len(images), most):
+            arrays, _ = as_arrays(images[start : start + most], self._fitting, bgr=False)
+            records += self._runner(arrays).records()
+        result = dict(batch)
+        if not all(isinstance(image, (str, os.PathLike)) for image in images):
+            del result[self._column]
+        for name in self._columns:  # one object a row, since Ray would take lists for a tensor
+            result[name] = np.fromiter((x.get(name) for x in records), object, len(records))
+        return result
 
 
 class BatchRunner:

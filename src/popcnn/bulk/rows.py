@@ -3,28 +3,27 @@
 from __future__ import annotations
 
 import csv
-import functools
 import io
 import json
 import math
 import os
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from dataclasses import dataclass, replace
-from pathlib import Path
-from typing import Any, BinaryIO, NamedTuple
+from dataclasses import dataclass
+from typing import Any, BinaryIO
 
 import numpy as np
 
-from popcnn.bulk.inputs import Failure, Origin
+from popcnn.bulk.inputs import Batch
 from popcnn.graph.tensor import Array
 from popcnn.graph.window import Pair
 from popcnn.tables import format_table, printable
 from popcnn.vision import Detections
-from popcnn.vision.drawing import caption_of
 
-_CLASS_COLUMNS = ("path", "index", "class_id", "label", "score", "outputs", "error")
+CLASS_KEYS = ("class_id", "label", "score", "outputs")  # of a prediction's record
+BOX_KEYS = ("width", "height", "detections")
 _CORNERS = ("x0", "y0", "x1", "y1")
-_BOX_COLUMNS = (*_CLASS_COLUMNS[:2], "width", "height", *_CLASS_COLUMNS[2:5], *_CORNERS, "error")
+_CLASS_COLUMNS = ("path", "index", *CLASS_KEYS, "error")  # of a CSV file
+_BOX_COLUMNS = ("path", "index", "width", "height", *CLASS_KEYS[:3], *_CORNERS, "error")
 # A spreadsheet runs a cell that starts with one of these. The apostrophe keeps escaping reversible.
 _FORMULA_STARTS = tuple("=+-@\t\r\n'")
 _ROW_GROUP_BYTES = 2**21  # of JSON, for one row group of a Parquet file
@@ -35,41 +34,94 @@ Record = dict[str, Any]
 Convert = Callable[[BinaryIO, BinaryIO], object]  # makes a file from all of its rows
 
 
-class ChunkPredictions(NamedTuple):
-    origins: Sequence[Origin]  # of the inputs that have predictions
-    predictions: TensorPredictions | BoxPredictions | None
-    failures: Sequence[Failure]
+@dataclass(frozen=True)
+class RowFormat:
+    kind: str  # "text" or "json" for printed rows; or a file's suffix, in lower case
+    has_boxes: bool
+
+    @property
+    def header(self) -> str:
+        return ",".join(self._columns) + "\r\n" if self.kind == ".csv" else ""
+
+    @property
+    def convert(self) -> Convert | None:
+        return self._write_parquet if self.kind == ".parquet" else None
+
+    def encode(self, batch: Batch, predictions: TensorPredictions | BoxPredictions | None) -> str:
+        """In a file, a failure has a row too. Printed rows leave failures to stderr."""
+        if self.kind == "text":
+            texts = predictions.descriptions() if predictions else []
+            lines = zip(batch.origins, texts, strict=True)
+            return "".join(f"{printable(str(origin))}: {text}\n" for origin, text in lines)
+        flat = self.kind == ".parquet"  # whose columns each have one type
+        found = predictions.records(flat) if predictions else []
+        pairs = zip(batch.origins, found, strict=True)
+        records = [{"path": path, "index": row, **record} for (path, row), record in pairs]
+        if self.kind != "json":
+            for place, (path, row), message in batch.failures:
+                records.insert(place, {"path": path, "index": row, "error": printable(message)})
+            for record in records:
+                if not record["path"].isascii():  # other programs refuse bytes that are not UTF-8
+                    record["path"] = os.fsencode(record["path"]).decode(errors="backslashreplace")
+        if self.kind == ".csv":
+            return self._csv(records)
+        return "".join([_to_json(record) + "\n" for record in records])
+
+    @property
+    def _columns(self) -> Sequence[str]:
+        return _BOX_COLUMNS if self.has_boxes else _CLASS_COLUMNS
+
+    def _csv(self, records: list[Record]) -> str:
+        writer, columns = csv.writer(text := io.StringIO()), self._columns
+        for record in _one_row_a_box(records) if self.has_boxes else records:
+            if "outputs" in record:
+                record["outputs"] = _to_json(record["outputs"])
+            for column in ("path", "label", "error"):
+                if (cell := record.get(column)) and cell.startswith(_FORMULA_STARTS):
+                    record[column] = f"'{cell}"
+            writer.writerow(map(record.get, columns))
+        return text.getvalue()
+
+    def _write_parquet(self, lines: BinaryIO, target: BinaryIO) -> None:
+        """A Parquet file cannot be continued, so it is made from JSON Lines at the end."""
+        import pyarrow as pa
+        import pyarrow.json
+        import pyarrow.parquet
+
+        best = {"class_id": pa.int64(), "label": pa.string(), "score": pa.float64()}
+        if self.has_boxes:
+            detection = pa.struct({"box": pa.list_(pa.float64()), **best})
+            columns = {"width": pa.int64(), "height": pa.int64(), "detections": pa.list_(detection)}
+        else:
+            columns = {**best, "outputs": pa.list_(pa.list_(pa.float64()))}
+        schema = pa.schema(
+            {"path": pa.string(), "index": pa.int64(), **columns, "error": pa.string()}
+        )
+        parsing = pa.json.ParseOptions(explicit_schema=schema)
+        with pa.parquet.ParquetWriter(target, schema) as writer:
+            while group := b"".join(lines.readlines(_ROW_GROUP_BYTES)):
+                reading = pa.json.ReadOptions(use_threads=False, block_size=len(group))
+                writer.write_table(pa.json.read_json(io.BytesIO(group), reading, parsing))
 
 
-class RowFormat(NamedTuple):
-    encode: Callable[[ChunkPredictions], str]
-    header: str = ""
-    convert: Convert | None = None
-
-
-def row_format(output: Path | None, as_json: bool, boxes: bool) -> RowFormat:
-    """That of the `output` file, by its suffix; or, without one, that of printed rows."""
-    if output is None:
-        return RowFormat(_printed_json if as_json else _for_people)
-    encode_csv, columns = (_box_csv, _BOX_COLUMNS) if boxes else (_class_csv, _CLASS_COLUMNS)
-    return {
-        ".jsonl": RowFormat(_json_lines),
-        ".csv": RowFormat(encode_csv, header=",".join(columns) + "\r\n"),
-        ".parquet": RowFormat(_flat_json_lines, convert=functools.partial(_write_parquet, boxes)),
-    }[output.suffix.lower()]
+def _one_row_a_box(records: Iterable[Record]) -> Iterator[Record]:
+    """An image with no box keeps a row."""
+    for record in records:
+        for found in record.get("detections") or [{}]:
+            yield record | found | dict(zip(_CORNERS, found.get("box", ()), strict=False))
 
 
 @dataclass
 class TensorPredictions:
-    """Of a classifier, or of any other model that is not a detector."""
+    """What a classifier gives for a batch, or any other model that is not a detector."""
 
     arrays: Sequence[Array]
     labels: Sequence[str] | None
-    is_flat: bool = False  # whether a record has each output as one list, whatever its shape
 
-    def records(self) -> list[Record]:
+    def records(self, flat: bool = False) -> list[Record]:
+        """With `flat`, each output is one list, whatever its shape."""
         records = self._best_classes()
-        arrays = map(_flat, self.arrays) if self.is_flat else self.arrays
+        arrays = map(_flat, self.arrays) if flat else self.arrays
         for record, *values in zip(records, *map(_without_nan, arrays), strict=True):
             record["outputs"] = values
         return records
@@ -107,8 +159,12 @@ def _without_nan(array: Array) -> Any:
     return np.where(finite, array.astype(object), np.array(None)).tolist()
 
 
+def class_name(class_id: int, label: str | None) -> str:
+    return label or f"class {class_id}"
+
+
 def _name_and_score(best: Record) -> str:
-    name = printable(best["label"] or f"class {best['class_id']}")
+    name = printable(class_name(best["class_id"], best["label"]))
     return name if best["score"] is None else f"{name} (score {best['score']:.4g})"
 
 
@@ -118,12 +174,12 @@ def _range_of(x: Array) -> str:
 
 @dataclass
 class BoxPredictions:
-    """Of a detector."""
+    """What a detector gives for a batch, with the images' heights and widths."""
 
     found: Sequence[Detections]
     sizes: Sequence[Pair]
 
-    def records(self) -> list[Record]:
+    def records(self, flat: bool = False) -> list[Record]:
         return [
             {"width": width, "height": height, "detections": _rounded(found)}
             for found, (height, width) in zip(self.found, self.sizes, strict=True)
@@ -135,116 +191,15 @@ class BoxPredictions:
 
 def _rounded(found: Detections) -> list[Record]:
     return [
-        {
-            "box": [round(at, 2) for at in box],
-            "score": round(score, 6),
-            "class_id": class_id,
-            "label": label,
-        }
-        for box, score, class_id, label in found
+        {"box": [round(x, 2) for x in box], "score": round(score, 6), "class_id": n, "label": label}
+        for box, score, n, label in found
     ]
 
 
 def _count_and_table(found: Detections) -> str:
     count = f"{len(found) or 'no'} object{'' if len(found) == 1 else 's'}"
     rows = [
-        ["", caption_of(one), f"{one.score:.3f}", "box", *(str(round(at)) for at in one.box)]
-        for one in found
+        ["", class_name(n, label), f"{score:.3f}", "box", *(str(round(x)) for x in box)]
+        for box, score, n, label in found
     ]
     return f"{count}\n{format_table(rows, '<<>>>>>>')}" if rows else count
-
-
-def _for_people(chunk: ChunkPredictions) -> str:
-    descriptions = chunk.predictions.descriptions() if chunk.predictions else []
-    pairs = zip(chunk.origins, descriptions, strict=True)
-    return "".join(f"{printable(str(origin))}: {text}\n" for origin, text in pairs)
-
-
-def _printed_json(chunk: ChunkPredictions) -> str:
-    """Failures go to stderr alone."""
-    return _lines(_predicted(chunk, str))
-
-
-def _json_lines(chunk: ChunkPredictions) -> str:
-    return _lines(_every_input(chunk))
-
-
-def _flat_json_lines(chunk: ChunkPredictions) -> str:
-    """For Parquet, whose columns have one type."""
-    if isinstance(predictions := chunk.predictions, TensorPredictions):
-        chunk = chunk._replace(predictions=replace(predictions, is_flat=True))
-    return _json_lines(chunk)
-
-
-def _class_csv(chunk: ChunkPredictions) -> str:
-    records = _every_input(chunk)
-    for record in records:
-        if "outputs" in record:
-            record["outputs"] = _to_json(record["outputs"])
-    return _csv(records, _CLASS_COLUMNS)
-
-
-def _box_csv(chunk: ChunkPredictions) -> str:
-    return _csv(_one_row_a_box(_every_input(chunk)), _BOX_COLUMNS)
-
-
-def _predicted(chunk: ChunkPredictions, path_text: Callable[[str], str]) -> list[Record]:
-    records = chunk.predictions.records() if chunk.predictions else []
-    pairs = zip(chunk.origins, records, strict=True)
-    return [{"path": path_text(path), "index": row, **record} for (path, row), record in pairs]
-
-
-def _every_input(chunk: ChunkPredictions) -> list[Record]:
-    """In a file, a failure has a row too."""
-    records = _predicted(chunk, _as_unicode)
-    for place, (path, row), message in chunk.failures:
-        records.insert(
-            place, {"path": _as_unicode(path), "index": row, "error": printable(message)}
-        )
-    return records
-
-
-def _as_unicode(path: str) -> str:
-    r"""A byte that is not UTF-8 becomes text such as `\xff`, since other programs refuse it."""
-    return path if path.isascii() else os.fsencode(path).decode(errors="backslashreplace")
-
-
-def _lines(records: Iterable[Record]) -> str:
-    return "".join([_to_json(record) + "\n" for record in records])
-
-
-def _one_row_a_box(records: Iterable[Record]) -> Iterator[Record]:
-    """An image with no box keeps a row."""
-    for record in records:
-        for found in record.get("detections") or [{}]:
-            yield record | found | dict(zip(_CORNERS, found.get("box", ()), strict=False))
-
-
-def _csv(records: Iterable[Record], columns: Sequence[str]) -> str:
-    writer = csv.writer(text := io.StringIO())
-    for record in records:
-        for column in ("path", "label", "error"):
-            if (cell := record.get(column)) and cell.startswith(_FORMULA_STARTS):
-                record[column] = f"'{cell}"
-        writer.writerow(map(record.get, columns))
-    return text.getvalue()
-
-
-def _write_parquet(boxes: bool, lines: BinaryIO, target: BinaryIO) -> None:
-    """A Parquet file cannot be continued, so it is made from JSON Lines at the end."""
-    import pyarrow as pa
-    import pyarrow.json
-    import pyarrow.parquet
-
-    best = {"class_id": pa.int64(), "label": pa.string(), "score": pa.float64()}
-    if boxes:
-        detection = pa.struct({"box": pa.list_(pa.float64()), **best})
-        columns = {"width": pa.int64(), "height": pa.int64(), "detections": pa.list_(detection)}
-    else:
-        columns = {**best, "outputs": pa.list_(pa.list_(pa.float64()))}
-    schema = pa.schema({"path": pa.string(), "index": pa.int64(), **columns, "error": pa.string()})
-    parsing = pa.json.ParseOptions(explicit_schema=schema)
-    with pa.parquet.ParquetWriter(target, schema) as writer:
-        while group := b"".join(lines.readlines(_ROW_GROUP_BYTES)):
-            reading = pa.json.ReadOptions(use_threads=False, block_size=len(group))
-            writer.write_table(pa.json.read_json(io.BytesIO(group), reading, parsing))

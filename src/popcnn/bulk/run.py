@@ -9,11 +9,11 @@ from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from popcnn.bulk.box_outputs import CocoResults, Drawings, holds_only_drawings
 from popcnn.bulk.cluster import run_on_ray
+from popcnn.bulk.drawings import Drawings, holds_only_drawings
 from popcnn.bulk.inputs import ErrorCount, Listing
 from popcnn.bulk.job import ChunkResult, Job, run_locally
-from popcnn.bulk.outputs import Output, ResultFile, RunSettings
+from popcnn.bulk.outputs import CocoResults, Output, ResultFile, RunSettings
 from popcnn.graph.file import network_bytes
 from popcnn.runtime.model import network_of
 
@@ -95,7 +95,7 @@ class Run:
         if to.output:
             yield ResultFile(to.output, settings, job.rows.header, job.rows.convert)
         if to.coco:
-            yield CocoResults(to.coco, settings, job.model.labels)
+            yield CocoResults(to.coco, settings, job.model.labels or ())
         if to.draw:
             yield Drawings(to.draw, settings, self._inputs)
 

@@ -13,7 +13,7 @@ from typing import Annotated, Any
 import typer
 from typer.core import TyperGroup
 
-from popcnn.cli import convert, measure, run, train, verify
+from popcnn.cli import convert, reports, run, train
 from popcnn.cli.terminal import report_error, show_warning
 from popcnn.errors import PopcnnError
 from popcnn.training.workers import is_first_to_report
@@ -52,12 +52,12 @@ app = typer.Typer(
 app.command()(run.run)
 app.command()(convert.convert)
 app.command()(convert.export)
-app.command()(measure.summary)
-app.command()(verify.check)
-app.command("eval")(verify.evaluate)
-app.command()(measure.bench)
+app.command()(reports.summary)
+app.command()(reports.check)
+app.command("eval")(reports.evaluate)
+app.command()(reports.bench)
 app.command()(train.train)
-app.command()(measure.devices)
+app.command()(reports.devices)
 
 
 def _print_version(wanted: bool) -> None:

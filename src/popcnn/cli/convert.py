@@ -9,10 +9,9 @@ from typing import Annotated
 import typer
 
 from popcnn.cli import options
-from popcnn.cli.inputs import files_in, read_batches
-from popcnn.cli.model_flags import ModelFlags, takes_model
-from popcnn.cli.options import option
-from popcnn.cli.terminal import print_json, print_lines
+from popcnn.cli.inputs import files_in
+from popcnn.cli.options import ModelFlags, option, takes_model
+from popcnn.cli.terminal import print_result, progress_bar, report_error
 from popcnn.files import require_folder_for, require_replaceable
 
 Int8 = Annotated[bool, option("--int8", None, "Turn float layers and shortcuts into int8.")]
@@ -48,12 +47,14 @@ def convert(
     require_replaceable([output], chain(flags.files(), files_in(calibrate or [])), overwrite)
     model, failures, record, lines = flags.open(), 0, {}, []
     if calibrate:
+        from popcnn.bulk.inputs import for_each_batch
         from popcnn.quantization import MAX_NOISE, Calibration
 
         with options.opening_device():
             noise = MAX_NOISE if max_noise is None else max_noise
             calibration = Calibration(model, device, threads, noise)
-        failures = read_batches(calibrate, model, calibration.observe, "Calibrating")
+        with progress_bar("Calibrating") as show:
+            failures = for_each_batch(calibrate, model, calibration.observe, report_error, show)
         result = calibration.finish()
         model, count, floats = result.model, len(result.int8_layers), result.float_layers
         record = {key: getattr(result, key) for key in ("inputs", "int8_layers", "float_layers")}
@@ -64,10 +65,8 @@ def convert(
         ]
     model.save(output)
     size = output.stat().st_size
-    if json:
-        print_json({"path": str(output), "bytes": size, **record})
-    else:
-        print_lines([*lines, f"wrote {output} ({size:,} bytes)"])
+    lines.append(f"wrote {output} ({size:,} bytes)")
+    print_result(json, {"path": str(output), "bytes": size, **record}, lines)
     raise typer.Exit(1 if failures else 0)
 
 
@@ -88,7 +87,5 @@ def export(
 
     write_onnx(network_of(model), output)
     size = output.stat().st_size
-    if json:
-        print_json({"path": str(output), "bytes": size, "opset": OPSET})
-    else:
-        print_lines([f"wrote {output} ({size:,} bytes, opset {OPSET})"])
+    record = {"path": str(output), "bytes": size, "opset": OPSET}
+    print_result(json, record, [f"wrote {output} ({size:,} bytes, opset {OPSET})"])

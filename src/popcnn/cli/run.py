@@ -10,8 +10,7 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from popcnn.cli import options
-from popcnn.cli.model_flags import ModelFlags, takes_model
-from popcnn.cli.options import option
+from popcnn.cli.options import ModelFlags, option, takes_model
 from popcnn.cli.terminal import progress_bar, report_error, report_warning
 from popcnn.errors import require_extra
 
@@ -77,7 +76,7 @@ def run(
     from popcnn.bulk.inputs import ErrorCount
     from popcnn.bulk.job import Job
     from popcnn.bulk.predictor import is_detector
-    from popcnn.bulk.rows import row_format
+    from popcnn.bulk.rows import RowFormat
     from popcnn.bulk.run import Destinations, Run
 
     to = Destinations(output, coco, draw, resume, overwrite)
@@ -97,7 +96,8 @@ def run(
             f"it is for detectors that take images, and {flags.source} is not one",
             param_hint=f"--{flag}",
         )
-    rows, errors = row_format(output, json, is_detector(model)), ErrorCount(report_error)
+    kind = output.suffix.lower() if output else "json" if json else "text"
+    rows, errors = RowFormat(kind, is_detector(model)), ErrorCount(report_error)
     job = Job(model, rows, device, threads, precision, selection)
     work = Run(job, inputs, flags.files, to, errors, report_warning)
     with work.opened() as has_work_left:

@@ -14,9 +14,12 @@ def print_json(value: object) -> None:
     print(json.dumps(value, allow_nan=False))
 
 
-def print_lines(lines: Iterable[str]) -> None:
-    for line in lines:
-        print(printable(line))
+def print_result(as_json: bool, record: object, lines: Iterable[str]) -> None:
+    """The `record` is for programs, and the `lines` say the same to people."""
+    if as_json:
+        print_json(record)
+    else:
+        print(*map(printable, lines), sep="\n")
 
 
 def report_error(message: str) -> None:

@@ -14,7 +14,7 @@ import numpy as np
 
 from popcnn.backends.host_images import resize_antialiased
 from popcnn.data.array_files import read_array_files, require_no_cifar_pickles
-from popcnn.data.examples import Examples, OnError, Source, match_names
+from popcnn.data.examples import Examples, Source, match_names
 from popcnn.data.image_folders import common_shape, read_image_folders
 from popcnn.errors import InputError
 from popcnn.formats import Progress
@@ -22,6 +22,7 @@ from popcnn.graph.images import MAX_CHANNELS, Fitting
 from popcnn.graph.preprocessing import Preprocessing
 from popcnn.graph.tensor import FLOAT32, Array, TensorType
 from popcnn.limits import reporting_memory
+from popcnn.vision.folders import OnError
 
 RESIZE = "stretch"
 _MEASURED_PIXELS = 2**22

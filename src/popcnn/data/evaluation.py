@@ -9,7 +9,7 @@ from pathlib import Path
 import numpy as np
 
 from popcnn.data.dataset import open_source
-from popcnn.data.examples import Examples, OnError, Source, are_numbers, in_class_order, match_names
+from popcnn.data.examples import Examples, Source, are_numbers, in_class_order, match_names
 from popcnn.errors import InputError
 from popcnn.formats import Progress
 from popcnn.graph.images import fitting_of
@@ -17,6 +17,7 @@ from popcnn.graph.tensor import Array
 from popcnn.runtime.engine import Engine
 from popcnn.runtime.model import Model, network_of
 from popcnn.vision.classifier import is_classifier
+from popcnn.vision.folders import OnError
 
 _BATCH_IMAGES, _BATCH_BYTES = 256, 2**24
 

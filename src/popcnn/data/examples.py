@@ -7,7 +7,7 @@ from __future__ import annotations
 
 import unicodedata
 from collections import Counter
-from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 
@@ -16,9 +16,8 @@ import numpy as np
 from popcnn.errors import InputError
 from popcnn.graph.images import Fitting
 from popcnn.graph.tensor import Array
+from popcnn.vision.folders import OnError
 from popcnn.vision.images import fitted_pixels, pillow_image, upright_pixels
-
-OnError = Callable[[str], object]
 
 _HELD_OUT_ONE_IN = 10
 

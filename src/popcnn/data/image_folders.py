@@ -19,9 +19,9 @@ from typing import NamedTuple
 import numpy as np
 from PIL import Image
 
-from popcnn.data.examples import Examples, OnError, Source, in_class_order, match_names
+from popcnn.data.examples import Examples, Source, in_class_order, match_names
 from popcnn.errors import InputError
-from popcnn.vision.folders import find_images
+from popcnn.vision.folders import OnError, find_images
 from popcnn.vision.images import is_image, open_image
 
 _Files = dict[str, list[Path]]  # by class
@@ -32,7 +32,7 @@ _TEST = (  # in order of preference
     *("dev", "development", "eval", "evaluation", "holdout", "heldout"),
 )
 _UNLABELLED = ("pred", "predict", "prediction", "unlabeled", "unlabelled", "inference")
-_FILLER = "(?:set|data|split|images?|imgs?|images|photos|files|folder|dir)*"
+_FILLER = "(?:set|data|split|images?|imgs?|pictures|photos|files|folder|dir)*"
 _ARCHIVE_LITTER = "__MACOSX"
 
 
@@ -58,10 +58,7 @@ def read_image_folders(path: Path, on_error: OnError, known: Sequence[str]) -> S
 
 
 def _files(part: Part, on_error: OnError) -> _Files:
-    found = {
-        name: list(find_images(folder.path, lambda error: on_error(str(error))))
-        for name, folder in part.classes.items()
-    }
+    found = {name: list(find_images(x.path, on_error)) for name, x in part.classes.items()}
     if not any(found.values()):
         raise InputError(
             f"{part.origin} has no folders of images, and no IDX or CIFAR-10 files. Put each "
@@ -132,7 +129,7 @@ class Folder:
     @cached_property
     def filled(self) -> list[Folder]:
         """The subfolders with an image at any depth."""
-        return [x for x in self.listing.subfolders if any(find_images(x.path, lambda error: None))]
+        return [x for x in self.listing.subfolders if any(find_images(x.path))]
 
     @cached_property
     def unwrapped(self) -> Folder:

@@ -109,9 +109,13 @@ class ReferenceComparison(Comparison):
             results.append(engine.trace(*inputs, layers=narrow))
         expected = self._expected(inputs, traced)
         for node in graph.nodes:
-            for actual in (result[node.name] for result in results if node.name in result):
-                if difference := self._compare(node, actual, expected):
-                    return difference
+            name = node.name
+            for actual in (result[name] for result in results if name in result):
+                wanted = expected[name]
+                if found := compare_layer(name, actual, wanted, self.tolerance, node, expected):
+                    return found
+                if graph.types[name].format == FLOAT32 and (size := largest_finite(wanted)):
+                    self.float_error = max(self.float_error, largest_gap(actual, wanted) / size)
         return None
 
     def _expected(self, inputs: Sequence[Array], traced: Mapping[str, Array]) -> dict[str, Array]:
@@ -134,17 +138,6 @@ class ReferenceComparison(Comparison):
                 values = node.operation.evaluate(operands, result)
                 expected[node.name] = np.asarray(values, result.format.dtype)
         return expected
-
-    def _compare(
-        self, node: Node, actual: Array, expected: Mapping[str, Array]
-    ) -> Difference | None:
-        wanted = expected[node.name]
-        difference = compare_layer(node.name, actual, wanted, self.tolerance, node, expected)
-        is_float = self.network.graph.types[node.name].format == FLOAT32
-        if not difference and is_float and (size := largest_finite(wanted)):
-            with np.errstate(invalid="ignore"):
-                self.float_error = max(self.float_error, largest_finite(actual - wanted) / size)
-        return difference
 
 
 @dataclass(frozen=True)
@@ -208,6 +201,11 @@ def largest_finite(values: Array) -> float:
     return float(np.abs(values).max(initial=0, where=np.isfinite(values)))
 
 
+def largest_gap(a: Array, b: Array) -> float:
+    with np.errstate(invalid="ignore"):  # infinity less infinity
+        return largest_finite(a - b)
+
+
 def finite_or_none(value: float) -> float | None:
     return float(value) if np.isfinite(value) else None
 
@@ -228,7 +226,7 @@ def random_floats(
 
     An input with `levels`, which default to those of its declared type, gets those instead.
     """
-    interface = declared_interface(model)
+    interface = network_of(model).declared_interface
     levels = levels or [Levels.of(port.dtype) for port in interface.inputs]
     floats = [(x.astype(np.float32) - 128) / 64 for x in _random_bytes(model, batch)]
     pairs = zip(floats, levels, strict=True)
@@ -238,11 +236,6 @@ def random_floats(
 def _random_bytes(model: Model, batch: int) -> list[Array]:
     random = np.random.default_rng(0)
     return [random.integers(0, 256, (batch, *shape), np.uint8) for shape in model.input_shapes]
-
-
-def declared_interface(model: Model) -> Interface:
-    network = network_of(model)
-    return network.interface or Interface.implied_by(network.graph)
 
 
 def in_declared_shapes(inputs: Sequence[Array], interface: Interface) -> list[Array]:

@@ -6,12 +6,12 @@ The outputs decide whether they agree. If they do not, the layers are compared t
 from __future__ import annotations
 
 import itertools
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 
 import numpy as np
-from onnx import GraphProto, NodeProto, numpy_helper
+from onnx import GraphProto, numpy_helper
 
 from popcnn.backends.reference import evaluate
 from popcnn.errors import ModelError
@@ -19,17 +19,8 @@ from popcnn.graph.graph import Node
 from popcnn.graph.operations import Affine, AsFloat, Normalize
 from popcnn.graph.signature import host_input
 from popcnn.graph.tensor import Array
-from popcnn.runtime.check import (
-    FP16_TOLERANCE,
-    Comparison,
-    Difference,
-    Report,
-    as_tuple,
-    compare_layer,
-    finite_or_none,
-    in_declared_shapes,
-    largest_finite,
-)
+from popcnn.runtime import check
+from popcnn.runtime.check import Comparison, Difference, Report
 from popcnn.runtime.engine import Engine
 from popcnn.runtime.model import Model
 from popcnn.runtime.source_runtimes import open_runtime
@@ -77,7 +68,7 @@ class SourceComparison(Comparison):
                     inputs, interface.inputs, self._source.levels, strict=False
                 )
             ]
-        results = as_tuple(self.engine(*inputs))
+        results = check.as_tuple(self.engine(*inputs))
         if not self._are_pixels(inputs):
             inputs = interface.for_graph(interface.as_floats(inputs), self.network.graph)
         count = len(inputs[0])
@@ -144,8 +135,7 @@ class SourceComparison(Comparison):
             perturbed = self._source.perturbed(seed)
             for output in outputs:
                 found = perturbed.run(inputs[output.name])[output.name]
-                with np.errstate(invalid="ignore"):
-                    moved = largest_finite(found - wanted[output.name])
+                moved = check.largest_gap(found, wanted[output.name])
                 if output.allowed < _ROUNDING_MARGIN * moved <= _MOST_ROUNDING * output.largest:
                     output.rounding = moved
 
@@ -153,13 +143,13 @@ class SourceComparison(Comparison):
         """Among the layers that have the name and the shape of one of the source's tensors."""
         floats = self._as_floats(inputs)
         if not self._are_pixels(inputs):
-            inputs = in_declared_shapes(inputs, self._source.interface)
+            inputs = check.in_declared_shapes(inputs, self._source.interface)
         theirs, ours = self._source.run(floats, every_tensor=True), self.engine.trace(*inputs)
         tensors = dict(zip(self.network.graph.inputs, floats, strict=True)) | ours
         for name, actual in ours.items():
             origin = self._origin_of(name)
             differences = [
-                compare_layer(name, actual, wanted, self.tolerance, origin, tensors)
+                check.compare_layer(name, actual, wanted, self.tolerance, origin, tensors)
                 for wanted in (self._views(theirs[name], actual) if name in theirs else [])
             ]
             if differences and all(differences):
@@ -232,7 +222,7 @@ class _OutputErrors:
         errors[np.isnan(errors)] = np.inf
         if (error := float(errors.max(initial=0))) >= self.error:
             self.error, self.worst_inputs = error, inputs
-        self.largest = max(self.largest, largest_finite(wanted.astype(np.float64)))
+        self.largest = max(self.largest, check.largest_finite(wanted.astype(np.float64)))
         self.values += wanted.size
         if self.step is not None:
             self.past_a_step += int((errors > 1.001 * self.step).sum())  # steps are rounded too
@@ -241,7 +231,7 @@ class _OutputErrors:
         return {
             "name": self.name,
             "agrees": self.agrees,
-            "largest_error": finite_or_none(self.error),
+            "largest_error": check.finite_or_none(self.error),
             "largest_value": self.largest,
             "step": self.step,
             "share_past_a_step": None if self.step is None else self.past_a_step / self.values,
@@ -270,17 +260,11 @@ def _output_errors(graph: GraphProto, output: str, dtype: str, tolerance: float)
     operator = node.op_type if node else ""
     step = 1.0 if operator.startswith(_INT8_OPERATOR_PREFIXES) else None
     if node and operator in _SCALED_QUANTIZERS:
-        step = _largest_scale(graph, producers, node.input[1])
+        stored = [tensor for tensor in graph.initializer if tensor.name == node.input[1]]
+        if (scale := producers.get(node.input[1])) and scale.op_type == "Constant":
+            stored = [field.t for field in scale.attribute if field.name == "value"]
+        step = float(np.abs(numpy_helper.to_array(stored[0])).max()) if stored else None
     least_allowed = _APPROXIMATION_ERROR if operator in _APPROXIMATED else 0
     if dtype == "float16":  # the source computes in fp16
-        tolerance = max(tolerance, FP16_TOLERANCE)
+        tolerance = max(tolerance, check.FP16_TOLERANCE)
     return _OutputErrors(output, tolerance if "float" in dtype else 0, step, least_allowed)
-
-
-def _largest_scale(
-    graph: GraphProto, producers: Mapping[str, NodeProto], scale: str
-) -> float | None:
-    stored = [tensor for tensor in graph.initializer if tensor.name == scale]
-    if scale in producers and producers[scale].op_type == "Constant":
-        stored = [field.t for field in producers[scale].attribute if field.name == "value"]
-    return float(np.abs(numpy_helper.to_array(stored[0])).max()) if stored else None

@@ -19,8 +19,8 @@ from popcnn.errors import DeviceError, ModelError, how_to_install
 from popcnn.formats.onnx import read_onnx
 from popcnn.graph.interface import Interface
 from popcnn.graph.tensor import Array
-from popcnn.runtime.check import Levels, declared_interface
-from popcnn.runtime.model import Model
+from popcnn.runtime.check import Levels
+from popcnn.runtime.model import Model, network_of
 
 _QONNX_DOMAIN = "qonnx.custom_op.general"
 _QONNX_DOMAINS = (_QONNX_DOMAIN, "finn.custom_op.general", "onnx.brevitas")
@@ -38,9 +38,9 @@ _ONLY_FATAL = 4  # ONNX Runtime's log level: it raises its errors too
 
 def open_runtime(path: Path, loaded: Model) -> SourceRuntime:
     """For inputs of the sizes at which the file was loaded."""
-    model = read_onnx(path)
+    model, interface = read_onnx(path), network_of(loaded).declared_interface
     is_qonnx = any(node.domain in _QONNX_DOMAINS for node in model.graph.node)
-    return (QonnxExecutor if is_qonnx else OnnxRuntime)(path, model, declared_interface(loaded))
+    return (QonnxExecutor if is_qonnx else OnnxRuntime)(path, model, interface)
 
 
 class SourceRuntime(ABC):
@@ -124,22 +124,29 @@ class OnnxRuntime(SourceRuntime):
     name, package = "ONNX Runtime", "onnxruntime"
 
     def _run(self, feeds: dict[str, Array], every_tensor: bool) -> Mapping[str, Array]:
-        session = self._tracing_session if every_tensor else self._session
+        session = self._open(every_tensor=True) if every_tensor else self._session
         names = [output.name for output in session.get_outputs()]
         return dict(zip(names, session.run(None, feeds), strict=True))
 
     @cached_property
     def _session(self) -> Any:
-        _make_weights_unsigned(self.graph)
-        return _open_session(self._model)
+        return self._open(every_tensor=False)
 
-    @cached_property
-    def _tracing_session(self) -> Any:
+    def _open(self, every_tensor: bool) -> Any:
+        import onnxruntime
+
         _make_weights_unsigned(self.graph)
-        model = copy.deepcopy(self._model)
-        inner = {name for node in self.graph.node for name in node.output} - {"", *self.outputs}
-        model.graph.output.extend(map(helper.make_empty_tensor_value_info, sorted(inner)))
-        return _open_session(model)
+        model = self._model
+        if every_tensor:
+            model = copy.deepcopy(model)
+            inner = {name for node in self.graph.node for name in node.output} - {"", *self.outputs}
+            model.graph.output.extend(map(helper.make_empty_tensor_value_info, sorted(inner)))
+        options = onnxruntime.SessionOptions()
+        options.log_severity_level = _ONLY_FATAL
+        # Its rewrites change the rounding, so they would no longer give the file's own answers.
+        options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
+        providers = ["CPUExecutionProvider"]
+        return onnxruntime.InferenceSession(model.SerializeToString(), options, providers)
 
 
 class QonnxExecutor(SourceRuntime):
@@ -214,14 +221,3 @@ def _make_weights_unsigned(graph: onnx.GraphProto) -> None:
                 node.input[at] = f"{tensor.name}/unsigned_{number}_{at}"
                 shifted = np.asarray(numpy_helper.to_array(tensor).view(np.uint8) ^ 128)
                 graph.initializer.append(numpy_helper.from_array(shifted, node.input[at]))
-
-
-def _open_session(model: onnx.ModelProto) -> Any:
-    import onnxruntime
-
-    options = onnxruntime.SessionOptions()
-    options.log_severity_level = _ONLY_FATAL
-    # Its rewrites change the rounding, so they would no longer give the file's own answers.
-    options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
-    providers = ["CPUExecutionProvider"]
-    return onnxruntime.InferenceSession(model.SerializeToString(), options, providers)

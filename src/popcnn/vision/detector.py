@@ -85,11 +85,10 @@ class Detector:
         self, program: ImageProgram, images: Images, selection: Selection, started: Any
     ) -> list[Detections]:
         fitting, labels = self._compiled.fitting(), self._compiled.network.labels
-        scales, shifts = _to_pixels(fitting, tuple(images.sizes))
+        scales, shifts, aspects = _geometry(fitting, tuple(images.sizes))
         if selection.distance_power is not None and fitting.preprocessing.resize != "stretch":
             repeats = images.count if images.is_stack else 1
-            aspects = _aspects(fitting, tuple(images.sizes)) * repeats
-            selection = replace(selection, aspects=aspects)
+            selection = replace(selection, aspects=aspects * repeats)
         if fitting.is_antialiased and not images.on_gpu:
             images = stack_antialiased(images, fitting)
         rows, counts = program.find_boxes(images, selection, started)
@@ -100,24 +99,20 @@ class Detector:
 
 
 @functools.lru_cache(maxsize=256)
-def _to_pixels(fitting: Fitting, sizes: tuple[Pair, ...]) -> tuple[Array, Array | None]:
-    """For each size, a box's scale and shift from shares of the input to the image's pixels."""
-    scales, shifts = [], []
+def _geometry(
+    fitting: Fitting, sizes: tuple[Pair, ...]
+) -> tuple[Array, Array | None, tuple[float, ...]]:
+    """For each size: a box's scale and shift from shares of the input to pixels; and its aspect."""
+    input_height, input_width = fitting.extent
+    scales, shifts, aspects = [], [], []
     for height, width in sizes:
         rows, columns = fitting.spans((height, width))
         down, across = height / rows.length, width / columns.length
-        scales.append([*[fitting.extent[1] * across, fitting.extent[0] * down] * 2, 1, 1])
+        scales.append([*[input_width * across, input_height * down] * 2, 1, 1])
         shifts.append([*[-columns.start * across, -rows.start * down] * 2, 0, 0])
+        aspects.append(input_height * columns.length / (input_width * rows.length))
     scale, shift = np.array([scales, shifts], np.float32)[:, :, None]
-    return scale, shift if shift.any() else None
-
-
-@functools.lru_cache(maxsize=256)
-def _aspects(fitting: Fitting, sizes: tuple[Pair, ...]) -> tuple[float, ...]:
-    """For each size, `Selection.aspects`."""
-    height, width = fitting.extent
-    spans = map(fitting.spans, sizes)
-    return tuple(height * columns.length / (width * rows.length) for rows, columns in spans)
+    return scale, shift if shift.any() else None, tuple(aspects)
 
 
 class Detection(NamedTuple):

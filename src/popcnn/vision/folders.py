@@ -12,11 +12,11 @@ from popcnn.vision.images import is_image
 
 _SORTED_IN_MEMORY = 4096  # names of one folder
 
-OnError = Callable[[OSError], object]
+OnError = Callable[[str], object]  # takes a message
 _Entry = tuple[bool, bytes]  # whether it is a folder; and its name, in bytes that sort as text does
 
 
-def find_images(folder: Path, on_error: OnError) -> Iterator[Path]:
+def find_images(folder: Path, on_error: OnError = lambda message: None) -> Iterator[Path]:
     """Those in subfolders too, in order of name. Hidden files and folders are left out.
 
     Images that cannot be read are among them, so that reading reports them. Links are followed,
@@ -48,7 +48,7 @@ def image_names(folder: Path, on_error: OnError, skipped: Path | None = None) ->
         if not os.path.islink(folder):  # noqa: PTH114 (is_symlink may raise)
             return True
         if real in real_root.parents:
-            on_error(OSError(f"{folder} is left out: it is a link to a folder that holds it"))
+            on_error(f"{folder} is left out: it is a link to a folder that holds it")
             return False
         visible = itertools.takewhile(lambda x: not x.name.startswith("."), (real, *real.parents))
         if any(x.parent in trees for x in visible):  # it is listed under its own name
@@ -73,7 +73,7 @@ def _entries(folder: Path, on_error: OnError) -> Iterator[_Entry]:
                 if is_folder or (is_image(entry.path) and _is_file(entry)):
                     yield is_folder, entry.name.encode(errors="surrogatepass")
     except OSError as error:
-        on_error(error)
+        on_error(str(error))
 
 
 def _is_folder(entry: os.DirEntry[str], on_error: OnError) -> bool:
@@ -83,7 +83,7 @@ def _is_folder(entry: os.DirEntry[str], on_error: OnError) -> bool:
         return entry.is_dir()
     except OSError as error:
         if not Path(entry).suffix[1:2].isalpha():  # perhaps a folder on a disk that is not mounted
-            on_error(OSError(f"cannot follow the link {entry.path}: {error.strerror}"))
+            on_error(f"cannot follow the link {entry.path}: {error.strerror}")
         return False
 
 

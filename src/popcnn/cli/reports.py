@@ -1,7 +1,8 @@
-"""The commands that say whether a model's results are right: `check` and `eval`."""
+"""The commands that only report: `summary`, `bench`, `devices`, `check` and `eval`."""
 
 from __future__ import annotations
 
+import dataclasses
 from collections.abc import Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
@@ -9,15 +10,14 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from popcnn.cli import options
-from popcnn.cli.inputs import read_batches
-from popcnn.cli.model_flags import ModelFlags, takes_model
-from popcnn.cli.options import option
-from popcnn.cli.terminal import print_json, print_lines, progress_bar, report_error, report_warning
+from popcnn.cli.options import OF_IMAGES, ModelFlags, option, takes_model
+from popcnn.cli.terminal import print_json, print_result, progress_bar, report_error, report_warning
 from popcnn.errors import InputError
-from popcnn.tables import format_table
+from popcnn.tables import format_table, printable
 
 if TYPE_CHECKING:
     from popcnn.graph.tensor import Array
+    from popcnn.plan.summary import StageProfile
 
 _WIDEST_MATRIX, _LISTED_CONFUSIONS = 30, 20
 
@@ -27,6 +27,66 @@ AgainstSource = Annotated[
         "--against-source", None, "Compare an ONNX model with ONNX Runtime or the QONNX executor."
     ),
 ]
+
+
+@takes_model(without=OF_IMAGES)
+def summary(
+    flags: ModelFlags,
+    device: options.Device = "auto",
+    threads: options.Threads = None,
+    precision: options.Precision = "float32",
+    json: options.Json = False,
+) -> None:
+    """Show each stage's precision, kernel, MACs and bytes."""
+    table = options.compile_model(flags.open(), device, threads, precision).summary()
+    print_result(json, table.as_dict(), str(table).splitlines())
+
+
+@takes_model(without=OF_IMAGES)
+def bench(
+    flags: ModelFlags,
+    device: options.Device = "auto",
+    threads: options.Threads = None,
+    precision: options.Precision = "float32",
+    batch: options.Batch = 1,
+    profile: Annotated[bool, typer.Option("--profile", help="Also time each stage.")] = False,
+    json: options.Json = False,
+) -> None:
+    """Time a model on random input, from NumPy array to NumPy array."""
+    from popcnn.runtime.check import random_floats, random_pixels
+    from popcnn.timing import median_seconds
+
+    model = flags.open()
+    engine = options.compile_model(model, device, threads, precision)
+    inputs = random_pixels(model, batch) if model.preprocessing else random_floats(model, batch)
+    stages = engine.profile(*inputs) if profile else []
+    seconds, summary = median_seconds(lambda: engine(*inputs)), engine.summary()
+    if json:
+        figures = {"batch": batch, "seconds": seconds, "images_per_second": batch / seconds}
+        extra = {"stages": [dataclasses.asdict(stage) for stage in stages]} if profile else {}
+        print_json({"device": summary.device, "input": summary.input, **figures, **extra})
+        return
+    print(f"{summary.device}, {summary.input} input, batch {batch:,}")
+    print(f"{seconds * 1e3:,.3f} ms a batch (median), {batch / seconds:,.1f} images a second")
+    if profile:
+        header = ("stage", "kernel", "ms", "GMAC/s", "of ceiling")
+        print(format_table([header, *map(_profile_row, stages)], "<<>>>"))
+
+
+def _profile_row(stage: StageProfile) -> tuple[str, ...]:
+    rate = f"{stage.macs_per_second / 1e9:,.1f}" if stage.macs_per_second else "-"
+    share = "-" if stage.share_of_ceiling is None else f"{stage.share_of_ceiling:.0%}"
+    return stage.name, stage.kernel, f"{stage.seconds * 1e3:,.4f}", rate, share
+
+
+def devices(json: options.Json = False) -> None:
+    """List the devices, and what a missing one needs."""
+    from popcnn.runtime.devices import list_devices
+
+    statuses = list_devices()
+    rows = [(s.name, "ready" if s.available else "missing", s.description) for s in statuses]
+    records = [dataclasses.asdict(status) for status in statuses]
+    print_result(json, records, format_table(rows, "<<<").splitlines())
 
 
 @takes_model(without=("labels",))
@@ -62,16 +122,18 @@ def check(
         comparison = ReferenceComparison(model, engine, tolerance_for(precision))
     failures = 0
     if inputs:
-        failures = read_batches(inputs, model, lambda x: comparison.include([x]), "Checking")
+        from popcnn.bulk.inputs import for_each_batch
+
+        with progress_bar("Checking") as show:
+            failures = for_each_batch(
+                inputs, model, lambda x: comparison.include([x]), report_error, show
+            )
     else:
         comparison.include_random(batch)
     if not comparison.inputs:
         raise InputError("there was no input to check")
     report = comparison.report()
-    if json:
-        print_json(report.record)
-    else:
-        print_lines(report.lines)
+    print_result(json, report.record, report.lines)
     raise typer.Exit(0 if report.agrees and not failures else 1)
 
 
@@ -85,22 +147,17 @@ def evaluate(
     json: options.Json = False,
 ) -> None:
     """Give a classifier's accuracy and confusion matrix on labelled images."""
+    from popcnn.bulk.inputs import ErrorCount
     from popcnn.data.dataset import DataSummary
     from popcnn.data.evaluation import confusion_matrix, open_test_set
 
-    model = flags.open()
-    failures = []
-
-    def fail(reason: str) -> None:
-        failures.append(reason)
-        report_error(reason)
-
-    examples, source = open_test_set(data, model, fail)
+    model, errors = flags.open(), ErrorCount(report_error)
+    examples, source = open_test_set(data, model, errors.report)
     for reason in source.skipped:
         report_warning(f"left out: {reason}")
     engine = options.compile_model(model, device, threads, precision)
     with progress_bar("Evaluating") as show:
-        matrix = confusion_matrix(model, engine, examples, fail, show)
+        matrix = confusion_matrix(model, engine, examples, errors.report, show)
     names = model.labels or [str(number) for number in range(len(matrix))]
     right, total = int(matrix.trace()), int(matrix.sum())
     origin = examples.origin if source.test else f"all of {examples.origin}"
@@ -110,9 +167,9 @@ def evaluate(
         print_json(counts | {"labels": names, "confusion": matrix.tolist(), "data": used.record()})
     else:
         print(f"accuracy {right / total:.2%} ({right:,} of {total:,} images)")
-        print_lines([*used.lines(), ""])
+        print(*map(printable, used.lines()), "", sep="\n")
         print((_matrix if len(matrix) <= _WIDEST_MATRIX else _commonest_mistakes)(matrix, names))
-    raise typer.Exit(1 if failures else 0)
+    raise typer.Exit(1 if errors.count else 0)
 
 
 def _matrix(matrix: Array, names: Sequence[str]) -> str:

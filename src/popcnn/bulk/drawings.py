@@ -1,99 +1,36 @@
-"""The outputs that only a detector has: COCO's results file, and a folder of drawings."""
+"""`popcnn run --draw`: a folder of the images, each with its boxes drawn."""
 
 from __future__ import annotations
 
+import colorsys
 import contextlib
 import io
 import itertools
-import json
 import os
-import re
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from pathlib import Path
-from typing import BinaryIO
 
 import numpy as np
-from PIL import PngImagePlugin
+from PIL import Image, ImageDraw, ImageFont, PngImagePlugin
 
 from popcnn.bulk.inputs import Origin
 from popcnn.bulk.job import ChunkResult, ImageBoxes
-from popcnn.bulk.outputs import Output, Progress, ResultFile, RunSettings
+from popcnn.bulk.outputs import Output, Progress, RunSettings
+from popcnn.bulk.rows import class_name
 from popcnn.errors import InputError
 from popcnn.files import DiskDict, reporting_failure, require_replaceable, write_atomically
-from popcnn.vision.drawing import draw_boxes
+from popcnn.graph.tensor import Array
+from popcnn.tables import printable
+from popcnn.vision import Detection
 from popcnn.vision.folders import find_images
+from popcnn.vision.images import pillow_image
 
-_NEVER_LABELLED = {12, 26, 29, 30, 45, 66, 68, 69, 71, 83}
-_COCO_IDS = [number for number in range(1, 91) if number not in _NEVER_LABELLED]
-# Lists of COCO's names differ in their spelling ("motorbike", "sofa"), but not in these.
-_INVARIANT_NAMES = {
-    1: "person",
-    27: "backpack",
-    31: "handbag",
-    70: "toilet",
-    84: "book",
-    90: "toothbrush",
-}
+Rectangle = tuple[int, int, int, int]
+
+_HUE_STEP = 0.618034  # the golden ratio, so that neighbouring classes never look alike
+_LONGEST_NAME = 40
 _COMMENT = "Drawn by popcnn"  # in each drawing, to tell it from a user's own image
-
-
-class CocoResults(ResultFile):
-    """The file that COCO's evaluation reads. It is JSON Lines until the end, and then one list."""
-
-    def __init__(self, path: Path, settings: RunSettings, labels: Sequence[str] | None) -> None:
-        super().__init__(path, settings, convert=_write_list)
-        self._is_coco = _are_coco_labels(labels or ())
-        self._owners = DiskDict()  # for each id, the first image whose name gives it
-
-    def begin(self) -> None:
-        super().begin()
-        if not self._is_coco:
-            self.settings.warn(
-                f"the labels are not COCO's 80, so the category ids in {self.path} count from 0. "
-                f"For COCO's own, give --labels coco.names"
-            )
-        for origin in self.settings.listing.origins():
-            if not self._owners.get(image_id := str(_image_id(origin))):
-                self._owners[image_id] = str(origin)
-
-    def text_of(self, result: ChunkResult) -> str:
-        entries = (entry for found in result.boxes for entry in self._entries(found))
-        return "".join(f"{json.dumps(entry)}\n" for entry in entries)
-
-    def _entries(self, found: ImageBoxes) -> Iterator[dict[str, object]]:
-        """Boxes are clipped to the image, as in Darknet's own results."""
-        image_id, (height, width) = _image_id(found.origin), found.extent
-        if self._owners.get(str(image_id)) != str(found.origin):
-            image_id = str(found.origin)
-        boxes = found.detections.boxes.clip(0, [width, height, width, height]).tolist()
-        for (x0, y0, x1, y1), (_, score, class_id, _) in zip(boxes, found.detections, strict=True):
-            yield {
-                "image_id": image_id,
-                "category_id": _COCO_IDS[class_id] if self._is_coco else class_id,
-                "bbox": [round(value, 2) for value in (x0, y0, x1 - x0, y1 - y0)],
-                "score": round(score, 6),
-            }
-
-
-def _write_list(lines: BinaryIO, target: BinaryIO) -> None:
-    target.write(b"[\n")
-    for number, line in enumerate(lines):
-        target.write((b",\n" if number else b"") + line.rstrip())
-    target.write(b"\n]\n")
-
-
-def _are_coco_labels(labels: Sequence[str]) -> bool:
-    names = dict(zip(_COCO_IDS, map(str.lower, labels), strict=False))
-    return len(labels) == len(_COCO_IDS) and _INVARIANT_NAMES.items() <= names.items()
-
-
-def _image_id(origin: Origin) -> int | str:
-    stem = Path(origin.path).stem
-    if origin.row is not None:
-        return f"{stem}[{origin.row}]"
-    number = re.fullmatch(r"(?:COCO_\w+_)?([0-9]+)", stem)
-    return int(number[1]) if number else stem
 
 
 class Drawings(Output):
@@ -105,7 +42,7 @@ class Drawings(Output):
         folders = [_parts(path if path.is_dir() else path.parent) for path in self._inputs]
         levels = map(set, zip(*folders, strict=False))
         self._depth = len(list(itertools.takewhile(lambda names: len(names) == 1, levels)))
-        self._origins = DiskDict()  # by their drawings' names
+        self._origins = DiskDict()  # from each drawing's name to its input
 
     @contextlib.contextmanager
     def opened(self) -> Iterator[None]:
@@ -116,9 +53,6 @@ class Drawings(Output):
             raise InputError(f"cannot make the folder {self.path}: {error.strerror}") from None
         with super().opened():
             yield
-
-    def begin(self) -> None:
-        self.save_progress()
 
     def finish(self) -> None:
         self.progress = replace(self.progress, replaces=None)  # --overwrite ends with its run
@@ -162,7 +96,7 @@ class Drawings(Output):
         return len(result.boxes)
 
     def _path_of(self, origin: Origin) -> Path:
-        """Of inputs such as `a.bmp` and `a.png`, the first that is asked for gets the name."""
+        """Inputs such as `a.bmp` and `a.png` would share a name, so later ones get a number."""
         source = Path(origin.path)
         folders = _parts(source.parent)[self._depth :]
         stem = source.stem + ("" if origin.row is None else f"-{origin.row}")
@@ -179,11 +113,11 @@ class Drawings(Output):
 
 def holds_only_drawings(folder: Path) -> bool:
     """Such a folder is left out of a search. One with other images is an input like any other."""
-    return all(map(_is_drawing, find_images(folder, lambda error: None)))
+    return all(map(_is_drawing, find_images(folder)))
 
 
 def _parts(folder: Path) -> tuple[str, ...]:
-    """Of the absolute path. Links keep their names."""
+    """The names along the absolute path. Links are not resolved, unless it has `..`."""
     anchor, *rest = (folder.resolve() if ".." in folder.parts else folder.absolute()).parts
     return ("".join(filter(str.isalnum, anchor)), *rest)  # a drive's letter becomes a folder
 
@@ -209,3 +143,53 @@ def _is_drawing(path: Path) -> bool:
             return _COMMENT.encode() in file.read(128)  # Pillow puts it after the first header
     except OSError:
         return False
+
+
+def draw_boxes(pixels: Array, detections: Sequence[Detection]) -> Image.Image:
+    """Lines and letters grow with the image. Better boxes get the better places for captions."""
+    image = pillow_image(pixels).convert("RGB")
+    side = (image.width + image.height) / 2
+    line, font = max(round(side / 280), 1), ImageFont.load_default(max(round(side / 42), 10))
+    pen, (_, _, _, letter_height) = ImageDraw.Draw(image), font.getbbox("Ag")
+    last = (image.width - 1, image.height - 1)
+
+    outlines = [_inside(detection.box, last) for detection in detections]
+    captions, tags = [], np.empty((0, 4), int)
+    for detection, outline in zip(detections, outlines, strict=True):
+        name = printable(class_name(detection.class_id, detection.label))
+        text = f"{name[:_LONGEST_NAME]} {detection.score:.2f}"
+        size = (round(font.getlength(text)) + 4 * line, round(letter_height) + line)
+        tags = np.vstack([tags, _free_place(outline, size, last, tags)])
+        captions.append(text)
+
+    colours = [_colour(detection.class_id) for detection in detections]
+    for outline, colour in zip(outlines[::-1], colours[::-1], strict=True):
+        pen.rectangle(outline, outline=colour, width=line)
+    for tag, text, colour in reversed([*zip(tags.tolist(), captions, colours, strict=True)]):
+        pen.rectangle(tag, fill=colour)
+        pen.text((tag[0] + 2 * line, tag[1]), text, "black", font)
+    return image
+
+
+def _inside(box: Sequence[float], last: tuple[int, int]) -> Rectangle:
+    x0, y0, x1, y1 = (round(min(max(at, 0), end)) for at, end in zip(box, last * 2, strict=True))
+    return min(x0, x1), min(y0, y1), max(x0, x1), max(y0, y1)
+
+
+def _free_place(
+    outline: Rectangle, size: tuple[int, int], last: tuple[int, int], taken: Array
+) -> Array:
+    """Of the places at the box's corners, the first that covers least of the earlier captions."""
+    (x0, y0, x1, y1), (width, height) = outline, size
+    tops = (y0 - height, y0, y1, y1 - height)
+    starts = np.array([(left, top) for left in (x0, x1 - width) for top in tops])
+    starts = np.maximum(np.minimum(starts, np.subtract(last, size)), 0)
+    places = np.hstack([starts, starts + size])[:, None]
+    sides = np.minimum(places[..., 2:], taken[:, 2:]) - np.maximum(places[..., :2], taken[:, :2])
+    return np.asarray(places[sides.clip(0).prod(axis=2).sum(axis=1).argmin(), 0])
+
+
+def _colour(class_id: int) -> tuple[int, ...]:
+    """Light enough for black letters."""
+    shares = colorsys.hls_to_rgb((0.14 + class_id * _HUE_STEP) % 1, 0.7, 1.0)
+    return tuple(round(255 * share) for share in shares)

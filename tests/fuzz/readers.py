@@ -15,9 +15,8 @@ import numpy as np
 
 import popcnn
 from popcnn.formats.darknet import build_network
-from popcnn.formats.darknet.activations import ACTIVATIONS
 from popcnn.formats.darknet.cfg import LAYERS, SYNONYMS, read_cfg
-from popcnn.formats.darknet.weights import WeightsError
+from popcnn.formats.darknet.layers import ACTIVATIONS
 from popcnn.formats.sbnn.toml_file import read_architecture
 from popcnn.training.checkpoint import Checkpoint
 from tests.fuzz import seeds
@@ -33,7 +32,7 @@ _MOST_WEIGHTS = 2**18
 class _FewWeights(SeededWeights):
     def take(self, section, counts):
         if sum(counts.values()) + sum(map(len, self.written)) // 4 > _MOST_WEIGHTS:
-            raise WeightsError("too many")
+            raise popcnn.ModelError("too many")
         return super().take(section, counts)
 
 

@@ -66,8 +66,9 @@ def test_layers_are_numbered_by_kind_and_know_their_shapes():
             r"\(3, 8, 8\) with one of shape \(3, 4, 4\)",
         ),
         (lambda b, x: b.mean_pool(x, 2, padding=2), "less than the window's size"),
+        (lambda b, x: b.max_pool(x, 2, padding=(0, 0, 2, 2), ceil_mode=True), "less than the"),
         (lambda b, x: b.global_pool(b.input((3,))), "needs a map"),
-        (lambda b, x: b.concatenate(), "takes 1 inputs"),
+        (lambda b, x: b.concatenate(), "at least one tensor"),
         (lambda b, x: b.concatenate([x, x]), "this builder"),
         (lambda b, x: b.concatenate(x, b.upsample(x)), r"\(3, 8, 8\).*\(3, 16, 16\)"),
         (lambda b, x: b.slice(x, 1, 4), "channels 1 up to 4, but its input has 3"),
@@ -90,6 +91,13 @@ def test_errors_name_the_cause(make, message):
     b = Builder()
     with pytest.raises(ModelError, match=message):
         make(b, b.input((3, 8, 8)))
+
+
+def test_an_error_names_its_layer_once():
+    b = Builder()
+    bits = b.sign(b.input((3, 8, 8)))
+    with pytest.raises(ModelError, match=r"^layer 'last': it needs 3 float32 slopes"):
+        b.leaky_relu(bits, [1, 2], name="last")
 
 
 def test_a_model_keeps_its_own_copy_of_the_parameters():

@@ -3,9 +3,7 @@
 import numpy as np
 
 from popcnn.backends.reference import evaluate
-from popcnn.transforms.optimize import (
-    optimize,
-)
+from popcnn.transforms.optimize import optimize
 from tests.transforms.recognize.plain import quarters
 
 
@@ -30,6 +28,5 @@ def operations(graph):
 
 def optimized_kinds(graph, x=None):
     x, optimized = quarters(graph) if x is None else x, optimize(graph)
-    for result, expected in zip(evaluate(optimized, [x]), evaluate(graph, [x]), strict=True):
-        np.testing.assert_array_equal(result, expected, strict=True)
+    assert_same_outputs(graph, optimized, [x])
     return [type(node.operation) for node in optimized.nodes]

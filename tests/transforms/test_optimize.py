@@ -9,7 +9,6 @@ from popcnn.graph.graph import Graph
 from popcnn.graph.tensor import BINARY
 from popcnn.plan.fusion import make_plan
 from popcnn.runtime.model import network_of
-from popcnn.transforms.magnitudes import magnitudes
 from popcnn.transforms.optimize import (
     PASSES,
     bound_truncation,
@@ -18,6 +17,7 @@ from popcnn.transforms.optimize import (
     optimize,
     pool_last,
 )
+from popcnn.transforms.ranges import magnitudes
 from popcnn.transforms.thresholds import fold_into_threshold
 from tests.support import EXACT_CASES, FLOAT_CASES, Case, darknet
 from tests.support.every_case import EVERY_CASE, graphs_and_inputs

@@ -6,9 +6,7 @@ from popcnn.graph import operations as ops
 from popcnn.graph.tensor import FLOAT32
 from popcnn.graph.weights import Weights
 from popcnn.runtime.model import network_of
-from popcnn.transforms.optimize import (
-    optimize,
-)
+from popcnn.transforms.optimize import optimize
 from popcnn.transforms.thresholds import fold_into_threshold
 from tests.support import HAND_MADE, Case
 from tests.support.every_case import graphs_and_inputs

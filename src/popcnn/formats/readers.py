@@ -1,11 +1,11 @@
-"""From a path to a `Network`: one row for each format, chosen by how the file's name ends."""
+"""From a path to a `Network`: the reader is chosen by how the file's name ends."""
 
 from __future__ import annotations
 
 import contextlib
 import os
 import re
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -15,6 +15,18 @@ from popcnn.formats.darknet import read_darknet
 from popcnn.formats.sbnn import NAMED_NETWORKS, read_sbnn
 from popcnn.graph.file import read_network
 from popcnn.graph.network import Network
+
+_ONNX = (".onnx", ".onnx.gz")
+# For an option: the endings of the files that take it, and what is said of any other file
+_ONLY_FOR = {
+    "zero_sign": (_ONNX, "has its own rule for the sign of 0. A zero sign is for ONNX"),
+    "pad_value": ((".cfg",), "has its own padding. A pad value is only for a Darknet .cfg"),
+    "weights": (
+        (".cfg", ".toml"),
+        "takes no weight file: only an architecture, whose name ends in .cfg or .toml, does. "
+        "A .popcnn or .onnx file holds its own weights",
+    ),
+}
 
 
 @dataclass(frozen=True)
@@ -28,79 +40,44 @@ class Options:
     progress: Progress | None = None
 
 
-@dataclass(frozen=True)
-class FileFormat:
-    endings: tuple[str, ...]
-    read: Callable[[str, Path, Options], Network]  # takes the user's name for the path first
-    options: tuple[str, ...] = ()  # those that it accepts, besides `progress`
-
-
 def read_model(source: str, options: Options) -> Network:
     """`source` is a path, or the name of one of the six SBNN networks."""
-    path = _find(source)
-    format = _format_of(path)
-    for option, refusal in _REFUSALS.items():
-        if getattr(options, option) is not None and option not in format.options:
+    path, weights, shape = _find(source), options.weights, options.input_shape
+    name = path.name.lower()
+    for option, (endings, refusal) in _ONLY_FOR.items():
+        if getattr(options, option) is not None and not name.endswith(endings):
             raise ModelError(f"{source} {refusal}")
-    network = format.read(source, path, options)
+
+    if name.endswith(".cfg"):
+        return read_darknet(path, weights, shape, options.pad_value, options.progress)
+    if is_onnx(path):
+        from popcnn.formats.onnx import import_onnx, read_onnx
+
+        with _naming_foreign(path):
+            proto = read_onnx(path)
+        return import_onnx(proto, source, shape)
+    if name.endswith(".toml"):
+        if weights is None:
+            raise ModelError(
+                f"{source} is an architecture without weights. Name its weight file with "
+                f"--weights, or weights= in Python"
+            )
+        network = read_sbnn(path, weights, options.progress)
+    else:
+        with _naming_foreign(path):
+            network = read_network(path)
+
     shapes = [x.shape for x in network.graph.inputs.values()]
-    is_fixed = "input_shape" not in format.options
-    if is_fixed and options.input_shape is not None and shapes != [options.input_shape]:
+    if shape is not None and shapes != [shape]:
         raise ModelError(
-            f"{source} takes {' and '.join(map(str, shapes))}, not {options.input_shape}. "
+            f"{source} takes {' and '.join(map(str, shapes))}, not {shape}. "
             f"Only a Darknet .cfg or an ONNX model can be loaded at another size"
         )
     return network
 
 
 def is_onnx(path: Path) -> bool:
-    return _format_of(path).read is _read_onnx
-
-
-def _read_darknet(source: str, path: Path, options: Options) -> Network:
-    return read_darknet(
-        path, options.weights, options.input_shape, options.pad_value, options.progress
-    )
-
-
-def _read_sbnn(source: str, path: Path, options: Options) -> Network:
-    if options.weights is None:
-        raise ModelError(
-            f"{source} is an architecture without weights. Name its weight file with "
-            f"--weights, or weights= in Python"
-        )
-    return read_sbnn(path, options.weights, options.progress)
-
-
-def _read_onnx(source: str, path: Path, options: Options) -> Network:
-    from popcnn.formats.onnx import import_onnx, read_onnx
-
-    with _naming_foreign(path):
-        proto = read_onnx(path)
-    return import_onnx(proto, source, options.input_shape)
-
-
-def _read_popcnn(source: str, path: Path, options: Options) -> Network:
-    with _naming_foreign(path):
-        return read_network(path)
-
-
-FORMATS = (
-    FileFormat((".cfg",), _read_darknet, ("weights", "input_shape", "pad_value")),
-    FileFormat((".toml",), _read_sbnn, ("weights",)),
-    FileFormat((".onnx", ".onnx.gz"), _read_onnx, ("input_shape", "zero_sign")),
-    FileFormat(("",), _read_popcnn),  # any other name
-)
-_REFUSALS = {
-    "zero_sign": "has its own rule for the sign of 0. A zero sign is for ONNX",
-    "pad_value": "has its own padding. A pad value is only for a Darknet .cfg",
-    "weights": "takes no weight file: only an architecture, whose name ends in .cfg or .toml, "
-    "does. A .popcnn or .onnx file holds its own weights",
-}
-
-
-def _format_of(path: Path) -> FileFormat:
-    return next(format for format in FORMATS if path.name.lower().endswith(format.endings))
+    return path.name.lower().endswith(_ONNX)
 
 
 def _find(source: str) -> Path:

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import operator
 from collections.abc import Sequence
-from dataclasses import replace
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -45,18 +44,6 @@ def window(size: Size, stride: Size, padding: Size, dilation: Size = 1) -> Windo
     before, after = (pads[:2], pads[2:]) if len(pads) == 4 else (pads, pads)
     sides = pair(before, "padding"), pair(after, "padding")
     return Window(pair(size, "size"), pair(stride, "stride"), *sides, pair(dilation, "dilation"))
-
-
-def with_partial_windows(window: Window, extent: Pair) -> Window:
-    """Pads until a last, partial window fits. That one starts inside the map, as in PyTorch."""
-    after = []
-    for length, size, stride, before, least in zip(
-        extent, window.size, window.stride, window.pad_before, window.pad_after, strict=True
-    ):
-        steps = -(-max(before + length + least - size, 0) // stride)
-        last = min(steps, (before + length - 1) // stride)
-        after.append(max(last * stride + size - before - length, 0))
-    return replace(window, pad_after=(after[0], after[1]))
 
 
 def numbers(values: ArrayLike) -> Array:

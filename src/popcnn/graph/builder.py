@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
-import itertools
+import contextlib
 import math
-from collections.abc import Callable, Sequence
+from collections import Counter
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 
 from numpy.typing import ArrayLike
@@ -35,6 +36,7 @@ class GraphBuilder:
         self._nodes: list[Node] = []
         self._types: dict[str, TensorType] = {}
         self._tensors: dict[str, Tensor] = {}
+        self._taken: Counter[str] = Counter()  # for a stem, the numbers up to this are in use
 
     def input(self, shape: Sequence[int], *, name: str | None = None) -> Tensor:
         """A float32 input of shape (C, H, W) or (C,)."""
@@ -66,29 +68,18 @@ class GraphBuilder:
         `padding` is one number, (vertical, horizontal) or (top, left, bottom, right). It holds
         `pad_value`: 0, or for bits also -1 or 1. Bits give exact integer sums, and floats floats.
         """
-
-        def make() -> ops.Conv:
+        with self._layer(name, "conv", x) as add:
             filters = arguments.filters(weights)
             window = arguments.window(filters.shape[1:3], stride, padding, dilation)
             fill = arguments.integer(pad_value, "pad_value")
-            return ops.Conv(
-                arguments.signs(filters),
-                window,
-                arguments.integer(groups, "groups"),
-                pad_value=fill,
-            )
-
-        return self._add(self._name(name, "conv"), make, x)
+            groups = arguments.integer(groups, "groups")
+            return add(ops.Conv(arguments.signs(filters), window, groups, pad_value=fill))
 
     def binary_dense(self, x: Tensor, weights: ArrayLike, *, name: str | None = None) -> Tensor:
         """Multiplies by the signs of `weights`, (out, in). A map is flattened in C, H, W order."""
-
-        def make() -> ops.Conv:
-            return ops.Conv(
-                arguments.signs(arguments.dense_filters(weights, self._types[x.name])), None
-            )
-
-        return self._add(self._name(name, "dense"), make, x)
+        with self._layer(name, "dense", x) as add:
+            filters = arguments.dense_filters(weights, self._types[x.name])
+            return add(ops.Conv(arguments.signs(filters), None))
 
     def conv(
         self,
@@ -107,14 +98,11 @@ class GraphBuilder:
 
         `flip` mirrors the filters on both axes, which makes it a true convolution.
         """
-
-        def make() -> ops.Conv:
+        with self._layer(name, "conv", x, on_floats=True) as add:
             filters = arguments.filters(weights)
             window = arguments.window(filters.shape[1:3], stride, padding, dilation)
             filters = filters[:, ::-1, ::-1] if flip else filters
-            return _float_conv(filters, bias, window, arguments.integer(groups, "groups"))
-
-        return self._add_on_floats(self._name(name, "conv"), make, x)
+            return add(_float_conv(filters, bias, window, arguments.integer(groups, "groups")))
 
     def depthwise_conv(
         self,
@@ -131,66 +119,51 @@ class GraphBuilder:
 
         By default the padding is half the window.
         """
-
-        def make() -> ops.Conv:
+        with self._layer(name, "conv", x, on_floats=True) as add:
             array = arguments.numbers(weights)
             filters = arguments.filters(array[:, None] if array.ndim == 3 else array)
             size = filters.shape[1:3]
             half = [span // 2 for span in arguments.window(size, 1, 0, dilation).span]
             window = arguments.window(size, stride, half if padding is None else padding, dilation)
-            return _float_conv(filters, bias, window, x.shape[0])
-
-        return self._add_on_floats(self._name(name, "conv"), make, x)
+            return add(_float_conv(filters, bias, window, x.shape[0]))
 
     def dense(
         self, x: Tensor, weights: ArrayLike, bias: ArrayLike = 0.0, *, name: str | None = None
     ) -> Tensor:
         """Multiplies by float32 `weights`, (out, in). A map is flattened in C, H, W order."""
-
-        def make() -> ops.Conv:
+        with self._layer(name, "dense", x, on_floats=True) as add:
             filters = arguments.dense_filters(weights, self._types[x.name])
-            return _float_conv(filters, bias, None, 1)
-
-        return self._add_on_floats(self._name(name, "dense"), make, x)
+            return add(_float_conv(filters, bias, None, 1))
 
     def sign(self, x: Tensor, threshold: ArrayLike = 0.0, *, name: str | None = None) -> Tensor:
         """+1 where `x >= threshold`, else -1. There is one threshold, or one a channel."""
-        name = self._name(name, "sign")
-        return self._add(
-            name, lambda: ops.Threshold(arguments.per_channel(threshold, x.shape[0])), x
-        )
+        with self._layer(name, "sign", x) as add:
+            return add(ops.Threshold(arguments.per_channel(threshold, x.shape[0])))
 
     def affine(
         self, x: Tensor, scale: ArrayLike = 1.0, bias: ArrayLike = 0.0, *, name: str | None = None
     ) -> Tensor:
         """`x * scale + bias` in float32, such as a batch norm."""
-
-        def make() -> ops.Affine:
-            return ops.Affine(*(arguments.per_channel(v, x.shape[0]) for v in (scale, bias)))
-
-        return self._add(self._name(name, "affine"), make, x)
+        with self._layer(name, "affine", x) as add:
+            return add(ops.Affine(*(arguments.per_channel(v, x.shape[0]) for v in (scale, bias))))
 
     def add(
         self, x: Tensor, shortcut: Tensor, *, channels: int | None = None, name: str | None = None
     ) -> Tensor:
         """Adds the first `channels` channels of `shortcut` (by default, all) to those of `x`."""
-
-        def make() -> ops.Add:
-            return ops.Add(
-                shortcut.shape[0] if channels is None else arguments.integer(channels, "channels")
-            )
-
-        return self._add(self._name(name, "add"), make, x, shortcut)
+        with self._layer(name, "add", x, shortcut) as add:
+            channels = shortcut.shape[0] if channels is None else channels
+            return add(ops.Add(arguments.integer(channels, "channels")))
 
     def multiply(self, x: Tensor, factor: Tensor, *, name: str | None = None) -> Tensor:
         """By a tensor of the same shape, or by a gate of shape (C,) or (C, 1, 1)."""
-        return self._add_on_floats(
-            self._name(name, "multiply"), lambda: ops.Combine("multiply"), x, factor
-        )
+        with self._layer(name, "multiply", x, factor, on_floats=True) as add:
+            return add(ops.Combine("multiply"))
 
     def truncate(self, x: Tensor, *, name: str | None = None) -> Tensor:
         """Floats to integers, toward zero."""
-        return self._add(self._name(name, "truncate"), ops.Truncate, x)
+        with self._layer(name, "truncate", x) as add:
+            return add(ops.Truncate())
 
     def relu(self, x: Tensor, *, name: str | None = None) -> Tensor:
         return self.clip(x, 0.0, name=self._name(name, "relu"))
@@ -199,21 +172,15 @@ class GraphBuilder:
         self, x: Tensor, low: float = -math.inf, high: float = math.inf, *, name: str | None = None
     ) -> Tensor:
         """Limits values to [low, high]. ReLU6 is `clip(x, 0, 6)`."""
-
-        def make() -> ops.Clip:
-            least, most = arguments.real(low, "low"), arguments.real(high, "high")
-            return ops.Clip(
-                None if least == -math.inf else least, None if most == math.inf else most
-            )
-
-        return self._add_on_floats(self._name(name, "clip"), make, x)
+        with self._layer(name, "clip", x, on_floats=True) as add:
+            low, high = arguments.real(low, "low"), arguments.real(high, "high")
+            least, most = None if low == -math.inf else low, None if high == math.inf else high
+            return add(ops.Clip(least, most))
 
     def leaky_relu(self, x: Tensor, slope: ArrayLike = 0.1, *, name: str | None = None) -> Tensor:
         """`x * slope` below 0. With one slope a channel, it is PReLU."""
-        name = self._name(name, "leaky")
-        return self._add_on_floats(
-            name, lambda: ops.Leaky(arguments.per_channel(slope, x.shape[0])), x
-        )
+        with self._layer(name, "leaky", x, on_floats=True) as add:
+            return add(ops.Leaky(arguments.per_channel(slope, x.shape[0])))
 
     def sigmoid(self, x: Tensor, *, name: str | None = None) -> Tensor:
         return self._activation("sigmoid", x, name)
@@ -230,7 +197,8 @@ class GraphBuilder:
         return self._activation("mish", x, name)
 
     def _activation(self, function: str, x: Tensor, name: str | None) -> Tensor:
-        return self._add_on_floats(self._name(name, function), lambda: ops.Activation(function), x)
+        with self._layer(name, function, x, on_floats=True) as add:
+            return add(ops.Activation(function))
 
     def max_pool(
         self,
@@ -243,15 +211,12 @@ class GraphBuilder:
         name: str | None = None,
     ) -> Tensor:
         """The maximum of each window. With `ceil_mode`, partial windows at the edge count too."""
-
-        def make() -> ops.MaxPool:
-            window, extent = _window(size, stride, padding), self._types[x.name].extent
-            window.require_plain()
-            return ops.MaxPool(
-                arguments.with_partial_windows(window, extent) if ceil_mode else window
-            )
-
-        return self._add(self._name(name, "pool"), make, x)
+        with self._layer(name, "pool", x) as add:
+            window = _pool_window(size, stride, padding)
+            if ceil_mode:
+                window.require_overlap()  # of the padding as it was given
+                window = window.with_partial_windows(self._types[x.name].extent)
+            return add(ops.MaxPool(window))
 
     def mean_pool(
         self,
@@ -264,73 +229,61 @@ class GraphBuilder:
         name: str | None = None,
     ) -> Tensor:
         """The mean of each window. Padded cells count as zeros, unless `count_padding` is off."""
-
-        def make() -> ops.MeanPool:
-            return ops.MeanPool(_window(size, stride, padding), bool(count_padding))
-
-        return self._add_on_floats(self._name(name, "pool"), make, x)
+        with self._layer(name, "pool", x, on_floats=True) as add:
+            return add(ops.MeanPool(_pool_window(size, stride, padding), bool(count_padding)))
 
     def global_pool(self, x: Tensor, *, name: str | None = None) -> Tensor:
         """The mean of each channel, of shape (C, 1, 1)."""
-        name = self._name(name, "pool")
-        return self._add_on_floats(
-            name, lambda: ops.MeanPool(Window(self._types[x.name].extent)), x
-        )
+        with self._layer(name, "pool", x, on_floats=True) as add:
+            return add(ops.MeanPool(Window(self._types[x.name].extent)))
 
     def concatenate(self, *tensors: Tensor, name: str | None = None) -> Tensor:
         """Joins tensors along their channels."""
-        return self._add_on_floats(self._name(name, "concatenate"), ops.Concatenate, *tensors)
+        with self._layer(name, "concatenate", *tensors, on_floats=True) as add:
+            if not tensors:
+                raise ModelError("it needs at least one tensor to join")
+            return add(ops.Concatenate())
 
     def slice(self, x: Tensor, start: int, stop: int, *, name: str | None = None) -> Tensor:
         """Channels `start` up to, but not including, `stop`."""
-
-        def make() -> ops.Slice:
-            return ops.Slice(arguments.integer(start, "start"), arguments.integer(stop, "stop"))
-
-        return self._add_on_floats(self._name(name, "slice"), make, x)
+        with self._layer(name, "slice", x, on_floats=True) as add:
+            start, stop = arguments.integer(start, "start"), arguments.integer(stop, "stop")
+            return add(ops.Slice(start, stop))
 
     def upsample(self, x: Tensor, factor: Size = 2, *, name: str | None = None) -> Tensor:
         """Repeats each pixel `factor` times down and across."""
-        name = self._name(name, "upsample")
-        return self._add_on_floats(name, lambda: ops.Upsample(arguments.pair(factor, "factor")), x)
+        with self._layer(name, "upsample", x, on_floats=True) as add:
+            return add(ops.Upsample(arguments.pair(factor, "factor")))
 
     def reshape(self, x: Tensor, shape: Size, *, name: str | None = None) -> Tensor:
         """The same values, in C, H, W order, as another shape."""
-
-        def make() -> ops.Rearrange:
+        with self._layer(name, "reshape", x, on_floats=True) as add:
             lengths = arguments.integers(shape, "shape")
             if math.prod(lengths) != math.prod(x.shape):
                 raise ModelError(f"a tensor of shape {x.shape} cannot take the shape {lengths}")
-            return ops.Rearrange.reshaping(lengths)
-
-        return self._add_on_floats(self._name(name, "reshape"), make, x)
+            return add(ops.Rearrange.reshaping(lengths))
 
     def space_to_depth(self, x: Tensor, stride: int = 2, *, name: str | None = None) -> Tensor:
         """Moves each block of pixels into channels, in the order (row, column, channel)."""
-
-        def make() -> ops.Rearrange:
+        with self._layer(name, "space_to_depth", x, on_floats=True) as add:
             step, (channels, height, width) = _blocks(self._types[x.name], stride)
             view = (channels // step**2, height, step, width, step)
-            return ops.Rearrange.transposing(view, (2, 4, 0, 1, 3), (channels, height, width))
-
-        return self._add_on_floats(self._name(name, "space_to_depth"), make, x)
+            return add(ops.Rearrange.transposing(view, (2, 4, 0, 1, 3), (channels, height, width)))
 
     def reorg(self, x: Tensor, stride: int = 2, *, name: str | None = None) -> Tensor:
         """YOLOv2's passthrough layer. It has `space_to_depth`'s shape, but Darknet's own order."""
-
-        def make() -> ops.Rearrange:
+        with self._layer(name, "reorg", x, on_floats=True) as add:
             step, shape = _blocks(self._types[x.name], stride)
             channels, height, width = x.shape
             if channels % step**2:
                 raise ModelError(f"its {channels} input channels must be a multiple of {step**2}")
             view = (channels // step**2, height, step, width, step)
-            return ops.Rearrange.transposing(view, (2, 4, 0, 1, 3), shape)
-
-        return self._add_on_floats(self._name(name, "reorg"), make, x)
+            return add(ops.Rearrange.transposing(view, (2, 4, 0, 1, 3), shape))
 
     def softmax(self, x: Tensor, *, name: str | None = None) -> Tensor:
         """Over the channels of each pixel."""
-        return self._add_on_floats(self._name(name, "softmax"), ops.Softmax, x)
+        with self._layer(name, "softmax", x, on_floats=True) as add:
+            return add(ops.Softmax())
 
     def decode_boxes(
         self,
@@ -348,36 +301,41 @@ class GraphBuilder:
         class probabilities by "sigmoid", "softmax" or "linear". `anchors` are (width, height) in
         the same shares. `squared` is Darknet's `new_coords`.
         """
+        with self._layer(name, "boxes", x, on_floats=True) as add:
+            scale, sizes = arguments.real(scale_xy, "scale_xy"), arguments.floats(anchors)
+            return add(ops.DecodeBoxes(sizes, class_scores, scale, bool(squared)))
 
-        def make() -> ops.DecodeBoxes:
-            scale = arguments.real(scale_xy, "scale_xy")
-            return ops.DecodeBoxes(arguments.floats(anchors), class_scores, scale, bool(squared))
+    @contextlib.contextmanager
+    def _layer(
+        self, name: str | None, stem: str, *operands: Tensor, on_floats: bool = False
+    ) -> Iterator[Callable[[ops.Operation], Tensor]]:
+        """Gives the function that adds the layer's operation. Errors in the block name the layer.
 
-        return self._add_on_floats(self._name(name, "boxes"), make, x)
+        With `on_floats`, operands of bits or integers are converted first.
+        """
+        name = self._name(name, stem)
 
-    def _graph(self, outputs: Sequence[Tensor]) -> Graph:
-        if not all(map(self._owns, outputs)):
-            raise ModelError("each output must be a tensor that this builder returned")
-        return Graph(dict(self._inputs), tuple(self._nodes), tuple(x.name for x in outputs))
+        def add(operation: ops.Operation) -> Tensor:
+            sources = tuple(self._as_floats(x).name if on_floats else x.name for x in operands)
+            if name in self._types:
+                raise ModelError("an earlier layer has the same name. Rename one of them")
+            self._types[name] = operation.infer([self._types[source] for source in sources])
+            self._nodes.append(Node(name, operation, sources))
+            return self._tensor(name)
 
-    def _add(self, name: str, make: Callable[[], ops.Operation], *operands: Tensor) -> Tensor:
         with naming(f"layer {name!r}"):
             if not all(map(self._owns, operands)):
                 raise ModelError("its input must be a tensor that this builder returned")
-            node = Node(name, make(), tuple(x.name for x in operands))
-        self._types[name] = node.infer(self._types)
-        self._nodes.append(node)
-        return self._tensor(name)
+            yield add
 
-    def _add_on_floats(
-        self, name: str, make: Callable[[], ops.Operation], *operands: Tensor
-    ) -> Tensor:
-        return self._add(name, make, *map(self._as_floats, operands))
+    def _add(self, name: str, make: Callable[[], ops.Operation], *operands: Tensor) -> Tensor:
+        return add_operation(self, name, make(), *operands)
 
     def _as_floats(self, x: Tensor) -> Tensor:
-        if not self._owns(x) or self._types[x.name].format == FLOAT32:
+        if self._types[x.name].format == FLOAT32:
             return x
-        return self._add(self._name(None, f"{x.name}.floats"), ops.AsFloat, x)
+        with self._layer(None, f"{x.name}.floats", x) as add:
+            return add(ops.AsFloat())
 
     def _tensor(self, name: str) -> Tensor:
         return self._tensors.setdefault(name, Tensor(name, self._types[name].shape))
@@ -389,12 +347,26 @@ class GraphBuilder:
     def _name(self, given: str | None, stem: str) -> str:
         if given is not None:
             return str(given)
-        numbered = (f"{stem}{number}" for number in itertools.count(1))
-        return next(name for name in numbered if name not in self._types)
+        while (name := f"{stem}{self._taken[stem] + 1}") in self._types:
+            self._taken[stem] += 1
+        return name
+
+
+# These two are not methods, since the public `Builder` would inherit them.
+
+
+def add_operation(
+    builder: GraphBuilder, name: str, operation: ops.Operation, *operands: Tensor
+) -> Tensor:
+    """Adds a layer for which the builder has no method."""
+    with builder._layer(name, "", *operands) as add:
+        return add(operation)
 
 
 def build_graph(builder: GraphBuilder, *outputs: Tensor) -> Graph:
-    return builder._graph(outputs)
+    if not all(map(builder._owns, outputs)):
+        raise ModelError("each output must be a tensor that this builder returned")
+    return Graph(dict(builder._inputs), tuple(builder._nodes), tuple(x.name for x in outputs))
 
 
 def _float_conv(filters: Array, bias: ArrayLike, window: Window | None, groups: int) -> ops.Conv:
@@ -402,7 +374,7 @@ def _float_conv(filters: Array, bias: ArrayLike, window: Window | None, groups: 
     return ops.Conv(weights, window, groups, arguments.per_channel(bias, len(filters)))
 
 
-def _window(size: Size, stride: Size | None, padding: Size) -> Window:
+def _pool_window(size: Size, stride: Size | None, padding: Size) -> Window:
     return arguments.window(size, size if stride is None else stride, padding)
 
 

@@ -16,7 +16,7 @@ or delete nodes, and the graph is built once, at the end. So the cost is linear 
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import replace
 
 from popcnn.errors import naming
@@ -100,19 +100,11 @@ class Rewriter:
             pass
         graph, outputs = self.original, tuple(self.outputs)
         unread = {name for name in graph.producers if not graph.readers[name]} - set(graph.outputs)
-        nodes = self._in_order(self._needed_for([*outputs, *unread]))
+        nodes = self._in_order(ancestors(self.nodes, [*outputs, *unread]))
         inputs = {name: self.types[name] for name in graph.inputs}
         if (inputs, nodes, outputs) == (graph.inputs, graph.nodes, graph.outputs):
             return graph
         return Graph(inputs, nodes, outputs)
-
-    def _needed_for(self, names: list[str]) -> set[str]:
-        needed: set[str] = set()
-        while names:
-            if (name := names.pop()) in self.nodes and name not in needed:
-                needed.add(name)
-                names += self.nodes[name].operands
-        return needed
 
     def _in_order(self, names: set[str]) -> tuple[Node, ...]:
         """As in `nodes`, but a node's operands are moved before it where they come later."""
@@ -120,7 +112,7 @@ class Rewriter:
         stack = [name for name in reversed(self.nodes) if name in names]
         while stack:
             node = self.nodes[stack[-1]]
-            if missing := [x for x in node.operands if x in names and x not in ordered]:
+            if missing := [x for x in node.operands if x in self.nodes and x not in ordered]:
                 stack += reversed(missing)
             else:
                 ordered.setdefault(stack.pop(), node)
@@ -142,9 +134,19 @@ def as_pass(rule: Callable[[Rewriter, Node], None]) -> Callable[[Graph], Graph]:
 
 def drop_unused(graph: Graph) -> Graph:
     """Removes the nodes on which no output depends."""
-    needed = set(graph.outputs)
-    for node in reversed(graph.nodes):
-        if node.name in needed:
-            needed.update(node.operands)
+    needed = ancestors(graph.producers, graph.outputs)
     nodes = tuple(node for node in graph.nodes if node.name in needed)
     return graph if nodes == graph.nodes else replace(graph, nodes=nodes)
+
+
+def ancestors(
+    nodes: Mapping[str, Node], names: Sequence[str], through: tuple[type, ...] = (Operation,)
+) -> set[str]:
+    """The tensors `names`, and all that lead to them `through` operations of these types."""
+    found, waiting = set(names), list(names)
+    while waiting:
+        node = nodes.get(waiting.pop())
+        if node and isinstance(node.operation, through):
+            waiting += set(node.operands) - found
+            found.update(node.operands)
+    return found

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
@@ -51,13 +51,27 @@ class Window:
         self.require_overlap()
 
     def require_overlap(self) -> None:
-        """For pools and +-1 filters: no window may lie wholly in the padding."""
-        for padding in (self.pad_before, self.pad_after):
-            if not all(0 <= pad < size for pad, size in zip(padding, self.span, strict=True)):
-                raise ModelError(
-                    f"padding is at least 0 and less than the window's size {self.span}, "
-                    f"not {padding}"
-                )
+        """For pools and binary filters."""
+        if not self.always_overlaps:
+            raise ModelError(
+                f"padding is at least 0 and less than the window's size {self.span}, "
+                f"not {self.widest_padding}"
+            )
+
+    @property
+    def widest_padding(self) -> Pair:
+        """On each axis, that of the side which has more."""
+        vertical, horizontal = map(max, self.pad_before, self.pad_after)
+        return vertical, horizontal
+
+    @property
+    def is_padded(self) -> bool:
+        return any(self.widest_padding)
+
+    @property
+    def always_overlaps(self) -> bool:
+        """Whether no position lies wholly in the padding."""
+        return all(self.widest_padding[axis] < self.span[axis] for axis in (0, 1))
 
     @property
     def taps(self) -> int:
@@ -92,6 +106,17 @@ class Window:
                 f"{extent[0]}x{extent[1]} input. Use a smaller window, padding or a larger input"
             )
         return height, width
+
+    def with_partial_windows(self, extent: Pair) -> Window:
+        """Pads until a last, partial window fits. That one starts inside the map, as in PyTorch."""
+        after = []
+        for length, size, stride, before, least in zip(
+            extent, self.size, self.stride, self.pad_before, self.pad_after, strict=True
+        ):
+            steps = -(-max(before + length + least - size, 0) // stride)
+            last = min(steps, (before + length - 1) // stride)
+            after.append(max(last * stride + size - before - length, 0))
+        return replace(self, pad_after=(after[0], after[1]))
 
     def slide(self, x: Array, fill: int = 0) -> Iterator[tuple[int, int, Array]]:
         """For each tap: its row, its column, and the NCHW values that it meets."""

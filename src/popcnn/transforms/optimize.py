@@ -19,8 +19,8 @@ from popcnn.graph.operations.integers import MAX_BIAS, MAX_SHIFT
 from popcnn.graph.rewriter import Rewriter, as_pass, drop_unused
 from popcnn.graph.tensor import BINARY, FLOAT32, LARGEST_INTEGER, TensorType
 from popcnn.graph.window import MAX_FUSED_TAPS
-from popcnn.transforms.magnitudes import magnitudes
-from popcnn.transforms.tables import tabulate, with_constants
+from popcnn.transforms.ranges import magnitudes
+from popcnn.transforms.tables import tabulate_steps, with_constants
 from popcnn.transforms.thresholds import fold_into_threshold
 
 # More work can follow these in their stage.
@@ -55,7 +55,7 @@ def rescale_pixels(rewriter: Rewriter, node: Node) -> None:
         case ops.Normalize(), ops.Quantize(), ops.Rescale():
             every_pixel = np.arange(256)[:, None]
             with np.errstate(all="ignore"):
-                results = tabulate(second.operation, tabulate(first.operation, every_pixel))
+                results = tabulate_steps([first.operation, second.operation], every_pixel)
             if (results == every_pixel).all():
                 rewriter.define(node.name, node.operation, *first.operands)
 

@@ -13,12 +13,12 @@ import numpy as np
 
 from popcnn.graph import operations as ops
 from popcnn.graph.graph import Graph, Node
-from popcnn.graph.rewriter import Rewriter
+from popcnn.graph.rewriter import Rewriter, ancestors
 from popcnn.graph.tensor import FLOAT32, INT8, UINT8, Array
 from popcnn.graph.weights import Weights
 from popcnn.plan.fusion import make_plan
-from popcnn.transforms.magnitudes import int8_sums_fit
-from popcnn.transforms.tables import per_channel
+from popcnn.transforms.ranges import int8_sums_fit
+from popcnn.transforms.tables import per_channel, sums_of_constant
 
 # These only move or pick values, so quantising before one gives the same as quantising after it.
 _DATA_MOVEMENT = (ops.MaxPool, ops.Concatenate, ops.Slice, ops.Upsample, ops.Rearrange)
@@ -141,20 +141,10 @@ def _shortcuts(graph: Graph) -> dict[str, str]:
     }
 
 
-def _moved_into(graph: Graph, name: str) -> set[str]:
-    """A tensor, and all whose values reach it by being moved alone."""
-    found, waiting = {name}, [name]
-    while waiting:
-        node = graph.producers.get(waiting.pop())
-        if node and isinstance(node.operation, _DATA_MOVEMENT):
-            waiting += set(node.operands) - found
-            found.update(node.operands)
-    return found
-
-
 def _costs_a_stage(graph: Graph, name: str) -> bool:
     """Whether some of its values come from where no stage could quantise them."""
-    nodes = map(graph.producers.get, _moved_into(graph, name))
+    moved = ancestors(graph.producers, [name], through=_DATA_MOVEMENT)
+    nodes = map(graph.producers.get, moved)
     return any(node is None or isinstance(node.operation, _STAGE_ENDS) for node in nodes)
 
 
@@ -168,7 +158,7 @@ def _grids(
     wanted = set(read)
     groups: dict[str, frozenset[str]] = {}
     for name in wanted:
-        moved = _moved_into(graph, name)
+        moved = ancestors(graph.producers, [name], through=_DATA_MOVEMENT)
         group = frozenset(moved).union(*{groups[x] for x in moved if x in groups})
         groups |= dict.fromkeys(group, group)
     grids = {
@@ -240,7 +230,7 @@ class RoundedFilters:
         """The convolution of an input on `grid`, and the scaling of its sums back to floats."""
         conv = self._conv
         # Rounded weights shift a result's mean, which the bias takes back.
-        bias = conv.bias + self._weigh(self._errors(), source.mean)
+        bias = conv.bias + sums_of_constant(self._errors(), source.mean, conv.groups)
         scale = self._steps.reshape(-1).astype(np.float64) * grid.step
         return (
             ops.Conv(Weights.of(self.weights), conv.window, conv.groups, zero=grid.zero),
@@ -252,17 +242,11 @@ class RoundedFilters:
 
         Errors count as independent, and a value's as uniform over one step.
         """
-        rounding = np.full_like(source.mean, grid.step**2 / 12)
-        noise = self._weigh(np.square(self._floats, dtype=np.float64), rounding)
-        noise += self._weigh(np.square(self._errors(), dtype=np.float64), source.variance)
+        squares, errors = (np.square(x, dtype=np.float64) for x in (self._floats, self._errors()))
+        noise = squares.sum((1, 2, 3)) * grid.step**2 / 12
+        noise += sums_of_constant(errors, source.variance, self._conv.groups)
         total = noise + result.variance + _QUIET_CHANNEL * result.variance.mean()
         return float(np.sqrt(np.mean(noise / np.where(total > 0, total, 1))))
 
     def _errors(self) -> Array:
         return np.asarray(self._floats - self.weights * self._steps)
-
-    def _weigh(self, filters: Array, channels: Array) -> Array:
-        """The filters' sums over a map whose pixels all hold `channels`."""
-        groups = self._conv.groups
-        taps = filters.sum((1, 2), np.float64).reshape(groups, -1, filters.shape[-1])
-        return np.asarray(taps @ channels.reshape(groups, -1, 1)).reshape(-1)

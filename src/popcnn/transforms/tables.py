@@ -1,4 +1,4 @@
-"""Runs element-wise operations on small tables of values, and edits their per-channel constants.
+"""Arithmetic on per-channel values: operations run on small tables, and their constants edited.
 
 A table is a float32 array with a row for each case. It has a column for each channel, or one column
 that serves all channels.
@@ -6,7 +6,7 @@ that serves all channels.
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import numpy as np
@@ -21,6 +21,14 @@ def tabulate(operation: Operation, *tables: Array) -> Array:
     shape = np.broadcast_shapes(*(x.shape for x in (*tables, *constants_of(operation))))
     operands = [np.broadcast_to(table, shape) for table in tables]
     return np.array(operation.evaluate(operands, TensorType(FLOAT32, shape[1:])), np.float32)
+
+
+def tabulate_steps(steps: Iterable[Operation], table: Array) -> Array:
+    """The results of one step after another."""
+    table = table.astype(np.float32)
+    for step in steps:
+        table = tabulate(step, table)
+    return table
 
 
 def is_uniform(values: Array) -> bool:
@@ -52,3 +60,18 @@ def with_constants(operation: Operation, change: Callable[[Array], Array]) -> Op
         for key, value in vars(operation).items()
     }
     return type(operation)(**fields)
+
+
+def along_inputs(filters: Array, values: Array, groups: int) -> Array:
+    """A value for each input channel, or one for all, in a shape that lines up with the filters."""
+    count, depth = len(filters), filters.shape[-1]
+    by_group = np.broadcast_to(values, groups * depth).reshape(groups, 1, 1, depth)
+    return by_group.repeat(count // groups, axis=0)
+
+
+def sums_of_constant(filters: Array, values: Array, groups: int) -> Array:
+    """In float64, each filter's sum over a map that holds one value a channel."""
+    if not values.any():
+        return np.zeros(len(filters))
+    taps = filters.sum(axis=(1, 2), dtype=np.float64, keepdims=True)
+    return np.asarray((taps * along_inputs(filters, values, groups)).sum(axis=(1, 2, 3)))

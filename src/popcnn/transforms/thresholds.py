@@ -16,14 +16,12 @@ import numpy as np
 from popcnn.graph import operations as ops
 from popcnn.graph.graph import Graph, Node
 from popcnn.graph.monotone import exact_slopes, least_passing
+from popcnn.graph.operations.integers import EXACT_IN_FLOAT32
 from popcnn.graph.rewriter import Rewriter, as_pass
 from popcnn.graph.tensor import BINARY, FLOAT32, Array, TensorType
 from popcnn.graph.weights import Weights
-from popcnn.transforms.magnitudes import magnitudes
+from popcnn.transforms.ranges import magnitudes
 from popcnn.transforms.tables import next_up, per_channel
-
-# Thresholds are float32, which holds every integer up to here.
-_EXACT_INTEGERS = 2**24
 
 
 def fold_into_threshold(graph: Graph) -> Graph:
@@ -38,13 +36,10 @@ def fold_into_threshold(graph: Graph) -> Graph:
 def _fold(rewriter: Rewriter, threshold: Node, bounds: Mapping[str, float]) -> None:
     graph = rewriter.original
     source, steps, slopes = _monotone_steps_before(graph, threshold)
-    cast = graph.producers.get(source)
-    if (
-        cast
-        and isinstance(cast.operation, ops.AsFloat)
-        and graph.types[cast.operands[0]].format.is_int32
-    ):
-        source, steps = cast.operands[0], [cast, *steps]
+    if (cast := graph.producers.get(source)) and isinstance(cast.operation, ops.AsFloat):
+        (integers,) = cast.operands
+        if graph.types[integers].format.is_int32:
+            source, steps = integers, [cast, *steps]
     is_finite = math.isfinite(bounds[threshold.operands[0]])
     # Infinity times 0 is NaN, so a flat channel's bit is monotone only for finite values.
     if not steps or not (is_finite or slopes.all()):
@@ -53,7 +48,7 @@ def _fold(rewriter: Rewriter, threshold: Node, bounds: Mapping[str, float]) -> N
     # The search is over ranks: an integer is its own, and floats are counted from 0 in order.
     if graph.types[source].format == FLOAT32:
         value_of, last_rank = _float_of_rank, int(np.float32(bounds[source]).view(np.int32))
-    elif bounds[source] < _EXACT_INTEGERS:
+    elif bounds[source] < EXACT_IN_FLOAT32:  # thresholds are float32
         value_of, last_rank = _integer_of_rank, int(bounds[source])
     else:
         return

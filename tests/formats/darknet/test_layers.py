@@ -8,7 +8,7 @@ import torch
 from PIL import Image
 from torch.nn import functional
 
-from popcnn.formats.darknet.activations import ACTIVATIONS
+from popcnn.formats.darknet.layers import ACTIVATIONS
 from popcnn.vision import read_picture
 from tests.support import assert_close
 from tests.support.detectors import random_image

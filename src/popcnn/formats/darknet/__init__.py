@@ -7,7 +7,7 @@ from pathlib import Path
 
 from popcnn.errors import ModelError, naming
 from popcnn.formats import Progress
-from popcnn.formats.darknet.cfg import Section, locate, read_cfg
+from popcnn.formats.darknet.cfg import Section, read_cfg
 from popcnn.formats.darknet.layers import HEADS, Assembly
 from popcnn.formats.darknet.weights import Weights, WeightsFile
 from popcnn.graph.boxes import DISTANCE_POWER
@@ -50,19 +50,15 @@ def build_network(
         raise ModelError(f"the pad value of xnor layers is -1 or 0, not {pad_value!r}")
     if input_shape is not None and len(input_shape) != 3:
         raise ModelError(f"the input shape is (channels, height, width), not {input_shape}")
-    shape, fill = input_shape or _input_shape(net), -1 if pad_value is None else pad_value
-    graph = Assembly(layers, shape, weights, fill).assemble()
+    if input_shape is None:
+        input_shape = tuple(map(net.integer, ("channels", "height", "width")))
+        with net.locating():
+            TensorType(FLOAT32, input_shape)  # checks the size limit
+    fill = -1 if pad_value is None else pad_value
+    graph = Assembly(layers, input_shape, weights, fill).assemble()
     preprocessing, distance_power = _preprocessing(net, graph), _distance_power(layers)
     with naming(net.path):
         return Network(graph, preprocessing, distance_power=distance_power)
-
-
-def _input_shape(net: Section) -> tuple[int, ...]:
-    try:
-        shape = tuple(map(net.integer, ("channels", "height", "width")))
-        return TensorType(FLOAT32, shape).shape
-    except ModelError as error:
-        raise locate(error, net) from None
 
 
 def _distance_power(layers: Sequence[Section]) -> float | None:

@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
+import contextlib
 import difflib
 import math
 import re
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -96,7 +97,17 @@ class Section:
     def error(self, problem: str, key: str = "") -> ModelError:
         """An error at the key's line, or else at the section's."""
         line = self.lines.get(key, self.line)
-        return _CfgError(f"{self.path}, line {line}, in [{self.kind}]: {problem}")
+        return LocatedError(f"{self.path}, line {line}, in [{self.kind}]: {problem}")
+
+    @contextlib.contextmanager
+    def locating(self) -> Iterator[None]:
+        """Gives the section's line to an error that has no place yet."""
+        try:
+            yield
+        except LocatedError:
+            raise
+        except ModelError as error:
+            raise self.error(str(error)) from None
 
     def numbers(self, key: str) -> list[float]:
         if key not in self.values:
@@ -137,12 +148,8 @@ class Section:
         return self.error(f"{key} takes {wanted}, not {_quoted(self.values[key])}", key)
 
 
-class _CfgError(ModelError):
-    """An error that already names its line."""
-
-
-def locate(error: ModelError, section: Section) -> ModelError:
-    return error if isinstance(error, _CfgError) else section.error(str(error))
+class LocatedError(ModelError):
+    """An error that already says where the fault lies: at a line of the cfg, or in the weights."""
 
 
 # The sections and keys that popcnn knows, after AlexeyAB/darknet's parser

@@ -1,7 +1,8 @@
-"""What each kind of section computes, and the builder that turns the sections into a graph."""
+"""Turns a cfg's sections into a graph: the builder, then what each layer and activation adds."""
 
 from __future__ import annotations
 
+import functools
 import math
 from collections import Counter
 from collections.abc import Callable, Sequence
@@ -9,19 +10,20 @@ from collections.abc import Callable, Sequence
 import numpy as np
 
 from popcnn import limits
-from popcnn.errors import ModelError, naming
-from popcnn.formats.darknet.activations import ACTIVATIONS
-from popcnn.formats.darknet.cfg import Section, locate
-from popcnn.formats.darknet.weights import Weights, WeightsError
-from popcnn.graph.builder import GraphBuilder, Tensor, build_graph
+from popcnn.errors import naming
+from popcnn.formats.darknet.cfg import Section
+from popcnn.formats.darknet.weights import Weights
+from popcnn.graph import operations as ops
+from popcnn.graph.builder import GraphBuilder, Tensor, add_operation, build_graph
 from popcnn.graph.graph import Graph, Node
-from popcnn.graph.operations import AsFloat, Operation, Rearrange
 from popcnn.graph.operations.heads import BOX_FIELDS
+from popcnn.graph.operations.movement import OUTSIDE
 from popcnn.graph.window import Pair
 
 HEADS = ("region", "yolo")
 # Darknet's sign is +1 only above 0.
 _LEAST_POSITIVE = np.finfo(np.float32).smallest_subnormal
+_EPSILON = 1e-4  # in the activations that divide by a sum over channels
 
 
 class Assembly(GraphBuilder):
@@ -47,16 +49,12 @@ class Assembly(GraphBuilder):
         channels = limits.Tally(limits.CFG_CHANNELS)
         last = self.image
         for section in self._layers:
-            try:
+            with section.locating():
                 channels.add(last.shape[0], "with its input, the model")
                 result = last = RULES[section.kind](self, section)
                 if not result.name.startswith(self.step("")):
                     # Later layers read the original. The copy gives a trace this layer's name.
-                    last = self.apply(AsFloat(), "copy", result)
-            except WeightsError:
-                raise
-            except ModelError as error:
-                raise locate(error, section) from None
+                    last = self.apply(ops.AsFloat(), "copy", result)
             names[last.name] = f"layer{section.index}"
             self._results.append(result)
         heads = [self._results[s.index] for s in self._layers if s.kind in HEADS]
@@ -71,15 +69,15 @@ class Assembly(GraphBuilder):
     def step(self, suffix: str) -> str:
         return f"layer{self._section.index}.{suffix}"
 
-    def apply(self, operation: Operation, suffix: str, *operands: Tensor) -> Tensor:
-        return self._add(self.step(suffix), lambda: operation, *operands)
+    def apply(self, operation: ops.Operation, suffix: str, *operands: Tensor) -> Tensor:
+        return add_operation(self, self.step(suffix), operation, *operands)
 
     def activate(self, x: Tensor, default: str = "linear") -> Tensor:
         function = self._section.values.get("activation", default)
         if function not in ACTIVATIONS:
             problem = f"popcnn has no activation {function!r}. It has {', '.join(ACTIVATIONS)}"
             raise self._section.error(problem, "activation")
-        if isinstance(row := ACTIVATIONS[function], Operation):
+        if isinstance(row := ACTIVATIONS[function], ops.Operation):
             return self.apply(row, function, x)
         return row(self, x, self.step(function))
 
@@ -243,7 +241,7 @@ def _crop(net: Assembly, section: Section) -> Tensor:
     if rows > height or columns > width:
         raise section.error(f"it cannot cut {rows}x{columns} pixels from {height}x{width}")
     shape, corner = (channels, rows, columns), (height - rows) // 2 * width + (width - columns) // 2
-    x = net.apply(Rearrange(shape, shape, (height * width, width, 1), corner), "centre", x)
+    x = net.apply(ops.Rearrange(shape, shape, (height * width, width, 1), corner), "centre", x)
     return x if section.flag("noadjust") else net.affine(x, 2, -1, name=net.step("scaled"))
 
 
@@ -309,4 +307,110 @@ RULES: dict[str, Callable[[Assembly, Section], Tensor]] = {
     **dict.fromkeys(("reorg", "reorg3d"), _reorg),
     **dict.fromkeys(("region", "yolo"), _head),
     **dict.fromkeys(("dropout", "cost", "empty"), lambda net, _: net.last()),
+}
+
+
+# Darknet's activations. The constants are those of its source
+
+
+def _ramp(net: Assembly, x: Tensor, name: str) -> Tensor:
+    return net.leaky_relu(net.affine(x, 1.1, name=net.step("raised")), 0.1 / 1.1, name=name)
+
+
+def _loggy(net: Assembly, x: Tensor, name: str) -> Tensor:
+    return net.tanh(net.affine(x, 0.5, name=net.step("halved")), name=name)
+
+
+def _elu(net: Assembly, x: Tensor, name: str, alpha: float = 1.0) -> Tensor:
+    power = net.apply(ops.Activation("exp"), "power", net.apply(ops.Clip(None, 0.0), "negative", x))
+    tail = net.affine(power, alpha, -alpha, name=net.step("tail"))
+    return net.add(tail, net.relu(x, name=net.step("positive")), name=name)
+
+
+def _selu(net: Assembly, x: Tensor, name: str) -> Tensor:
+    return net.affine(_elu(net, x, net.step("elu"), alpha=1.6732), 1.0507, name=name)
+
+
+def _gelu(net: Assembly, x: Tensor, name: str) -> Tensor:
+    """`x * (1 + tanh(u)) / 2` is `x * sigmoid(2 * u)`."""
+    square = net.multiply(x, x, name=net.step("square"))
+    factor = net.affine(square, 2 * 0.035677, 2 * 0.797885, name=net.step("factor"))
+    share = net.sigmoid(net.multiply(factor, x, name=net.step("cubic")), name=net.step("share"))
+    return net.multiply(share, x, name=name)
+
+
+def _hard_mish(net: Assembly, x: Tensor, name: str) -> Tensor:
+    share = net.clip(net.affine(x, 0.5, 1, name=net.step("line")), 0, 1, name=net.step("share"))
+    return net.multiply(share, x, name=name)
+
+
+def _leaky_step(
+    net: Assembly, x: Tensor, name: str, low: float, high: float, slope: float
+) -> Tensor:
+    """A line from (low, 0) to (high, 1), which goes on with `slope` at both ends."""
+    rise = 1 / (high - low)
+    middle = net.clip(x, low, high, name=net.step("middle"))
+    step = net.affine(middle, rise - slope, -low * rise, name=net.step("step"))
+    return net.add(step, net.affine(x, slope, name=net.step("leak")), name=name)
+
+
+def _stair(net: Assembly, x: Tensor, name: str) -> Tensor:
+    """With `n = floor(x / 2)`, it is the larger of `n` and `x - n - 1`."""
+    flat = net.apply(ops.Activation("floor"), "flat", net.affine(x, 0.5, name=net.step("halved")))
+    rising = net.add(net.affine(flat, -1, -1, name=net.step("drop")), x, name=net.step("rising"))
+    return net.apply(ops.Combine("maximum"), "stair", rising, flat)
+
+
+def _over_channels(net: Assembly, x: Tensor, summed: bool) -> Tensor:
+    """In every channel, the sum of the pixel's channels, or else their largest."""
+    channels = np.arange(x.shape[0], dtype=np.int32)[None]
+    weights = np.ones(channels.shape, np.float32) if summed else None
+    one = net.apply(ops.Resample(0, channels, weights), "reduced", x)
+    return net.apply(ops.Resample(0, np.zeros((x.shape[0], 1), np.int32)), "spread", one)
+
+
+def _normalize(net: Assembly, x: Tensor, name: str) -> Tensor:
+    x = net.relu(x, name=net.step("positive"))
+    total = net.affine(_over_channels(net, x, summed=True), 1, _EPSILON, name=net.step("divisor"))
+    return net.apply(ops.Combine("divide"), "normalized", x, total)
+
+
+def _channel_softmax(net: Assembly, x: Tensor, name: str) -> Tensor:
+    """One more channel puts the epsilon into the sum."""
+    positions = np.array([*range(x.shape[0]), OUTSIDE], np.int32)[:, None]
+    padded = net.apply(ops.Resample(0, positions, fill=math.log(_EPSILON)), "padded", x)
+    return net.slice(net.softmax(padded, name=net.step("shares")), 0, x.shape[0], name=name)
+
+
+def _channel_softmax_maxval(net: Assembly, x: Tensor, name: str) -> Tensor:
+    lowered = net.apply(ops.Combine("subtract"), "lowered", x, _over_channels(net, x, summed=False))
+    return _channel_softmax(net, lowered, name)
+
+
+# A row is one operation, or a function that adds steps and takes a name for the last one.
+ACTIVATIONS: dict[str, ops.Operation | Callable[[Assembly, Tensor, str], Tensor]] = {
+    "linear": lambda net, x, name: x,
+    "leaky": lambda net, x, name: net.leaky_relu(x, 0.1, name=name),
+    "revleaky": lambda net, x, name: net.leaky_relu(x, 0.1, name=name),  # only its gradient differs
+    "relie": lambda net, x, name: net.leaky_relu(x, 0.01, name=name),
+    "ramp": _ramp,
+    "relu": ops.Clip(0.0, None),
+    "relu6": ops.Clip(0.0, 6.0),
+    "hardtan": ops.Clip(-1.0, 1.0),
+    "lhtan": functools.partial(_leaky_step, low=0, high=1, slope=0.001),
+    "plse": functools.partial(_leaky_step, low=-4, high=4, slope=0.01),
+    "stair": _stair,
+    "logistic": ops.Activation("sigmoid"),
+    "loggy": _loggy,
+    "tanh": ops.Activation("tanh"),
+    "swish": ops.Activation("swish"),
+    "silu": ops.Activation("swish"),  # in cfgs that PyTorch trained
+    "mish": ops.Activation("mish"),
+    "hard_mish": _hard_mish,
+    "elu": _elu,
+    "selu": _selu,
+    "gelu": _gelu,
+    "normalize_channels": _normalize,
+    "normalize_channels_softmax": _channel_softmax,
+    "normalize_channels_softmax_maxval": _channel_softmax_maxval,
 }

@@ -9,19 +9,14 @@ from typing import BinaryIO
 
 import numpy as np
 
-from popcnn.errors import ModelError
 from popcnn.formats import Progress
-from popcnn.formats.darknet.cfg import Section
+from popcnn.formats.darknet.cfg import LocatedError, Section
 from popcnn.graph.tensor import Array
 
 _EPSILON = 1e-5
 _NORM = ("scales", "means", "variances")
 _VERSION = struct.Struct("<3i")
 _LATEST_VERSION = 1000
-
-
-class WeightsError(ModelError):
-    """The fault lies with the weights, not with a line of the cfg."""
 
 
 class Weights:
@@ -32,7 +27,7 @@ class Weights:
 
     def take(self, section: Section, counts: Mapping[str, int]) -> dict[str, Array]:
         """The next values, in the order of `counts`."""
-        raise WeightsError(
+        raise LocatedError(
             f"{section} needs weights. Name the .weights file with --weights, or weights= in Python"
         )
 
@@ -74,7 +69,7 @@ class WeightsFile(Weights):
         # After the version comes the number of images seen, in 64 bits since version 0.2.
         header = _VERSION.size + (8 if major * 10 + minor >= 2 else 4)
         if self._size < header or not all(0 <= n <= _LATEST_VERSION for n in (major, minor)):
-            raise WeightsError(
+            raise LocatedError(
                 f"{file.name} ({self._size:,} bytes) does not start as Darknet's weights do. "
                 f"Is it the .weights file, and did its download finish?"
             )
@@ -83,7 +78,7 @@ class WeightsFile(Weights):
     def take(self, section: Section, counts: Mapping[str, int]) -> dict[str, Array]:
         end = self._file.tell() + 4 * sum(counts.values())
         if end > self._size:
-            raise WeightsError(
+            raise LocatedError(
                 f"{self._file.name} has {end - self._size:,} bytes too few for {section}. "
                 f"Is it the file for this cfg?"
             )
@@ -94,12 +89,12 @@ class WeightsFile(Weights):
 
     def finish(self, last: Section) -> None:
         if left_over := self._size - self._file.tell():
-            raise WeightsError(
+            raise LocatedError(
                 f"{self._file.name} has {left_over:,} bytes left over after the last layer, "
                 f"{last}. Is it the file for this cfg?"
             )
         if self._unusable:
-            raise WeightsError(
+            raise LocatedError(
                 f"{self._file.name} holds NaN, infinity or a negative variance for "
                 f"{self._unusable}. Did training diverge?"
             )

@@ -52,7 +52,10 @@ def assemble(architecture: Architecture, parameters: Sequence[Parameters]) -> Ne
         name, first, filters = layer.name, layer is architecture.layers[0], own.filters
         if first and layer.window is None:
             x = add("input.bits", ops.Threshold(np.zeros(layer.input_shape[0], np.float32)), x)
-            filters = _from_channels_first(layer, filters)
+            # The network's input is flattened as it lies in memory, in C, H, W order.
+            count, height, width, depth = filters.shape
+            signs = filters.positive().reshape(count, depth, height, width)
+            filters = Weights.of(signs.transpose(0, 2, 3, 1))
         x = add(f"{name}.sums", ops.Conv(filters, layer.window), x)
         if shortcut := layer.shortcut:
             added = saved
@@ -75,10 +78,3 @@ def _activation(layer: Layer, own: Parameters) -> ops.Operation:
     if layer.options.scale_bias:
         return ops.Affine(own.vectors["scales"], own.vectors["biases"])
     return ops.Affine(np.ones(layer.channels, np.float32), np.zeros(layer.channels, np.float32))
-
-
-def _from_channels_first(layer: Layer, filters: Weights) -> Weights:
-    """The network's input is flattened as it lies in memory, in C, H, W order."""
-    height, width, channels = layer.filter_shape
-    positive = filters.positive().reshape(layer.channels, channels, height, width)
-    return Weights.of(positive.transpose(0, 2, 3, 1))

@@ -136,10 +136,10 @@ def _resolve(shape: Shape, stated: Sequence[LayerOptions]) -> tuple[Layer, ...]:
         with naming(f"layer {number} ({name})"):
             if isinstance(options, Output) and number < len(stated):
                 raise ModelError('only the last layer can be the output. Give it type = "dense"')
-            if isinstance(options, Dense | Output):
-                layer = Layer(name, options, shape, (options.channels,))
-            else:
+            if isinstance(options, Conv):
                 layer = _convolution(name, options, shape, saved)
+            else:
+                layer = Layer(name, options, shape, (options.channels,))
             TensorType(FLOAT32, layer.sums_shape)  # checks the size limit
             limits.SUM_TERMS.require(layer.fan_in, "each of its sums")
         layers.append(layer)
@@ -180,7 +180,7 @@ def _same_padding(length: int, kernel: int, stride: int) -> Pair:
 
 def _pool(size: Pair, extent: Pair) -> Window:
     size = min(size[0], extent[0]), min(size[1], extent[1])  # a larger window sees no more
-    return Window(size, size, pad_after=(-extent[0] % size[0], -extent[1] % size[1]))
+    return Window(size, size).with_partial_windows(extent)
 
 
 def _shortcut(conv: Conv, extent: Pair, saved: Layer | None) -> Shortcut | None:

@@ -38,20 +38,18 @@ class Parameters:
 def read_parameters(
     layers: Sequence[Layer], path: Path, progress: Progress | None = None
 ) -> list[Parameters]:
+    needed = sum((layer.fan_in + len(layer.vectors)) * layer.channels for layer in layers)
     try:
         with path.open("rb") as file, naming(path):
-            return _read_layers(layers, _NumberStream(file, progress))
+            stream = _NumberStream(file, progress)
+            parameters = [_read_layer(layer, stream, needed) for layer in layers]
+            extra = stream.count_rest()
     except OSError as error:
         raise ModelError(f"cannot read {path}: {error.strerror}") from None
-
-
-def _read_layers(layers: Sequence[Layer], stream: _NumberStream) -> list[Parameters]:
-    needed = sum((layer.fan_in + len(layer.vectors)) * layer.channels for layer in layers)
-    parameters = [_read_layer(layer, stream, needed) for layer in layers]
-    if extra := stream.count_rest():
+    if extra:
         commas = " A comma separates numbers: write 0.5, not 0,5." if stream.has_commas else ""
         raise ModelError(
-            f"it has {needed + extra:,} numbers, but the architecture needs {needed:,}: "
+            f"{path}: it has {needed + extra:,} numbers, but the architecture needs {needed:,}: "
             f"{extra:,} are left after the layer {layers[-1].name}.{commas} "
             f"Is it the file for this architecture?"
         )

@@ -12,7 +12,7 @@ from popcnn.graph.graph import Graph, Node
 from popcnn.graph.operations.movement import OUTSIDE
 from popcnn.graph.rewriter import Rewriter, as_pass, drop_unused
 from popcnn.graph.tensor import FLOAT32, Array, TensorType
-from popcnn.graph.window import Pair, Window
+from popcnn.graph.window import Pair
 from popcnn.transforms.tables import constants_of, is_uniform, per_channel, tabulate, with_constants
 
 _Term = tuple[str, int]  # a tensor in a sum, and its sign
@@ -97,12 +97,10 @@ def select_as_clip(rewriter: Rewriter, node: Node) -> None:
     if not (test and isinstance(node.operation, ops.Select)):
         return
     comparison, x, (_, if_true, if_false) = test.operation, test.operands[0], node.operands
-    if not (
-        isinstance(comparison, ops.WithConstant) and comparison.function in ("less", "less_equal")
-    ):
+    if not isinstance(comparison, ops.WithConstant) or x not in (if_true, if_false):
         return
     limits = constant_value(rewriter.operation(if_false if if_true == x else if_true))
-    if x not in (if_true, if_false) or limits is None:
+    if limits is None or comparison.function not in ("less", "less_equal"):
         return
     if not (np.array_equal(limits, comparison.values) and np.isfinite(limits).all()):
         return
@@ -215,7 +213,3 @@ def pad_widths(operation: ops.Resample, source: TensorType) -> Pair | None:
         return None
     padded = np.pad(np.arange(length), (before, after), constant_values=OUTSIDE)
     return (before, after) if np.array_equal(positions, padded) else None
-
-
-def is_padded(window: Window | None) -> bool:
-    return window is not None and any(window.pad_before + window.pad_after)

@@ -15,8 +15,9 @@ from popcnn.graph import operations as ops
 from popcnn.graph.graph import Node
 from popcnn.graph.rewriter import Rewriter
 from popcnn.graph.tensor import BINARY, UINT8, Array, TensorType
-from popcnn.transforms.recognize.quantizers import MonotoneChain, Quantizer
-from popcnn.transforms.tables import collapsed, is_uniform, per_channel, tabulate
+from popcnn.transforms.ranges import MonotoneChain
+from popcnn.transforms.recognize.quantizers import Quantizer
+from popcnn.transforms.tables import collapsed, is_uniform, per_channel, tabulate, tabulate_steps
 from popcnn.transforms.thresholds import threshold_steps
 
 _ROUNDING_ERROR = 1e-6  # of the largest value: a few float32 steps
@@ -67,9 +68,7 @@ class Levels:
         return [ops.Affine(scales, offsets)]
 
     def dequantizes_exactly(self, tensor: TensorType) -> bool:
-        table = np.array(self.integers, np.float32)[:, None]
-        for step in self.dequantizer(tensor):
-            table = tabulate(step, table)
+        table = tabulate_steps(self.dequantizer(tensor), np.array(self.integers)[:, None])
         return bool((table == self.values).all())
 
 

@@ -11,7 +11,6 @@ included, however it is spelt. Nothing here edits the graph.
 
 from __future__ import annotations
 
-import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 
@@ -19,10 +18,10 @@ import numpy as np
 
 from popcnn.graph import operations as ops
 from popcnn.graph.graph import Node
-from popcnn.graph.monotone import is_monotone, least_passing
+from popcnn.graph.monotone import is_monotone
 from popcnn.graph.rewriter import Rewriter
-from popcnn.graph.tensor import BINARY, FLOAT32, Array
-from popcnn.transforms.recognize.canonicalize import is_padded
+from popcnn.graph.tensor import Array
+from popcnn.transforms.ranges import MonotoneChain
 from popcnn.transforms.tables import collapsed, next_up, tabulate
 
 COMPARISONS = ("less", "less_equal", "equal")
@@ -221,73 +220,3 @@ def without_unreachable_levels(rewriter: Rewriter, quantizer: Quantizer) -> Quan
     if (next_up(high) <= quantizer.thresholds[1]).all():
         return quantizer.merging(2, into=1)
     return quantizer
-
-
-@dataclass(frozen=True, eq=False)
-class MonotoneChain:
-    """The monotone steps and max pools that lead to a tensor. They tell which values it can take.
-
-    Each of its values is the result of `steps` for a value of `start` in the same channel.
-    """
-
-    start: str
-    steps: tuple[ops.Operation, ...]
-    integers: range | None  # all that `start` can hold, unless it holds floats
-    is_pooled: bool  # whether that value may lie at another pixel
-
-    @classmethod
-    def ending_at(cls, name: str, rewriter: Rewriter) -> MonotoneChain:
-        steps, is_pooled = [], False
-        while rewriter.types[name].format == FLOAT32 and (node := rewriter.nodes.get(name)):
-            if isinstance(node.operation, ops.MaxPool):
-                is_pooled = True
-            elif is_monotone(node.operation):
-                steps.append(node.operation)
-            else:
-                break
-            name = node.operands[0]
-        return cls(name, tuple(reversed(steps)), _reachable_integers(rewriter, name), is_pooled)
-
-    def results(self, table: Array) -> Array:
-        table = table.astype(np.float32)
-        for step in self.steps:
-            table = tabulate(step, table)
-        return table
-
-    def limits(self) -> tuple[Array, Array]:
-        """Each channel's least and greatest value."""
-        ends = (self.integers[0], self.integers[-1]) if self.integers else (-math.inf, math.inf)
-        results = self.results(np.array(ends)[:, None])
-        unknown = np.isnan(results).any(axis=0)
-        return (
-            np.where(unknown, -np.inf, results.min(axis=0)),
-            np.where(unknown, np.inf, results.max(axis=0)),
-        )
-
-    def crossings(self, thresholds: Array) -> tuple[Array, Array]:
-        """Whether each channel rises, and how many of `integers` end up below each threshold."""
-        assert self.integers
-        first, last, stride = self.integers[0], self.integers[-1], self.integers.step
-        ends = self.results(np.array([[first], [last]]))
-        rises = ends[1] >= ends[0]
-
-        def passes(ranks: Array) -> Array:
-            integers = np.where(rises, first + ranks * stride, last - ranks * stride)
-            return np.asarray(self.results(integers) >= thresholds)
-
-        low = np.zeros(np.broadcast_shapes(thresholds.shape, rises.shape), np.int64)
-        return rises, least_passing(passes, low, low + len(self.integers) - 1)
-
-
-def _reachable_integers(rewriter: Rewriter, name: str) -> range | None:
-    format, conv = rewriter.types[name].format, rewriter.operation(name)
-    if not format.is_integer:
-        return None
-    step = format.step
-    if ops.is_conv(conv, BINARY):
-        # A sum of n times +-1 has the parity of n. Zeros in the padding change n by whole taps.
-        source = rewriter.types[rewriter.nodes[name].operands[0]]
-        pads_with_zeros = is_padded(conv.window) and not conv.pad_value
-        if source.format == BINARY and not (pads_with_zeros and conv.weights.shape[-1] % 2):
-            step = 2
-    return range(format.low, format.high + 1, step)

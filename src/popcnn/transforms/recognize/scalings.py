@@ -16,9 +16,8 @@ from popcnn.graph.graph import Graph, Node
 from popcnn.graph.rewriter import Rewriter
 from popcnn.graph.tensor import BINARY, FLOAT32, UINT8, Array
 from popcnn.graph.weights import Weights
-from popcnn.transforms.recognize.canonicalize import is_elementwise, is_padded
-from popcnn.transforms.recognize.low_bit_convolutions import along_inputs, sums_of_constant
-from popcnn.transforms.tables import is_uniform, tabulate
+from popcnn.transforms.recognize.canonicalize import is_elementwise
+from popcnn.transforms.tables import along_inputs, is_uniform, sums_of_constant, tabulate
 
 _Term = tuple[str, Array]  # "add", "multiply" or "divide", by a value for each channel
 
@@ -110,8 +109,10 @@ def _fold_pair(rewriter: Rewriter, before: Node, node: Node) -> None:
         and (terms := _terms_of(before.operation)) is not None
     ):
         scale, shift = _scale_and_bias(terms, channels)
-        if not (shift.any() and is_padded(conv.window)):  # the padding is not shifted
-            define(conv, along_inputs(conv, scale), conv.bias + sums_of_constant(conv, shift))
+        if not (shift.any() and conv.window and conv.window.is_padded):  # padding is not shifted
+            filters = conv.weights.values()
+            bias = conv.bias + sums_of_constant(filters, shift, conv.groups)
+            define(conv, along_inputs(filters, scale, conv.groups), bias)
 
 
 def _shift_an_operand(rewriter: Rewriter, name: str, total: Node, shift: Array) -> None:

@@ -19,10 +19,10 @@ from popcnn.graph.rewriter import Rewriter
 from popcnn.graph.tensor import BINARY, INT8, UINT8, Array, Format
 from popcnn.graph.weights import Weights
 from popcnn.graph.window import MAX_REACH
-from popcnn.transforms.magnitudes import int8_sums_fit
-from popcnn.transforms.recognize.canonicalize import is_padded, pad_widths
+from popcnn.transforms.ranges import int8_sums_fit
+from popcnn.transforms.recognize.canonicalize import pad_widths
 from popcnn.transforms.recognize.levels import Levels
-from popcnn.transforms.tables import is_uniform
+from popcnn.transforms.tables import along_inputs, is_uniform, sums_of_constant
 
 _PADDING_ERROR = 1e-4  # of the distance between two levels
 # Shares of a filter's largest weight. Binary weights get more, since a straight-through sign of
@@ -39,7 +39,7 @@ def absorb_pads(rewriter: Rewriter, source: str, conv: ops.Conv) -> tuple[str, o
     while window and isinstance(pad := rewriter.operation(source), ops.Resample):
         (unpadded,) = rewriter.nodes[source].operands
         widths = pad_widths(pad, rewriter.types[unpadded])
-        if widths is None or (is_padded(window) and pad.fill != fill):
+        if widths is None or (window.is_padded and pad.fill != fill):
             break
         before, after = (
             (old[0] + more, old[1]) if pad.axis == 1 else (old[0], old[1] + more)
@@ -63,25 +63,28 @@ def lower_on_floats(rewriter: Rewriter, name: str, conv: ops.Conv, source: str) 
 
 
 def lower_on_levels(
-    rewriter: Rewriter, name: str, original: ops.Conv, levels: Levels, fill: float
+    rewriter: Rewriter, name: str, conv: ops.Conv, levels: Levels, fill: float
 ) -> Format | None:
     """Makes it sum integers, if it can, and gives its new weights' format. It pads with `fill`."""
-    conv, (scale, offset) = original, levels.line
+    filters, (scale, offset) = conv.weights.values(), levels.line
     input_format = rewriter.types[levels.name].format
-    padding = _padding_level(conv, levels, fill, input_format)
-    if padding is None:
+    # The level that stands for `fill`. With no padding any will do, and the nearest is best.
+    exact = (fill - offset) / scale
+    padding = int(np.rint(np.nan_to_num(exact[0])).clip(input_format.low, input_format.high))
+    is_padded = conv.window and conv.window.is_padded
+    if is_padded and not (np.abs(exact - padding) <= _PADDING_ERROR).all():
         return None
     if not is_uniform(scale):  # it cannot be taken out of the sum, so it goes into the weights
-        filters = conv.weights.values() * along_inputs(conv, scale).astype(np.float32)
-        if not np.isfinite(filters).all():
+        scaled = filters * along_inputs(filters, scale, conv.groups).astype(np.float32)
+        if not np.isfinite(scaled).all():
             return None
-        conv = replace(conv, weights=Weights.of(filters))
+        conv = replace(conv, weights=Weights.of(scaled))
 
     alphas = _binary_scales(conv)
     largest_sum = conv.weights.fan_in * max(padding, UINT8.high - padding)
     if alphas is not None and input_format == BINARY:
         format, steps, zero = BINARY, alphas, 0
-        binary = _with_binary_weights(conv, pad_value=padding if is_padded(conv.window) else 0)
+        binary = _with_binary_weights(conv, pad_value=padding if is_padded else 0)
         sums = rewriter.add(f"{name}.sums", binary, levels.name)
     elif alphas is not None and largest_sum <= EXACT_IN_FLOAT32:
         format, steps, zero = BINARY, alphas, padding
@@ -92,37 +95,13 @@ def lower_on_levels(
     else:
         return None
 
-    bias = conv.bias + sums_of_constant(original, offset + scale * zero)
+    bias = conv.bias + sums_of_constant(filters, offset + scale * zero, conv.groups)
     steps = steps * scale[0] if is_uniform(scale) else steps
     scaling = ops.Affine(steps.astype(np.float32), bias.astype(np.float32))
     if not np.isfinite([scaling.scale, scaling.bias]).all():
         return None
     rewriter.define(name, scaling, sums)
     return format
-
-
-def along_inputs(conv: ops.Conv, values: Array) -> Array:
-    """A value for each input channel, or one for all, in a shape that lines up with the weights."""
-    filters, *_, depth = conv.weights.shape
-    groups = np.broadcast_to(values, conv.groups * depth).reshape(conv.groups, 1, 1, depth)
-    return groups.repeat(filters // conv.groups, axis=0)
-
-
-def sums_of_constant(conv: ops.Conv, values: Array) -> Array:
-    """In float64, each filter's sum over a map that holds one value a channel."""
-    if not values.any():
-        return np.zeros(conv.weights.shape[0])
-    taps = conv.weights.values().sum(axis=(1, 2), dtype=np.float64, keepdims=True)
-    return np.asarray((taps * along_inputs(conv, values)).sum(axis=(1, 2, 3)))
-
-
-def _padding_level(conv: ops.Conv, levels: Levels, fill: float, format: Format) -> int | None:
-    """The integer that stands for `fill`. With no padding any will do, and the nearest is best."""
-    scale, offset = levels.line
-    exact = (fill - offset) / scale
-    nearest = int(np.rint(np.nan_to_num(exact[0])).clip(format.low, format.high))
-    fits = (np.abs(exact - nearest) <= _PADDING_ERROR).all()
-    return nearest if fits or not is_padded(conv.window) else None
 
 
 def _with_binary_weights(conv: ops.Conv, zero: int = 0, pad_value: int = 0) -> ops.Conv:
@@ -151,10 +130,8 @@ def _add_int8_sums(
 
 def _binary_scales(conv: ops.Conv) -> Array | None:
     """Each filter's alpha, if all its weights are +-alpha and its window suits binary weights."""
-    if (window := conv.window) and any(
-        max(window.pad_before[axis], window.pad_after[axis]) >= window.span[axis] for axis in (0, 1)
-    ):
-        return None  # it would lie wholly in the padding somewhere
+    if conv.window and not conv.window.always_overlaps:
+        return None
     rows = conv.weights.values().reshape(-1, conv.weights.fan_in)
     for sizes in map(np.abs, (rows[:, :_SAMPLE], rows)):
         largest = sizes.max(axis=1)

@@ -6,6 +6,7 @@
 #include <cstdint>
 
 #define INLINE inline
+#define UNROLL
 #define KERNEL(NAME, THREADS) extern "C" void NAME(const Call& call)
 #define PAIRED_KERNEL(NAME, THREADS, CALL) extern "C" void NAME(const CALL& call)
 

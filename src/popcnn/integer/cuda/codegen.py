@@ -30,7 +30,6 @@ _WARPS = THREADS // 32
 _MOST_ELEMENTS = 32  # of a thread
 _LONG_KERNEL = 100  # instructions for each element, past which a thread has one row
 _BLOCK_COST = 6  # of starting a block and of its totals, in elements of each thread
-_WEIGHT_BLOCKS = 1  # on each multiprocessor: the other product of its phase needs room too
 _FEW = 4  # channel instructions, which each thread can afford to repeat for its own channels
 
 _FOLDS = {Op.ADD_INTO: "Sum", Op.MAXIMUM_INTO: "Maximum"}
@@ -133,14 +132,24 @@ class _Function:
 
 
 def _write_function(kernel: Kernel, multiprocessors: int) -> _Function:
-    if not (product := kernel.product) or product.direction is not Direction.WEIGHTS:
-        return _Emitter(kernel, multiprocessors).write()
-    tile = _choose_weight_tile(product, multiprocessors)
+    if kernel.product and kernel.product.direction is Direction.WEIGHTS:
+        return _weight_gradients(kernel.product, multiprocessors)
+    return _Emitter(kernel, multiprocessors).write()
+
+
+def _weight_gradients(product: Product, multiprocessors: int) -> _Function:
+    """training.cuh says what `tall`, `wide` and `share` mean."""
+    depth, filters = padded(product.in_channels), padded(product.out_channels)
     pixels = product.images * math.prod(product.output_size)
-    sizes = pixels, padded(product.in_channels), padded(product.out_channels)
-    settings = (*_axes(product), *sizes, tile.tall, tile.wide, tile.share)
+    groups = divide_up(math.prod(product.window) * depth, 32)
+    tall, wide = (1, 4 if groups > 2 else 2) if filters % 32 else (2, 2 if groups > 1 else 1)
+    tiles = filters // (16 * tall) * divide_up(groups, wide)
+    # One block on each multiprocessor: the other product of its phase needs room too.
+    shares = max(multiprocessors // tiles, 1)
+    share = min(round_up(divide_up(pixels, shares), THREADS), MAX_TERMS // THREADS * THREADS)
+    settings = (*_axes(product), pixels, depth, filters, tall, wide, share)
     body = instantiate("sum_weight_gradients", *settings) + "(block, slots[0], slots[1], slots[2]);"
-    return _Function(body, tile.blocks, tile.shared_bytes)
+    return _Function(body, tiles * divide_up(pixels, share), 4 * (16 * tall * wide) * 33)
 
 
 class _Emitter:
@@ -254,7 +263,7 @@ class _Emitter:
             fits = each.bits == 32 and each.number * rows * 32 * width // count <= INT32
             place = self._reserve(_WARPS * (4 * count if each.level else 1))
             yield f"Total<{_FOLDS[each.op]}, i{32 if fits else 64}, {count}, {place}> t{i};"
-        yield "#pragma unroll\nfor (int row = 0; row < Mine::ROWS; ++row) {"
+        yield "UNROLL for (int row = 0; row < Mine::ROWS; ++row) {"
         yield "if (!tile.has(row)) break;\nconst i32 pixel = tile.pixel(row);"
         for i, each in looped.items():
             if each.level is Level.PIXEL:
@@ -264,7 +273,7 @@ class _Emitter:
                 source = f"slots[{each.slot}], v{each.operands[0]}"
                 yield f"const auto m{i} = tile.vector<{self._stored_type(each)}>({source});"
         yield from (f"i{each.bits} s{i}[Mine::WIDTH];" for i, each in stores.items())
-        yield "#pragma unroll\nfor (int j = 0; j < Mine::WIDTH; ++j) {"
+        yield "UNROLL for (int j = 0; j < Mine::WIDTH; ++j) {"
         yield "const i32 channel = tile.channel + j;"
         for i, each in self._all.items():
             if i in totals:
@@ -336,26 +345,13 @@ def _axes(product: Product) -> list[str]:
     return [instantiate("Axis", *axis) for axis in zip(*pairs, strict=True)]
 
 
-# How a kernel's work is dealt to blocks. training.cuh draws the layouts.
-
-
 @dataclass(frozen=True)
 class _Tile:
+    """How a kernel's elements are dealt to threads. training.cuh has the diagram."""
+
     width: int
     rows: int
     blocks: int
-
-
-@dataclass(frozen=True)
-class _WeightTile:
-    tall: int
-    wide: int
-    share: int
-    blocks: int
-
-    @property
-    def shared_bytes(self) -> int:
-        return 4 * (16 * self.tall * self.wide) * 33
 
 
 def _choose_tile(kernel: Kernel, multiprocessors: int) -> _Tile:
@@ -373,14 +369,3 @@ def _choose_tile(kernel: Kernel, multiprocessors: int) -> _Tile:
         return divide_up(tile.blocks, multiprocessors) * (tile.rows * width + _BLOCK_COST)
 
     return min(map(tile, range(least, most + 1, least)), key=cost)
-
-
-def _choose_weight_tile(product: Product, multiprocessors: int) -> _WeightTile:
-    filters = padded(product.out_channels)
-    groups = divide_up(math.prod(product.window) * padded(product.in_channels), 32)
-    tall, wide = (1, 4 if groups > 2 else 2) if filters % 32 else (2, 2 if groups > 1 else 1)
-    tiles = filters // (16 * tall) * divide_up(groups, wide)
-    pixels = product.images * math.prod(product.output_size)
-    shares = max(_WEIGHT_BLOCKS * multiprocessors // tiles, 1)
-    share = min(round_up(divide_up(pixels, shares), THREADS), MAX_TERMS // THREADS * THREADS)
-    return _WeightTile(tall, wide, share, tiles * divide_up(pixels, share))

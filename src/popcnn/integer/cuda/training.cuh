@@ -45,8 +45,7 @@ struct alignas(WIDTH * sizeof(T) < 16 ? WIDTH * sizeof(T) : 16) Vector {
   template <class Wide>
   INLINE static Vector pack(const Wide (&values)[WIDTH]) {
     Vector vector;
-#pragma unroll
-    for (int i = 0; i < WIDTH * int(sizeof(T)) / 4; ++i) {
+    UNROLL for (int i = 0; i < WIDTH * int(sizeof(T)) / 4; ++i) {
       const Wide* v = values + i * 4 / sizeof(T);
       if constexpr (sizeof(T) == 8) vector.words[i] = i64(*v) >> i % 2 * 32;
       if constexpr (sizeof(T) == 4) vector.words[i] = *v;
@@ -102,8 +101,7 @@ struct Rows {
   Vector<T, Tile::WIDTH> rows[Tile::ROWS];
 
   INLINE Rows(const Tile& tile, char* slot) {
-#pragma unroll
-    for (int row = 0; row < Tile::ROWS; ++row) rows[row] = tile.template vector<T>(slot, tile.pixel(row));
+    UNROLL for (int row = 0; row < Tile::ROWS; ++row) rows[row] = tile.template vector<T>(slot, tile.pixel(row));
   }
 };
 
@@ -125,8 +123,7 @@ INLINE i64 from_lane(i64 x, int distance) {
 
 template <class Fold, class T>
 INLINE T over_warp(Fold, T x) {
-#pragma unroll
-  for (int distance = 16; distance; distance /= 2) x = Fold::fold(x, from_lane(x, distance));
+  UNROLL for (int distance = 16; distance; distance /= 2) x = Fold::fold(x, from_lane(x, distance));
   return x;
 }
 
@@ -146,8 +143,7 @@ INLINE T largest(T x, int offset) {
   if constexpr (LEADERS > 32) {
     if (lane() == 0) at<T>(shared_bytes(offset), warp()) = x;
     sync_team(1, THREADS);
-#pragma unroll
-    for (int other = 0; other < LEADERS / 32; ++other) x = max(x, at<T>(shared_bytes(offset), other));
+    UNROLL for (int other = 0; other < LEADERS / 32; ++other) x = max(x, at<T>(shared_bytes(offset), other));
   }
   return x;
 }
@@ -177,8 +173,7 @@ struct Total {
   INLINE void deposit(int depositor, char* slot, int block_channel) const {
     if (warp() != depositor % WARPS || lane() >= PARKED) return;
     i64 all = 0;
-#pragma unroll
-    for (int other = 0; other < WARPS; ++other)
+    UNROLL for (int other = 0; other < WARPS; ++other)
       all = Fold::fold(all, i64(at<T>(shared_bytes(OFFSET), other * PARKED + lane())));
     Fold::fold_into(&at<i64>(slot, COUNT == 1 ? 0 : block_channel + lane()), all);
   }
@@ -186,8 +181,7 @@ struct Total {
   template <int HALF>
   INLINE void trade() {
     const bool is_upper = lane() & 4 * HALF;
-#pragma unroll
-    for (int j = 0; j < HALF; ++j) {
+    UNROLL for (int j = 0; j < HALF; ++j) {
       const T low = values[j], high = values[j + HALF];
       values[j] = Fold::fold(is_upper ? high : low, from_lane(is_upper ? low : high, 4 * HALF));
     }
@@ -201,9 +195,7 @@ struct Total {
 
 INLINE void mma_s8_s8(u32 (&d)[4], const u32 (&a)[4], const u32 (&b)[2]) {
   if constexpr (ARCHITECTURE >= 80) mma_16x8_s8_s8(d, a, b);
-  else
-#pragma unroll
-    for (int i = 0; i < 4; ++i) mma_8x8_s8_s8(d[i % 2 * 2], d[i % 2 * 2 + 1], a[i], b[i / 2]);
+  else UNROLL for (int i = 0; i < 4; ++i) mma_8x8_s8_s8(d[i % 2 * 2], d[i % 2 * 2 + 1], a[i], b[i / 2]);
 }
 
 constexpr u32 FAR = 1u << 30;  // a row outside every map, whatever is added to it
@@ -236,36 +228,29 @@ INLINE void convolve(const Tile& tile, char* source, char* filters, i32 (&sums)[
     const u32 piece = 4 * round + lane() % 4, tap = piece / DEEP;
     const bool is_real = PIECES % 4 == 0 || piece < PIECES;
     uint4 a[ROWS], b[COLUMNS];
-#pragma unroll
-    for (int row = 0; row < ROWS; ++row) {
+    UNROLL for (int row = 0; row < ROWS; ++row) {
       const u32 pixel = tile.pixel(row), line = pixel / WIDTH, down = tap / Across::WINDOW, across = tap % Across::WINDOW;
       const u32 y = IS_FORWARD ? Down::input_of(line % HEIGHT, down) : Down::output_of(line % HEIGHT, down);
       const u32 x = IS_FORWARD ? Across::input_of(pixel % WIDTH, across) : Across::output_of(pixel % WIDTH, across);
       const u32 index = ((line / HEIGHT * SOURCE_HEIGHT + y) * SOURCE_WIDTH + x) * DEEP + piece % DEEP;
       a[row] = is_real && y < SOURCE_HEIGHT && x < SOURCE_WIDTH ? at<uint4>(source, index) : uint4{};
     }
-#pragma unroll
-    for (int j = 0; j < COLUMNS; ++j) b[j] = at<uint4>(filters, (filter + 2 * j) * PIECES + (is_real ? piece : 0));
-#pragma unroll
-    for (int m = 0; m < ROWS / 2; ++m) {
+    UNROLL for (int j = 0; j < COLUMNS; ++j) b[j] = at<uint4>(filters, (filter + 2 * j) * PIECES + (is_real ? piece : 0));
+    UNROLL for (int m = 0; m < ROWS / 2; ++m) {
       const uint4 upper = a[2 * m], lower = a[2 * m + 1];
-#pragma unroll
-      for (int j = 0; j < COLUMNS; ++j) {
+      UNROLL for (int j = 0; j < COLUMNS; ++j) {
         mma_s8_s8(d[m][j], {upper.x, lower.x, upper.y, lower.y}, {b[j].x, b[j].y});
         mma_s8_s8(d[m][j], {upper.z, lower.z, upper.w, lower.w}, {b[j].z, b[j].w});
       }
     }
   }
-#pragma unroll
-  for (int row = 0; row < ROWS; ++row)
-#pragma unroll
-    for (int j = 0; j < Tile::WIDTH; ++j) sums[row][j] = d[row / 2][j / 2][row % 2 * 2 + j % 2];
+  UNROLL for (int row = 0; row < ROWS; ++row)
+    UNROLL for (int j = 0; j < Tile::WIDTH; ++j) sums[row][j] = d[row / 2][j / 2][row % 2 * 2 + j % 2];
 }
 
 // From four pixels' words of four channels to four channels' words of four pixels.
 INLINE void transpose(const u32* pixels, u32 (&channels)[4]) {
-#pragma unroll
-  for (int half = 0; half < 2; ++half) {
+  UNROLL for (int half = 0; half < 2; ++half) {
     const u32 order = half ? 0x7362 : 0x5140;
     const u32 front = __byte_perm(pixels[0], pixels[1], order), back = __byte_perm(pixels[2], pixels[3], order);
     channels[2 * half] = __byte_perm(front, back, 0x5410);
@@ -298,8 +283,7 @@ INLINE void sum_weight_gradients(u32 block, char* gradients, char* inputs, char*
     const u32 own_corner = ((line / Down::OUTPUT * Down::INPUT + top) * Across::INPUT + own_left) * DEEP;
     const u32 own_top = PIXELS % 32 == 0 || own < stop ? top : FAR;
     u32 a[8], b[WIDE][8];
-#pragma unroll
-    for (int i = 0; i < 8; ++i) {
+    UNROLL for (int i = 0; i < 8; ++i) {
       const i64 pixel = PIXELS % 32 ? min(first + 4 * i + t, stop - 1) : i64(first + t) + 4 * i;
       const i64 index = pixel * (FILTERS / 2 / TALL) + (first_filter / 2 / TALL + g);
       a[i] = TALL == 2 ? at<u32>(gradients, index) : at<unsigned short>(gradients, index);
@@ -307,31 +291,25 @@ INLINE void sum_weight_gradients(u32 block, char* gradients, char* inputs, char*
       const u32 corner = __shfl_sync(ALL_LANES, own_corner, 4 * i + t);
       const bool is_inside = y + down < Down::INPUT && x + across < Across::INPUT;
       const Piece met = is_inside ? at<Piece>(inputs, corner + offset) : Piece{};
-#pragma unroll
-      for (int n = 0; n < WIDE; ++n) b[n][i] = met.words[n];
+      UNROLL for (int n = 0; n < WIDE; ++n) b[n][i] = met.words[n];
     }
     u32 front[4], back[4];
     transpose(a, front), transpose(a + 4, back);
-#pragma unroll
-    for (int n = 0; n < WIDE; ++n) {
+    UNROLL for (int n = 0; n < WIDE; ++n) {
       u32 early[4], late[4];
       transpose(b[n], early), transpose(b[n] + 4, late);
-#pragma unroll
-      for (int m = 0; m < TALL; ++m)
-#pragma unroll
-        for (int q = 0; q < 4; ++q)
+      UNROLL for (int m = 0; m < TALL; ++m)
+        UNROLL for (int q = 0; q < 4; ++q)
           mma_s8_s8(d[m][4 * n + q], {front[2 * m], front[2 * m + 1], back[2 * m], back[2 * m + 1]}, {early[q], late[q]});
     }
   }
 
   // The warps add their registers up as they lie, and then the block puts them in order.
   __syncthreads();
-#pragma unroll
-  for (int i = 0; i < SUMS; ++i)
+  UNROLL for (int i = 0; i < SUMS; ++i)
     atomicAdd(combined + i * PITCH + lane(), i32(d[i / PIECE / 4][i % PIECE][i / PIECE % 4]));
   __syncthreads();
-#pragma unroll
-  for (u32 round = 0; round < 32 * SUMS / THREADS; ++round) {
+  UNROLL for (u32 round = 0; round < 32 * SUMS / THREADS; ++round) {
     const u32 i = round * THREADS + threadIdx.x, filter = i / BLOCK_WEIGHTS, weight = i % BLOCK_WEIGHTS;
     const u32 column = weight / PIECE, holder = filter / (2 * TALL) * 4 + column / 2;
     const i32 sum = combined[((filter % (2 * TALL) * 2 + column % 2) * PIECE + weight % PIECE) * PITCH + holder];

@@ -95,7 +95,7 @@ def test_warps_can_share_out_filters_that_stream(name, on_wgmma):
     launch_plan = launch_plan_of(graph, Target(90, 2, 200_000, Path.WGMMA))
     tiles = launch_plan.tiles(Schedule.LATENCY)
     shape = {"width": 32, "threads": 256, "warp_rows": 16, "split": 2, "depth": 2, "chunk": 8}
-    tiles[-1] = replace(tiles[-1], on_wgmma=on_wgmma, **shape)
+    tiles[-1] = replace(tiles[-1], rows=64, on_wgmma=on_wgmma, **shape)
     (expected,) = evaluate(graph, inputs)
     output = np.zeros_like(expected)
     Emulation(launch_plan, [Schedule.LATENCY]).run(Schedule.LATENCY, inputs, [output])

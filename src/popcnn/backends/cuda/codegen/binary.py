@@ -20,22 +20,19 @@ from __future__ import annotations
 import itertools
 import math
 from collections.abc import Mapping
-from dataclasses import asdict, dataclass, replace
+from dataclasses import dataclass, replace
 
 import numpy as np
 
 from popcnn.backends.cuda.codegen.layouts import OPERANDS, Gathered, ImageWords, Place
-from popcnn.backends.cuda.codegen.source import (
-    Constants,
-    Formula,
-    band_of,
-    instantiate,
-    narrowed,
-    padded_channels,
-    slides,
+from popcnn.backends.cuda.codegen.source import Constants, Formula, instantiate, narrowed, slides
+from popcnn.backends.cuda.codegen.target import (
+    LOAD_LATENCY,
+    MEMORY_BYTES_PER_CYCLE,
+    REGISTERS,
+    Path,
 )
-from popcnn.backends.cuda.codegen.target import MEMORY_BYTES_PER_CYCLE, REGISTERS, Path, Target
-from popcnn.backends.cuda.codegen.tiles import LOAD_LATENCY, THREADS, Schedule, Shape, Tile, Work
+from popcnn.backends.cuda.codegen.tiles import THREADS, MatrixTile, Schedule, Shape, Tile, Work
 from popcnn.backends.rounding import divide_up, even_share, pad_last
 from popcnn.graph.operations import Threshold
 from popcnn.graph.tensor import BINARY, FLOAT32, UINT8, Array, Format
@@ -63,12 +60,7 @@ def as_bfloat16(conv: Convolution) -> Array:
 
 
 def describe(
-    conv: Convolution,
-    weights: Array,
-    source: Place,
-    shape: Shape,
-    constants: Constants,
-    target: Target,
+    conv: Convolution, weights: Array, source: Place, shape: Shape, constants: Constants
 ) -> tuple[str, Work]:
     layout, window = source.layout, conv.window
     assert isinstance(layout, Gathered)
@@ -91,17 +83,17 @@ def describe(
         tap_words,
         shape.channels // conv.groups,
         unit,
-        constants.add(_pack(words, unit)),
-        padded_channels(shape.channels),
+        constants.add(_pack(words, unit, shape.padded_channels)),
+        shape.padded_channels,
     )
-    steps, band = divide_up(words.shape[1], STEP_WORDS), band_of(shape.channels, conv.groups)
-    return cuda_type, BinaryWork(**asdict(shape), operand=layout.format, steps=steps, band=band)
+    steps = divide_up(words.shape[1], STEP_WORDS)
+    return cuda_type, BinaryWork(**vars(shape), operand=layout.format, steps=steps)
 
 
-def _pack(words: Array, unit: int) -> Array:
+def _pack(words: Array, unit: int, columns: int) -> Array:
     """From a row of words for each filter to the order in this module's diagrams."""
     filters, count = words.shape
-    words = np.pad(words, [(0, padded_channels(filters) - filters), (0, -count % _BLOCK_WORDS)])
+    words = np.pad(words, [(0, columns - filters), (0, -count % _BLOCK_WORDS)])
     by_lane = words.reshape(len(words), -1, 4 // unit, 4, unit).transpose(1, 0, 3, 2, 4)
     return by_lane.reshape(len(by_lane), -1, 4, 4, 2, _BLOCK_WORDS).swapaxes(2, 3)
 
@@ -135,7 +127,6 @@ def raw_threshold(conv: Convolution, threshold: Threshold) -> Formula:
 class BinaryWork(Work):
     operand: Format
     steps: int  # matrix instructions along one window
-    band: int  # the widest tile
 
     @property
     def blocks(self) -> int:
@@ -144,26 +135,27 @@ class BinaryWork(Work):
     def ceiling(self, measured: Mapping[Format, float]) -> float:
         return measured[self.operand]
 
-    def choose_tile(self, target: Target, schedule: Schedule) -> Tile:
+    def choose_tile(self, schedule: Schedule) -> Tile:
         if schedule is Schedule.THROUGHPUT:
-            return self._warpgroup_tile(target) or self._wide_warp_tile()
+            return self._warpgroup_tile() or self._wide_warp_tile()
         # The smallest tile, with a long window shared among warps that would otherwise idle.
         threads = THREADS if schedule is Schedule.SINGLE else 2 * THREADS
         candidates = [
-            WarpTile(self, threads, 16, 32, split, even_share(divide_up(self.blocks, split), 3))
+            WarpTile(self, threads, 16, 32, even_share(divide_up(self.blocks, split), 3), split)
             for split in (1, 2, 4, 8)
             if split <= self.blocks
         ]
-        return min(candidates, key=lambda tile: tile.busy_cycles(1, target.multiprocessors))
+        return min(candidates, key=lambda tile: tile.busy_cycles(1, self.target.multiprocessors))
 
-    def _warpgroup_tile(self, target: Target) -> WarpgroupTile | None:
+    def _warpgroup_tile(self) -> WarpgroupTile | None:
+        target = self.target
         if target.path is not Path.WGMMA:
             return None
         candidates = []
         # Over a very long window, the compiler runs out of registers for deep batches of loads.
         depths = (5, 3, 2) if self.blocks <= 10 else (3, 2)
         for width, most in itertools.product((128, 64, 32), depths):
-            tile = WarpgroupTile(self, 128, width, even_share(self.blocks, most))
+            tile = WarpgroupTile(self, 128, 64, width, even_share(self.blocks, most))
             # Windows and tables take turns in the same registers; addresses take about 32.
             passing = max(8 * tile.depth, width * self.table_bytes // 16)
             registers = tile.columns // 2 + passing + width * self.held_bytes // 8 + 32
@@ -189,25 +181,19 @@ class BinaryWork(Work):
         width = 32 if min(self.channels, self.band) <= 32 or self.held_bytes > 4 else 64
         depth = min(self.blocks, 2)
         threads = 384 if depth == 1 else 256
-        return WarpTile(self, threads, rows=32, width=width, split=1, depth=depth)
+        return WarpTile(self, threads, rows=32, width=width, depth=depth, split=1)
 
 
 @dataclass(frozen=True)
-class WarpgroupTile(Tile):
-    """64 rows by `width` channels on wgmma, with `depth` blocks of the windows in registers."""
+class WarpgroupTile(MatrixTile):
+    """On wgmma, which takes 64 rows. `depth` counts blocks of 16 words."""
 
     work: BinaryWork
-    width: int
-    depth: int
 
     @property
     def columns(self) -> int:
         """Bits take 16 more, which count each window's set bits."""
         return self.width + (16 if self.work.operand == BINARY else 0)
-
-    @property
-    def groups(self) -> int:
-        return divide_up(self.work.channels, self.width)
 
     @property
     def shared_bytes(self) -> int:
@@ -218,17 +204,15 @@ class WarpgroupTile(Tile):
         """For one tile, when other warpgroups hide its waits: products, epilogue and addresses."""
         return self.work.steps * max(self.columns / 2, 40) + 1.5 * self.width + 100
 
-    def tiles(self, batch: int) -> int:
-        return divide_up(batch * self.work.pixels, 64)
-
     def emit(self, step: str) -> str:
         return instantiate("warpgroup_conv", step, self.threads, self.width // 4, self.depth)
 
-    def grid(self, batch: int, target: Target) -> int:
-        return self.groups * min(self.tiles(batch), max(target.multiprocessors // self.groups, 1))
+    def grid(self, batch: int) -> int:
+        room = max(self.work.target.multiprocessors // self.groups, 1)
+        return self.groups * min(self.tiles(batch), room)
 
     def busy_cycles(self, batch: int, blocks: int) -> float:
-        tiles = divide_up(self.tiles(batch) * self.groups, blocks) * self.work.taps
+        tiles = self.rounds(batch, blocks) * self.work.taps
         alone = divide_up(self.work.blocks, self.depth) * LOAD_LATENCY + self.issue_cycles
         return max(tiles * self.issue_cycles, divide_up(tiles, self.threads // 128) * alone)
 
@@ -236,55 +220,45 @@ class WarpgroupTile(Tile):
         setup = _WARPGROUP_SETUP + self.shared_bytes / _CACHE_BYTES_PER_CYCLE
         return setup + super().cycles(batch, blocks)
 
-    def choice(self, target: Target, schedule: Schedule) -> KernelChoice:
+    def choice(self, schedule: Schedule) -> KernelChoice:
         return KernelChoice(f"wgmma {OPERANDS[self.work.operand].label} 64x{self.width}")
 
 
 @dataclass(frozen=True)
-class WarpTile(Tile):
-    """`rows` by `width` channels on one warp, or on `split` warps that share out the window."""
+class WarpTile(MatrixTile):
+    """On one warp, or on `split` warps that share out the window's blocks."""
 
     work: BinaryWork
-    rows: int
-    width: int
     split: int
-    depth: int
-
-    @property
-    def groups(self) -> int:
-        return divide_up(self.work.channels, self.width)
 
     @property
     def shared_bytes(self) -> int:
         return self.threads // 32 * self.rows * self.width * 4 if self.split > 1 else 0
 
-    def tasks(self, batch: int) -> int:
-        return divide_up(batch * self.work.pixels, self.rows) * self.groups
-
     def emit(self, step: str) -> str:
         shape = (self.rows // 16, self.width // 4, self.split, self.depth)
         return instantiate("warp_conv", step, self.threads, *shape)
 
-    def grid(self, batch: int, target: Target) -> int:
+    def grid(self, batch: int) -> int:
         # In a multiple of `groups`, a block's warps share their filters through the L1 cache.
-        full = target.multiprocessors
-        return min(self.tasks(batch), full - full % self.groups if 8 * self.groups < full else full)
+        full, groups = self.work.target.multiprocessors, self.groups
+        return min(self.tiles(batch) * groups, full - full % groups if 8 * groups < full else full)
 
     def busy_cycles(self, batch: int, blocks: int) -> float:
         work, teams = self.work, self.threads // 32 // self.split
-        tasks = divide_up(self.tasks(batch), blocks)
+        tasks = self.rounds(batch, blocks)
         passes = divide_up(divide_up(work.blocks, self.split), self.depth)
         alone = passes * LOAD_LATENCY + 300 + (100 + 20 * self.split if self.split > 1 else 0)
         loads = work.blocks * (self.rows + self.width)  # 64 bytes each, at 64 bytes a cycle
         issue = (100 * self.split + self.rows * self.width / 4) / 2
         return work.taps * (divide_up(tasks, teams) * alone + tasks * (loads + issue))
 
-    def choice(self, target: Target, schedule: Schedule) -> KernelChoice:
-        operand, path = self.work.operand, target.path
+    def choice(self, schedule: Schedule) -> KernelChoice:
+        operand, path = self.work.operand, self.work.target.path
         shape = f"{OPERANDS[operand].label} {self.rows}x{self.width}"
         if path is Path.POPC:
             return KernelChoice(f"popc {shape}", "this path has no tensor cores")
-        if operand == FLOAT32 and (path is Path.XOR or target.capability < 80):
+        if operand == FLOAT32 and (path is Path.XOR or self.work.target.capability < 80):
             return KernelChoice(f"fma {shape}", "Turing's tensor cores lack bfloat16")
         instruction = path.value if operand == BINARY and path is not Path.WGMMA else "mma"
         reason = ""

@@ -5,14 +5,13 @@ Filters are [channel / 32][tap][channel % 32], as float32 or int32.
 
 from __future__ import annotations
 
-from dataclasses import asdict, dataclass
+from dataclasses import dataclass
 
 import numpy as np
 
 from popcnn.backends.cuda.codegen.float_int8 import biased_sums
 from popcnn.backends.cuda.codegen.layouts import Place, sliding_window
 from popcnn.backends.cuda.codegen.source import Constants, Formula, instantiate
-from popcnn.backends.cuda.codegen.target import Target
 from popcnn.backends.cuda.codegen.tiles import THREADS, Schedule, Shape, Tile, Work
 from popcnn.backends.rounding import divide_up, even_share, pad_last
 from popcnn.graph.tensor import Array
@@ -35,19 +34,14 @@ def takes_in_pool(conv: Convolution, pool: Window) -> bool:
 
 
 def describe(
-    conv: Convolution,
-    weights: Array,
-    source: Place,
-    shape: Shape,
-    constants: Constants,
-    target: Target,
+    conv: Convolution, weights: Array, source: Place, shape: Shape, constants: Constants
 ) -> tuple[str, Work]:
     taps = pad_last(weights.reshape(len(weights), -1).T, 32)
     planes = taps.reshape(len(taps), -1, 32).swapaxes(0, 1).astype(f"{weights.dtype.kind}4")
     window = sliding_window(conv, source, constants)
     return instantiate("DepthwiseConv", window, constants.add(planes)), DepthwiseWork(
-        **asdict(shape),
-        value_bytes=target.stored(conv.kernel.input.dtype).itemsize,
+        **vars(shape),
+        value_bytes=shape.target.stored(conv.kernel.input.dtype).itemsize,
         window=conv.window,
         pools_its_source=conv.source_pool is not None,
     )
@@ -66,7 +60,7 @@ class DepthwiseWork(Work):
     window: Window
     pools_its_source: bool
 
-    def choose_tile(self, target: Target, schedule: Schedule) -> Tile:
+    def choose_tile(self, schedule: Schedule) -> Tile:
         if schedule is Schedule.SINGLE:
             return DepthwiseTile(self, THREADS, strip=1)
         window = self.window
@@ -107,7 +101,7 @@ class DepthwiseTile(Tile):
     def emit(self, step: str) -> str:
         return instantiate("depthwise_conv", step, self.threads, self.strip)
 
-    def grid(self, batch: int, target: Target) -> int:
+    def grid(self, batch: int) -> int:
         planes = divide_up(self.work.channels, 32)
         return planes * divide_up(self.items(batch), self.threads * self.each)
 
@@ -118,5 +112,5 @@ class DepthwiseTile(Tile):
         warps = divide_up(self.items(batch) * divide_up(work.channels, 32), 32 * blocks)
         return 600 + 3 * alone + warps * alone / 3
 
-    def choice(self, target: Target, schedule: Schedule) -> KernelChoice:
+    def choice(self, schedule: Schedule) -> KernelChoice:
         return KernelChoice(f"depthwise {_LABELS[self.work.value_bytes]}")

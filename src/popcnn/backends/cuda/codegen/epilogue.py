@@ -18,22 +18,12 @@ from popcnn.backends.cuda.codegen.source import (
     instantiate,
     literal_or_table,
     narrowed,
-    padded_channels,
 )
 from popcnn.backends.cuda.codegen.table import kernel_of
-from popcnn.graph import expressions
+from popcnn.backends.cuda.codegen.tiles import WIDEST_TILE
+from popcnn.backends.rounding import pad_last
+from popcnn.graph import expressions, operations
 from popcnn.graph.graph import Node
-from popcnn.graph.operations import (
-    Add,
-    AsFloat,
-    Elementwise,
-    IntegerMean,
-    MeanPool,
-    Quantize,
-    Rescale,
-    Threshold,
-    Truncate,
-)
 from popcnn.graph.tensor import BINARY, FLOAT32, Array, TensorType
 from popcnn.plan import raw_sums
 from popcnn.plan.stage import Plan, Stage
@@ -112,32 +102,32 @@ class Epilogue:
 
     def _raw_threshold(self, node: Node) -> str | None:
         """A threshold on the sums, straight from the accumulators, if the kernel can do that."""
-        conv = self._stage.conv
-        if conv and node.operands == (conv.name,) and isinstance(node.operation, Threshold):
+        conv, operation = self._stage.conv, node.operation
+        if conv and node.operands == (conv.name,) and isinstance(operation, operations.Threshold):
             threshold = kernel_of(conv).threshold
-            return self._formula(threshold(conv, node.operation)) if threshold else None
+            return self._formula(threshold(conv, operation)) if threshold else None
         return None
 
     def _step(self, node: Node) -> str:
         x, *others = (self._variables[name] for name in node.operands)
         operand = self._types[node.operands[0]]
         match node.operation:
-            case Threshold(levels) if operand.format == FLOAT32:
+            case operations.Threshold(levels) if operand.format == FLOAT32:
                 return f"threshold({x}, {self._table(levels)})"
-            case Threshold() as threshold:
+            case operations.Threshold() as threshold:
                 levels = narrowed(raw_sums.integer_levels(threshold, operand))
                 return f"threshold({x}, {self._table(levels)})"
-            case Add(channels):
+            case operations.Add(channels):
                 return f"add<{channels}, {operand.channels}>(at, {x}, {others[0]})"
-            case Truncate(bound):
+            case operations.Truncate(bound):
                 return f"truncate<{bound}, {int(self._bound(node.operands[0]) > bound)}>({x})"
-            case AsFloat():
+            case operations.AsFloat():
                 return f"as_float({x})"
-            case Quantize(factor, zero):
+            case operations.Quantize(factor, zero):
                 return f"quantize<{zero}>({x}, {constant(factor)}())"
-            case Rescale() as rescale:
+            case operations.Rescale() as rescale:
                 return self._rescale(rescale, x, operand)
-            case Elementwise() as operation:
+            case operations.Elementwise() as operation:
                 return self._expression(operation.expression, [x, *others])
         raise AssertionError(f"no CUDA epilogue for {type(node.operation).__name__}")
 
@@ -159,7 +149,7 @@ class Epilogue:
         )
         return f"for_channels<V>([&](int j) {{ {' '.join(lines)} return {result}; }})"
 
-    def _rescale(self, rescale: Rescale, x: str, operand: TensorType) -> str:
+    def _rescale(self, rescale: operations.Rescale, x: str, operand: TensorType) -> str:
         """A table holds 32 bits, so a bias comes in two words."""
         are_wide = rescale.needs_64_bits(operand)
         upper = rescale.biases >> 32 if are_wide[0] else np.zeros(1)
@@ -189,14 +179,14 @@ class Epilogue:
     def _pool(self, node: Node) -> None:
         tensor = self._types[node.name]
         dtype = np.promote_types(tensor.narrowest_dtype, np.int16)
-        if isinstance(node.operation, IntegerMean):
+        if isinstance(node.operation, operations.IntegerMean):
             self.held_bytes += 8
             best = self._member("Fragment<long long, V>")
         else:
             best = self._held(None if tensor.format == BINARY else dtype)
         operand = self._variables[node.operands[0]]
         self._lines["merge"].append(f"const auto their_{best} = fetched(other.{best}, fetch);")
-        if isinstance(pool := node.operation, MeanPool | IntegerMean):
+        if isinstance(pool := node.operation, operations.MeanPool | operations.IntegerMean):
             self._lines["apply"].append(f"add_up(first_tap, at.repeated, {best}, {operand});")
             self._lines["merge"].append(f"add_up(false, !wanted, {best}, their_{best});")
             self._define(node.name, _mean(pool, best), "finish")
@@ -226,8 +216,8 @@ class Epilogue:
     def _table(self, values: Array) -> str:
         """Values by channel, or by border class and channel."""
         self.table_bytes += values.itemsize
-        offset = self._constants.add_table(values)
-        table = instantiate("Table", offset, padded_channels(values.shape[-1]))
+        padded = pad_last(values, WIDEST_TILE)
+        table = instantiate("Table", self._constants.add(padded), padded.shape[-1])
         row = "Borders::class_of(at)" if values.ndim > 1 else "0"
         member = self._member(f"Stored<{c_type(values.dtype)}, V>")
         self._lines[self._fetching].append(f"{table}::load(call, at, {row}, {member});")
@@ -248,8 +238,8 @@ class Epilogue:
                 lines.append(f"{place}::store(call, at, {variable});")
 
 
-def _mean(pool: MeanPool | IntegerMean, total: str) -> str:
-    if isinstance(pool, IntegerMean):
+def _mean(pool: operations.MeanPool | operations.IntegerMean, total: str) -> str:
+    if isinstance(pool, operations.IntegerMean):
         return f"rounded_mean<{pool.window.taps}>({total})"
     cells = f"{pool.window.taps}.f" if pool.counts_padding else "Domain::cells(at)"
     return f"mean({total}, {cells})"

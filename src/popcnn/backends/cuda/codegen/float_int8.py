@@ -20,7 +20,7 @@ from __future__ import annotations
 
 import itertools
 from collections.abc import Iterator, Mapping
-from dataclasses import asdict, dataclass, replace
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -29,14 +29,12 @@ from popcnn.backends.cuda.codegen.layouts import Haloed, Layout, Place, Planes, 
 from popcnn.backends.cuda.codegen.source import (
     Constants,
     Formula,
-    band_of,
     c_type,
     instantiate,
     literal_or_table,
-    padded_channels,
 )
-from popcnn.backends.cuda.codegen.target import REGISTERS, Path, Target
-from popcnn.backends.cuda.codegen.tiles import THREADS, Schedule, Shape, Tile, Work
+from popcnn.backends.cuda.codegen.target import REGISTERS, Path
+from popcnn.backends.cuda.codegen.tiles import THREADS, MatrixTile, Schedule, Shape, Tile, Work
 from popcnn.backends.rounding import divide_up, even_share, pad_last
 from popcnn.graph.tensor import FLOAT32, UINT8, Array, Format
 from popcnn.plan import raw_sums
@@ -56,16 +54,11 @@ _LABELS = {1: "u8", 2: "f16", 4: "f16x2"}  # by the bytes of a weight
 
 
 def describe(
-    conv: Convolution,
-    weights: Array,
-    source: Place,
-    shape: Shape,
-    constants: Constants,
-    target: Target,
+    conv: Convolution, weights: Array, source: Place, shape: Shape, constants: Constants
 ) -> tuple[str, Work]:
-    multiplied = target.stored(conv.kernel.input.dtype)
+    multiplied = shape.target.stored(conv.kernel.input.dtype)
     loaded = UINT8.dtype if isinstance(source.layout, Haloed) else multiplied
-    how, depth = _Gathering.choose(conv, source.layout), weights.shape[3]
+    how, depth = _Gathering.choose(conv, source.layout, shape.band), weights.shape[3]
     cuda_type = instantiate(
         "FloatInt8Conv",
         *(c_type(loaded), multiplied.itemsize),
@@ -73,16 +66,15 @@ def describe(
         int(any(conv.window.pad_before + conv.window.pad_after)),
         *(how.unit, how.span, how.band),
         *(shape.channels // conv.groups, depth),
-        constants.add(how.pack(weights, conv.groups, multiplied)),
-        padded_channels(shape.channels),
+        constants.add(how.pack(weights, conv.groups, multiplied, shape.padded_channels)),
+        shape.padded_channels,
     )
     return cuda_type, FloatInt8Work(
-        **asdict(shape),
+        **vars(shape),
         value_bytes=loaded.itemsize,
         slices=multiplied.itemsize,
         steps=how.steps,
         unit=how.unit,
-        band=how.band,
         useful_share=depth / (how.span * how.unit) if conv.groups > 1 else 1,
     )
 
@@ -159,30 +151,29 @@ class _Gathering:
     steps: int
 
     @classmethod
-    def choose(cls, conv: Convolution, source: Layout) -> _Gathering:
+    def choose(cls, conv: Convolution, source: Layout, band: int) -> _Gathering:
         if isinstance(source, Haloed):
-            return cls.in_units(conv, 4)
-        singles = cls.in_units(conv, 1)
+            return cls.in_units(conv, 4, band)
+        singles = cls.in_units(conv, 1, band)
         if not isinstance(source, Planes):
             return singles
-        octets = cls.in_units(conv, 8)
+        octets = cls.in_units(conv, 8, band)
         return singles if 2 * singles.steps < octets.steps else octets
 
     @classmethod
-    def in_units(cls, conv: Convolution, unit: int) -> _Gathering:
+    def in_units(cls, conv: Convolution, unit: int, band: int) -> _Gathering:
         filters, *_, depth = conv.weights.shape
-        each, band = filters // conv.groups, band_of(filters, conv.groups)
-        starts = range(0, filters, band)
+        each, starts = filters // conv.groups, range(0, filters, band)
         firsts = [start // each * depth // unit for start in starts]
         ends = [divide_up(divide_up(min(s + band, filters), each) * depth, unit) for s in starts]
         span = max(end - first for first, end in zip(firsts, ends, strict=True))
         steps = divide_up(conv.window.taps * span * unit, _STEP_VALUES)
         return cls(unit, band, tuple(firsts), span, steps)
 
-    def pack(self, weights: Array, groups: int, dtype: np.dtype[Any]) -> Array:
+    def pack(self, weights: Array, groups: int, dtype: np.dtype[Any], padded: int) -> Array:
         """`dtype` is what the kernel multiplies: uint8, fp16, or float32 as two fp16 terms."""
         rows = pad_last(self._as_windows(weights, groups), _STEP_VALUES)
-        rows = np.pad(rows, [(0, padded_channels(len(rows)) - len(rows)), (0, 0)])
+        rows = np.pad(rows, [(0, padded - len(rows)), (0, 0)])
         columns = rows.reshape(-1, 4, 4, 2, rows.shape[1]).swapaxes(1, 2).reshape(rows.shape)
         by_load = columns.reshape(-1, 8, self.steps, 8 // self.unit, 4, self.unit)
         by_lane = by_load.swapaxes(3, 4).reshape(-1, 8, self.steps, 4, 8)
@@ -212,7 +203,6 @@ class FloatInt8Work(Work):
     slices: int  # bytes of a weight: 4 for two fp16 terms, 2 for one, 1 for int8
     steps: int  # of 32 values, along one window
     unit: int  # channels that a lane loads at once
-    band: int  # the widest tile
     useful_share: float  # of the weights that are multiplied; the rest are zeros between groups
 
     @property
@@ -224,18 +214,14 @@ class FloatInt8Work(Work):
         """The one measured for floats is that of six instructions a step."""
         return measured[UINT8] if self.slices == 1 else measured[FLOAT32] * 6 / self.instructions
 
-    def choose_tile(self, target: Target, schedule: Schedule) -> Tile:
+    def choose_tile(self, schedule: Schedule) -> Tile:
         full_load = min(divide_up(_FULL_LOAD_PIXELS, self.pixels), 256)
         batch = full_load if schedule is Schedule.THROUGHPUT else 1
-
-        def cycles(tile: Tile) -> float:
-            return tile.busy_cycles(batch, min(tile.grid(batch, target), target.multiprocessors))
-
         any_size = schedule is not Schedule.SINGLE
-        tiles = (tile for tile in self._candidates(target) if any_size or tile.threads == THREADS)
-        return min(tiles, key=cycles)
+        tiles = (tile for tile in self._candidates() if any_size or tile.threads == THREADS)
+        return min(tiles, key=lambda tile: tile.busy_cycles(batch, tile.running_blocks(batch)))
 
-    def _candidates(self, target: Target) -> Iterator[FloatInt8Tile]:
+    def _candidates(self) -> Iterator[FloatInt8Tile]:
         widths = [32, *(w for w in (64, 128) if w <= self.band and w < 2 * self.channels)]
         depths = (1, 2, 4, 8) if self.unit < 8 else (1, 2, 4)
         shapes = [
@@ -245,41 +231,31 @@ class FloatInt8Work(Work):
             and split <= self.steps
             and not (self.shares_columns and rows > 16)
         ]
-        if target.path is Path.WGMMA:
+        if self.target.path is Path.WGMMA:
             shapes += [(4 * warpgroups, 16, 1, True) for warpgroups in (1, 2, 3, 4, 6)]
             shapes += [(4, 16, split, True) for split in (2, 3, 4) if split <= self.steps]
         for width, (teams, rows, split, on_wgmma) in itertools.product(widths, shapes):
+            threads, all_rows = 32 * teams * split, teams * (rows - self.shares_columns)
             for depth in {even_share(divide_up(self.steps, split), most) for most in depths}:
-                tile = FloatInt8Tile(self, 32 * teams * split, width, rows, split, depth, on_wgmma)
-                smallest = (width, rows, depth) == (32, 16, 1) and tile.threads <= 256
-                fits = smallest or tile.registers <= min(REGISTERS // tile.threads, 255)
-                if fits and (chunk := tile.largest_chunk(target)):
+                tile = FloatInt8Tile(self, threads, all_rows, width, depth, rows, split, on_wgmma)
+                smallest = (width, rows, depth) == (32, 16, 1) and threads <= 256
+                fits = smallest or tile.registers <= min(REGISTERS // threads, 255)
+                if fits and (chunk := tile.largest_chunk()):
                     yield replace(tile, chunk=chunk)
 
 
 @dataclass(frozen=True)
-class FloatInt8Tile(Tile):
+class FloatInt8Tile(MatrixTile):
     """`width` filters are in shared memory, `chunk` steps at a time.
 
     Each team of `split` warps takes `warp_rows` rows, `depth` steps to a pass.
     """
 
     work: FloatInt8Work
-    width: int
     warp_rows: int
     split: int
-    depth: int
     on_wgmma: bool
     chunk: int = 0
-
-    @property
-    def rows(self) -> int:
-        teams = self.threads // 32 // self.split
-        return teams * (self.warp_rows - self.work.shares_columns)
-
-    @property
-    def groups(self) -> int:
-        return divide_up(self.work.channels, self.width)
 
     @property
     def passes(self) -> int:
@@ -311,23 +287,21 @@ class FloatInt8Tile(Tile):
         windows += 2 * self.depth if work.unit == 4 else 0  # each lane's offsets
         return sums + windows + rows * self.width * work.held_bytes // 16 + 24 + 6 * rows
 
-    def largest_chunk(self, target: Target) -> int:
+    def largest_chunk(self) -> int:
         """All the steps, if they fit; else whole passes, in each of two buffers; else 0."""
-        room, each_pass = target.shared_bytes - self.scratch_bytes, self.split * self.depth
+        room = self.work.target.shared_bytes - self.scratch_bytes
+        each_pass = self.split * self.depth
         if self.passes * each_pass * self.step_bytes <= room:
             return self.passes * each_pass
         most = min(room // 2, _CHUNK_BYTES) // (each_pass * self.step_bytes)
         return even_share(self.passes, most) * each_pass if most > 0 else 0
 
-    def tiles(self, batch: int) -> int:
-        return divide_up(batch * self.work.pixels, self.rows)
-
     def emit(self, step: str) -> str:
         shape = (self.warp_rows // 16, self.width // 4, self.split, self.depth, self.chunk)
         return instantiate("float_int8_conv", step, self.threads, *shape, int(self.on_wgmma))
 
-    def grid(self, batch: int, target: Target) -> int:
-        room = max(target.multiprocessors // self.groups, 1)
+    def grid(self, batch: int) -> int:
+        room = max(self.work.target.multiprocessors // self.groups, 1)
         return self.groups * even_share(self.tiles(batch), room)
 
     def busy_cycles(self, batch: int, blocks: int) -> float:
@@ -344,7 +318,7 @@ class FloatInt8Tile(Tile):
         streamed = 2 * work.steps * self.step_bytes if self.streams else 0
         loads = (self.rows * work.steps * 32 * work.value_bytes + streamed) / 40
         alone = 570 * self.passes + 0.85 * others + 4 * tensor + 20 * (self.split - 1)
-        rounds = divide_up(self.tiles(batch) * self.groups, blocks) * work.taps
+        rounds = self.rounds(batch, blocks) * work.taps
         busy = rounds * _overlapped(warps * tensor, warps * others / 3.7, loads, alone)
         memory = batch * work.traffic_bytes / blocks / 16 if batch > 1 else 0
         # A block that leaves room for the previous kernel's fetches its filters while that runs.
@@ -352,10 +326,10 @@ class FloatInt8Tile(Tile):
         filters = self.chunk * self.step_bytes / (150 if starts_early else 50)
         return 400 + filters + _overlapped(busy, memory)
 
-    def choice(self, target: Target, schedule: Schedule) -> KernelChoice:
+    def choice(self, schedule: Schedule) -> KernelChoice:
         instruction = f"{'wgmma' if self.on_wgmma else 'mma'} {_LABELS[self.work.slices]}"
         reason = ""
-        if target.path is Path.POPC:
+        if self.work.target.path is Path.POPC:
             reason = "without tensor cores, matrix instructions are slow"
         elif (zeros := 1 - self.work.useful_share) > 0.3:
             reason = f"its groups are narrower than a tile: {zeros:.0%} of its work is on zeros"

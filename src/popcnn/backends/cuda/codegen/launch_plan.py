@@ -87,7 +87,7 @@ class LaunchPlan:
     def tiles(self, schedule: Schedule) -> list[Tile]:
         """One for each step, chosen when they are first wanted."""
         if schedule not in self._tiles:
-            choose = functools.cache(lambda work: work.choose_tile(self.target, schedule))
+            choose = functools.cache(lambda work: work.choose_tile(schedule))
             self._tiles[schedule] = [choose(step.work) for step in self.steps]
         return self._tiles[schedule]
 
@@ -102,7 +102,7 @@ class LaunchPlan:
         """The kernels for a large batch. A stage's last step is the stage itself."""
         schedule = self.forced or Schedule.THROUGHPUT
         pairs = zip(self.steps, self.tiles(schedule), strict=True)
-        return [*{step.stage: tile.choice(self.target, schedule) for step, tile in pairs}.values()]
+        return [*{step.stage: tile.choice(schedule) for step, tile in pairs}.values()]
 
     def write_units(self, schedule: Schedule) -> list[str]:
         """A schedule's translation units: the headers, a struct for each step, and the kernels."""
@@ -141,7 +141,7 @@ class LaunchPlan:
 
     def step_launch(self, index: int, schedule: Schedule, batch: int) -> Launch:
         tile, slots = self.tiles(schedule)[index], self.steps[index].caller_slots
-        shape = (tile.grid(batch, self.target), tile.threads, tile.shared_bytes)
+        shape = (tile.grid(batch), tile.threads, tile.shared_bytes)
         return Launch(schedule.value, f"step{index}", *shape, slots, unit=index // _UNIT_STEPS)
 
     def _segment_of(self, index: int) -> Segment | None:
@@ -160,12 +160,11 @@ class LaunchPlan:
 
     def _best_schedule(self, index: int, batch: int) -> tuple[Schedule, float]:
         """For a step that is a kernel of its own; with its cycles."""
-        target, cycles = self.target, {}
-        boundary = _OVERLAPPED_KERNELS if target.overlaps_kernels else _SEPARATE_KERNELS
+        boundary = _OVERLAPPED_KERNELS if self.target.overlaps_kernels else _SEPARATE_KERNELS
+        cycles = {}
         for schedule in [self.forced] if self.forced else [Schedule.THROUGHPUT, Schedule.LATENCY]:
             tile = self.tiles(schedule)[index]
-            blocks = min(tile.grid(batch, target), target.multiprocessors)
-            cycles[schedule] = boundary + tile.cycles(batch, blocks)
+            cycles[schedule] = boundary + tile.cycles(batch, tile.running_blocks(batch))
         return min(cycles.items(), key=lambda item: item[1])
 
     def _prefers_single_launch(self, batch: int) -> bool:

@@ -2,19 +2,15 @@
 
 from __future__ import annotations
 
-import math
 from collections.abc import Mapping, Sequence
 from importlib import resources
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from popcnn.backends.rounding import pad_last, round_up
 from popcnn.graph.tensor import Array
 from popcnn.graph.window import Window
 
-# The widest tile. Filters and tables are padded to it, so that no tile reads past them.
-WIDEST_TILE = 128
 _ALIGNMENT = 256
 _C_TYPES = {
     "int8": "signed char",
@@ -90,16 +86,3 @@ class Constants:
         self.content += array.tobytes()
         self.content += bytes(-len(self.content) % _ALIGNMENT)
         return offset
-
-    def add_table(self, table: Array) -> int:
-        """Appends a table whose last axis is the channel."""
-        return self.add(pad_last(table, WIDEST_TILE))
-
-
-def padded_channels(channels: int) -> int:
-    return round_up(channels, WIDEST_TILE)
-
-
-def band_of(filters: int, groups: int) -> int:
-    """How many neighbouring filters read the same channels. No tile is wider."""
-    return WIDEST_TILE if groups == 1 else max(math.gcd(filters // groups, WIDEST_TILE), 32)

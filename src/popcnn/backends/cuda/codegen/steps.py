@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterator
-from dataclasses import asdict, dataclass, replace
+from dataclasses import dataclass, replace
 
 from popcnn.backends.cuda.codegen.epilogue import Epilogue
 from popcnn.backends.cuda.codegen.layouts import OPERANDS, Haloed, Place
@@ -12,7 +12,7 @@ from popcnn.backends.cuda.codegen.placement import Placement
 from popcnn.backends.cuda.codegen.source import Constants, constant, instantiate, slides
 from popcnn.backends.cuda.codegen.table import kernel_of
 from popcnn.backends.cuda.codegen.target import Target
-from popcnn.backends.cuda.codegen.tiles import Shape, ThreadWork, Work
+from popcnn.backends.cuda.codegen.tiles import WIDEST_TILE, Shape, ThreadWork, Work
 from popcnn.backends.rounding import divide_up, round_up
 from popcnn.graph.operations import DecodeBoxes, Rearrange, Resample, TopK
 from popcnn.graph.tensor import UINT8, TensorType
@@ -40,17 +40,18 @@ def make_steps(
     written_backwards: dict[int, bool] = {}
     for index, stage in enumerate(plan.stages):
         if stage.conv and stage in placement.staged:
-            yield _staging(index, stage.conv, placement.staged[stage], placement)
+            yield _staging(index, stage.conv, placement.staged[stage], placement, target)
         # A stage starts where the writer of its largest input ended: that part is still in L2.
         largest = max(placement.reads(stage), key=lambda place: place.layout.image_bytes)
         backwards = bool(stage.conv) and not written_backwards.get(largest.slot)
         written_backwards.update({placement.destination(s).slot: backwards for s in stage.stores})
 
-        shape, domain = _shape(stage, placement), _domain(stage.domain, stage.pool or _NO_POOL)
+        shape = _shape(stage, placement, target)
+        domain = _domain(stage.domain, stage.pool or _NO_POOL)
         if stage.standalone:
             members, work = _data_movement(plan, stage, shape, placement, constants)
         else:
-            members, work = _main_loop(stage, shape, placement, constants, target)
+            members, work = _main_loop(stage, shape, placement, constants)
             epilogue = Epilogue(plan, stage, placement, constants)
             members.append(epilogue.source())
             work = replace(work, held_bytes=epilogue.held_bytes, table_bytes=epilogue.table_bytes)
@@ -62,12 +63,16 @@ def make_steps(
         yield Step(index, members, work, placement.caller_slots(placement.touched(stage)))
 
 
-def _shape(stage: Stage, placement: Placement) -> Shape:
+def _shape(stage: Stage, placement: Placement, target: Target) -> Shape:
     rows, columns = map(min, (stage.pool or _NO_POOL).size, stage.domain.extent)
     own_taps = _own_taps(stage) if stage.conv and kernel_of(stage.conv).shares_columns else 0
+    groups = stage.conv.groups if stage.conv else 1
+    band = max(math.gcd(stage.domain.channels // groups, WIDEST_TILE), 32)
     return Shape(
+        target=target,
         channels=stage.domain.channels,
         extent=stage.pooled_extent,
+        band=band if groups > 1 else WIDEST_TILE,
         taps=own_taps or rows * columns,
         shares_columns=own_taps > 0,
         traffic_bytes=sum(place.layout.image_bytes for place in placement.touched(stage)),
@@ -90,23 +95,25 @@ def _domain(tensor: TensorType, pool: Window = _NO_POOL) -> str:
 
 
 def _main_loop(
-    stage: Stage, shape: Shape, placement: Placement, constants: Constants, target: Target
+    stage: Stage, shape: Shape, placement: Placement, constants: Constants
 ) -> tuple[list[str], Work]:
     """What runs an epilogue: the stage's convolution, or else a loop over its values."""
     if (conv := stage.conv) is None:
         octets = divide_up(shape.channels, 8)
         items = shape.pixels * (octets if octets < 4 else round_up(octets, 4))
         return [], ThreadWork(
-            **asdict(shape), function="elementwise", items=items, shared_values=shape.taps
+            **vars(shape), function="elementwise", items=items, shared_values=shape.taps
         )
     kernel, source = kernel_of(conv), placement.source_of(stage)
-    cuda_type, work = kernel.describe(conv, kernel.encode(conv), source, shape, constants, target)
+    cuda_type, work = kernel.describe(conv, kernel.encode(conv), source, shape, constants)
     axes = [(axis.first_inner, axis.last_inner, axis.count) for axis in border_classes(conv)]
     borders = instantiate("::Borders", *(instantiate("Classes", *axis) for axis in axes))
     return [f"using Conv = {cuda_type};", f"using Borders = {borders};"], work
 
 
-def _staging(index: int, conv: Convolution, staged: Place, placement: Placement) -> Step:
+def _staging(
+    index: int, conv: Convolution, staged: Place, placement: Placement, target: Target
+) -> Step:
     tensor, source = conv.source_type, placement.tensors[conv.source]
     assert isinstance(staged.layout, Haloed)
     members = [
@@ -118,6 +125,7 @@ def _staging(index: int, conv: Convolution, staged: Place, placement: Placement)
     pixels = tensor.size // tensor.channels
     in_fours = staged.layout.format == UINT8 and tensor.channels <= 4 and tensor.extent[1] % 4 == 0
     work = ThreadWork(
+        target=target,
         channels=tensor.channels,
         extent=tensor.extent,
         traffic_bytes=source.layout.image_bytes + staged.layout.image_bytes,
@@ -164,5 +172,5 @@ def _data_movement(
             function, items, shared = "decode_boxes", shape.channels * boxes, fields
         case _:
             function, items, shared = "softmax", shape.pixels, shape.channels
-    work = ThreadWork(**asdict(shape), function=function, items=items, shared_values=shared)
+    work = ThreadWork(**vars(shape), function=function, items=items, shared_values=shared)
     return members, work

@@ -15,7 +15,6 @@ from functools import partial
 from popcnn.backends.cuda.codegen import binary, depthwise, float_int8
 from popcnn.backends.cuda.codegen.layouts import ImageWords, Place
 from popcnn.backends.cuda.codegen.source import Constants, Formula
-from popcnn.backends.cuda.codegen.target import Target
 from popcnn.backends.cuda.codegen.tiles import Shape, Work
 from popcnn.graph.operations import Threshold
 from popcnn.graph.tensor import BINARY, FLOAT32, INT8, UINT8, Array, Format
@@ -28,7 +27,7 @@ class CudaKernel(Kernel):
     # The weights as it multiplies them, still as (out, height, width, in / groups).
     encode: Callable[[Convolution], Array] = lambda conv: conv.filters
     # Packs those into the constants, and gives the convolution's C++ type and its work.
-    describe: Callable[[Convolution, Array, Place, Shape, Constants, Target], tuple[str, Work]]
+    describe: Callable[[Convolution, Array, Place, Shape, Constants], tuple[str, Work]]
     # From `raw`, its accumulators, to the convolution's sums.
     sums: Callable[[Convolution], Formula]
     # From `raw` straight to a threshold's bits, if it can skip the sums.

@@ -14,6 +14,7 @@ from popcnn.graph.tensor import FLOAT32
 # Of one multiprocessor: its registers, and its share of an H100's memory bandwidth.
 REGISTERS = 65536
 MEMORY_BYTES_PER_CYCLE = 11
+LOAD_LATENCY = 500  # cycles
 # The other GPUs of capability 7.5 have none (GTX 16, MX450, MX550, T400 to T2000), and no device
 # attribute says so.
 _TURING_WITH_TENSOR_CORES = re.compile(r"RTX|\b(T4G?|T10|T40|[45]0HX)\b")

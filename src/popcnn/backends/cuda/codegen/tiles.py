@@ -13,14 +13,14 @@ from enum import Enum
 from typing import ClassVar
 
 from popcnn.backends.cuda.codegen.source import instantiate
-from popcnn.backends.cuda.codegen.target import MEMORY_BYTES_PER_CYCLE, Target
-from popcnn.backends.rounding import divide_up
+from popcnn.backends.cuda.codegen.target import LOAD_LATENCY, MEMORY_BYTES_PER_CYCLE, Target
+from popcnn.backends.rounding import divide_up, round_up
 from popcnn.graph.tensor import Format
 from popcnn.graph.window import Pair
 from popcnn.plan.summary import KernelChoice
 
 THREADS = 256  # of a block: always in a single launch, and elsewhere unless a tile has its own
-LOAD_LATENCY = 500
+WIDEST_TILE = 128  # Filters and tables are padded to it, so that no tile reads past them.
 
 
 class Schedule(Enum):
@@ -35,8 +35,10 @@ class Schedule(Enum):
 class Shape:
     """What one image asks of a step, whatever its kernel."""
 
+    target: Target
     channels: int
     extent: Pair  # after the pool
+    band: int = WIDEST_TILE  # neighbouring filters that read the same channels; no tile is wider
     taps: int = 1  # of the pool
     shares_columns: bool = False  # of the pool, with its neighbour: see `SharingColumns`
     held_bytes: int = 0  # that the epilogue keeps in registers for each value, across the main loop
@@ -48,6 +50,10 @@ class Shape:
         """The rows of the matrix product."""
         return self.extent[0] * self.extent[1]
 
+    @property
+    def padded_channels(self) -> int:
+        return round_up(self.channels, WIDEST_TILE)
+
 
 @dataclass(frozen=True, kw_only=True)
 class Work(Shape, ABC):
@@ -57,7 +63,7 @@ class Work(Shape, ABC):
     suits_single_launch: ClassVar[bool] = True
 
     @abstractmethod
-    def choose_tile(self, target: Target, schedule: Schedule) -> Tile: ...
+    def choose_tile(self, schedule: Schedule) -> Tile: ...
 
     def ceiling(self, measured: Mapping[Format, float]) -> float | None:
         """MACs a second that its instruction can reach, given those of the binary kernels."""
@@ -76,15 +82,18 @@ class Tile(ABC):
         """The template's instance for the struct named `step`."""
 
     @abstractmethod
-    def grid(self, batch: int, target: Target) -> int: ...
+    def grid(self, batch: int) -> int: ...
 
     @abstractmethod
     def busy_cycles(self, batch: int, blocks: int) -> float:
         """Its time if memory kept up."""
 
     @abstractmethod
-    def choice(self, target: Target, schedule: Schedule) -> KernelChoice:
+    def choice(self, schedule: Schedule) -> KernelChoice:
         """What the summary says of it."""
+
+    def running_blocks(self, batch: int) -> int:
+        return min(self.grid(batch), self.work.target.multiprocessors)
 
     def cycles(self, batch: int, blocks: int) -> float:
         memory = batch * self.work.traffic_bytes / blocks / MEMORY_BYTES_PER_CYCLE
@@ -105,6 +114,28 @@ class Tile(ABC):
         return self.work.pixels * divide_up(self.work.channels, 8)
 
 
+@dataclass(frozen=True)
+class MatrixTile(Tile):
+    """`rows` windows by `width` filters, with `depth` pieces of each window in registers."""
+
+    rows: int
+    width: int
+    depth: int
+
+    @property
+    def groups(self) -> int:
+        """Of `width` filters."""
+        return divide_up(self.work.channels, self.width)
+
+    def tiles(self, batch: int) -> int:
+        """For each group."""
+        return divide_up(batch * self.work.pixels, self.rows)
+
+    def rounds(self, batch: int, blocks: int) -> int:
+        """The tiles of the busiest block."""
+        return divide_up(self.tiles(batch) * self.groups, blocks)
+
+
 @dataclass(frozen=True, kw_only=True)
 class ThreadWork(Work):
     """A step with no convolution: a function of elementwise.cuh."""
@@ -113,7 +144,7 @@ class ThreadWork(Work):
     items: int  # that the function hands to threads
     shared_values: int = 1  # of each item, which a team of threads may share out
 
-    def choose_tile(self, target: Target, schedule: Schedule) -> Tile:
+    def choose_tile(self, schedule: Schedule) -> Tile:
         """A team is as large as leaves each member a few values, or the GPU enough threads."""
         throughput = schedule is Schedule.THROUGHPUT
         each_member = 16 if throughput and self.items >= 4096 else 9 if self.taps > 1 else 2
@@ -137,7 +168,7 @@ class ThreadTile(Tile):
     def emit(self, step: str) -> str:
         return instantiate(self.work.function, step, self.threads, self.each, self.team)
 
-    def grid(self, batch: int, target: Target) -> int:
+    def grid(self, batch: int) -> int:
         return divide_up(batch * self.work.items * self.team, self.threads * self.each)
 
     def busy_cycles(self, batch: int, blocks: int) -> float:
@@ -145,5 +176,5 @@ class ThreadTile(Tile):
         rounds = divide_up(self.work.shared_values, self.team)
         return rounds * (LOAD_LATENCY + 100 * max(items, self.each))
 
-    def choice(self, target: Target, schedule: Schedule) -> KernelChoice:
+    def choice(self, schedule: Schedule) -> KernelChoice:
         return KernelChoice(self.work.function)

@@ -3,8 +3,6 @@
 // ---- What a thread holds: V channels of one pixel, where V is 8, 16 or 32. Of every 32 channels, lane t
 // of a quad has 8t to 8t + 7, so that a quad's loads and stores are contiguous.
 
-#define UNROLL _Pragma("unroll")
-
 enum class Operand { BINARY, UINT8, FLOAT32 };
 
 // Every kernel's one argument.

@@ -1,6 +1,7 @@
 // Named wrappers around PTX. No other header holds assembly.
 
 #define INLINE __device__ __forceinline__
+#define UNROLL _Pragma("unroll")
 #define KERNEL(NAME, THREADS) \
   extern "C" __global__ void __launch_bounds__(THREADS, 1) NAME(const __grid_constant__ Call call)
 // Its registers leave room for two blocks on a multiprocessor.

@@ -44,8 +44,7 @@ INLINE void interpolate(const Call& call, const Image& source, const char* pixel
   const long long row_length = source.columns.length * CHANNELS;
   const Sample* upper = reinterpret_cast<const Sample*>(pixels) + rows.low * row_length;
   const Sample* lower = reinterpret_cast<const Sample*>(pixels) + rows.high * row_length;
-#pragma unroll
-  for (int channel = 0; channel < CHANNELS; ++channel) {
+  UNROLL for (int channel = 0; channel < CHANNELS; ++channel) {
     const int left = columns.low * CHANNELS + call.sources[channel];
     const int right = columns.high * CHANNELS + call.sources[channel];
     values[channel] = columns.blend(rows.blend(__ldg(upper + left), __ldg(lower + left)),
@@ -70,7 +69,6 @@ KERNEL(resize, THREADS) {
     interpolate<unsigned char>(call, source, pixels, y, x, values);
   }
   float* input = call.input + static_cast<long long>(image) * (CHANNELS * PIXELS) + pixel;
-#pragma unroll
-  for (int channel = 0; channel < CHANNELS; ++channel)
+  UNROLL for (int channel = 0; channel < CHANNELS; ++channel)
     input[channel * PIXELS] = (values[channel] - call.mean[channel]) * call.scale[channel];
 }

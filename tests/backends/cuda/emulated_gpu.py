@@ -57,7 +57,7 @@ class EmulatedGpu:
 class EmulatedBackend:
     request = ("emulated", None, "float32")
     description = "an emulated GPU"
-    for_images = staticmethod(functools.partial(CudaImages, H100))
+    for_images = CudaImages
     call_on_gpu = NotImplemented
 
     def compile(self, graph):
@@ -68,10 +68,8 @@ class EmulatedBackend:
             for output, result in zip(outputs, evaluate(graph, [x]), strict=True):
                 output[...] = result
 
-        placement = SimpleNamespace(caller_bytes=[4 * int(np.prod(shape)) for shape in shapes])
-        launch_plan = SimpleNamespace(placement=placement)
-        executor = SimpleNamespace(gpu=EmulatedGpu(), enqueue=enqueue, launch_plan=launch_plan)
-        return SimpleNamespace(executor=executor)
+        sizes = [4 * int(np.prod(shape)) for shape in shapes]
+        return SimpleNamespace(gpu=EmulatedGpu(), target=H100, enqueue=enqueue, caller_bytes=sizes)
 
 
 def emulate_driver(patch):
@@ -91,7 +89,7 @@ def emulate_driver(patch):
     def copy(destination, source, size, stream):
         ctypes.memmove(destination, source, size)
 
-    patch.setattr("popcnn.backends.cuda.runtime.images.compile_cubin", compile_cubin)
+    patch.setattr("popcnn.backends.cuda.runtime.compiler.compile_cubin", compile_cubin)
     for name, function in {
         "cuModuleLoadData": lambda library: library,
         "cuModuleGetFunction": lambda library, name: (library, name),

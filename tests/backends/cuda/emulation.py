@@ -67,7 +67,7 @@ class Emulation:
         sizes = [4, *(size * batch for size in launch_plan.placement.buffer_bytes)]
         arrays = [np.array(launch_plan.constants), *(np.zeros(n, np.uint8) for n in sizes)]
         pointers = [array.ctypes.data for array in (*arrays, *inputs, *outputs)]
-        arguments = Arguments(pointers, [], batch)
+        arguments = Arguments(pointers, batch=batch)
         launch_plan.forced = schedule
         for launch in launch_plan.launches(batch):
             kernel = self._library[f"{launch.module}_{launch.kernel}"]

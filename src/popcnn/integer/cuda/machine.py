@@ -12,7 +12,6 @@ from cuda.bindings import driver as cuda
 
 from popcnn.backends.cuda.codegen.launch_plan import Launch
 from popcnn.backends.cuda.driver import checked
-from popcnn.backends.cuda.runtime.compiler import compile_cubins
 from popcnn.backends.cuda.runtime.gpu import Gpu, open_gpu
 from popcnn.backends.cuda.runtime.launching import Arguments, KernelChain, Kernels
 from popcnn.backends.forking import compiling
@@ -56,7 +55,7 @@ class CudaMachine:
             self._stream = self._gpu.new_stream(self)
         self.stream: int | None = int(self._stream)
         self.description = f"cuda:{index} ({self._gpu.name}, int8 tensor cores)"
-        self._kernels = Kernels(self._gpu, {}, self._target.overlaps_kernels)
+        self._kernels = Kernels(self._gpu, self._target, {})
         self._launches: dict[Bundle, Launch] = {}
 
     def allocate(self, size: int) -> GpuMemory:
@@ -67,13 +66,13 @@ class CudaMachine:
         count = self._target.multiprocessors
         bundled = [[each for phase in run for each in bundle(phase, count)] for run in runs]
         wanted = dict.fromkeys(each for run in bundled for each, _ in run)
+        self._compile([each for each in wanted if each not in self._launches])
         with self._gpu:
-            self._compile([each for each in wanted if each not in self._launches])
             chains = [self._chain(run) for run in bundled]
         return [functools.partial(self._start, chain) for chain in chains]
 
     def _chain(self, run: list[tuple[Bundle, list[int]]]) -> KernelChain:
-        launches = [(self._launches[each], Arguments(addresses, [], 0)) for each, addresses in run]
+        launches = [(self._launches[each], Arguments(addresses)) for each, addresses in run]
         return KernelChain(self._kernels, launches)
 
     def _start(self, chain: KernelChain) -> None:
@@ -89,5 +88,5 @@ class CudaMachine:
             for name, each in named.items():
                 shape = each.blocks, THREADS, each.shared_bytes
                 launches[each] = Launch("step", name, *shape, unit=unit)
-        self._kernels.load(compile_cubins(sources, self._target))
+        self._kernels.add(sources)
         self._launches |= launches

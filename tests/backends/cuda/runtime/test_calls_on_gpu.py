@@ -219,7 +219,7 @@ def test_an_output_is_allocated_on_the_stream_that_writes_it(engine, torch, x, e
 
 
 def test_pytorchs_private_call_still_gives_its_current_stream(torch, x):
-    from popcnn.backends.cuda.runtime.array_libraries import library_of
+    from popcnn.backends.cuda.runtime.gpu_arrays import library_of
 
     with torch.cuda.stream(stream := torch.cuda.Stream()):
         assert library_of(type(x)).current_stream(x) == stream.cuda_stream

@@ -3,9 +3,8 @@
 from __future__ import annotations
 
 import io
-from collections.abc import Mapping
+from collections.abc import Iterable
 from concurrent.futures import ThreadPoolExecutor
-from typing import TypeVar
 
 from cuda.bindings import nvrtc
 from cuda.core import Program, ProgramOptions
@@ -14,15 +13,12 @@ from popcnn.backends.cache import compile_cached
 from popcnn.backends.cores import default_threads
 from popcnn.backends.cuda.codegen.target import Target
 
-Key = TypeVar("Key")
 
-
-def compile_cubins(sources: Mapping[Key, str], target: Target) -> dict[Key, bytes]:
+def compile_cubins(sources: Iterable[str], target: Target) -> list[bytes]:
     """On all cores: NVRTC releases the GIL. Ctrl-C does not wait for the sources that remain."""
     pool = ThreadPoolExecutor(default_threads())
     try:
-        jobs = {key: pool.submit(compile_cubin, source, target) for key, source in sources.items()}
-        return {key: job.result() for key, job in jobs.items()}
+        return list(pool.map(lambda source: compile_cubin(source, target), sources))
     finally:
         pool.shutdown(wait=False, cancel_futures=True)
 

@@ -10,7 +10,7 @@ import os
 import queue
 import threading
 import weakref
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -110,6 +110,18 @@ class Gpu:
         with self, beside_capture():
             while True:
                 self._releases.get()()
+
+
+class Buffers:
+    """Zeroed memory for `capacity` items of each size. It is freed when this is dropped."""
+
+    def __init__(self, gpu: Gpu, sizes: Sequence[int], capacity: int) -> None:
+        self.capacity = capacity
+        self.addresses = [gpu.allocate(self, size * capacity) for size in sizes]
+
+
+def next_power_of_two(count: int) -> int:
+    return 1 << (count - 1).bit_length()
 
 
 @functools.cache

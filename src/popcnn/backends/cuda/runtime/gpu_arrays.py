@@ -1,117 +1,117 @@
-"""Calls with the caller's GPU arrays, through DLPack, on the caller's stream."""
+"""The caller's GPU arrays: DLPack, and what it leaves to each library, such as its streams."""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Hashable, Sequence
-from dataclasses import dataclass
-from typing import Any, NamedTuple, cast
+import contextlib
+import functools
+import sys
+from collections.abc import Hashable, Iterator, Sequence
+from typing import Any, NamedTuple
 
 import numpy as np
-from cuda.bindings import driver as cuda
+from cuda.core.utils import StridedMemoryView
 
-from popcnn.backends.cuda.driver import checked
-from popcnn.backends.cuda.runtime.array_libraries import Library, Located, library_of
-from popcnn.backends.cuda.runtime.program import CudaProgram, Executor
-from popcnn.backends.interface import Variant
 from popcnn.errors import InputError
 from popcnn.graph.images import check_image_type
-from popcnn.graph.signature import Signature, overlapping_outputs
 
-_MAX_REMEMBERED = 1024
-_FOREIGN_ARRAY = (AttributeError, BufferError, RuntimeError, TypeError, ValueError)
+MAX_REMEMBERED = 1024  # combinations of shapes and types that have been checked
+FOREIGN_ARRAY = (AttributeError, BufferError, RuntimeError, TypeError, ValueError)
+_NO_ORDERING = -1
+_LEGACY_STREAM = 1  # DLPack's name for the default stream
 
-Select = Callable[[bool, tuple[str, ...]], Variant]
-
-
-@dataclass(frozen=True)
-class _CheckedCall:
-    signature: Signature
-    executor: Executor
-    batch: int
-    needs_copies: bool
-    pairs: list[tuple[int, int, int, int]]  # each `out` array with each one before it; their bytes
+Located = tuple[list[int], Hashable]
 
 
-class GpuCalls:
-    """Checks each combination of shapes and types once: checking takes longer than a launch."""
+class Library:
+    """One that has the array API and no current stream, such as JAX."""
 
-    def __init__(self, gpu_index: int) -> None:
-        self._gpu_index = gpu_index
-        self._checked: dict[Hashable, _CheckedCall] = {}
+    def current_stream(self, like: Any) -> int | None:
+        return None
 
-    def call(
-        self,
-        select: Select,
-        names: tuple[str, ...],
-        inputs: Sequence[Any],
-        out: Sequence[Any] | None,
-        stream: Any,
-    ) -> Sequence[Any]:
-        like = inputs[0]
-        library = library_of(like.__class__)
-        current = library.current_stream(like) if stream is None else None
-        handle = (current or 0) if stream is None else _stream_handle(stream)
-        try:
-            pointers, forms = library.locate((*inputs, *out) if out else inputs, handle)
-        except _FOREIGN_ARRAY as error:
-            raise _foreign_array(error) from None
-        key = (names, len(inputs), forms)
-        if (call := self._checked.get(key)) is None:
-            if len(self._checked) >= _MAX_REMEMBERED:
-                self._checked.clear()
-            call = self._checked[key] = self._check(select, names, library, inputs, out)
+    def on_stream(self, like: Any, stream: int) -> contextlib.AbstractContextManager[Any]:
+        """Makes `stream` current. A library reuses freed memory on the stream that allocated it."""
+        return contextlib.nullcontext()
 
-        signature, executor = call.signature, call.executor
-        # Kernels read pixels a word at a time.
-        needs_copies = call.needs_copies or pointers[0] % 4
-        for output, other, output_bytes, other_bytes in call.pairs:
-            if -other_bytes < pointers[other] - pointers[output] < output_bytes:
-                if other >= len(inputs):
-                    raise overlapping_outputs()
-                needs_copies = True
-        if out and not needs_copies:
-            if call.batch:
-                executor.enqueue(pointers, call.batch, handle)
-        elif stream is not None and library.current_stream(like) not in (None, handle):
-            with library.on_stream(like, handle):
-                return self.call(select, names, inputs, out, None)
-        elif needs_copies:
-            copies = [library.dense_copy(x, signature.input_dtype) for x in inputs]
-            out = self.call(select, names, copies, out, stream)
-            if library.current_stream(like) is None:  # the copies must outlive the work on them
-                _wait(executor, handle)
-        else:
-            out = [library.empty(like, (call.batch, *shape), t) for shape, t in signature.outputs]
-            if call.batch:
-                executor.enqueue(pointers + library.locate(out, handle)[0], call.batch, handle)
-        if stream is None and current is None:  # such a library cannot wait for the results itself
-            _wait(executor, handle)
-        return out
+    def view(self, array: Any, stream: int = 0) -> Any:
+        """The library makes `stream` wait for the work that gives this array."""
+        return StridedMemoryView.from_dlpack(array, stream or _LEGACY_STREAM)
 
-    def _check(
-        self,
-        select: Select,
-        names: tuple[str, ...],
-        library: Library,
-        inputs: Sequence[Any],
-        out: Sequence[Any] | None,
-    ) -> _CheckedCall:
-        views = [_view(library, x, self._gpu_index) for x in inputs]
-        variant = select(len(views) == 1 and views[0].dtype == np.uint8, names)
-        signature, executor = variant.signature, cast(CudaProgram, variant.program).executor
-        for view in views:
-            signature.check_input_type(view.dtype)
-        batch = signature.batch_of(views)
-        results = [_view(library, y, self._gpu_index) for y in out or ()]
-        if results:
-            signature.check_outputs(results, batch)
-            if not all(_is_dense(view) and not view.readonly for view in results):
-                raise InputError("out must be writable and contiguous")
-        as_wanted = all(view.dtype == signature.input_dtype and _is_dense(view) for view in views)
-        sizes = [view.size * view.dtype.itemsize for view in views + results]
-        outputs = range(len(views), len(sizes))
-        pairs = [(i, j, sizes[i], sizes[j]) for i in outputs for j in range(i)]
-        return _CheckedCall(signature, executor, batch, not as_wanted, pairs)
+    def locate(self, arrays: Sequence[Any], stream: int) -> Located:
+        """The arrays' addresses, and all else about them that a call must check."""
+        views = [self.view(array, stream) for array in arrays]
+        forms = tuple((v.shape, v.dtype, v.strides, v.device_id, v.readonly) for v in views)
+        return [view.ptr for view in views], forms
+
+    def empty(self, like: Any, shape: tuple[int, ...], dtype: np.dtype[Any]) -> Any:
+        space = like.__array_namespace__()
+        return space.empty(shape, dtype=getattr(space, dtype.name), device=like.device)
+
+    def dense_copy(self, array: Any, dtype: np.dtype[Any]) -> Any:
+        space = array.__array_namespace__()
+        flat = space.astype(space.reshape(array, (-1,)), getattr(space, dtype.name))
+        return space.reshape(flat, array.shape)
+
+
+class _Torch(Library):
+    def __init__(self) -> None:
+        self._torch = torch = sys.modules["torch"]
+        self._dtypes = {np.dtype(t): getattr(torch, t) for t in ("uint8", "int32", "float32")}
+
+    def current_stream(self, like: Any) -> int | None:
+        # A private call, as in Triton and PyTorch's own compiler, because the public
+        # `current_stream()` takes longer than a launch. A test compares the two.
+        return int(self._torch._C._cuda_getCurrentRawStream(like.get_device()))
+
+    def on_stream(self, like: Any, stream: int) -> contextlib.AbstractContextManager[Any]:
+        cuda = self._torch.cuda
+        if stream in (0, _LEGACY_STREAM):
+            return cuda.stream(cuda.default_stream(like.device))  # type: ignore[no-any-return]
+        return cuda.stream(cuda.ExternalStream(stream, like.device))  # type: ignore[no-any-return]
+
+    def view(self, array: Any, stream: int = 0) -> Any:
+        return StridedMemoryView.from_dlpack(array.detach(), _NO_ORDERING)
+
+    def locate(self, arrays: Sequence[Any], stream: int) -> Located:
+        # Quicker than views, which matters beside a small network's time.
+        pointers = []
+        forms: tuple[Hashable, ...] = ()
+        for array in arrays:
+            pointers.append(array.data_ptr())
+            forms += (array.shape, array.dtype, array.is_contiguous(), array.get_device())
+        return pointers, forms
+
+    def empty(self, like: Any, shape: tuple[int, ...], dtype: np.dtype[Any]) -> Any:
+        return like.new_empty(shape, dtype=self._dtypes[dtype])
+
+    def dense_copy(self, array: Any, dtype: np.dtype[Any]) -> Any:
+        return self.empty(array, array.shape, dtype).copy_(array.detach())
+
+
+class _CuPy(Library):
+    def current_stream(self, like: Any) -> int | None:
+        return int(sys.modules["cupy"].cuda.get_current_stream(like.device.id).ptr)
+
+    @contextlib.contextmanager
+    def on_stream(self, like: Any, stream: int) -> Iterator[None]:
+        with like.device, sys.modules["cupy"].cuda.ExternalStream(stream):
+            yield
+
+    def view(self, array: Any, stream: int = 0) -> Any:
+        return StridedMemoryView.from_dlpack(array, _NO_ORDERING)
+
+    def empty(self, like: Any, shape: tuple[int, ...], dtype: np.dtype[Any]) -> Any:
+        with like.device:
+            return sys.modules["cupy"].empty(shape, dtype)
+
+    def dense_copy(self, array: Any, dtype: np.dtype[Any]) -> Any:
+        with array.device:
+            return array.astype(dtype, order="C")
+
+
+@functools.cache
+def library_of(array_type: type) -> Library:
+    packages = {base.__module__.partition(".")[0] for base in array_type.__mro__}
+    return _Torch() if "torch" in packages else _CuPy() if "cupy" in packages else Library()
 
 
 class LocatedImages(NamedTuple):
@@ -124,7 +124,7 @@ class LocatedImages(NamedTuple):
 
 
 class GpuImages:
-    """Finds images as dense `uint8` or float32. It too checks each combination once."""
+    """Finds images as dense `uint8` or float32, and checks each combination of forms once."""
 
     def __init__(self, gpu_index: int) -> None:
         self._gpu_index = gpu_index
@@ -136,17 +136,17 @@ class GpuImages:
             usable = [self._usable(library, array) for array in arrays]
             if any(copy is not array for copy, array in zip(usable, arrays, strict=True)):
                 return self.locate(usable)
-            if len(self._are_floats) >= _MAX_REMEMBERED:
+            if len(self._are_floats) >= MAX_REMEMBERED:
                 self._are_floats.clear()
             are_floats = [library.view(array).dtype == np.float32 for array in arrays]
             self._are_floats[forms] = are_floats
         return LocatedImages(arrays, addresses, are_floats, library, stream, forms)
 
     def _usable(self, library: Library, array: Any) -> Any:
-        view = _view(library, array, self._gpu_index)
+        view = view_on_gpu(library, array, self._gpu_index)
         check_image_type(view.dtype)
         wanted = np.dtype(np.uint8 if view.dtype == np.uint8 else np.float32)
-        is_ready = view.dtype == wanted and _is_dense(view)
+        is_ready = view.dtype == wanted and is_dense(view)
         return array if is_ready else library.dense_copy(array, wanted)
 
 
@@ -156,35 +156,30 @@ def locate_unchecked(arrays: Sequence[Any]) -> tuple[Library, int, Located]:
     stream = library.current_stream(arrays[0]) or 0
     try:
         return library, stream, library.locate(arrays, stream)
-    except _FOREIGN_ARRAY as error:
-        raise _foreign_array(error) from None
+    except FOREIGN_ARRAY as error:
+        raise foreign_array(error) from None
 
 
-def _view(library: Library, array: Any, gpu_index: int) -> Any:
+def view_on_gpu(library: Library, array: Any, gpu_index: int) -> Any:
     try:
         view = library.view(array)
         view.dtype  # noqa: B018 (it fails for a type that NumPy lacks)
-    except _FOREIGN_ARRAY as error:
-        raise _foreign_array(error) from None
+    except FOREIGN_ARRAY as error:
+        raise foreign_array(error) from None
     if view.device_id != gpu_index:
         where = "the host" if view.device_id < 0 else f"cuda:{view.device_id}"
         raise InputError(f"an array is on {where}, but the engine is on cuda:{gpu_index}")
     return view
 
 
-def _foreign_array(error: Exception) -> InputError:
+def foreign_array(error: Exception) -> InputError:
     return InputError(
         f"with a GPU input, all inputs and out must be dense GPU arrays of one library, "
         f"in types that NumPy has ({error})"
     )
 
 
-def _wait(executor: Executor, stream: int) -> None:
-    with executor.gpu:
-        checked(cuda.cuStreamSynchronize(stream))
-
-
-def _stream_handle(stream: Any) -> int:
+def stream_handle(stream: Any) -> int:
     handle = getattr(stream, "cuda_stream", stream)
     if isinstance(handle, int):
         return handle
@@ -193,7 +188,7 @@ def _stream_handle(stream: Any) -> int:
     raise InputError(f"stream must be a PyTorch, CuPy or cuda.core stream, or a handle: {stream!r}")
 
 
-def _is_dense(view: Any) -> bool:
+def is_dense(view: Any) -> bool:
     if (strides := view.strides) is None:
         return True
     expected = 1

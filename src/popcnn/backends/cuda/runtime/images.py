@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import ctypes
 import functools
 import itertools
 import math
@@ -15,14 +14,11 @@ from cuda.bindings import driver as cuda
 
 from popcnn.backends.cuda.codegen.launch_plan import Launch
 from popcnn.backends.cuda.codegen.source import with_headers
-from popcnn.backends.cuda.codegen.target import Target
 from popcnn.backends.cuda.driver import checked
-from popcnn.backends.cuda.runtime.compiler import compile_cubin
-from popcnn.backends.cuda.runtime.gpu import Gpu, beside_capture
+from popcnn.backends.cuda.runtime.gpu import Buffers, Gpu, beside_capture, next_power_of_two
 from popcnn.backends.cuda.runtime.gpu_arrays import GpuImages, LocatedImages, locate_unchecked
-from popcnn.backends.cuda.runtime.launching import Arguments, DirectLaunches, Kernels
+from popcnn.backends.cuda.runtime.launching import Arguments, DirectLaunches, Kernels, configure
 from popcnn.backends.cuda.runtime.program import CudaProgram
-from popcnn.backends.forking import compiling
 from popcnn.backends.interface import Variant
 from popcnn.backends.rounding import divide_up, pad_last, round_up
 from popcnn.errors import ModelError
@@ -49,16 +45,14 @@ _Started = tuple["_Lane", int, object]  # with the stream, and what must live un
 
 
 class CudaImages:
-    def __init__(
-        self, target: Target, variant: Variant, fitting: Fitting, heads: Sequence[Head]
-    ) -> None:
+    def __init__(self, variant: Variant, fitting: Fitting, heads: Sequence[Head]) -> None:
         self._signature, self._fitting, self._heads = variant.signature, fitting, heads
-        self._executor = cast(CudaProgram, variant.program).executor
-        self._gpu = gpu = self._executor.gpu
-        self._locate = GpuImages(gpu.index).locate
-        self._resize = _load_kernels(gpu, target, "resize", resize_source(fitting))
+        self._program = program = cast(CudaProgram, variant.program)
+        self._gpu = program.gpu
+        self._locate = GpuImages(self._gpu.index).locate
+        self._kernels = Kernels(self._gpu, program.target, {("resize", 0): resize_source(fitting)})
         if heads:
-            self._boxes = _load_kernels(gpu, target, "boxes", boxes_source(heads))
+            self._kernels.add({("boxes", 0): boxes_source(heads)})
         self._idle: list[_Lane] = []
 
     def run(self, images: Images) -> Sequence[Any]:
@@ -78,7 +72,7 @@ class CudaImages:
             self._idle.append(lane)
             return None
         lane.resizer.repeat(addresses[0], stream)
-        self._executor.enqueue(lane.tensors.addresses, lane.count, stream)
+        self._program.enqueue(lane.tensors.addresses, lane.count, stream)
         return lane, stream, array
 
     def find_boxes(
@@ -86,13 +80,19 @@ class CudaImages:
     ) -> tuple[Array, list[int]]:
         with self._gpu:
             lane, stream, _in_use = started or self._start(images)
-            if lane.finder is None:
-                tensors = self._tensors(lane, images.count)
-                raws = tensors.addresses[1:]
-                lane.finder = _BoxFinder(self._boxes, self._heads, raws, tensors.capacity)
-            found = lane.finder.find(images.count, selection, stream)
+            finder = lane.finder or self._new_finder(lane, _SHORT_LIST)
+            counts = finder.find(images.count, selection, stream)
+            while (needed := -min(counts)) > 0:
+                finder = self._new_finder(lane, 2 ** needed.bit_length())
+                counts = finder.find(images.count, selection, stream)
+            rows = finder.rows[: images.count, : max(counts)].copy()
         self._idle.append(lane)
-        return found
+        return rows, counts
+
+    def _new_finder(self, lane: _Lane, capacity: int) -> _BoxFinder:
+        assert lane.tensors is not None
+        lane.finder = _BoxFinder(self._kernels, self._heads, lane.tensors, capacity)
+        return lane.finder
 
     def _start(self, images: Images) -> _Started:
         lane = self._borrow_lane()
@@ -132,7 +132,7 @@ class CudaImages:
     def _checked(self, images: Images) -> LocatedImages:
         """Floats wait for their stream, unless it is being captured: then they have no values."""
         located = self._locate(images.arrays)
-        if any(located.are_floats) and not _is_captured(located.stream):
+        if any(located.are_floats) and not checked(cuda.cuStreamIsCapturing(located.stream)):
             with beside_capture():
                 for array in itertools.compress(located.arrays, located.are_floats):
                     check_float_range(array, images.is_stack)
@@ -148,7 +148,7 @@ class CudaImages:
     ) -> None:
         lane.repeatable = None
         lane.resizer.enqueue(images, *sources, tensors[0], stream)
-        self._executor.enqueue(tensors, images.count, stream)
+        self._program.enqueue(tensors, images.count, stream)
 
     def _borrow_lane(self) -> _Lane:
         """A call that fails does not give its lane back, whose work may be unfinished."""
@@ -157,14 +157,12 @@ class CudaImages:
         except IndexError:
             pass
         with beside_capture():
-            return _Lane(self._gpu, _Resizer(self._resize, self._fitting))
+            return _Lane(self._gpu, _Resizer(self._kernels, self._fitting))
 
-    def _tensors(self, lane: _Lane, count: int) -> _Memory:
+    def _tensors(self, lane: _Lane, count: int) -> Buffers:
         if lane.tensors is None or lane.tensors.capacity < count:
             lane.tensors = lane.finder = None  # so that they are freed before more is taken
-            lane.tensors = _Memory(
-                self._gpu, self._executor.launch_plan.placement.caller_bytes, count
-            )
+            lane.tensors = Buffers(self._gpu, self._program.caller_bytes, next_power_of_two(count))
         return lane.tensors
 
     def _upload(self, lane: _Lane, images: Images) -> tuple[list[int], list[bool]]:
@@ -173,7 +171,7 @@ class CudaImages:
         *offsets, total = itertools.accumulate(sizes, initial=0)
         if lane.uploads is None or lane.uploads.capacity < total:
             lane.uploads = None
-            lane.uploads = _Memory(self._gpu, [1], total)
+            lane.uploads = Buffers(self._gpu, [1], next_power_of_two(total))
         addresses = [lane.uploads.addresses[0] + offset for offset in offsets]
         for address, array in zip(addresses, arrays, strict=True):
             checked(cuda.cuMemcpyHtoDAsync(address, array.ctypes.data, array.nbytes, lane.stream))
@@ -186,32 +184,12 @@ class _Lane:
     def __init__(self, gpu: Gpu, resizer: _Resizer) -> None:
         self.resizer = resizer
         self.stream = int(gpu.new_stream(self))
-        self.uploads: _Memory | None = None
-        self.tensors: _Memory | None = None  # the network's input, then its outputs
+        self.uploads: Buffers | None = None
+        self.tensors: Buffers | None = None  # the network's input, then its outputs
         self.finder: _BoxFinder | None = None
         # If its last call read one `uint8` GPU array: its form, `bgr`, and its count of images.
         self.repeatable: tuple[Hashable, bool] | None = None
         self.count = 0
-
-
-class _Memory:
-    """For `capacity` items of each size: the power of two that holds `count`."""
-
-    def __init__(self, gpu: Gpu, sizes: Sequence[int], count: int) -> None:
-        self.capacity = 2 ** (count - 1).bit_length()
-        self.addresses = [gpu.allocate(self, size * self.capacity) for size in sizes]
-
-
-def _is_captured(stream: int) -> bool:
-    status = checked(cuda.cuStreamIsCapturing(stream))
-    return bool(status != cuda.CUstreamCaptureStatus.CU_STREAM_CAPTURE_STATUS_NONE)
-
-
-@compiling()
-def _load_kernels(gpu: Gpu, target: Target, module: str, source: str) -> Kernels:
-    cubin = compile_cubin(source, target)
-    with gpu, beside_capture():
-        return Kernels(gpu, {(module, 0): cubin}, target.overlaps_kernels)
 
 
 def resize_source(fitting: Fitting) -> str:
@@ -228,16 +206,11 @@ class _Resizer:
         self._image_bytes = 4 * math.prod(fitting.shape)
         self._blocks = divide_up(math.prod(fitting.extent), _RESIZE_THREADS)
         self._sources = [[*fitting.channel_order(bgr), 0, 0, 0][:4] for bgr in (False, True)]
-        self._function = kernels.function(
-            Launch("resize", "resize", self._blocks, _RESIZE_THREADS, 0)
-        )
-        self._config = config = cuda.CUlaunchConfig()
-        config.gridDimY = config.gridDimZ = config.blockDimY = config.blockDimZ = 1
-        config.blockDimX = _RESIZE_THREADS
-        self._call = (ctypes.c_uint64 * ((_FIRST_IMAGE + _IMAGES * _IMAGE.size) // 8))()
+        launch = Launch("resize", "resize", self._blocks, _RESIZE_THREADS, 0)
+        self._function, self._config = kernels.function(launch), configure(launch)
+        self._arguments = Arguments([0] * ((_FIRST_IMAGE + _IMAGES * _IMAGE.size) // 8))
+        self._call, self._address = self._arguments.values, self._arguments.address
         self._stream = 0
-        self._pointer = ctypes.c_void_p(ctypes.addressof(self._call))
-        self._arguments = ctypes.addressof(self._pointer)
         mean, scale = (pad_last(x, MAX_CHANNELS) for x in (fitting.mean, fitting.scale))
         _CONSTANTS.pack_into(self._call, 0, *mean, *scale)
 
@@ -264,14 +237,14 @@ class _Resizer:
             first = destination + start * self._image_bytes
             _BATCH.pack_into(call, _CONSTANTS.size, first, stride, *self._sources[images.bgr])
             config.gridDimX = count * self._blocks
-            checked(cuda.cuLaunchKernelEx(config, self._function, self._arguments, 0))
+            checked(cuda.cuLaunchKernelEx(config, self._function, self._address, 0))
 
     def repeat(self, address: int, stream: int) -> None:
         """The last launch again, for one array like its one."""
         self._call[_FIRST_IMAGE // 8] = address
         if stream != self._stream:
             self._config.hStream = self._stream = stream
-        checked(cuda.cuLaunchKernelEx(self._config, self._function, self._arguments, 0))
+        checked(cuda.cuLaunchKernelEx(self._config, self._function, self._address, 0))
 
 
 def boxes_source(heads: Sequence[Head]) -> str:
@@ -297,55 +270,44 @@ def boxes_source(heads: Sequence[Head]) -> str:
 class _BoxFinder:
     """Launches boxes.cuh, which writes the boxes that survive straight into the host's memory.
 
-    It serves one thread at a time, and up to `images` raw heads that lie at `addresses`.
+    It serves one thread at a time, and reads the raw heads after the input in `tensors`. It has
+    room for `capacity` candidates of each image.
     """
 
     def __init__(
-        self, kernels: Kernels, heads: Sequence[Head], addresses: Sequence[int], images: int
+        self, kernels: Kernels, heads: Sequence[Head], tensors: Buffers, capacity: int
     ) -> None:
+        gpu, images = kernels.gpu, tensors.capacity
         self._kernels, self._boxes = kernels, _boxes_of(heads)
-        self._anchors = _words(_anchor_table(heads, addresses))
-        self._room = _Room(kernels, images, _SHORT_LIST)
+        self._launches: dict[int, DirectLaunches] = {}
+        self._counts = gpu.allocate_pinned(self, 4 * images).view(np.int32)
+        self._aspects = gpu.allocate_pinned(self, 4 * images).view(np.float32)
+        rows = gpu.allocate_pinned(self, 4 * images * capacity * ROW)
+        rows.fill(0)
+        self.rows = rows.view(np.float32).reshape(images, capacity, ROW)
+        on_gpu = [gpu.allocate(self, images * size) for size in (4, _CANDIDATE_BYTES * capacity)]
+        # Pinned memory has the same address on the GPU.
+        on_host = [array.ctypes.data for array in (self._counts, rows, self._aspects)]
+        anchors = _words(_anchor_table(heads, tensors.addresses[1:]))
+        self._own_words = [*anchors, *on_gpu, *on_host, capacity]
 
-    def find(self, batch: int, selection: Selection, stream: Any) -> tuple[Array, list[int]]:
-        """Waits for the stream. If an image has more candidates than room, it makes room."""
+    def find(self, batch: int, selection: Selection, stream: int) -> list[int]:
+        """Waits, and gives each image's count of `rows`, or minus the capacity that it needs."""
         words = _selection_words(selection.threshold, selection.iou, selection.distance_power)
-        while True:
-            room = self._room
-            if batch not in room.launches:
-                arguments = Arguments([*self._anchors, *room.words], words, batch)
-                room.launches[batch] = DirectLaunches(self._kernels, self._shapes(batch), arguments)
-            if selection.distance_power is not None:
-                room.aspects[:batch] = selection.aspects or 1.0
-            room.launches[batch].enqueue(words, stream)
-            checked(cuda.cuStreamSynchronize(stream))
-            counts = room.counts[:batch].tolist()
-            if (needed := -min(counts)) <= 0:
-                return room.rows[:batch, : max(counts)].copy(), counts
-            self._room = _Room(self._kernels, len(room.counts), 2 ** needed.bit_length())
-
-    def _shapes(self, batch: int) -> list[Launch]:
-        blocks = divide_up(batch * self._boxes, _SELECT_THREADS // 32)
-        return [
-            Launch("boxes", "select_boxes", blocks, _SELECT_THREADS, 0),
-            Launch("boxes", "suppress_boxes", batch, _SUPPRESS_THREADS, _SHARED_BYTES),
-        ]
-
-
-class _Room:
-    """Memory for `capacity` candidates of each image. Pinned memory has one address everywhere."""
-
-    def __init__(self, kernels: Kernels, images: int, capacity: int) -> None:
-        gpu, slots = kernels.gpu, images * capacity
-        self.launches: dict[int, DirectLaunches] = {}
-        self.counts = gpu.allocate_pinned(self, 4 * images).view(np.int32)
-        self.aspects = gpu.allocate_pinned(self, 4 * images).view(np.float32)
-        self.rows = gpu.allocate_pinned(self, 4 * ROW * slots).view(np.float32)
-        self.rows = self.rows.reshape(images, capacity, ROW)
-        self.rows.fill(0)
-        on_gpu = [gpu.allocate(self, size) for size in (4 * images, _CANDIDATE_BYTES * slots)]
-        on_host = [array.ctypes.data for array in (self.counts, self.rows, self.aspects)]
-        self.words = [*on_gpu, *on_host, capacity]
+        if batch not in self._launches:
+            blocks = divide_up(batch * self._boxes, _SELECT_THREADS // 32)
+            launches = [
+                Launch("boxes", "select_boxes", blocks, _SELECT_THREADS, 0),
+                Launch("boxes", "suppress_boxes", batch, _SUPPRESS_THREADS, _SHARED_BYTES),
+            ]
+            arguments = Arguments(self._own_words, words, batch)
+            self._launches[batch] = DirectLaunches(self._kernels, launches, arguments)
+        if selection.distance_power is not None:
+            self._aspects[:batch] = selection.aspects or 1.0
+        self._launches[batch].enqueue(words, stream)
+        checked(cuda.cuStreamSynchronize(stream))
+        counts: list[int] = self._counts[:batch].tolist()
+        return counts
 
 
 def _boxes_of(heads: Sequence[Head]) -> int:

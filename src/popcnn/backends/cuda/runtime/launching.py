@@ -1,4 +1,4 @@
-"""Puts kernels on a stream, one by one or as a CUDA graph.
+"""Loads kernels and puts them on a stream, one by one or as a CUDA graph.
 
 This goes through `cuda.bindings` with structs that are filled once: a small network takes less time
 than building them would.
@@ -14,19 +14,23 @@ from typing import Any
 from cuda.bindings import driver as cuda
 
 from popcnn.backends.cuda.codegen.launch_plan import Launch
+from popcnn.backends.cuda.codegen.target import Target
 from popcnn.backends.cuda.driver import checked
-from popcnn.backends.cuda.runtime.gpu import Gpu
+from popcnn.backends.cuda.runtime.compiler import compile_cubins
+from popcnn.backends.cuda.runtime.gpu import Gpu, beside_capture
+from popcnn.backends.forking import compiling
 
 _Attribute = cuda.CUlaunchAttributeID
+Sources = Mapping[tuple[str, int], str]  # by the module and the unit that a launch names
 
 
 class Arguments:
     """The kernels' `Call`: popcnn's own pointers, those of the caller's arrays, then the batch."""
 
-    def __init__(self, own: Sequence[int], callers: Sequence[int], batch: int) -> None:
+    def __init__(self, own: Sequence[int], callers: Sequence[int] = (), batch: int = 0) -> None:
         self.values = (ctypes.c_uint64 * (len(own) + len(callers) + 1))(*own, *callers, batch)
         self.callers = callers
-        self._caller_slots = slice(len(own), -1)
+        self.caller_slots = slice(len(own), -1)
         self._pointer = ctypes.c_void_p(ctypes.addressof(self.values))
         self.address = ctypes.addressof(self._pointer)
         self._slices: dict[tuple[int, tuple[tuple[int, int], ...]], Arguments] = {}
@@ -37,12 +41,12 @@ class Arguments:
             return self
         key = (launch.images, launch.offsets)
         if key not in self._slices:
-            self._slices[key] = Arguments(self.values[:-1], [], launch.images)
+            self._slices[key] = Arguments(self.values[:-1], batch=launch.images)
             self._move_slices()
         return self._slices[key]
 
     def move(self, callers: Sequence[int]) -> None:
-        self.values[self._caller_slots] = [*callers]
+        self.values[self.caller_slots] = [*callers]
         self.callers = callers
         if self._slices:
             self._move_slices()
@@ -54,18 +58,21 @@ class Arguments:
 
 
 class Kernels:
-    """Loaded cubins, by the modules and units that launches name."""
+    """Translation units, compiled and loaded. With `overlap`, a kernel may start early."""
 
-    def __init__(self, gpu: Gpu, cubins: Mapping[tuple[str, int], bytes], overlap: bool) -> None:
-        self.gpu = gpu
-        self.overlap = overlap
+    def __init__(self, gpu: Gpu, target: Target, sources: Sources, overlap: bool = True) -> None:
+        self.gpu, self._target = gpu, target
+        self.overlap = overlap and target.overlaps_kernels
         self._modules: dict[tuple[str, int], Any] = {}
-        self.load(cubins)
+        self.add(sources)
 
-    def load(self, cubins: Mapping[tuple[str, int], bytes]) -> None:
-        for name, cubin in cubins.items():
-            module = checked(cuda.cuModuleLoadData(cubin))
-            self._modules[name] = self.gpu.own(self, module, cuda.cuModuleUnload)
+    @compiling()
+    def add(self, sources: Sources) -> None:
+        cubins = compile_cubins(sources.values(), self._target)
+        with self.gpu, beside_capture():
+            for name, cubin in zip(sources, cubins, strict=True):
+                module = checked(cuda.cuModuleLoadData(cubin))
+                self._modules[name] = self.gpu.own(self, module, cuda.cuModuleUnload)
 
     def function(self, launch: Launch) -> Any:
         module = self._modules[launch.module, launch.unit]
@@ -76,16 +83,14 @@ class Kernels:
 
 
 class DirectLaunches:
+    """Costs the host one call for each kernel."""
+
     def __init__(self, kernels: Kernels, launches: Sequence[Launch], arguments: Arguments) -> None:
         self._arguments = arguments
-        self._prepared = [
-            (
-                _configure(launch, kernels.overlap and index > 0),
-                kernels.function(launch),
-                arguments.of(launch).address,
-            )
-            for index, launch in enumerate(launches)
-        ]
+        self._prepared = []
+        for index, launch in enumerate(launches):
+            config = configure(launch, kernels.overlap and index > 0)
+            self._prepared.append((config, kernels.function(launch), arguments.of(launch).address))
 
     def enqueue(self, callers: Sequence[int], stream: Any) -> None:
         if callers != self._arguments.callers:
@@ -93,15 +98,6 @@ class DirectLaunches:
         for config, function, address in self._prepared:
             config.hStream = stream
             checked(cuda.cuLaunchKernelEx(config, function, address, 0))
-
-
-class _MovableNode:
-    """A graph's kernel that touches the caller's arrays, and where they were at its last launch."""
-
-    def __init__(self, node: Any, parameters: Any, launch: Launch, arguments: Arguments) -> None:
-        self.update = (node, parameters)
-        self.read_pointers = operator.itemgetter(*launch.caller_slots)
-        self.pointers = self.read_pointers(arguments.values)
 
 
 class KernelChain:
@@ -139,23 +135,24 @@ class GraphLaunch(KernelChain):
     def __init__(self, kernels: Kernels, launches: Sequence[Launch], arguments: Arguments) -> None:
         super().__init__(kernels, [(launch, arguments.of(launch)) for launch in launches])
         self._arguments = arguments
+        first = arguments.caller_slots.start
+        # Each kernel that touches the caller's arrays, and a function that picks those arrays.
         self._movable = [
-            _MovableNode(node, parameters, launch, arguments)
-            for (node, parameters), launch in zip(self.nodes, launches, strict=True)
+            (node, operator.itemgetter(*(slot - first for slot in launch.caller_slots)))
+            for node, launch in zip(self.nodes, launches, strict=True)
             if launch.caller_slots
         ]
 
     def enqueue(self, callers: Sequence[int], stream: Any) -> None:
-        if callers != self._arguments.callers:
+        if callers != (previous := self._arguments.callers):
             self._arguments.move(callers)
-            for node in self._movable:
-                if (pointers := node.read_pointers(self._arguments.values)) != node.pointers:
-                    checked(cuda.cuGraphExecKernelNodeSetParams(self._instance, *node.update))
-                    node.pointers = pointers
+            for node, pick in self._movable:
+                if pick(callers) != pick(previous):
+                    checked(cuda.cuGraphExecKernelNodeSetParams(self._instance, *node))
         self.start(stream)
 
 
-def _configure(launch: Launch, overlap_previous: bool) -> Any:
+def configure(launch: Launch, overlap_previous: bool = False) -> Any:
     config = cuda.CUlaunchConfig()
     _set_shape(config, launch)
     attribute = cuda.CUlaunchAttribute()

@@ -110,8 +110,7 @@ def train(
     weights: Weights = None,
 ) -> None:
     """Train a binary or an int8 classifier into a .popcnn file."""
-    from popcnn.integer.network import NAMES as INTEGER_NETWORKS
-    from popcnn.integer.network import require_known
+    from popcnn.integer import network, trainer
     from popcnn.training import loop
     from popcnn.training.report import Report
 
@@ -124,7 +123,7 @@ def train(
         ("--weight-type", "weights"): weights,
     }
     given = {names: value for names, value in integer_flags.items() if value is not None}
-    if not integer and (given or net in INTEGER_NETWORKS):
+    if not integer and (given or net in network.NAMES):
         flag = next(iter(given))[0] if given else f"--net {net}"
         raise typer.BadParameter(f"{flag} is for integer training. Add --integer")
     if integer and learning_rate is not None:
@@ -136,14 +135,17 @@ def train(
     if epochs and steps:
         raise typer.BadParameter("give --epochs or --steps, not both")
     shape = None if input_shape is None else options.parse_shape(input_shape)
-    _require_suffixes(out, plot)
+    options.require_suffix(out, (".popcnn",), "--out")
+    if plot:
+        options.require_suffix(plot, (".png", ".svg", ".pdf", ".jpg", ".jpeg"), "--plot")
+        require_extra("plot", "matplotlib", "--plot")
     _require_replaceable(out, plot, data, labels, resume, overwrite)
     if net is None:
         net = "resnet20" if integer else "reactnet-tiny"
     run = loop.Options(
         data=data,
         out=out,
-        net=require_known(net) if integer else net,
+        net=network.require_known(net) if integer else net,
         epochs=epochs or _USUAL_EPOCHS,
         steps=steps,
         batch=batch,
@@ -159,9 +161,8 @@ def train(
     )
     with options.opening_device():
         if integer:
-            from popcnn.integer.training import integer_method
-
-            method = integer_method(run, {field: value for (_, field), value in given.items()})
+            choices = {field: value for (_, field), value in given.items()}
+            method = trainer.integer_method(run, choices)
         else:
             require_extra("train", "torch", "training without --integer")
             from popcnn.nn.training import binary_method
@@ -182,13 +183,6 @@ def _print_line(line: str) -> None:
 def _print_record(record: Mapping[str, object]) -> None:
     terminal.print_json(record)
     sys.stdout.flush()
-
-
-def _require_suffixes(out: Path, plot: Path | None) -> None:
-    options.require_suffix(out, (".popcnn",), "--out")
-    if plot:
-        options.require_suffix(plot, (".png", ".svg", ".pdf", ".jpg", ".jpeg"), "--plot")
-        require_extra("plot", "matplotlib", "--plot")
 
 
 def _require_replaceable(

@@ -10,14 +10,9 @@ from popcnn.graph.tensor import Array
 
 MODEL = Path(__file__).with_name("fashion.popcnn")
 SAMPLES = Path(__file__).with_name("fashion-test.npz")
-SAMPLE_COUNT = 1000
 
 
 def read_samples() -> tuple[Array, Array]:
     """The first images of Fashion-MNIST's test set, (N, 28, 28, 1), and their classes."""
     with np.load(SAMPLES) as file:
         return file["pixels"][..., None], file["classes"]
-
-
-def write_samples(folder: Path, pixels: Array, classes: Array) -> None:
-    np.savez_compressed(folder / SAMPLES.name, pixels=pixels, classes=classes)

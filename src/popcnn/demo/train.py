@@ -9,12 +9,13 @@ import argparse
 from collections import OrderedDict
 from pathlib import Path
 
+import numpy as np
 import torch
 from rich.progress import track
 from torch import nn
 
 from popcnn.data import read_dataset
-from popcnn.demo.samples import MODEL, SAMPLE_COUNT, write_samples
+from popcnn.demo.samples import MODEL, SAMPLES
 from popcnn.errors import PopcnnError
 from popcnn.graph.tensor import Array
 from popcnn.nn import BinaryConv2d, BinaryLinear, Sign, clip_weights, to_model
@@ -27,6 +28,7 @@ LABELS = (
 # The background is 0, so it equals the padding; and a power of two keeps every sum exact.
 MEAN, SCALE = 0, 1 / 128
 EPOCHS, BATCH, LEARNING_RATE = 10, 100, 0.005
+SAMPLE_COUNT = 1000
 
 
 def make_network() -> nn.Sequential:
@@ -82,7 +84,8 @@ def main() -> None:
     model = train(data.train.pixels[..., 0], data.train.classes)
     pixels, classes = data.test.pixels[..., 0], data.test.classes
     model.save(arguments.out / MODEL.name)
-    write_samples(arguments.out, pixels[:SAMPLE_COUNT], classes[:SAMPLE_COUNT])
+    first = slice(SAMPLE_COUNT)
+    np.savez_compressed(arguments.out / SAMPLES.name, pixels=pixels[first], classes=classes[first])
     right = model.compile()(pixels[..., None]).argmax(axis=1) == classes
     print(f"{right.mean():.2%} of the {len(right):,} test images are classified correctly")
 

@@ -5,36 +5,24 @@ from __future__ import annotations
 import functools
 import math
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
 
 import numpy as np
 
 from popcnn.backends.rounding import round_up
 from popcnn.errors import InputError
 from popcnn.graph.tensor import Array
-from popcnn.integer.layers import Wiring
+from popcnn.integer.layers import State, Wiring
 from popcnn.integer.lowering.context import Context, Mode, Shard, StoredState
 from popcnn.integer.lowering.step import DataSet, evaluation_program, training_program
+from popcnn.integer.program import kernel
 from popcnn.integer.program.fusion import Program
-from popcnn.integer.program.kernel import (
-    ALIGNMENT,
-    CHANNEL_MULTIPLE,
-    Call,
-    Instruction,
-    Kernel,
-    Level,
-    Machine,
-    Memory,
-    Op,
-    Phase,
-    padded,
-)
+from popcnn.integer.program.kernel import Call, Kernel, Level, Machine, Memory, Op, Phase
 from popcnn.integer.program.values import Buffer, Region
 from popcnn.integer.recipe import Feed
-from popcnn.integer.state import State
 from popcnn.training import workers
 
 _TOTAL_BYTES = 8
+_REDUCTIONS: dict[Op, workers.Reduction] = {Op.ADD_INTO: "sum", Op.MAXIMUM_INTO: "max"}
 
 _Actions = list[Callable[[], None]]
 
@@ -52,7 +40,8 @@ class CompiledRunner:
         self._stored = StoredState(wiring, like)
         self._copies = [machine.allocate(self._stored.size) for _ in range(2)]
         self._outer: dict[Buffer, Memory] = {}
-        self._data = DataSet(*map(self._upload, (feed.pixels, feed.classes, feed.classes)))
+        order = np.zeros(len(feed.classes), np.int32)  # until `set_order`
+        self._data = DataSet(*map(self._upload, (feed.pixels, feed.classes, order)))
         self._programs: dict[Mode, tuple[Arena, list[_Actions]]] = {}
         self._step = 0
 
@@ -102,7 +91,7 @@ class CompiledRunner:
         batch, wiring = self._shard.count, self._wiring
         return (
             self._upload(np.zeros(batch * math.prod(wiring.input.shape), np.uint8)),
-            self._upload(np.zeros(batch * padded(wiring.logits.channels), np.int32)),
+            self._upload(np.zeros(batch * kernel.padded(wiring.logits.channels), np.int32)),
             self._upload(np.zeros(1, np.int32)),
         )
 
@@ -132,10 +121,9 @@ class CompiledRunner:
         actions = []
         for run, (_, stop) in zip(runs, bounds, strict=True):
             actions.append(run)
-            for totals in arena.shared_totals[stop - 1]:
-                array = arena.memory.totals(totals.offset, totals.count)
-                op: workers.Reduction = "sum" if totals.op is Op.ADD_INTO else "max"
-                actions.append(workers.prepare_all_reduce(array, op, self._machine.stream))
+            for reduction, (offset, count) in arena.shared_totals[stop - 1].items():
+                array = arena.memory.totals(offset, count)
+                actions.append(workers.prepare_all_reduce(array, reduction, self._machine.stream))
         return actions
 
 
@@ -147,15 +135,6 @@ def _own_shard(batch: int, machine: Machine) -> Shard:
         raise InputError(f"{worker.count} workers cannot share a batch of {batch}. Enlarge it")
     first, stop = (batch * rank // worker.count for rank in (worker.rank, worker.rank + 1))
     return Shard(first, stop - first)
-
-
-@dataclass(frozen=True)
-class SharedTotals:
-    """Neighbouring totals that all workers must combine after a phase."""
-
-    op: Op
-    offset: int
-    count: int
 
 
 class Arena:
@@ -195,15 +174,14 @@ class Arena:
             phases[0].append(Call(_clearing(self._totals_size // _TOTAL_BYTES), (start,)))
         return list(phases)
 
-    def _place_shared_totals(self, phase: int) -> list[SharedTotals]:
-        groups = []
-        for op in (Op.ADD_INTO, Op.MAXIMUM_INTO):
+    def _place_shared_totals(self, phase: int) -> dict[workers.Reduction, tuple[int, int]]:
+        """The offset and count of the totals that all workers must combine after a phase."""
+        shared, groups = [use for use in self._program[phase] if use.is_shared], {}
+        for op, reduction in _REDUCTIONS.items():
             start = self.size
-            self._place(
-                [b for use in self._program[phase] if use.is_shared for b in use.totals(op)]
-            )
+            self._place([buffer for use in shared for buffer in use.totals(op)])
             if self.size > start:
-                groups.append(SharedTotals(op, start, (self.size - start) // _TOTAL_BYTES))
+                groups[reduction] = start, (self.size - start) // _TOTAL_BYTES
         return groups
 
     def _unplaced(self, region: Region) -> list[Buffer]:
@@ -212,7 +190,7 @@ class Arena:
     def _place(self, buffers: list[Buffer]) -> None:
         for buffer in buffers:
             self._offsets[buffer] = self.size
-            self.size += round_up(buffer.size, ALIGNMENT)
+            self.size += round_up(buffer.size, kernel.ALIGNMENT)
 
     def _place_scratch(self) -> None:
         """A buffer reuses the place of the one of its size whose lifetime ended most recently."""
@@ -230,6 +208,7 @@ class Arena:
 
 def _clearing(count: int) -> Kernel:
     """Sets that many totals to zero."""
-    zero = Instruction(Op.CONSTANT, 64, Level.SCALAR)
-    store = Instruction(Op.STORE, 64, Level.ELEMENT, (0,), slot=0)
-    return Kernel(count // CHANNEL_MULTIPLE, CHANNEL_MULTIPLE, ("int64",), (zero, store))
+    zero = kernel.Instruction(Op.CONSTANT, 64, Level.SCALAR)
+    store = kernel.Instruction(Op.STORE, 64, Level.ELEMENT, (0,), slot=0)
+    channels = kernel.CHANNEL_MULTIPLE
+    return Kernel(count // channels, channels, ("int64",), (zero, store))

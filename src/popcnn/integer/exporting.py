@@ -16,12 +16,11 @@ from popcnn.graph.rewriter import drop_unused
 from popcnn.graph.tensor import FLOAT32, TensorType
 from popcnn.graph.weights import Weights
 from popcnn.integer import layers, numbers
-from popcnn.integer.layers import Layer, Role, Site, Wiring
+from popcnn.integer.layers import Layer, Role, Site, State, Wiring
 from popcnn.integer.numbers import INT8, INT32, PIXEL_EXPONENT, PIXEL_MEAN
 from popcnn.integer.recipe import Recipe
 from popcnn.integer.reference.formulas import Fixed, align, saturate
 from popcnn.integer.reference.step import Evaluation
-from popcnn.integer.state import State
 from popcnn.runtime.model import Model
 
 # Past these, a left shift saturates all but 0, and a right shift gives 0.

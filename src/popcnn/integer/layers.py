@@ -12,20 +12,14 @@ from enum import IntEnum
 
 from popcnn.backends.rounding import divide_up
 from popcnn.errors import ModelError
+from popcnn.graph.tensor import Array
 from popcnn.graph.window import Pair, Window
-from popcnn.integer.numbers import (
-    ADD_BITS,
-    CEILING,
-    GUARD_BITS,
-    INT8,
-    INT16,
-    MAX_TARGET,
-    NORM_INPUT_EXPONENT,
-    SOFTMAX_EXPONENT,
-)
+from popcnn.integer import numbers
+from popcnn.integer.numbers import CEILING, GUARD_BITS, INT8, INT16
 from popcnn.integer.program.kernel import padded
 
 Shape = tuple[int, int, int]  # height, width, channels
+State = dict[str, Array]  # all that a run carries from step to step; `state` lists the names
 
 MAX_ELEMENTS = 2**30  # of a layer's output, over a batch
 
@@ -151,7 +145,7 @@ class Site:
     @property
     def cap(self) -> int:
         """The largest lagging target. Batch norm's also holds for exact exponents."""
-        return NORM_INPUT_EXPONENT if self.role is Role.INPUT else MAX_TARGET
+        return numbers.NORM_INPUT_EXPONENT if self.role is Role.INPUT else numbers.MAX_TARGET
 
     def name(self, part: str = "") -> str:
         """Of one of its arrays in the state."""
@@ -170,6 +164,11 @@ def parameters(layer: Layer) -> dict[Site, tuple[int, ...]]:
     return shapes
 
 
+def statistics_names(layer: Layer) -> tuple[str, str]:
+    """Of a batch norm's running mean and variance, in the state."""
+    return f"{layer.index}.mean", f"{layer.index}.variance"
+
+
 class Wiring:
     """What follows from a network's connections: its forks, and which tensors are rounded."""
 
@@ -177,12 +176,14 @@ class Wiring:
         self.layers = tuple(layers)
         self.input, self.logits = self.layers[0], self.layers[-1]
         self.consumers: dict[Layer, list[Layer]] = {layer: [] for layer in layers}
-        self.learning: set[Layer] = set()  # those that need a gradient
+        learning: set[Layer] = set()
         for layer in layers:
             for source in layer.inputs:
                 self.consumers[source].append(layer)
-            if parameters(layer) or self.learning.intersection(layer.inputs):
-                self.learning.add(layer)
+            if parameters(layer) or learning.intersection(layer.inputs):
+                learning.add(layer)
+        # The layers that need a gradient, in the order in which they get it.
+        self.backward_order = [layer for layer in reversed(layers) if layer in learning]
         self._require_a_classifier()
         self.narrowing = frozenset(self._too_wide_gradients())
 
@@ -211,7 +212,7 @@ class Wiring:
 
     def _require_a_classifier(self) -> None:
         last = self.logits
-        if last.positions != 1 or last.channels < 2 or last not in self.learning:
+        if last.positions != 1 or last.channels < 2 or last not in self.backward_order:
             raise ModelError(
                 f"the network ends in {last}, of shape (H, W, C) {last.shape}. End it in a dense "
                 f"layer with a channel for each of at least two classes"
@@ -222,9 +223,9 @@ class Wiring:
 
     def _too_wide_gradients(self) -> Iterator[Layer]:
         """Layers whose formulas could overflow on their gradient, which they round to 16 bits."""
-        bounds = {self.logits: 1 << SOFTMAX_EXPONENT}
-        for layer in filter(self.learning.__contains__, reversed(self.layers)):
-            bound = 2 << ADD_BITS if self.is_fork(layer) else bounds[layer]
+        bounds = {self.logits: 1 << numbers.SOFTMAX_EXPONENT}
+        for layer in self.backward_order:
+            bound = 2 << numbers.ADD_BITS if self.is_fork(layer) else bounds[layer]
             if bound > _widest_gradient(layer):
                 yield layer
                 bound = INT16

@@ -8,25 +8,13 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import TypeVar
 
-from popcnn.errors import InputError, ModelError
+from popcnn.errors import InputError, ModelError, naming
 from popcnn.graph import arguments
 from popcnn.graph.arguments import Size
 from popcnn.graph.images import MAX_CHANNELS
 from popcnn.graph.window import Window
-from popcnn.integer.layers import (
-    Add,
-    BatchNorm,
-    Conv,
-    Dense,
-    Input,
-    Layer,
-    MaxPool,
-    MeanPool,
-    Relu,
-    Scale,
-    Shape,
-    Windowed,
-)
+from popcnn.integer import layers
+from popcnn.integer.layers import Conv, Layer, Windowed
 from popcnn.integer.numbers import MAX_TERMS
 from popcnn.integer.program.kernel import padded
 
@@ -53,7 +41,7 @@ class Network:
                 f"the input shape is 1 to {MAX_CHANNELS} channels, then a height and a width of "
                 f"1 to {MAX_SIDE:,}, not {shape}"
             )
-        self.input: Layer = Input(0, (), (shape[1], shape[2], shape[0]))
+        self.input: Layer = layers.Input(0, (), (shape[1], shape[2], shape[0]))
         self._layers: list[Layer] = [self.input]
 
     @property
@@ -69,39 +57,39 @@ class Network:
 
     def dense(self, x: Layer, channels: int) -> Layer:
         """It has a bias, and reads the whole of a map."""
-        with self._adding(Dense, x):
-            return self._convolution(Dense, x, channels, Window(x.extent))
+        with self._adding(layers.Dense, x):
+            return self._convolution(layers.Dense, x, channels, Window(x.extent))
 
     def batch_norm(self, x: Layer) -> Layer:
         """It has no parameters: `scale` adds them."""
-        return self._same_shape(BatchNorm, x)
+        return self._same_shape(layers.BatchNorm, x)
 
     def scale(self, x: Layer) -> Layer:
         """A factor and a bias for each channel."""
-        return self._same_shape(Scale, x)
+        return self._same_shape(layers.Scale, x)
 
     def relu(self, x: Layer) -> Layer:
-        return self._same_shape(Relu, x)
+        return self._same_shape(layers.Relu, x)
 
     def add(self, a: Layer, b: Layer) -> Layer:
-        return self._same_shape(Add, a, b)
+        return self._same_shape(layers.Add, a, b)
 
     def max_pool(
         self, x: Layer, size: Size = 2, stride: Size | None = None, padding: Size = 0
     ) -> Layer:
         """The stride is the size, unless it is given."""
-        with self._adding(MaxPool, x):
+        with self._adding(layers.MaxPool, x):
             window = arguments.window(size, size if stride is None else stride, padding)
             if window.taps > MAX_POOL_TAPS:
                 raise ModelError(f"its window has over {MAX_POOL_TAPS} positions. Use two pools")
-            return self._append(self._windowed(MaxPool, x, x.channels, window))
+            return self._append(self._windowed(layers.MaxPool, x, x.channels, window))
 
     def mean_pool(self, x: Layer, size: Size | None = None, stride: Size | None = None) -> Layer:
         """Over the whole map, unless a size is given."""
-        with self._adding(MeanPool, x):
+        with self._adding(layers.MeanPool, x):
             size = x.extent if size is None else size
             window = arguments.window(size, size if stride is None else stride, 0)
-            layer = self._windowed(MeanPool, x, x.channels, window)
+            layer = self._windowed(layers.MeanPool, x, x.channels, window)
             if max(window.size) > MAX_MEAN_SIDE or math.prod(layer.overlap) > MAX_POOL_TAPS:
                 raise ModelError(
                     f"its window is over {MAX_MEAN_SIDE} long, or over {MAX_POOL_TAPS} of its "
@@ -125,8 +113,7 @@ class Network:
 
     def _windowed(self, kind: type[_Windowed], x: Layer, count: int, window: Window) -> _Windowed:
         window.require_overlap()
-        shape: Shape = (*window.output_extent(x.extent), count)
-        return kind(len(self._layers), (x,), shape, window)
+        return kind(len(self._layers), (x,), (*window.output_extent(x.extent), count), window)
 
     def _same_shape(self, kind: type[Layer], *inputs: Layer) -> Layer:
         with self._adding(kind, *inputs):
@@ -143,14 +130,12 @@ class Network:
 
     @contextmanager
     def _adding(self, kind: type[Layer], *inputs: Layer) -> Iterator[None]:
-        try:
+        with naming(f"layer {len(self._layers)} ({kind.__name__})"):
             if len(self._layers) > MAX_LAYERS:
                 raise ModelError(f"a network has at most {MAX_LAYERS:,} layers")
             if not all(isinstance(x, Layer) and x in self._layers for x in inputs):
                 raise ModelError("it must read this network's `input`, or one of its layers")
             yield
-        except ModelError as error:
-            raise ModelError(f"layer {len(self._layers)} ({kind.__name__}): {error}") from None
 
 
 def build(name: str, classes: int, input_shape: Sequence[int]) -> Network:

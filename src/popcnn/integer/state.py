@@ -24,30 +24,12 @@ import numpy as np
 from popcnn.data import Dataset, Split
 from popcnn.errors import ModelError
 from popcnn.graph.tensor import Array
-from popcnn.integer import draws
-from popcnn.integer.layers import (
-    Add,
-    BatchNorm,
-    Conv,
-    Layer,
-    Role,
-    Site,
-    Windowed,
-    Wiring,
-    parameters,
-)
-from popcnn.integer.network import Network
-from popcnn.integer.numbers import (
-    MASTER_EXPONENT,
-    NORM_INPUT_EXPONENT,
-    SOFTMAX_EXPONENT,
-    VARIANCE_EXPONENT,
-)
-from popcnn.integer.recipe import Recipe
+from popcnn.integer import draws, layers, numbers
+from popcnn.integer.layers import Layer, Role, Site, State, Wiring, parameters
+from popcnn.integer.numbers import MASTER_EXPONENT
+from popcnn.integer.recipe import Feed, Recipe
 from popcnn.integer.reference.formulas import Fixed, requantise
 from popcnn.training.checkpoint import START_AGAIN, Checkpoint
-
-State = dict[str, Array]
 
 _KIND = "integer"  # of training, in a checkpoint
 _MAX_EXPONENT = 2**24  # no run comes near it, and sums of a few still fit 32 bits
@@ -68,29 +50,25 @@ def initial_state(wiring: Wiring, recipe: Recipe) -> State:
                 rounded = requantise(Fixed(master, MASTER_EXPONENT))
                 state[site.name()] = rounded.q.astype(np.int8)
                 state[site.name("exponent")][0] = rounded.s
-        if isinstance(layer, Add):
+        if isinstance(layer, layers.Add):
             state[Site(layer, Role.SUM).name("exponent")] = np.zeros(1, np.int32)
-        if isinstance(layer, BatchNorm):
-            mean, variance = statistics_names(layer)
+        if isinstance(layer, layers.BatchNorm):
+            mean, variance = layers.statistics_names(layer)
             state[mean] = np.zeros(layer.channels, np.int64)
-            state[variance] = np.full(layer.channels, 1 << VARIANCE_EXPONENT, np.int64)
+            state[variance] = np.full(layer.channels, 1 << numbers.VARIANCE_EXPONENT, np.int64)
     return state
-
-
-def statistics_names(layer: Layer) -> tuple[str, str]:
-    return f"{layer.index}.mean", f"{layer.index}.variance"
 
 
 def loss_in_nats(loss: int, recipe: Recipe) -> float:
     """The sum of all steps' mean losses, from the state's `loss`, which sums bits over images."""
-    return math.ldexp(loss, -SOFTMAX_EXPONENT) * math.log(2) / recipe.batch
+    return math.ldexp(loss, -numbers.SOFTMAX_EXPONENT) * math.log(2) / recipe.batch
 
 
 def _rounding_sites(layer: Layer, wiring: Wiring, recipe: Recipe) -> list[Site]:
     owned = parameters(layer)
     present = {
         Role.OUTPUT: wiring.rounds_output(layer),
-        Role.INPUT: isinstance(layer, BatchNorm),
+        Role.INPUT: isinstance(layer, layers.BatchNorm),
         Role.GRADIENT: wiring.rounds_gradient(layer),
         Role.WEIGHT: bool(owned),
         Role.BIAS: Site(layer, Role.BIAS) in owned and recipe.weights == "int8",
@@ -101,7 +79,7 @@ def _rounding_sites(layer: Layer, wiring: Wiring, recipe: Recipe) -> list[Site]:
 def _initial_master(site: Site, shape: tuple[int, ...], seed: int) -> Array:
     if site.role is Role.BIAS:
         return np.zeros(shape, np.int64)
-    if not isinstance(site.layer, Conv):
+    if not isinstance(site.layer, layers.Conv):
         return np.full(shape, 1 << MASTER_EXPONENT, np.int64)
     # He's uniform range, the square root of 6 / fan-in.
     reach = math.isqrt((6 << 2 * MASTER_EXPONENT) // site.layer.fan_in)
@@ -112,16 +90,15 @@ def _initial_master(site: Site, shape: tuple[int, ...], seed: int) -> Array:
 class Checkpoints:
     """Those of one run. They are the same for every device, thread count and worker count."""
 
-    def __init__(self, network: Network, pixels: Array, classes: Array, recipe: Recipe) -> None:
-        self._layers, self._recipe = network.layers, recipe
-        self._pixels, self._classes = pixels, classes
+    def __init__(self, wiring: Wiring, feed: Feed) -> None:
+        self._wiring, self._feed, self._recipe = wiring, feed, feed.recipe
 
     def of(self, state: State) -> Checkpoint:
         return Checkpoint(self._settings, int(state["step"][0]), self._recipe.steps, state, _KIND)
 
-    def read_state(self, path: Path, like: State) -> State:
+    def state_in(self, found: Checkpoint, path: Path, like: State) -> State:
         """It refuses a checkpoint of another run, and any state that no run could reach."""
-        found, steps = Checkpoint.read(path), self._recipe.steps
+        steps = self._recipe.steps
         found.require_run(_KIND, self._settings, path)
         if found.steps != steps:
             raise ModelError(
@@ -137,15 +114,14 @@ class Checkpoints:
     @functools.cached_property
     def _settings(self) -> dict[str, Any]:
         """The first that differs is reported, so causes come before their effects."""
-        layers, recipe = self._layers, dataclasses.asdict(self._recipe)
-        height, width, channels = layers[0].shape
+        wiring, recipe = self._wiring, dataclasses.asdict(self._recipe)
         del recipe["steps"]
         return {
-            "layer_count": len(layers) - 1,
-            "input_shape": (channels, height, width),
-            "class_count": layers[-1].channels,
-            "layer_checksum": zlib.crc32(json.dumps(list(map(_described, layers))).encode()),
-            "data_checksum": data_checksum(self._pixels, self._classes),
+            "layer_count": len(wiring.layers) - 1,
+            "input_shape": (wiring.input.channels, *wiring.input.extent),
+            "class_count": wiring.logits.channels,
+            "layer_checksum": zlib.crc32(json.dumps([*map(_described, wiring.layers)]).encode()),
+            "data_checksum": data_checksum(self._feed.pixels, self._feed.classes),
             **recipe,
         }
 
@@ -158,7 +134,7 @@ def data_checksum(pixels: Array, classes: Array) -> int:
 
 def _described(layer: Layer) -> list[object]:
     parts: list[object] = [type(layer).__name__, [x.index for x in layer.inputs], layer.shape]
-    if isinstance(layer, Windowed):
+    if isinstance(layer, layers.Windowed):
         parts += [layer.window.size, layer.window.stride, layer.window.pad_before]
     return parts
 
@@ -171,7 +147,7 @@ def _fault(name: str, array: Array | None, like: Array | None, step: int) -> str
     most = _MAX_EXPONENT if name.endswith(("exponent", "target")) else np.iinfo(like.dtype).max
     least = 0 if name.endswith("variance") else -most
     if name.endswith((".input.exponent", ".input.target")):
-        most = NORM_INPUT_EXPONENT
+        most = numbers.NORM_INPUT_EXPONENT
     if name == "step":
         least = most = step
     return None if least <= array.min() and array.max() <= most else "has impossible values"

@@ -1,30 +1,44 @@
-"""The public trainer. It checks its data, and hands the steps to a runner on its device."""
+"""The trainer: the public class, and then the same as `popcnn train --integer` runs it.
+
+It checks its data, and hands the steps to a runner on its device.
+"""
 
 from __future__ import annotations
 
 import math
 import os
+from collections.abc import Mapping
+from contextlib import AbstractContextManager, nullcontext
+from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 from numpy.typing import ArrayLike
 
-from popcnn.errors import InputError, ModelError
+from popcnn.backends.cores import default_threads
+from popcnn.backends.cuda.driver import gpu_count
+from popcnn.data import Dataset
+from popcnn.errors import InputError, ModelError, require_extra
 from popcnn.formats import Progress
 from popcnn.graph.tensor import Array
 from popcnn.integer.compiled import CompiledRunner
 from popcnn.integer.exporting import to_model
-from popcnn.integer.layers import Layer, Wiring
-from popcnn.integer.network import Network
+from popcnn.integer.layers import Layer, State, Wiring
+from popcnn.integer.network import Network, build
 from popcnn.integer.program.kernel import Machine
 from popcnn.integer.recipe import Feed, Recipe
 from popcnn.integer.reference.step import ReferenceRunner
-from popcnn.integer.state import Checkpoints, State, initial_state, loss_in_nats
+from popcnn.integer.state import Checkpoints, data_checksum, initial_state, loss_in_nats
 from popcnn.runtime.devices import Device, choose_device
 from popcnn.runtime.model import Model
+from popcnn.training.checkpoint import Checkpoint, Epoch
+from popcnn.training.loop import Method, Options
+from popcnn.training.workers import device_of, this_worker, working
 
 # A runner takes at most this many steps before progress is reported.
 _STEPS_AT_ONCE = 16
+_LARGEST_SIZE = (32, 32)  # that the command keeps of image files
 
 
 class Trainer:
@@ -47,14 +61,14 @@ class Trainer:
         self.recipe, self._wiring = recipe, Wiring(network.layers)
         self._wiring.require_room(recipe.batch)
         images = _checked_images(pixels, self._wiring.input)
-        numbers = _checked_classes(classes, len(images), self._wiring.logits.channels)
+        labels = _checked_classes(classes, len(images), self._wiring.logits.channels)
         if len(images) < recipe.batch:
             raise InputError(
                 f"{len(images):,} images do not fill a batch of {recipe.batch:,}. "
                 f"Use a smaller batch"
             )
-        self._feed = Feed(images, numbers, recipe)
-        self._checkpoints = Checkpoints(network, images, numbers, recipe)
+        self._feed = Feed(images, labels, recipe)
+        self._checkpoints = Checkpoints(self._wiring, self._feed)
         state = initial_state(self._wiring, recipe)
         self._runner = _open_runner(self._wiring, self._feed, state, device, threads, distributed)
         self._set_state(state)
@@ -118,7 +132,8 @@ class Trainer:
 
     def resume(self, path: str | os.PathLike[str]) -> None:
         """Continues from a checkpoint of the same network, data and recipe, made on any device."""
-        self._set_state(self._checkpoints.read_state(Path(path), like=self.state()))
+        found = Checkpoint.read(Path(path))
+        self._set_state(self._checkpoints.state_in(found, Path(path), like=self.state()))
 
     def _advance(self, stop: int) -> None:
         epoch, position = divmod(self._step, self.epoch_steps)
@@ -173,16 +188,90 @@ def _checked_images(pixels: ArrayLike, first: Layer) -> Array:
 
 
 def _checked_classes(classes: ArrayLike, images: int, count: int) -> Array:
-    numbers = np.asarray(classes)
-    if numbers.ndim != 1 or numbers.dtype.kind not in "iu":
+    labels = np.asarray(classes)
+    if labels.ndim != 1 or labels.dtype.kind not in "iu":
         raise InputError(
-            f"labels are one whole number an image, not {numbers.dtype} of {numbers.shape}"
+            f"labels are one whole number an image, not {labels.dtype} of {labels.shape}"
         )
-    if len(numbers) != images:
-        raise InputError(f"there are {images:,} images but {len(numbers):,} labels")
-    if (outside := np.flatnonzero((numbers < 0) | (numbers >= count))).size:
+    if len(labels) != images:
+        raise InputError(f"there are {images:,} images but {len(labels):,} labels")
+    if (outside := np.flatnonzero((labels < 0) | (labels >= count))).size:
         raise InputError(
-            f"image {outside[0]} has the label {numbers[outside[0]]}, which is out of range for "
+            f"image {outside[0]} has the label {labels[outside[0]]}, which is out of range for "
             f"the network's {count} classes. Number them from 0 to {count - 1}"
         )
-    return numbers.astype(np.int32)
+    return labels.astype(np.int32)
+
+
+def integer_method(options: Options, choices: Mapping[str, Any]) -> Method:
+    """Trains a named network. Only several workers need PyTorch.
+
+    `choices` are the fields of the recipe that `options` lacks.
+    """
+    # Made now, to refuse bad values. The data decides the length and the usual shift.
+    recipe = Recipe(
+        options.steps or 1, options.batch, options.seed, shift=options.shift or 0, **choices
+    )
+    worker, device, threads = this_worker(), options.device, options.threads
+    choose_device(device, threads)
+    workers: AbstractContextManager[None] = nullcontext()
+    if worker.count > 1:  # each takes a GPU, or its share of the cores
+        require_extra("train", "torch", "training with several workers")
+        lacks_gpus = device.strip().lower() == "auto" and gpu_count() < worker.local_count
+        own = device_of(worker, "cpu" if lacks_gpus else device)
+        device, workers = str(own), working(worker, own)
+        threads = threads or max(default_threads() // worker.local_count, 1)
+
+    def make_trainer(data: Dataset) -> _LoopTrainer:
+        epoch_steps = max(len(data.train) // options.batch, 1)  # `Trainer` refuses too few images
+        steps = options.steps or options.epochs * epoch_steps
+        whole = replace(recipe, steps=steps, shift=options.shift_for(data), flip=options.flip)
+        network = build(options.net, len(data.labels), data.input_shape)
+        return _LoopTrainer(
+            network, data, whole, device=device, threads=threads, distributed=worker.count > 1
+        )
+
+    return Method(_LARGEST_SIZE, workers, make_trainer, _is_trained_on)
+
+
+def _is_trained_on(checkpoint: Checkpoint, data: Dataset) -> bool:
+    checksum = data_checksum(data.train.pixels, data.train.classes)
+    return checkpoint.settings.get("data_checksum") == checksum
+
+
+class _LoopTrainer(Trainer):
+    """With all else that `popcnn.training.loop` needs of a trainer."""
+
+    name = "the trainer"
+    saves_within_epochs = True  # a step leaves the state that it read as it was
+
+    def __init__(self, network: Network, data: Dataset, recipe: Recipe, **options: Any) -> None:
+        super().__init__(network, data.train.pixels, data.train.classes, recipe, **options)
+        self._data, self.steps = data, recipe.steps
+        self.history: list[Epoch] = []
+        self._tested: tuple[int, Array] | None = None  # the last test's step and answers
+
+    def train_epoch(self, progress: Progress) -> float:
+        before = self.step % self.epoch_steps
+        left = self.epoch_steps - before
+        self.train(left, lambda done, total: progress(before + done, before + total))
+        # From the whole run's sum, so that an epoch's loss is the same if it was resumed midway.
+        total, start = loss_in_nats(self._loss, self.recipe), 0
+        for epoch in self.history:
+            total, start = total - epoch.loss * (epoch.step - start), epoch.step
+        return max(total, 0) / (self.step - start)
+
+    def test_answers(self, exact: bool = False) -> Array:
+        """They are always exact, so the last epoch's test serves as the final one."""
+        if not self._tested or self._tested[0] != self.step:
+            self._tested = self.step, self.predict(self._data.test.pixels)
+        return self._tested[1]
+
+    def checkpoint(self) -> Checkpoint:
+        return self._checkpoints.of(self.state())
+
+    def restore(self, checkpoint: Checkpoint, path: Path) -> None:
+        self._set_state(self._checkpoints.state_in(checkpoint, path, like=self.state()))
+
+    def finish(self) -> Model:
+        return self.to_model().with_labels(self._data.labels)

@@ -21,7 +21,7 @@ from torch import Tensor, nn
 
 from popcnn.errors import ModelError
 from popcnn.graph.tensor import Array
-from popcnn.nn.idioms import TensorMode, address, tensors_in
+from popcnn.nn.rewrites import TensorMode, address, tensors_in
 from popcnn.runtime.engine import Engine
 from popcnn.runtime.model import Model
 

@@ -1,8 +1,8 @@
 """`from_torch`: from any PyTorch module to a `Model`.
 
 A copy of the module is traced by `torch.export` and written as ONNX in memory, which is loaded as
-any ONNX file is. `idioms` and `rewrites` mend what the exporter gets wrong, and `comparing` checks
-the result against the module.
+any ONNX file is. `rewrites` mends what the exporter gets wrong, and `comparing` checks the result
+against the module.
 """
 
 from __future__ import annotations
@@ -15,21 +15,17 @@ import io
 import logging
 import warnings
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
 from functools import partial
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from popcnn.errors import InputError, ModelError, how_to_install
 from popcnn.nn.comparing import require_same_answers
-from popcnn.nn.idioms import DryRun, Traceable, tensors_in
+from popcnn.nn.rewrites import DryRun, Traceable, tensors_in
 from popcnn.runtime.loading import model_from_onnx
 from popcnn.runtime.model import Model
-
-if TYPE_CHECKING:
-    from onnx import ModelProto
 
 _WRAPPERS = (nn.DataParallel, nn.parallel.DistributedDataParallel)
 
@@ -47,15 +43,22 @@ def from_torch(module: nn.Module, example: Any, *, zero_sign: int | None = None)
     module = _unwrapped(module)
     given = example if isinstance(example, tuple | list) and example else [example]
     name, examples = type(module).__name__, [_first_of_batch(x) for x in given]
-    with _isolated(module, examples):
-        trace = _trace_to_onnx(module, examples, name)
-        model = model_from_onnx(trace.proto, name=name, zero_sign=zero_sign)
+    device = next((t.device for t in (*module.parameters(), *module.buffers())), examples[0].device)
+    examples = [x.detach().to(device, torch.float32, copy=True) for x in examples]
+    gpus = [device] if device.type == "cuda" else []  # whose random state is put back too
+    with torch.random.fork_rng(gpus), torch.no_grad(), torch.autocast(device.type, enabled=False):
+        with _explaining(f"{name} cannot be copied", "Make copy.deepcopy work on it"):
+            traced, eager = _private_copy(module), _private_copy(module)
+        exported = _trace_to_onnx(traced, eager, examples, name)
+        layers = _name_after_modules(exported.model.graph)
+        proto = exported.model_proto
+        model = model_from_onnx(proto, name=name, zero_sign=zero_sign)
         exact = model
         if zero_sign is not None:  # it changes the answers on purpose, so compare without it
             with warnings.catch_warnings():
                 warnings.simplefilter("ignore")
-                exact = model_from_onnx(trace.proto, name=name)
-        require_same_answers(exact, trace.module, trace.examples, trace.layers)
+                exact = model_from_onnx(proto, name=name)
+        require_same_answers(exact, eager, examples, layers)
     return model
 
 
@@ -74,22 +77,13 @@ def _first_of_batch(example: Any) -> Tensor:
     return x[:1]
 
 
-@dataclass(frozen=True)
-class _Trace:
-    proto: ModelProto
-    layers: dict[str, str]  # for each submodule's path, the last value that it computes
-    module: nn.Module  # a copy in eval mode and float32
-    examples: tuple[Tensor, ...]  # as that copy takes them
-
-
-def _trace_to_onnx(module: nn.Module, examples: Sequence[Tensor], name: str) -> _Trace:
-    """What `module` computes in eval mode and float32. Call it within `_isolated`."""
-    with _explaining(f"{name} cannot be copied", "Make copy.deepcopy work on it"):
-        traced, eager = _private_copy(module), _private_copy(module)
-    device = _device_of(module, examples)
+def _trace_to_onnx(
+    traced: nn.Module, eager: nn.Module, examples: Sequence[Tensor], name: str
+) -> torch.onnx.ONNXProgram:
+    """Takes two copies of the module: one to trace, and one to run on real tensors first."""
 
     def inputs() -> tuple[Tensor, ...]:  # new each time, since a module may write to them
-        return tuple(x.detach().to(device, torch.float32, copy=True) for x in examples)
+        return tuple(x.clone() for x in examples)
 
     with _quietly():
         given, remedy = inputs(), "Give it a batch, as you would a call"
@@ -106,17 +100,7 @@ def _trace_to_onnx(module: nn.Module, examples: Sequence[Tensor], name: str) -> 
             # The optimiser would fold batch norms into +-1 weights, and so round their sums.
             exported = torch.onnx.export(program, dynamo=True, optimize=False, verbose=False)
             assert exported is not None
-    layers = _name_after_modules(exported.model.graph)
-    return _Trace(exported.model_proto, layers, eager, inputs())
-
-
-@contextlib.contextmanager
-def _isolated(module: nn.Module, examples: Sequence[Tensor]) -> Iterator[None]:
-    """Without gradients or autocast, and with PyTorch's random state put back afterwards."""
-    device = _device_of(module, examples)
-    gpus = [device] if device.type == "cuda" else []
-    with torch.random.fork_rng(gpus), torch.no_grad(), torch.autocast(device.type, enabled=False):
-        yield
+    return exported
 
 
 def _unwrapped(module: nn.Module) -> nn.Module:
@@ -127,30 +111,19 @@ def _unwrapped(module: nn.Module) -> nn.Module:
 
 
 def _private_copy(module: nn.Module) -> nn.Module:
+    """In eval mode and float32."""
     # deepcopy refuses computed tensors, such as a weight that a hook keeps up to date.
     attributes = (value for layer in module.modules() for value in vars(layer).values())
     computed = {id(t): t.detach().clone() for t in attributes if torch.is_tensor(t) and t.grad_fn}
     private = copy.deepcopy(module, computed).float().eval()
     for path, layer in private.named_modules():
-        if _is_observing(layer):  # which eval mode does not stop
+        # Eval mode does not stop a quantiser of `torch.ao` from adjusting its scale at each call.
+        if dict(layer.named_buffers(recurse=False)).get("observer_enabled", False):
             layer.get_buffer("observer_enabled").zero_()
-            if _has_no_scale(layer):
+            lowest = dict(layer.named_buffers()).get("activation_post_process.min_val")
+            if lowest is not None and not lowest.isfinite().any():
                 layer.register_forward_pre_hook(partial(_refuse_to_run, path))
     return private
-
-
-def _device_of(module: nn.Module, examples: Sequence[Tensor]) -> torch.device:
-    return next((t.device for t in (*module.parameters(), *module.buffers())), examples[0].device)
-
-
-def _is_observing(layer: nn.Module) -> bool:
-    """Whether it is a quantiser of `torch.ao` that adjusts its scale at each call."""
-    return bool(dict(layer.named_buffers(recurse=False)).get("observer_enabled", False))
-
-
-def _has_no_scale(quantizer: nn.Module) -> bool:
-    lowest = dict(quantizer.named_buffers()).get("activation_post_process.min_val")
-    return lowest is not None and not lowest.isfinite().any()
 
 
 def _refuse_to_run(path: str, *_: Any) -> None:

@@ -7,14 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from popcnn.nn.signs import (
-    Estimator,
-    find_estimator,
-    needs_gradient,
-    signs_of,
-    straight_through_sign,
-    with_gradient_of,
-)
+from popcnn.nn.signs import Estimator, find_estimator, straight_through_sign
 
 
 class Sign(nn.Module):
@@ -29,8 +22,7 @@ class Sign(nn.Module):
         self.estimator = find_estimator(estimator)
 
     def forward(self, x: Tensor) -> Tensor:
-        signs = signs_of(x)
-        return with_gradient_of(signs, self.estimator(x)) if needs_gradient(x) else signs
+        return straight_through_sign(x, self.estimator)
 
 
 class RSign(nn.Module):
@@ -85,22 +77,13 @@ class BinaryConv2d(nn.Conv2d):
         padding: Any = self.padding
         if self.pad_value or self.padding_mode != "zeros":
             mode = "constant" if self.pad_value else self.padding_mode
-            input, padding = nn.functional.pad(input, self._border(), mode, self.pad_value), 0
+            input, padding = nn.functional.pad(input, padding_of(self), mode, self.pad_value), 0
         sums = torch.conv2d(input, signs, bias, self.stride, padding, self.dilation, self.groups)
         return _rescaled(sums, self.weight, self.bias) if self.scaled else sums
 
     def extra_repr(self) -> str:
         usual: str = super().extra_repr()  # type: ignore[no-untyped-call]
         return f"{usual}, pad_value={self.pad_value}, scaled={self.scaled}"
-
-    def _border(self) -> list[int]:
-        """The padding at the left, right, top and bottom."""
-        if isinstance(self.padding, str):
-            reaches = zip(self.dilation, self.kernel_size, strict=True)
-            totals = [step * (size - 1) if self.padding == "same" else 0 for step, size in reaches]
-        else:
-            totals = [2 * pad for pad in self.padding]
-        return [side for total in reversed(totals) for side in (total // 2, total - total // 2)]
 
 
 class BinaryLinear(nn.Linear):
@@ -132,6 +115,16 @@ def clip_weights(module: nn.Module) -> None:
     for layer in module.modules():
         if isinstance(layer, BinaryConv2d | BinaryLinear):
             layer.weight.detach().clamp_(-1, 1)
+
+
+def padding_of(conv: nn.Conv2d) -> list[int]:
+    """At the left, right, top and bottom."""
+    if isinstance(conv.padding, str):
+        reaches = zip(conv.dilation, conv.kernel_size, strict=True)
+        totals = [step * (size - 1) if conv.padding == "same" else 0 for step, size in reaches]
+    else:
+        totals = [2 * pad for pad in conv.padding]
+    return [side for total in reversed(totals) for side in (total // 2, total - total // 2)]
 
 
 def filter_scales(weight: Tensor) -> Tensor:

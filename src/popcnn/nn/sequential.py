@@ -11,7 +11,7 @@ from torch import nn
 from popcnn.errors import ModelError
 from popcnn.graph.builder import Tensor
 from popcnn.graph.tensor import Array
-from popcnn.nn.layers import BinaryConv2d, BinaryLinear, Sign, filter_scales
+from popcnn.nn.layers import BinaryConv2d, BinaryLinear, Sign, filter_scales, padding_of
 from popcnn.runtime.model import Builder, Model
 
 _NO_EFFECT = (nn.Identity, nn.Dropout, nn.Dropout2d)
@@ -37,9 +37,7 @@ def to_model(module: nn.Sequential, input_shape: Sequence[int]) -> Model:
     flattened = False  # a dense layer takes a map as it is, so a Flatten adds no layer
     for name, layer in layers:
         if isinstance(layer, nn.Flatten):
-            _require(
-                name, layer.start_dim == 1 and layer.end_dim == -1, "flatten all but the batch"
-            )
+            _require(name, (layer.start_dim, layer.end_dim) == (1, -1), "flatten all but the batch")
             flattened = len(x.shape) == 3
         elif isinstance(layer, BinaryLinear):
             _require(name, flattened or len(x.shape) == 1, "follow a Flatten")
@@ -87,10 +85,7 @@ def _spatial(builder: Builder, name: str, layer: nn.Module, x: Tensor) -> Tensor
 
 
 def _binary_layer(
-    builder: Builder,
-    name: str,
-    layer: BinaryConv2d | BinaryLinear,
-    x: Tensor,
+    builder: Builder, name: str, layer: BinaryConv2d | BinaryLinear, x: Tensor
 ) -> Tensor:
     only_sums = layer.bias is None and not layer.scaled
     sums = name if only_sums else f"{name}.sums"
@@ -99,11 +94,12 @@ def _binary_layer(
     else:
         plain = layer.groups == 1 and layer.dilation == (1, 1) and layer.padding_mode == "zeros"
         _require(name, plain, "have one group, no dilation and zero padding")
+        left, right, top, bottom = padding_of(layer)
         x = builder.binary_conv(
             x,
             _array(layer.weight),
             stride=layer.stride,
-            padding=_padding(layer),
+            padding=(top, left, bottom, right),
             pad_value=layer.pad_value,
             name=sums,
         )
@@ -111,13 +107,6 @@ def _binary_layer(
         return x
     scale = _array(filter_scales(layer.weight)) if layer.scaled else 1
     return builder.affine(x, scale, 0 if layer.bias is None else _array(layer.bias), name=name)
-
-
-def _padding(conv: BinaryConv2d) -> Sequence[int]:
-    if not isinstance(conv.padding, str):
-        return conv.padding
-    height, width = conv.kernel_size if conv.padding == "same" else (1, 1)
-    return (height - 1) // 2, (width - 1) // 2, height // 2, width // 2
 
 
 def _array(parameter: torch.Tensor) -> Array:

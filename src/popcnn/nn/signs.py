@@ -1,4 +1,7 @@
-"""The sign function, and the gradients that stand in for its own, which is 0."""
+"""The sign function, and the gradients that stand in for its own, which is 0.
+
+A pickled `Sign` names its estimator here, so these functions must keep their names and module.
+"""
 
 from __future__ import annotations
 
@@ -41,19 +44,14 @@ def find_estimator(estimator: str | Estimator) -> Estimator:
     return ESTIMATORS[estimator]
 
 
-def signs_of(x: Tensor) -> Tensor:
-    """+1 where `x >= 0`, else -1."""
-    return torch.where(x >= 0, 1.0, -1.0).to(x.dtype)
+def straight_through_sign(x: Tensor, estimator: Estimator = clipped) -> Tensor:
+    """+1 where `x >= 0`, else -1, with the gradient of `estimator(x)`."""
+    return with_gradient_of(torch.where(x >= 0, 1.0, -1.0).to(x.dtype), x, estimator)
 
 
-def needs_gradient(x: Tensor) -> bool:
-    return x.requires_grad and torch.is_grad_enabled()
-
-
-def with_gradient_of(values: Tensor, stand_in: Tensor) -> Tensor:
+def with_gradient_of(values: Tensor, x: Tensor, estimator: Estimator = identity) -> Tensor:
+    """`values`, with the gradient of `estimator(x)`."""
+    if not (x.requires_grad and torch.is_grad_enabled()):
+        return values
+    stand_in = estimator(x)
     return values + (stand_in - stand_in.detach())  # adds exactly 0, but carries the gradient
-
-
-def straight_through_sign(x: Tensor) -> Tensor:
-    """+1 where `x >= 0`, else -1, with the gradient of `x` clipped to [-1, 1]."""
-    return with_gradient_of(signs_of(x), clipped(x)) if needs_gradient(x) else signs_of(x)

@@ -94,7 +94,7 @@ class BinaryTrainer:
                 f"a batch of {self._batches.size} is too small: batch norm needs 2 images for "
                 f"each of the {worker.count} worker(s). Use a larger --batch, or more images"
             )
-        self.device_name = str(device)
+        self.device = str(device)
         self.epoch_steps = len(data.train) // self._batches.size
         self.step, self.steps = 0, steps or epochs * self.epoch_steps
         self.history: list[Epoch] = []
@@ -196,13 +196,16 @@ class BinaryTrainer:
 class Batches:
     """Batches, which are drawn and augmented on the device that stores the images.
 
-    Inputs are normalised floats, (N, C, H, W), with their channels last in memory.
+    A GPU stores them if they leave half of its free memory. Inputs are normalised floats,
+    (N, C, H, W), with their channels last in memory.
     """
 
     def __init__(self, data: Dataset, recipe: Recipe, worker: Worker, device: torch.device) -> None:
         self._recipe, self._worker, self._device = recipe, worker, device
         self._mean, self._scale = data.normalization()
-        self._store = _storing_device(data.train.pixels.nbytes + data.test.pixels.nbytes, device)
+        size = data.train.pixels.nbytes + data.test.pixels.nbytes
+        fills_gpu = device.type == "cuda" and size > torch.cuda.mem_get_info(device)[0] / 2
+        self._store = torch.device("cpu") if fills_gpu else device
         self._train, self._classes, self._test = (
             torch.as_tensor(array, device=self._store)
             for array in (data.train.pixels, data.train.classes, data.test.pixels)
@@ -242,10 +245,3 @@ class Batches:
     def _inputs(self, pixels: Tensor) -> Tensor:
         floats = pixels.to(self._device).float()
         return floats.sub_(self._mean).mul_(self._scale).permute(0, 3, 1, 2)
-
-
-def _storing_device(size: int, device: torch.device) -> torch.device:
-    """The GPU, if the images leave half of its free memory."""
-    if device.type == "cuda" and size > torch.cuda.mem_get_info(device)[0] / 2:
-        return torch.device("cpu")
-    return device

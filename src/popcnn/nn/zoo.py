@@ -11,14 +11,14 @@ from itertools import pairwise
 import torch
 from torch import Tensor, nn
 
-from popcnn.errors import ModelError
+from popcnn.errors import ModelError, naming
 from popcnn.formats.sbnn import NAMED_NETWORKS
 from popcnn.formats.sbnn.architecture import Architecture, Layer, Output
 from popcnn.formats.sbnn.toml_file import read_architecture
 from popcnn.graph.arguments import integers
 from popcnn.graph.window import Window
 from popcnn.nn.layers import BinaryConv2d, BinaryLinear, RPReLU, RSign, Sign
-from popcnn.nn.signs import needs_gradient, with_gradient_of
+from popcnn.nn.signs import with_gradient_of
 
 __all__ = ["NAMES", "build", "default_input_shape"]
 
@@ -36,10 +36,8 @@ def build(
         raise ModelError(f"input_shape is (channels, height, width), not {shape}")
     if classes is not None and classes < 1:
         raise ModelError(f"a network needs at least one class, not {classes}")
-    try:
+    with naming(f"{name} cannot take images of shape {shape}"):
         return make(shape, usual_classes if classes is None else classes)
-    except ModelError as error:
-        raise ModelError(f"{name} cannot take images of shape {shape}: {error}") from None
 
 
 def default_input_shape(name: str) -> tuple[int, ...]:
@@ -288,7 +286,7 @@ class SbnnLayer(nn.Module):
                 added = nn.functional.pad(added, (0, 0, 0, 0, 0, missing))
             sums = sums + added
         if self.saves:
-            saved = _truncated(sums) if self.is_first else sums
+            saved = with_gradient_of(sums.detach().trunc(), sums) if self.is_first else sums
         return self.sign(self.pool(self.norm(sums))), saved
 
 
@@ -310,11 +308,6 @@ def _sbnn_convolution(layer: Layer) -> nn.Module:
 
 def _sbnn_pool(window: Window | None) -> nn.Module:
     return nn.MaxPool2d(window.size, ceil_mode=True) if window else nn.Identity()
-
-
-def _truncated(sums: Tensor) -> Tensor:
-    whole = sums.detach().trunc()
-    return with_gradient_of(whole, sums) if needs_gradient(sums) else whole
 
 
 _IMAGENET, _CIFAR = ((3, 224, 224), 1000), ((3, 32, 32), 10)

@@ -61,11 +61,15 @@ class Trainer(Protocol):
     """What the loop needs of a trainer."""
 
     name: str  # in "it gives PyTorch's label"
-    device_name: str
     saves_within_epochs: bool  # whether it has a whole state at any time, even after an interrupt
     steps: int  # of the whole run
-    epoch_steps: int
     history: list[Epoch]  # which the loop fills
+
+    @property
+    def device(self) -> str: ...
+
+    @property
+    def epoch_steps(self) -> int: ...
 
     @property
     def step(self) -> int:
@@ -98,7 +102,7 @@ class Method:
 
 
 def train(options: Options, method: Method, report: Report) -> None:
-    """What can be refused is refused before any long work, and by every worker alike."""
+    """Bad options, data and checkpoints are refused before training, by every worker alike."""
     worker = this_worker()
     report = report if worker.leads else Report()
     _make_folders(options)
@@ -111,7 +115,7 @@ def train(options: Options, method: Method, report: Report) -> None:
         if resumed:
             trainer.restore(resumed, path)
             trainer.history = list(resumed.history)
-        report.started(options.net, trainer.device_name, worker.count, data, summary)
+        report.started(options.net, trainer.device, worker.count, data, summary)
         if resumed:
             report.resumed(path, trainer.step)
         _Epochs(trainer, data.test.classes, path, report, worker.leads).run()

@@ -1,4 +1,4 @@
-"""What all parts of one program shard: the state's buffers, and the rounding at each site."""
+"""What all parts of one program share: the state's buffers, and the rounding at each site."""
 
 from __future__ import annotations
 
@@ -11,25 +11,15 @@ import numpy as np
 from popcnn.backends.rounding import round_up
 from popcnn.graph.tensor import Array
 from popcnn.integer import draws
-from popcnn.integer.layers import Conv, Dense, Layer, Role, Site, Wiring
+from popcnn.integer.layers import Conv, Dense, Layer, Role, Site, State, Wiring
 from popcnn.integer.lowering import arithmetic
 from popcnn.integer.lowering.arithmetic import Tensor, mix
 from popcnn.integer.numbers import INT8
 from popcnn.integer.program import values
 from popcnn.integer.program.fusion import Domain, Recorder
 from popcnn.integer.program.kernel import ALIGNMENT, Level, padded
-from popcnn.integer.program.values import (
-    CHANNEL,
-    PIXEL,
-    Buffer,
-    Region,
-    Value,
-    if_less,
-    maximum,
-    minimum,
-)
+from popcnn.integer.program.values import Buffer, Region, Value, if_less, maximum, minimum
 from popcnn.integer.recipe import Recipe
-from popcnn.integer.state import State
 
 _SCALARS = ("step", "loss", "exponent", "target")  # how the names of the state's scalars end
 
@@ -98,19 +88,16 @@ class Context(Recorder):
 
         def requantise(value: Value) -> Value:
             if stochastic:
-                draw = self._draw(site, x)
-                shifted = arithmetic.shift_stochastic(
-                    value, k, draw, is_fitted and value.bits == 32
-                )
+                is_short = is_fitted and value.bits == 32
+                shifted = arithmetic.shift_stochastic(value, k, self._draw(site, x), is_short)
             else:
                 shifted = arithmetic.shift_nearest(value, k, x.bound)
             if is_fitted:
                 return arithmetic.saturate(shifted.cast(32), site.limit)
             return arithmetic.shift_left_saturating(shifted, k, site.limit)
 
-        rounded = (replace(x, extremes=()) if stochastic else x).map(
-            requantise, exponent, site.limit
-        )
+        source = replace(x, extremes=()) if stochastic else x  # draws make it not monotone
+        rounded = source.map(requantise, exponent, site.limit)
         if into:
             rounded.value = self.write(into, rounded.value, x.domain)
         else:
@@ -133,20 +120,21 @@ class Context(Recorder):
     def _draw(self, site: Site, x: Tensor) -> Value:
         """An element's index is `row + CHANNEL`. Each part is computed at its own level."""
         key, domain = self.key(site), x.domain
-        has_pixels = Level.PIXEL in x.value.level
-        row = (PIXEL + domain.first_pixel) * domain.channels if has_pixels else values.constant(0)
+        row = values.constant(0)
+        if Level.PIXEL in x.value.level:
+            row = (values.PIXEL + domain.first_pixel) * domain.channels
         if self.recipe.generator == "lfsr":
             start = key % draws.LFSR_PERIOD + row
-            return self._lfsr.gather((start + CHANNEL) % draws.LFSR_PERIOD) << 24
-        return mix(key + row * draws.GOLDEN + CHANNEL * draws.GOLDEN)
+            return self._lfsr.gather((start + values.CHANNEL) % draws.LFSR_PERIOD) << 24
+        return mix(key + row * draws.GOLDEN + values.CHANNEL * draws.GOLDEN)
 
 
 class StoredState:
     """The state's arrays as padded buffers. A step reads the copy `now`, and writes `next`."""
 
     def __init__(self, wiring: Wiring, like: State) -> None:
-        self._like = {name: (array.shape, array.dtype) for name, array in like.items()}
-        self._shapes = {name: array.shape for name, array in like.items()}
+        self._given_shapes = {name: array.shape for name, array in like.items()}
+        self._shapes = dict(self._given_shapes)  # as they are stored, but without padding
         for layer in wiring.layers:
             if isinstance(layer, Conv):
                 names = map(Site(layer, Role.WEIGHT).name, ("", "momentum"))
@@ -179,11 +167,11 @@ class StoredState:
     def unpack(self, packed: Array) -> State:
         return {
             name: self._view(packed, name).copy().reshape(shape)
-            for name, (shape, _) in self._like.items()
+            for name, shape in self._given_shapes.items()
         }
 
     def _view(self, packed: Array, name: str) -> Array:
-        whole = packed[self.offsets[name] :][: self.now[name].size].view(self._like[name][1])
+        whole = packed[self.offsets[name] :][: self.now[name].size].view(self.now[name].dtype)
         return whole.reshape(self._padded(name))[tuple(map(slice, self._shapes[name]))]
 
     def _padded(self, name: str) -> tuple[int, ...]:

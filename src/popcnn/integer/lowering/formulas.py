@@ -7,29 +7,19 @@ from __future__ import annotations
 
 import functools
 import itertools
+import math
 import operator
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import replace
 
 from popcnn.graph.window import Pair, Window
-from popcnn.integer import numbers
-from popcnn.integer.layers import Conv, Dense, Layer, Role, Site, Windowed, gradient_bound
+from popcnn.integer import layers, numbers
+from popcnn.integer.layers import Conv, Dense, Layer, Role, Site, Windowed
 from popcnn.integer.lowering import arithmetic
 from popcnn.integer.lowering.arithmetic import Tensor, divide, round_wide, saturate, width
 from popcnn.integer.lowering.context import Context, filter_shape
 from popcnn.integer.network import MAX_POOL_TAPS
-from popcnn.integer.numbers import (
-    ADD_BITS,
-    ADD_LIMIT,
-    CEILING,
-    GUARD_BITS,
-    INT8,
-    INT16,
-    INT32,
-    MASTER_EXPONENT,
-    RECIPROCAL_BITS,
-    ROOT_BITS,
-)
+from popcnn.integer.numbers import CEILING, GUARD_BITS, INT8, INT16, INT32, MASTER_EXPONENT
 from popcnn.integer.program.fusion import Domain
 from popcnn.integer.program.kernel import Direction, Level, Product, padded
 from popcnn.integer.program.values import (
@@ -45,9 +35,8 @@ from popcnn.integer.program.values import (
     setting,
 )
 from popcnn.integer.recipe import MOMENTUM_SCALE
-from popcnn.integer.state import statistics_names
 
-_OUTPUT_SHIFT = RECIPROCAL_BITS - numbers.NORM_OUTPUT_EXPONENT
+_OUTPUT_SHIFT = numbers.RECIPROCAL_BITS - numbers.NORM_OUTPUT_EXPONENT
 
 # From a layer's incoming gradient to the one that it passes back.
 Backward = Callable[[Tensor], Tensor]
@@ -69,14 +58,14 @@ def convolve(context: Context, layer: Conv, x8: Tensor) -> tuple[Tensor, Backwar
         for_weights = replace(product, direction=Direction.WEIGHTS)
         total = context.weight_gradient(for_weights, gradients, inputs, weights.domain)
         weights.update(total, g8.exponent + x8.exponent)
-        height, width = product.input_size
         passed = context.convolve(
             replace(product, direction=Direction.BACKWARD),
             gradients,
             _transposed(context, filters, product),
-            context.domain(height * width, product.in_channels),
+            context.domain(math.prod(product.input_size), product.in_channels),
         )
-        return Tensor(passed, g8.exponent + w8.exponent, gradient_bound(layer, INT8), x8.domain)
+        bound = layers.gradient_bound(layer, INT8)
+        return Tensor(passed, g8.exponent + w8.exponent, bound, x8.domain)
 
     return bias.add_to(y) if bias else y, backward
 
@@ -94,7 +83,7 @@ def _forward_product(context: Context, layer: Conv, input_is_unsigned: bool) -> 
 
 def _transposed(context: Context, filters: Buffer, product: Product) -> Buffer:
     """From (out, row, column, in) to (in, row, column, out)."""
-    taps, channels = product.window[0] * product.window[1], padded(product.in_channels)
+    taps, channels = math.prod(product.window), padded(product.in_channels)
     element = filters.gather(PIXEL % taps * channels + PIXEL // taps + CHANNEL * (taps * channels))
     domain = Domain(channels * taps, product.out_channels)
     with context.separately():
@@ -139,7 +128,7 @@ def batch_norm(
     def backward(g: Tensor) -> Tensor:
         centred = _centre_gradient(context, g, rounded_output(), count)
         peak = context.maximum(abs(centred), g.domain, Level.CHANNEL).times_wide(reciprocal)
-        exponent = g.exponent + (GUARD_BITS + RECIPROCAL_BITS) - z.exponent
+        exponent = g.exponent + (GUARD_BITS + numbers.RECIPROCAL_BITS) - z.exponent
         return Tensor(centred.times_wide(reciprocal), exponent, CEILING, g.domain, (peak,))
 
     bound = INT16 + mean_limit << numbers.NORM_OUTPUT_EXPONENT
@@ -166,13 +155,13 @@ def _fold_into_running(
         round_wide(variance, exponent * 2 - numbers.VARIANCE_EXPONENT),
     )
     with context.separately():
-        for name, value in zip(statistics_names(layer), latest, strict=True):
+        for name, value in zip(layers.statistics_names(layer), latest, strict=True):
             running = context.read(name, Level.CHANNEL)
             context.write(name, running + divide(value - running, numbers.RUNNING_DIVISOR))
 
 
 def _running_statistics(context: Context, layer: Layer, exponent: Value) -> tuple[Value, Value]:
-    mean, variance = (context.read(name, Level.CHANNEL) for name in statistics_names(layer))
+    mean, variance = (context.read(name, Level.CHANNEL) for name in layers.statistics_names(layer))
     mean = round_wide(mean, numbers.MEAN_EXPONENT - exponent)
     variance = round_wide(variance, numbers.VARIANCE_EXPONENT - exponent * 2)
     return saturate(mean, numbers.MEAN_LIMIT), saturate(variance, numbers.VARIANCE_LIMIT)
@@ -182,9 +171,10 @@ def _reciprocal(variance: Value, limit: int, exponent: Value) -> Value:
     """Of the standard deviation."""
     epsilon = constant(1, 64) << maximum(exponent * 2 - numbers.EPSILON_EXPONENT, 0)
     largest = limit + (1 << 2 * numbers.NORM_INPUT_EXPONENT - numbers.EPSILON_EXPONENT)
-    bits = (largest.bit_length() + 1) // 2 + ROOT_BITS
-    root = arithmetic.square_root(variance + epsilon << 2 * ROOT_BITS, bits)
-    return (constant(1 << RECIPROCAL_BITS + ROOT_BITS, 64) // root).cast(32)
+    bits = (largest.bit_length() + 1) // 2 + numbers.ROOT_BITS
+    root = arithmetic.square_root(variance + epsilon << 2 * numbers.ROOT_BITS, bits)
+    one = constant(1 << numbers.RECIPROCAL_BITS + numbers.ROOT_BITS, 64)
+    return (one // root).cast(32)
 
 
 def _centre_gradient(context: Context, g: Tensor, x8: Tensor, count: int) -> Value:
@@ -213,18 +203,18 @@ def relu(context: Context, x: Tensor) -> tuple[Tensor, Backward]:
 def add(context: Context, a: Tensor, b: Tensor, site: Site | None = None) -> Tensor:
     """At the finest exponent that cannot overflow. A site records it, for evaluation."""
     if site and not context.trains:
-        exponent, bound = context.read(site.name("exponent")), 2 * ADD_LIMIT
+        exponent, bound = context.read(site.name("exponent")), 2 * numbers.ADD_LIMIT
     else:
-        room = (x.exponent + ADD_BITS - x.peak(context).bit_length() for x in (a, b))
+        room = (x.exponent + numbers.ADD_BITS - x.peak(context).bit_length() for x in (a, b))
         exponent = functools.reduce(minimum, room, maximum(a.exponent, b.exponent))
-        bound = 2 << ADD_BITS
+        bound = 2 << numbers.ADD_BITS
 
     def aligned(x: Tensor) -> Value:
         k = x.exponent - exponent
         rounded = arithmetic.shift_nearest(x.value, k, x.bound)
         if context.trains:
-            return rounded.cast(32) << clamp(-k, 0, ADD_BITS)
-        return arithmetic.shift_left_saturating(rounded, k, ADD_LIMIT)
+            return rounded.cast(32) << clamp(-k, 0, numbers.ADD_BITS)
+        return arithmetic.shift_left_saturating(rounded, k, numbers.ADD_LIMIT)
 
     total = context.keep(aligned(a) + aligned(b), a.domain)
     if context.trains:
@@ -246,7 +236,7 @@ def max_pool(context: Context, layer: Windowed, x: Tensor) -> tuple[Tensor, Back
     winners = context.buffer_of(context.keep(winner, domain, "int8"), domain)
 
     def backward(g: Tensor) -> Tensor:
-        bound, gradients = gradient_bound(layer, g.bound), context.buffer_of(g.value, domain)
+        bound, gradients = layers.gradient_bound(layer, g.bound), context.buffer_of(g.value, domain)
         parts = (
             if_less(0, abs(winners.load_pixel(pixel) - tap), 0, gradients.load_pixel(pixel))
             for pixel, tap in _windows_over(layer)
@@ -264,13 +254,13 @@ def mean_pool(context: Context, layer: Windowed, x: Tensor) -> tuple[Tensor, Bac
         parts = [Window((1, columns), (1, across)), Window((rows, 1), (down, 1))]
     total, extent = x.value, layer.source.extent
     for part in parts:
-        source = context.buffer_of(total, context.domain(extent[0] * extent[1], layer.channels))
+        source = context.buffer_of(total, context.domain(math.prod(extent), layer.channels))
         values = (source.load_pixel(pixel) for pixel, _ in _taps(part, extent))
         total, extent = _sum(values, x.bound * window.taps), part.output_extent(extent)
     mean = context.keep(divide(total, window.taps).cast(32), domain)
 
     def backward(g: Tensor) -> Tensor:
-        bound = gradient_bound(layer, g.bound)
+        bound = layers.gradient_bound(layer, g.bound)
         share = divide(g.value.cast(width(g.bound << GUARD_BITS)) << GUARD_BITS, window.taps)
         shares = context.buffer_of(share.cast(width(bound)), domain)
         values = (if_less(tap, 0, 0, shares.load_pixel(at)) for at, tap in _windows_over(layer))

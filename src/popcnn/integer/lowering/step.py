@@ -51,7 +51,7 @@ def training_program(context: Context, data: DataSet) -> Program:
     network, wiring = _Forward(context, _read_images(context, data.pixels, data)), context.wiring
     label = data.classes.gather(data.chosen(context, PIXEL))
     arriving = {wiring.logits: [_cross_entropy(context, network.logits, label)]}
-    for layer in filter(wiring.learning.__contains__, reversed(wiring.layers)):
+    for layer in wiring.backward_order:
         g = functools.reduce(functools.partial(formulas.add, context), arriving.pop(layer))
         if wiring.rounds_gradient(layer):
             g = context.round(Site(layer, Role.GRADIENT), g, stochastic=True)

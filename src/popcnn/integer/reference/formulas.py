@@ -15,14 +15,7 @@ import numpy as np
 from popcnn.graph.tensor import Array
 from popcnn.graph.window import Pair, Window
 from popcnn.integer import numbers
-from popcnn.integer.numbers import (
-    CEILING,
-    GUARD_BITS,
-    INT8,
-    INT32,
-    MASTER_EXPONENT,
-    SOFTMAX_EXPONENT,
-)
+from popcnn.integer.numbers import CEILING, GUARD_BITS, INT8, INT32, MASTER_EXPONENT
 from popcnn.integer.recipe import MOMENTUM_SCALE, Recipe
 
 _POSITIONS = (0, 1, 2)
@@ -212,8 +205,8 @@ def add(a: Fixed, b: Fixed, exponent: int | None = None) -> Fixed:
 
 def cross_entropy(logits: Fixed, classes: Array) -> tuple[Fixed, int]:
     """Each sample's gradient, and the sum of the losses in bits, at the same exponent."""
-    one, z = 1 << SOFTMAX_EXPONENT, logits.q.reshape(len(classes), -1)
-    gaps = align(Fixed(z.max(axis=1, keepdims=True) - z, logits.s), SOFTMAX_EXPONENT)
+    one, z = 1 << numbers.SOFTMAX_EXPONENT, logits.q.reshape(len(classes), -1)
+    gaps = align(Fixed(z.max(axis=1, keepdims=True) - z, logits.s), numbers.SOFTMAX_EXPONENT)
     halvings = np.minimum(gaps, numbers.SOFTMAX_REACH) * numbers.LOG2_E >> 16
     f, (a, b) = halvings % one, numbers.POWER_PARABOLA
     powers = one - (f * (a - (b * f >> 16)) >> 16) << 14 >> (halvings >> 16)
@@ -221,7 +214,7 @@ def cross_entropy(logits: Fixed, classes: Array) -> tuple[Fixed, int]:
     is_label = np.arange(z.shape[1]) == classes[:, None]
     gradient = ((powers << 17) + totals) // (2 * totals) - one * is_label
     loss = int(halvings[is_label].sum()) + sum(_log2(int(total)) for total in totals[:, 0])
-    return Fixed(gradient.reshape(logits.q.shape), SOFTMAX_EXPONENT), loss
+    return Fixed(gradient.reshape(logits.q.shape), numbers.SOFTMAX_EXPONENT), loss
 
 
 def learning_divisor(recipe: Recipe, step: int) -> int:

@@ -9,7 +9,7 @@ import numpy as np
 
 from popcnn.graph.tensor import Array
 from popcnn.integer import draws, layers
-from popcnn.integer.layers import Layer, Role, Site, Wiring
+from popcnn.integer.layers import Layer, Role, Site, State, Wiring, statistics_names
 from popcnn.integer.numbers import INT32, MASTER_EXPONENT
 from popcnn.integer.recipe import Feed, Recipe
 from popcnn.integer.reference import formulas
@@ -22,7 +22,6 @@ from popcnn.integer.reference.formulas import (
     requantise,
     saturate,
 )
-from popcnn.integer.state import State, statistics_names
 
 # From a layer's incoming gradient to the one that it passes back.
 Backward = Callable[[Fixed], Fixed]
@@ -177,7 +176,7 @@ class TrainingStep(Evaluation):
 
     def propagate(self, gradient: Fixed) -> None:
         arriving = {self.wiring.logits: [gradient]}
-        for layer in filter(self.wiring.learning.__contains__, reversed(self.wiring.layers)):
+        for layer in self.wiring.backward_order:
             g = functools.reduce(formulas.add, arriving.pop(layer))
             if self.wiring.rounds_gradient(layer):
                 g = self.round(Site(layer, Role.GRADIENT), g, stochastic=True)

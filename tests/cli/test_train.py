@@ -28,15 +28,15 @@ def test_an_interrupted_run_is_kept_and_resumed(popcnn_command, tmp_path, monkey
         raise KeyboardInterrupt
 
     (tmp_path / "names.txt").write_text("dark\ngrey\nlight\n")
-    command = (*TRAIN, "--epochs", "3", "--labels", "names.txt")
+    command = (*TRAIN, "--net", "mnist-mlp", "--epochs", "3", "--labels", "names.txt")
     with monkeypatch.context() as patch:
         patch.setattr(BinaryTrainer, "test_answers", interrupt)
         assert popcnn_command(*command).status != 0
     assert "step 3 of 9. Add --resume" in popcnn_command(*command).err
-    other = popcnn_command(*command, "--resume", "--net", "mnist-mlp")
+    other = popcnn_command(*command, "--resume", "--net", "reactnet-tiny")
     assert (other.status, "from another network" in other.err) == (1, True)
 
-    other = popcnn_command(*command, "--resume", "--integer")
+    other = popcnn_command(*command, "--resume", "--integer", "--net", "mlp")
     assert (other.status, "from binary training" in other.err) == (1, True)
 
     result = popcnn_command(*command, "--resume", "--plot", "curves.png")

@@ -7,7 +7,6 @@ from popcnn.nn import BinaryConv2d, BinaryLinear, binarize
 
 
 def float_network():
-    torch.manual_seed(0)
     return nn.Sequential(
         *(nn.Conv2d(3, 8, 3), nn.ReLU(), nn.Conv2d(8, 8, 1, groups=8)),
         nn.Sequential(nn.Conv2d(8, 4, 3), nn.ReLU6()),

@@ -35,11 +35,6 @@ class Ties(nn.Conv2d):
         return torch.conv2d(x, 0.1 * self.weight.sign(), padding=1)
 
 
-@pytest.fixture(autouse=True)
-def seed():
-    torch.manual_seed(0)
-
-
 def chaotic(*late):
     layers = [Sign(), Ties(16, 16, 3), Sign()]
     for _ in range(3):

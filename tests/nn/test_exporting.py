@@ -115,11 +115,6 @@ def assert_matches(engine, module, x):
     np.testing.assert_allclose(engine(x.numpy()), expected, atol=1e-4 * np.abs(expected).max())
 
 
-@pytest.fixture(autouse=True)
-def seed():
-    torch.manual_seed(0)
-
-
 def test_peoples_own_signs_run_on_binary_kernels():
     kinds = (WithFunction, WithData, WithDetach)
     module = nn.Sequential(*(m for kind in kinds for m in (kind(8, 8, 3), nn.BatchNorm2d(8))))

@@ -128,7 +128,6 @@ def test_every_parameter_takes_part_in_distributed_training(tmp_path):
 @pytest.mark.parametrize("mode", ["reflect", "replicate", "circular"])
 @pytest.mark.parametrize("padding", ["same", "valid", (1, 2)])
 def test_a_binary_convolution_pads_as_conv2d_does(padding, mode):
-    torch.manual_seed(0)
     options = {"padding": padding, "dilation": (1, 2), "padding_mode": mode}
     binary, plain = BinaryConv2d(2, 3, (2, 3), **options), torch.nn.Conv2d(2, 3, (2, 3), **options)
     plain.load_state_dict({"weight": binary.weight.sign(), "bias": binary.bias})

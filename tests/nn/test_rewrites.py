@@ -26,11 +26,6 @@ class Each(nn.Module):
         return [function(x) for function in self.functions]
 
 
-@pytest.fixture(autouse=True)
-def seed():
-    torch.manual_seed(0)
-
-
 def assert_converts(functions, *shape):
     x = torch.randn(2, *shape)
     engine = popcnn.from_torch(Each(functions), x).compile("reference")
@@ -69,18 +64,14 @@ def test_an_even_enlargement_stays_a_repetition():
     assert {type(node.operation).__name__ for node in graph.nodes} == {"Upsample"}
 
 
-def test_average_pools_divide_by_their_override():
+def test_average_pools_with_a_divisor_and_adaptive_max_pools():
     pools = [
         nn.AvgPool2d(2, divisor_override=1),
         nn.AvgPool2d((3, 2), 2, 1, ceil_mode=True, count_include_pad=False, divisor_override=5),
         nn.AvgPool2d(3, 2, 1, ceil_mode=True),
         lambda x: functional.avg_pool3d(x[:, None], 2, ceil_mode=True, divisor_override=-3),
     ]
-    assert_converts(pools, 3, 8, 7)
-
-
-def test_adaptive_max_pools():
-    pools = [nn.AdaptiveMaxPool2d(size) for size in (1, 3, (4, None), (16, 10))]
+    pools += [nn.AdaptiveMaxPool2d(size) for size in (1, 3, (4, None), (16, 10))]
     pools += [lambda x: functional.adaptive_max_pool1d(x.flatten(2), 5)]
     pools += [lambda x: functional.adaptive_max_pool3d(x[:, None], (2, 3, 4))]
     assert_converts(pools, 3, 8, 7)

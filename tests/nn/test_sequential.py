@@ -10,7 +10,6 @@ from popcnn.nn import BinaryConv2d, BinaryLinear, Sign, to_model
 @pytest.mark.filterwarnings("ignore:Using padding='same'")
 @pytest.mark.parametrize("device", ["reference", "cpu"])
 def test_a_model_gives_pytorchs_answers(device):
-    torch.manual_seed(0)
     sign = Sign()
     module = nn.Sequential(
         nn.Sequential(BinaryConv2d(3, 20, (3, 5), (1, 2), 1), nn.BatchNorm2d(20), sign),

@@ -11,19 +11,23 @@ from popcnn.nn import BinaryConv2d, BinaryLinear, zoo
 
 # These are only wider or longer than reactnet-tiny and cifar10-vgg.
 ENLARGED = ("reactnet-small", "imagenet-vgg16")
+# After this many distinct blocks, a network's blocks differ from earlier ones only in width.
+DISTINCT_BLOCKS = {"reactnet-tiny": 2, "reactnet-a": 6, "bireal18": 3, "quicknet": 3}
 
 
-def without_repeated_blocks(name, input_shape, build=zoo.build):
-    """Export is slow, and a second block of the same shapes would show nothing new."""
-    module = build(name, input_shape=input_shape)
-    if hasattr(module, "blocks"):
-        module.blocks = torch.nn.Sequential(*{repr(x): x for x in module.blocks}.values())
+def shortened(name, input_shape, build=zoo.build):
+    """Export is slow, and a second block of the same kind would show nothing new."""
+    module = build(name, 10, input_shape)
+    if name in DISTINCT_BLOCKS:
+        blocks = list({repr(x): x for x in module.blocks}.values())
+        module.blocks = torch.nn.Sequential(*blocks[: DISTINCT_BLOCKS[name]])
+        module.head.dense = torch.nn.LazyLinear(10)
     return module
 
 
 @pytest.mark.parametrize("name", [name for name in zoo.NAMES if name not in ENLARGED])
 def test_a_network_runs_on_binary_kernels_and_matches_pytorch(name, monkeypatch):
-    monkeypatch.setattr(zoo, "build", without_repeated_blocks)
+    monkeypatch.setattr(zoo, "build", shortened)
     shape = (3, 21, 32) if name.startswith(("imagenet", "reactnet-a", "bireal")) else (2, 9, 12)
     module = binary_module(name, shape)
     x = torch.randint(-128, 128, (5, *shape), generator=torch.Generator().manual_seed(0)) / 64
@@ -63,9 +67,8 @@ def test_sbnns_networks_have_the_shapes_of_their_files(name):
         assert x.shape[1:] == stated.output_shape
 
 
-@pytest.mark.parametrize("name", ["quicknet", "bireal18", "cifar10-resnet14"])
+@pytest.mark.parametrize("name", ["quicknet", "bireal18", "reactnet-a", "cifar10-resnet14"])
 def test_gradients_reach_every_parameter(name):
-    torch.manual_seed(0)
     module = zoo.build(name, 3, (1, 5, 6))
     torch.nn.functional.cross_entropy(
         module(torch.randn(6, 1, 5, 6)), torch.arange(6) % 3

@@ -1,9 +1,9 @@
 import pytest
 
 from popcnn.integer.cpu import tasks
-from tests.backends.cpu.conftest import enough_cores, isa
+from tests.backends.cpu.conftest import enough_cores, guards, isa
 
-__all__ = ["enough_cores", "isa"]
+__all__ = ["enough_cores", "guards", "isa"]
 
 
 @pytest.fixture(autouse=True)

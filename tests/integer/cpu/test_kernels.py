@@ -1,21 +1,11 @@
 import numpy as np
 import pytest
 
-from popcnn.backends.cpu import memory
 from popcnn.backends.cpu.target import INSTRUCTION_SETS
 from popcnn.integer.program.kernel import Direction, Product
-from tests.backends.cpu.guards import Guards
 from tests.integer.cpu import kernels
 
-pytestmark = pytest.mark.usefixtures("isa")
-
-
-@pytest.fixture(autouse=True)
-def guarded(monkeypatch):
-    guards = Guards()
-    monkeypatch.setattr(memory, "allocate", guards.allocate)
-    yield
-    guards.check()
+pytestmark = pytest.mark.usefixtures("isa", "guards")
 
 
 def seeds(isa, threads, count):

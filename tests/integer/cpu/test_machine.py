@@ -8,7 +8,7 @@ from popcnn.backends.cpu.runtime.host import host_target
 from popcnn.backends.cpu.target import INSTRUCTION_SETS
 from popcnn.errors import DeviceError
 from popcnn.integer.cpu import tasks
-from popcnn.integer.cpu.machine import CpuMachine
+from popcnn.integer.cpu.machine import CpuMachine, write_task
 from popcnn.integer.lowering.context import Mode
 from popcnn.integer.program.kernel import Call, Instruction, Kernel, Level, Op
 from tests.integer import cases
@@ -37,7 +37,7 @@ def kernels_of_a_step():
 def test_a_step_has_no_floating_point(kernels_of_a_step, isa):
     module = Module()
     for kernel in kernels_of_a_step:
-        tasks.write_task(kernel, module, host_target(), threads=2)
+        write_task(kernel, module, host_target(), threads=2)
     tasks.write_driver(module)
     words = set(re.findall(r"[a-z]\w*", str(module)))
     assert {"mul", "udiv", "ashr"} <= words

@@ -8,7 +8,7 @@ from popcnn.backends.cpu import memory
 from popcnn.backends.cpu.codegen import compiler
 from popcnn.backends.cpu.ir import Module
 from popcnn.backends.cpu.runtime import host, loader
-from popcnn.integer.cpu import tasks
+from popcnn.integer.cpu.machine import write_task
 from tests.backends.cpu.codegen.test_arm import ARM, ARM_WITH_DOT, emulate
 from tests.integer.cpu import kernels
 from tests.support.int8_cpus import each_int8_cpu
@@ -46,6 +46,6 @@ def test_kernels_on_arm(target, monkeypatch):
 def test_each_direction_takes_each_cpus_own_instruction(target, instruction, register):
     for kernel, _ in kernels.random_products(1):
         module = Module()
-        tasks.write_task(kernel, module, target, threads=2)
+        write_task(kernel, module, target, threads=2)
         lines = compiler.assembly(str(module), target).splitlines()
         assert any(instruction in line and register in line for line in lines)

@@ -9,7 +9,7 @@ from __future__ import annotations
 import functools
 import re
 import struct
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
@@ -68,6 +68,18 @@ POINTER = Type("ptr", 64)
 VOID = Type("void", 0)
 
 
+def _arithmetic(opcode: str) -> Callable[[Value, Operand], Value]:
+    return lambda x, other: x.binary(opcode, other)
+
+
+def _comparison(for_integers: str, for_floats: str) -> Callable[[Value, Operand], Value]:
+    def compare(x: Value, other: Operand) -> Value:
+        test = f"fcmp {for_floats}" if x.type.is_float else f"icmp {for_integers}"
+        return x.code.emit(I1 * x.type.lanes, f"{test} {x}, {x.code.value(other, x.type).name}")
+
+    return compare
+
+
 class Value:
     """Integers are signed, but `>>`, `//` and `%` are unsigned. Pointers advance in bytes."""
 
@@ -105,6 +117,21 @@ class Value:
 
     __radd__ = __add__
     __rmul__ = __mul__
+    __truediv__ = _arithmetic("fdiv")
+    __floordiv__ = _arithmetic("udiv")
+    __mod__ = _arithmetic("urem")
+    __and__ = _arithmetic("and")
+    __or__ = _arithmetic("or")
+    __xor__ = _arithmetic("xor")
+    __lshift__ = _arithmetic("shl")
+    __rshift__ = _arithmetic("lshr")
+    signed_shift = _arithmetic("ashr")  # to the right
+    __lt__ = _comparison("slt", "olt")
+    __le__ = _comparison("sle", "ole")
+    __gt__ = _comparison("sgt", "ogt")
+    __ge__ = _comparison("sge", "oge")
+    equals = _comparison("eq", "oeq")
+    differs = _comparison("ne", "une")  # true for NaN, even against itself
 
     def __neg__(self) -> Value:
         """Of floats."""
@@ -114,51 +141,8 @@ class Value:
         """Of floats."""
         return self.apply("fabs")
 
-    def __truediv__(self, other: Operand) -> Value:
-        return self.binary("fdiv", other)
-
     def __rtruediv__(self, other: float) -> Value:
         return self.code.value(other, self.type) / self
-
-    def __floordiv__(self, other: Operand) -> Value:
-        return self.binary("udiv", other)
-
-    def __mod__(self, other: Operand) -> Value:
-        return self.binary("urem", other)
-
-    def __and__(self, other: Operand) -> Value:
-        return self.binary("and", other)
-
-    def __or__(self, other: Operand) -> Value:
-        return self.binary("or", other)
-
-    def __xor__(self, other: Operand) -> Value:
-        return self.binary("xor", other)
-
-    def __lshift__(self, other: Operand) -> Value:
-        return self.binary("shl", other)
-
-    def __rshift__(self, other: Operand) -> Value:
-        return self.binary("lshr", other)
-
-    def __lt__(self, other: Operand) -> Value:
-        return self._compare("slt", "olt", other)
-
-    def __le__(self, other: Operand) -> Value:
-        return self._compare("sle", "ole", other)
-
-    def __gt__(self, other: Operand) -> Value:
-        return self._compare("sgt", "ogt", other)
-
-    def __ge__(self, other: Operand) -> Value:
-        return self._compare("sge", "oge", other)
-
-    def equals(self, other: Operand) -> Value:
-        return self._compare("eq", "oeq", other)
-
-    def differs(self, other: Operand) -> Value:
-        """True for NaN, even against itself."""
-        return self._compare("ne", "une", other)
 
     def binary(self, opcode: str, other: Operand) -> Value:
         right = self.code.value(other, self.type)
@@ -167,6 +151,13 @@ class Value:
     def choose(self, if_true: Value, if_false: Operand) -> Value:
         other = self.code.value(if_false, if_true.type)
         return self.code.emit(if_true.type, f"select {self}, {if_true}, {other}")
+
+    def minimum(self, other: Operand) -> Value:
+        """This and `maximum` give `other` where either is NaN."""
+        return (self < other).choose(self, other)
+
+    def maximum(self, other: Operand) -> Value:
+        return (self > other).choose(self, other)
 
     def to(self, element: Type, signed: bool = True) -> Value:
         """Converts each lane's number. Floats go toward zero, and must fit."""
@@ -208,24 +199,18 @@ class Value:
         return self.code.value(0, self.type * 1).with_lane(0, self).shuffle([0] * lanes)
 
     def lane(self, index: Index) -> Value:
-        return self.code.emit(
-            self.type * 0, f"extractelement {self}, {self.code.value(index, I64)}"
-        )
+        position = self.code.value(index, I64)
+        return self.code.emit(self.type * 0, f"extractelement {self}, {position}")
 
     def with_lane(self, index: int, value: Value) -> Value:
         return self.code.emit(self.type, f"insertelement {self}, {value}, i32 {index}")
 
-    def apply(self, intrinsic: str, *others: Value) -> Value:
+    def apply(self, intrinsic: str, *others: Operand) -> Value:
         """Calls one of LLVM's portable intrinsics, such as `sqrt`, whose result has this type."""
-        return self.code.intrinsic(f"llvm.{intrinsic}.{self.type.suffix}", self.type, self, *others)
+        arguments = (self.code.value(operand, self.type) for operand in (self, *others))
+        return self.code.intrinsic(f"llvm.{intrinsic}.{self.type.suffix}", self.type, *arguments)
 
-    def with_sign_of(self, other: Value) -> Value:
-        return self.apply("copysign", other)
-
-    def popcount(self) -> Value:
-        return self.apply("ctpop")
-
-    def multiply_add(self, factor: Value, addend: Value) -> Value:
+    def multiply_add(self, factor: Operand, addend: Operand) -> Value:
         """Fused where the CPU can, so not for an epilogue that must round twice."""
         return self.apply("fmuladd", factor, addend)
 
@@ -241,18 +226,13 @@ class Value:
         read, locality, data = (self.code.value(number, I32) for number in (0, 4 - level, 1))
         self.code.intrinsic("llvm.prefetch.p0", VOID, self, read, locality, data)
 
-    def set_item(self, index: Index, value: Value) -> None:
-        """Writes element `index` of the array that this points to."""
-        (self + index * value.type.size).store(value)
-
     def item(self, index: Index, type: Type = I64) -> Value:
         """Element `index` of the array that this points to."""
         return (self + index * type.size).load(type)
 
-    def _compare(self, for_integers: str, for_floats: str, other: Operand) -> Value:
-        test = f"fcmp {for_floats}" if self.type.is_float else f"icmp {for_integers}"
-        right = self.code.value(other, self.type)
-        return self.code.emit(I1 * self.type.lanes, f"{test} {self}, {right.name}")
+    def set_item(self, index: Index, value: Index) -> None:
+        stored = self.code.value(value, I64)
+        (self + index * stored.type.size).store(stored)
 
 
 Operand = Value | float
@@ -260,15 +240,16 @@ Index = Value | int
 
 
 def minimum(a: Index, b: Index) -> Index:
+    """It writes no code if both are known."""
     if isinstance(a, Value):
-        return (a < b).choose(a, b)
-    return minimum(b, a) if isinstance(b, Value) else min(a, b)
+        return a.minimum(b)
+    return b.minimum(a) if isinstance(b, Value) else min(a, b)
 
 
 def maximum(a: Index, b: Index) -> Index:
     if isinstance(a, Value):
-        return (a > b).choose(a, b)
-    return maximum(b, a) if isinstance(b, Value) else max(a, b)
+        return a.maximum(b)
+    return b.maximum(a) if isinstance(b, Value) else max(a, b)
 
 
 def concatenate(vectors: Sequence[Value]) -> Value:
@@ -469,13 +450,13 @@ class Record:
     """64-bit fields that Python and native code share. An `IntEnum` numbers them."""
 
     def __init__(self, start: Value) -> None:
-        self.start = start
+        self.start, self.code = start, start.code
 
     def __getitem__(self, field: Index) -> Value:
         return self.start.item(field)
 
     def __setitem__(self, field: Index, value: Index) -> None:
-        self.address(field).store(self.start.code.value(value, I64))
+        self.start.set_item(field, value)
 
     def address(self, field: Index) -> Value:
         return self.start + field * I64.size
@@ -485,21 +466,18 @@ class Record:
 
     def read(self, field: Index) -> Value:
         """This and the following are atomic, and sequentially consistent."""
-        return self.start.code.emit(I64, f"load atomic i64, {self.address(field)} seq_cst, align 8")
+        return self.code.emit(I64, f"load atomic i64, {self.address(field)} seq_cst, align 8")
 
     def write(self, field: Index, value: Index) -> None:
-        code = self.start.code
-        stored = code.value(value, I64)
-        code.emit(VOID, f"store atomic {stored}, {self.address(field)} seq_cst, align 8")
+        stored = self.code.value(value, I64)
+        self.code.emit(VOID, f"store atomic {stored}, {self.address(field)} seq_cst, align 8")
 
     def update(self, field: Index, operation: str, value: Index) -> Value:
         """Gives the old value."""
-        code = self.start.code
-        operands = f"{self.address(field)}, {code.value(value, I64)}"
-        return code.emit(I64, f"atomicrmw {operation} {operands} seq_cst")
+        operands = f"{self.address(field)}, {self.code.value(value, I64)}"
+        return self.code.emit(I64, f"atomicrmw {operation} {operands} seq_cst")
 
     def replace(self, field: Index, old: Value, new: Value) -> Value:
         """Writes `new` if the field holds `old`, and tells whether it did."""
-        code = self.start.code
-        pair = code.emit(I64, f"cmpxchg {self.address(field)}, {old}, {new} seq_cst seq_cst")
-        return code.emit(I64, f"extractvalue {{i64, i1}} {pair.name}, 0").equals(old)
+        pair = self.code.emit(I64, f"cmpxchg {self.address(field)}, {old}, {new} seq_cst seq_cst")
+        return self.code.emit(I64, f"extractvalue {{i64, i1}} {pair.name}, 0").equals(old)

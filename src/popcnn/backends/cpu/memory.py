@@ -19,7 +19,7 @@ In registers, a *word* of up to 32 channels of one pixel is a vector, or for bit
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from enum import Enum, auto
 from typing import TypeVar
@@ -252,6 +252,12 @@ def aligned_copy(array: Array) -> Array:
     copy = allocate(array.nbytes).view(array.dtype).reshape(array.shape)
     copy[...] = array
     return copy
+
+
+def table(fields: Sequence[int | Sequence[int]], kept: list[Array]) -> int:
+    """The address of a new table of 64-bit fields, which is valid for as long as `kept` lives."""
+    kept.append(aligned_copy(np.array(fields, np.uint64)))
+    return address(kept[-1])
 
 
 def address(array: Array) -> int:

@@ -132,7 +132,7 @@ class Target:
         if name := self._intrinsic(_MULTIPLY_BYTE_PAIRS, unsigned.type.size):
             return unsigned.code.intrinsic(name, I16 * (unsigned.type.lanes // 2), unsigned, signed)
         x, w = unsigned.as_lanes(I16), signed.as_lanes(I16)
-        return (x & 0xFF) * (w << 8).binary("ashr", 8) + (x >> 8) * w.binary("ashr", 8)
+        return (x & 0xFF) * (w << 8).signed_shift(8) + (x >> 8) * w.signed_shift(8)
 
     def add_short_pairs(self, shorts: Value) -> Value:
         """Adds neighbouring signed 16-bit lanes into 32-bit lanes."""
@@ -140,7 +140,7 @@ class Target:
             ones = shorts.code.value(1, shorts.type)
             return shorts.code.intrinsic("llvm.x86.avx2.pmadd.wd", I32 * 8, shorts, ones)
         words = shorts.as_lanes(I32)
-        return (words << 16).binary("ashr", 16) + words.binary("ashr", 16)
+        return (words << 16).signed_shift(16) + words.signed_shift(16)
 
     def multiply_short_pairs(self, x: Value, w: Value) -> Value:
         """Multiplies the signed halves of 32-bit lanes, and adds each lane's two products."""

@@ -19,32 +19,18 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from popcnn.backends.cpu.ir import (
-    I8,
-    I32,
-    I64,
-    POINTER,
-    Function,
-    Index,
-    Record,
-    Value,
-    concatenate,
-    integer,
-    minimum,
-)
-from popcnn.backends.cpu.kernels.microkernels import (
-    DirectMicrokernel,
-    Int8Dot,
-    Int8Pairs,
-    RegisterTile,
-)
+from popcnn.backends.cpu import ir
+from popcnn.backends.cpu.ir import I8, I32, I64, POINTER, Function, Index, Record, Value, minimum
+from popcnn.backends.cpu.kernels import microkernels
+from popcnn.backends.cpu.kernels.blocking import covered_extent
+from popcnn.backends.cpu.kernels.microkernels import DirectMicrokernel, Int8Dot, Int8Pairs
 from popcnn.backends.cpu.memory import ALIGNMENT
 from popcnn.backends.cpu.target import Target
 from popcnn.backends.rounding import divide_up, even_share
 from popcnn.graph.tensor import Array
-from popcnn.graph.window import Pair
+from popcnn.graph.window import Pair, Window
 from popcnn.integer.cpu.elementwise import Elements
-from popcnn.integer.cpu.scope import TaskScope, fill, share
+from popcnn.integer.cpu.tasks import Table, TaskScope, fill, share
 from popcnn.integer.numbers import INT8, INT32
 from popcnn.integer.program.kernel import CHANNEL_MULTIPLE, Direction, Product, padded
 
@@ -55,7 +41,6 @@ _MOST_ROWS = 8  # each has a pointer in a general register
 _UNROLLED_STEPS = 2  # with more, LLVM spills sums
 
 _ALIASING_PITCH = 512  # pixels a multiple of this apart would meet in a few sets of the cache
-
 
 _TILE_BYTES = 16 * 1024  # of sums
 _LEAST_PIXELS = 48  # in a tile, so that a panel is worth bringing into the cache
@@ -72,7 +57,7 @@ class Convolution:
     convolution of stride 1 with some of the taps, so no zeros are multiplied.
     """
 
-    def __init__(self, scope: TaskScope, product: Product, parts: int) -> None:
+    def __init__(self, scope: TaskScope, product: Product) -> None:
         self._scope, self._product, self._channels = scope, product, scope.kernel.channels
         is_forward = product.direction is Direction.FORWARD
         size = product.input_size if is_forward else product.output_size
@@ -83,8 +68,8 @@ class Convolution:
         self._down, self._across = down, across = _Axis.of(product, 0), _Axis.of(product, 1)
         row_size = len(down.classes) * across.size * self._channels * WORD
         most_rows = max(_TILE_BYTES // row_size, divide_up(_LEAST_PIXELS, across.count))
-        self._tiles = tiles = Tiles.of(product.images, down.count, most_rows, parts)
-        self.parts = min(parts, tiles.count)
+        self._tiles = tiles = Tiles.of(product.images, down.count, most_rows, scope.parts)
+        scope.parts = min(scope.parts, tiles.count)
         self._height = min(tiles.rows * len(down.classes), down.size)  # of a tile's results
         self._rows, self._columns = down.reach(tiles.rows), across.reach(across.count)
         shape = tiles.images, len(self._rows), len(self._columns)
@@ -95,29 +80,24 @@ class Convolution:
     def write(self, elements: Elements) -> None:
         scope, matmul, down, across = self._scope, self._matmul, self._down, self._across
         remainders = itertools.product(range(len(down.classes)), range(len(across.classes)))
-        classes = [each for each in itertools.starmap(self._class, remainders) if len(each.rows)]
-        jobs = [
-            (scope.table(each.rows), scope.table(each.offsets), self._pack_filters(each.sources))
-            for each in classes
-        ]
+        classes = [each for each in itertools.starmap(self._prepare_class, remainders) if each]
         sums = scope.take(self._sums_size + self._channels * WORD)
-        pitch = matmul.width * WORD
-        with scope.code.loop(*share(self._tiles.count, scope.part, self.parts)) as tile:
+        patch, pitch = self._patch, matmul.width * WORD
+        with scope.code.loop(*share(self._tiles.count, scope.part, scope.parts)) as tile:
             image, row = self._tiles.corner(tile)
-            self._patch.pack(image, row * down.stride + self._rows.start)
-            for each, (rows, offsets, panels) in zip(classes, jobs, strict=True):
-                steps = len(each.offsets)
+            patch.pack(image, row * down.stride + self._rows.start)
+            for rows, (offsets, steps), panels in classes:
                 with scope.code.loop(0, self._channels, matmul.width) as channel:
                     initial = panels + channel * ((steps + 1) * WORD)
-                    tables = (rows, len(each.rows)), (offsets, steps)
                     panel, target = (initial + pitch, pitch), sums + channel * WORD
-                    matmul.multiply(self._patch.start, *tables, panel, target, initial)
+                    matmul.multiply(patch.start, rows, (offsets, steps), panel, target, initial)
             top, last = row * len(down.classes), image + self._tiles.images
             bottom = minimum(top + self._height, down.size)
             end = (minimum(last, self._product.images) - 1) * down.size + bottom
             elements.run((image * down.size + top) * across.size, end * across.size, sums)
 
-    def _class(self, row: int, column: int) -> _Class:
+    def _prepare_class(self, row: int, column: int) -> tuple[Table, Table, Value] | None:
+        """Its tables of rows and of offsets, and its panels; or None if it has no results."""
         down, across, patch = self._down, self._across, self._patch
         image, y, x = np.ix_(
             np.arange(self._tiles.images),
@@ -130,7 +110,9 @@ class Convolution:
             + x // len(across.classes) * across.stride * patch.pitch
         )
         targets = ((image * self._height + y) * across.size + x) * self._channels * WORD
-        offsets, sources = [], []
+        if not targets.size:
+            return None
+        offsets, sources = [], []  # of each tap: in the patch, and in a filter
         for (i, lower), (j, right) in itertools.product(
             down.classes[row].items(), across.classes[column].items()
         ):
@@ -138,17 +120,17 @@ class Convolution:
             offsets.append(lower * patch.row_pitch + right * patch.pitch)
             sources.append((i * self._product.window[1] + j) * self._source.pitch)
         words = np.arange(patch.words)
-        return _Class(
-            self._matmul.row_table(origins, targets, self._sums_size),
-            np.add.outer(offsets, words * WORD).ravel(),
-            np.add.outer(sources, words * self._matmul.depth).ravel(),
+        return (
+            self._scope.table(self._matmul.row_table(origins, targets, self._sums_size)),
+            self._scope.table(np.add.outer(offsets, words * WORD).ravel()),
+            self._pack_filters(np.add.outer(sources, words * self._matmul.depth).ravel()),
         )
 
     def _pack_filters(self, sources: Array) -> Value:
         """Each panel starts with a row that holds the initial sums."""
         scope, matmul, steps = self._scope, self._matmul, len(sources)
         code, width, pitch = scope.code, matmul.width, matmul.width * WORD
-        panels, table = scope.take((steps + 1) * self._channels * WORD), scope.table(sources)
+        panels, (table, _) = scope.take((steps + 1) * self._channels * WORD), scope.table(sources)
         with code.loop(0, self._channels, width) as first:
             initial = panels + first * ((steps + 1) * WORD)
             fill(initial, pitch)
@@ -161,7 +143,8 @@ class Convolution:
 
     def _filter_words(self, first: Index, offset: Value) -> Value:
         size = self._product.window[0] * self._product.window[1] * self._source.pitch
-        start, piece = self._scope.slot(1) + first * size + offset, integer(8 * self._matmul.depth)
+        start = self._scope.slot(1) + first * size + offset
+        piece = ir.integer(8 * self._matmul.depth)
         pieces = self._scope.code.value(0, piece * CHANNEL_MULTIPLE)
         for lane in range(CHANNEL_MULTIPLE):
             pieces = pieces.with_lane(lane, (start + lane * size).load(piece))
@@ -203,26 +186,19 @@ class _Axis:
         return np.arange(remainder, min(count * period, self.size), period)
 
 
-@dataclass(frozen=True)
-class _Class:
-    rows: Array
-    offsets: Array  # of each step, in the patch
-    sources: Array  # of each step, in a filter
-
-
 class WeightGradient:
     """WEIGHTS. Panels hold gradients. Any tap and any stride is only an offset in the patch."""
 
-    def __init__(self, scope: TaskScope, product: Product, parts: int) -> None:
+    def __init__(self, scope: TaskScope, product: Product) -> None:
         self._scope, self._product = scope, product
         channels, (height, width) = padded(product.out_channels), product.output_size
         self._matmul = matmul = _Matmul(scope, channels, product.input_is_unsigned)
         panels, terms = channels // matmul.width, product.images * height * width
-        channel_parts, pixel_parts = _split(panels, terms, parts)
+        channel_parts, pixel_parts = _split(panels, terms, scope.parts)
         images = divide_up(product.images, matmul.depth)
         self._tiles = Tiles.of(images, height, _TILE_STEPS // width, pixel_parts)
         self._pixel_parts = min(pixel_parts, self._tiles.count)
-        self.parts = channel_parts * self._pixel_parts
+        scope.parts = channel_parts * self._pixel_parts
         self._channels = channels // channel_parts  # of one part
         self._first = scope.part // self._pixel_parts * self._channels
         # A panel's sums are (elements, width). A row for the bias and a spare one follow them.
@@ -235,7 +211,7 @@ class WeightGradient:
         scope, matmul, product = self._scope, self._matmul, self._product
         code, tiles = scope.code, self._tiles
         inputs, gradients = self._patches()
-        rows, offsets, steps = self._tables(inputs)
+        rows, (offsets, steps) = self._tables(inputs)
         flush_interval = _MOST_TERMS // matmul.depth
         held = code.variable(0)  # steps in the sums
         fill(self._sums, self._size)
@@ -263,9 +239,7 @@ class WeightGradient:
     def _patches(self) -> tuple[Patch, Patch]:
         scope, matmul, product = self._scope, self._matmul, self._product
         outputs = self._tiles.images, self._tiles.rows, product.output_size[1]
-        rows, columns = (
-            (outputs[i + 1] - 1) * product.stride[i] + product.window[i] for i in (0, 1)
-        )
+        rows, columns = covered_extent(Window(product.window, product.stride), outputs[1:])
         images, depth = product.images, product.in_channels
         inputs = Source(scope.slot(1), images, product.input_size, padded(depth), depth)
         start, pitch = scope.slot(0) + self._first, padded(product.out_channels)
@@ -276,7 +250,8 @@ class WeightGradient:
             Patch(scope, matmul, gradients, outputs, 0, True, 0),
         )
 
-    def _tables(self, inputs: Patch) -> tuple[tuple[Value, int], Value, int]:
+    def _tables(self, inputs: Patch) -> tuple[Table, Table]:
+        """Of rows, and of offsets."""
         product, tiles = self._product, self._tiles
         row, column, channel = np.indices((*product.window, product.in_channels))
         origins = row * inputs.row_pitch + column * inputs.pitch + channel * WORD
@@ -286,7 +261,7 @@ class WeightGradient:
         image, y, x = np.indices((tiles.images, tiles.rows, product.output_size[1]))
         offsets = y * product.stride[0] * inputs.row_pitch + x * product.stride[1] * inputs.pitch
         offsets += image * inputs.image_pitch
-        return (self._scope.table(rows), len(rows)), self._scope.table(offsets), offsets.size
+        return self._scope.table(rows), self._scope.table(offsets.ravel())
 
     def _add_to_totals(self) -> None:
         """It transposes the sums, 16 elements at a time so that they stay in the cache."""
@@ -411,7 +386,7 @@ class Patch:
         order = [image * count + lane for lane in range(count) for image in range(self._images)]
         for word, length in self._code.pieces(self.words, count // self._channels):
             loaded = [(pixel + word * self._channels).load(I8 * count) for pixel in pixels]
-            words = self._matmul.words(concatenate(loaded).shuffle(order))
+            words = self._matmul.words(ir.concatenate(loaded).shuffle(order))
             if mask is not None:
                 words &= mask.broadcast(words.type.lanes)
             if self._bias:
@@ -466,16 +441,13 @@ class _Matmul:
     def multiply(
         self,
         patch: Value,
-        rows: tuple[Value, int],
-        offsets: tuple[Value, Index],
+        rows: Table,
+        offsets: Table,
         panel: tuple[Value, int],
         sums: Value,
         initial: Value | None,
     ) -> None:
-        """Tables come with their lengths, and the panel with its pitch.
-
-        Each row of sums starts as `initial`, or else as what it was.
-        """
+        """The panel comes with its pitch. Each row of sums starts as `initial`, or as it was."""
         name = self._scope.module.add_once("multiply", self._loop(accumulates=initial is None))
         start = sums if initial is None else initial
         self._scope.code.call(name, patch, *rows, *offsets, *panel, sums, start)
@@ -503,7 +475,7 @@ class _Matmul:
             entries = table + first * (2 * I64.size)
             origins = [patch + entries.item(2 * row) for row in range(self.rows)]
             zeros = [code.value(0, vector)] * self._vectors
-            tile = RegisterTile(self._micro, self.rows, zeros, pins_weights=True)
+            tile = microkernels.RegisterTile(self._micro, self.rows, zeros, pins_weights=True)
             cursor = code.variable(panel)
             for start, stop, count in ((0, whole, _UNROLLED_STEPS), (whole, steps, 1)):
                 with code.loop(start, stop, count) as step:

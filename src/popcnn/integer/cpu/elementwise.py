@@ -7,20 +7,9 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from popcnn.backends.cpu.ir import (
-    I1,
-    I32,
-    I64,
-    POINTER,
-    Function,
-    Index,
-    Record,
-    Type,
-    Value,
-    concatenate,
-    integer,
-)
-from popcnn.integer.cpu.scope import TaskScope, fill
+from popcnn.backends.cpu import ir
+from popcnn.backends.cpu.ir import I1, I32, I64, POINTER, Index, Record, Type, Value, integer
+from popcnn.integer.cpu.tasks import TaskScope, fill
 from popcnn.integer.numbers import INT32
 from popcnn.integer.program.kernel import CHANNEL_MULTIPLE, Instruction, Level, Op
 
@@ -33,6 +22,7 @@ _OPCODES = {
     Op.ADD: "add",
     Op.SUBTRACT: "sub",
     Op.MULTIPLY: "mul",
+    Op.MULTIPLY_WIDE: "mul",
     Op.DIVIDE: "udiv",
     Op.AND: "and",
     Op.XOR: "xor",
@@ -54,10 +44,10 @@ class Elements:
         self._scope, self._kernel = scope, scope.kernel
         self._looped = {i: x for i, x in enumerate(self._kernel.instructions) if not x.is_uniform}
         self._order = _LaneOrder(splits=scope.target.isa.vector_bytes >= 32)
-        self._code = Function(POINTER, POINTER, I64, I64)
+        self._code = ir.Function(POINTER, POINTER, I64, I64)
         self._scratch = self._code.parameters[0]
-        self._uniforms: dict[int, int] = {}  # these two have offsets in scratch
-        self._slots: dict[int, int] = {}
+        self._uniforms: dict[int, int] = {}  # from an instruction to its offset in scratch
+        self._slots: dict[int, int] = {}  # likewise, from a slot
         self._totals = {
             index: self._total(each)
             for index, each in self._looped.items()
@@ -79,7 +69,7 @@ class Elements:
             fill(scratch + total.offset, total.count * total.element.size)
 
     def run(self, first: Index, stop: Index, sums: Value) -> None:
-        """`sums` has the product's, from pixel `first` on."""
+        """`sums` are those of the kernel's convolution, from pixel `first` on."""
         if self._name:
             self._scope.code.call(self._name, self._scope.scratch, sums, first, stop)
 
@@ -106,7 +96,7 @@ class Elements:
         element = I64 if is_wide else integer(effect.bits)
         return _Total(effect, self._scope.reserve(count * element.size), element, count)
 
-    def _loop(self) -> Function:
+    def _loop(self) -> ir.Function:
         code, channels = self._code, self._kernel.channels
         _, sums, first, stop = code.parameters
         values: dict[int, Value] = {}
@@ -197,7 +187,7 @@ class _Total:
     count: int  # one vector, which stays in registers, or a value for each channel
 
     def combine(self, a: Value, b: Value) -> Value:
-        return a + b if self.effect.op is Op.ADD_INTO else _extreme(Op.MAXIMUM, a, b)
+        return a + b if self.effect.op is Op.ADD_INTO else a.apply("smax", b)
 
 
 class _Uniforms:
@@ -270,7 +260,7 @@ class _Uniforms:
         largest = code.variable(0, integer(self._instructions[index].bits))
         with code.loop(0, self._scope.kernel.channels) as channel:
             value = self._operand(index, {}, channel)
-            largest.set(_extreme(Op.MAXIMUM, largest.get(), value))
+            largest.set(largest.get().apply("smax", value))
         return largest.get()
 
     def _operand(self, index: int, values: dict[int, Value], channel: Index) -> Value:
@@ -313,7 +303,7 @@ class _LaneOrder:
             return x.to(element)
         if element is I64:
             pairs = x.as_lanes(I64)
-            return concatenate([half.binary("ashr", 32) for half in (pairs << 32, pairs)])
+            return ir.concatenate([half.signed_shift(32) for half in (pairs << 32, pairs)])
         even, odd = x.shuffle(range(_HALF)), x.shuffle(range(_HALF, LANES))
         picks = (lane + lane % 2 * LANES for lane in range(LANES))
         return even.as_lanes(I32).shuffle(picks, (odd << 32).as_lanes(I32))
@@ -342,12 +332,8 @@ def _compute(each: Instruction, operands: Sequence[Value], order: _LaneOrder) ->
     if each.op is Op.ABSOLUTE:
         return a.apply("abs", is_partial)
     if each.op in _EXTREMES:
-        return _extreme(each.op, a, others[0])
-    return a.binary("mul" if each.op is Op.MULTIPLY_WIDE else _OPCODES[each.op], others[0])
-
-
-def _extreme(op: Op, a: Value, b: Value) -> Value:
-    return a.apply(_EXTREMES[op], b)
+        return a.apply(_EXTREMES[each.op], others[0])
+    return a.binary(_OPCODES[each.op], others[0])
 
 
 def _spread(x: Value, lanes: int) -> Value:

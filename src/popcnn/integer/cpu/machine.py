@@ -5,6 +5,7 @@ from __future__ import annotations
 import functools
 import mmap
 from collections.abc import Callable, Sequence
+from typing import NamedTuple
 
 import numpy as np
 
@@ -12,13 +13,15 @@ from popcnn.backends.cpu import memory
 from popcnn.backends.cpu.ir import Module
 from popcnn.backends.cpu.runtime import loader
 from popcnn.backends.cpu.runtime.host import Processor
+from popcnn.backends.cpu.target import Target
 from popcnn.backends.forking import compiling
 from popcnn.backends.rounding import round_up
 from popcnn.errors import DeviceError
 from popcnn.graph.tensor import Array
 from popcnn.integer.cpu import tasks
-from popcnn.integer.cpu.tasks import Task
-from popcnn.integer.program.kernel import ALIGNMENT, Kernel, Phase
+from popcnn.integer.cpu.convolution import Convolution, WeightGradient
+from popcnn.integer.cpu.elementwise import Elements
+from popcnn.integer.program.kernel import ALIGNMENT, Direction, Kernel, Phase
 
 
 class CpuMemory:
@@ -65,37 +68,39 @@ class CpuMachine:
         scratch = CpuMemory(size * self._processor.threads)
         starts: list[Callable[[], None]] = []
         for run in runs:
-            kept: list[object] = [scratch]
-            jobs = _table([self._job(phase, (scratch.address, size), kept) for phase in run], kept)
-            starts.append(functools.partial(self._run, jobs, len(run), kept))
+            kept: list[Array] = []
+            jobs = [self._job(phase, (scratch.address, size), kept) for phase in run]
+            table = memory.table(jobs, kept)
+            starts.append(functools.partial(self._run, table, len(run), (scratch, kept)))
         return starts
 
     def _compile(self, kernels: list[Kernel]) -> None:
         if self._libraries and not kernels:
             return
         module, target, threads = Module(), self._processor.target, self._processor.threads
-        written = {kernel: tasks.write_task(kernel, module, target, threads) for kernel in kernels}
+        written = {kernel: write_task(kernel, module, target, threads) for kernel in kernels}
         tasks.write_driver(module)
         library = loader.load(module, target)
         self._libraries.append(library)
         self._drive = library.function("run", 3)
         self._tasks |= {kernel: (x, library.address(x.name)) for kernel, x in written.items()}
 
-    def _job(self, phase: Phase, scratch: tuple[int, int], kept: list[object]) -> list[int]:
+    def _job(self, phase: Phase, scratch: tuple[int, int], kept: list[Array]) -> list[int]:
         """Calls are ordered by their parts, so that a thread tends to keep to the same pixels."""
         entries, cycles, pool = [], 0, self._processor.pool
         for call in phase:
             task, function = self._tasks[call.kernel]
-            slots = _table([*call.addresses, *map(memory.address, task.tables)], kept)
+            slots = memory.table([*call.addresses, *map(memory.address, task.tables)], kept)
             for part in range(task.parts):
                 entries.append(((part + 0.5) / task.parts, [function, slots, part, *scratch]))
             cycles += task.cycles
         entries.sort(key=lambda entry: entry[0])
         is_shared = len(entries) > 1 and cycles >= tasks.SHARED_CYCLES
         share = pool.share if pool and is_shared else 0
-        return [_table([entry for _, entry in entries], kept), len(entries), share]
+        return [memory.table([entry for _, entry in entries], kept), len(entries), share]
 
-    def _run(self, jobs: int, count: int, kept: list[object]) -> None:
+    def _run(self, jobs: int, count: int, kept: object) -> None:
+        """`kept` only keeps alive what the jobs point to."""
         pool = self._processor.pool
         record = pool.borrow() if pool else 0
         try:
@@ -105,8 +110,28 @@ class CpuMachine:
                 pool.give_back()
 
 
-def _table(fields: Sequence[int | Sequence[int]], kept: list[object]) -> int:
-    """Its address, which is valid for as long as `kept` lives."""
-    table = memory.aligned_copy(np.array(fields, np.uint64))
-    kept.append(table)
-    return memory.address(table)
+class Task(NamedTuple):
+    """What a caller must know of a kernel's function."""
+
+    name: str
+    parts: int
+    cycles: int
+    tables: list[Array]
+    scratch_size: int
+
+
+def write_task(kernel: Kernel, module: Module, target: Target, threads: int) -> Task:
+    scope, product = tasks.TaskScope(kernel, module, target, threads), kernel.product
+    if product and product.direction is Direction.WEIGHTS:
+        WeightGradient(scope, product).write()
+    else:
+        elements = Elements(scope)
+        elements.start()
+        if product:
+            Convolution(scope, product).write(elements)
+        else:
+            scope.parts = min(scope.parts, max(kernel.pixels, 1))
+            elements.run(*tasks.share(kernel.pixels, scope.part, scope.parts), scope.scratch)
+        elements.finish()
+    name = module.add_once("task", scope.code)
+    return Task(name, scope.parts, scope.cycles, scope.tables, scope.scratch_size)

@@ -81,7 +81,7 @@ class EmulatedProgram:
         self.plan, self._emulator, self._code = code.plan, emulator, code
 
     def run(self, inputs, outputs):
-        workspace = Workspace(self._code, threads=1)
+        workspace = Workspace(self._code, threads=1, entry=0)
         copies = [memory.aligned_copy(array) for array in (*inputs, *outputs)]
         for field, copy in enumerate(copies, Call.ARRAYS):
             cell = memory.aligned_copy(np.array([memory.address(copy)], np.uint64))

@@ -5,7 +5,7 @@ import os
 import numpy as np
 import pytest
 
-from popcnn.backends.cpu.codegen import schedule
+from popcnn.backends.cpu import memory
 from popcnn.backends.cpu.kernels.blocking import pack_panels
 from popcnn.backends.cpu.target import INSTRUCTION_SETS
 from popcnn.runtime.model import network_of
@@ -62,7 +62,7 @@ def test_maps_of_many_tiles_give_the_same_on_any_threads(int8, guards):
 
 @pytest.mark.parametrize(("extent", "stride", "filters"), [((37, 29), 1, 7), ((9, 700), 2, 200)])
 def test_a_chained_depthwise_stage(extent, stride, filters, guards, monkeypatch):
-    monkeypatch.setattr(schedule, "UNCACHED_BYTES", 0)
+    monkeypatch.setattr(memory, "UNCACHED_BYTES", 0)
     b = NumberSketch()
     x = b.floats(b.relu(b.depthwise(b.stem(43, extent), stride=stride)), filters, 1)
     x = b.floats(b.depthwise(b.add(b.floats(b.depthwise(x), filters, 1), x), 5), 9, 1)
@@ -137,5 +137,5 @@ def test_pooling_sums_before_the_epilogue_changes_no_bit(scale, isa):
 def test_panels_hold_each_steps_filters_side_by_side(filters):
     entries = np.arange(1, 1 + filters * 9).reshape(filters, 9)
     panels, (number, step) = pack_panels(entries, 32), np.indices(entries.shape)
-    np.testing.assert_array_equal(panels[number // 32, step, number % 32], entries)
+    np.testing.assert_array_equal(panels[0, number // 32, step, number % 32], entries)
     assert np.count_nonzero(panels) == entries.size

@@ -81,3 +81,16 @@ def test_a_long_chain_is_cut_into_stages():
     engine, inputs = b.build(x).compile("cpu"), Case(b.build(x)).floats(2)
     assert len(engine.summary().as_dict()["stages"]) == 3
     np.testing.assert_array_equal(engine(*inputs), b.build(x).compile("reference")(*inputs))
+
+
+def test_a_formula_may_compute_its_constants(monkeypatch):
+    """Each is a new array, whose `id` the next may take once it is freed."""
+    monkeypatch.setattr(ops.Affine, "formula", lambda self, x: x * -self.scale + -self.bias)
+    b = NumberSketch()
+    x = b.input((5,))
+    for _ in range(8):
+        x = b.leaky_relu(b.affine(x, *b.random.normal(size=(2, 5))), 0.5)
+    model = b.build(x)
+    (inputs,) = Case(model).floats(3)
+    result, expected = (model.compile(device, 1)(inputs) for device in ("cpu", "reference"))
+    np.testing.assert_array_equal(result, expected)

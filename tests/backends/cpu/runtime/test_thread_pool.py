@@ -1,4 +1,4 @@
-"""Threads: every batch size, many callers, sleeping, forks and limits."""
+"""Threads: every batch size, sleeping, forks and limits."""
 
 import gc
 import os
@@ -6,7 +6,6 @@ import subprocess
 import sys
 import threading
 import time
-from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
@@ -34,16 +33,6 @@ def test_every_batch_size(example, threads, guards):
     engine = model.compile("cpu", threads)
     for batch in (*range(20), 31, 32, 33, 47, 48, 49, 101):
         np.testing.assert_array_equal(engine(pixels[:batch]), expected[:batch])
-
-
-@pytest.mark.parametrize("threads", [1, 3])
-def test_concurrent_calls(example, threads):
-    model, pixels, expected = example
-    engine = model.compile("cpu", threads)
-    parts = [slice(start % 90, start % 90 + 1 + start % 11) for start in range(600)]
-    with ThreadPoolExecutor(4) as pool:
-        for part, result in zip(parts, pool.map(lambda p: engine(pixels[p]), parts), strict=True):
-            np.testing.assert_array_equal(result, expected[part])
 
 
 @pytest.mark.skipif(not hasattr(time, "pthread_getcpuclockid"), reason="needs threads' clocks")

@@ -42,8 +42,8 @@ OPTIMIZATION_LEVEL = 2  # of LLVM's code generator
 UNIT_LENGTH = 200_000
 
 # Rough rates, only to tell whether a stage is worth sharing among threads.
-_VALUES_A_NANOSECOND = 8
-_MOVED_VALUES_A_NANOSECOND = 1
+_VALUES_PER_NANOSECOND = 8
+_MOVED_VALUES_PER_NANOSECOND = 1
 
 llvm.initialize_all_targets()
 llvm.initialize_all_asmprinters()
@@ -109,10 +109,10 @@ def _write_stage(
             assert isinstance(writer, DirectConv)
             writer.chained = Access(scope, plan, schedule, plan.stages[number - 1])
         name, (tiles, blocks) = writer.name, writer.write()
-        notes += writer.handicaps
+        notes += writer.slow_notes
 
-    rate = _MOVED_VALUES_A_NANOSECOND if stage.standalone else _VALUES_A_NANOSECOND
-    multiplying = stage.macs // kernel.macs_a_nanosecond if kernel else 0
+    rate = _MOVED_VALUES_PER_NANOSECOND if stage.standalone else _VALUES_PER_NANOSECOND
+    multiplying = stage.macs // kernel.macs_per_nanosecond if kernel else 0
     return StageCode(
         symbol=module.add_once("stage", scope.code),
         choice=KernelChoice(f"{target.isa.name} {name}", "; ".join(notes)),

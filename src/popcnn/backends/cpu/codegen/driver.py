@@ -15,11 +15,11 @@ from collections.abc import Sequence
 from enum import IntEnum
 
 from popcnn.backends.cpu.codegen.schedule import GROUP, Schedule
-from popcnn.backends.cpu.ir import I64, POINTER, Function, Index, Module, Record, Value, minimum
+from popcnn.backends.cpu.ir import I64, POINTER, Function, Index, Module, Record, Value
 
 SHARED_NANOSECONDS = 12_000  # shorter work is not worth handing to other threads
 # Enough tasks that threads finish together, and few enough that little is gathered twice.
-_TASKS_A_THREAD = 4
+_TASKS_PER_THREAD = 4
 
 # `PyArray_DATA` and `PyArray_DIMS`, which follow the object's header.
 _DATA, _LENGTHS = object.__basicsize__, object.__basicsize__ + 2 * POINTER.size
@@ -102,7 +102,7 @@ def _run(head: int, steps: int, head_nanoseconds: int) -> Function:
     with code.loop(0, batch, call[Call.ROUND]) as first:
         _leave_if_stopped(call)
         code.call("bind", start, first)
-        images = code.value(minimum(batch - first, call[Call.ROUND]), I64)
+        images = (batch - first).minimum(call[Call.ROUND])
         if head:
             whole = images - images % call[Call.THREADS]
             _run_tasks(call, "image_task", whole, _is_worth_sharing(call, whole * head_nanoseconds))
@@ -128,9 +128,8 @@ def _image_task(head: int) -> Function:
     with code.loop(0, head) as index:
         step = _step(Record(start), index)
         with code.loop(0, step[Step.TILES]) as tile:
-            code.call(
-                "dispatch", start, index, worker, worker, image, 1, tile, 0, step[Step.BLOCKS]
-            )
+            blocks = 0, step[Step.BLOCKS]
+            code.call("dispatch", start, index, worker, worker, image, 1, tile, *blocks)
     return code
 
 
@@ -141,8 +140,8 @@ def _run_step() -> Function:
     step = _step(call, index)
     tiles = step[Step.TILES] * ((images + (GROUP - 1)) // GROUP)
     shared = _is_worth_sharing(call, step[Step.NANOSECONDS] * images)
-    wanted = (call[Call.THREADS] * _TASKS_A_THREAD + tiles - 1) // tiles
-    parts = shared.choose(code.value(minimum(wanted, step[Step.BLOCKS]), I64), 1)
+    wanted = (call[Call.THREADS] * _TASKS_PER_THREAD + tiles - 1) // tiles
+    parts = shared.choose(wanted.minimum(step[Step.BLOCKS]), 1)
     call[Call.STEP], call[Call.PARTS] = index, parts
     call[Call.IMAGE], call[Call.IMAGES] = image, images
     _run_tasks(call, "tile_task", tiles * parts, shared)
@@ -157,7 +156,7 @@ def _tile_task() -> Function:
     step, parts = _step(call, call[Call.STEP]), call[Call.PARTS]
     tile, part = task // parts, task % parts
     skipped = tile // step[Step.TILES] * GROUP
-    images = (call[Call.IMAGE] + skipped, minimum(call[Call.IMAGES] - skipped, GROUP))
+    images = (call[Call.IMAGE] + skipped, (call[Call.IMAGES] - skipped).minimum(GROUP))
     blocks = (part * step[Step.BLOCKS] // parts, (part + 1) * step[Step.BLOCKS] // parts)
     tile %= step[Step.TILES]
     code.call("dispatch", start, call[Call.STEP], 0, worker, *images, tile, *blocks)
@@ -190,8 +189,8 @@ def _run_tasks(call: Record, task: str, count: Value, shared: Value) -> None:
 
 
 def _leave_if_stopped(call: Record) -> None:
-    with call.start.code.when(call.read(Call.STOP).differs(0)):
-        call.start.code.leave()
+    with call.code.when(call.read(Call.STOP).differs(0)):
+        call.code.leave()
 
 
 def _step(call: Record, index: Index) -> Record:

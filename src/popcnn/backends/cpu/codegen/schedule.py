@@ -16,18 +16,10 @@ from collections import Counter
 from dataclasses import dataclass
 from itertools import pairwise
 
+from popcnn.backends.cpu import memory
 from popcnn.backends.cpu.ir import F32
 from popcnn.backends.cpu.kernels.convolution import kernel_of
-from popcnn.backends.cpu.memory import (
-    UNCACHED_BYTES,
-    Layout,
-    Owner,
-    Place,
-    Placement,
-    caller_layout,
-    inner_layout,
-    staggered,
-)
+from popcnn.backends.cpu.memory import Layout, Owner, Place, Placement, caller_layout
 from popcnn.graph.tensor import FLOAT32, UINT8
 from popcnn.graph.window import Window
 from popcnn.plan.buffers import find_overwrites, halo, share_buffers
@@ -99,9 +91,9 @@ def _layout(plan: Plan, name: str) -> Layout:
     """A tensor has a halo for the padding of the kernels that read it in place."""
     tensor, readers = plan.types[name], plan.convs_of(name)
     in_place = [conv for conv in readers if kernel_of(conv).reads_in_place]
-    layout = inner_layout(tensor, *halo(in_place))
+    layout = memory.inner_layout(tensor, *halo(in_place))
     # Other kernels copy whole rows, which must have no gaps.
-    return staggered(layout) if in_place and in_place == readers else layout
+    return memory.staggered(layout) if in_place and in_place == readers else layout
 
 
 def _chained_stages(plan: Plan) -> frozenset[int]:
@@ -128,7 +120,7 @@ def _is_large_depthwise(stage: Stage) -> bool:
         (conv := stage.conv) is not None
         and conv.is_depthwise
         and kernel_of(conv).reads_in_place
-        and conv.source_type.size * F32.size >= UNCACHED_BYTES
+        and conv.source_type.size * F32.size >= memory.UNCACHED_BYTES
         and math.prod(stage.domain.extent) >= _LEAST_CHAINED_PIXELS
         and len(stage.epilogue) <= _MOST_CHAINED_STEPS
         and not (stage.pools or stage.loads)

@@ -13,7 +13,7 @@ from popcnn.backends.cpu.ir import I32, I64, POINTER, Function, Index, Module, R
 from popcnn.backends.cpu.target import Target
 
 # A spin takes about a microsecond, and ends by offering the core to other threads.
-_POLLS_A_SPIN = 32
+_POLLS_PER_SPIN = 32
 _SPINS_BEFORE_SLEEP = 250
 
 
@@ -53,7 +53,7 @@ def _share(target: Target) -> Function:
         code.call("wake", start, worker)
     code.call("drain", start, 0)
     with code.repeat():
-        with code.loop(0, _POLLS_A_SPIN):
+        with code.loop(0, _POLLS_PER_SPIN):
             with code.when(pool.read(Pool.FINISHED).equals(count)):
                 code.leave()
             target.pause(code)
@@ -67,7 +67,7 @@ def _work(target: Target) -> Function:
     start, worker = code.parameters
     pool, spins = Record(start), code.variable(0)
     with code.repeat() as again:
-        with code.loop(0, _POLLS_A_SPIN):
+        with code.loop(0, _POLLS_PER_SPIN):
             with code.when(_is_empty(pool.read(Pool.UNCLAIMED)) ^ 1):
                 code.call("drain", start, worker)
                 spins.set(0)

@@ -10,21 +10,14 @@ import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable
 from functools import partial
-from typing import NamedTuple, TypeVar
 
 import numpy as np
 
 from popcnn.backends.cpu.ir import F32, I32, I64, Index, Value, maximum, minimum
+from popcnn.backends.cpu.kernels import microkernels
 from popcnn.backends.cpu.kernels.blocking import Tiling, choose_tiling, pack_panels
 from popcnn.backends.cpu.kernels.convolution import Chunk, ConvWriter, Patch, Reduction
-from popcnn.backends.cpu.kernels.microkernels import (
-    COLOUR_ENTRIES,
-    ColourLookup,
-    Microkernel,
-    RawSumMicrokernel,
-    RegisterTile,
-    as_words,
-)
+from popcnn.backends.cpu.kernels.microkernels import RawSumMicrokernel, RegisterTile
 from popcnn.backends.cpu.kernels.scope import Access, Pixel, Word
 from popcnn.backends.cpu.memory import ALIGNMENT, WORD, number_type
 from popcnn.backends.rounding import divide_up, pad_last, round_up
@@ -44,17 +37,16 @@ _MOST_PIXELS = 8  # each takes an address register
 _CACHED_WEIGHTS = 256 * 1024
 _PREFETCH_DISTANCE = 4096
 
-_Microkernel = TypeVar("_Microkernel", bound=Microkernel)
 
-
-class BinaryConv(ConvWriter[_Microkernel], ABC):
+class BinaryConv(ConvWriter, ABC):
     """With groups, each block of channels lies in one group, whose input alone is gathered."""
 
+    patch: Patch
     raw_offsets: Array  # for each channel, what `raw` leaves out of the raw sum
 
-    @abstractmethod
     def gather(self, group: Index) -> None:
         """Brings the tile's input into scratch."""
+        self.patch.gather(group)
 
     @abstractmethod
     def multiply(self, block: Index, channels: int) -> None:
@@ -137,18 +129,10 @@ class BinaryConv(ConvWriter[_Microkernel], ABC):
         return self.scope.constant_item(f"borders {axis}", starts * step, position)
 
 
-class _Windows(NamedTuple):
-    """Where a microkernel finds its input. Offsets are in bytes."""
-
-    start: Value
-    origins: Array  # of each pixel's window, from the start
-    runs: Array  # from a window's origin
-    run_steps: int
-    step_size: int
-
-
-class BroadcastConv(BinaryConv[RawSumMicrokernel]):
+class BroadcastConv(BinaryConv):
     """A register tile is a few pixels, or images of a dense layer, by up to four vectors."""
+
+    micro: RawSumMicrokernel
 
     def __init__(self, access: Access) -> None:
         super().__init__(access)
@@ -163,8 +147,8 @@ class BroadcastConv(BinaryConv[RawSumMicrokernel]):
         self.tiling = self.choose_tiling(self._pitch, lambda x: round_up(math.prod(x), pixels))
         self._pixels = min(pixels, scope.most_images * math.prod(self.tiling.extent))
 
-        patch = self._patch = Patch(self, self.tiling.extent, conv.groups)
-        self._input, origins, runs, run_steps, step_size = self._find_windows()
+        patch = self.patch = Patch(self, self.tiling.extent, conv.groups)
+        origins, runs, run_steps, step_size = self._find_windows()
         self._origins = pad_last(origins, self._pixels)
         self._sums = scope.scratch(len(self._origins) * self._pitch)
         group = max(n for n in range(1, micro.most_unrolled + 1) if run_steps % n == 0)
@@ -179,10 +163,7 @@ class BroadcastConv(BinaryConv[RawSumMicrokernel]):
         self._masks = None
         if micro.needs_mask and patch.run_size % step_size:
             wanted = np.full((1, len(runs), patch.run_size), 0xFF, np.uint8)
-            self._masks = scope.constant("masks", lambda: as_words(wanted))
-
-    def gather(self, group: Index) -> None:
-        self._patch.gather(group)
+            self._masks = scope.constant("masks", lambda: microkernels.as_words(wanted))
 
     def multiply(self, block: Index, channels: int) -> None:
         code, images, pixels = self.code, self.scope.images, self._pixels
@@ -192,7 +173,7 @@ class BroadcastConv(BinaryConv[RawSumMicrokernel]):
             panel = self._weights + (block * self.block + channel) * filter_size
             sums = self._sums + channel * self.micro.total.size
             with code.loop(0, whole, pixels) as first:
-                self._patch.prefetch_next(first // pixels, len(self._origins) // pixels)
+                self.patch.prefetch_next(first // pixels, len(self._origins) // pixels)
                 self._register_tile(chunk, panel, sums, first, pixels)
             if isinstance(images, Value):
                 with code.loop(whole, images) as image:
@@ -203,10 +184,13 @@ class BroadcastConv(BinaryConv[RawSumMicrokernel]):
         total = self.micro.total
         return self.micro.raw((sums + channel * total.size).load(total * lanes))
 
-    def _find_windows(self) -> _Windows:
-        """A step takes the patch's next four bytes."""
-        patch, steps = self._patch, divide_up(self._patch.run_size, I32.size)
-        return _Windows(patch.start, patch.origins(), patch.run_offsets(), steps, I32.size)
+    def _find_windows(self) -> tuple[Array, Array, int, int]:
+        """Where in `_input` each pixel's window starts, and each run within a window.
+
+        Also gives the steps in a run, and the bytes in a step.
+        """
+        patch, self._input = self.patch, self.patch.start
+        return patch.origins(), patch.run_offsets(), divide_up(patch.run_size, I32.size), I32.size
 
     def _register_tile(
         self, chunk: Chunk, panel: Value, sums: Value, first: Index, pixels: int
@@ -240,22 +224,17 @@ class BroadcastConv(BinaryConv[RawSumMicrokernel]):
 class ColourConv(BroadcastConv):
     """Its steps read a table for each pixel of the patch, as `ColourLookup` describes."""
 
-    micro: ColourLookup
+    micro: microkernels.ColourLookup
 
     def gather(self, group: Index) -> None:
-        patch = self._patch
-        patch.gather(group)
-        with self.code.loop(0, patch.rows * patch.columns) as pixel:
-            place = self._input + pixel * self._table_size
-            colours = patch.start + pixel * patch.pixel_size
-            place.store(self.micro.make_table(colours, patch.channel_size))
+        super().gather(group)
+        with self.code.loop(0, self.patch.rows * self.patch.columns) as pixel:
+            place = self._input + pixel * self.micro.table.size
+            colours = self.patch.start + pixel * self.patch.pixel_size
+            place.store(self.micro.make_table(colours, self.patch.channel_size))
 
-    @property
-    def _table_size(self) -> int:
-        return COLOUR_ENTRIES * self.micro.lane.size
-
-    def _find_windows(self) -> _Windows:
-        patch, size, (height, width) = self._patch, self._table_size, self._patch.window.size
-        tables = self.scope.scratch(patch.rows * patch.columns * size)
+    def _find_windows(self) -> tuple[Array, Array, int, int]:
+        patch, size, (height, width) = self.patch, self.micro.table.size, self.patch.window.size
+        self._input = self.scope.scratch(patch.rows * patch.columns * size)
         runs = np.arange(height) * patch.columns * size
-        return _Windows(tables, patch.origins() // patch.pixel_size * size, runs, width, size)
+        return patch.origins() // patch.pixel_size * size, runs, width, size

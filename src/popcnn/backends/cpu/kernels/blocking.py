@@ -21,7 +21,7 @@ from popcnn.backends.cpu.ir import Function, Index
 from popcnn.backends.cpu.kernels.microkernels import DirectMicrokernel
 from popcnn.backends.cpu.kernels.scope import Pixel
 from popcnn.backends.cpu.memory import LEAST_LANES
-from popcnn.backends.rounding import divide_up, even_share, pad_last
+from popcnn.backends.rounding import divide_up, even_share, pad_last, round_up
 from popcnn.graph.tensor import Array
 from popcnn.graph.window import Pair, Window
 from popcnn.plan.convolutions import Convolution
@@ -120,16 +120,15 @@ def _lengths(total: int, most: int) -> list[int]:
 
 def covered_extent(window: Window, extent: Pair) -> Pair:
     """The rows and columns of input under so many positions of a window."""
-    rows, columns = (
-        (extent[axis] - 1) * window.stride[axis] + window.span[axis] for axis in (0, 1)
-    )
+    rows, columns = ((extent[i] - 1) * window.stride[i] + window.span[i] for i in (0, 1))
     return rows, columns
 
 
-def pack_panels(entries: Array, width: int) -> Array:
-    """From (filters, steps) to (panels, steps, width). Spare filters are 0."""
-    filled = pad_last(entries.T, width).T
-    return filled.reshape(-1, width, entries.shape[1]).transpose(0, 2, 1)
+def pack_panels(entries: Array, width: int, groups: int = 1) -> Array:
+    """From (filters, steps) to (groups, panels, steps, width). Spare filters are 0."""
+    steps = entries.shape[1]
+    by_step = entries.reshape(groups, -1, steps).swapaxes(1, 2)
+    return pad_last(by_step, width).reshape(groups, steps, -1, width).swapaxes(1, 2)
 
 
 @dataclass(frozen=True)
@@ -147,12 +146,6 @@ class Panels:
     width: int
     groups: int
     filters: int  # in a group
-
-    def pack(self, entries: Array) -> Array:
-        """From (filters, steps) to (panels, steps, width)."""
-        by_group = entries.reshape(self.groups, self.filters, -1).swapaxes(1, 2)
-        filled = pad_last(by_group, self.width).swapaxes(1, 2)
-        return pack_panels(filled.reshape(-1, entries.shape[1]), self.width)
 
     def covering(self, code: Function, first: Index, count: int) -> Iterator[Panel]:
         """Those with any of `count` filters from `first`. It yields inside the loops it writes."""
@@ -182,8 +175,8 @@ class TileShape:
         """The pixels that it goes through to cover so many rows and columns."""
         rows, columns = extent
         if self.in_row:
-            return rows * divide_up(columns, self.pixels) * self.pixels
-        return divide_up(rows * columns, self.pixels) * self.pixels
+            return rows * round_up(columns, self.pixels)
+        return round_up(rows * columns, self.pixels)
 
 
 def choose_tile_shape(

@@ -15,7 +15,6 @@ from __future__ import annotations
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
-from typing import Any, Generic, TypeVar, cast
 
 import numpy as np
 
@@ -32,9 +31,7 @@ from popcnn.plan.convolutions import Convolution, Kernel
 
 # Microkernels read whole vectors, so they may pass a patch's end by this much.
 _SLACK = 2 * ALIGNMENT
-_CACHED_BYTES = 128 * 1024
-
-_Microkernel = TypeVar("_Microkernel", bound=Microkernel)
+_CACHED_BYTES = 128 * 1024  # a smaller source is not worth prefetching
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
@@ -43,7 +40,7 @@ class CpuKernel(Kernel):
 
     microkernel: Microkernel
     writer: Callable[[Access], StageWriter]
-    macs_a_nanosecond: int = 32  # roughly: only to tell whether threads should share a stage
+    macs_per_nanosecond: int = 32  # roughly: only to tell whether threads should share a stage
     reads_in_place: bool = False  # whether it reads an earlier stage's result without a patch
 
 
@@ -52,14 +49,14 @@ def kernel_of(conv: Convolution) -> CpuKernel:
     return conv.kernel
 
 
-class ConvWriter(StageWriter, Generic[_Microkernel]):
+class ConvWriter(StageWriter):
     """A stage that starts with a convolution."""
 
     def __init__(self, access: Access) -> None:
         super().__init__(access)
         assert access.stage.conv is not None
         self.conv = access.stage.conv
-        self.micro = cast(_Microkernel, kernel_of(self.conv).microkernel)
+        self.micro = kernel_of(self.conv).microkernel
         self.name = self.micro.name
 
 
@@ -69,7 +66,7 @@ class Patch:
     padding = 0  # each byte of it
 
     def __init__(
-        self, writer: ConvWriter[Any], extent: Pair, groups: int = 1, interleaves: bool = False
+        self, writer: ConvWriter, extent: Pair, groups: int = 1, interleaves: bool = False
     ) -> None:
         """`extent` is the tile's, or more if that is rounded up. It holds one of `groups`."""
         conv, source = writer.conv, writer.access.places[writer.conv.source]

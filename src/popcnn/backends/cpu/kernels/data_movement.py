@@ -12,7 +12,7 @@ from typing import Generic, TypeVar, cast
 import numpy as np
 
 from popcnn.backends.cpu.ir import F32, I32, I64, Index, Type, Value, Variable, maximum, minimum
-from popcnn.backends.cpu.kernels.elementwise import PRIMITIVES, exp, sigmoid
+from popcnn.backends.cpu.kernels.elementwise import PRIMITIVES, exp
 from popcnn.backends.cpu.kernels.scope import Access, Pixel, Scope, Word
 from popcnn.backends.cpu.kernels.stage import StageWriter
 from popcnn.backends.cpu.memory import LEAST_LANES, WORD, Position, number_type
@@ -203,7 +203,7 @@ class _TopK(_Standalone[ops.TopK]):
         with self.first_pass(count * I64.size) as pixel:
             heap = self.notes(pixel)
             with code.loop(0, count) as rank:
-                heap.set_item(rank, code.value(_BELOW_ALL_KEYS, I64))
+                heap.set_item(rank, _BELOW_ALL_KEYS)
             with code.loop(0, self.tensor.channels) as channel:
                 value = self.access.read_one(self.operand, pixel, channel).lane(0)
                 key = _key(value, code.value(channel, I64))
@@ -242,7 +242,7 @@ def _replace_least(heap: Value, count: Index, key: Value) -> None:
         again.set(0)
         left = hole.get() * 2 + 1
         with code.when(left < count):
-            right = code.value(minimum(left + 1, count - 1), I64)
+            right = (left + 1).minimum(count - 1)
             child = (heap.item(right) < heap.item(left)).choose(right, left)
             with code.when(heap.item(child) < key):
                 (heap + hole.get() * I64.size).store(heap.item(child))
@@ -277,13 +277,10 @@ def _softmax_totals(scope: Scope, read: Callable[[Word], Value], count: int) -> 
             is_value = code.vector(I32, range(lanes)) < word.count
             yield is_value.choose(read(word).resize(lanes), -np.inf)
 
-    def larger(a: Value, b: Value) -> Value:
-        return (a > b).choose(a, b)
-
     maxima, sums = code.variable(-np.inf, F32 * lanes), code.variable(0, F32 * lanes)
     for vector in vectors():
-        maxima.set(larger(vector, maxima.get()))
-    most = _across_lanes(maxima.get(), larger)
+        maxima.set(vector.maximum(maxima.get()))
+    most = _across_lanes(maxima.get(), Value.maximum)
     for vector in vectors():
         sums.set(sums.get() + exp(vector - most.broadcast(lanes)))
     return most, _across_lanes(sums.get(), Value.__add__)
@@ -359,7 +356,7 @@ class _DecodeBoxes(_Standalone[ops.DecodeBoxes]):
                 most, total = (value.broadcast(word.lanes) for value in totals)
                 scores = exp(scores - most) / total
             elif kind == "sigmoid":
-                scores = sigmoid(scores)
+                scores = 1.0 / (exp(0.0 - scores) + 1.0)
             self._store(target + word.first, word.count, scores)
 
     def _store(self, index: Index, count: int, values: Value) -> None:

@@ -19,28 +19,14 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
+from popcnn.backends.cpu import memory
 from popcnn.backends.cpu.ir import F32, I32, I64, Index, Value, Variable, concatenate, minimum
-from popcnn.backends.cpu.kernels.blocking import (
-    Panel,
-    Panels,
-    TileShape,
-    Tiling,
-    choose_tile_shape,
-    choose_tiling,
-)
+from popcnn.backends.cpu.kernels import blocking
+from popcnn.backends.cpu.kernels.blocking import Panel, Panels, TileShape, Tiling, pack_panels
 from popcnn.backends.cpu.kernels.convolution import Chunk, ConvWriter, Patch, Reduction, kernel_of
 from popcnn.backends.cpu.kernels.microkernels import DirectMicrokernel, Origin, RegisterTile
 from popcnn.backends.cpu.kernels.scope import Access, Pixel, Scope, Word
-from popcnn.backends.cpu.memory import (
-    ALIGNMENT,
-    LEAST_LANES,
-    UNCACHED_BYTES,
-    WORD,
-    Haloed,
-    Interleaved,
-    Owner,
-    number_type,
-)
+from popcnn.backends.cpu.memory import ALIGNMENT, WORD, Haloed, Interleaved, Owner, number_type
 from popcnn.backends.rounding import divide_up, round_up
 from popcnn.graph import operations as ops
 from popcnn.graph.tensor import Array
@@ -64,25 +50,26 @@ _SHORT_PIXEL_BYTES = 1536  # the CPU's prefetcher does not follow shorter pixels
 _LONGEST_STRIDE = 2  # of a depthwise convolution whose input is prefetched
 
 
-class DirectConv(ConvWriter[DirectMicrokernel]):
+class DirectConv(ConvWriter):
+    micro: DirectMicrokernel
     pools_first = True
 
-    def __init__(self, access: Access, host: DirectConv | None = None) -> None:
-        """With a `host`, it runs inside that stage's kernel, on the same tiles."""
+    def __init__(self, access: Access, outer: DirectConv | None = None) -> None:
+        """A chained stage runs inside the kernel of the `outer` one, on the same tiles."""
         super().__init__(access)
         scope, conv, micro, domain = self.scope, self.conv, self.micro, self.stage.domain
-        self.chained: Access | None = None  # the depthwise stage before it, if this is its host
-        self._stream: tuple[Variable, int] | None = None  # that stage's next input, and a share
+        self.chained: Access | None = None  # the depthwise stage that runs inside this one
+        self._stream: tuple[Variable, int] | None = None  # where to prefetch its input, how much
 
-        shape = choose_tile_shape(conv, domain.extent, scope.most_images, micro)
+        shape = blocking.choose_tile_shape(conv, domain.extent, scope.most_images, micro)
         width, groups = shape.vectors * micro.vector.lanes, 1 if micro.is_depthwise else conv.groups
         panels = self._panels = Panels(width, groups, domain.channels // groups)
         if groups > 1 and panels.filters < (lanes := micro.vector.lanes):
-            self.handicaps.append(f"a group's filters fill {panels.filters} of {lanes} lanes")
+            self.slow_notes.append(f"a group's filters fill {panels.filters} of {lanes} lanes")
         is_small = conv.filters.size * micro.element.size <= _LIGHT_BYTES
         self._is_light = micro.is_depthwise or is_small
         # A group's panels may start anywhere in a word, so their sums are lined up in scratch.
-        self._is_fused = groups == 1 and (host is not None or _has_short_epilogue(access))
+        self._is_fused = groups == 1 and (outer is not None or _has_short_epilogue(access))
 
         whole_words = math.lcm(width, WORD)
         self.block = max(whole_words, 2 * WORD)
@@ -92,7 +79,7 @@ class DirectConv(ConvWriter[DirectMicrokernel]):
         self._margin = width if groups > 1 else 0
         sums = min(self.block, round_up(domain.channels, whole_words)) + 2 * self._margin
         self._pitch = 0 if self._is_fused else sums * micro.accumulator.size
-        self.tiling = host.tiling if host else self._choose_tiling(shape)
+        self.tiling = outer.tiling if outer else self._choose_tiling(shape)
         self._strips = _Strips(scope, self.tiling, domain.extent, shape)
         self._input = _Input(self)
 
@@ -101,14 +88,16 @@ class DirectConv(ConvWriter[DirectMicrokernel]):
         interval = len(offsets) if self._is_light else max(_CHUNK_BYTES // pitch, group)
         in_group = offsets[:group].tolist()
         self._reduction = Reduction(scope, offsets[::group], in_group, pitch, interval)
-        self._weights = scope.constant((self, "weights"), lambda: panels.pack(entries))
-        self._initial = scope.constant((self, "initial"), lambda: panels.pack(self._initial_sums()))
+        pack = functools.partial(pack_panels, width=width, groups=groups)
+        self._weights = scope.constant((self, "weights"), lambda: pack(entries))
+        self._initial = scope.constant((self, "initial"), lambda: pack(self._initial_sums()))
         flushed = self._strips.count * self._strips.pixels * (self._reduction.chunk_count > 1)
         self._partial = scope.scratch(flushed * pitch)
         self._sums = scope.scratch(scope.most_images * math.prod(self.tiling.extent) * self._pitch)
 
     def prepare(self) -> None:
-        self._input.gather()
+        if self._input.patch:
+            self._input.patch.gather()
         self._strips.prepare()
         if self.chained is not None:
             self._run_chained(self.chained)
@@ -139,17 +128,17 @@ class DirectConv(ConvWriter[DirectMicrokernel]):
     def _choose_tiling(self, shape: TileShape) -> Tiling:
         stage, conv, images = self.stage, self.conv, self.scope.most_images
         depth = conv.source_type.channels * self.micro.element.size * math.prod(conv.window.stride)
-        is_host = self.access.places[conv.source].owner is Owner.TILE  # then only tiles are shared
-        blocks = 1 if is_host else divide_up(stage.domain.channels, self.block)
+        is_outer = self.access.places[conv.source].owner is Owner.TILE  # then only tiles are shared
+        blocks = 1 if is_outer else divide_up(stage.domain.channels, self.block)
         most = divide_up(math.prod(stage.domain.extent) * blocks, self.scope.tasks)
         if not self._is_light:
             most = max(min(most, _INPUT_BYTES // depth, _MOST_PIXELS), _LEAST_PIXELS)
-            return choose_tiling(stage, images, most, shape.multiplied, stops_at_edge=True)
-        gathers = is_host or not _reads_in_place(self)
+            return blocking.choose_tiling(stage, images, most, shape.multiplied, stops_at_edge=True)
+        gathers = is_outer or not _reads_in_place(self)
         if streamed := depth * gathers + self._pitch:
             most = min(most, max(_STREAMED_BYTES // streamed, _LEAST_PIXELS))
         most = max(most, _LEAST_LIGHT_PIXELS)
-        return choose_tiling(stage, images, most, shape.multiplied, _STREAMED_ROW_COST)
+        return blocking.choose_tiling(stage, images, most, shape.multiplied, _STREAMED_ROW_COST)
 
     def _initial_sums(self) -> Array:
         """As (filters, 1): the bias, or what cancels the zero point that is left in the patch."""
@@ -166,7 +155,7 @@ class DirectConv(ConvWriter[DirectMicrokernel]):
         (top, left), (rows, columns) = tiling.first_pixel(scope.tile), tiling.extent
         ((result, _),), width = access.destinations, domain.extent[1]
         scope.keep_in_scratch(result, top * width + left, (rows - 1) * width + columns)
-        depthwise = DepthwiseConv(access, host=self)
+        depthwise = DepthwiseConv(access, outer=self)
         depthwise.prepare()
         depthwise.write_block(0, domain.channels)
         self.shares_blocks = False  # or each thread would compute the tile again
@@ -233,7 +222,7 @@ class DirectConv(ConvWriter[DirectMicrokernel]):
     def _hand_over(self, strip: _Strip, panel: Panel, totals: list[Value], block: Index) -> None:
         """Gives a register tile's finished sums, pixel after pixel, to the epilogue or scratch."""
         vectors, lanes = len(totals) // len(strip.pixels), self.micro.vector.lanes
-        together = max(LEAST_LANES // lanes, 1)
+        together = max(memory.LEAST_LANES // lanes, 1)
         for number, pixel in enumerate(strip.pixels):
             row = totals[number * vectors : (number + 1) * vectors]
             if self._is_fused:
@@ -278,7 +267,7 @@ class DepthwiseConv(DirectConv):
     def _prefetch(self, strip: _Strip, panel: Panel) -> None:
         """Fetches a share of the next strip's input, from the rows that no strip above has read."""
         window, input, size = self.conv.window, self._input, self.conv.source_type.size
-        if size * F32.size < UNCACHED_BYTES or max(window.stride) > _LONGEST_STRIDE:
+        if size * F32.size < memory.UNCACHED_BYTES or max(window.stride) > _LONGEST_STRIDE:
             return
         pixels = len(strip.pixels) * window.stride[1]
         share = pixels * self._reduction.pitch
@@ -339,34 +328,30 @@ class _Input:
     def __init__(self, writer: DirectConv) -> None:
         self._scope, self._conv, self._micro = writer.scope, writer.conv, writer.micro
         self._tiling, self._source = writer.tiling, writer.access.places[writer.conv.source]
-        self._patch = None if _reads_in_place(writer) else _ConvertingPatch(writer)
-        sizes = self._patch or self._source.layout
+        self.patch = None if _reads_in_place(writer) else _ConvertingPatch(writer)
+        sizes = self.patch or self._source.layout
         self.pixel_size, self.channel_size = sizes.pixel_size, sizes.channel_size
         margin = sizes.margin if isinstance(sizes, Haloed) else 0
-        columns = self._patch.columns if self._patch else margin + self._conv.source_type.extent[1]
+        columns = self.patch.columns if self.patch else margin + self._conv.source_type.extent[1]
         self.row_size = columns * self.pixel_size
 
-    def gather(self) -> None:
-        if self._patch is not None:
-            self._patch.gather()
-
     def prefetch_next_tile(self, share: Index, shares: int) -> None:
-        if self._patch is not None and self._source.layout.planes > 1:
-            self._patch.prefetch_next(share, shares)
+        if self.patch is not None and self._source.layout.planes > 1:
+            self.patch.prefetch_next(share, shares)
 
     def origin(self, pixel: Pixel) -> Origin:
         """Where a pixel's window starts."""
         scope, window = self._scope, self._conv.window
         (down, across), (above, before) = window.stride, window.pad_before
         offset = pixel.right * across * self.pixel_size
-        if self._patch is None:
+        if self.patch is None:
             layout, width = self._source.layout, self._conv.source_type.extent[1]
             index = layout.index(pixel.y * down + -above, pixel.x * across + -before, width)
             image = scope.tensor(self._source, pixel.image)
             return layout.address(image, index, 0), offset
         top, left = self._tiling.first_pixel(scope.tile)
         rows, columns = (pixel.y - top) * down, (pixel.x - left) * across
-        image = self._patch.start + pixel.image * self._patch.size
+        image = self.patch.start + pixel.image * self.patch.size
         return image + (rows * self.row_size + columns * self.pixel_size), offset
 
     def steps(self) -> tuple[Array, Array]:
@@ -400,7 +385,8 @@ class _ConvertingPatch(Patch):
         return (values.to(I32, signed=False).to(F32) - means) * scales
 
     def _along_row(self, by_channel: Array, index: Index, like: Value) -> Value:
-        table = self._scope.constant(id(by_channel), lambda: np.tile(by_channel, self.columns))
+        key = self._scope.key_of(by_channel)
+        table = self._scope.constant(key, lambda: np.tile(by_channel, self.columns))
         return (table + index * F32.size).load(F32 * like.type.lanes)
 
 
@@ -435,7 +421,7 @@ class _Strips:
             number = minimum(index, last)
             place = top + number // columns, minimum(left + number % columns, self._extent[1] - 1)
             for axis, position in enumerate(place):
-                self._places.set_item(2 * index + axis, code.value(position, I64))
+                self._places.set_item(2 * index + axis, position)
 
     def __iter__(self) -> Iterator[_Strip]:
         """Yields inside each loop that it writes."""

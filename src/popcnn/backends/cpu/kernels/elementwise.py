@@ -12,7 +12,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from popcnn.backends.cpu.ir import F32, F64, I32, I64, Value
+from popcnn.backends.cpu.ir import F32, F64, I32, I64, Operand, Value
 from popcnn.backends.cpu.kernels.scope import Word, as_floats
 from popcnn.backends.cpu.memory import number_type
 from popcnn.graph import expressions
@@ -84,17 +84,13 @@ def _add(operation: ops.Add, step: Step) -> Value:
 
 def _truncate(operation: ops.Truncate, step: Step) -> Value:
     (x,) = step.operands
-    x = x.equals(x).choose(x, 0.0)
-    x = (x < operation.bound).choose(x, operation.bound)
-    x = (x > -operation.bound).choose(x, -operation.bound)
+    x = x.equals(x).choose(x, 0.0).minimum(operation.bound).maximum(-operation.bound)
     return x.to(I32).to(number_type(step.result))
 
 
 def _quantize(operation: ops.Quantize, step: Step) -> Value:
     low, high = float(-operation.zero), float(255 - operation.zero)
-    x = step.operands[0] * float(operation.factor)
-    x = (x > low).choose(x, low)
-    x = (x < high).choose(x, high)
+    x = (step.operands[0] * float(operation.factor)).maximum(low).minimum(high)
     return (x + _ROUNDER).as_lanes(I32).to(number_type(step.result)) + operation.zero
 
 
@@ -102,12 +98,12 @@ def _rescale(operation: ops.Rescale, step: Step) -> Value:
     word, shift = step.word, operation.shift
     total, shifted = (I64 if is_wide else I32 for is_wide in operation.needs_64_bits(step.source))
     x = step.operands[0].to(total) * word.integers(operation.factors, I32).to(total)
-    x = (x + word.integers(operation.biases, total)).binary("ashr", shift).to(shifted)
+    x = (x + word.integers(operation.biases, total)).signed_shift(shift).to(shifted)
     least, most = (end >> shift for end in operation.reach(step.source))
     if least < operation.low:
-        x = (x > operation.low).choose(x, operation.low)
+        x = x.maximum(operation.low)
     if most > operation.high:
-        x = (x < operation.high).choose(x, operation.high)
+        x = x.minimum(operation.high)
     return x.to(number_type(step.result))
 
 
@@ -121,22 +117,23 @@ _ON_INTEGERS: dict[type[ops.Operation], Callable[[Any, Step], Value]] = {
 }
 
 
-def _clip(x: Value, low: Value | float | None, high: Value | float | None) -> Value:
-    """NaN stays NaN."""
-    if low is not None:
-        limit = x.code.value(low, x.type)
-        x = (limit > x).choose(limit, x)
-    if high is not None:
-        limit = x.code.value(high, x.type)
-        x = (limit < x).choose(limit, x)
-    return x
+def _at_least(x: Value, limit: Operand) -> Value:
+    """NaN stays NaN, here and in `_at_most`."""
+    return x.code.value(limit, x.type).maximum(x)
+
+
+def _at_most(x: Value, limit: Operand) -> Value:
+    return x.code.value(limit, x.type).minimum(x)
+
+
+def _clip(x: Value, low: float, high: float) -> Value:
+    return _at_most(_at_least(x, low), high)
 
 
 def exp(x: Value) -> Value:
     """Results too small for a normal float32 are 0."""
     half_power, rest = _split(_clip(x, _UNDERFLOWS, _OVERFLOWS))
-    two = x.code.value(2.0, x.type)
-    return rest.multiply_add(two, two) * half_power
+    return rest.multiply_add(2.0, 2.0) * half_power
 
 
 def _wide_exp(x: Value) -> Value:
@@ -152,15 +149,11 @@ def _wide_log(x: Value) -> Value:
     """The logarithm of float32 as float64, to 1e-12. Subnormal numbers are normal there."""
     wide = x.to(F64)
     bits = wide.as_lanes(I64)
-    exponent = (bits - _SQRT_HALF_BITS).binary("ashr", 52)
+    exponent = (bits - _SQRT_HALF_BITS).signed_shift(52)
     near_one = (bits - (exponent << 52)).view(wide.type)
     result = _log1p(near_one - 1.0) + exponent.to(I32).to(F64) * math.log(2)
     result = (x < math.inf).choose(result, wide)
     return (x >= 0.0).choose(x.differs(0.0).choose(result, -math.inf), math.nan)
-
-
-def sigmoid(x: Value) -> Value:
-    return 1.0 / (exp(0.0 - x) + 1.0)
 
 
 def _tanh(x: Value) -> Value:
@@ -172,7 +165,7 @@ def _tanh(x: Value) -> Value:
 
 
 def _softplus(x: Value) -> Value:
-    return _clip(x, 0.0, None) + _log1p(exp(-abs(x)))
+    return _at_least(x, 0.0) + _log1p(exp(-abs(x)))
 
 
 def _erf(x: Value) -> Value:
@@ -196,13 +189,9 @@ def _polynomial(x: Value, coefficients: Sequence[float]) -> Value:
 
 def _split(x: Value) -> tuple[Value, Value]:
     """`2**(n - 1)` and `exp(r) - 1`, where `x = n ln(2) + r`. Halved, 2**128 fits a float."""
-
-    def constant(number: float) -> Value:
-        return x.code.value(number, x.type)
-
-    rounded = x.multiply_add(constant(1 / math.log(2)), constant(_ROUNDER))
+    rounded = x.multiply_add(1 / math.log(2), _ROUNDER)
     n = rounded - _ROUNDER
-    r = n.multiply_add(constant(-_LN2_LOW), n.multiply_add(constant(-_LN2_HIGH), x))
+    r = n.multiply_add(-_LN2_LOW, n.multiply_add(-_LN2_HIGH, x))
     series = _polynomial(r, [1 / math.factorial(term + 1) for term in range(_TERMS)])
     return ((rounded.as_lanes(I32) + 126) << 23).view(x.type), series * r
 
@@ -210,7 +199,7 @@ def _split(x: Value) -> tuple[Value, Value]:
 def _round(x: Value) -> Value:
     """Ties go to even. LLVM's own rounding would call the C library on the oldest CPUs."""
     size = abs(x)
-    return (size < _ALL_WHOLE).choose(size + _ALL_WHOLE - _ALL_WHOLE, size).with_sign_of(x)
+    return (size < _ALL_WHOLE).choose(size + _ALL_WHOLE - _ALL_WHOLE, size).apply("copysign", x)
 
 
 def _floor(x: Value) -> Value:
@@ -229,7 +218,7 @@ def _power(x: Value, y: Value) -> Value:
     result = _wide_exp(_wide_log(size) * y.to(F64)).to(F32)
     result = (size.equals(1.0) & y.equals(y)).choose(size, result)
     is_whole = _round(y).equals(y)
-    result = (is_whole & _round(half).differs(half)).choose(result.with_sign_of(x), result)
+    result = (is_whole & _round(half).differs(half)).choose(result.apply("copysign", x), result)
     result = (is_whole | (x >= 0.0) | x.equals(-math.inf)).choose(result, math.nan)
     return (y.differs(0.0) & x.differs(1.0)).choose(result, 1.0)
 
@@ -242,8 +231,8 @@ PRIMITIVES: dict[str, Callable[..., Value]] = {
     "divide": operator.truediv,
     "minimum": lambda x, y: ((x < y) | x.differs(x)).choose(x, y),
     "maximum": lambda x, y: ((x > y) | x.differs(x)).choose(x, y),
-    "at_most": lambda x, limit: _clip(x, None, limit),
-    "at_least": lambda x, limit: _clip(x, limit, None),
+    "at_most": _at_most,
+    "at_least": _at_least,
     "less": operator.lt,
     "less_equal": operator.le,
     "equal": Value.equals,

@@ -46,12 +46,14 @@ _EXPANSION = 2 * I16.size  # a byte of the patch becomes two offsets
 _OVERREAD = 4  # bytes of the patch that a run's last group may reach past it
 
 
-class LookupConv(BinaryConv[BinaryLookup]):
+class LookupConv(BinaryConv):
     """A register tile is one pair of pixels by four vectors.
 
     With fewer filters it has several neighbouring pairs. Their windows overlap, so a group of steps
     then runs across the window's columns, and the pairs share most of their tables.
     """
+
+    micro: BinaryLookup
 
     def __init__(self, access: Access) -> None:
         super().__init__(access)
@@ -69,7 +71,7 @@ class LookupConv(BinaryConv[BinaryLookup]):
         self.tiling = self.choose_tiling(self._pitch, lambda x: 2 * Pairing(x, self._pairs).count)
 
         pairing = self._pairing = Pairing(self.tiling.extent, self._pairs)
-        patch = self._patch = Patch(self, pairing.extent, conv.groups)
+        patch = self.patch = Patch(self, pairing.extent, conv.groups)
         self._paired = _PairedPatch(scope, patch, pairing, self._total)
         self._sums = scope.scratch(2 * pairing.count * self._pitch)
         self._origins = self._paired.origins[:: self._pairs]
@@ -82,7 +84,7 @@ class LookupConv(BinaryConv[BinaryLookup]):
         self._weights = scope.constant("weights", lambda: self._pack_weights(order))
 
     def gather(self, group: Index) -> None:
-        self._patch.gather(group)
+        super().gather(group)
         self._paired.prepare()
 
     def multiply(self, block: Index, channels: int) -> None:
@@ -317,4 +319,4 @@ class _PairedPatch:
 
 def _odd_nibbles(word: Value) -> Value:
     word ^= word >> 2
-    return ((word ^ (word >> 1)) & 0x1111_1111_1111_1111).popcount()
+    return ((word ^ (word >> 1)) & 0x1111_1111_1111_1111).apply("ctpop")

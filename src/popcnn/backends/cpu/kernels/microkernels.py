@@ -32,9 +32,9 @@ Origin = tuple[Value, int]  # a pointer that neighbouring pixels share, and an o
 PROBE_BYTES = 8192
 NIBBLE_TABLE = I8 * 16
 COLOURS = 3
-COLOUR_ENTRIES: int = 2**COLOURS
+_COLOUR_ENTRIES: int = 2**COLOURS
 _COLOUR_SIGNS = [
-    [1 if entry >> colour & 1 else -1 for entry in range(COLOUR_ENTRIES)]
+    [1 if entry >> colour & 1 else -1 for entry in range(_COLOUR_ENTRIES)]
     for colour in range(COLOURS)
 ]
 _MIDDLE = 128  # pixels count from here, so that 16 bits hold twice as many steps
@@ -167,7 +167,7 @@ class BinaryPopcount32(RawSumMicrokernel):
         return as_words(run_bytes(conv))
 
     def step(self, accumulator: Value, x: Value, w: Value) -> Value:
-        return accumulator + (x ^ w).view(accumulator.type).popcount()
+        return accumulator + (x ^ w).view(accumulator.type).apply("ctpop")
 
     def raw(self, total: Value) -> Value:
         return 0 - total
@@ -235,12 +235,13 @@ class ColourLookup(RawSumMicrokernel):
     """
 
     macs = COLOURS
+    table: Type
 
     def pack(self, conv: Convolution, planar: bool) -> Array:
         return conv.weights.tap_bytes().reshape(conv.weights.shape[0], -1).astype(self.lane.dtype)
 
     def load_input(self, address: Value) -> Value:
-        return address.load(self.accumulator * COLOUR_ENTRIES)
+        return address.load(self.table)
 
     @abstractmethod
     def make_table(self, pixel: Value, apart: int) -> Value:
@@ -250,6 +251,7 @@ class ColourLookup(RawSumMicrokernel):
 class PixelLookup(ColourLookup):
     name = "uint8 lookup"
     lane = accumulator = I16
+    table = I16 * _COLOUR_ENTRIES
     spare_registers = 12  # a shuffle can take its weights from memory, so one pixel is enough
     flush_interval = (2**15 - 1) // (COLOURS * _MIDDLE)
 
@@ -271,24 +273,25 @@ class PixelLookup(ColourLookup):
 
     def make_table(self, pixel: Value, apart: int) -> Value:
         def pair(index: int, first: list[int], second: list[int]) -> Value:
-            x = pixel.item(index, I16).broadcast(COLOUR_ENTRIES).as_lanes(I8)
+            x = pixel.item(index, I16).broadcast(_COLOUR_ENTRIES).as_lanes(I8)
             signs = x.code.vector(I8, np.column_stack([first, second]).flat)
             return self.target.multiply_byte_pairs(x, signs)
 
         red, green, blue = _COLOUR_SIGNS
-        sums = pair(0, red, green) + pair(1, blue, [0] * COLOUR_ENTRIES)
+        sums = pair(0, red, green) + pair(1, blue, [0] * _COLOUR_ENTRIES)
         return sums - sums.code.vector(I16, _MIDDLE * np.sum(_COLOUR_SIGNS, axis=0))
 
 
 class FloatLookup(ColourLookup):
     name = "float32 lookup"
     element = accumulator = total = F32
+    table = F32 * _COLOUR_ENTRIES
 
     def step(self, accumulator: Value, x: Value, w: Value) -> Value:
         return accumulator + self.target.look_up_floats(x, w)
 
     def make_table(self, pixel: Value, apart: int) -> Value:
-        xs = [(pixel + i * apart).load(F32).broadcast(COLOUR_ENTRIES) for i in range(COLOURS)]
+        xs = [(pixel + i * apart).load(F32).broadcast(_COLOUR_ENTRIES) for i in range(COLOURS)]
         signs = [pixel.code.vector(I32, row).to(F32) for row in _COLOUR_SIGNS]
         return xs[2].multiply_add(signs[2], xs[1].multiply_add(signs[1], xs[0] * signs[0]))
 

@@ -5,32 +5,9 @@ from __future__ import annotations
 from collections.abc import Callable, Hashable, Mapping
 from dataclasses import dataclass, replace
 
-from popcnn.backends.cpu.ir import (
-    F32,
-    I1,
-    I32,
-    I64,
-    POINTER,
-    Function,
-    Index,
-    Type,
-    Value,
-    integer,
-    maximum,
-    minimum,
-)
-from popcnn.backends.cpu.memory import (
-    ALIGNMENT,
-    WORD,
-    Haloed,
-    Owner,
-    Packed,
-    Place,
-    Placement,
-    aligned_copy,
-    number_type,
-    register_lanes,
-)
+from popcnn.backends.cpu import ir, memory
+from popcnn.backends.cpu.ir import F32, I1, I32, I64, POINTER, Function, Index, Type, Value
+from popcnn.backends.cpu.memory import WORD, Haloed, Owner, Packed, Place, Placement, number_type
 from popcnn.backends.cpu.target import Target
 from popcnn.backends.rounding import pad_last, round_up
 from popcnn.graph.tensor import BINARY, UINT8, Array, TensorType
@@ -59,12 +36,18 @@ class Scope:
         self.operands: list[Array | Place] = []
         self.scratch_size = 0
         self._pointers: dict[Hashable, Value] = {}
+        self._keyed: list[Array] = []
 
     def constant(self, key: Hashable, make: Callable[[], Array]) -> Value:
         """A pointer to an aligned array, which is made the first time that `key` is asked for."""
         if key not in self._pointers:
-            self._add_operand(key, aligned_copy(make()))
+            self._add_operand(key, memory.aligned_copy(make()))
         return self._pointers[key]
+
+    def key_of(self, array: Array) -> int:
+        """Its `id`. The array is kept, or a later one could have the same."""
+        self._keyed.append(array)
+        return id(array)
 
     def constant_item(self, key: str, numbers: Array, index: Index) -> Value:
         """`numbers[index]`, from a constant table of integers."""
@@ -92,7 +75,7 @@ class Scope:
         """A pointer to aligned bytes of this thread's. They are not initialised."""
         with self.code.at_entry():
             start = self._scratch + self.scratch_size
-        self.scratch_size += round_up(size, ALIGNMENT)
+        self.scratch_size += round_up(size, memory.ALIGNMENT)
         return start
 
     def _add_operand(self, key: Hashable, operand: Array | Place) -> None:
@@ -126,7 +109,7 @@ class Word:
 
     @property
     def lanes(self) -> int:
-        return register_lanes(self.count)
+        return memory.register_lanes(self.count)
 
     def table(self, key: object, make: Callable[[], Array], type: Type, row: Index = 0) -> Value:
         """These channels of a constant whose last axis is the channel. `row` is in elements."""
@@ -135,17 +118,17 @@ class Word:
         return (start + self.offset * type.size).load(type * self.lanes)
 
     def floats(self, values: Array) -> Value:
-        return self.table(id(values), lambda: values, F32)
+        return self.table(self.scope.key_of(values), lambda: values, F32)
 
     def integers(self, values: Array, type: Type) -> Value:
         """From one value, or one a channel. They wrap round to the type."""
         if values.min() == values.max():
             return self.scope.code.value(int(values[0]), type * self.lanes)
-        return self.table((id(values), type), lambda: values, type)
+        return self.table((self.scope.key_of(values), type), lambda: values, type)
 
     def bits(self, passed: Value) -> Value:
         """Packs a comparison, with 0 for the lanes that hold no channel."""
-        bits = passed.view(integer(self.lanes))
+        bits = passed.view(ir.integer(self.lanes))
         return bits if self.count == self.lanes else bits & (1 << self.count) - 1
 
 
@@ -172,13 +155,13 @@ class Access:
         """Whether each load and store is one instruction, so that they are cheap to unroll."""
         stage = self.stage
         return (
-            not self.meets_planes
+            not self.touches_planes
             and all(self.types[name].channels >= stage.domain.channels for name in stage.loads)
             and all(self._is_whole(part) and part.repeat == (1, 1) for _, part in self.destinations)
         )
 
     @property
-    def meets_planes(self) -> bool:
+    def touches_planes(self) -> bool:
         return any(place.layout.planes > 1 for place, _ in self._touched())
 
     def read(self, name: str, pixel: Pixel, word: Word) -> Value:
@@ -262,8 +245,8 @@ class Access:
         if self._is_whole(part) and not by_lanes:
             layout.store(start, pixel.right, word.offset, word.count, value)
             return
-        first_lane = maximum(part.first - word.channel, 0)
-        end_lane = minimum(part.first + part.count - word.channel, word.count)
+        first_lane = ir.maximum(part.first - word.channel, 0)
+        end_lane = ir.minimum(part.first + part.count - word.channel, word.count)
         if not by_lanes:
             is_inside = code.value(end_lane - first_lane, I64).equals(word.count)
             with code.when(is_inside):

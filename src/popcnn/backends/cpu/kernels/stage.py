@@ -14,7 +14,6 @@ from __future__ import annotations
 
 import functools
 import math
-from abc import ABC, abstractmethod
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 
@@ -44,7 +43,7 @@ class StageWriter:
     def __init__(self, access: Access) -> None:
         self.access, self.stage = access, access.stage
         self.scope, self.code = access.scope, access.scope.code
-        self.handicaps: list[str] = []  # why it is slower than it could be, for the summary
+        self.slow_notes: list[str] = []  # why it is slower than it could be, for the summary
 
     @functools.cached_property
     def tiling(self) -> Tiling:
@@ -71,8 +70,8 @@ class StageWriter:
         if rest:
             with code.when(end > whole):
                 self.write_block(whole, rest)
-        if self.access.meets_planes:
-            self.handicaps.append("it reads or writes an NCHW array value by value")
+        if self.access.touches_planes:
+            self.slow_notes.append("it reads or writes an NCHW array value by value")
         return self.tiling.count, whole + bool(rest) if self.shares_blocks else 1
 
     def write_block(self, index: Index, channels: int) -> None:
@@ -107,10 +106,8 @@ class StageWriter:
     def _evaluate_then_pool(self, window: Pixel, words: list[Word]) -> None:
         pools, types = self.stage.pools, self.access.types
         running = [[_start_pool(p.operation, w, types[p.name]) for p in pools] for w in words]
-        with self._under_window(window, [r for results in running for r in results]) as (
-            pixel,
-            cells,
-        ):
+        means = [pool for results in running for pool in results if isinstance(pool, _Mean)]
+        with self._under_window(window, means) as (pixel, cells):
             for word, results in zip(words, running, strict=True):
                 values = self.finish(pixel, word, self.source(pixel, word))
                 for pool, result in zip(pools, results, strict=True):
@@ -124,7 +121,7 @@ class StageWriter:
         # A quantizer turns NaN into its lowest level, which never wins.
         skips_nan = any(isinstance(node.operation, ops.Quantize) for node in stage.epilogue)
         maxima = [_Maximum(word, stage.domain, skips_nan) for word in words]
-        with self._under_window(window, maxima) as (pixel, cells):
+        with self._under_window(window, []) as (pixel, cells):
             for word, most in zip(words, maxima, strict=True):
                 most.add(self.source(pixel, word)[sums])
         for word, most in zip(words, maxima, strict=True):
@@ -141,15 +138,15 @@ class StageWriter:
             yield window
 
     @contextmanager
-    def _under_window(self, window: Pixel, pools: Sequence[_Pool]) -> Iterator[tuple[Pixel, Index]]:
+    def _under_window(self, window: Pixel, means: Sequence[_Mean]) -> Iterator[tuple[Pixel, Index]]:
         """Loops over the pixels of a pool's window that lie on the map, and gives their number."""
         (top, rows), (left, columns) = self._taps(0, window.y), self._taps(1, window.x)
         cells = rows * columns
         with self.code.loop(0, rows) as row:
             with self.code.loop(0, columns) as column:
                 yield Pixel(window.image, top + row, left + column), cells
-            for pool in pools:
-                pool.end_row()
+            for mean in means:
+                mean.end_row()
 
     def _taps(self, axis: int, window: Index) -> tuple[Index, Index]:
         """Along an axis, the first of a pool window's pixels on the map, and their number."""
@@ -178,26 +175,13 @@ def _commutes_with_maximum(stage: Stage) -> bool:
 
 
 def _start_pool(pool: ops.Operation, word: Word, tensor: TensorType) -> _Pool:
+    """A word's running result. `add` takes each pixel of a window, and `result` their number."""
     if isinstance(pool, ops.IntegerMean):
         return _RoundedMean(word, tensor, pool.window.taps)
     return _Mean(word, pool) if isinstance(pool, ops.MeanPool) else _Maximum(word, tensor)
 
 
-class _Pool(ABC):
-    """A pool's running result for one word, while the epilogue goes through its window."""
-
-    @abstractmethod
-    def add(self, value: Value) -> None: ...
-
-    def end_row(self) -> None:
-        return
-
-    @abstractmethod
-    def result(self, cells: Index) -> Value:
-        """`cells` of the window lay on the map."""
-
-
-class _Maximum(_Pool):
+class _Maximum:
     """As `np.maximum`, so NaN wins, unless it `skips_nan`."""
 
     def __init__(self, word: Word, tensor: TensorType, skips_nan: bool = False) -> None:
@@ -214,7 +198,7 @@ class _Maximum(_Pool):
         if self._format == BINARY:
             self._most.set(most | value)
             return
-        larger = (value > most).choose(value, most)
+        larger = value.maximum(most)
         if self._keeps_nan:  # all bits set is a NaN, and no value is larger than one
             is_nan = value.differs(value).to(I32)
             larger = (larger.as_lanes(I32) | is_nan).as_lanes(F32)
@@ -224,7 +208,7 @@ class _Maximum(_Pool):
         return self._most.get()
 
 
-class _Mean(_Pool):
+class _Mean:
     """It sums row by row, so that a global pool's rounding error stays small."""
 
     def __init__(self, word: Word, pool: ops.MeanPool) -> None:
@@ -244,7 +228,7 @@ class _Mean(_Pool):
         return total / total.code.value(count, I64).to(F32).broadcast(total.type.lanes)
 
 
-class _RoundedMean(_Pool):
+class _RoundedMean:
     """Of integers. The total is offset to stay positive, so that unsigned division floors it."""
 
     def __init__(self, word: Word, tensor: TensorType, taps: int) -> None:
@@ -258,3 +242,6 @@ class _RoundedMean(_Pool):
 
     def result(self, cells: Index) -> Value:
         return (self._total.get() // self._taps - self._lift).to(number_type(self._tensor))
+
+
+_Pool = _Maximum | _Mean | _RoundedMean

@@ -11,25 +11,11 @@ from collections.abc import Callable
 from functools import partial
 from typing import NamedTuple
 
+from popcnn.backends.cpu.kernels import microkernels as micro
 from popcnn.backends.cpu.kernels.binary import BroadcastConv, ColourConv
 from popcnn.backends.cpu.kernels.convolution import CpuKernel
 from popcnn.backends.cpu.kernels.direct import DepthwiseConv, DirectConv
 from popcnn.backends.cpu.kernels.lookup import LookupConv
-from popcnn.backends.cpu.kernels.microkernels import (
-    COLOURS,
-    BinaryLookup,
-    BinaryPopcount8,
-    BinaryPopcount32,
-    DepthwiseFma,
-    FloatBinaryFma,
-    FloatFma,
-    FloatLookup,
-    Int8Dot,
-    Int8Pairs,
-    Microkernel,
-    PixelLookup,
-    PixelPairs,
-)
 from popcnn.backends.cpu.kernels.scope import Access
 from popcnn.backends.cpu.kernels.stage import StageWriter
 from popcnn.backends.cpu.memory import WORD
@@ -43,18 +29,18 @@ _USES_TO_BEAT_VPOPCNT = 256  # likewise, for a table of nibbles
 _LARGEST_EXACT_FLOAT = 2**24
 
 # The pairs of input and weight formats, with what the plan and the schedule must know of them.
-_BINARY = partial(CpuKernel, BINARY, BINARY, sums_once=True, macs_a_nanosecond=512)
+_BINARY = partial(CpuKernel, BINARY, BINARY, sums_once=True, macs_per_nanosecond=512)
 _PIXELS_BY_BINARY = partial(
-    CpuKernel, UINT8, BINARY, takes_pixels=True, sums_once=True, macs_a_nanosecond=128
+    CpuKernel, UINT8, BINARY, takes_pixels=True, sums_once=True, macs_per_nanosecond=128
 )
 _FLOAT_BY_BINARY = partial(CpuKernel, FLOAT32, BINARY, sums_once=True)
-_INT8 = partial(CpuKernel, UINT8, INT8, macs_a_nanosecond=64)
+_INT8 = partial(CpuKernel, UINT8, INT8, macs_per_nanosecond=64)
 _FLOAT = partial(CpuKernel, FLOAT32, FLOAT32, takes_pixels=True, reads_in_place=True)
 
 
 class Row(NamedTuple):
     formats: Callable[..., CpuKernel]
-    microkernel: type[Microkernel]
+    microkernel: type[micro.Microkernel]
     writer: Callable[[Access], StageWriter]  # of the loops around the microkernel
     accepts: Callable[[Target, Convolution], bool] = lambda target, conv: True
 
@@ -100,7 +86,7 @@ def _float_tables_pay(target: Target, conv: Convolution) -> bool:
 def _colour_tables_pay(target: Target, conv: Convolution) -> bool:
     return (
         conv.is_plain
-        and conv.source_type.channels == COLOURS
+        and conv.source_type.channels == micro.COLOURS
         and not _is_one_pixel(conv)
         and _table_uses(conv) >= _USES_OF_A_TABLE
         and target.isa.name != "generic"
@@ -123,16 +109,16 @@ def _is_exact_depthwise(target: Target, conv: Convolution) -> bool:
 
 
 TABLE = (
-    Row(_BINARY, BinaryLookup, LookupConv, _lookup_beats_popcount),
-    Row(_BINARY, BinaryPopcount32, BroadcastConv, _counts_words),
-    Row(_BINARY, BinaryPopcount8, BroadcastConv, _groups_align),
-    Row(_PIXELS_BY_BINARY, PixelLookup, ColourConv, _pixel_tables_pay),
-    Row(_PIXELS_BY_BINARY, PixelPairs, BroadcastConv, lambda _, conv: conv.is_plain),
-    Row(_FLOAT_BY_BINARY, FloatLookup, ColourConv, _float_tables_pay),
-    Row(_FLOAT_BY_BINARY, FloatBinaryFma, BroadcastConv, lambda _, conv: conv.is_plain),
-    Row(_INT8, DepthwiseFma, DepthwiseConv, _is_exact_depthwise),
-    Row(_INT8, Int8Dot, DirectConv, lambda target, _: target.has_dot_product),
-    Row(_INT8, Int8Pairs, DirectConv),
-    Row(_FLOAT, DepthwiseFma, DepthwiseConv, lambda _, conv: conv.is_depthwise),
-    Row(_FLOAT, FloatFma, DirectConv),
+    Row(_BINARY, micro.BinaryLookup, LookupConv, _lookup_beats_popcount),
+    Row(_BINARY, micro.BinaryPopcount32, BroadcastConv, _counts_words),
+    Row(_BINARY, micro.BinaryPopcount8, BroadcastConv, _groups_align),
+    Row(_PIXELS_BY_BINARY, micro.PixelLookup, ColourConv, _pixel_tables_pay),
+    Row(_PIXELS_BY_BINARY, micro.PixelPairs, BroadcastConv, lambda _, conv: conv.is_plain),
+    Row(_FLOAT_BY_BINARY, micro.FloatLookup, ColourConv, _float_tables_pay),
+    Row(_FLOAT_BY_BINARY, micro.FloatBinaryFma, BroadcastConv, lambda _, conv: conv.is_plain),
+    Row(_INT8, micro.DepthwiseFma, DepthwiseConv, _is_exact_depthwise),
+    Row(_INT8, micro.Int8Dot, DirectConv, lambda target, _: target.has_dot_product),
+    Row(_INT8, micro.Int8Pairs, DirectConv),
+    Row(_FLOAT, micro.DepthwiseFma, DepthwiseConv, lambda _, conv: conv.is_depthwise),
+    Row(_FLOAT, micro.FloatFma, DirectConv),
 )

@@ -7,7 +7,7 @@ import functools
 import threading
 import time
 import timeit
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
@@ -36,7 +36,6 @@ _LEAST_PASSES = 3
 _PROBE_REPEATS = 2000
 
 _POOL, _THREADS = int(Call.POOL), int(Call.THREADS)
-_Runner = tuple["Workspace", Callable[..., object]]
 _METH_FASTCALL = 0x80
 _NAME = ctypes.create_string_buffer(b"run")
 
@@ -51,7 +50,7 @@ class CpuProgram:
         self._code, self._pool, self._threads = code, pool, pool.threads if pool else 1
         self._library = Library(code.objects, code.target)
         self._entry = self._library.address("entry")  # later, it could wait for another compile
-        self._idle: list[_Runner] = []
+        self._idle: list[Workspace] = []
 
         # The least batch that is worth interrupting, and the least that needs more than a call.
         times = [stage.nanoseconds for stage in code.stages]
@@ -62,22 +61,22 @@ class CpuProgram:
 
     def run(self, inputs: Sequence[Array], outputs: Sequence[Array]) -> None:
         try:
-            runner = self._idle.pop()
+            workspace = self._idle.pop()
         except IndexError:
-            runner = self._new_runner()
+            workspace = self._new_workspace()
         if len(inputs[0]) < self._least_large:
-            runner[1](*inputs, *outputs)
+            workspace.run(*inputs, *outputs)
         elif len(inputs[0]) < self._least_long:
-            self._run_with_pool(runner, inputs, outputs)
+            self._run_with_pool(workspace, *inputs, *outputs)
         else:
-            call = functools.partial(self._run_with_pool, runner, inputs, outputs)
-            _run_interruptibly(call, runner[0].stop)
-        self._idle.append(runner)  # but not one that was stopped
+            call = functools.partial(self._run_with_pool, workspace, *inputs, *outputs)
+            _run_interruptibly(call, workspace.stop)
+        self._idle.append(workspace)  # but not one that was stopped
 
     def profile(self, inputs: Sequence[Array], outputs: Sequence[Array]) -> Sequence[StageTime]:
         """On one core, whatever the threads, since the ceilings are one core's."""
-        workspace, run = self._new_runner()
-        run(*inputs, *outputs)  # which also binds the arrays
+        workspace = self._new_workspace()
+        workspace.run(*inputs, *outputs)  # which also binds the arrays
         seconds = _time_stages(self._library, self._code.schedule, workspace, len(inputs[0]))
         for number in self._code.schedule.chained:  # one kernel runs both: they share by their MACs
             first, second = (stage.macs for stage in self.plan.stages[number : number + 2])
@@ -91,35 +90,23 @@ class CpuProgram:
             for time, micro in zip(seconds, micros, strict=True)
         ]
 
-    def _run_with_pool(
-        self, runner: _Runner, inputs: Sequence[Array], outputs: Sequence[Array]
-    ) -> None:
-        (workspace, run), pool = runner, self._pool
+    def _run_with_pool(self, workspace: Workspace, *arrays: Array) -> None:
+        pool = self._pool
         if pool is None or not (record := pool.borrow()):
-            run(*inputs, *outputs)
+            workspace.run(*arrays)
             return
         try:
             workspace.call[_POOL], workspace.call[_THREADS] = record, self._threads
-            run(*inputs, *outputs)
+            workspace.run(*arrays)
         finally:
             pool.give_back()
         workspace.call[_THREADS] = 1
 
     @reporting_memory("run the model", "Use a smaller model or input, or fewer threads")
-    def _new_runner(self) -> _Runner:
-        workspace = Workspace(self._code, self._threads)
+    def _new_workspace(self) -> Workspace:
+        workspace = Workspace(self._code, self._threads, self._entry)
         workspace.call[Call.SHARE] = self._pool.share if self._pool else 0
-        return workspace, _as_builtin(self._entry, workspace.address)
-
-
-def _as_builtin(entry: int, call: int) -> Callable[..., object]:
-    """The entry at this address, on one call's record. Both must outlive the function."""
-    python = ctypes.pythonapi
-    helpers = (python.PyEval_SaveThread, python.PyEval_RestoreThread, python.PyBool_FromLong)
-    method = (ctypes.addressof(_NAME), entry, _METH_FASTCALL, 0)
-    fields = np.array([*method, call, *map(address_of_function, helpers)], np.uint64)
-    function: Callable[..., object] = _new_function(memory.address(fields), fields, None)
-    return function
+        return workspace
 
 
 def _run_interruptibly(call: Callable[[], None], stop: Callable[[], None]) -> None:
@@ -144,23 +131,23 @@ def _run_interruptibly(call: Callable[[], None], stop: Callable[[], None]) -> No
 class Workspace:
     """The memory that one call works in. Its size depends on the threads, never on the batch."""
 
-    def __init__(self, code: ProgramCode, threads: int) -> None:
+    def __init__(self, code: ProgramCode, threads: int, entry: int) -> None:
+        """`entry` is the address of the driver's function of that name."""
         schedule = self._schedule = code.schedule
         self._stages = [code.stages[number] for number in schedule.order]
-        self._owned: list[Array] = []
+        self._kept: list[Array] = []
         self.round = GROUP * threads
         shared = self._buffers(Owner.ROUND, self.round)
         tables = [self._thread(shared | self._buffers(Owner.THREAD, 1)) for _ in range(threads)]
-        steps = (
-            n for stage in self._stages for n in (stage.tiles, stage.blocks, stage.nanoseconds)
-        )
+        steps = [(stage.tiles, stage.blocks, stage.nanoseconds) for stage in self._stages]
 
-        self.address = self._table([0] * (Call.ARRAYS + 2 * len(schedule.arrays)))
-        self.call = self._owned[-1].data.cast("B").cast("Q")  # faster to write than an array
+        self.address = memory.table([0] * (Call.ARRAYS + 2 * len(schedule.arrays)), self._kept)
+        self.call = self._kept[-1].data.cast("B").cast("Q")  # faster to write than an array
         self.call[Call.THREADS] = 1
         self.call[Call.ROUND] = self.round
-        self.call[Call.STEPS] = self._table(steps)
-        self.call[Call.TABLES] = self._table(tables)
+        self.call[Call.STEPS] = memory.table(steps, self._kept)
+        self.call[Call.TABLES] = memory.table(tables, self._kept)
+        self.run = _as_builtin(entry, self.address)
 
     def stop(self) -> None:
         """Ends its call after the tiles that are running. It cannot be used again."""
@@ -175,20 +162,25 @@ class Workspace:
 
     def _thread(self, buffers: dict[Place, int]) -> int:
         """One thread's scratch, and its table of operands for each step."""
-        scratch = self._allocate(max(stage.scratch_size for stage in self._stages))
-        operands = (
-            [buffers[x] if isinstance(x, Place) else memory.address(x) for x in stage.operands]
-            for stage in self._stages
-        )
-        return self._table([scratch, *map(self._table, operands)])
+        fields = [self._allocate(max(stage.scratch_size for stage in self._stages))]
+        for operands in (stage.operands for stage in self._stages):
+            row = [buffers[x] if isinstance(x, Place) else memory.address(x) for x in operands]
+            fields.append(memory.table(row, self._kept))
+        return memory.table(fields, self._kept)
 
     def _allocate(self, size: int) -> int:
-        self._owned.append(memory.allocate(size))
-        return memory.address(self._owned[-1])
+        self._kept.append(memory.allocate(size))
+        return memory.address(self._kept[-1])
 
-    def _table(self, numbers: Iterable[int]) -> int:
-        self._owned.append(memory.aligned_copy(np.fromiter(numbers, np.uint64)))
-        return memory.address(self._owned[-1])
+
+def _as_builtin(entry: int, call: int) -> Callable[..., object]:
+    """The entry at this address, on one call's record. Both must outlive the function."""
+    python = ctypes.pythonapi
+    helpers = (python.PyEval_SaveThread, python.PyEval_RestoreThread, python.PyBool_FromLong)
+    method = (ctypes.addressof(_NAME), entry, _METH_FASTCALL, 0)
+    fields = np.array([*method, call, *map(address_of_function, helpers)], np.uint64)
+    function: Callable[..., object] = _new_function(fields.ctypes.data, fields, None)
+    return function
 
 
 def _time_stages(

@@ -29,3 +29,9 @@ def test_every_link_leads_somewhere(page):
 def test_the_readme_links_to_every_page():
     links = README.read_text()
     assert not [page for page in PAGES if f"({page.relative_to(ROOT)})" not in links]
+
+
+def test_the_architecture_page_names_source_that_exists():
+    page = (ROOT / "docs/architecture.md").read_text(encoding="utf-8")
+    for path in re.findall(r"`([\w/]+(?:/|\.py|\.cuh))`", page):
+        assert (ROOT / path).exists() or (ROOT / "src/popcnn" / path).exists(), path

@@ -12,7 +12,7 @@ from torch import nn
 from popcnn.integer import Network, Recipe, draws, layers, numbers
 from popcnn.integer.layers import Role, Site, Wiring, parameters
 from popcnn.integer.recipe import CROP_DRAWS, MOMENTUM_SCALE, Feed
-from popcnn.integer.reference.formulas import learning_divisor
+from popcnn.integer.reference import learning_divisor
 from popcnn.integer.state import initial_state
 
 WARM_UP_STEPS = 3

@@ -23,8 +23,7 @@ import numpy as np
 
 from popcnn import Model
 from popcnn.formats.sbnn import NAMED_NETWORKS, assemble
-from popcnn.formats.sbnn.architecture import Architecture, Layer, Output
-from popcnn.formats.sbnn.toml_file import read_architecture
+from popcnn.formats.sbnn.architecture import Architecture, Layer, Output, read_architecture
 from popcnn.formats.sbnn.weights import Parameters, pack_filters
 from popcnn.graph.preprocessing import Preprocessing
 from popcnn.graph.tensor import Array

@@ -27,7 +27,7 @@ _HOMES = {
     "Model": "runtime.model",
     "Quantized": "quantization",
     "from_torch": "nn.exporting",  # not in __all__, since `import *` must work without PyTorch
-    "load": "runtime.loading",
+    "load": "runtime.model",
     "pack_bits": "graph.bits",
     "quantize": "quantization",
     "unpack_bits": "graph.bits",
@@ -38,8 +38,7 @@ if TYPE_CHECKING:
     from popcnn.nn.exporting import from_torch as from_torch
     from popcnn.quantization import Quantized, quantize
     from popcnn.runtime.engine import Engine
-    from popcnn.runtime.loading import load
-    from popcnn.runtime.model import Builder, Model
+    from popcnn.runtime.model import Builder, Model, load
 else:  # hidden from type checkers, which would otherwise accept any misspelt name
 
     def __getattr__(name: str) -> object:

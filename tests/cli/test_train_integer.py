@@ -7,7 +7,7 @@ import pytest
 
 import popcnn
 from popcnn.integer import Recipe, Trainer, build
-from popcnn.integer.reference.step import ReferenceRunner
+from popcnn.integer.reference import ReferenceRunner
 from popcnn.training import loop
 from popcnn.training.checkpoint import Checkpoint
 from tests.support.datasets import shaded, write_cifar, write_npz

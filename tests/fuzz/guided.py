@@ -28,7 +28,7 @@ def main(name, folder, seconds):
     os.environ["POPCNN_CACHE"] = str(folder.parent / "kernels")
     with instrumenting():
         import popcnn.backends.cpu.backend
-        import popcnn.runtime.loading
+        import popcnn.runtime.model
         import popcnn.training.checkpoint  # noqa: F401
     from tests.fuzz.readers import READERS, Trial
 

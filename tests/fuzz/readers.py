@@ -17,7 +17,7 @@ import popcnn
 from popcnn.formats.darknet import build_network
 from popcnn.formats.darknet.cfg import LAYERS, SYNONYMS, read_cfg
 from popcnn.formats.darknet.layers import ACTIVATIONS
-from popcnn.formats.sbnn.toml_file import read_architecture
+from popcnn.formats.sbnn.architecture import read_architecture
 from popcnn.training.checkpoint import Checkpoint
 from tests.fuzz import seeds
 from tests.fuzz.exercise import exercise, fingerprint

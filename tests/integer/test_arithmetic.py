@@ -5,12 +5,12 @@ import math
 import numpy as np
 import pytest
 
+from popcnn.integer import reference
 from popcnn.integer.lowering import arithmetic
 from popcnn.integer.numbers import ADD_LIMIT, CEILING, INT8, INT16, INT32
 from popcnn.integer.program.fusion import Domain, Recorder, assemble
 from popcnn.integer.program.kernel import Level
 from popcnn.integer.program.values import Buffer, Region, table
-from popcnn.integer.reference import formulas as reference
 from tests.integer.interpreter import run_kernel
 
 SHIFTS = np.array([-1000, *range(-66, 100), 1000], np.int32)

@@ -14,7 +14,7 @@ from popcnn.formats.onnx.export import write_onnx
 from popcnn.graph.tensor import FLOAT32
 from popcnn.integer.exporting import to_model
 from popcnn.integer.layers import Wiring
-from popcnn.integer.reference.step import Evaluation
+from popcnn.integer.reference import Evaluation
 from popcnn.integer.state import initial_state
 from popcnn.runtime.model import network_of
 from popcnn.transforms.optimize import optimize

@@ -12,10 +12,9 @@ from benchmarks.integer_twin import Twin, centred
 from popcnn import integer
 from popcnn.graph.window import Window
 from popcnn.integer import draws
+from popcnn.integer import reference as formulas
 from popcnn.integer.layers import Wiring
-from popcnn.integer.reference import formulas
-from popcnn.integer.reference.formulas import Fixed, requantise
-from popcnn.integer.reference.step import TrainingStep
+from popcnn.integer.reference import Fixed, TrainingStep, requantise
 from popcnn.integer.state import initial_state
 from tests.integer import cases
 

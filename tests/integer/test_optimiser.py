@@ -6,9 +6,9 @@ import torch
 
 from benchmarks.integer_twin import TwinTrainer
 from popcnn.integer import Recipe
+from popcnn.integer import reference as formulas
 from popcnn.integer.numbers import INT32
-from popcnn.integer.reference import formulas
-from popcnn.integer.reference.formulas import Fixed, next_target
+from popcnn.integer.reference import Fixed, next_target
 from tests.integer import cases
 
 

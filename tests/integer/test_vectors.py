@@ -4,8 +4,8 @@ import numpy as np
 import pytest
 
 from popcnn.integer import Recipe, draws
-from popcnn.integer.reference import formulas
-from popcnn.integer.reference.formulas import (
+from popcnn.integer import reference as formulas
+from popcnn.integer.reference import (
     Fixed,
     divide,
     requantise,

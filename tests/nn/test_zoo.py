@@ -6,7 +6,7 @@ import popcnn
 from benchmarks.modern_networks import binary_module
 from popcnn import ModelError
 from popcnn.formats.sbnn import NAMED_NETWORKS
-from popcnn.formats.sbnn.toml_file import read_architecture
+from popcnn.formats.sbnn.architecture import read_architecture
 from popcnn.nn import BinaryConv2d, BinaryLinear, zoo
 
 # These are only wider or longer than reactnet-tiny and cifar10-vgg.

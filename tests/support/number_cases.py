@@ -8,6 +8,7 @@ import numpy as np
 import popcnn
 from popcnn.graph import arguments
 from popcnn.graph import operations as ops
+from popcnn.graph.builder import add_operation
 from popcnn.graph.operations.elementwise import ARITHMETIC
 from popcnn.graph.weights import Weights
 from tests.support.cases import Case
@@ -41,7 +42,7 @@ class NumberSketch(popcnn.Builder):
         return self.leaky_relu(self.floats(self.input((3, *extent)), channels))
 
     def raw(self, operation, *operands):
-        return self._add(self._name(None, "raw"), lambda: operation, *operands)
+        return add_operation(self, self._name(None, "raw"), operation, *operands)
 
     def quantize(self, x, zero=100):
         return self.raw(ops.Quantize(41.5, zero), x)

@@ -10,8 +10,7 @@ from filelock import FileLock
 import popcnn
 from benchmarks.networks import MEAN, NAMES, SCALE, SeededNetwork, named_network
 from popcnn.formats.sbnn import NAMED_NETWORKS
-from popcnn.formats.sbnn.architecture import Architecture, Conv, Dense, Output
-from popcnn.formats.sbnn.toml_file import read_architecture
+from popcnn.formats.sbnn.architecture import Architecture, Conv, Dense, Output, read_architecture
 from tests.support.sbnn_files import write_flat_text, write_toml, write_weights
 
 __all__ = ["NAMES", "Recorded", "six_network", "xilinx_cnv"]

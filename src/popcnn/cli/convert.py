@@ -9,7 +9,6 @@ from typing import Annotated
 import typer
 
 from popcnn.cli import options
-from popcnn.cli.inputs import files_in
 from popcnn.cli.options import ModelFlags, option, takes_model
 from popcnn.cli.terminal import print_result, progress_bar, report_error
 from popcnn.files import require_folder_for, require_replaceable
@@ -44,7 +43,9 @@ def convert(
             "--int8 and --calibrate IMAGES go together, and --max-noise needs both"
         )
     require_folder_for(output)
-    require_replaceable([output], chain(flags.files(), files_in(calibrate or [])), overwrite)
+    require_replaceable(
+        [output], chain(flags.files(), options.files_in(calibrate or [])), overwrite
+    )
     model, failures, record, lines = flags.open(), 0, {}, []
     if calibrate:
         from popcnn.bulk.inputs import for_each_batch

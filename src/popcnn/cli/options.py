@@ -7,7 +7,7 @@ import inspect
 import os
 import re
 import warnings
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any, Literal
@@ -222,6 +222,15 @@ def _numbers(text: str, flag: str) -> list[float]:
             f"{text!r} is not a number such as 0.5 or 1/255, or several with commas between",
             param_hint=flag,
         ) from None
+
+
+def files_in(paths: Sequence[Path]) -> Iterator[Path]:
+    """The files among `paths`, and the images in the folders. Reading them reports any fault."""
+    from popcnn.vision.folders import find_images
+
+    for path in paths:
+        is_folder = os.path.isdir(path)  # noqa: PTH112 (Path.is_dir raises for some names)
+        yield from find_images(path) if is_folder else [path]
 
 
 def require_suffix(path: Path, suffixes: tuple[str, ...], argument: str) -> None:

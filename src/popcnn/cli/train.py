@@ -202,9 +202,7 @@ def _require_replaceable(
 
 def _inputs(data: Path, labels: Path | None) -> Iterator[Path]:
     """The files that the run may read, which it must never replace."""
-    from popcnn.cli.inputs import files_in
-
-    yield from files_in([data, labels] if labels else [data])
+    yield from options.files_in([data, labels] if labels else [data])
     # IDX and CIFAR-10 files, beside which a run may keep its own.
     for pattern in ("*", "*/*"):
         yield from (x for x in data.glob(pattern) if x.suffix.lower() not in _OWN_SUFFIXES)

@@ -3,16 +3,22 @@
 from __future__ import annotations
 
 import argparse
+import io
 import signal
+from collections.abc import Sequence
 from pathlib import Path
+
+from PIL import Image, ImageDraw, ImageFont
 
 import popcnn
 from popcnn.demo.samples import MODEL, read_samples
-from popcnn.files import reporting_failure, require_replaceable
+from popcnn.files import reporting_failure, require_replaceable, write_atomically
+from popcnn.graph.tensor import Array
 from popcnn.timing import median_seconds
-from popcnn.vision.drawing import Prediction, draw_predictions
 
 _DRAWN = 32
+_COLUMNS, _TILE, _MARGIN, _LINE = 8, 112, 12, 18
+_RIGHT, _WRONG, _NOTE = "#14692e", "#c01c28", "#444444"
 
 
 def show(device: str, drawing: Path) -> None:
@@ -31,13 +37,28 @@ def show(device: str, drawing: Path) -> None:
     print(f"Kernels   {engine.summary().device}")
 
     assert model.labels is not None
-    predictions = [
-        Prediction(pixels[index, :, :, 0], model.labels[answers[index]], model.labels[true_class])
-        for index, true_class in enumerate(classes[:_DRAWN])
-    ]
     with reporting_failure(drawing):
-        draw_predictions(predictions, drawing)
+        write_atomically(drawing, _sheet(pixels, answers, classes, model.labels))
     print(f"Drawing   {drawing}, with the first {_DRAWN} answers")
+
+
+def _sheet(pixels: Array, answers: Array, classes: Array, labels: Sequence[str]) -> bytes:
+    """A PNG with the first images above their answers, and the true label where it differs."""
+    cell_width, cell_height = _TILE + _MARGIN, _TILE + 2 * _LINE + _MARGIN
+    size = (_COLUMNS * cell_width + _MARGIN, _DRAWN // _COLUMNS * cell_height + _MARGIN)
+    sheet = Image.new("RGB", size, "white")
+    pen, font = ImageDraw.Draw(sheet), ImageFont.load_default(14)
+    for index in range(_DRAWN):
+        row, column = divmod(index, _COLUMNS)
+        left, top = _MARGIN + column * cell_width, _MARGIN + row * cell_height
+        tile = Image.fromarray(pixels[index, :, :, 0])
+        sheet.paste(tile.resize((_TILE, _TILE), Image.Resampling.NEAREST), (left, top))
+        answer, truth = labels[answers[index]], labels[classes[index]]
+        pen.text((left, top + _TILE + 2), answer, _RIGHT if answer == truth else _WRONG, font)
+        if answer != truth:
+            pen.text((left, top + _TILE + _LINE), f"true: {truth}", _NOTE, font)
+    sheet.save(png := io.BytesIO(), "PNG")
+    return png.getvalue()
 
 
 def main() -> None:

@@ -328,9 +328,6 @@ class GraphBuilder:
                 raise ModelError("its input must be a tensor that this builder returned")
             yield add
 
-    def _add(self, name: str, make: Callable[[], ops.Operation], *operands: Tensor) -> Tensor:
-        return add_operation(self, name, make(), *operands)
-
     def _as_floats(self, x: Tensor) -> Tensor:
         if self._types[x.name].format == FLOAT32:
             return x

@@ -1,6 +1,6 @@
 """Training with integers alone: the same seed gives the same weights on every machine.
 
-`Trainer` takes its steps in one of two ways: by `reference/`, the formulas in NumPy; or by
+`Trainer` takes its steps in one of two ways: by `reference`, the formulas in NumPy; or by
 `compiled`, which runs what `lowering/` and `program/` make of the same formulas on `cpu/` or
 `cuda/`. docs/integer-kernels.md describes that compiler.
 """

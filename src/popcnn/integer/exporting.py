@@ -19,8 +19,7 @@ from popcnn.integer import layers, numbers
 from popcnn.integer.layers import Layer, Role, Site, State, Wiring
 from popcnn.integer.numbers import INT8, INT32, PIXEL_EXPONENT, PIXEL_MEAN
 from popcnn.integer.recipe import Recipe
-from popcnn.integer.reference.formulas import Fixed, align, saturate
-from popcnn.integer.reference.step import Evaluation
+from popcnn.integer.reference import Evaluation, Fixed, align, saturate
 from popcnn.runtime.model import Model
 
 # Past these, a left shift saturates all but 0, and a right shift gives 0.

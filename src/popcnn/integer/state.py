@@ -28,7 +28,7 @@ from popcnn.integer import draws, layers, numbers
 from popcnn.integer.layers import Layer, Role, Site, State, Wiring, parameters
 from popcnn.integer.numbers import MASTER_EXPONENT
 from popcnn.integer.recipe import Feed, Recipe
-from popcnn.integer.reference.formulas import Fixed, requantise
+from popcnn.integer.reference import Fixed, requantise
 from popcnn.training.checkpoint import START_AGAIN, Checkpoint
 
 _KIND = "integer"  # of training, in a checkpoint

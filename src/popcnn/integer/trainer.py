@@ -28,7 +28,7 @@ from popcnn.integer.layers import Layer, State, Wiring
 from popcnn.integer.network import Network, build
 from popcnn.integer.program.kernel import Machine
 from popcnn.integer.recipe import Feed, Recipe
-from popcnn.integer.reference.step import ReferenceRunner
+from popcnn.integer.reference import ReferenceRunner
 from popcnn.integer.state import Checkpoints, data_checksum, initial_state, loss_in_nats
 from popcnn.runtime.devices import Device, choose_device
 from popcnn.runtime.model import Model

@@ -24,8 +24,7 @@ from torch import Tensor, nn
 from popcnn.errors import InputError, ModelError, how_to_install
 from popcnn.nn.comparing import require_same_answers
 from popcnn.nn.rewrites import DryRun, Traceable, tensors_in
-from popcnn.runtime.loading import model_from_onnx
-from popcnn.runtime.model import Model
+from popcnn.runtime.model import Model, model_from_onnx
 
 _WRAPPERS = (nn.DataParallel, nn.parallel.DistributedDataParallel)
 

@@ -13,8 +13,7 @@ from torch import Tensor, nn
 
 from popcnn.errors import ModelError, naming
 from popcnn.formats.sbnn import NAMED_NETWORKS
-from popcnn.formats.sbnn.architecture import Architecture, Layer, Output
-from popcnn.formats.sbnn.toml_file import read_architecture
+from popcnn.formats.sbnn.architecture import Architecture, Layer, Output, read_architecture
 from popcnn.graph.arguments import integers
 from popcnn.graph.window import Window
 from popcnn.nn.layers import BinaryConv2d, BinaryLinear, RPReLU, RSign, Sign

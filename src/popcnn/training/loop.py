@@ -22,8 +22,7 @@ from popcnn.data.dataset import DataSummary, in_order, load_dataset
 from popcnn.errors import InputError
 from popcnn.formats import Progress
 from popcnn.graph.tensor import Array
-from popcnn.runtime.loading import load
-from popcnn.runtime.model import Model
+from popcnn.runtime.model import Model, load
 from popcnn.training.checkpoint import Checkpoint, Epoch
 from popcnn.training.report import Report, draw_plot
 from popcnn.training.workers import this_worker

@@ -1,4 +1,4 @@
-"""Images in; labels, boxes and drawings out."""
+"""Images in; labels and boxes out."""
 
 from popcnn.vision.classifier import Classification, Classifier
 from popcnn.vision.detector import Detection, Detections, Detector

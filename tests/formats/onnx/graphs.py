@@ -5,7 +5,7 @@ import onnx
 import onnxruntime
 from onnx import helper, numpy_helper
 
-from popcnn.runtime.loading import model_from_onnx
+from popcnn.runtime.model import model_from_onnx
 from tests.support import assert_close
 
 

@@ -12,7 +12,7 @@ from onnx.backend.test.case.node import collect_testcases
 from popcnn.formats.onnx import translate
 from popcnn.formats.onnx.file import opset_of
 from popcnn.formats.onnx.operators import OPERATORS
-from popcnn.runtime.loading import model_from_onnx
+from popcnn.runtime.model import model_from_onnx
 from tests.formats.onnx.graphs import as_list
 
 # These keep all their inputs as inputs, and are run a second time with the later ones bound.

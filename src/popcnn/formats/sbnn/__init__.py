@@ -18,8 +18,7 @@ import numpy as np
 
 from popcnn.errors import naming
 from popcnn.formats import Progress
-from popcnn.formats.sbnn.architecture import Architecture, Layer, Output
-from popcnn.formats.sbnn.toml_file import read_architecture
+from popcnn.formats.sbnn.architecture import Architecture, Layer, Output, read_architecture
 from popcnn.formats.sbnn.weights import Parameters, read_parameters
 from popcnn.graph import operations as ops
 from popcnn.graph.graph import Graph, Node

@@ -70,7 +70,7 @@ class IntegerMean(Pool):
 
     def infer(self, operands: Sequence[TensorType]) -> TensorType:
         require_integers(operands[0])
-        if any(self.window.pad_before + self.window.pad_after):
+        if self.window.is_padded:
             raise ModelError("a mean of integers cannot be padded")
         return super().infer(operands)
 

@@ -282,7 +282,7 @@ def _sum(values: Iterable[Value], bound: int) -> Value:
 def _taps(window: Window, extent: Pair) -> Iterator[tuple[Value, Value]]:
     """For an output pixel: each input pixel under it, and 1 if that is not padding."""
     image, *position = split_pixel(window.output_extent(extent))
-    is_padded = any(window.pad_before + window.pad_after)
+    is_padded = window.is_padded
     for tap in itertools.product(*map(range, window.size)):
         pixel, inside = image, constant(1)
         for axis in (0, 1):

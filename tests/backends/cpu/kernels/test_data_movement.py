@@ -6,6 +6,7 @@ import pytest
 import popcnn
 from popcnn.backends.cpu.kernels import data_movement
 from popcnn.graph import operations as ops
+from popcnn.graph.builder import add_operation
 from popcnn.graph.operations import Rearrange
 from tests.support import Case, assert_matches_reference
 from tests.support.number_cases import NumberSketch
@@ -37,7 +38,7 @@ def test_rearrangements_without_a_table(limit, guards, monkeypatch):
     monkeypatch.setattr(data_movement, limit, 0)
     b = popcnn.Builder()
     x = b.input((36, 4, 6))
-    mirrored = b._add("mirrored", lambda: Rearrange((5, 7), (5, 7), (-24, 0), 101), b.relu(x))
+    mirrored = add_operation(b, "mirrored", Rearrange((5, 7), (5, 7), (-24, 0), 101), b.relu(x))
     check(b.build(b.reorg(x), b.space_to_depth(b.relu(x)), b.reshape(x, 864), mirrored))
 
 

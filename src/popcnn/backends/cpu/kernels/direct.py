@@ -317,7 +317,7 @@ def _steps_in_a_group(offsets: Array) -> int:
 
 def _reads_in_place(writer: DirectConv) -> bool:
     conv = writer.conv
-    wanted = Haloed if any(conv.window.pad_before + conv.window.pad_after) else Interleaved
+    wanted = Haloed if conv.window.is_padded else Interleaved
     is_laid_out = isinstance(writer.access.places[conv.source].layout, wanted)
     return kernel_of(conv).reads_in_place and conv.normalize is None and is_laid_out
 

@@ -63,7 +63,7 @@ def describe(
         "FloatInt8Conv",
         *(c_type(loaded), multiplied.itemsize),
         sliding_window(conv, source, constants),
-        int(any(conv.window.pad_before + conv.window.pad_after)),
+        int(conv.window.is_padded),
         *(how.unit, how.span, how.band),
         *(shape.channels // conv.groups, depth),
         constants.add(how.pack(weights, conv.groups, multiplied, shape.padded_channels)),

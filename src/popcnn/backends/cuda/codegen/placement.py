@@ -142,7 +142,7 @@ def _replaceable(plan: Plan, layouts: Mapping[Key, Layout]) -> dict[str, Layout]
     revisited = {
         name
         for stage in plan.stages
-        if stage.pool and (any(stage.pool.pad_before + stage.pool.pad_after) or not stage.conv)
+        if stage.pool and (stage.pool.is_padded or not stage.conv)
         for name in stage.loads
     }
     return {

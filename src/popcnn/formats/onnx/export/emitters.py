@@ -194,7 +194,7 @@ def _binary_conv(w: Writer, op: ops.Conv, x: Value) -> Value:
     x, window = w.cast(x), op.window
     if op.zero:
         x = w.node("Sub", x, w.constant(op.zero))
-    if op.pad_value and window and any(window.pad_before + window.pad_after):
+    if op.pad_value and window and window.is_padded:
         pads = w.constant([0, 0, *window.pad_before, 0, 0, *window.pad_after], np.int64)
         x = w.node("Pad", x, pads, w.constant(op.pad_value))
         window = replace(window, pad_before=(0, 0), pad_after=(0, 0))
@@ -263,7 +263,7 @@ def _max_pool(op: ops.MaxPool, w: Writer, x: Value) -> Value:
 @emit.register
 def _mean_pool(op: ops.MeanPool, w: Writer, x: Value) -> Value:
     window = op.window if op.counts_padding else _trimmed(w, op.window)
-    if window.size == w.operands[0].extent and not any(window.pad_before + window.pad_after):
+    if window.size == w.operands[0].extent and not window.is_padded:
         return w.node("GlobalAveragePool", x)
     return w.node("AveragePool", x, count_include_pad=int(op.counts_padding), **_geometry(window))
 

@@ -1,8 +1,7 @@
 import pytest
 
 from popcnn import ModelError
-from popcnn.formats.sbnn.architecture import Conv, Dense, Output
-from popcnn.formats.sbnn.toml_file import read_architecture
+from popcnn.formats.sbnn.architecture import Conv, Dense, Output, read_architecture
 from popcnn.graph.preprocessing import Preprocessing
 
 CLEAN = """\

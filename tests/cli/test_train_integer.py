@@ -38,11 +38,14 @@ def test_the_flags_give_the_recipe(popcnn_command, tmp_path):
     assert (end["accuracy"], end["agreement"]) == (epochs[-1]["accuracy"], 1)
 
 
+@pytest.mark.parametrize(("step", "whole_epochs"), [(5, 1), (6, 1), (8, 2)])
 def test_ctrl_c_saves_the_step_and_the_resumed_run_plots_every_epoch(
-    popcnn_command, tmp_path, monkeypatch
+    popcnn_command, tmp_path, monkeypatch, step, whole_epochs
 ):
+    """Epochs end at steps 3, 6 and 8."""
+
     def interrupted(runner, count):
-        if take_steps(runner, 1) and runner.state()["step"] == 5:
+        if take_steps(runner, 1) and runner.state()["step"] == step:
             raise KeyboardInterrupt
         return interrupted(runner, count - 1) if count > 1 else take_steps(runner, 0)
 
@@ -51,8 +54,8 @@ def test_ctrl_c_saves_the_step_and_the_resumed_run_plots_every_epoch(
     with monkeypatch.context() as patch:
         patch.setattr(ReferenceRunner, "take_steps", interrupted)
         stopped = popcnn_command(*command)
-    assert (stopped.status, "after step 5. Add --resume" in stopped.err) == (130, True)
-    assert "step 5 of 8. Add --resume" in popcnn_command(*command).err
+    assert (stopped.status, f"after step {step}. Add --resume" in stopped.err) == (130, True)
+    assert step == 8 or f"step {step} of 8. Add --resume" in popcnn_command(*command).err
     assert "another network" in popcnn_command(*command, "--resume", "--net", "mlp").err
     assert "another length" in popcnn_command(*command, "--resume", "--steps", "9").err
     binary = popcnn_command("train", *TRAIN[2:8], "--resume")
@@ -60,7 +63,8 @@ def test_ctrl_c_saves_the_step_and_the_resumed_run_plots_every_epoch(
 
     drawn = []
     monkeypatch.setattr(loop, "draw_plot", lambda *args: drawn.extend(args[0]) or draw(*args))
-    assert records(popcnn_command(*command, "--resume", "--plot", "a/b.SVG"))[:-1] == unbroken[1:]
+    *resumed, _ = records(popcnn_command(*command, "--resume", "--plot", "a/b.SVG"))
+    assert resumed == unbroken[whole_epochs:]
     assert drawn == [(epoch["step"], epoch["loss"], epoch["accuracy"]) for epoch in unbroken]
     assert "training loss" in (tmp_path / "a/b.SVG").read_text()
     assert (tmp_path / "runs/m.popcnn").read_bytes() == (tmp_path / "unbroken.popcnn").read_bytes()

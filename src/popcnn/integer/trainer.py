@@ -251,10 +251,13 @@ class _LoopTrainer(Trainer):
         self.history: list[Epoch] = []
         self._tested: tuple[int, Array] | None = None  # the last test's step and answers
 
-    def train_epoch(self, progress: Progress) -> float:
+    def train_epoch(self, progress: Progress) -> None:
         before = self.step % self.epoch_steps
         left = self.epoch_steps - before
         self.train(left, lambda done, total: progress(before + done, before + total))
+
+    @property
+    def epoch_loss(self) -> float:
         # From the whole run's sum, so that an epoch's loss is the same if it was resumed midway.
         total, start = loss_in_nats(self._loss, self.recipe), 0
         for epoch in self.history:

@@ -98,6 +98,7 @@ class BinaryTrainer:
         self.epoch_steps = len(data.train) // self._batches.size
         self.step, self.steps = 0, steps or epochs * self.epoch_steps
         self.history: list[Epoch] = []
+        self.epoch_loss = math.nan
         self._network = network.to(device, memory_format=torch.channels_last)  # type: ignore[call-overload]
         self._distributed = (
             nn.parallel.DistributedDataParallel(network) if worker.count > 1 else network
@@ -116,7 +117,7 @@ class BinaryTrainer:
             "data_checksum": data.checksum(),
         }
 
-    def train_epoch(self, progress: Progress) -> float:
+    def train_epoch(self, progress: Progress) -> None:
         """The loss is summed on the device, so that no step waits for a GPU."""
         epoch, first = divmod(self.step, self.epoch_steps)
         count = min(self.epoch_steps - first, self.steps - self.step)
@@ -129,7 +130,7 @@ class BinaryTrainer:
             distributed.all_reduce(total)
         if not math.isfinite(loss := total.item() / count / self._worker.count):
             raise InputError(f"the loss is {loss} in epoch {epoch + 1}. Lower --learning-rate")
-        return loss
+        self.epoch_loss = loss
 
     def test_answers(self, exact: bool = False) -> Array:
         self._network.eval()

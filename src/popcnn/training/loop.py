@@ -74,8 +74,12 @@ class Trainer(Protocol):
     def step(self) -> int:
         """How many it has taken."""
 
-    def train_epoch(self, progress: Progress) -> float:
-        """To the end of the epoch or of the run. Returns the epoch's mean loss."""
+    @property
+    def epoch_loss(self) -> float:
+        """The mean loss of the epoch that has just ended."""
+
+    def train_epoch(self, progress: Progress) -> None:
+        """To the end of the epoch or of the run."""
 
     def test_answers(self, exact: bool = False) -> Array:
         """The class of each test image. If `exact`, in the precision of the model file."""
@@ -183,15 +187,16 @@ class _Epochs:
         while trainer.step < trainer.steps:
             with self.report.progress(f"Epoch {trainer.step // trainer.epoch_steps + 1}") as show:
                 if trainer.saves_within_epochs:
-                    loss = self._train_and_save(show)
+                    self._train_and_save(show)
                 else:
-                    loss = trainer.train_epoch(show)
-            trainer.history.append(Epoch(trainer.step, loss))
+                    trainer.train_epoch(show)
+            trainer.history.append(Epoch(trainer.step, trainer.epoch_loss))
             self._test()
 
-    def _train_and_save(self, show: Progress) -> float:
+    def _train_and_save(self, show: Progress) -> None:
         """An epoch, with a checkpoint now and then, and one at Ctrl-C."""
-        start, saved_at = self.trainer.step, time.monotonic()
+        trainer = self.trainer
+        start, saved_at = trainer.step, time.monotonic()
 
         def between_steps(done: int, total: int) -> None:
             nonlocal saved_at
@@ -201,9 +206,11 @@ class _Epochs:
                 saved_at = time.monotonic()
 
         try:
-            return self.trainer.train_epoch(between_steps)
+            trainer.train_epoch(between_steps)
         except KeyboardInterrupt:
-            if (step := self.trainer.step) > start:
+            if (step := trainer.step) > start:
+                if step % trainer.epoch_steps == 0 or step == trainer.steps:
+                    trainer.history.append(Epoch(step, trainer.epoch_loss))  # resuming tests it
                 self._save()
                 self.report.warn(f"stopped after step {step:,}. Add --resume to continue")
             raise

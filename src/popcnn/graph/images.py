@@ -16,7 +16,7 @@ import numpy as np
 from popcnn.errors import InputError
 from popcnn.graph.network import Network
 from popcnn.graph.preprocessing import Preprocessing
-from popcnn.graph.signature import exports_gpu_memory, host_input
+from popcnn.graph.signature import host_input, is_on_gpu
 from popcnn.graph.tensor import Array, TensorType
 from popcnn.graph.window import Pair
 
@@ -47,7 +47,7 @@ class Images:
         arrays: list[Any] = []
         sizes, on_gpu = [], False
         for array in (images,) if is_stack else images:
-            is_there = getattr(array, "is_cuda", False) or exports_gpu_memory(array)
+            is_there = is_on_gpu(array)
             if arrays and is_there != on_gpu:
                 raise InputError("some images are on a GPU and some on the host. Move them")
             on_gpu = is_there

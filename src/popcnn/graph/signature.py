@@ -110,8 +110,10 @@ def host_input(x: Any) -> Array:
     return np.asarray(array, order="C")
 
 
-def exports_gpu_memory(x: Any) -> bool:
-    """For arrays without PyTorch's `is_cuda`, which is far quicker than DLPack's question."""
-    if type(x) is np.ndarray or hasattr(x, "is_cuda") or not hasattr(x, "__dlpack_device__"):
+def is_on_gpu(x: Any) -> bool:
+    """PyTorch's `is_cuda` comes first, since it is far quicker than DLPack's question."""
+    if (is_cuda := getattr(x, "is_cuda", None)) is not None:
+        return bool(is_cuda)
+    if type(x) is np.ndarray or not hasattr(x, "__dlpack_device__"):
         return False
     return x.__dlpack_device__()[0] in _DLPACK_GPU_MEMORY

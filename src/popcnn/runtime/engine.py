@@ -32,8 +32,8 @@ from popcnn.graph.network import Network
 from popcnn.graph.signature import (
     Signature,
     copy_into,
-    exports_gpu_memory,
     host_input,
+    is_on_gpu,
     require_writable,
 )
 from popcnn.graph.tensor import Array
@@ -156,7 +156,7 @@ class CompiledNetwork:
             return self.run_graph(inputs, self.outputs, given, stream)
 
         arrays = graph_inputs(self.network, inputs)
-        if given is not None and inputs and _is_on_gpu(inputs[0]):
+        if given is not None and inputs and is_on_gpu(inputs[0]):
             self.run_graph(arrays, self.outputs, given, stream)
             return given
         results = self.run_graph(arrays, self.outputs, None, stream)
@@ -170,7 +170,7 @@ class CompiledNetwork:
         self, inputs: Sequence[Any], names: tuple[str, ...], out: Sequence[Any] | None, stream: Any
     ) -> Sequence[Any]:
         """The named layers' outputs. All arrays have the graph's own shapes and types."""
-        if inputs and _is_on_gpu(inputs[0]):
+        if inputs and is_on_gpu(inputs[0]):
             if self._gpu is None:
                 raise gpu_array_error(self.backend)
             return self._gpu.call_on_gpu(self.variant, names, inputs, out, stream)
@@ -263,16 +263,12 @@ def graph_inputs(network: Network, inputs: Sequence[Any]) -> Sequence[Any]:
     """From the shapes and types that the source model declares to those of the graph."""
     if network.interface is None or not inputs:
         return inputs
-    if not _is_on_gpu(inputs[0]):
+    if not is_on_gpu(inputs[0]):
         inputs = [host_input(x) for x in inputs]
         if network.pixel_graph is not None and inputs[0].dtype == _UINT8:
             return inputs
         inputs = network.interface.as_floats(inputs)
     return network.interface.for_graph(inputs, network.graph)
-
-
-def _is_on_gpu(x: Any) -> bool:
-    return getattr(x, "is_cuda", False) or exports_gpu_memory(x)
 
 
 def _no_memory_for_outputs(batch: int) -> OutOfMemoryError:

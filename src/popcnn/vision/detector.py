@@ -14,7 +14,7 @@ from popcnn.backends.interface import ImageProgram
 from popcnn.errors import InputError
 from popcnn.graph.boxes import CLASS, DISTANCE_POWER, SCORE, Selection
 from popcnn.graph.images import Fitting, Images
-from popcnn.graph.signature import exports_gpu_memory
+from popcnn.graph.signature import is_on_gpu
 from popcnn.graph.tensor import Array
 from popcnn.graph.window import Pair
 from popcnn.runtime.devices import open_backend
@@ -66,8 +66,7 @@ class Detector:
         compiled, program = self._compiled, self._compiled.box_program
         assert program is not None
         # A GPU starts on an array like the last call's at once, and works during the checks.
-        on_gpu = getattr(picture, "is_cuda", False) or exports_gpu_memory(picture)
-        started = program.start_early(picture, bgr) if on_gpu else None
+        started = program.start_early(picture, bgr) if is_on_gpu(picture) else None
 
         fitting, selection = compiled.fitting(), self._selection
         if threshold is not None:

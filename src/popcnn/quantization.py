@@ -118,11 +118,10 @@ def _with_outputs(graph: Graph, names: Iterable[str]) -> Graph:
 
 
 def _images(path: Path, model: Model, unreadable: list[str]) -> Iterator[Any]:
-    from popcnn.vision.folders import find_images
+    from popcnn.vision.folders import images_at
     from popcnn.vision.images import read_picture
 
-    found = find_images(path, lambda error: unreadable.append(str(error)))
-    for file in found if os.path.isdir(path) else [path]:  # noqa: PTH112 (is_dir may raise)
+    for file in images_at(path, unreadable.append):
         try:
             yield read_picture(file, model)
         except InputError as error:

@@ -225,12 +225,11 @@ def _numbers(text: str, flag: str) -> list[float]:
 
 
 def files_in(paths: Sequence[Path]) -> Iterator[Path]:
-    """The files among `paths`, and the images in the folders. Reading them reports any fault."""
-    from popcnn.vision.folders import find_images
+    """The files among `paths`, and the images in the folders."""
+    from popcnn.vision.folders import images_at
 
     for path in paths:
-        is_folder = os.path.isdir(path)  # noqa: PTH112 (Path.is_dir raises for some names)
-        yield from find_images(path) if is_folder else [path]
+        yield from images_at(path)
 
 
 def require_suffix(path: Path, suffixes: tuple[str, ...], argument: str) -> None:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import itertools
 import os
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 
 from popcnn.vision.images import is_image
@@ -23,6 +23,12 @@ def find_images(folder: Path, on_error: OnError = lambda message: None) -> Itera
     and a folder that several paths lead to is listed once.
     """
     return map(Path, image_names(folder, on_error))
+
+
+def images_at(path: Path, on_error: OnError = lambda message: None) -> Iterable[Path]:
+    """A folder's images, or else `path` itself. Reading it reports any fault."""
+    is_folder = os.path.isdir(path)  # noqa: PTH112 (Path.is_dir raises for some names)
+    return find_images(path, on_error) if is_folder else [path]
 
 
 def image_names(folder: Path, on_error: OnError, skipped: Path | None = None) -> Iterator[str]:

@@ -40,7 +40,7 @@ Threads = Annotated[
     int | None, option("--threads", "N", "CPU threads; by default, one a core.", min=1)
 ]
 Precision = Annotated[
-    str, option("--precision", "NAME", "float32; or fp16, for a GPU's float layers.")
+    str, option("--precision", "NAME", "Of float layers: float32, fp16 (GPU) or bf16 (CPU).")
 ]
 Batch = Annotated[int, option("--batch", "N", "How many random inputs.", min=1, max=2**20)]
 Json = Annotated[bool, option("--json", None, "Print JSON.")]

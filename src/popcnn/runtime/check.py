@@ -18,15 +18,17 @@ from popcnn.graph.interface import Interface
 from popcnn.graph.operations import Activation, MeanPool, Quantize, Threshold, is_conv
 from popcnn.graph.operations.base import along_channels
 from popcnn.graph.tensor import BINARY, FLOAT32, UINT8, Array
+from popcnn.runtime.devices import precision_named
 from popcnn.runtime.engine import Engine
 from popcnn.runtime.model import Model, network_of
 
-# Shares of a layer's largest value. Float sums depend on their order, and fp16 has 11 bits.
-FLOAT_TOLERANCE, FP16_TOLERANCE = 1e-4, 1e-2
+# Shares of a layer's largest value. Float sums depend on their order, fp16 has 11 bits, bf16 8.
+FLOAT_TOLERANCE, FP16_TOLERANCE, BF16_TOLERANCE = 1e-4, 1e-2, 4e-2
 
 
 def tolerance_for(precision: str) -> float:
-    return FP16_TOLERANCE if precision.strip().endswith("16") else FLOAT_TOLERANCE
+    narrow = {"fp16": FP16_TOLERANCE, "bf16": BF16_TOLERANCE}
+    return narrow.get(precision_named(precision), FLOAT_TOLERANCE)
 
 
 class Report(NamedTuple):

@@ -12,31 +12,42 @@ from popcnn.backends.interface import Backend
 from popcnn.backends.reference import ReferenceBackend
 from popcnn.errors import DeviceError, InputError
 
+_OTHER_SPELLINGS = {"fp32": "float32", "float16": "fp16", "bfloat16": "bf16"}
+
 
 @compiling()
 def open_backend(device: str, threads: int | None = None, precision: str = "float32") -> Backend:
     """The arguments are those of `Model.compile`."""
-    wanted = str(precision).strip().lower()
-    if wanted not in ("float32", "fp32", "float16", "fp16"):
-        raise InputError(f"precision is 'float32' or 'fp16', not {precision!r}")
-    chosen, fp16 = choose_device(device, threads), wanted.endswith("16")
-    if fp16 and chosen.kind != "cuda":
-        message = f"fp16 is for GPUs. On the device {chosen.kind}, floats stay float32"
-        warnings.warn(message, stacklevel=4)  # the caller of `Model.compile`
-
+    wanted, chosen = precision_named(precision), choose_device(device, threads)
     backend: Backend
+    granted = "float32"
     if chosen.kind == "cuda":
         from popcnn.backends.cuda.backend import CudaBackend
 
-        backend = CudaBackend(chosen.index, fp16)
+        granted = "fp16" if wanted == "fp16" else granted
+        backend = CudaBackend(chosen.index, granted == "fp16")
     elif chosen.kind == "cpu":
         from popcnn.backends.cpu.backend import CpuBackend
 
-        backend = CpuBackend(threads)
+        backend = cpu = CpuBackend(threads, wanted == "bf16")
+        granted = "bf16" if cpu.target.uses_bf16 else granted
     else:
         backend = ReferenceBackend()
+    if granted != wanted:
+        needs = "GPUs" if wanted == "fp16" else "CPUs with AVX-512 BF16"
+        message = f"{wanted} is for {needs}. On the device {chosen.kind}, floats stay float32"
+        warnings.warn(message, stacklevel=4)  # the caller of `Model.compile`
     backend.request = (str(device), threads, wanted)
     return backend
+
+
+def precision_named(name: str) -> str:
+    """float32, fp16 or bf16, however it is spelled."""
+    spelled = str(name).strip().lower()
+    precision = _OTHER_SPELLINGS.get(spelled, spelled)
+    if precision not in _OTHER_SPELLINGS.values():
+        raise InputError(f"precision is 'float32', 'fp16' or 'bf16', not {name!r}")
+    return precision
 
 
 @dataclass(frozen=True)

@@ -64,6 +64,7 @@ def integer(bits: int) -> Type:
 
 I1, I8, I16, I32, I64 = map(integer, (1, 8, 16, 32, 64))
 F32, F64 = Type("float", 32), Type("double", 64)
+BF16 = Type("bfloat", 16)  # only to name an intrinsic's operands; kernels hold its bits as I16
 POINTER = Type("ptr", 64)
 VOID = Type("void", 0)
 

@@ -7,7 +7,7 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
-from popcnn.backends.cpu.ir import I8, I16, I32, VOID, Function, Value, concatenate
+from popcnn.backends.cpu.ir import BF16, F32, I8, I16, I32, VOID, Function, Value, concatenate
 
 
 @dataclass(frozen=True)
@@ -75,6 +75,7 @@ class Target:
     cpu: str
     features: frozenset[str]
     absent: frozenset[str] = frozenset()  # a virtual machine can hide what `cpu` implies
+    uses_bf16: bool = False  # whether float32 products may round their operands to bfloat16
 
     @property
     def is_native(self) -> bool:
@@ -96,7 +97,7 @@ class Target:
     @property
     def description(self) -> str:
         lowered = "" if self.is_native else ", lowered for a CPU that lacks it"
-        return f"{self.cpu}, {self.isa.name}{lowered}"
+        return f"{self.cpu}, {self.isa.name}{', bf16' * self.uses_bf16}{lowered}"
 
     @property
     def can_look_up(self) -> bool:
@@ -113,6 +114,11 @@ class Target:
             return self.isa.name != "avx2"
         intrinsic = self._intrinsic(_DOT_PRODUCT, self.isa.vector_bytes)
         return intrinsic is not None and self.isa.name != "generic"
+
+    @property
+    def has_bf16(self) -> bool:
+        """A lowered path emulates it, as it does the dot product."""
+        return self.isa.vector_bytes == 64 and ("avx512bf16" in self.features or not self.is_native)
 
     @property
     def has_signed_dot_product(self) -> bool:
@@ -155,6 +161,28 @@ class Target:
             return sums + _sum_of_products(x.as_lanes(I8), w.as_lanes(I8), signed)
         factors = (x.as_lanes(I8), w.as_lanes(I8)) if signed else (x, w)
         return x.code.intrinsic(name, sums.type, sums, *factors)
+
+    def to_bf16(self, floats: Value) -> Value:
+        """The bits of up to 16 floats, rounded to the nearest bfloat16, ties to even."""
+        if "avx512bf16" in self.features:
+            name, lanes = "llvm.x86.avx512bf16.cvtneps2bf16.512", floats.type.lanes
+            return (
+                floats.code.intrinsic(name, BF16 * 16, floats.resize(16))
+                .as_lanes(I16)
+                .resize(lanes)
+            )
+        bits = floats.as_lanes(I32)
+        rounded = bits + 0x7FFF + ((bits >> 16) & 1)
+        return (floats.equals(floats).choose(rounded, -1) >> 16).to(I16)
+
+    def multiply_bf16_pairs(self, sums: Value, x: Value, w: Value) -> Value:
+        """Adds the two products of each 32-bit lane's bfloat16 halves."""
+        if "avx512bf16" in self.features:
+            name = "llvm.x86.avx512bf16.dpbf16ps.512"
+            return x.code.intrinsic(name, sums.type, sums, x.as_lanes(BF16), w.as_lanes(BF16))
+        for x_half, w_half in ((x & -0x10000, w & -0x10000), (x << 16, w << 16)):
+            sums = x_half.as_lanes(F32).multiply_add(w_half.as_lanes(F32), sums)
+        return sums
 
     def pause(self, code: Function) -> None:
         """Tells the core that this is a spin loop."""

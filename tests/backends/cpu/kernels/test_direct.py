@@ -2,12 +2,15 @@
 
 import os
 
+import ml_dtypes
 import numpy as np
 import pytest
 
+import popcnn
 from popcnn.backends.cpu import memory
 from popcnn.backends.cpu.kernels.blocking import pack_panels
-from popcnn.backends.cpu.target import INSTRUCTION_SETS
+from popcnn.backends.cpu.runtime import host
+from popcnn.backends.cpu.target import INSTRUCTION_SETS, Target
 from popcnn.runtime.model import network_of
 from tests.support import (
     EXACT_CASES,
@@ -139,3 +142,42 @@ def test_panels_hold_each_steps_filters_side_by_side(filters):
     panels, (number, step) = pack_panels(entries, 32), np.indices(entries.shape)
     np.testing.assert_array_equal(panels[0, number // 32, step, number % 32], entries)
     assert np.count_nonzero(panels) == entries.size
+
+
+def rounded_to_bf16(floats):
+    return floats.astype(ml_dtypes.bfloat16).astype(np.float32)
+
+
+@pytest.mark.parametrize("native", [True, False])
+@pytest.mark.parametrize(
+    ("channels", "size", "options"),
+    [(3, 7, {"stride": 2}), (37, 1, {}), (10, 3, {"groups": 2}), (5, 2, {"dilation": 2})],
+)
+def test_bf16_rounds_the_operands_and_nothing_else(
+    channels, size, options, native, guards, monkeypatch
+):
+    monkeypatch.setenv("POPCNN_ISA", "avx512")
+    if not (native and host.host_target().has_bf16):
+        bare = Target(INSTRUCTION_SETS["avx512"], host.host_target().triple, "generic", frozenset())
+        monkeypatch.setattr(host, "host_target", lambda: bare)
+    random = np.random.default_rng(0)
+    weights = random.normal(size=(22, channels // options.get("groups", 1), size, size))
+    x = random.normal(size=(3, channels, 13, 11)).astype(np.float32)
+    x[0, 0, 6, 6] = np.nan
+
+    def model(weights):
+        b = popcnn.Builder()
+        return b.build(b.conv(b.input(x.shape[1:]), weights, np.arange(22), padding=1, **options))
+
+    engine = model(weights).compile("cpu", 2, precision="BF16")
+    assert engine.summary().stages[0].kernel == "avx512 bf16"
+    reference = model(rounded_to_bf16(weights.astype(np.float32))).compile("reference")
+    assert_close(engine(x), reference(rounded_to_bf16(x)))
+
+
+def test_a_cpu_without_bf16_says_that_floats_stay_float32(monkeypatch):
+    monkeypatch.setenv("POPCNN_ISA", "generic")
+    b = NumberSketch()
+    with pytest.warns(UserWarning, match="bf16 is for CPUs with AVX-512 BF16"):
+        engine = b.build(b.stem()).compile("cpu", precision="bf16")
+    assert engine.summary().stages[0].kernel == "generic float32"

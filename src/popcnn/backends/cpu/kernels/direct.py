@@ -363,8 +363,13 @@ class _Input:
         offsets = offsets + channel * self.channel_size
         is_unbroken = across * self.pixel_size == depth * self.channel_size
         run = width * depth if is_unbroken else depth
-        firsts = offsets.reshape(-1, run)[:, :: self._micro.macs]
-        return firsts.reshape(-1), self._micro.pack(weights.reshape(filters, -1, run))
+        runs, macs = weights.reshape(filters, -1, run), self._micro.macs
+        firsts = np.arange(0, run, macs)
+        if self._micro.accumulator.is_float and (spare := -run % macs):
+            # The last step starts early: what follows the run may be NaN, which 0 does not cancel.
+            runs = np.insert(runs, [firsts[-1]] * spare, 0, axis=2)
+            firsts[-1] -= spare
+        return offsets.reshape(-1, run)[:, firsts].reshape(-1), self._micro.pack(runs)
 
 
 class _ConvertingPatch(Patch):
@@ -374,15 +379,15 @@ class _ConvertingPatch(Patch):
         conv, micro = writer.conv, writer.micro
         interleaves = micro.is_depthwise or micro.macs > 1  # their steps take several channels
         super().__init__(writer, writer.tiling.extent, interleaves=interleaves)
-        self._normalize, self._shift = conv.normalize, micro.shift(conv.zero)
+        self._micro, self._normalize, self._shift = micro, conv.normalize, micro.shift(conv.zero)
         self.padding = conv.zero - self._shift
 
     def convert(self, values: Value, index: Index) -> Value:
         if self._normalize is None:
-            return values.to(self.element, signed=False) - self._shift
+            return self._micro.as_elements(values) - self._shift
         means = self._along_row(self._normalize.mean, index, values)
         scales = self._along_row(self._normalize.scale, index, values)
-        return (values.to(I32, signed=False).to(F32) - means) * scales
+        return self._micro.as_elements((values.to(I32, signed=False).to(F32) - means) * scales)
 
     def _along_row(self, by_channel: Array, index: Index, like: Value) -> Value:
         key = self._scope.key_of(by_channel)

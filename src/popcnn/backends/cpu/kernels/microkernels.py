@@ -311,6 +311,10 @@ class DirectMicrokernel(Microkernel):
         """What is subtracted from each value of input as it is gathered."""
         return zero
 
+    def as_elements(self, values: Value) -> Value:
+        """Floats or bytes of input, as the patch holds them."""
+        return values.to(self.element, signed=False)
+
     def pack(self, runs: Array) -> Array:
         """From weights as (filters, runs, values) to (filters, steps). A run ends in zeros."""
         filled = np.ascontiguousarray(pad_last(runs, self.macs), self.element.dtype)
@@ -334,6 +338,24 @@ class DepthwiseFma(FloatFma):
 
     def load_input(self, address: Value) -> Value:
         return address.load(self.vector)
+
+
+class Bf16Pairs(DirectMicrokernel):
+    """Input and weights are rounded to bfloat16, and summed as float32."""
+
+    name = "bf16"
+    macs = 2
+    element = I16
+    accumulator = F32
+
+    def as_elements(self, values: Value) -> Value:
+        return self.target.to_bf16(values)
+
+    def pack(self, runs: Array) -> Array:
+        return super().pack(bf16_bits(runs))
+
+    def step(self, accumulator: Value, x: Value, w: Value) -> Value:
+        return self.target.multiply_bf16_pairs(accumulator, x, w)
 
 
 class Int8Dot(DirectMicrokernel):
@@ -376,6 +398,13 @@ def run_bytes(conv: Convolution) -> Array:
 def as_words(runs: Array) -> Array:
     """From (filters, runs, bytes) to (filters, steps) of four bytes. A run ends in zeros."""
     return np.ascontiguousarray(pad_last(runs, 4)).view(np.int32).reshape(len(runs), -1)
+
+
+def bf16_bits(floats: Array) -> Array:
+    """As `Target.to_bf16`."""
+    bits = floats.view(np.int32)
+    rounded = np.where(np.isnan(floats), -1, bits + 0x7FFF + (bits >> 16 & 1))
+    return (rounded >> 16).astype(np.int16)
 
 
 def write_probe(micro: Microkernel) -> tuple[Function, int]:

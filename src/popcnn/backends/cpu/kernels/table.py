@@ -36,6 +36,7 @@ _PIXELS_BY_BINARY = partial(
 _FLOAT_BY_BINARY = partial(CpuKernel, FLOAT32, BINARY, sums_once=True)
 _INT8 = partial(CpuKernel, UINT8, INT8, macs_per_nanosecond=64)
 _FLOAT = partial(CpuKernel, FLOAT32, FLOAT32, takes_pixels=True, reads_in_place=True)
+_ROUNDED_FLOAT = partial(CpuKernel, FLOAT32, FLOAT32, takes_pixels=True, macs_per_nanosecond=64)
 
 
 class Row(NamedTuple):
@@ -108,6 +109,10 @@ def _is_exact_depthwise(target: Target, conv: Convolution) -> bool:
     return conv.is_depthwise and reach * conv.weights.largest_total() <= _LARGEST_EXACT_FLOAT
 
 
+def _bf16_pays(target: Target, conv: Convolution) -> bool:
+    return target.uses_bf16 and conv.weights.shape[3] > 1
+
+
 TABLE = (
     Row(_BINARY, micro.BinaryLookup, LookupConv, _lookup_beats_popcount),
     Row(_BINARY, micro.BinaryPopcount32, BroadcastConv, _counts_words),
@@ -120,5 +125,6 @@ TABLE = (
     Row(_INT8, micro.Int8Dot, DirectConv, lambda target, _: target.has_dot_product),
     Row(_INT8, micro.Int8Pairs, DirectConv),
     Row(_FLOAT, micro.DepthwiseFma, DepthwiseConv, lambda _, conv: conv.is_depthwise),
+    Row(_ROUNDED_FLOAT, micro.Bf16Pairs, DirectConv, _bf16_pays),
     Row(_FLOAT, micro.FloatFma, DirectConv),
 )

@@ -5,6 +5,7 @@ from __future__ import annotations
 import ctypes
 import os
 import sys
+from dataclasses import replace
 
 import llvmlite.binding as llvm
 
@@ -17,8 +18,9 @@ from popcnn.errors import DeviceError
 class Processor:
     """A code path, and the threads that run it."""
 
-    def __init__(self, threads: int | None = None) -> None:
-        self.target = host_target()
+    def __init__(self, threads: int | None = None, bf16: bool = False) -> None:
+        target = host_target()
+        self.target = replace(target, uses_bf16=bf16 and target.has_bf16)
         self._wanted = threads or cores.default_threads()
         # Threads beyond the cores could only take turns, and wait for each other.
         self.threads = min(self._wanted, cores.allowed_cores())

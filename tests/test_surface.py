@@ -74,9 +74,10 @@ def modules_after(code):
     return set(result.stderr.split())
 
 
-def test_importing_loads_only_the_errors_and_yet_lists_every_name():
+def test_importing_loads_almost_nothing_and_yet_lists_every_name():
     modules = modules_after("import popcnn; assert set(popcnn.__all__) <= set(dir(popcnn))")
-    assert {name for name in modules if "popcnn" in name} == {"popcnn", "popcnn.errors"}
+    own = {name for name in modules if "popcnn" in name}
+    assert own == {"popcnn", "popcnn.errors", "popcnn.source_digest"}
     assert "numpy" not in modules
     with pytest.raises(AttributeError, match="no attribute 'lode'"):
         _ = popcnn.lode

@@ -3,6 +3,7 @@
 import importlib
 from typing import TYPE_CHECKING
 
+from popcnn import source_digest  # noqa: F401 (it notes the time)
 from popcnn.errors import DeviceError, InputError, ModelError, PopcnnError
 
 __all__ = [

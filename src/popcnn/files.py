@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import os
-import secrets
 import sqlite3
 import weakref
 from collections.abc import Callable, Iterable, Iterator
@@ -13,15 +12,19 @@ from pathlib import Path
 from popcnn.errors import InputError, PopcnnError, naming
 
 
-def write_atomically(path: Path, content: bytes) -> None:
-    """A reader sees all of it or none. A kill may leave the temporary file behind."""
+def write_atomically(path: Path, *pieces: bytes | memoryview, sync: bool = True) -> None:
+    """A reader sees all of it or none; with `sync`, after a power cut too.
+
+    A kill may leave the temporary file behind.
+    """
     # Not `tempfile`, whose files ignore the umask and would leave a model unreadable to others.
-    temporary = path.parent / f".popcnn-{secrets.token_hex(8)}.tmp"
+    temporary = path.parent / f".popcnn-{os.urandom(8).hex()}.tmp"
     try:
         with temporary.open("xb") as file:
-            file.write(content)
-            file.flush()
-            os.fsync(file.fileno())
+            file.writelines(pieces)
+            if sync:
+                file.flush()
+                os.fsync(file.fileno())
         temporary.replace(path)
     finally:
         temporary.unlink(missing_ok=True)

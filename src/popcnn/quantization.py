@@ -78,7 +78,7 @@ class Calibration:
         selection = select(self._graph, self._statistics, self._max_noise)
         graph = rewrite(self._graph, selection, self._statistics)
         return Quantized(
-            Model(replace(self._network, graph=graph)),
+            Model(replace(self._network, graph=graph, from_file=False)),
             self._inputs,
             tuple(name.removesuffix(".sums") for name in selection.convolutions),
             {name.removesuffix(".sums"): why for name, why in selection.reasons.items()},

@@ -76,6 +76,12 @@ class Variant:
 
 
 @runtime_checkable
+class CachingBackend(Backend, Protocol):
+    def compile_cached(self, graph: Graph) -> Program:
+        """As `compile`, but the whole program is kept on disk, with its weights."""
+
+
+@runtime_checkable
 class GpuBackend(Backend, Protocol):
     def call_on_gpu(
         self,

@@ -1,4 +1,7 @@
-"""From a path to a `Network`: the reader is chosen by how the file's name ends."""
+"""From a path to a `Network`: the reader is chosen by how the file's name ends.
+
+The readers of other tools' formats are imported when a file needs them.
+"""
 
 from __future__ import annotations
 
@@ -11,8 +14,6 @@ from pathlib import Path
 
 from popcnn.errors import ModelError
 from popcnn.formats import Progress
-from popcnn.formats.darknet import read_darknet
-from popcnn.formats.sbnn import NAMED_NETWORKS, read_sbnn
 from popcnn.graph.file import read_network
 from popcnn.graph.network import Network
 
@@ -49,6 +50,8 @@ def read_model(source: str, options: Options) -> Network:
             raise ModelError(f"{source} {refusal}")
 
     if name.endswith(".cfg"):
+        from popcnn.formats.darknet import read_darknet
+
         return read_darknet(path, weights, shape, options.pad_value, options.progress)
     if is_onnx(path):
         from popcnn.formats.onnx import import_onnx, read_onnx
@@ -57,6 +60,8 @@ def read_model(source: str, options: Options) -> Network:
             proto = read_onnx(path)
         return import_onnx(proto, source, shape)
     if name.endswith(".toml"):
+        from popcnn.formats.sbnn import read_sbnn
+
         if weights is None:
             raise ModelError(
                 f"{source} is an architecture without weights. Name its weight file with "
@@ -83,6 +88,8 @@ def is_onnx(path: Path) -> bool:
 def _find(source: str) -> Path:
     path = Path(source)
     if not os.path.isfile(path):  # noqa: PTH113 (Path.is_file raises for some names)
+        from popcnn.formats.sbnn import NAMED_NETWORKS
+
         path = NAMED_NETWORKS.get(source.lower(), path)
     if not os.path.isfile(path):  # noqa: PTH113
         is_folder = os.path.isdir(path)  # noqa: PTH112

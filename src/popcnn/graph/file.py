@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import functools
 import json
 import typing
 import zlib
@@ -31,6 +32,8 @@ _METADATA_KEY = "popcnn"
 # What a document of the wrong form raises on its way through a reader.
 MALFORMED = (ArithmeticError, AttributeError, LookupError, RecursionError, TypeError, ValueError)
 LENGTH_BYTES = 8  # a safetensors file starts with its header's length
+
+_type_hints = functools.cache(typing.get_type_hints)  # it evaluates each annotation's text
 
 
 def write_network(network: Network, path: Path) -> None:
@@ -148,7 +151,7 @@ def _decode(wanted: Any, value: Any, arrays: dict[str, Array]) -> Any:
         items = arguments[:1] * len(value) if arguments[-1] is Ellipsis else arguments
         return tuple(_decode(*pair, arrays) for pair in zip(items, value, strict=True))
     if isinstance(wanted, type) and dataclasses.is_dataclass(wanted):
-        hints = typing.get_type_hints(wanted)
+        hints = _type_hints(wanted)
         return wanted(**{key: _decode(hints[key], item, arrays) for key, item in value.items()})
     if wanted is float and type(value) is int:
         return float(value)
@@ -182,6 +185,7 @@ def _decode_network(content: Mapping[str, Any], arrays: dict[str, Array]) -> Net
         field(content, "labels", tuple[str, ...] | None),
         _decode(Interface | None, content.get("interface"), arrays),
         _decode(float | None, content.get("distance_power"), arrays),
+        from_file=True,
     )
 
 

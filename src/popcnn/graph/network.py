@@ -25,6 +25,8 @@ class Network:
     interface: Interface | None = None  # none if the graph says it all
     # A detector's suppression takes (d² / c²) to this power off each overlap. None: plain IoU.
     distance_power: float | None = None
+    # Whether later processes are likely to have the same weights, so that caching them pays.
+    from_file: bool = False
     pixel_graph: Graph | None = field(init=False, repr=False)
 
     def __post_init__(self) -> None:

@@ -68,8 +68,10 @@ class Weights:
         """Of the magnitudes in one filter."""
         if self.format == BINARY:
             return self.fan_in
-        sizes = np.abs(self.data, dtype=np.int16 if self.format.is_integer else None)
-        return float(sizes.reshape(len(sizes), -1).sum(1, np.float64).max())
+        sizes = np.abs(self.data).reshape(len(self.data), -1)
+        if self.format == INT8:  # -128 is its own magnitude, and 128 as an unsigned byte
+            return float(sizes.view(np.uint8).sum(1, np.uint32).max())  # within `SUM_TERMS`
+        return float(sizes.sum(1, np.float64).max())
 
     def rearranged(self, move: Callable[[Array], Array]) -> Weights:
         return Weights.of(move(self.positive() if self.format == BINARY else self.data))

@@ -17,6 +17,7 @@ from popcnn.backends.forking import compiling
 from popcnn.backends.host_images import stack_antialiased
 from popcnn.backends.interface import (
     Backend,
+    CachingBackend,
     GpuBackend,
     ImageProgram,
     Request,
@@ -126,7 +127,8 @@ class CompiledNetwork:
 
         if use == "boxes":
             graph, heads = without_decoding(network)
-            self.box_program = backend.for_images(self._compile(graph), self.fitting(), heads)
+            variant = self._compile(graph, graph.outputs)
+            self.box_program = backend.for_images(variant, self.fitting(), heads)
         elif use == "images" and not self.fitting().is_antialiased:
             self.image_program()
         else:
@@ -216,12 +218,18 @@ class CompiledNetwork:
             )
         with compiling():
             if key not in self._variants:  # or another thread compiled it while this one waited
-                self._variants[key] = self._compile(replace(graph, outputs=names))
+                self._variants[key] = self._compile(graph, names)
             return self._variants[key]
 
-    def _compile(self, graph: Graph) -> Variant:
+    def _compile(self, graph: Graph, names: tuple[str, ...]) -> Variant:
+        """Only the programs that later processes will want are cached with their weights."""
+        backend, is_trace = self.backend, names != graph.outputs
         with compiling(), reporting_memory("compile the model"):
-            return Variant(Signature(graph), self.backend.compile(graph))
+            if is_trace:
+                graph = replace(graph, outputs=names)
+            elif self.network.from_file and isinstance(backend, CachingBackend):
+                return Variant(Signature(graph), backend.compile_cached(graph))
+            return Variant(Signature(graph), backend.compile(graph))
 
     def run_images(self, arrays: Any, bgr: bool) -> Sequence[Any]:
         """Like `run`, for images of any sizes, which are first fitted to the input."""

@@ -46,7 +46,9 @@ def load(
     shape = None if input_shape is None else integers(input_shape, "input_shape")
     with reporting_memory(f"load {name}"):
         network = read_model(name, Options(weights, shape, pad_value, zero_sign, progress))
-        return Model(_recognized(network, name, zero_sign) if is_onnx(Path(name)) else network)
+        if is_onnx(Path(name)):
+            network = _recognized(network, name, zero_sign)
+        return Model(network if network.from_file else replace(network, from_file=True))
 
 
 def model_from_onnx(

@@ -3,6 +3,7 @@
 import contextlib
 import multiprocessing
 import os
+import pickle
 import subprocess
 import sys
 import threading
@@ -101,18 +102,20 @@ def test_a_child_starts_no_more_workers_than_it_has_cores():
 def fill_the_cache_together():
     def check():
         together.wait()
-        np.testing.assert_array_equal(case.model.compile("cpu", 1)(pixels), expected)
+        np.testing.assert_array_equal(model.compile("cpu", 1)(pixels), expected)
 
     case, together = HAND_MADE["dense_on_pixels"](), multiprocessing.get_context("fork").Barrier(4)
-    pixels = case.pixels(3)
-    expected = case.model.compile("reference")(pixels)
+    model, pixels = pickle.loads(pickle.dumps(case.model)), case.pixels(3)  # as from a file
+    expected = model.compile("reference")(pixels)
     statuses = list(map(status_of, [start_child(check) for _ in range(4)]))
     compiler.object_code = None  # all that it needs is in the cache
     case.model.compile("cpu", 1)
+    compiler.make_plan = None
+    np.testing.assert_array_equal(model.compile("cpu", 1)(pixels), expected)
     return statuses
 
 
 def test_several_processes_fill_one_cache(tmp_path, monkeypatch):
     monkeypatch.setenv("POPCNN_CACHE", str(tmp_path / "new"))
     assert in_fresh_process(fill_the_cache_together) == [0] * 4
-    assert {path.suffix for path in (tmp_path / "new").iterdir()} == {".bin"}
+    assert {path.suffix for path in (tmp_path / "new").iterdir()} == {".bin", ".data"}

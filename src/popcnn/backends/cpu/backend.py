@@ -8,11 +8,10 @@ from collections.abc import Sequence
 import numpy as np
 from numpy import rec  # now: `np.rec` would be imported during a call, and perhaps across a fork
 
-from popcnn.backends.cpu.codegen.compiler import generate, plan_for
 from popcnn.backends.cpu.ir import F32, I8, Module
 from popcnn.backends.cpu.kernels.resize import RESIZE_PARAMETERS, TAPS, write_resize
 from popcnn.backends.cpu.runtime.host import Processor
-from popcnn.backends.cpu.runtime.loader import cached_object_code, load
+from popcnn.backends.cpu.runtime.loader import load
 from popcnn.backends.cpu.runtime.program import CpuProgram
 from popcnn.backends.cpu.target import Target
 from popcnn.backends.forking import compiling
@@ -29,8 +28,11 @@ class CpuBackend(Processor):
 
     @compiling()
     def compile(self, graph: Graph) -> CpuProgram:
-        code = generate(plan_for(graph, self.target), self.target, self.threads, cached_object_code)
-        return CpuProgram(code, self.pool)
+        return CpuProgram(graph, self.target, self.pool, cached=False)
+
+    @compiling()
+    def compile_cached(self, graph: Graph) -> CpuProgram:
+        return CpuProgram(graph, self.target, self.pool, cached=True)
 
     @compiling()
     def for_images(self, variant: Variant, fitting: Fitting, heads: Sequence[Head]) -> HostImages:

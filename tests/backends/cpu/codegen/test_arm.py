@@ -17,6 +17,7 @@ from popcnn.backends.cpu import memory
 from popcnn.backends.cpu.codegen.compiler import assembly, generate, plan_for
 from popcnn.backends.cpu.codegen.driver import Call
 from popcnn.backends.cpu.codegen.threads import write_pool
+from popcnn.backends.cpu.runtime.executable import Executable
 from popcnn.backends.cpu.runtime.program import Workspace
 from popcnn.backends.cpu.target import INSTRUCTION_SETS, Target
 from popcnn.backends.rounding import round_up
@@ -81,7 +82,7 @@ class EmulatedProgram:
         self.plan, self._emulator, self._code = code.plan, emulator, code
 
     def run(self, inputs, outputs):
-        workspace = Workspace(self._code, threads=1, entry=0)
+        workspace = Workspace(Executable.of(self._code), threads=1, entry=0)
         copies = [memory.aligned_copy(array) for array in (*inputs, *outputs)]
         for field, copy in enumerate(copies, Call.ARRAYS):
             cell = memory.aligned_copy(np.array([memory.address(copy)], np.uint64))

@@ -55,7 +55,7 @@ def test_a_damaged_cache_costs_a_recompile(case, compiles, damage):
 
 
 def test_a_read_only_cache_costs_a_recompile(case, compiles, monkeypatch):
-    def refuse(path, content):  # permissions would not stop root
+    def refuse(path, *pieces, sync):  # permissions would not stop root
         raise PermissionError(path)
 
     monkeypatch.setattr(cache, "write_atomically", refuse)

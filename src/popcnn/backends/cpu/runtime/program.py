@@ -7,25 +7,35 @@ import functools
 import threading
 import time
 import timeit
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
 
 import numpy as np
 
 from popcnn.backends.cpu import memory
 from popcnn.backends.cpu.codegen import driver
-from popcnn.backends.cpu.codegen.compiler import ProgramCode
+from popcnn.backends.cpu.codegen.compiler import ProgramCode, generate, plan_for
 from popcnn.backends.cpu.codegen.driver import Call
 from popcnn.backends.cpu.codegen.schedule import GROUP, Schedule
 from popcnn.backends.cpu.ir import Module
 from popcnn.backends.cpu.kernels.microkernels import PROBE_BYTES, Microkernel, write_probe
-from popcnn.backends.cpu.memory import Owner, Place
-from popcnn.backends.cpu.runtime.loader import Library, address_of_function, load
+from popcnn.backends.cpu.runtime.executable import Executable, cached_executable
+from popcnn.backends.cpu.runtime.loader import (
+    Library,
+    address_of_function,
+    cached_object_code,
+    load,
+)
 from popcnn.backends.cpu.runtime.thread_pool import ThreadPool
+from popcnn.backends.cpu.target import Target
+from popcnn.backends.forking import compiling
 from popcnn.backends.rounding import divide_up
+from popcnn.graph.graph import Graph
 from popcnn.graph.tensor import Array
 from popcnn.limits import reporting_memory
-from popcnn.plan.summary import StageTime
+from popcnn.plan.stage import Plan
+from popcnn.plan.summary import KernelChoice, StageTime
 
 # A call that Ctrl-C can stop costs a thread's start, about 0.1 ms. Shorter calls go without.
 LONG_NANOSECONDS = 50_000_000
@@ -45,19 +55,34 @@ _new_function = ctypes.PYFUNCTYPE(
 
 
 class CpuProgram:
-    def __init__(self, code: ProgramCode, pool: ThreadPool | None) -> None:
-        self.plan, self.choices = code.plan, [stage.choice for stage in code.stages]
-        self._code, self._pool, self._threads = code, pool, pool.threads if pool else 1
-        self._library = Library(code.objects, code.target)
+    def __init__(self, graph: Graph, target: Target, pool: ThreadPool | None, cached: bool) -> None:
+        """If it is `cached` and the cache has it, nothing is planned, written or packed."""
+        self._graph, self._target = graph, target
+        self._pool, self._threads = pool, pool.threads if pool else 1
+        self._outline: ProgramCode | None = None
+        if cached:
+            executable = cached_executable(graph, target, self._threads, self._generate)
+        else:
+            executable = self._generate()
+        self._executable = executable
+        self._library = Library(executable.objects, target)
         self._entry = self._library.address("entry")  # later, it could wait for another compile
         self._idle: list[Workspace] = []
 
         # The least batch that is worth interrupting, and the least that needs more than a call.
-        times = [stage.nanoseconds for stage in code.stages]
+        times = [step.nanoseconds for step in executable.steps]
         each = sum(max(time, _DISPATCH_NANOSECONDS) for time in times)
         self._least_long = divide_up(LONG_NANOSECONDS * self._threads, each)
         least_shared = divide_up(driver.SHARED_NANOSECONDS, max(sum(times), 1))
         self._least_large = least_shared if pool else self._least_long
+
+    @property
+    def plan(self) -> Plan:
+        return self._describe().plan
+
+    @property
+    def choices(self) -> list[KernelChoice]:
+        return [stage.choice for stage in self._describe().stages]
 
     def run(self, inputs: Sequence[Array], outputs: Sequence[Array]) -> None:
         try:
@@ -75,14 +100,14 @@ class CpuProgram:
 
     def profile(self, inputs: Sequence[Array], outputs: Sequence[Array]) -> Sequence[StageTime]:
         """On one core, whatever the threads, since the ceilings are one core's."""
-        workspace = self._new_workspace()
+        code, workspace = self._describe(), self._new_workspace()
         workspace.run(*inputs, *outputs)  # which also binds the arrays
-        seconds = _time_stages(self._library, self._code.schedule, workspace, len(inputs[0]))
-        for number in self._code.schedule.chained:  # one kernel runs both: they share by their MACs
-            first, second = (stage.macs for stage in self.plan.stages[number : number + 2])
+        seconds = _time_stages(self._library, code.schedule, workspace, len(inputs[0]))
+        for number in code.schedule.chained:  # one kernel runs both: they share by their MACs
+            first, second = (stage.macs for stage in code.plan.stages[number : number + 2])
             each = (seconds[number] + seconds[number + 1]) / (first + second)
             seconds[number : number + 2] = each * first, each * second
-        micros = [stage.microkernel for stage in self._code.stages]
+        micros = [stage.microkernel for stage in code.stages]
         distinct = {micro.name: micro for micro in micros if micro}
         ceilings = {name: _ceiling(micro) for name, micro in distinct.items()}
         return [
@@ -102,9 +127,24 @@ class CpuProgram:
             pool.give_back()
         workspace.call[_THREADS] = 1
 
+    def _generate(self) -> Executable:
+        plan = plan_for(self._graph, self._target)
+        code = generate(plan, self._target, self._threads, cached_object_code)
+        stages = [replace(stage, operands=[]) for stage in code.stages]
+        self._outline = replace(code, stages=stages, objects=[])
+        return Executable.of(code)
+
+    def _describe(self) -> ProgramCode:
+        """Its plan and stages, without constants. The cache lacks them, so they are made anew."""
+        if self._outline is None:
+            with compiling(), reporting_memory("compile the model"):
+                self._generate()
+        assert self._outline
+        return self._outline
+
     @reporting_memory("run the model", "Use a smaller model or input, or fewer threads")
     def _new_workspace(self) -> Workspace:
-        workspace = Workspace(self._code, self._threads, self._entry)
+        workspace = Workspace(self._executable, self._threads, self._entry)
         workspace.call[Call.SHARE] = self._pool.share if self._pool else 0
         return workspace
 
@@ -131,17 +171,20 @@ def _run_interruptibly(call: Callable[[], None], stop: Callable[[], None]) -> No
 class Workspace:
     """The memory that one call works in. Its size depends on the threads, never on the batch."""
 
-    def __init__(self, code: ProgramCode, threads: int, entry: int) -> None:
+    def __init__(self, executable: Executable, threads: int, entry: int) -> None:
         """`entry` is the address of the driver's function of that name."""
-        schedule = self._schedule = code.schedule
-        self._stages = [code.stages[number] for number in schedule.order]
+        self._executable = executable
         self._kept: list[Array] = []
         self.round = GROUP * threads
-        shared = self._buffers(Owner.ROUND, self.round)
-        tables = [self._thread(shared | self._buffers(Owner.THREAD, 1)) for _ in range(threads)]
-        steps = [(stage.tiles, stage.blocks, stage.nanoseconds) for stage in self._stages]
+        shared = {
+            number: self._allocate(self.round * buffer.size)
+            for number, buffer in enumerate(executable.buffers)
+            if buffer.holds_round
+        }
+        tables = [self._thread(shared) for _ in range(threads)]
+        steps = [(step.tiles, step.blocks, step.nanoseconds) for step in executable.steps]
 
-        self.address = memory.table([0] * (Call.ARRAYS + 2 * len(schedule.arrays)), self._kept)
+        self.address = memory.table([0] * (Call.ARRAYS + 2 * executable.arrays), self._kept)
         self.call = self._kept[-1].data.cast("B").cast("Q")  # faster to write than an array
         self.call[Call.THREADS] = 1
         self.call[Call.ROUND] = self.round
@@ -153,19 +196,17 @@ class Workspace:
         """Ends its call after the tiles that are running. It cannot be used again."""
         self.call[Call.STOP] = 1
 
-    def _buffers(self, owner: Owner, images: int) -> dict[Place, int]:
-        places = [place for place in self._schedule.tensors.values() if place.owner is owner]
-        places.sort(key=lambda place: place.layout.size)  # so that a buffer's largest tensor wins
-        sizes = {place.number: images * place.layout.size for place in places}
-        addresses = {n: self._allocate(size) for n, size in sizes.items()}
-        return {place: addresses[place.number] for place in places}
-
-    def _thread(self, buffers: dict[Place, int]) -> int:
-        """One thread's scratch, and its table of operands for each step."""
-        fields = [self._allocate(max(stage.scratch_size for stage in self._stages))]
-        for operands in (stage.operands for stage in self._stages):
-            row = [buffers[x] if isinstance(x, Place) else memory.address(x) for x in operands]
-            fields.append(memory.table(row, self._kept))
+    def _thread(self, shared: Mapping[int, int]) -> int:
+        """One thread's scratch and buffers, and its table of operands for each step."""
+        executable = self._executable
+        addresses = [
+            shared[number] if buffer.holds_round else self._allocate(buffer.size)
+            for number, buffer in enumerate(executable.buffers)
+        ]
+        addresses += map(memory.address, executable.constants)
+        fields = [self._allocate(executable.scratch_size)]
+        for step in executable.steps:
+            fields.append(memory.table([addresses[x] for x in step.operands], self._kept))
         return memory.table(fields, self._kept)
 
     def _allocate(self, size: int) -> int:

@@ -1,0 +1,117 @@
+"""All that a program needs in order to run, as plain data, and its entry in the cache.
+
+    | length | JSON | object 0 | object 1 | .. | constant 0 | constant 1 | .. |
+
+Each piece starts on a cache line, so constants are used where they were read to.
+"""
+
+from __future__ import annotations
+
+import json
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
+
+from popcnn.backends import cache
+from popcnn.backends.cpu import memory
+from popcnn.backends.cpu.codegen import compiler
+from popcnn.backends.cpu.memory import ALIGNMENT, Owner, Place
+from popcnn.backends.cpu.target import Target
+from popcnn.backends.rounding import round_up
+from popcnn.graph.graph import Graph
+from popcnn.graph.tensor import Array
+
+
+class Buffer(NamedTuple):
+    size: int  # for one image
+    holds_round: bool  # or else each thread has its own, for one image
+
+
+class Step(NamedTuple):
+    tiles: int
+    blocks: int
+    nanoseconds: int
+    operands: Sequence[int]  # numbers among the buffers, and then the constants
+
+
+@dataclass(frozen=True, eq=False)
+class Executable:
+    objects: Sequence[bytes]
+    constants: Sequence[Array]
+    buffers: Sequence[Buffer]
+    steps: Sequence[Step]  # the stages, in running order
+    scratch_size: int
+    arrays: int  # how many the caller gives: inputs and outputs
+
+    @classmethod
+    def of(cls, code: compiler.ProgramCode) -> Executable:
+        sizes: dict[tuple[Owner, int], int] = {}
+        for place in code.schedule.tensors.values():
+            if place.owner in (Owner.THREAD, Owner.ROUND):
+                buffer = place.owner, place.number
+                sizes[buffer] = max(sizes.get(buffer, 0), place.layout.size)
+        numbers = {buffer: number for number, buffer in enumerate(sizes)}
+        constants: list[Array] = []
+
+        def number_of(operand: Array | Place) -> int:
+            if isinstance(operand, Place):
+                return numbers[operand.owner, operand.number]
+            constants.append(operand)
+            return len(numbers) + len(constants) - 1
+
+        steps = [
+            Step(stage.tiles, stage.blocks, stage.nanoseconds, list(map(number_of, stage.operands)))
+            for stage in (code.stages[number] for number in code.schedule.order)
+        ]
+        buffers = [Buffer(size, owner is Owner.ROUND) for (owner, _), size in sizes.items()]
+        scratch_size = max(stage.scratch_size for stage in code.stages)
+        return cls(code.objects, constants, buffers, steps, scratch_size, len(code.schedule.arrays))
+
+
+def cached_executable(
+    graph: Graph, target: Target, threads: int, generate: Callable[[], Executable]
+) -> Executable:
+    """`generate` is called only if the cache lacks what it would give for these arguments."""
+    key = cache.versioned_key(graph, target, threads, compiler.settings(target))
+    if key is None or cache.dump_folder():
+        return generate()
+    if (content := cache.read_data(key, memory.allocate)) is not None:
+        return _decode(content)
+    executable = generate()
+    cache.write_data(key, _encode(executable))
+    return executable
+
+
+def _encode(executable: Executable) -> list[bytes | memoryview]:
+    constants = [x.reshape(-1).view(np.uint8).data for x in executable.constants]
+    pieces: list[bytes | memoryview] = [*executable.objects, *constants]
+    header = json.dumps(
+        {
+            "lengths": list(map(len, pieces)),
+            "objects": len(executable.objects),
+            "buffers": executable.buffers,
+            "steps": executable.steps,
+            "scratch_size": executable.scratch_size,
+            "arrays": executable.arrays,
+        }
+    ).encode()
+    pieces.insert(0, len(header).to_bytes(8, "little") + header)
+    return [part for piece in pieces for part in (piece, bytes(-len(piece) % ALIGNMENT))]
+
+
+def _decode(content: memoryview) -> Executable:
+    end = 8 + int.from_bytes(content[:8], "little")
+    fields, pieces = json.loads(bytes(content[8:end])), []
+    for length in fields["lengths"]:
+        start = round_up(end, ALIGNMENT)
+        pieces.append(content[start : (end := start + length)])
+    return Executable(
+        [bytes(piece) for piece in pieces[: fields["objects"]]],
+        [np.frombuffer(piece, np.uint8) for piece in pieces[fields["objects"] :]],
+        [Buffer(*buffer) for buffer in fields["buffers"]],
+        [Step(*step) for step in fields["steps"]],
+        fields["scratch_size"],
+        fields["arrays"],
+    )

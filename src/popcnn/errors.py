@@ -5,7 +5,10 @@ from __future__ import annotations
 import contextlib
 import importlib.util
 import re
+import warnings
 from collections.abc import Iterator
+
+model_warnings = 0  # how many `warn_about_model` has given
 
 
 class PopcnnError(Exception):
@@ -35,6 +38,13 @@ def naming(place: object) -> Iterator[None]:
         yield
     except ModelError as error:
         raise ModelError(f"{place}: {error}") from None
+
+
+def warn_about_model(message: str) -> None:
+    """A warning while a model is imported. It is counted, so that no cache hides the next one."""
+    global model_warnings
+    model_warnings += 1
+    warnings.warn(message, stacklevel=3)
 
 
 def require_extra(extra: str, package: str, purpose: str) -> None:

@@ -21,6 +21,7 @@ from popcnn.graph.preprocessing import DEFAULT_SCALE, Preprocessing
 from popcnn.limits import reporting_memory
 from popcnn.runtime.devices import open_backend
 from popcnn.runtime.engine import Engine
+from popcnn.runtime.onnx_cache import cached_import
 
 if TYPE_CHECKING:
     from onnx import ModelProto
@@ -44,10 +45,16 @@ def load(
     """
     name, weights = os.fspath(source), None if weights is None else Path(weights)
     shape = None if input_shape is None else integers(input_shape, "input_shape")
+    options = Options(weights, shape, pad_value, zero_sign, progress)
     with reporting_memory(f"load {name}"):
-        network = read_model(name, Options(weights, shape, pad_value, zero_sign, progress))
         if is_onnx(Path(name)):
-            network = _recognized(network, name, zero_sign)
+            network = cached_import(
+                Path(name),
+                replace(options, progress=None),
+                lambda: _recognized(read_model(name, options), name, zero_sign),
+            )
+        else:
+            network = read_model(name, options)
         return Model(network if network.from_file else replace(network, from_file=True))
 
 
@@ -133,6 +140,7 @@ class Model:
 
         `threads` is for the CPU, and defaults to the cores that this process may use.
         `precision="fp16"` lets a GPU store and multiply the float layers' values as float16.
+        `precision="bf16"` lets a CPU with AVX-512 BF16 multiply them as bfloat16.
         """
         return Engine(self._network, open_backend(device, threads, precision))
 

@@ -13,7 +13,6 @@ from __future__ import annotations
 
 import contextlib
 import itertools
-import warnings
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
@@ -21,7 +20,7 @@ from typing import Any
 import numpy as np
 import onnx
 
-from popcnn.errors import ModelError, naming
+from popcnn.errors import ModelError, naming, warn_about_model
 from popcnn.formats.onnx import file, patterns
 from popcnn.formats.onnx.broadcasting import combine
 from popcnn.formats.onnx.budget import budget, new_budget, require_size
@@ -149,10 +148,9 @@ def _with_any_batch(graph: onnx.GraphProto, inputs: Sequence[_Input], opset: int
             return _with_symbolic_batch(graph, inputs, opset)
         except MixesImages as reason:
             if not batch:
-                warnings.warn(
+                warn_about_model(
                     f"{reason}, so that axis is no batch, and takes the length 1. For another "
-                    f"length, export the model with it fixed",
-                    stacklevel=2,
+                    f"length, export the model with it fixed"
                 )
         except ModelError:
             if batch:

@@ -45,6 +45,15 @@ def external_files(path: Path) -> set[Path]:
     return {path.parent / name for name in locations if isinstance(name, str)}  # else not UTF-8
 
 
+def find_data_files(path: Path) -> dict[str, Path]:
+    """The files that `read_onnx` opens for external data, by the names that the model has."""
+    tensors = filter(external_data_helper.uses_external_data, _tensors(_parse(path), path))
+    names = {
+        {x.key: x.value for x in tensor.external_data}.get("location", "") for tensor in tensors
+    }
+    return {name: _find_data_file(name, path, f"{path} names {name!r}") for name in names}
+
+
 def _parse(path: Path) -> onnx.ModelProto:
     try:
         content = read_unpacked(path, ModelError, limits.ONNX_BYTES)

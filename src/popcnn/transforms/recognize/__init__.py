@@ -30,12 +30,11 @@ values is a sign. The work has three parts:
 
 from __future__ import annotations
 
-import warnings
 from dataclasses import replace
 
 import numpy as np
 
-from popcnn.errors import ModelError
+from popcnn.errors import ModelError, warn_about_model
 from popcnn.graph import operations as ops
 from popcnn.graph.graph import Graph, Node
 from popcnn.graph.rewriter import Rewriter
@@ -201,9 +200,8 @@ class _Lowering:
 def _warn_of_zeros(signs: dict[str, str]) -> None:
     named = [f"{conv!r} (after {sign!r})" for conv, sign in signs.items()]
     more = f" and {len(named) - _MOST_NAMED} more" if len(named) > _MOST_NAMED else ""
-    warnings.warn(
+    warn_about_model(
         f"a Sign that can give 0, which one bit cannot hold, keeps these layers on int8 kernels: "
         f"{', '.join(named[:_MOST_NAMED])}{more}. Their answers are exact. To run them binary, "
-        f"say what the sign of 0 is with zero_sign=+1 or zero_sign=-1 (--zero-sign)",
-        stacklevel=2,
+        f"say what the sign of 0 is with zero_sign=+1 or zero_sign=-1 (--zero-sign)"
     )

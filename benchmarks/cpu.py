@@ -1,22 +1,24 @@
-"""popcnn on the CPU beside ONNX Runtime and OpenVINO. Results are checked before they are timed.
+"""Binary networks on the CPU beside their twins in ONNX Runtime, OpenVINO and ncnn.
 
-    python -m benchmarks.cpu [NETWORK ...] [--threads 1 2] [--batches 1 16] [--rounds 5]
+    python -m benchmarks.cpu [NETWORK ...] [--kinds binary int8] [--threads 1 2] [--batches 1 16]
     python -m benchmarks.cpu --scaling | --layers
 
-To time an AVX-512 CPU as AVX2, set POPCNN_ISA=avx2 and ONEDNN_MAX_CPU_ISA=AVX2. ONNX Runtime has no
-such switch, so it is then left out.
+Results are checked before they are timed. POPCNN_ISA=avx2 times an AVX-512 CPU as AVX2, against
+the peers that can be limited to it.
 """
 
 from __future__ import annotations
 
-import argparse
 import functools
-import os
+from collections.abc import Collection
+from pathlib import Path
 
 import numpy as np
 
-from benchmarks.cpu_peers import binary, layers, runtimes, scaling, twins
-from benchmarks.cpu_peers.timing import least_seconds, table_row
+from benchmarks.cpu_peers import binary, checks, layers, peers, runtimes, scaling, twins
+from benchmarks.cpu_peers.model_files import ModelFiles, kept
+from benchmarks.cpu_peers.options import add_peer_options, option_parser
+from benchmarks.cpu_peers.timing import least_seconds, print_table
 from benchmarks.networks import NAMES, SeededNetwork, named_network, seeded_network
 from popcnn.formats.sbnn.architecture import Architecture, Conv, Dense, Output
 
@@ -30,28 +32,12 @@ LENET = Architecture(
         Output(10),
     ),
 )
-# The twins have no exact answer, so each is held to the first, as a share of its largest logit.
-_TOLERANCES = {"float32": 1e-4, "int8": 0.25}
-_HEADINGS = (
-    "Network",
-    "Batch",
-    "popcnn: float, `uint8`",
-    "float32: ORT, OpenVINO",
-    "int8: ORT, OpenVINO",
-    "OpenVINO binary",
-    "Speed-up from float: float32, int8, binary",
-    "From `uint8`",
-)
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(
-        description=__doc__, formatter_class=argparse.RawTextHelpFormatter
-    )
-    parser.add_argument("networks", nargs="*", default=["lenet", *NAMES])
-    parser.add_argument("--threads", nargs="+", type=int, default=[1])
+    parser = option_parser(__doc__, ("lenet", *NAMES), threads=[1])
+    add_peer_options(parser, ("binary", *peers.KINDS))
     parser.add_argument("--batches", nargs="+", type=int, default=[1, 16])
-    parser.add_argument("--rounds", type=int, default=5, help="the least number of turns")
     parser.add_argument("--scaling", action="store_true", help="threads, start-up and memory")
     parser.add_argument("--layers", action="store_true", help="single layers of many shapes")
     options = parser.parse_args()
@@ -59,53 +45,52 @@ def main() -> None:
         (scaling if options.scaling else layers).report(options.rounds)
         return
 
+    kinds = peers.available(options.kinds)
     for threads in options.threads:
-        print(seeded_network(LENET).model.compile("cpu", threads), runtimes.VERSIONS, sep="\n")
-        print("Milliseconds an image. A speed-up is over the better peer.\n")
-        print(table_row(_HEADINGS), table_row(["---"] * len(_HEADINGS)), sep="\n")
+        rows = {}
         for name in options.networks:
             network = seeded_network(LENET) if name == "lenet" else named_network(name)
             for batch in options.batches:
-                seconds = least_seconds(_checked_calls(network, batch, threads), options.rounds)
-                print(table_row([name, str(batch), *_cells(seconds, batch)]), flush=True)
-        print()
+                calls = _binary_calls(network, batch, threads, "binary" in kinds)
+                calls |= _twin_calls(network, options.folder / name, kinds, batch, threads)
+                seconds = least_seconds(calls, options.rounds, options.seconds)
+                rows[f"{name}, batch {batch}"] = {key: x / batch for key, x in seconds.items()}
+        peers.print_times(rows, threads)
+        for source in ("uint8", "float"):
+            print(f"\nFrom {source} input, popcnn is this many times as fast as the best peer:\n")
+            ratios = {name: _speed_ups(row, f"popcnn {source}") for name, row in rows.items()}
+            print_table(ratios, "{:.2f}x")
 
 
-def _checked_calls(network: SeededNetwork, batch: int, threads: int) -> dict[str, runtimes.Call]:
+def _binary_calls(
+    network: SeededNetwork, batch: int, threads: int, with_peer: bool
+) -> dict[peers.Contestant, runtimes.Call]:
     floats, engine = network.floats(batch), network.model.compile("cpu", threads)
     calls = {
-        "popcnn float": functools.partial(engine, floats),
         "popcnn uint8": functools.partial(engine, network.pixels(batch)),
+        "popcnn float": functools.partial(engine, floats),
     }
-    if binary.is_supported(network):
+    if with_peer and binary.is_supported(network):
         model, count = binary.binary_network(network, batch), len(binary.binary_layers(network))
-        calls["binary OpenVINO"] = runtimes.openvino_call(model, floats, threads, count)
+        calls["OpenVINO"] = runtimes.openvino_call(model, floats, threads, count)
     expected = network.model.compile("reference")(floats)
     for name, call in calls.items():
         np.testing.assert_array_equal(call(), expected, f"{name} differs from the reference")
-
-    first = None
-    for precision, tolerance in _TOLERANCES.items():
-        twin = twins.twin(network, int8=precision == "int8")
-        peers = {"ORT": runtimes.onnx_runtime_call, "OpenVINO": runtimes.openvino_call}
-        if "ONEDNN_MAX_CPU_ISA" in os.environ:
-            del peers["ORT"]
-        for peer, make_call in peers.items():
-            name = f"{precision} {peer}"
-            calls[name] = make_call(twin, floats, threads)
-            first = calls[name]().copy() if first is None else first
-            limit = tolerance * np.abs(first).max()
-            np.testing.assert_allclose(calls[name](), first, 0, limit, err_msg=name)
-    return calls
+    return {("binary", name): call for name, call in calls.items()}
 
 
-def _cells(seconds: dict[str, float], batch: int) -> list[str]:
-    kinds = ("popcnn", "float32", "int8", "binary")
-    groups = [[time for name, time in seconds.items() if name.startswith(kind)] for kind in kinds]
-    times = [", ".join(f"{time * 1e3 / batch:.3g}" for time in group) or "-" for group in groups]
-    best = [min(peers) for peers in groups[1:] if peers]
-    ratios = [", ".join(f"{peer / ours:.1f}x" for peer in best) for ours in groups[0]]
-    return [*times, *ratios]
+def _twin_calls(
+    network: SeededNetwork, folder: Path, kinds: Collection[str], batch: int, threads: int
+) -> dict[peers.Contestant, runtimes.Call]:
+    """A twin has no exact answer, so each peer is held to ONNX Runtime's in float32."""
+    twin = kept(folder / "twin.onnx", lambda path: path.write_bytes(twins.twin(network)))
+    x = network.floats(batch)
+    expected = checks.joined(runtimes.onnx_runtime_call(twin, x, 1)())
+    return peers.checked_calls(ModelFiles(twin, x[:1]), kinds, x, threads, expected)
+
+
+def _speed_ups(seconds: dict[peers.Contestant, float], ours: str) -> dict[str, float]:
+    return {kind: best / seconds["binary", ours] for kind, best in peers.best(seconds).items()}
 
 
 if __name__ == "__main__":

@@ -16,9 +16,9 @@ import cv2
 import numpy as np
 
 import popcnn
-from benchmarks.cpu_peers import runtimes
+from benchmarks.cpu_peers import checks, runtimes
 from benchmarks.cpu_peers.onnx_export import to_onnx
-from benchmarks.cpu_peers.options import parse_options
+from benchmarks.cpu_peers.options import add_shared_option, option_parser
 from benchmarks.cpu_peers.timing import least_seconds, table_row
 from popcnn.graph.graph import Graph
 from popcnn.graph.operations import DecodeBoxes
@@ -50,7 +50,10 @@ class Subject:
 
 
 def main() -> None:
-    options = parse_options(__doc__, NETWORKS, batches=(1, 4))
+    parser = option_parser(__doc__, NETWORKS)
+    parser.add_argument("--batches", nargs="+", type=int, default=[1, 4])
+    add_shared_option(parser)
+    options = parser.parse_args()
     subjects = {name: _subject(name, options.shared) for name in options.networks}
 
     for threads in options.threads:
@@ -60,7 +63,7 @@ def main() -> None:
         for name, subject in subjects.items():
             for batch in options.batches:
                 calls = _checked_calls(subject, batch, threads, name in _IN_INT8_TOO)
-                seconds = least_seconds(calls, options.rounds)
+                seconds = least_seconds(calls, options.rounds, options.seconds)
                 print(table_row([name, str(batch), *_cells(seconds, batch)]), flush=True)
         print()
 
@@ -109,7 +112,7 @@ def _checked_calls(
     for name, call in calls.items():
         layers = (graph if name == "popcnn" else headless).outputs
         tolerance = subject.opencv_tolerance if name == "OpenCV" else _TOLERANCE
-        for layer, array in zip(layers, runtimes.as_list(call()), strict=True):
+        for layer, array in zip(layers, checks.as_list(call()), strict=True):
             assert_close(array, expected[layer], f"{name}, layer {layer}", tolerance)
     if int8:
         calls["int8"] = _checked_int8_call(model, x, threads)
@@ -128,7 +131,7 @@ def _checked_int8_call(model: popcnn.Model, x: np.ndarray, threads: int) -> runt
         expected = node.operation.evaluate(operands, result).astype(result.format.dtype)
         tolerance = _TOLERANCE if result.format == FLOAT32 else 0
         assert_close(values[node.name], expected, f"int8, layer {node.name}", tolerance)
-    for layer, array in zip(graph.outputs, runtimes.as_list(engine(x)), strict=True):
+    for layer, array in zip(graph.outputs, checks.as_list(engine(x)), strict=True):
         assert_close(array, values[layer], f"int8, output {layer}", _TOLERANCE)
     return functools.partial(engine, x)
 

@@ -20,15 +20,14 @@ import onnx
 import torch
 
 import popcnn
-from benchmarks.cpu_peers import runtimes
+from benchmarks.cpu_peers import checks, runtimes
 from benchmarks.cpu_peers.onnx_export import to_onnx
-from benchmarks.cpu_peers.options import parse_options
+from benchmarks.cpu_peers.options import add_shared_option, option_parser
 from benchmarks.cpu_peers.timing import least_seconds, table_row
 from benchmarks.modern_networks import MODERN, binary_module, float_twin
-from popcnn.runtime.check import FLOAT_TOLERANCE, ReferenceComparison
+from popcnn.runtime.check import FLOAT_TOLERANCE
 from popcnn.runtime.model import network_of
 from popcnn.transforms.optimize import optimize
-from tests.support import assert_close
 
 FILES = {"tfc-1w1a": "data/qonnx/TFC_1W1A.onnx", "yunet": "data/onnx/yunet_s_320_320.onnx"}
 _IMAGE = (3, 224, 224)
@@ -45,7 +44,10 @@ class Subject:
 
 
 def main() -> None:
-    options = parse_options(__doc__, (*MODERN, *FILES), batches=None)
+    parser = option_parser(__doc__, (*MODERN, *FILES))
+    parser.add_argument("--batches", nargs="+", type=int)
+    add_shared_option(parser)
+    options = parser.parse_args()
     subjects = {
         name: _from_file(options.shared / FILES[name]) if name in FILES else _from_zoo(name)
         for name in options.networks
@@ -57,7 +59,9 @@ def main() -> None:
         for name, subject in subjects.items():
             for batch in options.batches or subject.batches:
                 calls = _checked_calls(subject, engines[name], batch, threads)
-                ours, *orts, openvino = least_seconds(calls, options.rounds).values()
+                ours, *orts, openvino = least_seconds(
+                    calls, options.rounds, options.seconds
+                ).values()
                 ort = min(orts)
                 times = [f"{seconds * 1e3 / batch:.3g}" for seconds in (ours, ort, openvino)]
                 speed_ups = [f"{peer / ours:.2f}x" for peer in (ort, min(ort, openvino))]
@@ -104,25 +108,17 @@ def _checked_calls(
     subject: Subject, engine: popcnn.Engine, batch: int, threads: int
 ) -> dict[str, runtimes.Call]:
     x = np.random.default_rng(0).random((batch, *subject.model.input_shapes[0]), np.float32)
-    comparison = ReferenceComparison(subject.model, engine, FLOAT_TOLERANCE)
-    comparison.include([x])
-    if comparison.difference is not None:
-        raise SystemExit(f"popcnn leaves the reference: {comparison.difference}")
+    checks.check_layers(subject.model, engine, x, FLOAT_TOLERANCE)
     given = x.reshape(batch, *subject.shape) if subject.shape else x
     peers = {
         "ORT": runtimes.onnx_runtime_call(subject.float_form, given, threads),
         "ORT, bound": runtimes.onnx_runtime_call(subject.float_form, given, threads, bound=True),
         "OpenVINO": runtimes.openvino_call(subject.float_form, given, threads),
     }
-    expected = _joined(subject.expected(x))
+    expected = checks.joined(subject.expected(x))
     for name, call in peers.items():
-        assert_close(_joined(call()), expected, name, FLOAT_TOLERANCE)
+        checks.check_outputs("float32", name, call(), expected)
     return {"popcnn": functools.partial(engine, x), **peers}
-
-
-def _joined(outputs) -> np.ndarray:
-    """One scale serves all outputs, since the peers' sigmoids are coarse near 0."""
-    return np.concatenate(runtimes.as_list(outputs), axis=None)
 
 
 if __name__ == "__main__":

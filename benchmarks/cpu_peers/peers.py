@@ -20,8 +20,10 @@ Contestant = tuple[str, str]  # its kind and its name
 
 _TARGET = host_target()
 _IS_LIMITED = _TARGET.isa.name == "avx2" and "avx512f" in _TARGET.features
-if _IS_LIMITED:  # OpenVINO reads this when it first compiles a model
-    os.environ.setdefault("ONEDNN_MAX_CPU_ISA", "AVX2_VNNI" if _TARGET.has_dot_product else "AVX2")
+if _IS_LIMITED:
+    # OpenVINO gets VNNI if popcnn uses it. One variable limits oneDNN, and one its other kernels.
+    _limit = "AVX2_VNNI" if _TARGET.has_dot_product else "AVX2"
+    os.environ["OV_CPU_MAX_ISA"] = os.environ.setdefault("ONEDNN_MAX_CPU_ISA", _limit)
 
 _NCNN_FLOAT32 = dict.fromkeys(("use_fp16_storage", "use_fp16_packed", "use_fp16_arithmetic"), False)
 _NCNN_INT8 = {"use_winograd_convolution": not _TARGET.has_dot_product}  # it loses to VNNI

@@ -61,6 +61,10 @@ _DOT_PRODUCT = (
     ("avxvnni", 32, "llvm.x86.avx512.vpdpbusd.256"),
     ("dotprod", 16, "llvm.aarch64.neon.sdot.v4i32.v16i8"),
 )
+_SHORT_DOT_PRODUCT = (
+    ("avx512vnni", 64, "llvm.x86.avx512.vpdpwssd.512"),
+    ("avxvnni", 32, "llvm.x86.avx512.vpdpwssd.256"),
+)
 
 # As an index, this looks up 0.
 NO_ENTRY = 0x80
@@ -104,6 +108,12 @@ class Target:
         return any(feature in self.features for feature, _, _ in _LOOK_UP)
 
     @property
+    def can_look_up_64_bytes(self) -> bool:
+        """A lowered path emulates it with shorter tables."""
+        is_lowered = not self.is_native and self.can_look_up
+        return self.isa.vector_bytes == 64 and ("avx512vbmi" in self.features or is_lowered)
+
+    @property
     def can_look_up_floats(self) -> bool:
         return self.isa.vector_bytes >= 32 and "avx2" in self.features
 
@@ -116,6 +126,10 @@ class Target:
         return intrinsic is not None and self.isa.name != "generic"
 
     @property
+    def has_vnni(self) -> bool:
+        return self.has_dot_product and not self.has_signed_dot_product
+
+    @property
     def has_bf16(self) -> bool:
         """A lowered path emulates it, as it does the dot product."""
         return self.isa.vector_bytes == 64 and ("avx512bf16" in self.features or not self.is_native)
@@ -126,8 +140,18 @@ class Target:
         return self.isa.name == "neon"
 
     def look_up(self, table: Value, indices: Value) -> Value:
-        """`table[index]` for each byte. The table has 16 bytes; an index is 0-15 or NO_ENTRY."""
-        return self._permute(_LOOK_UP, table, indices)
+        """`table[index]` for each byte. The table has 64 bytes; or 16, and NO_ENTRY is an index."""
+        if table.type.size == 16:
+            return self._permute(_LOOK_UP, table, indices)
+        if "avx512vbmi" in self.features:
+            return table.code.intrinsic(
+                "llvm.x86.avx512.permvar.qi.512", table.type, table, indices
+            )
+        found = table.code.value(0, table.type)
+        for first in range(0, 64, 16):
+            part = self.look_up(table.shuffle(range(first, first + 16)), indices & 15)
+            found = (indices >= first).choose(part, found)
+        return found
 
     def look_up_floats(self, table: Value, indices: Value) -> Value:
         """`table[index]` for each 32-bit lane, from a table of 8 floats."""
@@ -161,6 +185,12 @@ class Target:
             return sums + _sum_of_products(x.as_lanes(I8), w.as_lanes(I8), signed)
         factors = (x.as_lanes(I8), w.as_lanes(I8)) if signed else (x, w)
         return x.code.intrinsic(name, sums.type, sums, *factors)
+
+    def short_dot_product(self, sums: Value, x: Value, w: Value) -> Value:
+        """Adds `multiply_short_pairs(x, w)`, in one instruction where there is VNNI."""
+        if name := self._intrinsic(_SHORT_DOT_PRODUCT, x.type.size):
+            return x.code.intrinsic(name, sums.type, sums, x, w)
+        return sums + self.multiply_short_pairs(x, w)
 
     def to_bf16(self, floats: Value) -> Value:
         """The bits of up to 16 floats, rounded to the nearest bfloat16, ties to even."""

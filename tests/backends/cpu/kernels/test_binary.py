@@ -1,13 +1,15 @@
 """Binary weights: every layer of many networks, on every path, in guarded memory."""
 
 import os
+from dataclasses import replace
 
 import numpy as np
 import pytest
 
 import popcnn
 from popcnn.backends.cpu.kernels import binary, table
-from popcnn.backends.cpu.kernels.lookup import Pairing, make_tables
+from popcnn.backends.cpu.kernels.lookup import Pairing, tables
+from popcnn.backends.cpu.runtime import host
 from popcnn.backends.cpu.target import INSTRUCTION_SETS
 from tests.support import HAND_MADE, Case, assert_matches_reference, random_graph, random_sbnn
 
@@ -47,13 +49,40 @@ def has_a_map(conv):
 
 
 @pytest.mark.parametrize("seed", [100, 101])
-@pytest.mark.parametrize("use_lookup", [False, True])
-def test_avx512_with_either_binary_kernel(seed, use_lookup, guards, monkeypatch):
+@pytest.mark.parametrize("row", range(3))
+def test_avx512_with_each_binary_kernel(seed, row, guards, monkeypatch):
     monkeypatch.setenv("POPCNN_ISA", "avx512")
-    lookup, *others = table.TABLE
-    forced = lookup._replace(accepts=lambda _, conv: use_lookup and has_a_map(conv))
-    monkeypatch.setattr(table, "TABLE", (forced, *others))
+    forced = table.TABLE[row]._replace(accepts=lambda _, conv: has_a_map(conv))
+    monkeypatch.setattr(table, "TABLE", (forced, *table.TABLE[2:]))
     check(random_sbnn(seed), guards, seed, slice(-1, None) if seed % 2 else slice(1))
+
+
+@pytest.mark.parametrize("seed", range(SEEDS))
+def test_six_bit_lookup_on_odd_shapes(seed, guards, monkeypatch):
+    """Odd seeds emulate the instruction."""
+    target = host.host_target()
+    target = replace(target, isa=INSTRUCTION_SETS["avx512"])
+    if seed % 2 or not target.can_look_up_64_bytes:
+        target = replace(target, cpu="x86-64", features=target.features & {"sse2", "ssse3", "neon"})
+    monkeypatch.setattr(host, "host_target", lambda: target)
+    random, b = np.random.default_rng(seed), popcnn.Builder()
+    x = b.sign(b.input((random.integers(1, 300), *random.integers(4, 17, 2))))
+    for size in ((3, 3), random.integers(2, 6, 2)):
+        weights = random.normal(size=(random.integers(49, 200), x.shape[0], *size))
+        x = b.sign(sums := b.binary_conv(x, weights, padding=1, pad_value=random.integers(-1, 2)))
+    model = b.build(sums)
+    engine = model.compile("cpu", 1 + seed % 3)
+    assert [stage.kernel for stage in engine.summary().stages[1:]] == ["avx512 6-bit lookup"] * 2
+    assert_matches_reference(engine, model, Case(model).floats(2))
+
+
+def test_counters_hold_the_most_extreme_sextets(guards, monkeypatch):
+    monkeypatch.setenv("POPCNN_ISA", "avx512")
+    signs = np.where(np.arange(64)[:, None] >> np.arange(600) % 6 & 1, 1.0, -1.0)
+    b, repeated = popcnn.Builder(), np.broadcast_to(signs[:, :, None, None], (64, 600, 6, 5))
+    model = b.build(b.binary_conv(b.sign(b.input((600, 6, 5))), repeated[:, :, :5]))
+    sums = model.compile("cpu", 1)(repeated)
+    np.testing.assert_array_equal(sums[:, :, :, 0].T, [signs @ signs.T * 25] * 2)
 
 
 @pytest.mark.parametrize(("channels", "size"), [(64, 3), (504, 1), (512, 3), (660, 5), (1400, 5)])
@@ -158,10 +187,11 @@ def test_each_pixel_of_a_tile_is_in_one_pair(tile, together):
     assert (uses.reshape(pairing.extent)[:, : tile[1]] == 1).all()
 
 
-def test_lookup_tables_give_both_pixels_popcounts():
-    lower, upper, w = np.indices((16, 16, 16))
-    tables = make_tables()[0].astype(int)
-    for a, half in ((upper, tables & 15), (lower, tables >> 4)):
-        assert half.max() == 2
+@pytest.mark.parametrize("bits", [4, 6])
+def test_lookup_tables_give_both_pixels_popcounts(bits):
+    lower, upper, w = np.indices((2**bits,) * 3)
+    both = tables(bits).astype(int)
+    for a, half in ((upper, both & 15), (lower, both >> 4)):
+        assert half.max() == bits // 2
         counts = 2 * half - np.bitwise_count(a) % 2 + np.bitwise_count(w) % 2
         np.testing.assert_array_equal(counts, np.bitwise_count(a ^ w))

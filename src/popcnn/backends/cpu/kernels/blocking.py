@@ -14,6 +14,7 @@ An entry is what one step multiplies: 32 bits, a nibble, four bytes or a float.
 from __future__ import annotations
 
 import itertools
+import math
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 
@@ -80,10 +81,12 @@ def choose_tiling(
     multiplied: Callable[[Pair], int],
     row_cost: float = _ROW_COST,
     stops_at_edge: bool = False,
+    multiple: int = 1,
 ) -> Tiling:
     """The cheapest tiling. `multiplied` gives the pixels that a tile costs, rounded up.
 
-    A kernel that `stops_at_edge` leaves out a tile's rows below the map.
+    A kernel that `stops_at_edge` leaves out a tile's rows below the map. Tiles start at a
+    `multiple` of pixels.
     """
     pool, (height, width) = stage.pool or Window((1, 1)), stage.pooled_extent
     window = stage.conv.window if stage.conv else Window((1, 1))
@@ -108,14 +111,17 @@ def choose_tiling(
         return total, rows
 
     most = max(most_pixels // (pool.stride[0] * pool.stride[1]), 1)
-    shapes = itertools.product(_lengths(height, most), _lengths(width, most))
+    down, across = (multiple // math.gcd(multiple, stride) for stride in pool.stride)
+    most = max(most, down * across)
+    shapes = itertools.product(_lengths(height, most, down), _lengths(width, most, across))
     return min((tiling(*shape) for shape in shapes if shape[0] * shape[1] <= most), key=cost)
 
 
-def _lengths(total: int, most: int) -> list[int]:
-    """The lengths of a tile that are the shortest for their number of tiles, or one more."""
-    shortest = {even_share(total, length) for length in range(1, min(total, most) + 1)}
-    return sorted(shortest | {min(length + 1, total) for length in shortest})
+def _lengths(total: int, most: int, unit: int) -> list[int]:
+    """The lengths of a tile that are the shortest for their number of tiles, or one unit more."""
+    units = divide_up(total, unit)
+    shortest = {even_share(units, length) for length in range(1, min(units, most // unit) + 1)}
+    return sorted({min((length + more) * unit, total) for length in shortest for more in (0, 1)})
 
 
 def covered_extent(window: Window, extent: Pair) -> Pair:

@@ -18,9 +18,14 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from popcnn.backends.cpu.ir import F32, I8, I64, Index, Type, Value, maximum, minimum
+from popcnn.backends.cpu.ir import F32, I8, I32, I64, Index, Type, Value, maximum, minimum
 from popcnn.backends.cpu.kernels.blocking import covered_extent
-from popcnn.backends.cpu.kernels.microkernels import Microkernel, Origin, run_taps
+from popcnn.backends.cpu.kernels.microkernels import (
+    DirectMicrokernel,
+    Microkernel,
+    Origin,
+    run_taps,
+)
 from popcnn.backends.cpu.kernels.scope import Access, Scope
 from popcnn.backends.cpu.kernels.stage import StageWriter
 from popcnn.backends.cpu.memory import ALIGNMENT
@@ -186,6 +191,29 @@ class Patch:
                 (target + start * self.element.size).store(self.convert(values, start))
 
 
+class ConvertingPatch(Patch):
+    """It normalises pixels, or widens and shifts uint8, whose padding is the zero point."""
+
+    def __init__(self, writer: ConvWriter, extent: Pair, interleaves: bool) -> None:
+        super().__init__(writer, extent, interleaves=interleaves)
+        conv, micro = writer.conv, writer.micro
+        assert isinstance(micro, DirectMicrokernel)
+        self._micro, self._normalize, self._shift = micro, conv.normalize, micro.shift(conv.zero)
+        self.padding = conv.zero - self._shift
+
+    def convert(self, values: Value, index: Index) -> Value:
+        if self._normalize is None:
+            return self._micro.as_elements(values) - self._shift
+        means = self._along_row(self._normalize.mean, index, values)
+        scales = self._along_row(self._normalize.scale, index, values)
+        return self._micro.as_elements((values.to(I32, signed=False).to(F32) - means) * scales)
+
+    def _along_row(self, by_channel: Array, index: Index, like: Value) -> Value:
+        key = self._scope.key_of(by_channel)
+        table = self._scope.constant(key, lambda: np.tile(by_channel, self.columns))
+        return (table + index * F32.size).load(F32 * like.type.lanes)
+
+
 def _without_idle_strides(conv: Convolution) -> Window:
     """A stride that is never taken may be huge, and would make a rounded-up tile's patch huge."""
     rows, columns = conv.window.output_extent(conv.source_type.extent)
@@ -242,12 +270,24 @@ class Reduction:
             inputs = [(origin + start, right) for origin, right in origins]
             yield group, inputs, panel + group * self.group_size
 
-    def prefetch_next(self, chunk: Chunk, panel: Value, share: Index, shares: int) -> None:
-        """Fetches one of so many shares of the next chunk's weights."""
-        lines = min(divide_up(self._chunk * self.group_size, shares * ALIGNMENT), self._chunk)
-        start = panel + chunk.end * self.group_size + share * (lines * ALIGNMENT)
-        for line in range(lines):
-            (start + line * ALIGNMENT).prefetch()
+    def prefetch(
+        self, start: Value, size: int, chunk: Chunk, group: Index, share: Index, shares: int
+    ) -> None:
+        """Fetches a group's part of one of so many shares of what lies from `start` on.
+
+        That is `size` bytes for each group of a chunk. In one burst they would stall the core.
+        """
+        part = round_up(divide_up(size, shares), ALIGNMENT)
+        first = start + (share * (self._chunk * part) - chunk.first * part) + group * part
+        for line in range(0, part, ALIGNMENT):
+            (first + line).prefetch()
+
+    def prefetch_next(
+        self, chunk: Chunk, group: Index, panel: Value, share: Index, shares: int
+    ) -> None:
+        """The same, of the next chunk's weights."""
+        following = panel + chunk.end * self.group_size
+        self.prefetch(following, self.group_size, chunk, group, share, shares)
 
     def flush(self, chunk: Chunk, sums: Value, parts: dict[int, Value]) -> dict[int, Value]:
         """Adds vectors to the sums at their offsets, which start as 0, and gives the results."""

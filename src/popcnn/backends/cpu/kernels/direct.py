@@ -20,10 +20,16 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from popcnn.backends.cpu import memory
-from popcnn.backends.cpu.ir import F32, I32, I64, Index, Value, Variable, concatenate, minimum
+from popcnn.backends.cpu.ir import F32, I64, Index, Value, Variable, concatenate, minimum
 from popcnn.backends.cpu.kernels import blocking
 from popcnn.backends.cpu.kernels.blocking import Panel, Panels, TileShape, Tiling, pack_panels
-from popcnn.backends.cpu.kernels.convolution import Chunk, ConvWriter, Patch, Reduction, kernel_of
+from popcnn.backends.cpu.kernels.convolution import (
+    Chunk,
+    ConvertingPatch,
+    ConvWriter,
+    Reduction,
+    kernel_of,
+)
 from popcnn.backends.cpu.kernels.microkernels import DirectMicrokernel, Origin, RegisterTile
 from popcnn.backends.cpu.kernels.scope import Access, Pixel, Scope, Word
 from popcnn.backends.cpu.memory import ALIGNMENT, WORD, Haloed, Interleaved, Owner, number_type
@@ -114,8 +120,6 @@ class DirectConv(ConvWriter):
             for panel in self._panels.covering(code, first, channels):
                 with reduction.chunks() as chunk:
                     for strip in strips:
-                        weights, number = self._weights_of(panel), strip.before // strips.pixels
-                        reduction.prefetch_next(chunk, weights, number, strips.count)
                         self._register_tile(strip, panel, chunk, first)
         if not self._is_fused:
             super().write_block(index, channels)
@@ -178,7 +182,10 @@ class DirectConv(ConvWriter):
         origins = [(at + channel, right) for at, right in map(self._input.origin, strip.pixels)]
         all_weights = self._weights_of(panel)
         self._prefetch(strip, panel)
-        with reduction.groups_of(chunk, origins, all_weights) as (_, inputs, weights):
+        with reduction.groups_of(chunk, origins, all_weights) as (group, inputs, weights):
+            if not self._is_light:
+                number = strip.before // self._strips.pixels
+                reduction.prefetch_next(chunk, group, all_weights, number, self._strips.count)
             self._multiply(tile, inputs, weights, panel)
 
         totals = [total.get() for row in tile.rows for total in row]
@@ -328,7 +335,10 @@ class _Input:
     def __init__(self, writer: DirectConv) -> None:
         self._scope, self._conv, self._micro = writer.scope, writer.conv, writer.micro
         self._tiling, self._source = writer.tiling, writer.access.places[writer.conv.source]
-        self.patch = None if _reads_in_place(writer) else _ConvertingPatch(writer)
+        self.patch = None
+        if not _reads_in_place(writer):
+            takes_several_channels = writer.micro.is_depthwise or writer.micro.macs > 1
+            self.patch = ConvertingPatch(writer, writer.tiling.extent, takes_several_channels)
         sizes = self.patch or self._source.layout
         self.pixel_size, self.channel_size = sizes.pixel_size, sizes.channel_size
         margin = sizes.margin if isinstance(sizes, Haloed) else 0
@@ -370,29 +380,6 @@ class _Input:
             runs = np.insert(runs, [firsts[-1]] * spare, 0, axis=2)
             firsts[-1] -= spare
         return offsets.reshape(-1, run)[:, firsts].reshape(-1), self._micro.pack(runs)
-
-
-class _ConvertingPatch(Patch):
-    """It normalises pixels, or widens and shifts uint8, whose padding is the zero point."""
-
-    def __init__(self, writer: DirectConv) -> None:
-        conv, micro = writer.conv, writer.micro
-        interleaves = micro.is_depthwise or micro.macs > 1  # their steps take several channels
-        super().__init__(writer, writer.tiling.extent, interleaves=interleaves)
-        self._micro, self._normalize, self._shift = micro, conv.normalize, micro.shift(conv.zero)
-        self.padding = conv.zero - self._shift
-
-    def convert(self, values: Value, index: Index) -> Value:
-        if self._normalize is None:
-            return self._micro.as_elements(values) - self._shift
-        means = self._along_row(self._normalize.mean, index, values)
-        scales = self._along_row(self._normalize.scale, index, values)
-        return self._micro.as_elements((values.to(I32, signed=False).to(F32) - means) * scales)
-
-    def _along_row(self, by_channel: Array, index: Index, like: Value) -> Value:
-        key = self._scope.key_of(by_channel)
-        table = self._scope.constant(key, lambda: np.tile(by_channel, self.columns))
-        return (table + index * F32.size).load(F32 * like.type.lanes)
 
 
 @dataclass(frozen=True)

@@ -30,7 +30,6 @@ from popcnn.plan.raw_sums import positive_counts
 Origin = tuple[Value, int]  # a pointer that neighbouring pixels share, and an offset from it
 
 PROBE_BYTES = 8192
-NIBBLE_TABLE = I8 * 16
 COLOURS = 3
 _COLOUR_ENTRIES: int = 2**COLOURS
 _COLOUR_SIGNS = [
@@ -115,20 +114,29 @@ class RegisterTile:
                 total.set(micro.step(total.get(), x, w))
 
 
-class BinaryLookup(Microkernel):
+class NibbleLookup(Microkernel):
     """Four bits of two pixels by a filter in each byte. `lookup.py` explains it, and packs it."""
 
     name = "lookup"
-    macs = 8
+    digit_bits, macs = 4, 8
+    table = I8 * 16
     lane = accumulator = I8
     spare_registers = 12
 
     def load_input(self, address: Value) -> Value:
-        return address.load(NIBBLE_TABLE)
+        return address.load(self.table)
 
     def step(self, accumulator: Value, x: Value, w: Value) -> Value:
-        """It subtracts, from a negated table: LLVM would reorder adds until registers ran out."""
+        """For the probe. It subtracts, since LLVM would reorder adds until registers ran out."""
         return accumulator - self.target.look_up(x, w)
+
+
+class SextetLookup(NibbleLookup):
+    """The same with six bits, for AVX-512 VBMI."""
+
+    name = "6-bit lookup"
+    digit_bits, macs = 6, 12
+    table = I8 * 64
 
 
 class RawSumMicrokernel(Microkernel):
@@ -204,6 +212,20 @@ class PixelPairs(RawSumMicrokernel):
 
     def widen(self, accumulator: Value) -> Value:
         return self.target.add_short_pairs(accumulator)
+
+
+class PixelDot(PixelPairs):
+    """The same with VNNI, four pixels into a lane."""
+
+    name = "uint8 dot"
+    accumulator = I32
+    flush_interval = RawSumMicrokernel.flush_interval
+
+    def step(self, accumulator: Value, x: Value, w: Value) -> Value:
+        return self.target.dot_product(accumulator, x, w)
+
+    def widen(self, accumulator: Value) -> Value:
+        return accumulator
 
 
 class FloatBinaryFma(RawSumMicrokernel):
@@ -382,6 +404,17 @@ class Int8Pairs(DirectMicrokernel):
 
     def step(self, accumulator: Value, x: Value, w: Value) -> Value:
         return accumulator - self.target.multiply_short_pairs(x, w)
+
+
+class Int16Dot(DirectMicrokernel):
+    """VNNI on 16-bit numbers, which Winograd's transforms make of bytes."""
+
+    name = "int16 dot"
+    macs = 2
+    element = I16
+
+    def step(self, accumulator: Value, x: Value, w: Value) -> Value:
+        return self.target.short_dot_product(accumulator, x, w)
 
 
 def run_taps(window: Window) -> int:

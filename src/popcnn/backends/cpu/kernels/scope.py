@@ -44,6 +44,12 @@ class Scope:
             self._add_operand(key, memory.aligned_copy(make()))
         return self._pointers[key]
 
+    def shared(self, array: Array) -> Value:
+        """A pointer to an aligned array that other stages read too, so it is not copied."""
+        if id(array) not in self._pointers:
+            self._add_operand(id(array), array)
+        return self._pointers[id(array)]
+
     def key_of(self, array: Array) -> int:
         """Its `id`. The array is kept, or a later one could have the same."""
         self._keyed.append(array)

@@ -15,9 +15,10 @@ from popcnn.backends.cpu.kernels import microkernels as micro
 from popcnn.backends.cpu.kernels.binary import BroadcastConv, ColourConv
 from popcnn.backends.cpu.kernels.convolution import CpuKernel
 from popcnn.backends.cpu.kernels.direct import DepthwiseConv, DirectConv
-from popcnn.backends.cpu.kernels.lookup import LookupConv
+from popcnn.backends.cpu.kernels.lookup import NibbleConv, SextetConv
 from popcnn.backends.cpu.kernels.scope import Access
 from popcnn.backends.cpu.kernels.stage import StageWriter
+from popcnn.backends.cpu.kernels.winograd import WinogradConv, best_transform
 from popcnn.backends.cpu.memory import WORD
 from popcnn.backends.cpu.target import Target
 from popcnn.graph.tensor import BINARY, FLOAT32, INT8, UINT8
@@ -26,6 +27,9 @@ from popcnn.plan.convolutions import Convolution
 # A pixel's table of colours must be looked up about this often to repay making it.
 _USES_OF_A_TABLE = 96
 _USES_TO_BEAT_VPOPCNT = 256  # likewise, for a table of nibbles
+# For tables of six bits: the taps that meet each input pixel, those that can be unrolled, and
+# the filters that fill enough of a vector.
+_LEAST_WIDE_TAPS, _MOST_WIDE_TAPS, _LEAST_WIDE_FILTERS = 4, 25, 49
 _LARGEST_EXACT_FLOAT = 2**24
 
 # The pairs of input and weight formats, with what the plan and the schedule must know of them.
@@ -35,8 +39,8 @@ _PIXELS_BY_BINARY = partial(
 )
 _FLOAT_BY_BINARY = partial(CpuKernel, FLOAT32, BINARY, sums_once=True)
 _INT8 = partial(CpuKernel, UINT8, INT8, macs_per_nanosecond=64)
+_GATHERED_FLOAT = partial(CpuKernel, FLOAT32, FLOAT32, takes_pixels=True, macs_per_nanosecond=64)
 _FLOAT = partial(CpuKernel, FLOAT32, FLOAT32, takes_pixels=True, reads_in_place=True)
-_ROUNDED_FLOAT = partial(CpuKernel, FLOAT32, FLOAT32, takes_pixels=True, macs_per_nanosecond=64)
 
 
 class Row(NamedTuple):
@@ -64,6 +68,17 @@ def _counts_words(target: Target, conv: Convolution) -> bool:
     return target.counts_words and _groups_align(target, conv)
 
 
+def _wide_tables_pay(target: Target, conv: Convolution) -> bool:
+    window, filters = conv.window, conv.weights.shape[0] // conv.groups
+    return (
+        target.can_look_up_64_bytes
+        and _groups_align(target, conv)
+        and not _is_one_pixel(conv)
+        and _LEAST_WIDE_TAPS * math.prod(window.stride) <= window.taps <= _MOST_WIDE_TAPS
+        and filters >= _LEAST_WIDE_FILTERS
+    )
+
+
 def _lookup_beats_popcount(target: Target, conv: Convolution) -> bool:
     can_run = target.isa.has_lookup and target.can_look_up and _groups_align(target, conv)
     if not can_run or _is_one_pixel(conv):
@@ -77,7 +92,12 @@ def _lookup_beats_popcount(target: Target, conv: Convolution) -> bool:
 
 
 def _pixel_tables_pay(target: Target, conv: Convolution) -> bool:
-    return target.can_look_up and _colour_tables_pay(target, conv)
+    dot_is_faster = target.has_vnni and target.isa.vector_bytes == 64
+    return target.can_look_up and not dot_is_faster and _colour_tables_pay(target, conv)
+
+
+def _has_pixel_dot_product(target: Target, conv: Convolution) -> bool:
+    return target.has_vnni and conv.is_plain
 
 
 def _float_tables_pay(target: Target, conv: Convolution) -> bool:
@@ -109,22 +129,42 @@ def _is_exact_depthwise(target: Target, conv: Convolution) -> bool:
     return conv.is_depthwise and reach * conv.weights.largest_total() <= _LARGEST_EXACT_FLOAT
 
 
+def _winograd_beats_dot_product(target: Target, conv: Convolution) -> bool:
+    return target.has_vnni and bool(
+        best_transform(conv, micro.Int16Dot(target), micro.Int8Dot.macs)
+    )
+
+
+def _winograd_beats_pairs(target: Target, conv: Convolution) -> bool:
+    return bool(best_transform(conv, micro.Int8Pairs(target), micro.Int8Pairs.macs))
+
+
+def _float_winograd_pays(target: Target, conv: Convolution) -> bool:
+    direct = micro.Bf16Pairs if _bf16_pays(target, conv) else micro.FloatFma
+    return bool(best_transform(conv, micro.FloatFma(target), direct.macs))
+
+
 def _bf16_pays(target: Target, conv: Convolution) -> bool:
     return target.uses_bf16 and conv.weights.shape[3] > 1
 
 
 TABLE = (
-    Row(_BINARY, micro.BinaryLookup, LookupConv, _lookup_beats_popcount),
+    Row(_BINARY, micro.SextetLookup, SextetConv, _wide_tables_pay),
+    Row(_BINARY, micro.NibbleLookup, NibbleConv, _lookup_beats_popcount),
     Row(_BINARY, micro.BinaryPopcount32, BroadcastConv, _counts_words),
     Row(_BINARY, micro.BinaryPopcount8, BroadcastConv, _groups_align),
     Row(_PIXELS_BY_BINARY, micro.PixelLookup, ColourConv, _pixel_tables_pay),
+    Row(_PIXELS_BY_BINARY, micro.PixelDot, BroadcastConv, _has_pixel_dot_product),
     Row(_PIXELS_BY_BINARY, micro.PixelPairs, BroadcastConv, lambda _, conv: conv.is_plain),
     Row(_FLOAT_BY_BINARY, micro.FloatLookup, ColourConv, _float_tables_pay),
     Row(_FLOAT_BY_BINARY, micro.FloatBinaryFma, BroadcastConv, lambda _, conv: conv.is_plain),
     Row(_INT8, micro.DepthwiseFma, DepthwiseConv, _is_exact_depthwise),
+    Row(_INT8, micro.Int16Dot, WinogradConv, _winograd_beats_dot_product),
     Row(_INT8, micro.Int8Dot, DirectConv, lambda target, _: target.has_dot_product),
+    Row(_INT8, micro.Int8Pairs, WinogradConv, _winograd_beats_pairs),
     Row(_INT8, micro.Int8Pairs, DirectConv),
     Row(_FLOAT, micro.DepthwiseFma, DepthwiseConv, lambda _, conv: conv.is_depthwise),
-    Row(_ROUNDED_FLOAT, micro.Bf16Pairs, DirectConv, _bf16_pays),
+    Row(_GATHERED_FLOAT, micro.FloatFma, WinogradConv, _float_winograd_pays),
+    Row(_GATHERED_FLOAT, micro.Bf16Pairs, DirectConv, _bf16_pays),
     Row(_FLOAT, micro.FloatFma, DirectConv),
 )

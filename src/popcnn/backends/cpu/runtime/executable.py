@@ -54,12 +54,15 @@ class Executable:
                 sizes[buffer] = max(sizes.get(buffer, 0), place.layout.size)
         numbers = {buffer: number for number, buffer in enumerate(sizes)}
         constants: list[Array] = []
+        seen: dict[int, int] = {}
 
         def number_of(operand: Array | Place) -> int:
             if isinstance(operand, Place):
                 return numbers[operand.owner, operand.number]
-            constants.append(operand)
-            return len(numbers) + len(constants) - 1
+            if id(operand) not in seen:  # some are shared by stages
+                seen[id(operand)] = len(numbers) + len(constants)
+                constants.append(operand)
+            return seen[id(operand)]
 
         steps = [
             Step(stage.tiles, stage.blocks, stage.nanoseconds, list(map(number_of, stage.operands)))

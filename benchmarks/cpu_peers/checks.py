@@ -31,8 +31,13 @@ def check_outputs(kind: str, name: str, outputs, expected: np.ndarray) -> None:
         np.testing.assert_allclose(found, expected, 0, limit, err_msg=name, strict=True)
         return
     noise = np.sqrt(np.mean((found - expected) ** 2)) / expected.std()
-    if not noise <= _MOST_NOISE[kind]:
-        raise SystemExit(f"{kind} {name} is off by {noise:.0%} of the float32 outputs' spread")
+    if noise <= _MOST_NOISE[kind]:
+        return
+    message = f"{kind} {name} is off by {noise:.0%} of the float32 outputs' spread"
+    if name == "popcnn" or kind != "int8":
+        raise SystemExit(message)
+    # A peer's quantizer ruins some networks. Leaving that peer out would flatter popcnn.
+    print(f"{message}, and is timed all the same", flush=True)
 
 
 def check_layers(model: Model, engine: Engine, x: np.ndarray, tolerance: float) -> None:

@@ -104,7 +104,7 @@ def _check_kernels(compiled: ov.CompiledModel, binary: int) -> None:
 def ncnn_call(param: Path, x: np.ndarray, threads: int, **options: bool) -> Call:
     """It takes a batch of one. `options` are fields of `ncnn.Option`."""
     net = ncnn_files.load(param, num_threads=threads, **options)
-    image, outputs = ncnn.Mat(x[0]).clone(), sorted(net.output_names())
+    image, outputs = ncnn.Mat(x[0]).clone(), [f"out{n}" for n in range(len(net.output_names()))]
 
     def call():
         with net.create_extractor() as extractor:

@@ -42,6 +42,19 @@ def test_rearrangements_without_a_table(limit, guards, monkeypatch):
     check(b.build(b.reorg(x), b.space_to_depth(b.relu(x)), b.reshape(x, 864), mirrored))
 
 
+@pytest.mark.parametrize("threads", [1, 3])
+@pytest.mark.usefixtures("always_shared", "guards")
+def test_rearrangements_copy_runs_into_every_kind_of_place(threads):
+    b = NumberSketch()
+    x = b.relu(b.input((37, 24, 42)))
+    by_pixel = b.raw(Rearrange.transposing(x.shape, (1, 2, 0), (24 * 42, 1, 37)), x)
+    shuffled = b.raw(Rearrange.transposing((37, 24, 42), (0, 2, 1), (37, 42, 24)), x)
+    joined = b.concatenate(b.upsample(b.slice(b.space_to_depth(x), 5, 8), 2), x)
+    haloed = b.conv(shuffled, np.ones((1, 37, 1, 3)) * np.eye(37)[4][:, None, None], padding=(0, 1))
+    model = b.build(b.concatenate(by_pixel, by_pixel), joined, shuffled, haloed)
+    assert_matches_reference(model.compile("cpu", threads), model, Case(model).floats(2))
+
+
 def test_many_stores_to_planes(guards, monkeypatch, tmp_path):
     monkeypatch.setenv("POPCNN_DUMP", str(tmp_path))
     b = popcnn.Builder()

@@ -11,18 +11,21 @@ from typing import Generic, TypeVar, cast
 
 import numpy as np
 
-from popcnn.backends.cpu.ir import F32, I32, I64, Index, Type, Value, Variable, maximum, minimum
+from popcnn.backends.cpu.ir import F32, I8, I32, I64, Index, Type, Value, Variable, maximum, minimum
 from popcnn.backends.cpu.kernels.elementwise import PRIMITIVES, exp
 from popcnn.backends.cpu.kernels.scope import Access, Pixel, Scope, Word
 from popcnn.backends.cpu.kernels.stage import StageWriter
-from popcnn.backends.cpu.memory import LEAST_LANES, WORD, Position, number_type
+from popcnn.backends.cpu.memory import ALIGNMENT, LEAST_LANES, WORD, Place, Position, number_type
+from popcnn.backends.rounding import divide_up
 from popcnn.graph import operations as ops
 from popcnn.graph.operations.heads import BOX_FIELDS
 from popcnn.graph.operations.movement import OUTSIDE
 from popcnn.graph.tensor import Array
+from popcnn.plan.stage import Stage
 
 # Entries of one table of offsets, and of all. Making one takes ten times its own memory.
 _LARGEST_TABLE, _ALL_TABLES = 2**22, 2**26
+_COPIED_VALUES = 16 * 1024  # in a tile, at least
 _MOST_UNROLLED_TAPS = 4
 _SCATTERED = OUTSIDE - 1
 _LOW_HALF, _BELOW_ALL_KEYS = 2**32 - 1, -(2**63)
@@ -72,39 +75,64 @@ class _Standalone(StageWriter, Generic[_Operation]):
 
 
 class _Rearrange(_Standalone[ops.Rearrange]):
-    """Each value is fetched from the offset that a table gives, if there is room for one."""
+    """It copies *runs*, which are contiguous at both ends, as a table lists them.
+
+    If there is no room for a table, it works out where each value comes from.
+    """
 
     name = "rearrange"
 
-    def prepare(self) -> None:
-        result, stages = self.stage.domain, self.access.plan.stages
-        self._place, self._table = self.access.places[self.operand], None
-        all_tables = sum(stage.domain.size for stage in stages if stage.standalone)
-        if result.size <= _LARGEST_TABLE and all_tables <= _ALL_TABLES:
-            self._table = self._offset_of(self.operation.sources()).reshape(result.channels, -1).T
+    def write(self) -> tuple[int, int]:
+        access, result = self.access, self.stage.domain
+        self._place = access.places[self.operand]
+        sizes = (_stored_size(stage) for stage in access.plan.stages if stage.standalone)
+        if _stored_size(self.stage) > _LARGEST_TABLE or sum(sizes) > _ALL_TABLES:
+            return super().write()
+        sources = self._offset_of(self.operation.sources()).reshape(-1, *result.extent)
+        tiles = min(divide_up(result.size, _COPIED_VALUES), self.scope.tasks)
+        access.clear_halos(tiles)
+        for store, (place, part) in zip(self.stage.stores, access.destinations, strict=True):
+            own = sources[part.first : part.first + part.count]
+            own = own.repeat(part.repeat[0], axis=1).repeat(part.repeat[1], axis=2)
+            channel, y, x = np.ix_(*map(np.arange, own.shape))
+            layout, width = place.layout, access.types[store.name].extent[1]
+            targets = layout.index(y, x, width) * layout.pixel_size
+            self._copy(own, place, targets + (channel + part.offset) * layout.channel_size, tiles)
+        return tiles, 1
+
+    def _copy(self, sources: Array, place: Place, targets: Array, tiles: int) -> None:
+        """Writes a tile's share of the runs. Offsets are in bytes."""
+        scope, code, size = self.scope, self.code, place.layout.element.size
+        ends = np.column_stack([sources.flat, targets.flat])[np.argsort(targets, axis=None)]
+        breaks = np.flatnonzero((np.diff(ends, axis=0) != size).any(axis=1)) + 1
+        length = int(np.gcd.reduce(breaks, initial=len(ends)))
+        runs = ends[::length]
+        first, end = ((scope.tile + side) * len(runs) // tiles for side in (0, 1))
+        with code.loop(0, scope.images) as image, code.loop(first, end) as run:
+            source, target = (
+                scope.tensor(where, image)
+                + scope.constant_item(scope.key_of(runs), runs, 2 * run + side)
+                for side, where in enumerate((self._place, place))
+            )
+            for at, count in code.pieces(length * size, ALIGNMENT):
+                (target + at).store((source + at).load(I8 * count))
 
     def value(self, pixel: Pixel, word: Word) -> Value:
-        element, result = self._place.layout.element, self.stage.domain
+        element, result, operation = self._place.layout.element, self.stage.domain, self.operation
         image = self.scope.tensor(self._place, pixel.image)
-        number = pixel.y * result.extent[1] + pixel.x
 
         def fetch(lane: Index) -> Value:
-            return (image + self._find(number, word.channel + lane)).load(element)
+            rest = (word.channel + lane) * (result.size // result.channels)
+            rest += pixel.y * result.extent[1] + pixel.x
+            number: Index = operation.offset
+            for length, stride in zip(
+                operation.lengths[::-1], operation.strides[::-1], strict=True
+            ):
+                number, rest = rest % length * stride + number, rest // length
+            return (image + self._offset_of(number)).load(element)
 
         values = self.lane_by_lane(word, element, fetch).load(element * word.lanes)
         return values.to(number_type(result), signed=False)
-
-    def _find(self, pixel: Index, channel: Index) -> Index:
-        """The offset of the value that goes there."""
-        result, operation = self.stage.domain, self.operation
-        if self._table is not None:
-            index = pixel * result.channels + channel
-            return self.scope.constant_item("sources", self._table, index)
-        rest: Index = channel * (result.size // result.channels) + pixel
-        number: Index = operation.offset
-        for length, stride in zip(operation.lengths[::-1], operation.strides[::-1], strict=True):
-            number, rest = rest % length * stride + number, rest // length
-        return self._offset_of(number)
 
     def _offset_of(self, number: Position) -> Position:
         """In bytes, of the operand's value with this number in C, H, W order."""
@@ -112,6 +140,11 @@ class _Rearrange(_Standalone[ops.Rearrange]):
         start = layout.index(number // width % height, number % width, width) * layout.pixel_size
         offset: Position = start + number // (height * width) * layout.channel_size
         return offset
+
+
+def _stored_size(stage: Stage) -> int:
+    repeats = (math.prod(store.part.repeat) if store.part else 1 for store in stage.stores)
+    return stage.domain.size * sum(repeats)
 
 
 class _Resample(_Standalone[ops.Resample]):

@@ -55,7 +55,7 @@ class Scope:
         self._keyed.append(array)
         return id(array)
 
-    def constant_item(self, key: str, numbers: Array, index: Index) -> Value:
+    def constant_item(self, key: Hashable, numbers: Array, index: Index) -> Value:
         """`numbers[index]`, from a constant table of integers."""
         type = I32 if numbers.max() < 2**31 else I64
         return self.constant(key, lambda: numbers.astype(type.dtype)).item(index, type).to(I64)

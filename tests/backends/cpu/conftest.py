@@ -20,8 +20,9 @@ def always_shared(monkeypatch):
     monkeypatch.setattr(driver, "SHARED_NANOSECONDS", 0)
 
 
-@pytest.fixture(params=INSTRUCTION_SETS)
+@pytest.fixture(params=[name for name, isa in INSTRUCTION_SETS.items() if not isa.has_tiles])
 def isa(request, monkeypatch):
+    """Not `amx`, which is `avx512` but for the kernels that `test_amx.py` tries."""
     monkeypatch.setenv("POPCNN_ISA", request.param)
     return request.param
 

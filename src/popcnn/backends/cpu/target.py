@@ -18,18 +18,21 @@ class InstructionSet:
     needs: frozenset[str] = frozenset()  # LLVM's names for CPU features
     excludes: str = ""  # a feature that this path leaves unused, with all that builds on it
     has_lookup: bool = False  # whether table lookup can beat its popcount
+    has_tiles: bool = False  # AMX's registers of matrices
 
 
-# The first that a CPU has is its default.
+_AVX512 = frozenset({"avx512f", "avx512bw", "avx512vl"})
+_AMX = _AVX512 | {"amx-tile", "amx-int8", "amx-bf16"}
+
+# The first that a CPU has is its default, so those after "generic" run only when asked for.
 INSTRUCTION_SETS = {
     isa.name: isa
     for isa in (
-        InstructionSet(
-            "avx512", 64, 32, frozenset({"avx512f", "avx512bw", "avx512vl"}), has_lookup=True
-        ),
+        InstructionSet("avx512", 64, 32, _AVX512, has_lookup=True),
         InstructionSet("avx2", 32, 16, frozenset({"avx2", "fma"}), "avx512f", has_lookup=True),
         InstructionSet("neon", 16, 32, frozenset({"neon"})),
         InstructionSet("generic", 16, 16, excludes="avx"),
+        InstructionSet("amx", 64, 32, _AMX, has_lookup=True, has_tiles=True),
     )
 }
 
@@ -88,7 +91,7 @@ class Target:
     @property
     def counts_words(self) -> bool:
         """Whether to count bits in 32-bit lanes. Elsewhere it is faster in bytes."""
-        return self.isa.name == "avx512" and (
+        return self.isa.vector_bytes == 64 and (
             "avx512vpopcntdq" in self.features or not self.is_native
         )
 

@@ -49,11 +49,11 @@ def has_a_map(conv):
 
 
 @pytest.mark.parametrize("seed", [100, 101])
-@pytest.mark.parametrize("row", range(3))
+@pytest.mark.parametrize("row", range(1, 4))
 def test_avx512_with_each_binary_kernel(seed, row, guards, monkeypatch):
     monkeypatch.setenv("POPCNN_ISA", "avx512")
     forced = table.TABLE[row]._replace(accepts=lambda _, conv: has_a_map(conv))
-    monkeypatch.setattr(table, "TABLE", (forced, *table.TABLE[2:]))
+    monkeypatch.setattr(table, "TABLE", (forced, *table.TABLE[3:]))
     check(random_sbnn(seed), guards, seed, slice(-1, None) if seed % 2 else slice(1))
 
 

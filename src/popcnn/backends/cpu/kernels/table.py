@@ -11,6 +11,7 @@ from collections.abc import Callable
 from functools import partial
 from typing import NamedTuple
 
+from popcnn.backends.cpu.kernels import amx
 from popcnn.backends.cpu.kernels import microkernels as micro
 from popcnn.backends.cpu.kernels.binary import BroadcastConv, ColourConv
 from popcnn.backends.cpu.kernels.convolution import CpuKernel
@@ -31,6 +32,8 @@ _USES_TO_BEAT_VPOPCNT = 256  # likewise, for a table of nibbles
 # the filters that fill enough of a vector.
 _LEAST_WIDE_TAPS, _MOST_WIDE_TAPS, _LEAST_WIDE_FILTERS = 4, 25, 49
 _LARGEST_EXACT_FLOAT = 2**24
+# What AMX must beat: roughly the MACs a cycle of the vector kernels, on Intel's two vector ports.
+_SEXTET_RATE, _POPCOUNT_RATE, _BYTE_RATE, _FLOAT_RATE = 512, 340, 128, 32
 
 # The pairs of input and weight formats, with what the plan and the schedule must know of them.
 _BINARY = partial(CpuKernel, BINARY, BINARY, sums_once=True, macs_per_nanosecond=512)
@@ -148,22 +151,43 @@ def _bf16_pays(target: Target, conv: Convolution) -> bool:
     return target.uses_bf16 and conv.weights.shape[3] > 1
 
 
+def _bit_tiles_pay(target: Target, conv: Convolution) -> bool:
+    rate = _SEXTET_RATE if _wide_tables_pay(target, conv) else _POPCOUNT_RATE
+    return target.isa.has_tiles and _groups_align(target, conv) and amx.is_faster(conv, rate)
+
+
+def _pixel_tiles_pay(target: Target, conv: Convolution) -> bool:
+    return conv.is_plain and _int8_tiles_pay(target, conv)
+
+
+def _int8_tiles_pay(target: Target, conv: Convolution) -> bool:
+    return target.isa.has_tiles and amx.is_faster(conv, _BYTE_RATE)
+
+
+def _bf16_tiles_pay(target: Target, conv: Convolution) -> bool:
+    return target.isa.has_tiles and target.uses_bf16 and amx.is_faster(conv, _FLOAT_RATE)
+
+
 TABLE = (
+    Row(_BINARY, amx.BinaryTiles, amx.AmxBitConv, _bit_tiles_pay),
     Row(_BINARY, micro.SextetLookup, SextetConv, _wide_tables_pay),
     Row(_BINARY, micro.NibbleLookup, NibbleConv, _lookup_beats_popcount),
     Row(_BINARY, micro.BinaryPopcount32, BroadcastConv, _counts_words),
     Row(_BINARY, micro.BinaryPopcount8, BroadcastConv, _groups_align),
+    Row(_PIXELS_BY_BINARY, amx.PixelTiles, amx.AmxPixelConv, _pixel_tiles_pay),
     Row(_PIXELS_BY_BINARY, micro.PixelLookup, ColourConv, _pixel_tables_pay),
     Row(_PIXELS_BY_BINARY, micro.PixelDot, BroadcastConv, _has_pixel_dot_product),
     Row(_PIXELS_BY_BINARY, micro.PixelPairs, BroadcastConv, lambda _, conv: conv.is_plain),
     Row(_FLOAT_BY_BINARY, micro.FloatLookup, ColourConv, _float_tables_pay),
     Row(_FLOAT_BY_BINARY, micro.FloatBinaryFma, BroadcastConv, lambda _, conv: conv.is_plain),
     Row(_INT8, micro.DepthwiseFma, DepthwiseConv, _is_exact_depthwise),
+    Row(_INT8, amx.Int8Tiles, amx.AmxConv, _int8_tiles_pay),
     Row(_INT8, micro.Int16Dot, WinogradConv, _winograd_beats_dot_product),
     Row(_INT8, micro.Int8Dot, DirectConv, lambda target, _: target.has_dot_product),
     Row(_INT8, micro.Int8Pairs, WinogradConv, _winograd_beats_pairs),
     Row(_INT8, micro.Int8Pairs, DirectConv),
     Row(_FLOAT, micro.DepthwiseFma, DepthwiseConv, lambda _, conv: conv.is_depthwise),
+    Row(_GATHERED_FLOAT, amx.Bf16Tiles, amx.AmxConv, _bf16_tiles_pay),
     Row(_GATHERED_FLOAT, micro.FloatFma, WinogradConv, _float_winograd_pays),
     Row(_GATHERED_FLOAT, micro.Bf16Pairs, DirectConv, _bf16_pays),
     Row(_FLOAT, micro.FloatFma, DirectConv),

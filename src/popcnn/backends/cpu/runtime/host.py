@@ -14,12 +14,16 @@ from popcnn.backends.cpu.runtime.thread_pool import ThreadPool
 from popcnn.backends.cpu.target import INSTRUCTION_SETS, Target
 from popcnn.errors import DeviceError
 
+_SYS_ARCH_PRCTL, _ARCH_REQ_XCOMP_PERM, _XFEATURE_XTILEDATA = 158, 0x1023, 18
+
 
 class Processor:
     """A code path, and the threads that run it."""
 
     def __init__(self, threads: int | None = None, bf16: bool = False) -> None:
         target = host_target()
+        if target.isa.has_tiles and target.is_native and sys.platform == "linux":
+            _request_tile_registers()
         self.target = replace(target, uses_bf16=bf16 and target.has_bf16)
         self._wanted = threads or cores.default_threads()
         # Threads beyond the cores could only take turns, and wait for each other.
@@ -56,6 +60,17 @@ def host_target() -> Target:
     best = next(isa for isa in INSTRUCTION_SETS.values() if isa.needs <= features)
     isa = INSTRUCTION_SETS.get(wanted, best)
     return Target(isa, triple, llvm.get_host_cpu_name(), features, frozenset(flags) - features)
+
+
+def _request_tile_registers() -> None:
+    """Linux kills a process that uses them without asking. Its threads and forks need not ask."""
+    request = map(ctypes.c_long, (_SYS_ARCH_PRCTL, _ARCH_REQ_XCOMP_PERM, _XFEATURE_XTILEDATA))
+    if ctypes.CDLL(None, use_errno=True).syscall(*request):
+        raise DeviceError(
+            f"POPCNN_ISA is 'amx', but Linux refused this process the AMX registers "
+            f"({os.strerror(ctypes.get_errno())}). They need Linux 5.16 or later, and signal "
+            f"stacks large enough to hold them. Unset POPCNN_ISA to use AVX-512"
+        )
 
 
 def _has_arm_dot_product() -> bool:

@@ -19,6 +19,7 @@ from popcnn.backends.cpu.codegen.compiler import ProgramCode, generate, plan_for
 from popcnn.backends.cpu.codegen.driver import Call
 from popcnn.backends.cpu.codegen.schedule import GROUP, Schedule
 from popcnn.backends.cpu.ir import Module
+from popcnn.backends.cpu.kernels.amx import AmxMicrokernel
 from popcnn.backends.cpu.kernels.microkernels import PROBE_BYTES, Microkernel, write_probe
 from popcnn.backends.cpu.runtime.executable import Executable, cached_executable
 from popcnn.backends.cpu.runtime.loader import (
@@ -256,7 +257,8 @@ def _time_stages(
 
 def _ceiling(micro: Microkernel) -> float:
     """MACs a second of a microkernel's steps alone, fed from the first-level cache."""
-    module, (code, macs) = Module(), write_probe(micro)
+    code, macs = micro.write_probe() if isinstance(micro, AmxMicrokernel) else write_probe(micro)
+    module = Module()
     module.add("probe", code)
     probe = load(module, micro.target).function("probe", 2)
     data = memory.aligned_copy(np.ones(PROBE_BYTES // 4, np.float32))

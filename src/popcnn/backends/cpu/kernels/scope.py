@@ -14,7 +14,7 @@ from popcnn.graph.tensor import BINARY, UINT8, Array, TensorType
 from popcnn.plan.parts import Part
 from popcnn.plan.stage import Plan, Stage
 
-_FEW_THREADS = 4  # up to here, all numbers of threads share their code
+_FEW_THREADS = 4  # up to here, all numbers of threads share most of their code
 # A store to planes is an instruction a lane, and LLVM takes minutes over thousands in a row.
 _MOST_UNROLLED_STORES = 12
 
@@ -28,6 +28,7 @@ class Scope:
 
     def __init__(self, target: Target, threads: int, most_images: int) -> None:
         self.target, self.most_images = target, most_images  # in a tile
+        self.threads = threads
         self.tasks = 2 * max(threads, _FEW_THREADS)  # into which one image's stage should split
         self.code = Function(*[POINTER] * 3, *[I64] * 5)
         self._table, self._arrays, self._scratch, *counts = self.code.parameters

@@ -34,7 +34,7 @@ from popcnn.backends.cpu.kernels.blocking import Panel, Panels, Tiling, choose_t
 from popcnn.backends.cpu.kernels.convolution import Chunk, ConvertingPatch, ConvWriter, Reduction
 from popcnn.backends.cpu.kernels.microkernels import DirectMicrokernel, RegisterTile
 from popcnn.backends.cpu.kernels.scope import Access, Pixel, Scope, Word
-from popcnn.backends.cpu.memory import ALIGNMENT, number_type
+from popcnn.backends.cpu.memory import ALIGNMENT, WORD, number_type
 from popcnn.backends.rounding import divide_up, round_up
 from popcnn.graph.tensor import UINT8, Array
 from popcnn.graph.window import Pair
@@ -176,6 +176,8 @@ class WinogradConv(ConvWriter):
 
         vectors = min(_VECTORS, divide_up(filters, micro.vector.lanes))
         self._panels = Panels(vectors * micro.vector.lanes, 1, filters)
+        if self._is_heavy and filters < self.block * scope.threads:
+            self.block = WORD
         registers = scope.target.isa.registers - 1 - micro.temporaries
         self._most_in_strip = min(registers // vectors - 1, _MOST_IN_STRIP)
         self._vector = micro.element * (micro.vector.size // micro.element.size)
@@ -228,12 +230,15 @@ class WinogradConv(ConvWriter):
         return {self.conv.name: sums.to(number_type(self.stage.domain))}
 
     def _choose_tiling(self) -> Tiling:
-        """Each tile transforms heavy weights again, so it is then as large as it may be."""
+        """Each tile transforms heavy weights again, so threads then get only one task each."""
         domain, transform, most = self.stage.domain, self._transform, _MOST_SQUARES
+        work = _squares(domain.extent, transform) * divide_up(domain.channels, self.block)
+        tasks = self.scope.threads if self._is_heavy else self.scope.tasks
         if not self._is_heavy:
-            work = _squares(domain.extent, transform) * divide_up(domain.channels, self.block)
-            cached = _TILE_BYTES // (self._positions * (self._depth + self._reduction.pitch))
-            most = max(min(most, cached, divide_up(work, self.scope.tasks)), _LEAST_SQUARES)
+            most = min(
+                most, _TILE_BYTES // (self._positions * (self._depth + self._reduction.pitch))
+            )
+        most = max(min(most, divide_up(work, tasks)), _LEAST_SQUARES)
 
         def multiplied(extent: Pair) -> int:
             return max(_squares(extent, transform), _LEAST_SQUARES) * transform.size**2

@@ -216,3 +216,28 @@ def test_a_pass_builds_the_graph_once_however_many_edits_it_makes(block):
     ) as built:
         optimize(graph)
     assert 1 <= built.call_count <= len(PASSES)
+
+
+@pytest.mark.parametrize("factors", [None, (0.5, 1, 2), (1, -1, 1)])
+@pytest.mark.parametrize(
+    ("low", "high", "zero", "saturates"),
+    [
+        (0, None, 0, True),
+        (0, 13, 0, True),
+        (0, 2, 0, False),
+        (0, None, 1, False),
+        (-5, 9, 99, True),
+    ],
+)
+def test_a_clip_is_dropped_only_where_the_quantizer_saturates(low, high, zero, saturates, factors):
+    b = NumberSketch()
+    x = b.raw(ops.Clip(low, high), b.input((3, 1, 9)))
+    x = b.raw(ops.WithConstant("multiply", np.float32(factors)), x) if factors else x
+    graph = network_of(b.build(b.sums(b.quantize(x, zero), 2, 1))).graph
+    optimized = optimize(graph)
+    is_dropped = not any(isinstance(node.operation, ops.Clip) for node in optimized.nodes)
+    assert is_dropped == (saturates and factors != (1, -1, 1))
+    inputs = [
+        np.tile(np.float32([-np.inf, -9, -0.02, 0, 0.02, 3, 99, np.inf, np.nan]), (1, 3, 1, 1))
+    ]
+    np.testing.assert_equal(run(optimized, inputs), run(graph, inputs))

@@ -105,6 +105,25 @@ def _commutes_with_maximum(operation: ops.Operation, source: TensorType, bound: 
 
 
 @as_pass
+def drop_saturated_clips(rewriter: Rewriter, node: Node) -> None:
+    """Quantises past a ReLU or another clip whose limits give the first and the last level."""
+    if not isinstance(node.operation, ops.Quantize):
+        return
+    steps, clip = [node], rewriter.nodes.get(node.operands[0])
+    if clip and isinstance(clip.operation, ops.WithConstant) and never_falls(clip.operation):
+        if not rewriter.original.only_reader(clip.name):
+            return
+        steps, clip = [clip, node], rewriter.nodes.get(clip.operands[0])
+    # Under another reader the clip stays, and its operand might have to be stored as well.
+    if clip and isinstance(clip.operation, ops.Clip) and rewriter.original.only_reader(clip.name):
+        ends, operations = np.array([[-np.inf], [np.inf]]), [step.operation for step in steps]
+        with np.errstate(all="ignore"):
+            clipped = tabulate_steps([clip.operation, *operations], ends)
+            if (clipped == tabulate_steps(operations, ends)).all():
+                rewriter.define(steps[0].name, steps[0].operation, *clip.operands)
+
+
+@as_pass
 def merge_rescales(rewriter: Rewriter, node: Node) -> None:
     """Makes one step of an integer rescaling and the ReLUs and roundings that follow it."""
     before = rewriter.nodes.get(node.operands[0])
@@ -206,6 +225,7 @@ PASSES = (
     fold_into_threshold,
     pool_last,  # in pool, norm, sign: the norm has gone, so the sign can move now
     fold_into_threshold,  # in scale, pool, norm, sign: the sign has only now reached the scale
+    drop_saturated_clips,
     merge_rescales,
     concatenate_last,
     flatten_input,

@@ -1,13 +1,13 @@
 import pytest
 
 from benchmarks.networks import named_network
-from popcnn.graph.operations import MaxPool
+from popcnn.graph.operations import MaxPool, Normalize
 from popcnn.graph.tensor import BINARY, UINT8
 from popcnn.plan.fusion import make_plan
 from popcnn.plan.summary import stage_name
 from popcnn.runtime.model import network_of
 from popcnn.transforms.optimize import optimize
-from tests.support import HAND_MADE
+from tests.support import EXACT_CASES, HAND_MADE
 from tests.support.every_case import EVERY_CASE, graphs_and_inputs
 
 
@@ -70,3 +70,19 @@ def test_a_shortcut_is_pooled_where_it_is_made():
 def test_only_what_cannot_be_fused_stands_alone(name, lone_stages):
     stages = plan_of(HAND_MADE[name]().model).stages
     assert sum(stage.conv is None for stage in stages) == lone_stages
+
+
+def test_uint8_is_widened_in_each_stage_that_reads_it():
+    graph = network_of(EXACT_CASES["bytes_that_several_stages_widen"]().model).graph
+    plan = make_plan(graph)
+    widenings = [
+        sum(isinstance(node.operation, Normalize) for node in stage.epilogue)
+        for stage in plan.stages
+    ]
+    assert sum(widenings) > 1 == max(widenings)
+    assert not any(
+        node.name in stage.loads
+        for stage in plan.stages
+        for node in graph.nodes
+        if isinstance(node.operation, Normalize)
+    )

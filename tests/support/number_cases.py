@@ -333,3 +333,24 @@ def fixed_point_extremes(b):
     narrow = [b.rescale(sums, -1, 0, 40), b.rescale(x, 2**24 - 1, -(2**31) + 1)]
     means = [b.integer_mean(full, 2, 2), b.integer_mean(sums, (3, 2), (1, 2))]
     return b.finish(*shifted, *narrow, *means, b.max_pool(full, 3, stride=2, padding=1))
+
+
+@_in(EXACT_CASES)
+def int8_depthwise_windows(b):
+    x = b.requantized(b.quantize(b.input((3, 15, 6))), 43, 1)
+    narrow = b.requantized(b.raw(ops.Slice(0, 12), x), 12, 7, groups=12, stride=(1, 2))
+    return b.finish(
+        b.sums(x, 43, groups=43),
+        b.sums(x, 43, 5, groups=43, stride=2, padding=(2, 1, 0, 3)),
+        b.max_pool(b.sums(narrow, 12, 2, groups=12, dilation=(2, 1)), 2),
+        b.sums(narrow, 12, 4, groups=12, dilation=(1, 2), padding=(0, 4, 1, 2)),
+    )
+
+
+@_in(EXACT_CASES)
+def bytes_that_several_stages_widen(b):
+    x = b.requantized(b.quantize(b.input((3, 4, 6))), 12)
+    wide = b.raw(ops.Normalize(np.full(12, 100, "f"), np.full(12, 2**-5, "f")), x)
+    gate = b.scaled(b.sums(b.max_pool(x, (4, 6)), 12, 1))
+    late = b.add(b.add(b.scaled(b.sums(x, 12, 1)), wide), b.multiply(wide, wide))
+    return b.finish(b.multiply(wide, gate), b.mean_pool(wide, 2), late)

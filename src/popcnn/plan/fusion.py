@@ -64,7 +64,7 @@ class _Fuser:
             self._ready_at[name] = max(self._ready_at[part.value] for part in parts)
         elif isinstance(node.operation, _STANDALONE):
             self._ready_at[name] = self._start(Stage(types[name], standalone=node))
-        elif _widens_a_shortcut(self._graph, node):
+        elif _widens_for_its_readers(self._graph, node):
             self._deferred[name] = node
         elif self._after_pools and (number := self._pooling_stage(node)) is not None:
             stage, self._ready_at[name] = self.stages[number], number
@@ -93,24 +93,31 @@ class _Fuser:
         if number < 0 or unfinished or not _can_join(self._graph, self.stages[number], reader):
             number = self._start(Stage(self._graph.types[node.operands[0]]))
         stage = self.stages[number]
+        missing = [
+            x for x in dict.fromkeys(node.operands) if x in deferred and x not in stage.values
+        ]
+        epilogue = (*stage.epilogue, *(deferred[x] for x in missing))
         if isinstance(node.operation, ops.Pool):
-            self.stages[number] = replace(stage, pools=(*stage.pools, node))
+            self.stages[number] = replace(stage, epilogue=epilogue, pools=(*stage.pools, node))
         else:
-            widenings = (deferred[x] for x in node.operands if x in deferred)
-            self.stages[number] = replace(stage, epilogue=(*stage.epilogue, *widenings, node))
+            self.stages[number] = replace(stage, epilogue=(*epilogue, node))
         return number
 
 
-def _widens_a_shortcut(graph: Graph, node: Node) -> bool:
-    """Such a node runs in its reader's stage, so that the shortcut waits in memory as uint8."""
-    reader = graph.only_reader(node.name)
+def _widens_for_its_readers(graph: Graph, node: Node) -> bool:
+    """Such a node runs in each reader's stage, so that a shortcut or a gated map waits as uint8."""
+
+    def takes_it_in(reader: Node) -> bool:
+        combines = isinstance(reader.operation, ops.Add | ops.Combine)
+        keeps_shape = graph.types[reader.name].shape == graph.types[node.name].shape
+        return (combines and keeps_shape) or isinstance(reader.operation, ops.MeanPool)
+
     return (
         isinstance(node.operation, ops.Normalize | ops.Rescale)
         and graph.types[node.operands[0]].format == UINT8
         and not graph.is_pixels(node.operands[0])
-        and reader is not None
-        and isinstance(reader.operation, ops.Add)
-        and graph.types[reader.name].shape == graph.types[node.name].shape
+        and node.name not in graph.outputs
+        and all(map(takes_it_in, graph.readers[node.name]))
     )
 
 

@@ -120,7 +120,7 @@ def test_a_trained_detector_keeps_its_scores(shared, device):
 
 def test_a_layer_that_rounding_would_ruin_stays_float():
     b = NumberSketch()
-    sizes = np.float32([1000, 1, 1, 1])
+    sizes = np.float32([10_000, 1, 1, 1])
     x = b.affine(b.stem(4), sizes)
     model = b.finish(b.depthwise_conv(x, np.ones((4, 3, 3)) / sizes[:, None, None], name="narrow"))
     pixels = Case(model).pixels(4)
@@ -130,6 +130,58 @@ def test_a_layer_that_rounding_would_ruin_stays_float():
     assert "narrow" in forced.int8_layers
     assert relative_error(*outputs(careful.model, [pixels]), expected) < 0.02
     assert relative_error(*outputs(forced.model, [pixels]), expected) > 0.2
+
+
+@pytest.mark.parametrize("filters_each", [1, 2])
+def test_channels_that_only_a_depthwise_layer_reads_have_steps_of_their_own(filters_each):
+    b = NumberSketch()
+    sizes = np.float32([16, 1, 1, 1])
+    x = b.affine(b.input((4, 9, 11)), sizes)
+    weights = np.ones((4 * filters_each, 1, 1, 1)) / sizes.repeat(filters_each)[:, None, None, None]
+    apart = b.conv(x, weights, groups=4)
+    alone, beside_dense = b.build(apart), b.build(apart, b.floats(x, 4))
+    inputs = Case(alone).floats(8)
+    fine, coarse = (
+        relative_error(outputs(quantize(m, [inputs], max_noise=1).model, inputs)[0], expected)
+        for m in (alone, beside_dense)
+        for expected in outputs(alone, inputs)
+    )
+    assert 2 * fine < coarse < 0.1
+
+
+def gated_model(extent):
+    b = NumberSketch()
+    x = b.swish(b.depthwise(b.swish(b.floats(b.stem(8, extent), 20, 1))))
+    squeezed = b.swish(b.floats(b.global_pool(x), 5, 1, name="squeeze"))
+    gate = b.sigmoid(b.floats(squeezed, 20, 1, name="excite"))
+    return b.finish(b.floats(b.multiply(x, gate), 8, 1))
+
+
+@every_device
+@pytest.mark.parametrize("extent", [(9, 11), (3, 4)])
+def test_a_gated_map_waits_in_memory_as_uint8(extent, device):
+    model = gated_model(extent)
+    pixels = Case(model).pixels(8)
+    result = quantize(model, pixels, max_noise=1)
+    plan = plan_of(result.model)
+    stored = [plan.types[s.name] for stage in plan.stages for s in stage.stores if s.output is None]
+    assert {tensor.format for tensor in stored if tensor.extent == extent} == {UINT8}
+    assert "computes a gate" in result.float_layers["excite"]
+    assert len(plan.stages) == len(plan_of(model).stages) + ("conv1" in result.int8_layers)
+    (expected,) = outputs(result.model, [pixels])
+    assert relative_error(*outputs(result.model, [pixels], device), expected) < 0.005
+    assert relative_error(expected, *outputs(model, [pixels])) < 0.04
+
+
+@pytest.mark.parametrize(("max_noise", "as_uint8"), [(0.02, False), (1, True)])
+def test_a_gated_map_that_rounding_would_ruin_stays_float(max_noise, as_uint8):
+    b = NumberSketch()
+    x = b.affine(b.input((8, 6, 6)), 1, np.float32([1000, *[0] * 7]), name="map")
+    gate = b.affine(b.global_pool(x), 0, np.float32([0, *[1] * 7]))
+    model = b.build(b.floats(b.multiply(x, gate), 4, 1, name="project"))
+    result = quantize(model, [Case(model).floats(8)], max_noise=max_noise)
+    assert result.int8_layers == ("project",)
+    assert ("map.bytes" in network_of(result.model).graph.types) == as_uint8
 
 
 def test_sums_that_could_overflow_stay_float():
@@ -169,7 +221,8 @@ def test_the_estimate_of_noise_is_near_the_noise():
 def test_statistics_do_not_depend_on_the_batches():
     x = np.random.default_rng(0).normal(5, 2, (9, 3, 4, 4)).astype("f")
     running = Statistics().including(x[:1]).including(x[1:7]).including(x[7:])
-    assert (running.low, running.high) == (min(x.min(), 0), x.max())
+    np.testing.assert_equal(running.low, x.min((0, 2, 3), initial=0))
+    np.testing.assert_equal(running.high, x.max((0, 2, 3)))
     np.testing.assert_allclose(running.mean, x.mean((0, 2, 3)), 1e-6)
     np.testing.assert_allclose(running.variance, x.var((0, 2, 3)), 1e-5)
 

@@ -109,7 +109,7 @@ def test_a_batch_past_the_workspace_runs_in_slices(model, x, expected, monkeypat
 
 
 def test_numpy_arrays_go_through_in_chunks(model, pixels, expected, monkeypatch):
-    monkeypatch.setattr("popcnn.backends.cuda.runtime.program.CHUNK_BYTES", 2**16)
+    monkeypatch.setattr("popcnn.backends.cuda.runtime.host_arrays.CHUNK_BYTES", 2**16)
     np.testing.assert_array_equal(model.compile("cuda")(pixels), expected)
 
 

@@ -9,7 +9,6 @@ import threading
 from collections.abc import Sequence
 from typing import Any
 
-import numpy as np
 from cuda.bindings import driver as cuda
 
 from popcnn.backends.cuda.codegen.launch_plan import Launch, LaunchPlan, ceiling_kernels
@@ -17,6 +16,7 @@ from popcnn.backends.cuda.codegen.target import Target
 from popcnn.backends.cuda.codegen.tiles import Schedule
 from popcnn.backends.cuda.driver import checked
 from popcnn.backends.cuda.runtime.gpu import Buffers, Gpu, beside_capture, next_power_of_two
+from popcnn.backends.cuda.runtime.host_arrays import HostArrays
 from popcnn.backends.cuda.runtime.launching import Arguments, DirectLaunches, GraphLaunch, Kernels
 from popcnn.backends.rounding import even_share
 from popcnn.errors import DeviceError, InputError
@@ -26,8 +26,6 @@ from popcnn.plan.summary import StageTime
 
 # A batch whose buffers would take more runs in slices, which are large enough to fill any GPU.
 WORKSPACE_BYTES = 2**31
-# Of NumPy arrays: large enough to hide a launch, and small enough that the first copy is short.
-CHUNK_BYTES = 8 * 2**20
 _PER_THREAD_STREAM = 2  # the one handle that names another stream in each thread
 _MAX_STREAMS = 16
 _MAX_BATCH_SIZES = 256
@@ -51,24 +49,13 @@ class CudaProgram:
             budget = min(WORKSPACE_BYTES, gpu.free_bytes() // 4)
         image_bytes = max(sum(launch_plan.placement.buffer_bytes), 1)
         self._slice = max(min(launch_plan.max_batch, budget // image_bytes), 1)
-        self._lock, self._lanes_lock = threading.Lock(), threading.Lock()
+        self._lock = threading.Lock()
         self._workspaces: dict[int, _Workspace] = {}
         self._captured: dict[tuple[int, int, int], _Workspace] = {}
-        self._chunk = max(CHUNK_BYTES // sum(self.caller_bytes), 1)
-        self._lanes: list[_Lane] = []
+        self._host_arrays = HostArrays(gpu, self.caller_bytes)
 
     def run(self, inputs: Sequence[Array], outputs: Sequence[Array]) -> None:
-        """Through pinned memory, in chunks. Two lanes take turns, so copies overlap compute."""
-        with self.gpu, self._lanes_lock:  # a forked child must fail before it waits
-            self._lanes = self._lanes or [_Lane(self, self._chunk) for _ in range(2)]
-            try:
-                for turn, start in enumerate(range(0, len(inputs[0]), self._chunk)):
-                    lane, chunk = self._lanes[turn % 2], slice(start, start + self._chunk)
-                    lane.finish()
-                    lane.start(self, [x[chunk] for x in inputs], [y[chunk] for y in outputs])
-            finally:
-                for lane in self._lanes:
-                    lane.finish()
+        self._host_arrays.run(self.enqueue, inputs, outputs)
 
     def enqueue(self, pointers: Sequence[int], batch: int, stream: int) -> None:
         """Queues a batch that is on the GPU. `pointers` are the inputs', then the outputs'."""
@@ -168,41 +155,6 @@ class _Workspace(Buffers):
 def _make_room(cache: dict[int, Any], limit: int) -> None:
     if len(cache) >= limit:
         del cache[next(iter(cache))]
-
-
-class _Lane(Buffers):
-    """A stream, and room for a chunk of the caller's arrays on the GPU and in pinned memory."""
-
-    def __init__(self, program: CudaProgram, capacity: int) -> None:
-        gpu, sizes = program.gpu, program.caller_bytes
-        super().__init__(gpu, sizes, capacity)
-        self.stream = gpu.new_stream(self)
-        self.pinned = [gpu.allocate_pinned(self, size * capacity) for size in sizes]
-        self.results: list[tuple[Array, Array]] = []
-
-    def start(
-        self, program: CudaProgram, inputs: Sequence[Array], outputs: Sequence[Array]
-    ) -> None:
-        for index, array in enumerate(inputs):
-            pinned = self.pinned[index][: array.nbytes]
-            pinned[:] = _as_bytes(array)
-            checked(cuda.cuMemcpyHtoDAsync(self.addresses[index], pinned, len(pinned), self.stream))
-        program.enqueue(self.addresses, len(inputs[0]), int(self.stream))
-        for index, array in enumerate(outputs, len(inputs)):
-            pinned = self.pinned[index][: array.nbytes]
-            checked(cuda.cuMemcpyDtoHAsync(pinned, self.addresses[index], len(pinned), self.stream))
-            self.results.append((_as_bytes(array), pinned))
-
-    def finish(self) -> None:
-        results, self.results = self.results, []
-        if results:
-            checked(cuda.cuStreamSynchronize(self.stream))
-        for destination, pinned in results:
-            destination[:] = pinned
-
-
-def _as_bytes(array: Array) -> Array:
-    return array.reshape(-1).view(np.uint8)
 
 
 def _time_launch(kernels: Kernels, launch: Launch, arguments: Arguments) -> float:

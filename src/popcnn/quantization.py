@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -100,8 +100,9 @@ def quantize(
     single = isinstance(inputs, str | os.PathLike) or hasattr(inputs, "shape")
     for item in inputs if isinstance(inputs, Iterable) and not single else [inputs]:
         if isinstance(item, str | os.PathLike):
-            for pixels in _images(Path(item), model, unreadable):
-                calibration.observe(pixels[None])
+            from popcnn.bulk.inputs import for_each_batch  # which imports Pillow
+
+            for_each_batch([Path(item)], model, calibration.observe, unreadable.append)
         else:
             calibration.observe(*item if isinstance(item, tuple) else [item])
     return calibration.finish(unreadable)
@@ -115,14 +116,3 @@ def _with_outputs(graph: Graph, names: Iterable[str]) -> Graph:
         for name in names
     ]
     return rewriter.finish()
-
-
-def _images(path: Path, model: Model, unreadable: list[str]) -> Iterator[Any]:
-    from popcnn.vision.folders import images_at
-    from popcnn.vision.images import read_picture
-
-    for file in images_at(path, unreadable.append):
-        try:
-            yield read_picture(file, model)
-        except InputError as error:
-            unreadable.append(str(error))

@@ -40,11 +40,21 @@ def float_classifier():
 
 @pytest.mark.parametrize("make", [float_classifier, toy_detector])
 def test_results_do_not_depend_on_the_workers(run, make):
-    """One process; workers that take whole chunks; and workers that only decode."""
+    """One process; workers that take whole chunks; and workers that have their parent run it."""
     make().save("a.popcnn")
     one, *others = (run("photos", "--json", f"--threads={n}", model="a.popcnn") for n in (1, 2, 3))
     assert len(one.out.splitlines()) == 39
     assert others == [one, one]
+
+
+def test_large_images_split_a_chunk_and_overflow_the_shared_memory(run, monkeypatch):
+    toy_detector().save("a.popcnn")
+    flags = ("photos", "--threads=3", "--threshold=0.8")
+    run(*flags, "--output=whole.csv", model="a.popcnn")
+    for module in ("inputs", "workers"):  # the second image of a batch passes it
+        monkeypatch.setattr(f"popcnn.bulk.{module}.BATCH_BYTES", 3000)
+    run(*flags, "--output=split.csv", model="a.popcnn")
+    assert Path("split.csv").read_bytes() == Path("whole.csv").read_bytes()
 
 
 @pytest.mark.parametrize("make", [float_classifier, toy_detector])

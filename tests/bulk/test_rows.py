@@ -41,6 +41,21 @@ def test_every_image_has_a_row_with_the_engines_scores(run, name):
     assert {path.name for path in Path().iterdir()} == {"photos", name, f".{name}.progress"}
 
 
+@pytest.mark.parametrize("name", ["out.jsonl", "out.csv", "out.parquet"])
+def test_no_outputs_leaves_out_only_them(run, name):
+    run("photos", f"--output=all.{name}")
+    run("photos", f"--output={name}", "--no-outputs")
+    rows = [{key: row[key] for key in row if key != "outputs"} for row in read(f"all.{name}")]
+    assert read(name) == rows
+    assert "--no-outputs changed" in run("photos", f"--output={name}", "--resume").err
+
+
+def test_no_outputs_is_refused_where_nothing_would_be_left(run):
+    HAND_MADE["no_product"]().model.save("maps.popcnn")
+    result = run("photos", "--no-outputs", model="maps.popcnn")
+    assert (result.status, "it is for classifiers" in result.err) == (2, True)
+
+
 def test_a_detectors_files_hold_what_it_prints(run):
     toy_detector().save("toy.popcnn")
     flags = ("photos", "--threshold=0.9")

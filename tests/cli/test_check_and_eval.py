@@ -118,6 +118,29 @@ def test_folders_match_the_models_names_or_numbers(popcnn_command, tmp_path, ans
     assert (result.status, "broken.png" in result.err) == (1, True)
 
 
+@pytest.mark.parametrize("threads", [1, 2, 5])
+def test_an_unreadable_image_shifts_no_class_in_any_worker(
+    popcnn_command, tmp_path, monkeypatch, answers, threads
+):
+    monkeypatch.setattr("popcnn.bulk.inputs._LARGEST_BATCH", 7)
+    monkeypatch.setattr("popcnn.bulk.inputs.BATCH_BYTES", 2000)
+    write_folders(tmp_path / "set", PIXELS[:70, ..., 0], CLASSES[:70], "0123456789")
+    for number in range(0, 70, 4):
+        (tmp_path / f"set/{CLASSES[number]}/{number:04}.png").write_text("text")
+    result = popcnn_command("eval", MODEL, "--data=set", "--json", f"--threads={threads}")
+    kept = np.flatnonzero(np.arange(70) % 4)
+    expected = np.histogram2d(CLASSES[kept], answers[kept], bins=np.arange(11))[0]
+    assert json.loads(result.out)["confusion"] == expected.tolist()
+    assert result.err.count("error: ") == 18
+
+
+def test_images_of_another_size_are_one_error(popcnn_command, tmp_path):
+    popcnn.load(MODEL).with_preprocessing().save("m.popcnn")
+    write_folders(tmp_path / "set", PIXELS[:9, :20, :, 0], CLASSES[:9], "0123456789")
+    result = popcnn_command("eval", "m.popcnn", "--data=set")
+    assert (result.status, result.err.count("--resize stretch")) == (1, 1)
+
+
 def test_classes_that_the_model_lacks_are_refused(popcnn_command, tmp_path):
     write_folders(tmp_path / "images", PIXELS[:2, ..., 0], [0, 1], ["Bag", "Hat"])
     write_npz(tmp_path / "a.npz", y_test=np.arange(12))

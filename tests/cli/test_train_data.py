@@ -112,7 +112,7 @@ def test_a_checkpoint_keeps_its_text_order(popcnn_command, tmp_path, monkeypatch
 @pytest.mark.parametrize("interpolation", ["antialiased", "half_pixel"])
 def test_large_photos_are_not_held_together(popcnn_command, tmp_path, monkeypatch, interpolation):
     photo = Image.new("L", (2000, 1000))
-    monkeypatch.setattr("popcnn.data.evaluation._BATCH_BYTES", 10**6)
+    monkeypatch.setattr("popcnn.bulk.inputs.BATCH_BYTES", 10**6)
     for name in "01":
         (tmp_path / "set" / name).mkdir(parents=True)
         for number in range(8):

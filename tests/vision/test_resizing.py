@@ -116,8 +116,19 @@ def test_gpu_images_give_gpu_outputs(device, to_device):
     assert y.is_cuda
     np.testing.assert_array_equal(y.tolist(), engine.run_pictures(images))
     assert len(engine.run_pictures(to_device(images[0][None])[:0])) == 0
-    with pytest.raises(InputError, match="antialiased resize runs on the host"):
-        echo().compile(device).run_pictures([to_device(images[1])])
+
+
+@pytest.mark.parametrize("resize", ["stretch", "crop", "letterbox"])
+def test_a_gpu_antialiases_as_pillow(device, to_device, resize):
+    engine = echo(resize=resize, bgr=True).compile(device)
+    random = np.random.default_rng(0)
+    sizes = [*SIZES, (24, 44), (427, 640), *random.integers(1, 90, (20, 2)).tolist()]
+    for scale, tolerance in ((1, 1), (0.9, 5e-3)):
+        images = [random_image(*size) * scale for size in sizes]
+        y = engine.run_pictures([to_device(image) for image in images])
+        errors = y.tolist() - engine.run_pictures(images)
+        assert np.abs(errors).max() <= tolerance
+        assert abs(errors.mean()) < 0.05 and not errors[0].any()
 
 
 @pytest.mark.parametrize("interpolation", ["antialiased", "half_pixel"])

@@ -1,7 +1,7 @@
 """From the paths that a user names to batches.
 
 A `Listing` cuts images, folders of images and `.npy` files into chunks. A `Reader` decodes one
-chunk into a batch, in whichever process gets it.
+chunk into batches, in whichever process gets it.
 """
 
 from __future__ import annotations
@@ -14,26 +14,31 @@ import pickle
 import tempfile
 import warnings
 import weakref
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections import Counter
+from collections.abc import Callable, Container, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
-from PIL import Image
 
 from popcnn.errors import InputError
 from popcnn.formats import Progress
-from popcnn.graph.images import fitting_of
+from popcnn.graph.images import Fitting, Jpeg, fitting_of
 from popcnn.graph.tensor import Array
 from popcnn.runtime.model import Model, network_of
 from popcnn.vision.folders import OnError, image_names
-from popcnn.vision.images import fitted_pixels, image_pixels
+from popcnn.vision.images import ImageSource, fitted_pixels, image_pixels, pillow_image
+from popcnn.vision.jpegs import UnsuitableError, read_jpeg
 
 _BATCH_VALUES, _LARGEST_BATCH = 2**21, 256
 _LARGEST_UNFITTED_BATCH = 16  # of images, which may each take many megabytes
 _CHUNK_BYTES = 2**22  # of image files, so that large ones are few to a chunk
+_GPU_DECODER_FACTOR, _LARGEST_JPEG_BATCH = 4, 64  # nvJPEG needs larger batches to be quick
+BATCH_BYTES = 2**26  # of pixels. A batch ends with the image that passes it
 _LOOKAHEAD = 8  # chunks that are listed for each one that is read
+
+Inputs = Array | list[Array | Jpeg]  # a list holds images at their own sizes
 
 
 def for_each_batch(
@@ -41,19 +46,19 @@ def for_each_batch(
     model: Model,
     use: Callable[[Any], object],
     on_error: OnError,
-    show: Progress,
+    show: Progress = lambda done, total: None,
 ) -> int:
     """Calls `use` with each batch in order, in this process. Gives the count of bad inputs."""
     reader, errors, done = Reader(model), ErrorCount(on_error), 0
     listing = Listing(paths, reader, errors.report)
     for chunk in listing:
-        batch = reader.read(chunk)
-        try:
-            if batch.inputs is not None:
-                use(batch.inputs)
-        except InputError as error:
-            batch = batch.refused(error)
-        errors.report_failures(batch.failures)
+        for batch in reader.read(chunk):
+            try:
+                if batch.inputs is not None:
+                    use(batch.inputs)
+            except InputError as error:
+                batch = batch.refused(error)
+            errors.report_failures(batch.failures)
         done += chunk.size
         show(done, listing.inputs)
     return errors.count
@@ -77,6 +82,11 @@ class ErrorCount:
                 self.report(failure.message, failure.origin.path)
 
 
+def describe_fallbacks(fallbacks: Counter[str]) -> str:
+    reasons = ", ".join(f"{count:,} {reason}" for reason, count in fallbacks.most_common())
+    return f"Pillow decoded {fallbacks.total():,} image(s) in place of the GPU: {reasons}"
+
+
 class Origin(NamedTuple):
     """Where one input comes from."""
 
@@ -88,10 +98,11 @@ class Origin(NamedTuple):
 
 
 class Chunk(NamedTuple):
-    """Some image files; or some rows of one array file."""
+    """Some image files; or some rows of one array file, or of a data set that is in memory."""
 
     paths: tuple[str, ...]
     rows: range | None = None
+    pixels: Array | None = None  # those rows of the data set
 
     @property
     def size(self) -> int:
@@ -104,7 +115,7 @@ class Chunk(NamedTuple):
 
 
 class Failure(NamedTuple):
-    place: int  # among the chunk's inputs
+    place: int  # among the inputs of its batch, or of its chunk's result
     origin: Origin
     message: str
 
@@ -190,12 +201,18 @@ class _File(NamedTuple):
         return cls(path, status.st_size, status.st_mtime_ns)
 
 
+def chunks_of(images: Iterable[Path], reader: Reader) -> Iterator[Chunk]:
+    """For image files that have been found already."""
+    for files, _ in _cut((_File.at(str(path)) for path in images), reader):
+        yield Chunk(tuple(file.path for file in files))
+
+
 def _cut(files: Iterable[_File], reader: Reader) -> Iterator[tuple[list[_File], range | None]]:
     """Each chunk's files, and its rows if it is part of an array."""
     most, images, size = reader.largest_batch, list[_File](), 0
     for file in files:
         is_array = file.path[-4:].lower() == ".npy"
-        if images and (is_array or len(images) == most or size >= _CHUNK_BYTES):
+        if images and (is_array or len(images) == most or size >= reader.chunk_bytes):
             yield images, None
             images, size = [], 0
         if not is_array:
@@ -215,8 +232,9 @@ def _cut(files: Iterable[_File], reader: Reader) -> Iterator[tuple[list[_File], 
 @dataclass
 class Batch:
     origins: list[Origin] = field(default_factory=list)
-    inputs: Array | list[Array] | None = None  # a list holds images at their own sizes
+    inputs: Inputs | None = None
     failures: list[Failure] = field(default_factory=list)
+    fallbacks: Counter[str] = field(default_factory=Counter)  # from a GPU to Pillow, by reason
     array: Failure | None = None  # names the array file, in case the model refuses its contents
 
     def refused(self, error: InputError) -> Batch:
@@ -227,23 +245,34 @@ class Batch:
 
 
 class Reader:
-    """Gives images as one array of the model's size; or, if `unfitted`, each at its own size."""
+    """Gives images as one array of the model's size; or, if `unfitted`, each at its own size.
 
-    def __init__(self, model: Model, unfitted: bool = False) -> None:
-        self._model, self.unfitted = model, unfitted
-        most = _LARGEST_UNFITTED_BATCH if unfitted else _LARGEST_BATCH
-        self.largest_batch = min(_BATCH_VALUES // math.prod(model.input_shapes[0]) + 1, most)
+    If it `keeps_jpegs`, it gives lists, in which the files that a GPU can decode are `Jpeg`s.
+    """
 
-    def read(self, chunk: Chunk) -> Batch:
+    def __init__(self, model: Model, unfitted: bool = False, keeps_jpegs: bool = False) -> None:
+        self._model, self.unfitted, self.keeps_jpegs = model, unfitted, keeps_jpegs
+        most, factor = _LARGEST_UNFITTED_BATCH if unfitted else _LARGEST_BATCH, 1
+        if keeps_jpegs:
+            most, factor = _LARGEST_JPEG_BATCH, _GPU_DECODER_FACTOR
+        values = math.prod(model.input_shapes[0])
+        self.largest_batch = min(factor * _BATCH_VALUES // values + 1, most)
+        self.chunk_bytes = factor * _CHUNK_BYTES
+
+    def read(self, chunk: Chunk, refused: Container[str] = ()) -> Iterable[Batch]:
+        """`refused` has the paths of JPEGs that the GPU could not decode after all."""
         if chunk.rows is None:
-            return self._read_images(chunk.paths)
+            return self._read_images(chunk.paths, refused)
+        if chunk.pixels is not None:
+            return [Batch(chunk.origins(), self._fit_pixels(chunk.pixels))]
         (path,), rows = chunk.paths, chunk.rows
         try:
             contents, array = self.open_array(path)
         except InputError as error:
-            return Batch(failures=[Failure(0, Origin(path), str(error))])
+            return [Batch(failures=[Failure(0, Origin(path), str(error))])]
         origins, part = [Origin(path, row) for row in rows], array[rows.start : rows.stop]
-        return Batch(origins, part, array=Failure(0, Origin(path), f"{path} holds {contents}"))
+        whole = Failure(0, Origin(path), f"{path} holds {contents}")
+        return [Batch(origins, np.asarray(part), array=whole)]
 
     def open_array(self, path: str) -> tuple[str, Array]:
         """What the file holds, in words; and the array with a batch axis."""
@@ -254,22 +283,59 @@ class Reader:
         batch = array[None] if self._is_single(array) else np.atleast_1d(array)
         return f"{array.dtype} of shape {array.shape}", batch
 
-    def _read_images(self, paths: tuple[str, ...]) -> Batch:
+    def _read_images(self, paths: Sequence[str], refused: Container[str]) -> Iterator[Batch]:
         # A model that takes no images is one error, not one a file.
         fitting = fitting_of(network_of(self._model))
-        decode = image_pixels if self.unfitted else fitted_pixels
-        batch, images = Batch(), []
+        while paths:
+            batch = self._read_batch(paths, fitting, refused)
+            paths = paths[len(batch.origins) + len(batch.failures) :]
+            yield batch
+
+    def _read_batch(self, paths: Sequence[str], fitting: Fitting, refused: Container[str]) -> Batch:
+        """From the first of `paths` on, until it is full."""
+        batch, images, size = Batch(), list[Array | Jpeg](), 0
         with warnings.catch_warnings():
-            warnings.simplefilter("ignore", Image.DecompressionBombWarning)  # within the limit
+            # Of damaged metadata, and of sizes that are within the limit.
+            warnings.filterwarnings("ignore", module="PIL")
             for place, path in enumerate(paths):
                 try:
-                    images.append(decode(path, fitting))
-                    batch.origins.append(Origin(path))
+                    images.append(self._read_image(path, fitting, refused, batch.fallbacks))
                 except InputError as error:
                     batch.failures.append(Failure(place, Origin(path), str(error)))
+                    continue
+                batch.origins.append(Origin(path))
+                if (size := size + images[-1].nbytes) >= BATCH_BYTES:
+                    break
         if images:
-            batch.inputs = images if self.unfitted else np.array(images)
+            batch.inputs = self._joined(images)
         return batch
+
+    def _read_image(
+        self, path: str, fitting: Fitting, refused: Container[str], fallbacks: Counter[str]
+    ) -> Array | Jpeg:
+        if not self.keeps_jpegs:
+            return self._decode(path, fitting)
+        reason = "refused by nvJPEG"
+        if path not in refused:
+            try:
+                return read_jpeg(path, fitting)
+            except UnsuitableError as error:
+                reason = str(error)
+        pixels = self._decode(path, fitting)
+        fallbacks[reason] += 1
+        return pixels
+
+    def _fit_pixels(self, pixels: Array) -> Inputs:
+        fitting = fitting_of(network_of(self._model))
+        if not self.unfitted and pixels.shape[1:] == (*fitting.extent, fitting.channels):
+            return pixels
+        return self._joined([self._decode(pillow_image(image), fitting) for image in pixels])
+
+    def _decode(self, source: ImageSource, fitting: Fitting) -> Array:
+        return (image_pixels if self.unfitted else fitted_pixels)(source, fitting)
+
+    def _joined(self, images: list[Array | Jpeg]) -> Inputs:
+        return images if self.unfitted or self.keeps_jpegs else np.array(images)
 
     def _is_single(self, array: Array) -> bool:
         """Whether it is one input, with no batch axis. A detector's images have any size."""

@@ -9,9 +9,11 @@ import math
 import os
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
+from types import SimpleNamespace
 from typing import Any, BinaryIO
 
 import numpy as np
+import orjson
 
 from popcnn.bulk.inputs import Batch
 from popcnn.graph.tensor import Array
@@ -38,6 +40,7 @@ Convert = Callable[[BinaryIO, BinaryIO], object]  # makes a file from all of its
 class RowFormat:
     kind: str  # "text" or "json" for printed rows; or a file's suffix, in lower case
     has_boxes: bool
+    has_outputs: bool = True  # the network's raw ones, beside the best class
 
     @property
     def header(self) -> str:
@@ -47,14 +50,14 @@ class RowFormat:
     def convert(self) -> Convert | None:
         return self._write_parquet if self.kind == ".parquet" else None
 
-    def encode(self, batch: Batch, predictions: TensorPredictions | BoxPredictions | None) -> str:
+    def encode(self, batch: Batch, predictions: Predictions | None) -> str:
         """In a file, a failure has a row too. Printed rows leave failures to stderr."""
         if self.kind == "text":
             texts = predictions.descriptions() if predictions else []
             lines = zip(batch.origins, texts, strict=True)
             return "".join(f"{printable(str(origin))}: {text}\n" for origin, text in lines)
         flat = self.kind == ".parquet"  # whose columns each have one type
-        found = predictions.records(flat) if predictions else []
+        found = predictions.records(flat, self.has_outputs) if predictions else []
         pairs = zip(batch.origins, found, strict=True)
         records = [{"path": path, "index": row, **record} for (path, row), record in pairs]
         if self.kind != "json":
@@ -65,22 +68,26 @@ class RowFormat:
                     record["path"] = os.fsencode(record["path"]).decode(errors="backslashreplace")
         if self.kind == ".csv":
             return self._csv(records)
-        return "".join([_to_json(record) + "\n" for record in records])
+        return "".join(map(_json_line, records))
 
     @property
     def _columns(self) -> Sequence[str]:
-        return _BOX_COLUMNS if self.has_boxes else _CLASS_COLUMNS
+        if self.has_boxes:
+            return _BOX_COLUMNS
+        return [name for name in _CLASS_COLUMNS if self.has_outputs or name != "outputs"]
 
     def _csv(self, records: list[Record]) -> str:
-        writer, columns = csv.writer(text := io.StringIO()), self._columns
+        lines, columns = list[str](), self._columns
+        writer = csv.writer(SimpleNamespace(write=lines.append))
         for record in _one_row_a_box(records) if self.has_boxes else records:
-            if "outputs" in record:
-                record["outputs"] = _to_json(record["outputs"])
+            outputs = record.pop("outputs", None)
             for column in ("path", "label", "error"):
                 if (cell := record.get(column)) and cell.startswith(_FORMULA_STARTS):
                     record[column] = f"'{cell}"
             writer.writerow(map(record.get, columns))
-        return text.getvalue()
+            if outputs is not None:  # the last cell but one. The writer is slow to scan so much
+                lines[-1] = lines[-1].removesuffix(",\r\n") + f'"{_numbers(outputs)}",\r\n'
+        return "".join(lines)
 
     def _write_parquet(self, lines: BinaryIO, target: BinaryIO) -> None:
         """A Parquet file cannot be continued, so it is made from JSON Lines at the end."""
@@ -92,8 +99,10 @@ class RowFormat:
         if self.has_boxes:
             detection = pa.struct({"box": pa.list_(pa.float64()), **best})
             columns = {"width": pa.int64(), "height": pa.int64(), "detections": pa.list_(detection)}
-        else:
+        elif self.has_outputs:
             columns = {**best, "outputs": pa.list_(pa.list_(pa.float64()))}
+        else:
+            columns = best
         schema = pa.schema(
             {"path": pa.string(), "index": pa.int64(), **columns, "error": pa.string()}
         )
@@ -102,6 +111,17 @@ class RowFormat:
             while group := b"".join(lines.readlines(_ROW_GROUP_BYTES)):
                 reading = pa.json.ReadOptions(use_threads=False, block_size=len(group))
                 writer.write_table(pa.json.read_json(io.BytesIO(group), reading, parsing))
+
+
+def _json_line(record: Record) -> str:
+    if (outputs := record.pop("outputs", None)) is None:
+        return _to_json(record) + "\n"
+    return f'{_to_json(record)[:-1]}, "outputs": {_numbers(outputs)}}}\n'
+
+
+def _numbers(outputs: list[Any]) -> str:
+    """As JSON. orjson writes floats ten times as fast as `json`, but refuses some file names."""
+    return orjson.dumps(outputs).decode()
 
 
 def _one_row_a_box(records: Iterable[Record]) -> Iterator[Record]:
@@ -118,9 +138,11 @@ class TensorPredictions:
     arrays: Sequence[Array]
     labels: Sequence[str] | None
 
-    def records(self, flat: bool = False) -> list[Record]:
-        """With `flat`, each output is one list, whatever its shape."""
-        records = self._best_classes()
+    def records(self, flat: bool = False, outputs: bool = True) -> list[Record]:
+        """With `flat`, each of the `outputs` is one list, whatever its shape."""
+        records = self._best_records()
+        if not outputs:
+            return records
         arrays = map(_flat, self.arrays) if flat else self.arrays
         for record, *values in zip(records, *map(_without_nan, arrays), strict=True):
             record["outputs"] = values
@@ -129,10 +151,15 @@ class TensorPredictions:
     def descriptions(self) -> list[str]:
         return [
             _name_and_score(best) if best else "; ".join(map(_range_of, outputs))
-            for best, *outputs in zip(self._best_classes(), *self.arrays, strict=True)
+            for best, *outputs in zip(self._best_records(), *self.arrays, strict=True)
         ]
 
-    def _best_classes(self) -> list[Record]:
+    def best_classes(self) -> list[int]:
+        """Of a classifier."""
+        numbers: list[int] = _flat(self.arrays[0]).argmax(1).tolist()
+        return numbers
+
+    def _best_records(self) -> list[Record]:
         """Empty unless the output has one finite score a class, or is the best class's number."""
         first, labels = self.arrays[0], self.labels
         rows = _flat(first)
@@ -179,7 +206,7 @@ class BoxPredictions:
     found: Sequence[Detections]
     sizes: Sequence[Pair]
 
-    def records(self, flat: bool = False) -> list[Record]:
+    def records(self, flat: bool = False, outputs: bool = True) -> list[Record]:
         return [
             {"width": width, "height": height, "detections": _rounded(found)}
             for found, (height, width) in zip(self.found, self.sizes, strict=True)
@@ -187,6 +214,9 @@ class BoxPredictions:
 
     def descriptions(self) -> list[str]:
         return list(map(_count_and_table, self.found))
+
+
+Predictions = TensorPredictions | BoxPredictions
 
 
 def _rounded(found: Detections) -> list[Record]:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import hashlib
 import itertools
+from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, replace
@@ -11,7 +12,7 @@ from pathlib import Path
 
 from popcnn.bulk.cluster import run_on_ray
 from popcnn.bulk.drawings import Drawings, holds_only_drawings
-from popcnn.bulk.inputs import ErrorCount, Listing
+from popcnn.bulk.inputs import ErrorCount, Listing, describe_fallbacks
 from popcnn.bulk.job import ChunkResult, Job, run_locally
 from popcnn.bulk.outputs import CocoResults, Output, ResultFile, RunSettings
 from popcnn.graph.file import network_bytes
@@ -81,19 +82,22 @@ class Run:
             yield self._written(results)
 
     def _outputs(self) -> Iterator[Output]:
-        job, to = self._job, self._to
+        job, rows, to = self._job, self._job.rows, self._to
+        assert rows
         model_digest = hashlib.sha256(network_bytes(network_of(job.model))).hexdigest()
         run = {
             "the model, its labels or its preprocessing": model_digest,
             "--threshold, --iou or --distance-iou": repr(job.selection),
             "--device": job.device,
             "--precision": job.precision,
+            "--decoder": job.decoder,
+            "--no-outputs": str(not rows.has_outputs),
         }
         settings = RunSettings(
             run, self.listing, self._model_files, to.resume, to.overwrite, self._warn
         )
         if to.output:
-            yield ResultFile(to.output, settings, job.rows.header, job.rows.convert)
+            yield ResultFile(to.output, settings, rows.header, rows.convert)
         if to.coco:
             yield CocoResults(to.coco, settings, job.model.labels or ())
         if to.draw:
@@ -112,12 +116,15 @@ class Run:
                 self._unfinished.append(output)
 
     def _written(self, results: Iterator[ChunkResult]) -> Iterator[ChunkResult]:
-        first = self._earlier_chunks
+        first, fallbacks = self._earlier_chunks, Counter[str]()
         digests = itertools.islice(self.listing.digests(), first, None)
         for number, (result, digest) in enumerate(zip(results, digests, strict=True), first):
             self._errors.report_failures(result.failures)
             self.inputs_done += result.inputs
+            fallbacks += result.fallbacks
             yield result  # before it is saved, so that a kill loses no row that is only printed
             for output in self._unfinished:
                 if output.progress.chunks == number:
                     output.add(result, digest)
+        if fallbacks:
+            self._warn(describe_fallbacks(fallbacks))

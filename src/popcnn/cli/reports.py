@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 from collections.abc import Sequence
+from contextlib import ExitStack
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
@@ -11,6 +12,7 @@ import typer
 
 from popcnn.cli import options
 from popcnn.cli.options import OF_IMAGES, ModelFlags, option, takes_model
+from popcnn.cli.run import Decoder
 from popcnn.cli.terminal import print_json, print_result, progress_bar, report_error, report_warning
 from popcnn.errors import InputError
 from popcnn.tables import format_table, printable
@@ -144,20 +146,25 @@ def evaluate(
     device: options.Device = "auto",
     threads: options.Threads = None,
     precision: options.Precision = "float32",
+    decoder: Decoder = "pillow",
     json: options.Json = False,
 ) -> None:
     """Give a classifier's accuracy and confusion matrix on labelled images."""
     from popcnn.bulk.inputs import ErrorCount
+    from popcnn.bulk.job import Job
     from popcnn.data.dataset import DataSummary
-    from popcnn.data.evaluation import confusion_matrix, open_test_set
+    from popcnn.data.evaluation import classify, confusion_matrix, open_test_set
 
     model, errors = flags.open(), ErrorCount(report_error)
     examples, source = open_test_set(data, model, errors.report)
     for reason in source.skipped:
         report_warning(f"left out: {reason}")
-    engine = options.compile_model(model, device, threads, precision)
-    with progress_bar("Evaluating") as show:
-        matrix = confusion_matrix(model, engine, examples, errors.report, show)
+    job = Job(model, None, device, threads, precision, decoder)
+    with ExitStack() as stack:
+        with options.opening_device():
+            results = stack.enter_context(classify(job, examples))
+        show = stack.enter_context(progress_bar("Evaluating"))  # its thread starts after the fork
+        matrix = confusion_matrix(model, examples, results, errors.report, report_warning, show)
     names = model.labels or [str(number) for number in range(len(matrix))]
     right, total = int(matrix.trace()), int(matrix.sum())
     origin = examples.origin if source.test else f"all of {examples.origin}"

@@ -5,7 +5,7 @@ from __future__ import annotations
 import sys
 from contextlib import ExitStack, redirect_stdout
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated
+from typing import TYPE_CHECKING, Annotated, Literal
 
 import typer
 
@@ -45,6 +45,13 @@ Output = Annotated[
     Path | None,
     option("--output", "FILE", "Write a .jsonl, .csv or .parquet file.", readable=False),
 ]
+NoOutputs = Annotated[
+    bool, option("--no-outputs", None, "Give a classifier's best class without its raw outputs.")
+]
+Decoder = Annotated[
+    Literal["pillow", "gpu"],
+    option("--decoder", None, "What decodes and resizes JPEGs.", case_sensitive=False),
+]
 Resume = Annotated[
     bool, option("--resume", None, "Continue an unfinished --output, --coco or --draw.")
 ]
@@ -64,7 +71,9 @@ def run(
     device: options.Device = "auto",
     threads: options.Threads = None,
     precision: options.Precision = "float32",
+    decoder: Decoder = "pillow",
     json: options.Json = False,
+    no_outputs: NoOutputs = False,
     coco: Coco = None,
     draw: Draw = None,
     output: Output = None,
@@ -78,6 +87,8 @@ def run(
     from popcnn.bulk.predictor import is_detector
     from popcnn.bulk.rows import RowFormat
     from popcnn.bulk.run import Destinations, Run
+    from popcnn.runtime.model import network_of
+    from popcnn.vision.classifier import is_classifier
 
     to = Destinations(output, coco, draw, resume, overwrite)
     _check_destinations(to)
@@ -96,9 +107,13 @@ def run(
             f"it is for detectors that take images, and {flags.source} is not one",
             param_hint=f"--{flag}",
         )
+    if no_outputs and not is_classifier(network_of(model)):
+        raise typer.BadParameter(
+            f"it is for classifiers, and {flags.source} is not one", param_hint="--no-outputs"
+        )
     kind = output.suffix.lower() if output else "json" if json else "text"
-    rows, errors = RowFormat(kind, is_detector(model)), ErrorCount(report_error)
-    job = Job(model, rows, device, threads, precision, selection)
+    rows, errors = RowFormat(kind, is_detector(model), not no_outputs), ErrorCount(report_error)
+    job = Job(model, rows, device, threads, precision, decoder, selection)
     work = Run(job, inputs, flags.files, to, errors, report_warning)
     with work.opened() as has_work_left:
         if has_work_left:

@@ -2,24 +2,25 @@
 
 from __future__ import annotations
 
+from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
+from contextlib import AbstractContextManager
 from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
 
+from popcnn.bulk.inputs import Chunk, chunks_of, describe_fallbacks
+from popcnn.bulk.job import ChunkResult, Job, run_locally
 from popcnn.data.dataset import open_source
 from popcnn.data.examples import Examples, Source, are_numbers, in_class_order, match_names
 from popcnn.errors import InputError
 from popcnn.formats import Progress
-from popcnn.graph.images import fitting_of
+from popcnn.graph.images import Fitting, fitting_of
 from popcnn.graph.tensor import Array
-from popcnn.runtime.engine import Engine
 from popcnn.runtime.model import Model, network_of
 from popcnn.vision.classifier import is_classifier
 from popcnn.vision.folders import OnError
-
-_BATCH_IMAGES, _BATCH_BYTES = 256, 2**24
 
 
 def open_test_set(path: Path, model: Model, on_error: OnError) -> tuple[Examples, Source]:
@@ -30,7 +31,7 @@ def open_test_set(path: Path, model: Model, on_error: OnError) -> tuple[Examples
             f"only a classifier can be evaluated. This model's first output has the shape "
             f"{model.output_shapes[0]}, not one score a class"
         )
-    fitting_of(network)  # refuses a model that takes no images
+    fitting = fitting_of(network)  # refuses a model that takes no images
     labels = model.labels or ()
     source = open_source(path, on_error, labels).numbered_for(network.classes)
     examples, names = source.splits[-1], source.names or ()
@@ -41,7 +42,18 @@ def open_test_set(path: Path, model: Model, on_error: OnError) -> tuple[Examples
     elif are_numbers(labels) and tuple(labels) in (tuple(sorted(labels)), in_class_order(labels)):
         examples = _by_numeric_labels(examples, source, labels)
     examples.require_classes_below(network.classes, "the model")
+    if fitting.preprocessing.resize is None:
+        _require_first_size(examples, fitting)
     return examples, source
+
+
+def _require_first_size(examples: Examples, fitting: Fitting) -> None:
+    """One error at once, where every image would get it."""
+    try:
+        first, _ = next(examples.decode(fitting, lambda message: None))
+    except InputError:  # none can be read, and each will say why
+        return
+    fitting.require_resize(first.shape[:2])
 
 
 def _class_numbers(folders: Sequence[str], model: Model, origin: str) -> list[int]:
@@ -75,31 +87,37 @@ def _by_numeric_labels(examples: Examples, source: Source, labels: Sequence[str]
     return replace(examples, classes=ascending[examples.classes])
 
 
+def classify(job: Job, examples: Examples) -> AbstractContextManager[Iterator[ChunkResult]]:
+    """Starts the workers, as for `popcnn run`."""
+    images, most = examples.images, job.reader.largest_batch
+    if not isinstance(images, np.ndarray):
+        return run_locally(job, chunks_of(images, job.reader))
+    parts = (range(len(images))[start : start + most] for start in range(0, len(images), most))
+    return run_locally(job, (Chunk((examples.origin,), rows, images[rows]) for rows in parts))
+
+
 def confusion_matrix(
-    model: Model, engine: Engine, examples: Examples, on_error: OnError, progress: Progress
+    model: Model,
+    examples: Examples,
+    results: Iterable[ChunkResult],
+    on_error: OnError,
+    warn: OnError,
+    progress: Progress,
 ) -> Array:
     """Counts of images, with a row for each true class and a column for each answer."""
-    fitting, classes = fitting_of(network_of(model)), network_of(model).classes
-    matrix, done = np.zeros((classes, classes), np.int64), 0
-    for images, truths in _batches(examples.decode(fitting, on_error)):
-        outputs = engine.run_pictures(images)
-        scores = outputs[0] if isinstance(outputs, tuple) else outputs
-        np.add.at(matrix, (np.array(truths), scores.reshape(len(truths), -1).argmax(axis=1)), 1)
-        images.clear()  # before the next are decoded
-        done += len(truths)
+    classes = network_of(model).classes
+    matrix, done, fallbacks = np.zeros((classes, classes), np.int64), 0, Counter[str]()
+    for result in results:
+        for failure in result.failures:
+            on_error(failure.message)
+        unreadable = [failure.place for failure in result.failures]
+        truths = np.delete(examples.classes[done : done + result.inputs], unreadable)
+        np.add.at(matrix, (truths, np.array(result.best_classes, np.int64)), 1)
+        done += result.inputs
+        fallbacks += result.fallbacks
         progress(done, len(examples))
+    if not matrix.any():
+        raise InputError(f"none of the images of {examples.origin} can be read")
+    if fallbacks:
+        warn(describe_fallbacks(fallbacks))
     return matrix
-
-
-def _batches(decoded: Iterable[tuple[Array, int]]) -> Iterator[tuple[list[Array], list[int]]]:
-    images, truths, size = [], [], 0
-    for image, truth in decoded:
-        images.append(image)
-        truths.append(truth)
-        size += image.nbytes
-        del image
-        if len(truths) == _BATCH_IMAGES or size >= _BATCH_BYTES:
-            yield images, truths
-            images, truths, size = [], [], 0
-    if truths:
-        yield images, truths

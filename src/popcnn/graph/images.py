@@ -1,15 +1,17 @@
 """A caller's images of any sizes, and how each is fitted to a network's input.
 
 In the bilinear resize, every device works in float32, rounds after each step and blends rows before
-columns. So they agree to the bit.
+columns. So they agree to the bit. The antialiased resize is Pillow's; a GPU has its own for the
+images that only it holds.
 """
 
 from __future__ import annotations
 
 import functools
+import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any, ClassVar, NamedTuple
 
 import numpy as np
 
@@ -30,8 +32,35 @@ _BATCH_VALUES = 2**26  # of the input; more images run in parts
 
 
 @dataclass(slots=True)
+class Jpeg:
+    """An image that a GPU is to decode. `shape` and `nbytes` are those of its upright pixels."""
+
+    path: str
+    content: Array
+    shape: tuple[int, int, int]
+    orientation: int  # as in EXIF: 1 is stored upright, and from 5 on, rows are stored as columns
+    ndim: ClassVar[int] = 3
+    dtype: ClassVar[np.dtype[Any]] = np.dtype(np.uint8)
+
+    @property
+    def nbytes(self) -> int:
+        return math.prod(self.shape)
+
+    @property
+    def stored_width(self) -> int:
+        return self.shape[1 if self.orientation < 5 else 0]
+
+
+class RefusedJpegsError(Exception):
+    """Its argument is the set of paths that a GPU's decoder could not take. Nothing has run."""
+
+
+@dataclass(slots=True)
 class Images:
-    """Those on the host are C-contiguous `uint8` or float32, and have their channel axis."""
+    """Those on the host are C-contiguous `uint8` or float32, and have their channel axis.
+
+    For a GPU, some of those may be `Jpeg`s.
+    """
 
     arrays: Sequence[Any]  # each (H, W, C); or, if `is_stack`, just one (N, H, W, C)
     sizes: Sequence[Pair]  # the height and width of each array
@@ -100,7 +129,9 @@ def check_float_range(array: Any, is_stack: bool) -> None:
         )
 
 
-def _host_image(image: Any) -> Array:
+def _host_image(image: Any) -> Array | Jpeg:
+    if isinstance(image, Jpeg):
+        return image
     array = host_input(image)
     check_image_type(array.dtype)
     return array[..., None] if array.ndim == 2 else array
@@ -221,23 +252,27 @@ class Fitting:
         out[...] = np.moveaxis((pixels - self.mean) * self.scale, -1, 0)
 
     def _axes(self, size: Pair) -> tuple[Axis, Axis]:
-        rows, columns = map(self._axis, size, self.spans(size), self.extent)
+        spans = self.spans(size)
+        if self.is_antialiased and self.preprocessing.resize == "crop":
+            # As in Pillow, the part that is kept need not end on whole pixels.
+            step = min(size[0] / self.extent[0], size[1] / self.extent[1])
+            rows, columns = (
+                Axis(length, 0, whole, step, (length - 1 - (whole - 1) * step) / 2, length - 1)
+                for length, whole in zip(size, self.extent, strict=True)
+            )
+            return rows, columns
+        rows, columns = map(self._axis, size, spans, self.extent)
         return rows, columns
 
     def _axis(self, length: int, span: Span, whole: int) -> Axis:
         interpolation = self.preprocessing.interpolation
         step, origin, limit = length / span.length, 0.0, length - 1
-        if interpolation == "half_pixel":
+        if interpolation in ("half_pixel", "antialiased"):
             origin = step / 2 - 0.5
         elif interpolation == "align_corners":
             step = (length - 1) / max(span.length - 1, 1)
         elif interpolation == "asymmetric":
             limit = length
-        elif length != span.length:
-            raise InputError(
-                "the model's antialiased resize runs on the host, but an image is on a GPU. Copy "
-                "it to the host, or use model.with_preprocessing(interpolation=...)"
-            )
         first, stop = max(span.start, 0), min(span.start + span.length, whole)
         if self.preprocessing.resize == "darknet_crop":
             first, stop = 0, whole  # where the image is too short, the clamp repeats its edge

@@ -9,11 +9,11 @@ from typing import Any, NamedTuple, overload
 
 import numpy as np
 
-from popcnn.backends.host_images import stack_antialiased
+from popcnn.backends.host_images import resize_antialiased, stack_antialiased
 from popcnn.backends.interface import ImageProgram
 from popcnn.errors import InputError
 from popcnn.graph.boxes import CLASS, DISTANCE_POWER, SCORE, Selection
-from popcnn.graph.images import Fitting, Images
+from popcnn.graph.images import Fitting, Images, Jpeg
 from popcnn.graph.signature import is_on_gpu
 from popcnn.graph.tensor import Array
 from popcnn.graph.window import Pair
@@ -89,12 +89,20 @@ class Detector:
             repeats = images.count if images.is_stack else 1
             selection = replace(selection, aspects=aspects * repeats)
         if fitting.is_antialiased and not images.on_gpu:
-            images = stack_antialiased(images, fitting)
+            images = _resized_by_pillow(images, fitting)
         rows, counts = program.find_boxes(images, selection, started)
         rows *= scales
         if shifts is not None:
             rows += shifts
         return [Detections(rows[index, :count], labels) for index, count in enumerate(counts)]
+
+
+def _resized_by_pillow(images: Images, fitting: Fitting) -> Images:
+    """But for `Jpeg`s, which the GPU resizes once it has decoded them."""
+    if not any(isinstance(array, Jpeg) for array in images.arrays):
+        return stack_antialiased(images, fitting)
+    arrays = [x if isinstance(x, Jpeg) else resize_antialiased(x, fitting) for x in images.arrays]
+    return replace(images, arrays=arrays, sizes=[array.shape[:2] for array in arrays])
 
 
 @functools.lru_cache(maxsize=256)

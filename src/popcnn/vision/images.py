@@ -67,10 +67,10 @@ def read_picture(path: str | os.PathLike[str], model: Model) -> Array:
     return fitted_pixels(path, fitting_of(network_of(model)))
 
 
-def fitted_pixels(path: str | os.PathLike[str], fitting: Fitting) -> Array:
+def fitted_pixels(source: ImageSource, fitting: Fitting) -> Array:
     """At the size of the model's input."""
-    image = _upright(path, fitting.channels)
-    fitting.require_resize(image.size[::-1], os.fspath(path))
+    image = _upright(source, fitting.channels)
+    fitting.require_resize(image.size[::-1], _name(source))
     if not fitting.is_antialiased:
         return np.asarray(np.rint(fitting.resize(_pixels(image))), np.uint8)
     # Resize before leaving Pillow, since a copy to NumPy and back costs as much as the resize.
@@ -104,7 +104,8 @@ def _upright(source: ImageSource, channels: int) -> Image.Image:
     try:
         image = _load(source)
         _require_all_channels(image, channels)
-        turn, image = _turn_to_upright(image), _to_mode(_to_8_bits(image), _MODES[channels])
+        turn = _TO_UPRIGHT.get(orientation_of(image))
+        image = _to_mode(_to_8_bits(image), _MODES[channels])
         return image if turn is None else image.transpose(turn)
     except InputError:
         raise
@@ -137,16 +138,17 @@ def _require_all_channels(image: Image.Image, channels: int) -> None:
         )
 
 
-def _turn_to_upright(image: Image.Image) -> Image.Transpose | None:
-    """For a loaded image: a PNG's metadata may follow its pixels, and loading turns a TIFF."""
+def orientation_of(image: Image.Image) -> int:
+    """EXIF's number, of a loaded image: a PNG's may follow its pixels, and loading turns a TIFF."""
     # Searching for an orientation costs a tenth of a small image's time.
     names = " ".join(map(str, image.info))
     if image.format in ("JPEG", "PNG") and not _ORIENTATION_KEYS.search(names):
-        return None
+        return 1
     try:
-        return _TO_UPRIGHT.get(image.getexif().get(ExifTags.Base.Orientation, 1))
+        number = image.getexif().get(ExifTags.Base.Orientation, 1)
+        return int(number) if number in _TO_UPRIGHT else 1
     except Exception:  # as in a viewer, damaged metadata does not spoil the pixels
-        return None
+        return 1
 
 
 def _to_8_bits(image: Image.Image) -> Image.Image:

@@ -61,7 +61,12 @@ def test_the_kernels_for_images_and_boxes_compile(capability, capfd):
     """The tests of `popcnn.vision` run them."""
     network = network_of(toy_detector())
     target = Target(capability, 40, 2**16, best_path(capability, ""))
-    for source in (resize_source(fitting_of(network)), boxes_source(without_decoding(network)[1])):
+    antialiased = fitting_of(network_of(toy_detector(interpolation="antialiased")))
+    for source in (
+        resize_source(fitting_of(network)),
+        resize_source(antialiased, to_pixels=True),
+        boxes_source(without_decoding(network)[1]),
+    ):
         assert compile_cubin(source, target).startswith(ELF)
     assert capfd.readouterr() == ("", "")
 

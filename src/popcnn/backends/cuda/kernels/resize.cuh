@@ -1,5 +1,6 @@
 // From images of any sizes to the network's input, a thread a pixel. graph/images.py defines it.
-// The source before this gives CHANNELS, HEIGHT, WIDTH, GREY, IMAGES and THREADS.
+// The source before this gives CHANNELS, HEIGHT, WIDTH, GREY, IMAGES and THREADS; ANTIALIASED; and
+// TO_PIXELS, for a network that takes uint8 NHWC and not float NCHW.
 
 struct Axis {
   int length, first, stop;
@@ -8,18 +9,41 @@ struct Axis {
 
 struct Image {
   const char* pixels;
-  Axis rows, columns;
+  Axis rows, columns;  // of the upright image
   int is_float;
+  int orientation;  // as in EXIF: 1 is stored upright
 };
 
 // The images travel in the launch itself, so nothing has to be copied first or kept afterwards.
 struct Call {
   float mean[4], scale[4];
-  float* input;
+  void* input;
   long long stride;  // If not 0, all images are like the first, and this many bytes apart.
   int sources[4];    // For each channel of the input, that of the images.
   Image images[IMAGES];
 };
+
+// Reads an image as if it were upright.
+template <class Sample>
+struct Upright {
+  const Sample* corner;
+  long long row_step, column_step;
+
+  INLINE Upright(const Image& image, const char* pixels) {
+    const int turn = image.orientation, height = image.rows.length, width = image.columns.length;
+    corner = reinterpret_cast<const Sample*>(pixels);
+    row_step = turn < 5 ? width * CHANNELS : CHANNELS;
+    column_step = turn < 5 ? CHANNELS : height * CHANNELS;
+    if (turn == 3 || turn == 4 || turn == 7 || turn == 8) corner += (height - 1) * row_step, row_step = -row_step;
+    if (turn == 2 || turn == 3 || turn == 6 || turn == 7) corner += (width - 1) * column_step, column_step = -column_step;
+  }
+
+  INLINE Sample at(int row, int column, int channel) const {
+    return __ldg(corner + row * row_step + column * column_step + channel);
+  }
+};
+
+// ---- Bilinear: two pixels along each axis.
 
 struct Taps {
   int low, high;
@@ -38,18 +62,55 @@ struct Taps {
 };
 
 template <class Sample>
-INLINE void interpolate(const Call& call, const Image& source, const char* pixels, int y, int x,
+INLINE void interpolate(const Upright<Sample>& image, const Taps& rows, const Taps& columns, const int* sources,
                         float (&values)[CHANNELS]) {
-  const Taps rows(source.rows, y), columns(source.columns, x);
-  const long long row_length = source.columns.length * CHANNELS;
-  const Sample* upper = reinterpret_cast<const Sample*>(pixels) + rows.low * row_length;
-  const Sample* lower = reinterpret_cast<const Sample*>(pixels) + rows.high * row_length;
   UNROLL for (int channel = 0; channel < CHANNELS; ++channel) {
-    const int left = columns.low * CHANNELS + call.sources[channel];
-    const int right = columns.high * CHANNELS + call.sources[channel];
-    values[channel] = columns.blend(rows.blend(__ldg(upper + left), __ldg(lower + left)),
-                                    rows.blend(__ldg(upper + right), __ldg(lower + right)));
+    const auto down = [&](int column) {
+      return rows.blend(image.at(rows.low, column, sources[channel]), image.at(rows.high, column, sources[channel]));
+    };
+    values[channel] = columns.blend(down(columns.low), down(columns.high));
   }
+}
+
+// ---- Antialiased: a triangle that is as wide as two steps, and no narrower than two pixels.
+
+struct Triangle {
+  int first, stop;
+  float centre, slope;
+
+  INLINE Triangle(const Axis& axis, int position) {
+    const float reach = fmaxf(axis.step, 1.0f);
+    centre = position * axis.step + axis.origin, slope = 1 / reach;
+    first = max(int(centre - reach + 1), 0), stop = min(int(centre + reach) + 1, axis.length);
+  }
+
+  INLINE float weight(int at) const { return fmaxf(1 - fabsf(at - centre) * slope, 0.0f); }
+};
+
+// Bytes give whole numbers, as in Pillow. It rounds after each axis, so the two may differ by 1.
+template <class Sample>
+INLINE void interpolate(const Upright<Sample>& image, const Triangle& rows, const Triangle& columns, const int* sources,
+                        float (&values)[CHANNELS]) {
+  float sums[CHANNELS] = {}, total = 0;
+  for (int row = rows.first; row < rows.stop; ++row) {
+    float row_sums[CHANNELS] = {}, row_total = 0;
+    for (int column = columns.first; column < columns.stop; ++column) {
+      const float weight = columns.weight(column);
+      UNROLL for (int channel = 0; channel < CHANNELS; ++channel) row_sums[channel] += weight * image.at(row, column, sources[channel]);
+      row_total += weight;
+    }
+    UNROLL for (int channel = 0; channel < CHANNELS; ++channel) sums[channel] += rows.weight(row) * row_sums[channel];
+    total += rows.weight(row) * row_total;
+  }
+  UNROLL for (int channel = 0; channel < CHANNELS; ++channel)
+    values[channel] = sizeof(Sample) == 1 ? rintf(sums[channel] / total) : sums[channel] / total;
+}
+
+template <class Sample>
+INLINE void sample(const Call& call, const Image& source, const char* pixels, int y, int x, float (&values)[CHANNELS]) {
+  const Upright<Sample> image(source, pixels);
+  if constexpr (ANTIALIASED) interpolate(image, Triangle(source.rows, y), Triangle(source.columns, x), call.sources, values);
+  else interpolate(image, Taps(source.rows, y), Taps(source.columns, x), call.sources, values);
 }
 
 KERNEL(resize, THREADS) {
@@ -62,13 +123,15 @@ KERNEL(resize, THREADS) {
 
   float values[CHANNELS];
   if (y < source.rows.first || y >= source.rows.stop || x < source.columns.first || x >= source.columns.stop) {
-    for (float& value : values) value = GREY;
+    for (float& value : values) value = ANTIALIASED && !source.is_float ? rintf(GREY) : GREY;
   } else if (source.is_float) {
-    interpolate<float>(call, source, pixels, y, x, values);
+    sample<float>(call, source, pixels, y, x, values);
   } else {
-    interpolate<unsigned char>(call, source, pixels, y, x, values);
+    sample<unsigned char>(call, source, pixels, y, x, values);
   }
-  float* input = call.input + static_cast<long long>(image) * (CHANNELS * PIXELS) + pixel;
-  UNROLL for (int channel = 0; channel < CHANNELS; ++channel)
-    input[channel * PIXELS] = (values[channel] - call.mean[channel]) * call.scale[channel];
+  const long long start = static_cast<long long>(image) * (CHANNELS * PIXELS);
+  UNROLL for (int channel = 0; channel < CHANNELS; ++channel) {
+    if constexpr (TO_PIXELS) static_cast<unsigned char*>(call.input)[start + pixel * CHANNELS + channel] = values[channel];
+    else static_cast<float*>(call.input)[start + channel * PIXELS + pixel] = (values[channel] - call.mean[channel]) * call.scale[channel];
+  }
 }

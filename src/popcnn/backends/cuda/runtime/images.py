@@ -1,4 +1,4 @@
-"""Images to outputs or to boxes: resize.cuh, the network and boxes.cuh are queued on one stream."""
+"""Images to outputs or to boxes: nvJPEG, resize.cuh, the network and boxes.cuh share one stream."""
 
 from __future__ import annotations
 
@@ -18,12 +18,21 @@ from popcnn.backends.cuda.driver import checked
 from popcnn.backends.cuda.runtime.gpu import Buffers, Gpu, beside_capture, next_power_of_two
 from popcnn.backends.cuda.runtime.gpu_arrays import GpuImages, LocatedImages, locate_unchecked
 from popcnn.backends.cuda.runtime.launching import Arguments, DirectLaunches, Kernels, configure
+from popcnn.backends.cuda.runtime.nvjpeg import JpegDecoder
 from popcnn.backends.cuda.runtime.program import CudaProgram
 from popcnn.backends.interface import Variant
 from popcnn.backends.rounding import divide_up, pad_last, round_up
 from popcnn.errors import ModelError
 from popcnn.graph.boxes import LARGEST_CORNER, ROW, Head, Selection
-from popcnn.graph.images import GREY, MAX_CHANNELS, Fitting, Images, check_float_range
+from popcnn.graph.images import (
+    GREY,
+    MAX_CHANNELS,
+    Fitting,
+    Images,
+    Jpeg,
+    RefusedJpegsError,
+    check_float_range,
+)
 from popcnn.graph.operations.heads import BOX_FIELDS, CLASS_SCORES
 from popcnn.graph.tensor import Array
 
@@ -32,7 +41,7 @@ _ALIGNMENT = 256
 _RESIZE_THREADS = 256
 _IMAGES = 8  # of different sizes, in one launch
 # The parts of the `Call` in resize.cuh.
-_CONSTANTS, _BATCH, _IMAGE = map(struct.Struct, ("<8f", "<Qq4i", "<Q3i3f3i3fi4x"))
+_CONSTANTS, _BATCH, _IMAGE = map(struct.Struct, ("<8f", "<Qq4i", "<Q3i3f3i3f2i"))
 _FIRST_IMAGE = _CONSTANTS.size + _BATCH.size
 
 _SELECT_THREADS, _SUPPRESS_THREADS = 256, 512
@@ -50,7 +59,9 @@ class CudaImages:
         self._program = program = cast(CudaProgram, variant.program)
         self._gpu = program.gpu
         self._locate = GpuImages(self._gpu.index).locate
-        self._kernels = Kernels(self._gpu, program.target, {("resize", 0): resize_source(fitting)})
+        self._to_pixels = variant.signature.input_dtype == np.uint8
+        source = resize_source(fitting, self._to_pixels)
+        self._kernels = Kernels(self._gpu, program.target, {("resize", 0): source})
         if heads:
             self._kernels.add({("boxes", 0): boxes_source(heads)})
         self._idle: list[_Lane] = []
@@ -157,7 +168,7 @@ class CudaImages:
         except IndexError:
             pass
         with beside_capture():
-            return _Lane(self._gpu, _Resizer(self._kernels, self._fitting))
+            return _Lane(self._gpu, _Resizer(self._kernels, self._fitting, self._to_pixels))
 
     def _tensors(self, lane: _Lane, count: int) -> Buffers:
         if lane.tensors is None or lane.tensors.capacity < count:
@@ -173,8 +184,20 @@ class CudaImages:
             lane.uploads = None
             lane.uploads = Buffers(self._gpu, [1], next_power_of_two(total))
         addresses = [lane.uploads.addresses[0] + offset for offset in offsets]
+        jpegs = {}
         for address, array in zip(addresses, arrays, strict=True):
-            checked(cuda.cuMemcpyHtoDAsync(address, array.ctypes.data, array.nbytes, lane.stream))
+            if isinstance(array, Jpeg):
+                jpegs[address] = array
+            else:
+                source = array.ctypes.data
+                checked(cuda.cuMemcpyHtoDAsync(address, source, array.nbytes, lane.stream))
+        if jpegs:
+            lane.decoder = lane.decoder or JpegDecoder(self._gpu, self._fitting.channels)
+            try:
+                lane.decoder.decode(list(jpegs.values()), list(jpegs), lane.stream)
+            except RefusedJpegsError:  # which leaves no work unfinished
+                self._idle.append(lane)
+                raise
         return addresses, [array.dtype.kind == "f" for array in arrays]
 
 
@@ -184,6 +207,7 @@ class _Lane:
     def __init__(self, gpu: Gpu, resizer: _Resizer) -> None:
         self.resizer = resizer
         self.stream = int(gpu.new_stream(self))
+        self.decoder: JpegDecoder | None = None
         self.uploads: Buffers | None = None
         self.tensors: Buffers | None = None  # the network's input, then its outputs
         self.finder: _BoxFinder | None = None
@@ -192,20 +216,23 @@ class _Lane:
         self.count = 0
 
 
-def resize_source(fitting: Fitting) -> str:
+def resize_source(fitting: Fitting, to_pixels: bool = False) -> str:
     shape = dict(zip(("CHANNELS", "HEIGHT", "WIDTH"), fitting.shape, strict=True))
     settings = {**shape, "GREY": GREY, "IMAGES": _IMAGES, "THREADS": _RESIZE_THREADS}
-    return with_headers(["resize"], settings)
+    modes = {"ANTIALIASED": int(fitting.is_antialiased), "TO_PIXELS": int(to_pixels)}
+    return with_headers(["resize"], settings | modes)
 
 
 class _Resizer:
     """Launches resize.cuh. It serves one thread at a time."""
 
-    def __init__(self, kernels: Kernels, fitting: Fitting) -> None:
+    def __init__(self, kernels: Kernels, fitting: Fitting, to_pixels: bool) -> None:
         self._fitting = fitting
-        self._image_bytes = 4 * math.prod(fitting.shape)
+        self._image_bytes = (1 if to_pixels else 4) * math.prod(fitting.shape)
         self._blocks = divide_up(math.prod(fitting.extent), _RESIZE_THREADS)
         self._sources = [[*fitting.channel_order(bgr), 0, 0, 0][:4] for bgr in (False, True)]
+        if to_pixels and fitting.preprocessing.bgr:  # pixels are RGB, whatever the network wants
+            self._sources.reverse()
         launch = Launch("resize", "resize", self._blocks, _RESIZE_THREADS, 0)
         self._function, self._config = kernels.function(launch), configure(launch)
         self._arguments = Arguments([0] * ((_FIRST_IMAGE + _IMAGES * _IMAGE.size) // 8))
@@ -230,7 +257,9 @@ class _Resizer:
             for index in range(start, start + count):
                 rows, columns = self._fitting.axes(sizes[index])
                 place = _FIRST_IMAGE + (index - start) * _IMAGE.size
-                _IMAGE.pack_into(call, place, addresses[index], *rows, *columns, are_floats[index])
+                array = images.arrays[index]
+                form = (are_floats[index], array.orientation if isinstance(array, Jpeg) else 1)
+                _IMAGE.pack_into(call, place, addresses[index], *rows, *columns, *form)
             if images.is_stack:
                 samples = rows.length * columns.length * self._fitting.channels
                 count, stride = images.count, samples * (4 if are_floats[0] else 1)

@@ -1,0 +1,103 @@
+"""JPEGs to pixels on the GPU, through NVIDIA's nvJPEG. The constants are those of nvjpeg.h."""
+
+from __future__ import annotations
+
+import ctypes
+import functools
+from collections.abc import Sequence
+from ctypes import byref, c_size_t, c_void_p
+
+from cuda import pathfinder
+from cuda.bindings import driver as cuda
+
+from popcnn.backends.cuda.driver import checked
+from popcnn.backends.cuda.runtime.gpu import Gpu
+from popcnn.backends.forking import compiling
+from popcnn.errors import DeviceError, how_to_install
+from popcnn.graph.images import Jpeg, RefusedJpegsError
+
+_GPU_HYBRID, _HARDWARE = 2, 3
+BACKENDS = (_HARDWARE, _GPU_HYBRID)  # the GPU's JPEG engines if it has any, and else CUDA kernels
+_FLAGS = 1 << 5  # NVJPEG_FLAGS_UPSAMPLING_WITH_INTERPOLATION, as Pillow treats chroma
+_OUTPUT_FORMATS = {1: 2, 3: 5}  # by channels: NVJPEG_OUTPUT_Y and NVJPEG_OUTPUT_RGBI
+_ALLOCATOR_FAILURE = 5
+
+
+class _Destination(ctypes.Structure):
+    """nvjpegImage_t. Interleaved pixels take only its first plane."""
+
+    _fields_ = (("planes", c_void_p * 4), ("pitches", c_size_t * 4))
+
+
+class JpegDecoder:
+    """It serves one thread at a time, in which the GPU's context is current."""
+
+    def __init__(self, gpu: Gpu, channels: int) -> None:
+        self._library, (self._handle, backend) = load_nvjpeg(), open_nvjpeg(gpu, BACKENDS)
+        self._channels, self._has_engines = channels, backend == _HARDWARE
+        self._batch = 0  # the size that the state is initialised for
+        _require(self._library.nvjpegJpegStateCreate(self._handle, byref(state := c_void_p())))
+        self._state = gpu.own(self, state, self._library.nvjpegJpegStateDestroy)
+
+    def decode(self, jpegs: Sequence[Jpeg], addresses: Sequence[int], stream: int) -> None:
+        """Queues the pixels as they are stored, not upright. Wait for `stream` between calls."""
+        if self._has_engines and self._enqueue(jpegs, addresses, stream):
+            return
+        refused = set()
+        # A batch has only one status. And without engines, a batch is slower than its images.
+        for jpeg, address in zip(jpegs, addresses, strict=True):
+            checked(cuda.cuStreamSynchronize(stream))
+            if not self._enqueue([jpeg], [address], stream):
+                refused.add(jpeg.path)
+        if refused:
+            checked(cuda.cuStreamSynchronize(stream))
+            raise RefusedJpegsError(refused)
+
+    def _enqueue(self, jpegs: Sequence[Jpeg], addresses: Sequence[int], stream: int) -> bool:
+        """A batch for the JPEG engines, or else one image. Says whether nvJPEG took it."""
+        library, handles, count = self._library, (self._handle, self._state), len(jpegs)
+        form, queue = _OUTPUT_FORMATS[self._channels], c_void_p(stream)
+        contents = (c_void_p * count)(*(jpeg.content.ctypes.data for jpeg in jpegs))
+        lengths = (c_size_t * count)(*(len(jpeg.content) for jpeg in jpegs))
+        places = (_Destination * count)()
+        for place, jpeg, address in zip(places, jpegs, addresses, strict=True):
+            place.planes[0], place.pitches[0] = address, jpeg.stored_width * self._channels
+        if self._has_engines:
+            if count != self._batch:
+                _require(library.nvjpegDecodeBatchedInitialize(*handles, count, 1, form))
+            status = library.nvjpegDecodeBatched(*handles, contents, lengths, places, queue)
+            self._batch = 0 if status else count  # a failure resets it
+        else:
+            content = (c_void_p(contents[0]), c_size_t(lengths[0]))
+            status = library.nvjpegDecode(*handles, *content, form, places, queue)
+        if status == _ALLOCATOR_FAILURE:
+            _require(status)
+        return not status
+
+
+@functools.cache
+def load_nvjpeg() -> ctypes.CDLL:
+    try:
+        return ctypes.CDLL(pathfinder.load_nvidia_dynamic_lib("nvjpeg").abs_path)
+    except (OSError, RuntimeError):
+        raise DeviceError(f"--decoder gpu needs nvJPEG. {how_to_install('nvjpeg')}") from None
+
+
+@compiling()
+@functools.cache
+def open_nvjpeg(gpu: Gpu, backends: Sequence[int]) -> tuple[c_void_p, int]:
+    """A handle that all threads share, and the first of `backends` that the GPU has."""
+    library, handle = load_nvjpeg(), c_void_p()
+    with gpu:
+        for backend in backends:
+            if not (status := library.nvjpegCreateEx(backend, None, None, _FLAGS, byref(handle))):
+                break
+    _require(status)
+    return handle, backend
+
+
+def _require(status: int) -> None:
+    if status == _ALLOCATOR_FAILURE:
+        raise DeviceError("nvJPEG ran out of memory. Free some GPU memory, or use --decoder pillow")
+    if status:
+        raise DeviceError(f"nvJPEG failed with the status {status}. Use --decoder pillow")

@@ -43,22 +43,31 @@ def run_command(folder, output, flag="--overwrite"):
     return [sys.executable, "-m", "popcnn", "run", str(MODEL), str(folder), *flags]
 
 
+def decoding_command(folder, mode, side):
+    return [sys.executable, Path(__file__).with_name("bulk_decoding.py"), folder, mode, str(side)]
+
+
 def seconds(command):
     start = time.perf_counter()
-    subprocess.run(command, check=True)
+    subprocess.run(command, check=True, stdout=subprocess.DEVNULL)
     return time.perf_counter() - start
 
 
-def peak_megabytes(command):
+def megabytes(parent):
     """Of all its processes together. A page that they share counts once."""
+    with contextlib.suppress(psutil.Error):
+        family = [parent, *parent.children(recursive=True)]
+        return sum(process.memory_full_info().pss for process in family) / 1e6
+    return 0
+
+
+def peak_megabytes(command):
     parent, peak = psutil.Popen(command), 0
     while parent.poll() is None:
-        with contextlib.suppress(psutil.Error):
-            family = [parent, *parent.children(recursive=True)]
-            peak = max(peak, sum(process.memory_full_info().pss for process in family))
+        peak = max(peak, megabytes(parent))
         time.sleep(0.02)
     assert parent.returncode == 0
-    return peak / 1e6
+    return peak
 
 
 def kill_and_resume(folder, output, whole_time):
@@ -76,7 +85,7 @@ def kill_and_resume(folder, output, whole_time):
 
 
 def report_speed(folder, count, output, rounds):
-    decode = [sys.executable, str(Path(__file__).with_name("bulk_decoding.py")), str(folder)]
+    decode = decoding_command(folder, "L", 28)
     for path in folder.iterdir():
         path.read_bytes()  # or the first to run would wait for the disk
     commands = (decode, run_command(folder, output))

@@ -1,29 +1,38 @@
-"""Decoding alone: Pillow turns each file of a folder into the demo model's pixels, on every core.
+"""Decoding alone: Pillow turns each file of a folder into a model's pixels, on every core.
 
-It does not look at orientation, or send any pixels back. `bulk.py` times it.
+python bulk_decoding.py FOLDER MODE SIDE
+
+It does not look at orientation, or send any pixels back. It prints how many files a second it
+decodes after the first tenth.
 """
 
+import functools
 import io
 import multiprocessing
 import os
 import sys
+import time
 
 from PIL import Image
 
-SIZE = (28, 28)
 
-
-def decode(path):
+def decode(mode, size, path):
     with io.FileIO(path) as file:  # quicker than letting Pillow read it piece by piece
         image = Image.open(io.BytesIO(file.readall()), formats=("JPEG", "PNG"))
-    grey = image if image.mode == "L" else image.convert("L")
-    (grey if grey.size == SIZE else grey.resize(SIZE, Image.Resampling.BILINEAR)).tobytes()
+    image = image if image.mode == mode else image.convert(mode)
+    (image if image.size == size else image.resize(size, Image.Resampling.BILINEAR)).tobytes()
 
 
 if __name__ == "__main__":
+    folder, mode, side = sys.argv[1:]
     Image.preinit()
-    with multiprocessing.get_context("fork").Pool(len(os.sched_getaffinity(0))) as pool:
+    cores = len(os.sched_getaffinity(0))
+    with multiprocessing.get_context("fork").Pool(cores) as pool:
         # The order in which they were written is the quickest to read.
-        paths = sorted(entry.path for entry in os.scandir(sys.argv[1]))
-        for _ in pool.imap_unordered(decode, paths, chunksize=256):
-            pass
+        paths = sorted(entry.path for entry in os.scandir(folder))
+        work, tenth = functools.partial(decode, mode, (int(side), int(side))), len(paths) // 10
+        share = max(min(len(paths) // (100 * cores), 256), 1)  # so that all end together
+        for done, _ in enumerate(pool.imap_unordered(work, paths, share)):
+            if done == tenth:
+                start = time.perf_counter()
+    print((len(paths) - tenth) / (time.perf_counter() - start))

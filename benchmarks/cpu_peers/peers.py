@@ -5,6 +5,7 @@ from __future__ import annotations
 import os
 import sys
 from collections.abc import Collection, Mapping
+from dataclasses import replace
 
 import numpy as np
 
@@ -12,15 +13,19 @@ from benchmarks.cpu_peers import runtimes
 from benchmarks.cpu_peers.checks import check_outputs
 from benchmarks.cpu_peers.model_files import ModelFiles
 from benchmarks.cpu_peers.timing import print_table
-from popcnn.backends.cpu.runtime.host import host_target
+from popcnn.backends.cpu.runtime import host
 
 KINDS = ("float32", "bf16", "int8")
 
 Contestant = tuple[str, str]  # its kind and its name
 
-_TARGET = host_target()
+_TARGET = host.host_target()
 _IS_LIMITED = _TARGET.isa.name == "avx2" and "avx512f" in _TARGET.features
 if _IS_LIMITED:
+    if os.environ.get("ONEDNN_MAX_CPU_ISA", "").upper() == "AVX2":  # popcnn loses VNNI too
+        _vnni = {"avxvnni"}
+        _TARGET = replace(_TARGET, features=_TARGET.features - _vnni, absent=_TARGET.absent | _vnni)
+        host.host_target = lambda: _TARGET
     # OpenVINO gets VNNI if popcnn uses it. One variable limits oneDNN, and one its other kernels.
     _limit = "AVX2_VNNI" if _TARGET.has_dot_product else "AVX2"
     os.environ["OV_CPU_MAX_ISA"] = os.environ.setdefault("ONEDNN_MAX_CPU_ISA", _limit)

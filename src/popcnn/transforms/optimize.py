@@ -20,6 +20,7 @@ from popcnn.graph.rewriter import Rewriter, as_pass, drop_unused
 from popcnn.graph.tensor import BINARY, FLOAT32, LARGEST_INTEGER, TensorType
 from popcnn.graph.window import MAX_FUSED_TAPS
 from popcnn.transforms.ranges import magnitudes
+from popcnn.transforms.space_to_depth import fold_space_to_depth
 from popcnn.transforms.tables import tabulate_steps, with_constants
 from popcnn.transforms.thresholds import fold_into_threshold
 
@@ -219,6 +220,7 @@ def flatten_input(rewriter: Rewriter, node: Node) -> None:
 PASSES = (
     drop_unused,
     drop_identities,
+    fold_space_to_depth,
     rescale_pixels,
     bound_truncation,
     pool_last,  # in norm, pool, sign: the sign moves up to the norm

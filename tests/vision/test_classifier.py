@@ -1,4 +1,7 @@
+import io
+import os
 from dataclasses import replace
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -9,8 +12,8 @@ from popcnn import InputError
 from popcnn.demo.samples import MODEL, read_samples
 from popcnn.graph.interface import Interface, Port
 from popcnn.runtime.model import network_of
-from popcnn.vision import Classification, Classifier
-from tests.support.detectors import toy_detector
+from popcnn.vision import Classification, Classifier, Detector
+from tests.support.detectors import random_image, toy_detector
 
 COLOURS = ["red", "green", "blue"]
 
@@ -23,6 +26,44 @@ def test_the_best_classes_come_first(tmp_path):
         assert found == [Classification(row[i], i, model.labels[i]) for i in best]
     Image.fromarray(pixels[0, ..., 0]).resize((84, 56)).convert("RGB").save(tmp_path / "boot.jpg")
     assert classifier(tmp_path / "boot.jpg")[0].label == "Ankle boot"
+
+
+@pytest.mark.parametrize("kind", ["JPEG", "PNG", "TIFF"])
+@pytest.mark.parametrize("is_detector", [False, True])
+def test_bytes_and_open_files_give_what_their_path_gives(tmp_path, kind, is_detector):
+    path, written, exif = tmp_path / "image", io.BytesIO(), Image.Exif()
+    exif[274] = 6  # the orientation
+    Image.fromarray(random_image(31, 40)).save(written, kind, exif=exif)
+    path.write_bytes(content := written.getvalue())
+    run = Classifier(popcnn.load(MODEL), device="reference")
+    if is_detector:
+        run = Detector(toy_detector(), device="reference")
+    expected = run(path)
+    assert len(expected) > 0
+
+    reading, writing = os.pipe()
+    os.write(writing, content)
+    os.close(writing)
+    with path.open("rb") as file, os.fdopen(reading, "rb") as pipe:
+        only_reads = SimpleNamespace(read=io.BytesIO(content).read)
+        forms = [content, bytearray(content), memoryview(content), written, file]
+        for form in (*forms, pipe, only_reads):
+            assert run(form) == expected
+        assert run(forms) == [expected] * len(forms)
+        assert not file.closed and not written.closed
+
+
+def test_bad_bytes_and_files_are_named(tmp_path):
+    classifier, path = Classifier(popcnn.load(MODEL), device="reference"), tmp_path / "a.jpg"
+    Image.fromarray(random_image(64, 64)).save(path)
+    with pytest.raises(InputError, match="an input of 5 bytes is not an image"):
+        classifier(b"a.jpg")
+    with pytest.raises(InputError, match=r"cannot read an open file: .*truncated"):
+        classifier(io.BytesIO(path.read_bytes()[:1000]))
+    with path.open() as text, pytest.raises(InputError, match=r'a\.jpg: .* the mode "rb"'):
+        classifier(text)
+    with pytest.raises(InputError, match=r"a\.jpg: .*closed file"):
+        classifier(text)
 
 
 def test_images_of_any_size_are_resized_on_the_device(device, to_device):

@@ -226,7 +226,7 @@ def test_detections_are_a_sequence_with_arrays(tmp_path):
 @pytest.mark.parametrize(
     ("image", "message"),
     [
-        (None, "a path, a Pillow image or an array, not NoneType"),
+        (None, "an open file, a Pillow image or an array, not NoneType"),
         ("missing.jpg", "cannot read missing.jpg"),
         (IMAGE.astype(np.int64), "not of int64"),
         (IMAGE.transpose(2, 0, 1), "its channels come last"),

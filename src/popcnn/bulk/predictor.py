@@ -27,9 +27,9 @@ from popcnn.vision.arguments import as_arrays, labelled_network
 class Predictor:
     """For Ray Data's `map_batches`. Each worker compiles the model for its own hardware.
 
-    `column` holds images, as (H, W, C) arrays or paths. The other arguments are those of
-    `Model.compile`, and a `Detector`'s `threshold`, `iou` and `distance_iou`, where `None` is the
-    default.
+    `column` holds images, as (H, W, C) arrays, paths or files' bytes. The other arguments are those
+    of `Model.compile`, and a `Detector`'s `threshold`, `iou` and `distance_iou`, where `None` is
+    the default.
     """
 
     def __init__(
@@ -50,8 +50,7 @@ class Predictor:
         """Adds the columns of `popcnn run --json`. Pixels are dropped; all other columns stay."""
         if self._column not in batch:
             raise InputError(f"there is no column {self._column!r}. The batch has {list(batch)}")
-        # NumPy's strings have an `ndim`, and would pass for arrays.
-        images = [str(image) if isinstance(image, str) else image for image in batch[self._column]]
+        images = list(batch[self._column])
         most, records = self._runner.largest_batch, []
         for start in range(0, len(images), most):
             arrays, _ = as_arrays(images[start : start + most], self._fitting, bgr=False)

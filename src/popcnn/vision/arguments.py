@@ -17,7 +17,7 @@ from popcnn.graph.images import MAX_CHANNELS, Fitting
 from popcnn.graph.network import Network
 from popcnn.graph.tensor import Array
 from popcnn.runtime.model import Model, network_of
-from popcnn.vision.images import image_pixels, pillow_image
+from popcnn.vision.images import Encoded, image_pixels, pillow_image
 
 Labels = Iterable[str] | str | os.PathLike[str] | None  # names, or a file of them
 
@@ -56,7 +56,7 @@ def as_arrays(given: Any, fitting: Fitting, bgr: bool) -> tuple[Any, bool]:
     rank = getattr(given, "ndim", None)
     if rank == 4:
         return given, True
-    if rank is None and isinstance(given, Iterable) and not isinstance(given, (str, bytes)):
+    if rank is None and isinstance(given, Iterable) and not _is_image_source(given):
         return [_as_array(image, fitting, bgr) for image in given], True
     return [_as_array(given, fitting, bgr)], False
 
@@ -64,13 +64,19 @@ def as_arrays(given: Any, fitting: Fitting, bgr: bool) -> tuple[Any, bool]:
 def _as_array(image: Any, fitting: Fitting, bgr: bool) -> Any:
     if type(image) is np.ndarray and _has_other_channels(image, fitting.channels):
         image = pillow_image(_swapped(np.atleast_3d(image), bgr))
-    if hasattr(image, "ndim"):
-        return image
-    if not isinstance(image, (str, os.PathLike, Image.Image)):
+    # A memoryview and NumPy's strings have an `ndim` too.
+    if getattr(image, "ndim", 0) < 2 and _is_image_source(image):
+        return _swapped(image_pixels(image, fitting), bgr)
+    if not hasattr(image, "ndim"):
         raise InputError(
-            f"an image is a path, a Pillow image or an array, not {type(image).__name__}"
+            f"an image is a path, a file's bytes, an open file, a Pillow image or an array, "
+            f"not {type(image).__name__}"
         )
-    return _swapped(image_pixels(image, fitting), bgr)
+    return image
+
+
+def _is_image_source(image: object) -> bool:
+    return isinstance(image, str | os.PathLike | Encoded | Image.Image) or hasattr(image, "read")
 
 
 def _has_other_channels(array: Array, channels: int) -> bool:

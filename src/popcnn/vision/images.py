@@ -12,7 +12,7 @@ import io
 import math
 import os
 import re
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from typing import IO
 
 import numpy as np
@@ -25,7 +25,8 @@ from popcnn.graph.tensor import Array
 from popcnn.limits import IMAGE_PIXELS
 from popcnn.runtime.model import Model, network_of
 
-ImageSource = str | os.PathLike[str] | Image.Image
+Encoded = bytes | bytearray | memoryview  # an image file's content
+ImageSource = str | os.PathLike[str] | Encoded | IO[bytes] | Image.Image
 
 _MODES = {1: "L", 2: "LA", 3: "RGB", 4: "RGBA"}
 _READ_AT_ONCE = 2**20  # bytes
@@ -62,7 +63,7 @@ _OTHER_IMAGES = (
 _SHARED_SUFFIXES = (".fit", ".gbr", ".msp", ".pcd", ".vst")
 
 
-def read_picture(path: str | os.PathLike[str], model: Model) -> Array:
+def read_picture(path: ImageSource, model: Model) -> Array:
     """An image's `uint8` pixels, (H, W, C), upright and fitted to the model's input."""
     return fitted_pixels(path, fitting_of(network_of(model)))
 
@@ -91,7 +92,7 @@ def image_pixels(source: ImageSource, fitting: Fitting) -> Array:
 
 
 def upright_pixels(source: ImageSource, channels: int) -> Array:
-    """`uint8` pixels, (H, W, channels), from a file or a Pillow image."""
+    """`uint8` pixels, (H, W, channels), from a file, its content or a Pillow image."""
     return _pixels(_upright(source, channels))
 
 
@@ -118,14 +119,27 @@ def _load(source: ImageSource) -> Image.Image:
         IMAGE_PIXELS.require(math.prod(source.size), _name(source), InputError)
         source.load()
         return source
-    # Given a path, Pillow maps an uncompressed TIFF into memory, and garbles a rotated one.
-    with io.FileIO(source) as file:
-        is_small = 0 < os.fstat(file.fileno()).st_size <= _READ_AT_ONCE
-        stream = io.BytesIO(file.readall()) if is_small else io.BufferedReader(file)
+    with _opened(source) as stream:
         image = open_image(stream, _name(source))
         IMAGE_PIXELS.require(math.prod(image.size), _name(source), InputError)
         image.load()
         return image
+
+
+@contextlib.contextmanager
+def _opened(source: str | os.PathLike[str] | Encoded | IO[bytes]) -> Iterator[IO[bytes]]:
+    """A caller's own file stays open."""
+    if isinstance(source, Encoded):
+        yield io.BytesIO(source)
+    elif isinstance(source, (str, os.PathLike)):
+        # Given a path, Pillow maps an uncompressed TIFF into memory, and garbles a rotated one.
+        with io.FileIO(source) as file:
+            is_small = 0 < os.fstat(file.fileno()).st_size <= _READ_AT_ONCE
+            yield io.BytesIO(file.readall()) if is_small else io.BufferedReader(file)
+    elif isinstance(source.read(0), str):
+        raise ValueError('it is open as text. Open it with the mode "rb"')
+    else:
+        yield source if hasattr(source, "seekable") else io.BytesIO(source.read())
 
 
 def _require_all_channels(image: Image.Image, channels: int) -> None:
@@ -202,7 +216,13 @@ def _pixels(image: Image.Image) -> Array:
 
 
 def _name(source: ImageSource) -> str:
-    return "an image" if isinstance(source, Image.Image) else os.fspath(source)
+    if isinstance(source, (str, os.PathLike)):
+        return os.fspath(source)
+    if isinstance(source, Image.Image):
+        return "an image"
+    if isinstance(source, Encoded):
+        return f"an input of {len(source):,} bytes"
+    return name if isinstance(name := getattr(source, "name", None), str) else "an open file"
 
 
 def _reason(error: Exception) -> str:

@@ -106,6 +106,22 @@ def test_the_matrix_counts_each_answer_without_pytorch(tmp_path, answers):
     assert result["labels"][9] == "Ankle boot"
 
 
+def test_top5_counts_the_images_whose_class_is_among_the_five_best(popcnn_command, tmp_path):
+    truths = np.arange(len(PIXELS)) % 10  # unrelated to the images, so that about half are
+    scores = popcnn.load(MODEL).compile("cpu")(PIXELS)
+    hits = int(((scores > scores[np.arange(len(truths)), truths, None]).sum(1) < 5).sum())
+    arguments = (
+        "eval",
+        MODEL,
+        "--data",
+        write_npz(tmp_path / "a.npz", x_test=PIXELS, y_test=truths),
+    )
+    result = json.loads(popcnn_command(*arguments, "--json").out)
+    assert (result["top5_correct"], result["top5_accuracy"]) == (hits, hits / 300)
+    line = popcnn_command(*arguments).out.splitlines()[1]
+    assert line == f"top-5 accuracy {hits / 300:.2%} ({hits} of 300 images)"
+
+
 @pytest.mark.parametrize("by_name", [True, False])
 def test_folders_match_the_models_names_or_numbers(popcnn_command, tmp_path, answers, by_name):
     names = popcnn.load(MODEL).labels if by_name else "0123456789"

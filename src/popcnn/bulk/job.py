@@ -100,7 +100,7 @@ class ChunkResult:
     failures: list[Failure] = field(default_factory=list)
     fallbacks: Counter[str] = field(default_factory=Counter)  # as in a `Batch`
     text: str = ""
-    best_classes: list[int] = field(default_factory=list)
+    best_classes: list[list[int]] = field(default_factory=list)
     boxes: list[ImageBoxes] = field(default_factory=list)  # empty unless the job keeps them
 
 

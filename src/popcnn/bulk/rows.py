@@ -21,6 +21,7 @@ from popcnn.graph.window import Pair
 from popcnn.tables import format_table, printable
 from popcnn.vision import Detections
 
+TOP = 5  # classes, for top-5 accuracy
 CLASS_KEYS = ("class_id", "label", "score", "outputs")  # of a prediction's record
 BOX_KEYS = ("width", "height", "detections")
 _CORNERS = ("x0", "y0", "x1", "y1")
@@ -154,9 +155,10 @@ class TensorPredictions:
             for best, *outputs in zip(self._best_records(), *self.arrays, strict=True)
         ]
 
-    def best_classes(self) -> list[int]:
-        """Of a classifier."""
-        numbers: list[int] = _flat(self.arrays[0]).argmax(1).tolist()
+    def best_classes(self) -> list[list[int]]:
+        """Each input's `TOP` best, in order. Of equal scores, the first class's is the better."""
+        scores = _flat(self.arrays[0]).astype(np.float64)
+        numbers: list[list[int]] = np.argsort(-scores, kind="stable")[:, :TOP].tolist()
         return numbers
 
     def _best_records(self) -> list[Record]:

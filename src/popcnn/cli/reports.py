@@ -149,11 +149,12 @@ def evaluate(
     decoder: Decoder = "pillow",
     json: options.Json = False,
 ) -> None:
-    """Give a classifier's accuracy and confusion matrix on labelled images."""
+    """Give a classifier's top-1 and top-5 accuracy and confusion matrix on labelled images."""
     from popcnn.bulk.inputs import ErrorCount
     from popcnn.bulk.job import Job
+    from popcnn.bulk.rows import TOP
     from popcnn.data.dataset import DataSummary
-    from popcnn.data.evaluation import classify, confusion_matrix, open_test_set
+    from popcnn.data.evaluation import classify, evaluate_classifier, open_test_set
 
     model, errors = flags.open(), ErrorCount(report_error)
     examples, source = open_test_set(data, model, errors.report)
@@ -164,16 +165,21 @@ def evaluate(
         with options.opening_device():
             results = stack.enter_context(classify(job, examples))
         show = stack.enter_context(progress_bar("Evaluating"))  # its thread starts after the fork
-        matrix = confusion_matrix(model, examples, results, errors.report, report_warning, show)
+        matrix, top5 = evaluate_classifier(
+            model, examples, results, errors.report, report_warning, show
+        )
     names = model.labels or [str(number) for number in range(len(matrix))]
     right, total = int(matrix.trace()), int(matrix.sum())
     origin = examples.origin if source.test else f"all of {examples.origin}"
     used = DataSummary(names, {"test": (origin, matrix.sum(axis=1))}, source.unused)
     if json:
         counts = {"accuracy": right / total, "correct": right, "total": total}
+        counts |= {"top5_accuracy": top5 / total, "top5_correct": top5}
         print_json(counts | {"labels": names, "confusion": matrix.tolist(), "data": used.record()})
     else:
         print(f"accuracy {right / total:.2%} ({right:,} of {total:,} images)")
+        if len(matrix) > TOP:
+            print(f"top-5 accuracy {top5 / total:.2%} ({top5:,} of {total:,} images)")
         print(*map(printable, used.lines()), "", sep="\n")
         print((_matrix if len(matrix) <= _WIDEST_MATRIX else _commonest_mistakes)(matrix, names))
     raise typer.Exit(1 if errors.count else 0)

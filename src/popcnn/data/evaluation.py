@@ -7,11 +7,13 @@ from collections.abc import Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import replace
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 
 from popcnn.bulk.inputs import Chunk, chunks_of, describe_fallbacks
 from popcnn.bulk.job import ChunkResult, Job, run_locally
+from popcnn.bulk.rows import TOP
 from popcnn.data.dataset import open_source
 from popcnn.data.examples import Examples, Source, are_numbers, in_class_order, match_names
 from popcnn.errors import InputError
@@ -96,23 +98,31 @@ def classify(job: Job, examples: Examples) -> AbstractContextManager[Iterator[Ch
     return run_locally(job, (Chunk((examples.origin,), rows, images[rows]) for rows in parts))
 
 
-def confusion_matrix(
+class Evaluation(NamedTuple):
+    confusion: (
+        Array  # counts of images, with a row for each true class and a column for each answer
+    )
+    top5_correct: int  # how many images have their class among the five best
+
+
+def evaluate_classifier(
     model: Model,
     examples: Examples,
     results: Iterable[ChunkResult],
     on_error: OnError,
     warn: OnError,
     progress: Progress,
-) -> Array:
-    """Counts of images, with a row for each true class and a column for each answer."""
-    classes = network_of(model).classes
+) -> Evaluation:
+    classes, top5_correct = network_of(model).classes, 0
     matrix, done, fallbacks = np.zeros((classes, classes), np.int64), 0, Counter[str]()
     for result in results:
         for failure in result.failures:
             on_error(failure.message)
         unreadable = [failure.place for failure in result.failures]
         truths = np.delete(examples.classes[done : done + result.inputs], unreadable)
-        np.add.at(matrix, (truths, np.array(result.best_classes, np.int64)), 1)
+        best = np.array(result.best_classes, np.int64).reshape(-1, min(classes, TOP))
+        np.add.at(matrix, (truths, best[:, 0]), 1)
+        top5_correct += int((best == truths[:, None]).sum())
         done += result.inputs
         fallbacks += result.fallbacks
         progress(done, len(examples))
@@ -120,4 +130,4 @@ def confusion_matrix(
         raise InputError(f"none of the images of {examples.origin} can be read")
     if fallbacks:
         warn(describe_fallbacks(fallbacks))
-    return matrix
+    return Evaluation(matrix, top5_correct)

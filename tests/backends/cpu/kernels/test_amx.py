@@ -74,7 +74,7 @@ def assert_exact(model, inputs, threads, names):
 def test_int8_on_odd_shapes(seed, forced, guards):
     b, guards.at_start = NumberSketch(seed), seed % 4 == 3
     channels, size, groups = (int(b.random.integers(1, end)) for end in (150, 5, 4))
-    x = b.quantize(b.input((channels, *b.random.integers(2, 30, 2))))
+    x = b.quantize(b.input((channels, *b.random.integers(2, (30, 10)[seed % 2], 2))))
     x = b.requantized(x, groups * int(b.random.integers(2, 50)), size, **odd_window(b.random, size))
     grouped = b.sums(x, groups * 32 * (1 + seed % 3), groups=groups, zero=seed % 2 * 77)
     x = b.max_pool(b.quantize(b.scaled(grouped)), 2, ceil_mode=True, padding=(1, 1, 0, 0))

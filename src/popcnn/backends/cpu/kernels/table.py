@@ -44,6 +44,8 @@ _FLOAT_BY_BINARY = partial(CpuKernel, FLOAT32, BINARY, sums_once=True)
 _INT8 = partial(CpuKernel, UINT8, INT8, macs_per_nanosecond=64)
 _GATHERED_FLOAT = partial(CpuKernel, FLOAT32, FLOAT32, takes_pixels=True, macs_per_nanosecond=64)
 _FLOAT = partial(CpuKernel, FLOAT32, FLOAT32, takes_pixels=True, reads_in_place=True)
+_INT8_TILES = partial(_INT8, macs_per_nanosecond=512)
+_BF16_TILES = partial(_GATHERED_FLOAT, macs_per_nanosecond=256)
 
 
 class Row(NamedTuple):
@@ -181,13 +183,13 @@ TABLE = (
     Row(_FLOAT_BY_BINARY, micro.FloatLookup, ColourConv, _float_tables_pay),
     Row(_FLOAT_BY_BINARY, micro.FloatBinaryFma, BroadcastConv, lambda _, conv: conv.is_plain),
     Row(_INT8, micro.DepthwiseFma, DepthwiseConv, _is_exact_depthwise),
-    Row(_INT8, amx.Int8Tiles, amx.AmxConv, _int8_tiles_pay),
+    Row(_INT8_TILES, amx.Int8Tiles, amx.AmxConv, _int8_tiles_pay),
     Row(_INT8, micro.Int16Dot, WinogradConv, _winograd_beats_dot_product),
     Row(_INT8, micro.Int8Dot, DirectConv, lambda target, _: target.has_dot_product),
     Row(_INT8, micro.Int8Pairs, WinogradConv, _winograd_beats_pairs),
     Row(_INT8, micro.Int8Pairs, DirectConv),
     Row(_FLOAT, micro.DepthwiseFma, DepthwiseConv, lambda _, conv: conv.is_depthwise),
-    Row(_GATHERED_FLOAT, amx.Bf16Tiles, amx.AmxConv, _bf16_tiles_pay),
+    Row(_BF16_TILES, amx.Bf16Tiles, amx.AmxConv, _bf16_tiles_pay),
     Row(_GATHERED_FLOAT, micro.FloatFma, WinogradConv, _float_winograd_pays),
     Row(_GATHERED_FLOAT, micro.Bf16Pairs, DirectConv, _bf16_pays),
     Row(_FLOAT, micro.FloatFma, DirectConv),

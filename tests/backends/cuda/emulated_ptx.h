@@ -48,6 +48,7 @@ template <class T> T atomicAdd(T* total, T x) { return (*total += x) - x; }
 template <class T> void atomicMax(T* total, T x) { *total = max(*total, x); }
 inline u32 __popc(u32 word) { return __builtin_popcount(word); }
 inline u32 __funnelshift_l(u32 low, u32 high, u32 shift) { return (uint64_t(high) << 32 | low) << shift >> 32; }
+inline u32 __vadd2(u32 a, u32 b) { return uint16_t(a + b) | (a >> 16) + (b >> 16) << 16; }
 inline u32 __vmaxs2(u32 a, u32 b) { return uint16_t(max<short>(a, b)) | u32(max<short>(a >> 16, b >> 16)) << 16; }
 inline u32 __shfl_sync(u32, u32 value, int lane) { return emulation::exchange({value})[lane][0]; }
 inline u32 __shfl_xor_sync(u32, u32 value, int mask) { return emulation::exchange({value})[threadIdx.x % 32 ^ mask][0]; }
@@ -85,6 +86,10 @@ uint4* shared_memory();
 
 inline u32 spread_sign_bits(u32 low, u32 high) {
   return 255 * ((low >> 15 & 1) | low >> 31 << 8 | (high >> 15 & 1) << 16 | high >> 31 << 24);
+}
+
+inline u32 widen_bytes(u32 word, bool high) {
+  return uint16_t(int8_t(word >> 16 * high)) | u32(int8_t(word >> 16 * high + 8)) << 16;
 }
 
 inline long long multiply_wide(int a, int b) { return 1ll * a * b; }
@@ -181,6 +186,9 @@ inline void publish_to_tensor_cores() {}
 inline void release_next_kernel() {}
 inline void await_previous_kernel() {}
 inline void sync_team(int barrier, int threads) { emulation::sync_block(barrier, threads); }
+inline void mbarrier_init(uint2* barrier, u32 count) { *barrier = {0, count}; }
+inline void mbarrier_arrive(uint2* barrier) { ++barrier->x; }
+inline void mbarrier_wait(uint2* barrier, u32 parity) { while (barrier->x / barrier->y % 2 == parity) emulation::yield(); }
 inline void add_release(u32* counter, u32 amount) { *counter += amount; }
 inline u32 load_relaxed(const u32* counter) { return emulation::yield(), *counter; }
 inline u32 load_acquire(const u32* counter) { return *counter; }

@@ -5,6 +5,7 @@ import pytest
 
 import popcnn
 from benchmarks.networks import named_network
+from popcnn.backends.cuda.codegen.target import Path
 from popcnn.runtime.model import network_of
 from tests.backends.cuda.launch_plans import A100, H100, launch_plan_of, sliced_shortcuts
 
@@ -21,7 +22,8 @@ def dense_model(inputs):
 
 def test_hopper_overlaps_small_kernels_at_batch_1_and_takes_wgmma_at_full_load(resnet):
     launch_plan = launch_plan_of(resnet)
-    assert {launch.module for launch in launch_plan.launches(1)} == {"latency"}
+    pairs = zip(launch_plan.steps, launch_plan.launches(1), strict=True)
+    assert {launch.module for step, launch in pairs if step.work.taps == 1} == {"latency"}
     assert {launch.module for launch in launch_plan.launches(1024)[1:-1]} == {"throughput"}
     assert all(choice.kernel.startswith("wgmma") for choice in launch_plan.choices())
 
@@ -49,9 +51,18 @@ def test_only_the_first_and_last_kernels_touch_the_callers_arrays(resnet):
 
 
 def test_only_stages_that_wait_on_memory_take_a_large_batch_in_slices(resnet):
-    launch_plan = launch_plan_of(network_of(sliced_shortcuts((56, 56)).model).pixel_graph)
+    graph = network_of(sliced_shortcuts((56, 56)).model).pixel_graph
+    launch_plan = launch_plan_of(graph, replace(H100, path=Path.MMA))
     assert len(launch_plan.launches(8)) == len(launch_plan.steps) < len(launch_plan.launches(256))
     assert not launch_plan_of(resnet).placement.segments
+
+
+def test_shortcuts_stay_on_the_chip_once_the_batch_fills_the_gpu(resnet):
+    launch_plan = launch_plan_of(resnet)
+    chained = sum(len(chain.stages) - 1 for chain in launch_plan.placement.chains)
+    assert chained >= 2 and len(launch_plan.launches(1024)) == len(launch_plan.steps) - chained
+    assert len(launch_plan.launches(16)) == len(launch_plan.steps)
+    assert not launch_plan_of(network_of(named_network("cifar10-vgg").model).graph).placement.chains
 
 
 def test_a_stage_off_wgmma_says_why():

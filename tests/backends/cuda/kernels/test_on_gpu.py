@@ -111,8 +111,9 @@ def test_long_sums_keep_float32_accuracy_at_any_magnitude(scale):
     np.testing.assert_allclose(model.compile("cuda")(x), model.compile("reference")(x), rtol=2e-6)
 
 
-def test_segments_give_the_same_answers_wherever_the_arrays_lie():
+def test_segments_give_the_same_answers_wherever_the_arrays_lie(monkeypatch):
     torch = pytest.importorskip("torch")
+    monkeypatch.setenv("POPCNN_CUDA_PATH", "int8")  # on wgmma, chains take their place
     case = sliced_shortcuts((56, 56))
     engine, pixels = case.model.compile("cuda"), case.pixels(150)
     launch_plan = launch_plan_of(network_of(case.model).pixel_graph, open_gpu(0).target())

@@ -9,6 +9,9 @@ within a block each lane takes the words that it can load `unit` at a time:
     lane, for unit 2     0 0 1 1 2 2 3 3 0 0 1 1 2 2 3 3
     lane, for unit 1     0 1 2 3 0 1 2 3 0 1 2 3 0 1 2 3
 
+The caller's floats have no such layout. A lane's eight bfloat16 weights of a block meet its next
+eight loads, and a quad's load is four taps of a row: [row][channel][tap // 4].
+
 Lane t of a quad gets the sums of columns 2t and 2t + 1 of every eight, and should hold channels 8t
 to 8t + 7 of every 32. So filters are dealt to the columns in this order:
 
@@ -24,7 +27,14 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from popcnn.backends.cuda.codegen.layouts import OPERANDS, Gathered, ImageWords, Place
+from popcnn.backends.cuda.codegen.layouts import (
+    OPERANDS,
+    Gathered,
+    Haloed,
+    ImageWords,
+    Layout,
+    Place,
+)
 from popcnn.backends.cuda.codegen.source import Constants, Formula, instantiate, narrowed, slides
 from popcnn.backends.cuda.codegen.target import (
     LOAD_LATENCY,
@@ -33,7 +43,7 @@ from popcnn.backends.cuda.codegen.target import (
     Path,
 )
 from popcnn.backends.cuda.codegen.tiles import THREADS, MatrixTile, Schedule, Shape, Tile, Work
-from popcnn.backends.rounding import divide_up, even_share, pad_last
+from popcnn.backends.rounding import divide_up, even_share, pad_last, round_up
 from popcnn.graph.operations import Threshold
 from popcnn.graph.tensor import BINARY, FLOAT32, UINT8, Array, Format
 from popcnn.plan import raw_sums
@@ -55,27 +65,78 @@ def has_whole_groups(conv: Convolution) -> bool:
 
 
 def as_bfloat16(conv: Convolution) -> Array:
-    """Each weight three times, for the three terms of a float."""
-    return np.where(conv.weights.positive(), _BFLOAT16_ONE, _BFLOAT16_MINUS_ONE).repeat(3, axis=-1)
+    return np.where(conv.weights.positive(), _BFLOAT16_ONE, _BFLOAT16_MINUS_ONE)
+
+
+def splits_in_registers(conv: Convolution) -> bool:
+    """Whether floats are better read where they lie than staged: wide rows fill a quad's loads."""
+    rows, columns = conv.window.size
+    return conv.source_type.channels <= 4 and rows <= 16 and 6 <= columns <= 16
+
+
+def window_steps(conv: Convolution, layout: Layout) -> int:
+    """The steps of its filters."""
+    (rows, columns), depth = conv.window.size, conv.weights.shape[3]
+    if isinstance(layout, ImageWords):
+        words = layout.in_words(conv.window).taps
+    elif isinstance(layout, Haloed):
+        words = rows * columns * _tap_words(conv, layout)
+    else:
+        words = rows * depth * round_up(columns, 4) // 2
+    return divide_up(words, STEP_WORDS)
+
+
+def _tap_words(conv: Convolution, layout: Gathered) -> int:
+    return layout.pixel_words if conv.groups == 1 else conv.weights.shape[3] // 32
 
 
 def describe(
     conv: Convolution, weights: Array, source: Place, shape: Shape, constants: Constants
 ) -> tuple[str, Work]:
+    if isinstance(source.layout, Gathered):
+        operand, terms, emit = source.layout.format, 1, _gathering
+    else:
+        operand, terms, emit = FLOAT32, 3, _splitting
+    cuda_type, steps = (
+        emit(conv, weights, source, shape, constants),
+        window_steps(conv, source.layout),
+    )
+    height, width = conv.window.output_extent(conv.source_type.extent)
+    is_halved = shape.taps == 4 and (height, width) == (2 * shape.extent[0], 2 * shape.extent[1])
+    can_pair = is_halved or (shape.taps == 1 and height % 2 == 0)
+    return cuda_type, BinaryWork(
+        **vars(shape), operand=operand, steps=steps, terms=terms, can_pair=can_pair
+    )
+
+
+def _splitting(
+    conv: Convolution, weights: Array, source: Place, shape: Shape, constants: Constants
+) -> str:
+    loads = pad_last(weights.swapaxes(2, 3), 4).reshape(len(weights), -1)
+    by_lane = pad_last(loads, 32).reshape(len(weights), -1, 8, 4).swapaxes(2, 3)
+    filters = _filters(by_lane, 4, shape, constants)
+    return instantiate("SplittingConv", source, *slides(conv.window), filters)
+
+
+def _gathering(
+    conv: Convolution, weights: Array, source: Place, shape: Shape, constants: Constants
+) -> str:
     layout, window = source.layout, conv.window
     assert isinstance(layout, Gathered)
-    tap_words = layout.pixel_words if conv.groups == 1 else conv.weights.shape[3] // 32
+    tap_words = _tap_words(conv, layout)
     if isinstance(layout, ImageWords):
         rows = weights.reshape(*weights.shape[:2], -1)
         taps = np.pad(rows, [(0, 0), (0, 0), layout.extra_bytes(window)])
         window = layout.in_words(window)
     else:
-        taps = layout.interleave(pad_last(weights, 4 * tap_words // weights.itemsize))
-    words = np.ascontiguousarray(taps).reshape(len(taps), -1).view(np.uint32)
+        terms = weights.repeat(3, axis=-1) if layout.format == FLOAT32 else weights
+        taps = layout.interleave(pad_last(terms, 4 * tap_words // weights.itemsize))
     # Units of four spread a last half block over two steps, where one would do.
-    half_block_left = 0 < words.shape[1] % _BLOCK_WORDS <= STEP_WORDS
+    half_block_left = window_steps(conv, layout) % 2
     unit = math.gcd(layout.pixel_words, tap_words, 2 if half_block_left else 4)
-    cuda_type = instantiate(
+    if source.slot < 0 and tap_words <= 4:
+        unit = 1  # single words land where the instruction wants them, and meet no bank twice
+    return instantiate(
         "BinaryConv",
         f"Operand::{OPERANDS[layout.format].name}",
         source,
@@ -83,11 +144,14 @@ def describe(
         tap_words,
         shape.channels // conv.groups,
         unit,
-        constants.add(_pack(words, unit, shape.padded_channels)),
-        shape.padded_channels,
+        _filters(taps, unit, shape, constants),
     )
-    steps = divide_up(words.shape[1], STEP_WORDS)
-    return cuda_type, BinaryWork(**vars(shape), operand=layout.format, steps=steps)
+
+
+def _filters(weights: Array, unit: int, shape: Shape, constants: Constants) -> str:
+    words = np.ascontiguousarray(weights).reshape(len(weights), -1).view(np.uint32)
+    packed = _pack(words, unit, shape.padded_channels)
+    return instantiate("BinaryFilters", constants.add(packed), shape.padded_channels)
 
 
 def _pack(words: Array, unit: int, columns: int) -> Array:
@@ -103,6 +167,20 @@ def _pack(words: Array, unit: int, columns: int) -> Array:
 
 def binary_sums(conv: Convolution) -> Formula:
     return Formula("binary_sums(raw, {})", [narrowed(raw_sums.weight_totals(conv))])
+
+
+def binary_sums_in_pairs(conv: Convolution) -> Formula | None:
+    if 2 * raw_sums.raw_reach(conv) > _MAX_REACH_IN_PAIRS:
+        return None
+    margins = (0x8000 - raw_sums.weight_totals(conv)).astype(np.uint16)
+    return Formula("binary_sums_in_pairs(raw, {})", [margins])
+
+
+def binary_sums_as_floats(conv: Convolution) -> Formula | None:
+    if 2 * raw_sums.raw_reach(conv) >= 2**22:
+        return None
+    offsets = (-1.5 * 2**23 - raw_sums.weight_totals(conv)).astype(np.float32)
+    return Formula("binary_sums_as_floats(raw, {})", [offsets])
 
 
 def pixel_sums(conv: Convolution) -> Formula:
@@ -126,7 +204,13 @@ def raw_threshold(conv: Convolution, threshold: Threshold) -> Formula:
 @dataclass(frozen=True, kw_only=True)
 class BinaryWork(Work):
     operand: Format
-    steps: int  # matrix instructions along one window
+    steps: int  # of a filter
+    terms: int  # matrix instructions for each step
+    can_pair: bool  # whether its map and its pool suit `Pairs` in tiles.cuh
+
+    @property
+    def paired(self) -> bool:
+        return self.can_pair and (self.held_bytes > 0 or self.terms > 1)
 
     @property
     def blocks(self) -> int:
@@ -153,11 +237,11 @@ class BinaryWork(Work):
             return None
         candidates = []
         # Over a very long window, the compiler runs out of registers for deep batches of loads.
-        depths = (5, 3, 2) if self.blocks <= 10 else (3, 2)
+        depths = (2, 1) if self.terms > 1 else (5, 3, 2) if self.blocks <= 10 else (3, 2)
         for width, most in itertools.product((128, 64, 32), depths):
             tile = WarpgroupTile(self, 128, 64, width, even_share(self.blocks, most))
             # Windows and tables take turns in the same registers; addresses take about 32.
-            passing = max(8 * tile.depth, width * self.table_bytes // 16)
+            passing = max(8 * tile.depth * self.terms, width * self.table_bytes // 16)
             registers = tile.columns // 2 + passing + width * self.held_bytes // 8 + 32
             registers += self.steps if self.operand == UINT8 else 0  # each lane's offsets
             most_that_pay = 4 if self.held_bytes else 6 if self.blocks == 1 else 5
@@ -179,7 +263,7 @@ class BinaryWork(Work):
 
     def _wide_warp_tile(self) -> WarpTile:
         width = 32 if min(self.channels, self.band) <= 32 or self.held_bytes > 4 else 64
-        depth = min(self.blocks, 2)
+        depth = min(self.blocks, 2 if self.terms == 1 else 1)
         threads = 384 if depth == 1 else 256
         return WarpTile(self, threads, rows=32, width=width, depth=depth, split=1)
 
@@ -197,22 +281,27 @@ class WarpgroupTile(MatrixTile):
 
     @property
     def shared_bytes(self) -> int:
-        return self.work.blocks * self.columns * 64
+        return self.work.steps * self.columns * 32
 
     @property
     def issue_cycles(self) -> float:
         """For one tile, when other warpgroups hide its waits: products, epilogue and addresses."""
-        return self.work.steps * max(self.columns / 2, 40) + 1.5 * self.width + 100
+        products = self.work.steps * self.work.terms
+        return products * max(self.columns / 2, 40) + 1.5 * self.width + 100
 
     def emit(self, step: str) -> str:
-        return instantiate("warpgroup_conv", step, self.threads, self.width // 4, self.depth)
+        function = "paired_conv" if self.work.paired else "warpgroup_conv"
+        return instantiate(function, step, self.threads, self.width // 4, self.depth)
 
     def grid(self, batch: int) -> int:
         room = max(self.work.target.multiprocessors // self.groups, 1)
         return self.groups * min(self.tiles(batch), room)
 
+    def tiles(self, batch: int) -> int:
+        return super().tiles(batch * self.work.taps if self.work.paired else batch)
+
     def busy_cycles(self, batch: int, blocks: int) -> float:
-        tiles = self.rounds(batch, blocks) * self.work.taps
+        tiles = self.rounds(batch, blocks) * (1 if self.work.paired else self.work.taps)
         alone = divide_up(self.work.blocks, self.depth) * LOAD_LATENCY + self.issue_cycles
         return max(tiles * self.issue_cycles, divide_up(tiles, self.threads // 128) * alone)
 

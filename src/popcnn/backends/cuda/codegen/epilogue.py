@@ -4,11 +4,12 @@ from __future__ import annotations
 
 import functools
 from collections import defaultdict
+from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
 
-from popcnn.backends.cuda.codegen.layouts import Gathered, Planes
+from popcnn.backends.cuda.codegen.layouts import Gathered, Planes, Ring
 from popcnn.backends.cuda.codegen.placement import Placement
 from popcnn.backends.cuda.codegen.source import (
     Constants,
@@ -26,13 +27,16 @@ from popcnn.graph import expressions, operations
 from popcnn.graph.graph import Node
 from popcnn.graph.tensor import BINARY, FLOAT32, Array, TensorType
 from popcnn.plan import raw_sums
+from popcnn.plan.convolutions import Convolution
 from popcnn.plan.stage import Plan, Stage
 
 # The methods of the struct, in the order in which a kernel calls them.
 _METHODS = {
     "fetch_tables": "INLINE void fetch_tables(const Call& call, Site at)",
+    "fetch_border_tables": "INLINE void fetch_border_tables(const Call& call, Site at)",
     "fetch_tensors": "INLINE void fetch_tensors(const Call& call, Site at)",
     "prefetch_tensors": "INLINE void prefetch_tensors(const Call& call, Site at)",
+    "take_tensors": "INLINE void take_tensors(const Epilogue& other)",
     "apply": "template <class Sums>"  # for each tap of the pool
     " INLINE void apply(const Call& call, Site at, bool first_tap, const Sums& raw)",
     "merge": "template <class Fetch>"  # where threads share out the pool's taps
@@ -80,19 +84,24 @@ class Epilogue:
         self._members: list[str] = []
         self._lines: dict[str, list[str]] = defaultdict(list)  # of each method
         self._variables: dict[str, str] = {}
+        self._pairs: dict[str, str] = {}  # the values that are at hand as int16, two to a register
         self._computing, self._fetching = "apply", "fetch_tables"
 
         for name in stage.loads:
-            self._define(name, self._load(name))
+            self._load(name)
         if (conv := stage.conv) and not (kernel_of(conv).threshold and stage.direct_threshold):
-            self._define(conv.name, self._formula(kernel_of(conv).sums(conv)))
+            self._sums(conv)
         for node in stage.epilogue:
-            self._define(node.name, self._raw_threshold(node) or self._step(node))
+            if self._adds_pairs(node) and self._pairs.keys() >= set(node.operands):
+                self._define_pairs(node.name, self._step(node, self._pairs))
+            else:
+                step = self._packed_threshold(node) or self._step(node, self._variables)
+                self._define(node.name, step)
         for node in stage.pools:
             self._pool(node)
         self._computing = self._fetching = "finish"
         for node in stage.after_pools:
-            self._define(node.name, self._step(node))
+            self._define(node.name, self._step(node, self._variables))
 
     def source(self) -> str:
         lines = [*self._members]
@@ -100,20 +109,47 @@ class Epilogue:
             lines += [f"{signature} {{", *(f"  {line}" for line in self._lines[method]), "}"]
         return "\n    ".join(["template <int V> struct Epilogue {", *lines]) + "\n  };"
 
-    def _raw_threshold(self, node: Node) -> str | None:
-        """A threshold on the sums, straight from the accumulators, if the kernel can do that."""
-        conv, operation = self._stage.conv, node.operation
-        if conv and node.operands == (conv.name,) and isinstance(operation, operations.Threshold):
-            threshold = kernel_of(conv).threshold
-            return self._formula(threshold(conv, operation)) if threshold else None
+    def _sums(self, conv: Convolution) -> None:
+        """In the form that their users want."""
+        kernel, stage = kernel_of(conv), self._stage
+        users = [node for node in stage.nodes if conv.name in node.operands]
+        only_as_floats = all(store.value != conv.name for store in stage.stores) and all(
+            isinstance(node.operation, operations.AsFloat | operations.Affine) for node in users
+        )
+        if any(map(self._adds_pairs, users)) and (formula := kernel.sums_in_pairs(conv)):
+            self._define_pairs(conv.name, self._formula(formula))
+        elif only_as_floats and (formula := kernel.sums_as_floats(conv)):
+            self._define(conv.name, self._formula(formula))
+        else:
+            self._define(conv.name, self._formula(kernel.sums(conv)))
+
+    def _adds_pairs(self, node: Node) -> bool:
+        """Whether it is an addition that 16 bits can hold."""
+        add, result = node.operation, self._types[node.name]
+        return (
+            isinstance(add, operations.Add)
+            and result.narrowest_dtype == np.int16
+            and (add.channels == result.channels or add.channels % 8 == 0)
+        )
+
+    def _packed_threshold(self, node: Node) -> str | None:
+        """A threshold straight from the accumulators, or from pairs, where that can be done."""
+        conv, operation, name = self._stage.conv, node.operation, node.operands[0]
+        if not isinstance(operation, operations.Threshold):
+            return None
+        if conv and name == conv.name and (threshold := kernel_of(conv).threshold):
+            return self._formula(threshold(conv, operation))
+        if name in self._pairs and 2 * self._types[name].bound + 1 < 2**15:
+            levels = raw_sums.integer_levels(operation, self._types[name]).astype(np.int16)
+            return f"threshold_in_pairs({self._pairs[name]}, {self._table(-levels)})"
         return None
 
-    def _step(self, node: Node) -> str:
-        x, *others = (self._variables[name] for name in node.operands)
+    def _step(self, node: Node, variables: Mapping[str, str]) -> str:
+        x, *others = (variables[name] for name in node.operands)
         operand = self._types[node.operands[0]]
         match node.operation:
             case operations.Threshold(levels) if operand.format == FLOAT32:
-                return f"threshold({x}, {self._table(levels)})"
+                return f"threshold({x}, {self._argument(literal_or_table(levels))})"
             case operations.Threshold() as threshold:
                 levels = narrowed(raw_sums.integer_levels(threshold, operand))
                 return f"threshold({x}, {self._table(levels)})"
@@ -166,15 +202,23 @@ class Epilogue:
         conv = self._stage.conv
         return kernel_of(conv).bound(conv) if conv and conv.name == name else np.inf
 
-    def _load(self, name: str) -> str:
+    def _load(self, name: str) -> None:
         place = self._placement.tensors[name]
-        member = self._held(None if isinstance(place.layout, Gathered) else place.layout.dtype)
+        dtype = None if isinstance(place.layout, Gathered) else place.layout.dtype
+        member = self._held(dtype)
         is_gate = self._types[name].extent != self._stage.domain.extent
         site = "Site{at.image, 0, 0, at.channel}" if is_gate else "at"
-        self._lines["fetch_tensors"].append(f"{place}::load(call, {site}, {member});")
+        load = f"{place}::load(call, {site}, {member});"
+        if isinstance(place.layout, Ring):  # so near that asking early would only cost registers
+            self._lines["apply"].append(load)
+        else:
+            self._lines["fetch_tensors"].append(load)
+            self._lines["take_tensors"].append(f"{member} = other.{member};")
         if isinstance(place.layout, Planes) and not is_gate:
             self._lines["prefetch_tensors"].append(f"{place}::prefetch<V>(call, at);")
-        return f"widen({member})"
+        self._define(name, f"widen({member})")
+        if dtype in (np.int8, np.int16):
+            self._pairs[name] = member if dtype == np.int16 else f"in_pairs({member})"
 
     def _pool(self, node: Node) -> None:
         tensor = self._types[node.name]
@@ -191,6 +235,9 @@ class Epilogue:
             self._lines["merge"].append(f"add_up(false, !wanted, {best}, their_{best});")
             self._define(node.name, _mean(pool, best), "finish")
         else:
+            if tensor.format.is_int32 and dtype == np.int16:
+                operand = self._pairs.get(node.operands[0], operand)
+                self._pairs[node.name] = best
             self._lines["apply"].append(f"pool(first_tap, {best}, {operand});")
             self._lines["merge"].append(f"if (wanted) pool(false, {best}, their_{best});")
             self._define(node.name, f"widen({best})", "finish")
@@ -220,13 +267,19 @@ class Epilogue:
         table = instantiate("Table", self._constants.add(padded), padded.shape[-1])
         row = "Borders::class_of(at)" if values.ndim > 1 else "0"
         member = self._member(f"Stored<{c_type(values.dtype)}, V>")
-        self._lines[self._fetching].append(f"{table}::load(call, at, {row}, {member});")
+        for method in [self._fetching, *["fetch_border_tables"] * (values.ndim > 1)]:
+            self._lines[method].append(f"{table}::load(call, at, {row}, {member});")
         return member
 
     def _member(self, cuda_type: str) -> str:
         member = f"m{len(self._members)}"
         self._members.append(f"{cuda_type} {member};")
         return member
+
+    def _define_pairs(self, name: str, expression: str) -> None:
+        pairs = self._pairs[name] = f"p{len(self._variables)}"
+        self._lines["apply"].append(f"const auto {pairs} = {expression};")
+        self._define(name, f"widen({pairs})")
 
     def _define(self, name: str, expression: str, method: str | None = None) -> None:
         lines = self._lines[method or self._computing]
@@ -235,7 +288,10 @@ class Epilogue:
         for store in self._stage.stores:
             if store.value == name:
                 place = self._placement.emit_destination(store)
-                lines.append(f"{place}::store(call, at, {variable});")
+                layout = self._placement.destination(store).layout
+                holds_pairs = isinstance(layout, Planes | Ring) and layout.dtype == np.int16
+                forms = self._pairs if holds_pairs and not store.part else {}
+                lines.append(f"{place}::store(call, at, {forms.get(name, variable)});")
 
 
 def _mean(pool: operations.MeanPool | operations.IntegerMean, total: str) -> str:

@@ -11,18 +11,20 @@ from __future__ import annotations
 
 import functools
 import itertools
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 
 from popcnn.backends.cuda.codegen.binary import STEP_WORDS
+from popcnn.backends.cuda.codegen.chains import Chain
 from popcnn.backends.cuda.codegen.layouts import OPERANDS
 from popcnn.backends.cuda.codegen.placement import Segment, place_tensors
 from popcnn.backends.cuda.codegen.source import Constants, with_headers
-from popcnn.backends.cuda.codegen.steps import make_steps
+from popcnn.backends.cuda.codegen.stem import Stem, find_stems
+from popcnn.backends.cuda.codegen.steps import Step, make_steps
 from popcnn.backends.cuda.codegen.table import KERNELS
 from popcnn.backends.cuda.codegen.target import Path, Target
 from popcnn.backends.cuda.codegen.tiles import THREADS, Schedule, Tile
-from popcnn.backends.rounding import even_share
+from popcnn.backends.rounding import divide_up, even_share
 from popcnn.errors import ModelError
 from popcnn.graph.graph import Graph
 from popcnn.graph.tensor import Format
@@ -35,7 +37,15 @@ from popcnn.transforms.optimize import optimize
 MAX_ARRAY_BYTES = 2**31
 MAX_SLOTS = 4000
 _UNIT_STEPS = 6  # to a translation unit, so that a long network compiles on all cores
-_HEADERS = ("layouts", "epilogue", "tiles", "elementwise", *(row.header for row in KERNELS))
+_HEADERS = (
+    "layouts",
+    "epilogue",
+    "tiles",
+    "elementwise",
+    *(row.header for row in KERNELS),
+    "chain",
+    "stem",
+)
 # Cycles between one step and the next, as measured on an H100.
 _GRID_BARRIER = 2000
 _OVERLAPPED_KERNELS = 1300
@@ -57,6 +67,15 @@ class Launch:
     offsets: tuple[tuple[int, int], ...] = ()
 
 
+@dataclass(frozen=True, eq=False)
+class _Merged:
+    """One kernel that takes the place of several steps at a large batch."""
+
+    kernel: Chain | Stem
+    indices: Sequence[int]  # of those steps
+    steps: Sequence[Step]  # as it runs them
+
+
 def plan_for_gpu(graph: Graph) -> Plan:
     return make_plan(optimize(graph), KERNELS, after_pools=True)
 
@@ -67,6 +86,7 @@ class LaunchPlan:
         self.placement = place_tensors(plan, target)
         constants = Constants()
         self.steps = list(make_steps(plan, self.placement, constants, target))
+        self._merged = [*self._merge(constants)]
         self.constants = constants.content
         self._tiles: dict[Schedule, list[Tile]] = {}
         tiles = self.tiles(Schedule.THROUGHPUT) + self.tiles(Schedule.LATENCY)
@@ -83,6 +103,17 @@ class LaunchPlan:
                 f"Trace fewer layers at a time, or use the device cpu"
             )
         self.max_batch = MAX_ARRAY_BYTES // largest
+
+    def _merge(self, constants: Constants) -> Iterator[_Merged]:
+        own = {step.stage: index for index, step in enumerate(self.steps)}  # not the staging
+        for stem in find_stems(self.plan, self.placement, constants, self.target):
+            index = own[stem.stages[0]]
+            yield _Merged(stem, [index - 1, index], [self.steps[index]])
+        for chain in self.placement.chains:
+            plan = replace(self.plan, stages=tuple(self.plan.stages[at] for at in chain.stages))
+            placement = replace(self.placement, tensors={**self.placement.tensors, **chain.on_chip})
+            steps = [*make_steps(plan, placement, constants, self.target)]
+            yield _Merged(chain, [own[at] for at in chain.stages], steps[-len(chain.stages) :])
 
     def tiles(self, schedule: Schedule) -> list[Tile]:
         """One for each step, chosen when they are first wanted."""
@@ -102,7 +133,10 @@ class LaunchPlan:
         """The kernels for a large batch. A stage's last step is the stage itself."""
         schedule = self.forced or Schedule.THROUGHPUT
         pairs = zip(self.steps, self.tiles(schedule), strict=True)
-        return [*{step.stage: tile.choice(schedule) for step, tile in pairs}.values()]
+        choices = {step.stage: tile.choice(schedule) for step, tile in pairs}
+        for merged in self._merged if schedule is Schedule.THROUGHPUT else ():
+            choices.update(zip(merged.kernel.stages, merged.kernel.choices(), strict=True))
+        return [*choices.values()]
 
     def write_units(self, schedule: Schedule) -> list[str]:
         """A schedule's translation units: the headers, a struct for each step, and the kernels."""
@@ -118,7 +152,10 @@ class LaunchPlan:
             for i, (tile, run) in enumerate(zip(tiles, runs, strict=True))
         ]
         units = (slice(at, at + _UNIT_STEPS) for at in range(0, len(tiles), _UNIT_STEPS))
-        return [head + "".join(structs[unit] + kernels[unit]) for unit in units]
+        sources = [head + "".join(structs[unit] + kernels[unit]) for unit in units]
+        if schedule is Schedule.THROUGHPUT:
+            sources += [head + _write_merged(merged) for merged in self._merged]
+        return sources
 
     def launches(self, batch: int) -> list[Launch]:
         """The fastest way to run a batch: one launch, or one for each step and slice."""
@@ -128,10 +165,18 @@ class LaunchPlan:
             shared_bytes = max(tile.shared_bytes for tile in self.tiles(Schedule.SINGLE))
             shape = (self.target.multiprocessors, THREADS, shared_bytes)
             return [Launch(Schedule.SINGLE.value, "network", *shape, is_cooperative=True)]
+        chosen = (merged for merged in self._merged if self._prefers_merged(merged, batch))
+        runs: dict[int, _Merged | Segment] = {i: each for each in chosen for i in each.indices}
+        for segment in self.placement.segments:
+            inside = [i for i, step in enumerate(self.steps) if step.stage in segment.stages]
+            if batch > 1.5 * segment.images and runs.keys().isdisjoint(inside):
+                runs |= dict.fromkeys(inside, segment)
         launches: list[Launch] = []
-        for segment, indices in itertools.groupby(range(len(self.steps)), self._segment_of):
-            if segment and batch > 1.5 * segment.images:
-                launches += self._sliced_launches(segment, list(indices), batch)
+        for run, indices in itertools.groupby(range(len(self.steps)), runs.get):
+            if isinstance(run, _Merged):
+                launches.append(self._merged_launch(run, batch))
+            elif run:
+                launches += self._sliced_launches(run, list(indices), batch)
             else:
                 launches += self.step_launches(batch, indices)
         return launches
@@ -144,9 +189,18 @@ class LaunchPlan:
         shape = (tile.grid(batch), tile.threads, tile.shared_bytes)
         return Launch(schedule.value, f"step{index}", *shape, slots, unit=index // _UNIT_STEPS)
 
-    def _segment_of(self, index: int) -> Segment | None:
-        stage = self.steps[index].stage
-        return next((each for each in self.placement.segments if stage in each.stages), None)
+    def _merged_launch(self, merged: _Merged, batch: int) -> Launch:
+        kernel, name = merged.kernel, f"merged{merged.indices[0]}"
+        slots = tuple({slot for i in merged.indices for slot in self.steps[i].caller_slots})
+        unit = divide_up(len(self.steps), _UNIT_STEPS) + self._merged.index(merged)
+        shape = (kernel.grid(batch), kernel.threads, kernel.shared_bytes)
+        return Launch(Schedule.THROUGHPUT.value, name, *shape, slots, unit=unit)
+
+    def _prefers_merged(self, merged: _Merged, batch: int) -> bool:
+        if self.forced:
+            return self.forced is Schedule.THROUGHPUT
+        apart = sum(self._best_schedule(index, batch)[1] for index in merged.indices)
+        return merged.kernel.cycles(batch) < apart
 
     def _sliced_launches(
         self, segment: Segment, indices: list[int], batch: int
@@ -191,6 +245,14 @@ def ceiling_kernels(target: Target) -> tuple[str, dict[Format, tuple[Launch, flo
         macs = blocks * threads // 32 * rounds * 32 * 64 * (32 * STEP_WORDS) / operand.bits
         launches[format] = Launch("ceiling", name, blocks, threads, 8192), macs
     return source, launches
+
+
+def _write_merged(merged: _Merged) -> str:
+    kernel, first = merged.kernel, merged.indices[0]
+    steps = {f"Merged{at}": step for at, step in zip(kernel.stages, merged.steps, strict=True)}
+    structs = "".join(_block(f"struct {name}", step.members) + ";" for name, step in steps.items())
+    lines = ["KernelBoundary barrier;", f"{kernel.emit([*steps])}(call, barrier);"]
+    return structs + _block(f"KERNEL(merged{first}, {kernel.threads})", lines)
 
 
 def _block(opening: str, lines: Iterable[str]) -> str:

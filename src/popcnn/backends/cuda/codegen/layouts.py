@@ -169,6 +169,26 @@ class Planes:
 
 
 @dataclass(frozen=True)
+class Ring:
+    """The last `length` pairs of pixels of a map, in shared memory: see chains.py.
+
+    It is [channel // 32][piece][upper or lower pixel][pair % length][channel % 32], with the pieces
+    of `Planes`.
+    """
+
+    dtype: np.dtype[Any]
+    channels: int  # in whole tiles
+    length: int
+
+    @property
+    def image_bytes(self) -> int:
+        return 2 * self.length * self.channels * self.dtype.itemsize
+
+    def emit(self, slot: int) -> str:
+        return instantiate("Ring", slot, c_type(self.dtype), self.length)
+
+
+@dataclass(frozen=True)
 class CallerArray:
     """An input or an output: dense NCHW, or NHWC for pixels."""
 
@@ -190,7 +210,7 @@ class CallerArray:
 
 
 Gathered = Haloed | ImageWords
-Layout = Gathered | Planes | CallerArray
+Layout = Gathered | Planes | Ring | CallerArray
 
 
 @dataclass(frozen=True)
@@ -198,7 +218,7 @@ class Place:
     """A layout, at a slot of the kernels' table of pointers. It prints as its C++ type."""
 
     layout: Layout
-    slot: int
+    slot: int  # if negative, the complement of an offset in shared memory
 
     def __str__(self) -> str:
         return self.layout.emit(self.slot)

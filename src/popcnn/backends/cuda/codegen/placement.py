@@ -13,6 +13,7 @@ from __future__ import annotations
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 
+from popcnn.backends.cuda.codegen.chains import Chain, find_chains
 from popcnn.backends.cuda.codegen.layouts import (
     CallerArray,
     Haloed,
@@ -54,6 +55,7 @@ class Placement:
     buffer_bytes: tuple[int, ...]  # for one image, in the order of their slots
     caller_bytes: tuple[int, ...]  # likewise: the inputs, then the outputs
     segments: Mapping[Segment, Sequence[Place]]  # each with the places that hold its whole batch
+    chains: Sequence[Chain]
 
     @property
     def first_caller_slot(self) -> int:
@@ -96,7 +98,12 @@ def place_tensors(plan: Plan, target: Target) -> Placement:
     traffic = [_traffic(plan, stage, layouts, overwrites) for stage in plan.stages]
     segments = _find_segments(plan.stages, traffic, target)
     touched = [[*each.reads, *each.writes] for each in traffic]
-    whole_batch = [_hold_across(segment, touched) for segment in segments]
+    whole_batch = [_hold_across(segment.stages, touched) for segment in segments]
+    chains = find_chains(plan, layouts, overwrites, target)
+    for chain in chains:  # its stages run at once
+        keys = [key for at in chain.stages for key in touched[at]]
+        touched[chain.stages[0]] += keys
+        touched[chain.stages[-1]] += keys
     # Planes have no halo to keep, so any two may share.
     kinds = {key: Planes if isinstance(form, Planes) else form for key, form in layouts.items()}
     buffers = share_buffers(touched, kinds)
@@ -119,13 +126,16 @@ def place_tensors(plan: Plan, target: Target) -> Placement:
             segment: [*callers, *(places[key] for key in keys if key in places)]
             for segment, keys in zip(segments, whole_batch, strict=True)
         },
+        chains=chains,
     )
 
 
 def _layouts(plan: Plan, target: Target) -> dict[Key, Layout]:
     layouts: dict[Key, Layout] = {}
     for stage in plan.stages:
-        if (conv := stage.conv) and (format := kernel_of(conv).staged_as):
+        conv = stage.conv
+        in_place = conv and conv.source in plan.inputs and kernel_of(conv).reads_in_place(conv)
+        if conv and not in_place and (format := kernel_of(conv).staged_as):
             layouts[stage] = Haloed.serving(format, conv.source_type, [conv])
         for name in (store.name for store in stage.stores if store.output is None):
             tensor = plan.types[name]
@@ -218,12 +228,12 @@ def _busy_cycles(stage: Stage) -> float:
     return max(macs / kernel_of(stage.conv).macs_per_cycle, epilogue)
 
 
-def _hold_across(segment: Segment, touched: list[list[Key]]) -> list[Key]:
+def _hold_across(stages: range, touched: list[list[Key]]) -> list[Key]:
     """Keeps the buffers of what enters or leaves a segment from its other tensors, and lists them.
 
     These hold the whole batch. The others start again at image 0 for each slice.
     """
-    start, stop = segment.stages.start, segment.stages.stop
+    start, stop = stages.start, stages.stop
     outside = {key for keys in touched[:start] + touched[stop:] for key in keys}
     crossing = [*dict.fromkeys(k for keys in touched[start:stop] for k in keys if k in outside)]
     touched[start] += crossing

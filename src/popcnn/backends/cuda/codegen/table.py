@@ -30,12 +30,17 @@ class CudaKernel(Kernel):
     describe: Callable[[Convolution, Array, Place, Shape, Constants], tuple[str, Work]]
     # From `raw`, its accumulators, to the convolution's sums.
     sums: Callable[[Convolution], Formula]
+    # Integer sums as int16, two to a register, or as floats, if it has a short way to those.
+    sums_in_pairs: Callable[[Convolution], Formula | None] = lambda _: None
+    sums_as_floats: Callable[[Convolution], Formula | None] = lambda _: None
     # From `raw` straight to a threshold's bits, if it can skip the sums.
     threshold: Callable[[Convolution, Threshold], Formula] | None = None
     # No float sum is larger in magnitude.
     bound: Callable[[Convolution], float] = lambda _: math.inf
     # If set, a step before it copies its source into a `Haloed` buffer of this format.
     staged_as: Format | None = None
+    # Whether it reads one of the caller's arrays where it lies, with no such copy.
+    reads_in_place: Callable[[Convolution], bool] = lambda _: False
     reads_image_words: bool = False  # see `ImageWords`
     shares_columns: bool = False  # of an overlapping pool: see `SharingColumns` in tiles.cuh
     macs_per_cycle: int  # roughly, on one multiprocessor
@@ -62,6 +67,8 @@ KERNELS = (
         accepts=binary.has_whole_groups,
         encode=lambda conv: conv.weights.tap_bytes(),
         sums=binary.binary_sums,
+        sums_in_pairs=binary.binary_sums_in_pairs,
+        sums_as_floats=binary.binary_sums_as_floats,
         threshold=binary.raw_threshold,
         macs_per_cycle=12_000,
     ),
@@ -71,6 +78,7 @@ KERNELS = (
         input=FLOAT32,
         accepts=lambda conv: conv.is_plain,
         staged_as=FLOAT32,
+        reads_in_place=binary.splits_in_registers,
         encode=binary.as_bfloat16,
         sums=lambda _: Formula("float_sums(raw)"),
         macs_per_cycle=300,

@@ -1,12 +1,22 @@
 // Convolutions with binary weights, on bits, pixels or floats. codegen/binary.py packs the filters
-// and picks a tile for `warp_conv` or `warpgroup_conv`.
+// and picks a tile for `warp_conv`, `warpgroup_conv` or `paired_conv`.
+
+template <u32 OFFSET, u32 CHANNELS>
+struct BinaryFilters {
+  // This lane's four words of a block, for one group of eight columns.
+  static INLINE void filter(u32 (&words)[4], const Call& call, u32 first_channel, u32 group, u32 block) {
+    const char* mine = call.pointers[0] + OFFSET + (first_channel * 64 + threadIdx.x % 32 * 16);
+    load_words<4, Load::CONSTANT>(words, mine + (block * CHANNELS + 8 * group) * 64);
+  }
+};
 
 // Bits, pixels and split floats look alike here: a step of any matrix instruction takes 8 words of
 // a window, 2 from each lane of a quad. A block is two steps. binary.py has the order of words.
 template <Operand KIND_, class Source, class Y, class X, u32 TAP_WORDS, u32 GROUP_FILTERS, u32 UNIT,
-          u32 FILTERS, u32 CHANNELS>
-struct BinaryConv {
+          class Filters>
+struct BinaryConv : Filters {
   static constexpr Operand KIND = KIND_;
+  static constexpr u32 GATHERED = 4, TERMS = 1;
   static constexpr bool GROUPED = TAP_WORDS < Source::PIXEL_WORDS;
   // A run is words that are neighbours in memory: a row of the window, or else one tap.
   static constexpr u32 ROW_RUNS = GROUPED || X::DILATION > 1 ? X::SIZE : 1, RUN = X::SIZE / ROW_RUNS * TAP_WORDS;
@@ -39,10 +49,70 @@ struct BinaryConv {
     }
   }
 
-  // This lane's four words of a block, for one group of eight columns.
-  static INLINE void filter(u32 (&words)[4], const Call& call, u32 first_channel, u32 group, u32 block) {
-    const char* mine = call.pointers[0] + FILTERS + (first_channel * 64 + threadIdx.x % 32 * 16);
-    load_words<4, Load::CONSTANT>(words, mine + (block * CHANNELS + 8 * group) * 64);
+  // For this window and the one below it. The quad's lanes share out the rows.
+  static INLINE void prefetch(Window window) {
+    constexpr u32 ROWS = (Y::SIZE - 1) * Y::DILATION + 1 + Y::STRIDE;
+    if constexpr (!Source::ON_CHIP && ROWS <= 16)
+      UNROLL for (u32 first = 0; first < ROWS; first += 4) {
+        const u32 lane = threadIdx.x % 4, row = min(first + lane, ROWS - 1);
+        const char* start = window.start + 4 * (row * Source::ROW_WORDS - lane * UNIT);
+        if (Source::holds(window.y + row, window.x)) prefetch_to_l2(start);
+      }
+  }
+
+  static INLINE u32 operand(const u32 (&words)[4], u32 i, u32 term) { return words[i]; }
+};
+
+// The caller's floats, read where they are. The lanes of a quad take neighbouring taps of a row. Each
+// value is split in registers into three bfloat16 terms, which meet the same filters in turn.
+template <class Source, class Y, class X, class Filters>
+struct SplittingConv : Filters {
+  static constexpr Operand KIND = Operand::FLOAT32;
+  static constexpr u32 GATHERED = 8, TERMS = 3;
+  static constexpr u32 QUADS = (X::SIZE + 3) / 4, LOADS = Y::SIZE * Source::CHANNELS * QUADS;
+  static constexpr u32 STEPS = (LOADS + 3) / 4, BLOCKS = (STEPS + 1) / 2;
+
+  struct Window {
+    const float* start;  // of this lane's values
+    u32 y, x;
+  };
+
+  static INLINE Window window(const Call& call, Site at) {
+    const u32 y = at.y * Y::STRIDE - Y::PAD, x = at.x * X::STRIDE - X::PAD + threadIdx.x % 4;
+    return {&Source::element(call, Site{at.image}, 0) + int(y * Source::WIDTH + x), y, x};
+  }
+
+  // Past the row's end nothing is read: an infinity there would turn its zero weight into NaN.
+  static INLINE void gather(u32 (&values)[8], Window window, u32 block) {
+    UNROLL for (u32 i = 0; i < 8; ++i) {
+      const u32 load = 8 * block + i, column = load % QUADS * 4;
+      const u32 channel = load / QUADS % Source::CHANNELS, row = load / QUADS / Source::CHANNELS;
+      const bool in_row = column + threadIdx.x % 4 < X::SIZE && window.x + column < Source::WIDTH;
+      const u32 offset = (channel * Source::HEIGHT + row) * Source::WIDTH + column;
+      values[i] = load < LOADS && in_row && window.y + row < Source::HEIGHT ? __float_as_uint(window.start[offset]) : 0;
+    }
+  }
+
+  static INLINE void prefetch(Window window) {
+    constexpr u32 ROWS = Y::SIZE + Y::STRIDE;
+    if constexpr (ROWS <= 16)
+      UNROLL for (u32 i = 0; i < (ROWS + 3) / 4 * Source::CHANNELS; ++i) {
+        const u32 row = i / Source::CHANNELS * 4 + threadIdx.x % 4, channel = i % Source::CHANNELS;
+        if (row < ROWS && window.y + row < Source::HEIGHT && window.x + X::PAD < Source::WIDTH)
+          prefetch_to_l2(window.start + (channel * Source::HEIGHT + row) * Source::WIDTH + X::PAD);
+      }
+  }
+
+  static INLINE u32 operand(const u32 (&values)[8], u32 i, u32 term) {
+    return __byte_perm(rest(values[2 * i], term), rest(values[2 * i + 1], term), 0x7632);
+  }
+
+ private:
+  // What is left of a float after its first `terms`. Of an infinity, nothing is.
+  static INLINE u32 rest(u32 bits, u32 terms) {
+    const auto top = [](float x) { return __uint_as_float(__float_as_uint(x) & ~0xFFFFu); };
+    const float x = __uint_as_float(bits), left = x == top(x) ? 0 : x - top(x);
+    return __float_as_uint(terms == 0 ? x : terms == 1 ? left : left - top(left));
   }
 };
 
@@ -153,7 +223,7 @@ INLINE void warp_multiply(Raw<V> (&raw)[2 * M], const Call& call, const Site (&a
 
 #pragma unroll UNROLLED
   for (int pass = 0; pass < PASSES; ++pass) {
-    u32 pixels[DEPTH][2 * M][4], filters[DEPTH][N][4];
+    u32 pixels[DEPTH][2 * M][Conv::GATHERED], filters[DEPTH][N][4];
     const auto block = [&](int d) { return (pass * DEPTH + d) * SPLIT + member; };
     UNROLL for (int i = 0; i < DEPTH * N; ++i)
       Conv::filter(filters[i / N][i % N], call, first_channel, i % N, min(block(i / N), Conv::BLOCKS - 1));
@@ -164,9 +234,12 @@ INLINE void warp_multiply(Raw<V> (&raw)[2 * M], const Call& call, const Site (&a
       if (UNROLLED == PASSES && SPLIT == 1 && 2 * pass * DEPTH + step >= Conv::STEPS) break;
       const int d = step / 2, word = step % 2 * 2;
       u32 a[M][4], b[N][2];
-      UNROLL for (int i = 0; i < 4 * M; ++i) a[i / 4][i % 4] = pixels[d][i / 4 * 2 + i % 2][word + i % 4 / 2];
       UNROLL for (int i = 0; i < 2 * N; ++i) b[i / 2][i % 2] = filters[d][i / 2][word + i % 2];
-      sums.multiply(a, b);
+      UNROLL for (u32 term = 0; term < Conv::TERMS; ++term) {
+        UNROLL for (int i = 0; i < 4 * M; ++i)
+          a[i / 4][i % 4] = Conv::operand(pixels[d][i / 4 * 2 + i % 2], word + i % 4 / 2, term);
+        sums.multiply(a, b);
+      }
     }
   }
   UNROLL for (int row = 0; row < 2 * M; ++row) raw[row] = sums.raw(row);
@@ -246,11 +319,11 @@ struct WarpgroupSums {
 
 // In shared memory, filters are [step][group of 8][half of the step][filter][4 lanes' words].
 template <class Conv, int THREADS, int V>
-INLINE void share_filters(const Call& call, u32 first_channel) {
+INLINE void share_filters(uint4* to, const Call& call, u32 first_channel) {
   using Sums = WarpgroupSums<Conv::KIND, V>;
   constexpr u32 PIECES = Conv::BLOCKS * Sums::GROUPS, WARPS = THREADS / 32, BATCH = 8;
-  u32* shared = reinterpret_cast<u32*>(shared_memory()) + threadIdx.x % 32;
-  _Pragma("unroll 1") for (u32 first = threadIdx.x / 32; first < PIECES; first += BATCH * WARPS) {
+  u32* shared = reinterpret_cast<u32*>(to) + threadIdx.x % 32;
+  _Pragma("unroll 1") for (u32 first = threadIdx.x % THREADS / 32; first < PIECES; first += BATCH * WARPS) {
     u32 words[BATCH][4];
     UNROLL for (u32 i = 0; i < BATCH; ++i) {
       const u32 piece = first + i * WARPS, block = piece / Sums::GROUPS, group = piece % Sums::GROUPS;
@@ -260,31 +333,34 @@ INLINE void share_filters(const Call& call, u32 first_channel) {
     UNROLL for (u32 i = 0; i < BATCH; ++i) {
       const u32 piece = first + i * WARPS, block = piece / Sums::GROUPS, group = piece % Sums::GROUPS;
       UNROLL for (u32 j = 0; j < 4; ++j)
-        if (piece < PIECES) shared[((2 * block + j / 2) * Sums::GROUPS + group) * 64 + j % 2 * 32] = words[i][j];
+        if (2 * block + j / 2 < Conv::STEPS)
+          shared[((2 * block + j / 2) * Sums::GROUPS + group) * 64 + j % 2 * 32] = words[i][j];
     }
   }
   publish_to_tensor_cores();
-  __syncthreads();
 }
 
 // DEPTH blocks of the windows are in registers at once.
 template <class Conv, int DEPTH, class Sums>
-INLINE void warpgroup_multiply(Sums& sums, const Call& call, const Site (&at)[2]) {
+INLINE void warpgroup_multiply(Sums& sums, const Call& call, const Site (&at)[2], const uint4* shared) {
+  constexpr u32 TERMS = Conv::TERMS;
   const typename Conv::Window windows[2] = {Conv::window(call, at[0]), Conv::window(call, at[1])};
-  const unsigned long long filters = matrix_descriptor(shared_memory());
+  const unsigned long long filters = matrix_descriptor(shared);
   UNROLL for (u32 first = 0; first < Conv::BLOCKS; first += DEPTH) {
-    u32 a[2 * DEPTH][4];
+    u32 a[2 * DEPTH * TERMS][4];
     UNROLL for (u32 i = 0; i < 2 * DEPTH; ++i) {
-      u32 words[4];
+      u32 words[Conv::GATHERED];
       Conv::gather(words, windows[i % 2], first + i / 2);
-      UNROLL for (u32 j = 0; j < 4; ++j) a[i / 2 * 2 + j / 2][j % 2 * 2 + i % 2] = words[j];
+      UNROLL for (u32 j = 0; j < 4; ++j)
+        UNROLL for (u32 term = 0; term < TERMS; ++term)
+          a[(i / 2 * 2 + j / 2) * TERMS + term][j % 2 * 2 + i % 2] = Conv::operand(words, j, term);
     }
-    UNROLL for (u32 i = 0; i < 8 * DEPTH; ++i)
-      if (2 * first + i / 4 < Conv::STEPS) pin(a[i / 4][i % 4]);
+    UNROLL for (u32 i = 0; i < 8 * DEPTH * TERMS; ++i)
+      if (2 * first + i / 4 / TERMS < Conv::STEPS) pin(a[i / 4][i % 4]);
     wgmma_begin();
-    UNROLL for (u32 i = 0; i < 2 * DEPTH; ++i) {
-      const u32 step = 2 * first + i;
-      if (step == 0) sums.template multiply<0>(a[i], filters);
+    UNROLL for (u32 i = 0; i < 2 * DEPTH * TERMS; ++i) {
+      const u32 step = 2 * first + i / TERMS;
+      if (first + i == 0) sums.template multiply<0>(a[i], filters);
       else if (step < Conv::STEPS) sums.template multiply<1>(a[i], filters + step * Sums::STEP_BYTES / 16);
     }
     sums.finish();
@@ -301,7 +377,8 @@ INLINE void warpgroup_conv(const Call& call, Barrier& barrier) {
   const u32 tiles = (call.batch * Domain::PIXELS + 63) / 64;
   // The shuffle tells the compiler that a whole warp takes the same way through the loop.
   const u32 warpgroup = __shfl_sync(~0u, threadIdx.x / 128, 0);
-  share_filters<Conv, THREADS, V>(call, first_channel);
+  share_filters<Conv, THREADS, V>(shared_memory(), call, first_channel);
+  __syncthreads();
   barrier.wait();
 
   const u32 stride = THREADS / 128 * blocks;
@@ -321,7 +398,7 @@ INLINE void warpgroup_conv(const Call& call, Barrier& barrier) {
         UNROLL for (int row = 0; row < 2; ++row)
           epilogues[row].prefetch_tensors(call, Domain::site(pooled_site(tile + stride, row), tap));
       WarpgroupSums<Conv::KIND, V> sums;
-      warpgroup_multiply<Conv, DEPTH>(sums, call, at);
+      warpgroup_multiply<Conv, DEPTH>(sums, call, at, shared_memory());
       UNROLL for (int row = 0; row < 2; ++row) {
         epilogues[row].fetch_tables(call, at[row]);
         epilogues[row].apply(call, at[row], tap == 0, sums.raw(row));
@@ -329,6 +406,56 @@ INLINE void warpgroup_conv(const Call& call, Barrier& barrier) {
     }
     UNROLL for (int row = 0; row < 2; ++row) epilogues[row].finish(call, pooled[row]);
   }
+}
+
+// ---- The same in `Pairs`. A tile is 32 of them.
+
+// The pair of a thread's quad in a tile.
+INLINE u32 own_pair(u32 tile) { return 32 * tile + threadIdx.x % 128 / 4; }
+
+// `ahead` is a pair of the warpgroup's next tile.
+template <class Stage, int V, int DEPTH>
+INLINE void paired_tile(const Call& call, const uint4* filters, u32 channel, u32 pair, bool live, u32 ahead) {
+  using Domain = typename Stage::Domain;
+  using Conv = typename Stage::Conv;
+  using Order = Pairs<Domain>;
+  const Site at[2] = {Order::site(pair, 0, channel, live), Order::site(pair, 1, channel, live)};
+  typename Stage::template Epilogue<V> epilogue, below;
+  epilogue.fetch_tensors(call, at[0]), below.fetch_tensors(call, at[1]);
+  if constexpr (V * Conv::STEPS < 256)
+    UNROLL for (int row = 0; row < 2; ++row) epilogue.prefetch_tensors(call, Order::site(ahead, row, channel, live));
+  WarpgroupSums<Conv::KIND, V> sums;
+  warpgroup_multiply<Conv, DEPTH>(sums, call, at, filters);
+  Conv::prefetch(Conv::window(call, Order::site(ahead, 0, channel, live)));
+
+  epilogue.fetch_tables(call, at[0]);
+  epilogue.apply(call, at[0], true, sums.raw(0));
+  if constexpr (Domain::TAPS == 1) epilogue.finish(call, at[0]);
+  if (Stage::Borders::class_of(at[1]) != Stage::Borders::class_of(at[0])) epilogue.fetch_border_tables(call, at[1]);
+  epilogue.take_tensors(below);
+  epilogue.apply(call, at[1], Domain::TAPS == 1, sums.raw(1));
+  if constexpr (Domain::TAPS == 1) {
+    epilogue.finish(call, at[1]);
+  } else {
+    epilogue.merge(epilogue, [](u32 word) { return __shfl_xor_sync(~0u, word, 4); }, true);
+    epilogue.finish(call, Site{at[0].image, at[0].y / 2, at[0].x / 2, channel, live && pair % 2 == 0});
+  }
+}
+
+template <class Stage, int THREADS, int V, int DEPTH, class Barrier>
+INLINE void paired_conv(const Call& call, Barrier& barrier) {
+  constexpr u32 GROUPS = (Stage::Domain::CHANNELS + 4 * V - 1) / (4 * V);
+  const u32 first_channel = blockIdx.x % GROUPS * 4 * V, blocks = gridDim.x / GROUPS;
+  const u32 pairs = call.batch * Pairs<typename Stage::Domain>::COUNT, tiles = (pairs + 31) / 32;
+  const u32 warpgroup = __shfl_sync(~0u, threadIdx.x / 128, 0), stride = THREADS / 128 * blocks;
+  share_filters<typename Stage::Conv, THREADS, V>(shared_memory(), call, first_channel);
+  __syncthreads();
+  barrier.wait();
+
+  const auto pair = [&](u32 tile) { return own_pair(Stage::BACKWARDS ? tiles - 1 - tile : tile); };
+  _Pragma("unroll 1") for (u32 tile = warpgroup * blocks + blockIdx.x / GROUPS; tile < tiles; tile += stride)
+    paired_tile<Stage, V, DEPTH>(call, shared_memory(), first_channel + threadIdx.x % 4 * 8, min(pair(tile), pairs - 1),
+                                 pair(tile) < pairs, min(pair(tile + stride), pairs - 1));
 }
 
 // ---- The matrix instruction alone, with no loads and no epilogue: the most that a stage could reach.

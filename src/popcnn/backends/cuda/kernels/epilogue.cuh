@@ -15,24 +15,17 @@ INLINE Fragment<int, V> binary_sums(const Raw<V, GAIN>& raw, const Totals& total
   FOR_CHANNELS(int, 2 * GAIN * raw.part[j] + 2 * raw.base - totals[j]);
 }
 
+// Near 1.5 * 2**23 a float's last bit is worth 1. `offsets` is that and the totals, negated.
+template <int V, int GAIN>
+INLINE Fragment<float, V> binary_sums_as_floats(const Raw<V, GAIN>& raw, const Stored<float, V>& offsets) {
+  u32 lift = 2 * raw.base + 0x4B400000;
+  pin(lift);
+  FOR_CHANNELS(float, __uint_as_float(2 * GAIN * raw.part[j] + lift) + offsets[j]);
+}
+
 template <int V, class Centres>
 INLINE Fragment<float, V> pixel_sums(const Raw<V>& raw, const Centres& centres, u32 scale) {
   FOR_CHANNELS(float, __fmul_rn(float(int(raw.part[j])) - centres[j], __uint_as_float(scale)));
-}
-
-// Two comparisons in each register. With `margins = 0x8000 - level`, bit 15 of each is the answer.
-template <int V, int GAIN>
-INLINE Bits<V> threshold_in_pairs(const Raw<V, GAIN>& raw, const Stored<unsigned short, V>& margins) {
-  const auto pair = [&](int j) {
-    return raw.part[j + 1] * (GAIN << 16) + (raw.part[j] * GAIN + margins.words[j / 2]) + raw.base * 0x10001;
-  };
-  int word = 0;
-  UNROLL for (int j = V - 8; j >= 0; j -= 8) {
-    // A passing channel's byte is -1, and the weights are -1, -2, -4 ... -128.
-    word = __dp4a(int(spread_sign_bits(pair(j), pair(j + 2))), int(0xF8FCFEFF), word << 8);
-    word = __dp4a(int(spread_sign_bits(pair(j + 4), pair(j + 6))), int(0x80C0E0F0), word);
-  }
-  return {u32(word)};
 }
 
 template <int V>
@@ -66,11 +59,12 @@ INLINE Bits<V> threshold(const Fragment<int, V>& x, const Levels& levels) {
   return {~failed};
 }
 
+// The bits add up in the low half of a float, so that half the work leaves the integer units.
 template <int V, class Levels>
 INLINE Bits<V> threshold(const Fragment<float, V>& x, const Levels& levels) {
-  u32 word = 0;
-  UNROLL for (int j = 0; j < V; ++j) word |= x[j] >= levels[j] ? 1u << j : 0;
-  return {word};
+  float halves[2] = {0x1p23f, 0x1p23f};
+  UNROLL for (int j = 0; j < V; ++j) halves[j / 16] = __fmaf_rn(x[j] >= levels[j], 1 << j % 16, halves[j / 16]);
+  return {__byte_perm(__float_as_uint(halves[0]), __float_as_uint(halves[1]), 0x5410)};
 }
 
 template <int V, class Compute>
@@ -119,6 +113,58 @@ INLINE auto rescale(const Fragment<int, V>& x, const Factors& factors, const Upp
   FOR_CHANNELS(int, limited(j));
 }
 
+// ---- Integers of 16 bits, two to a register: half the instructions, and nothing to pack or unpack.
+
+// Bit 15 of each of V halves. `pair(j)` holds channels j and j + 1.
+template <int V, class Pair>
+INLINE u32 sign_bits(Pair pair) {
+  int word = 0;
+  UNROLL for (int j = V - 8; j >= 0; j -= 8) {
+    // Such a channel's byte is -1, and the weights are -1, -2, -4 ... -128.
+    word = __dp4a(int(spread_sign_bits(pair(j), pair(j + 2))), int(0xF8FCFEFF), word << 8);
+    word = __dp4a(int(spread_sign_bits(pair(j + 4), pair(j + 6))), int(0x80C0E0F0), word);
+  }
+  return word;
+}
+
+// With `margins = 0x8000 - level`, bit 15 is the answer.
+template <int V, int GAIN>
+INLINE Bits<V> threshold_in_pairs(const Raw<V, GAIN>& raw, const Stored<unsigned short, V>& margins) {
+  return {sign_bits<V>([&](int j) {
+    return raw.part[j + 1] * (GAIN << 16) + (raw.part[j] * GAIN + margins.words[j / 2]) + raw.base * 0x10001;
+  })};
+}
+
+template <int V>
+INLINE Bits<V> threshold_in_pairs(const Stored<short, V>& x, const Stored<short, V>& negated_levels) {
+  return {~sign_bits<V>([&](int j) { return __vadd2(x.words[j / 2], negated_levels.words[j / 2]); })};
+}
+
+// Lifted by 0x8000, the low half never borrows from the high. `margins` is `0x8000 - totals`.
+template <int V, int GAIN>
+INLINE auto binary_sums_in_pairs(const Raw<V, GAIN>& raw, const Stored<unsigned short, V>& margins) {
+  const u32 lift = raw.base * 0x20002 + 0x80008000;
+  Stored<short, V> sums;
+  UNROLL for (int j = 0; j < V; j += 2)
+    sums.words[j / 2] = __vadd2(raw.part[j + 1] * (GAIN << 17) + (raw.part[j] * 2 * GAIN + lift), margins.words[j / 2]);
+  return sums;
+}
+
+template <int V>
+INLINE auto in_pairs(const Stored<signed char, V>& x) {
+  Stored<short, V> pairs;
+  UNROLL for (int i = 0; i < V / 2; ++i) pairs.words[i] = widen_bytes(x.words[i / 2], i % 2);
+  return pairs;
+}
+
+// ADDED is whole octets, or ALL.
+template <int ADDED, int ALL, int V>
+INLINE auto add(Site at, Stored<short, V> x, const Stored<short, V>& shortcut) {
+  UNROLL for (int i = 0; i < V / 2; ++i)
+    if (ADDED == ALL || at.channel_of(i / 4 * 8) < ADDED) x.words[i] = __vadd2(x.words[i], shortcut.words[i]);
+  return x;
+}
+
 // ---- What an epilogue keeps from one tap of a pool to the next.
 
 template <int V>
@@ -128,11 +174,15 @@ INLINE void pool(bool first, Bits<V>& best, Bits<V> x) {
 
 // Two maxima to a register leave room for more warps.
 template <int V>
+INLINE void pool(bool first, Stored<short, V>& best, const Stored<short, V>& x) {
+  UNROLL for (int i = 0; i < V / 2; ++i) best.words[i] = first ? x.words[i] : __vmaxs2(best.words[i], x.words[i]);
+}
+
+template <int V>
 INLINE void pool(bool first, Stored<short, V>& best, const Fragment<int, V>& x) {
-  UNROLL for (int j = 0; j < V; j += 2) {
-    const u32 pair = __byte_perm(x[j], x[j + 1], 0x5410);
-    best.words[j / 2] = __vmaxs2(first ? 0x80008000 : best.words[j / 2], pair);
-  }
+  Stored<short, V> pairs;
+  UNROLL for (int j = 0; j < V; ++j) pairs.set(j, x[j]);
+  pool(first, best, pairs);
 }
 
 template <class T, int V>
@@ -170,7 +220,8 @@ INLINE auto rounded_mean(const Fragment<long long, V>& total) {
 template <class T, int V, class Fetch>
 INLINE auto fetched(Stored<T, V> x, Fetch fetch) {
   UNROLL for (u32& word : x.words) word = fetch(word);
-  return widen(x);
+  if constexpr (IS_SAME<T, short>) return x;
+  else return widen(x);
 }
 
 template <int V, class Fetch>

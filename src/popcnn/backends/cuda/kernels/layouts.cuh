@@ -15,6 +15,7 @@ struct Site {
   u32 image, y, x, channel;
   bool live;  // false in the rows that fill up the last tile: they compute, but never store
   bool repeated = false;  // a pool's tap outside the map, moved onto one inside
+  u32 pair = 0;  // its number, where pixels are visited in `Pairs`
 
   INLINE u32 channel_of(int j) const { return channel + j / 8 * 32 + j % 8; }
 };
@@ -87,6 +88,21 @@ struct Stored {
   }
 };
 
+// Channels 8i to 8i + 7 of a thread's, as they lie in memory.
+template <class T, class Number, int V>
+INLINE Stored<T, 8> stored_octet(const Fragment<Number, V>& values, int i) {
+  Stored<T, 8> stored;
+  UNROLL for (int j = 0; j < 8; ++j) stored.set(j, values[8 * i + j]);
+  return stored;
+}
+
+template <class T, int V>
+INLINE Stored<T, 8> stored_octet(const Stored<T, V>& values, int i) {
+  Stored<T, 8> stored;
+  UNROLL for (int j = 0; j < stored.WORDS; ++j) stored.words[j] = values.words[i * stored.WORDS + j];
+  return stored;
+}
+
 enum class Load { PLAIN, CONSTANT, WHOLE_LINE };
 
 template <class T, Load HOW>
@@ -125,13 +141,19 @@ INLINE void store_words(char* to, const u32* from) {
 // ---- Loads and stores for each layout. layouts.py has their diagrams.
 // Offsets are 32-bit: the host slices a batch so that no array passes 2 GiB.
 
+// A negative slot is the complement of an offset in shared memory.
+template <int SLOT>
+INLINE char* on_chip(u32 byte) { return reinterpret_cast<char*>(shared_memory()) + (~SLOT + byte); }
+
 template <int SLOT, int C, u32 WORDS, u32 ROWS, u32 PITCH, u32 TOP, u32 LEFT, u32 GROUP>
 struct Haloed {
   static constexpr u32 CHANNELS = C, PIXEL_WORDS = WORDS, ROW_WORDS = PITCH * WORDS;
+  static constexpr bool ON_CHIP = SLOT < 0;
 
-  // `y` and `x` may lie in the halo.
+  // `y` and `x` may lie in the halo. On the chip, each image takes the place of the one before.
   static INLINE char* address(const Call& call, u32 image, u32 y, u32 x, u32 byte = 0) {
-    return call.pointers[SLOT] + (((image * ROWS + y + TOP) * PITCH + x + LEFT) * WORDS * 4 + byte);
+    if constexpr (ON_CHIP) return on_chip<SLOT>(((y + TOP) * PITCH + x + LEFT) * WORDS * 4 + byte);
+    else return call.pointers[SLOT] + (((image * ROWS + y + TOP) * PITCH + x + LEFT) * WORDS * 4 + byte);
   }
 
   static INLINE bool holds(u32 y, u32 x) { return true; }
@@ -167,6 +189,7 @@ struct Haloed {
 template <int SLOT, u32 ROWS, u32 PITCH>
 struct ImageWords {
   static constexpr u32 PIXEL_WORDS = 1, ROW_WORDS = PITCH;
+  static constexpr bool ON_CHIP = false;
 
   // `y` and `x` may be negative.
   static INLINE const char* address(const Call& call, u32 image, u32 y, u32 x, u32 byte) {
@@ -222,15 +245,38 @@ struct Planes {
     }
   }
 
-  template <class Number, int V>
-  static INLINE void store(const Call& call, Site at, const Fragment<Number, V>& values) {
+  template <template <class, int> class Values, class Number, int V>
+  static INLINE void store(const Call& call, Site at, const Values<Number, V>& values) {
     UNROLL for (int plane = 0; plane < V / 8; ++plane) {
       const u32 octet = at.channel / 8 + 4 * plane;
-      Stored<T, 8> stored;
-      UNROLL for (int j = 0; j < 8; ++j) stored.set(j, values[8 * plane + j]);
+      const Stored<T, 8> stored = stored_octet<T>(values, plane);
       if (at.live && (C % (4 * V) == 0 || octet < OCTETS))
         UNROLL for (int i = 0; i < PIECES; ++i)
           store_words<PIECE_WORDS>(address(call, at, octet, i), stored.words + i * PIECE_WORDS);
+    }
+  }
+};
+
+template <int SLOT, class T, u32 LENGTH>
+struct Ring {
+  static constexpr u32 PIECES = sizeof(T) == 4 ? 2 : 1, PIECE_WORDS = 2 * sizeof(T) / PIECES;
+
+  // Of a thread's piece number `i`.
+  static INLINE char* address(Site at, u32 i) {
+    const u32 line = (at.channel / 32 * PIECES + i) * 2 + at.y % 2;
+    return on_chip<SLOT>(((line * LENGTH + at.pair % LENGTH) * 4 + at.channel / 8 % 4) * PIECE_WORDS * 4);
+  }
+
+  template <int V>
+  static INLINE void load(const Call&, Site at, Stored<T, V>& values) {
+    UNROLL for (int i = 0; i < V / 8 * PIECES; ++i) load_words<PIECE_WORDS>(values.words + i * PIECE_WORDS, address(at, i));
+  }
+
+  template <template <class, int> class Values, class Number, int V>
+  static INLINE void store(const Call&, Site at, const Values<Number, V>& values) {
+    UNROLL for (int i = 0; i < V / 8 * PIECES; ++i) {
+      const Stored<T, 8> stored = stored_octet<T>(values, i / PIECES);
+      if (at.live) store_words<PIECE_WORDS>(address(at, i), stored.words + i % PIECES * PIECE_WORDS);
     }
   }
 };

@@ -24,6 +24,12 @@ INLINE u32 spread_sign_bits(u32 low, u32 high) {
   return bytes;
 }
 
+// The low or the high two signed bytes of a word, as two int16.
+INLINE u32 widen_bytes(u32 word, bool high) {
+  asm("prmt.b32 %0, %0, 0, %1;" : "+r"(word) : "r"(high ? 0xB3A2 : 0x9180));
+  return word;
+}
+
 INLINE u32 dot_u8_s8(u32 a, u32 b, u32 sum) {
   asm("dp4a.u32.s32 %0, %1, %2, %0;" : "+r"(sum) : "r"(a), "r"(b));
   return sum;
@@ -198,6 +204,20 @@ INLINE void publish_to_tensor_cores() { asm volatile("fence.proxy.async.shared::
 
 INLINE void sync_team(int barrier, int threads) {
   asm volatile("barrier.sync %0, %1;" ::"r"(barrier), "r"(threads) : "memory");
+}
+
+// A barrier in shared memory, whose phase ends at every `count` arrivals. Waiting needs Hopper.
+INLINE void mbarrier_init(uint2* barrier, u32 count) {
+  asm volatile("mbarrier.init.shared.b64 [%0], %1;" ::"r"(shared_address(barrier)), "r"(count) : "memory");
+}
+
+INLINE void mbarrier_arrive(uint2* barrier) {
+  asm volatile("mbarrier.arrive.shared.b64 _, [%0];" ::"r"(shared_address(barrier)) : "memory");
+}
+
+INLINE void mbarrier_wait(uint2* barrier, u32 parity) {
+  asm volatile("{.reg .pred done; again: mbarrier.try_wait.parity.shared.b64 done, [%0], %1; @!done bra again;}"
+               ::"r"(shared_address(barrier)), "r"(parity) : "memory");
 }
 
 INLINE void add_release(u32* counter, u32 amount) {

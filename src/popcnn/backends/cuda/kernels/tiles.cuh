@@ -68,6 +68,25 @@ struct SharingColumns : Plain {
   }
 };
 
+// Another order: a thread's two rows are a pixel and the one below it, which share their address
+// arithmetic and nearly always their border class. Pairs are numbered along lines, through all images.
+//
+//     0 1 2 3     A 2x2 pool is then a thread's pair and that of the next quad.
+//     0 1 2 3
+//     4 5 6 7
+//     4 5 6 7
+template <class Domain>
+struct Pairs {
+  static constexpr u32 HEIGHT = Domain::Y::LENGTH, WIDTH = Domain::X::LENGTH;
+  static constexpr u32 LINES = (HEIGHT + 1) / 2, COUNT = LINES * WIDTH;
+
+  static INLINE Site site(u32 pair, u32 row, u32 channel, bool live) {
+    const u32 line = pair / WIDTH, y = line % LINES * 2 + row;
+    const bool inside = HEIGHT % 2 == 0 || y < HEIGHT;
+    return {line / LINES, inside ? y : HEIGHT - 1, pair % WIDTH, channel, live && inside, false, pair};
+  }
+};
+
 // See plan/raw_sums.py.
 template <u32 FIRST_INNER, u32 LAST_INNER, u32 COUNT_>
 struct Classes {

@@ -184,6 +184,14 @@ def test_a_gated_map_that_rounding_would_ruin_stays_float(max_noise, as_uint8):
     assert ("map.bytes" in network_of(result.model).graph.types) == as_uint8
 
 
+@pytest.mark.parametrize(("filters", "is_int8"), [(255, False), (256, True)])
+def test_enough_work_for_each_input_value_repays_a_stage(filters, is_int8):
+    b = NumberSketch()
+    model = b.build(b.floats(b.floats(b.input((1, 3, 3)), filters, 1, name="first"), 32, 1))
+    result = quantize(model, [Case(model).floats(2)], max_noise=1)
+    assert ("first" in result.int8_layers) == is_int8
+
+
 def test_sums_that_could_overflow_stay_float():
     b = popcnn.Builder()
     model = b.build(b.dense(b.input((40_000,)), np.ones((1, 40_000)), name="wide"))

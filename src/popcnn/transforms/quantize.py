@@ -25,7 +25,9 @@ _DATA_MOVEMENT = (ops.MaxPool, ops.Concatenate, ops.Slice, ops.Upsample, ops.Rea
 # Nothing can follow these in their stage.
 _STAGE_ENDS = (ops.MeanPool, ops.Softmax, ops.DecodeBoxes)
 _GATE_LAYERS = (ops.Conv, ops.Elementwise, ops.Rearrange)
-# A layer with less of the float work than this does not repay a stage that only quantises.
+# A stage that only quantises a layer's input is repaid by this many MACs for each input value. A
+# layer with this share of the float work is not small, and becomes int8 regardless.
+_MACS_TO_REPAY_A_STAGE = 256
 _SMALL_SHARE = 0.05
 _LEAST_RANGE = 1e-18  # so that a product of two steps stays a float32
 _QUIET_CHANNEL = 1e-3  # of a layer's mean variance: a channel that varies less hardly counts
@@ -59,11 +61,11 @@ def select(graph: Graph, statistics: Mapping[str, Statistics], max_noise: float)
     gates, reasons = _gates(graph), {}
     in_gates = ancestors(graph.producers, [gate.operands[1] for gate in gates], _GATE_LAYERS)
     for name, source in sources.items():
-        share = macs[name] / all_macs
-        if share < _SMALL_SHARE and _costs_a_stage(graph, source):
+        share, each = macs[name] / all_macs, macs[name] / graph.types[source].size
+        if share < _SMALL_SHARE and each < _MACS_TO_REPAY_A_STAGE and _costs_a_stage(graph, source):
             reasons[name] = (
-                f"its input would need a stage of its own to become bytes, for {share:.1%} "
-                f"of the float work"
+                f"its input would need a stage of its own to become bytes, for {each:.3g} MACs "
+                f"a value"
             )
         elif share < _SMALL_SHARE and name in in_gates and graph.types[name].extent == (1, 1):
             reasons[name] = "it computes a gate, whose error would reach every pixel of a channel"

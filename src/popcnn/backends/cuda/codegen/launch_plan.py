@@ -36,7 +36,9 @@ from popcnn.transforms.optimize import optimize
 # Kernels use 32-bit offsets, and their one argument may take 32,764 bytes.
 MAX_ARRAY_BYTES = 2**31
 MAX_SLOTS = 4000
-_UNIT_STEPS = 6  # to a translation unit, so that a long network compiles on all cores
+# Kernels in a translation unit. Units compile on all cores, but NVRTC parses only one at a time, so
+# the small tiles, which compile faster, share theirs.
+_UNIT_STEPS = {Schedule.THROUGHPUT: 1, Schedule.LATENCY: 3}
 _HEADERS = (
     "layouts",
     "epilogue",
@@ -151,7 +153,8 @@ class LaunchPlan:
             _block(f"KERNEL(step{i}, {tile.resident_threads})", ["KernelBoundary barrier;", run])
             for i, (tile, run) in enumerate(zip(tiles, runs, strict=True))
         ]
-        units = (slice(at, at + _UNIT_STEPS) for at in range(0, len(tiles), _UNIT_STEPS))
+        each = _UNIT_STEPS[schedule]
+        units = (slice(at, at + each) for at in range(0, len(tiles), each))
         sources = [head + "".join(structs[unit] + kernels[unit]) for unit in units]
         if schedule is Schedule.THROUGHPUT:
             sources += [head + _write_merged(merged) for merged in self._merged]
@@ -187,12 +190,14 @@ class LaunchPlan:
     def step_launch(self, index: int, schedule: Schedule, batch: int) -> Launch:
         tile, slots = self.tiles(schedule)[index], self.steps[index].caller_slots
         shape = (tile.grid(batch), tile.threads, tile.shared_bytes)
-        return Launch(schedule.value, f"step{index}", *shape, slots, unit=index // _UNIT_STEPS)
+        unit = index // _UNIT_STEPS[schedule]
+        return Launch(schedule.value, f"step{index}", *shape, slots, unit=unit)
 
     def _merged_launch(self, merged: _Merged, batch: int) -> Launch:
         kernel, name = merged.kernel, f"merged{merged.indices[0]}"
         slots = tuple({slot for i in merged.indices for slot in self.steps[i].caller_slots})
-        unit = divide_up(len(self.steps), _UNIT_STEPS) + self._merged.index(merged)
+        step_units = divide_up(len(self.steps), _UNIT_STEPS[Schedule.THROUGHPUT])
+        unit = step_units + self._merged.index(merged)
         shape = (kernel.grid(batch), kernel.threads, kernel.shared_bytes)
         return Launch(Schedule.THROUGHPUT.value, name, *shape, slots, unit=unit)
 

@@ -62,6 +62,7 @@ LIVE_VALUES = Limit(2**31, "values held at once", _SHRINK)
 IMAGE_STEPS = Limit(2**43, "steps for one image", "Use a smaller input, or smaller windows")
 # Sums of this many signs, or fewer, are exact in float32.
 SUM_TERMS = Limit(2**24, "terms", "Use a smaller window, or pool before the layer")
+POSITIONS = Limit(2**24, "values that run-time indices can name", _SHRINK)  # they are float32
 OPERATIONS = Limit(20_000, "operations", _SPLIT)
 PORTS = Limit(20_000, "inputs and outputs", _SPLIT)
 BORDER_TABLE = Limit(2**23, "border sums", _PAD_LESS)
@@ -82,6 +83,7 @@ UNPACKED_BYTES = Limit(2**26, "bytes unpacked", "Unpack it, or save it uncompres
 
 ONNX_BYTES = Limit(2**31 - 1, "bytes", "Save its weights as external data, in smaller tensors")
 ONNX_NODES = Limit(200_000, "nodes", _SPLIT)
+RECURRENT_STEPS = Limit(512, "steps in a recurrent layer", "Use a shorter sequence")
 ONNX_TABLE = Limit(2**24, "positions", "Use a smaller input or window")
 ONNX_CONSTANTS = Limit(2**30, "bytes of constants", _FOLD, per_byte=32)
 ONNX_FOLDING = Limit(2**35, "steps to compute constants", _FOLD, per_byte=2**10)

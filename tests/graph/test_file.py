@@ -86,6 +86,14 @@ def test_a_detector_of_an_earlier_version_suppresses_by_plain_overlap():
     assert network_of(popcnn.load(SAMPLE.with_name("version2.popcnn"))).distance_power is None
 
 
+def test_run_time_positions_of_version_4_still_read():
+    model = popcnn.load(SAMPLE.with_name("version4-positions.popcnn"))
+    boxes = np.float32([[[0, 0, 5], [0, 0, 5], [2, 2, 6], [2, 3, 6]]])[:, :, None]
+    kept, scores, doubled = model.compile("reference")(boxes, np.float32([[[[1, 3, 2]]]]))
+    assert (kept.tolist(), scores.tolist()) == ([[[1, 2, -1]]], [[[3, 2, 0]]])
+    assert doubled.tolist() == [[[[1, 6, 4]]]]
+
+
 def test_the_samples_hold_every_operation():
     graphs = [network_of(popcnn.load(path)).graph for path in SAMPLE.parent.iterdir()]
     assert {type(node.operation) for graph in graphs for node in graph.nodes} == set(OPERATIONS)

@@ -10,6 +10,7 @@ from popcnn.graph import arguments
 from popcnn.graph import operations as ops
 from popcnn.graph.builder import add_operation
 from popcnn.graph.operations.elementwise import ARITHMETIC
+from popcnn.graph.operations.indexing import REDUCTIONS
 from popcnn.graph.weights import Weights
 from tests.support.cases import Case
 
@@ -274,6 +275,31 @@ def resamplings_and_ranks(b):
         results.append(b.raw(ops.Resample(axis, positions[:, axis:], None, -np.inf), x))
     rows = ops.Resample(2, np.int32([[2], [0], [-1], [1]]), None, 7.0)
     return b.build(*results, b.raw(rows, b.reshape(x, (37, 2, 3, 5))))
+
+
+@_in(EXACT_CASES)
+def gathers_and_scatters(b):
+    """About a fifth of the positions name no pixel, and many name the same one."""
+    x = b.affine(b.input((3, 5, 7)), 1.5)
+    wide = b.concatenate(*(b.affine(x, scale) for scale in (1, -2, 0.7, 3)))
+    each = b.affine(b.max_pool(wide, 2, stride=1), 3, 8)
+    shared = b.slice(each, 1, 2)
+    updates = b.max_pool(b.affine(wide, -0.5, 0.25), 2, stride=1)
+    results = [b.raw(ops.Gather(), wide, positions) for positions in (each, shared)]
+    for number, reduction in enumerate(REDUCTIONS):
+        results.append(b.raw(ops.Scatter(reduction), wide, (each, shared)[number % 2], updates))
+    return b.build(b.concatenate(*results[:2]), b.slice(results[2], 3, 11), *results[3:])
+
+
+@_in(EXACT_CASES)
+def suppressions(b):
+    x = b.input((3, 9, 11))
+    low, scores = b.slice(x, 0, 2), b.raw(ops.Activation("round"), b.affine(x, 4))
+    boxes = b.concatenate(low, b.add(b.affine(low, 1, 0.5), b.relu(b.slice(x, 1, 3))))
+    some = b.raw(ops.Activation("sqrt"), scores)  # NaN where it is negative
+    return b.build(
+        b.raw(ops.Suppress(99, 0.3), boxes, some), b.raw(ops.Suppress(40, 0.5), boxes, scores)
+    )
 
 
 @_in(EXACT_CASES)

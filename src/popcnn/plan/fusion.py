@@ -20,7 +20,11 @@ from popcnn.plan.convolutions import (
 from popcnn.plan.parts import Part, copy_inputs_into_parts, parts_of, without_last_reshapes
 from popcnn.plan.stage import Plan, Stage, Store
 
-_STANDALONE = (ops.Rearrange, ops.Resample, ops.TopK, ops.Softmax, ops.DecodeBoxes)
+_STANDALONE = (
+    *(ops.Rearrange, ops.Resample, ops.TopK, ops.Softmax, ops.DecodeBoxes),
+    *(ops.Gather, ops.Scatter, ops.Suppress),
+)
+_READS_ITS_RESULT = (ops.Scatter, ops.Suppress)
 _MAX_RECOMPUTING = 2.25  # as for a 3x3 pool of stride 2
 _LONGEST_EPILOGUE = 64  # a compiler's time grows faster than a kernel's length
 
@@ -156,6 +160,7 @@ def _with_stores(
 ) -> tuple[Stage, ...]:
     """Each value is stored if a later stage or the caller reads it."""
     in_memory = {name for stage in bare for name in stage.reads}
+    in_memory |= {n.name for n in graph.nodes if isinstance(n.operation, _READS_ITS_RESULT)}
     wanted = [Store(name) for name in graph.producers if name in in_memory]
     wanted += [Store(name, number) for number, name in enumerate(graph.outputs)]
     stores: dict[int, list[Store]] = {number: [] for number in range(len(bare))}

@@ -196,6 +196,16 @@ def test_new_coords_and_anchors_on_an_input_that_is_not_square(load_text):
     assert_close(boxes[0, :, :, 0], np.stack(expected, -1).astype("f"))
 
 
+def test_a_gaussian_heads_uncertainty_lowers_its_class_scores(load_text):
+    keys = "classes=3 num=3 mask=0,2 anchors=9,9,1,1,3,2 scale_x_y=1.2"
+    x = draw(1, 2, 12, 4, 6)
+    head = load_text(f"[Gaussian_yolo] {keys} uc_normalizer=1", shape=(24, 4, 6))
+    plain = x[:, :, [0, 2, 4, 6, 8, 9, 10, 11]].reshape(1, 16, 4, 6)
+    expected = run(load_text(f"[yolo] {keys}", shape=(16, 4, 6)), plain)
+    expected[..., 5:] *= 1 - np.moveaxis(sigmoid(x[:, :, 1:8:2]).mean(2), 1, -1)[..., None]
+    assert_close(run(head, x.reshape(1, 24, 4, 6)), expected)
+
+
 def test_every_layer_has_its_number_in_a_trace(load_text):
     layers = "[conv] activation=leaky [dropout] [route] layers=-1 [maxpool] stride=2"
     traced = load_text(layers, [[0], [1, 0]]).compile("reference").trace(X)

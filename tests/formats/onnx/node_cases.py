@@ -13,13 +13,15 @@ from popcnn.formats.onnx import translate
 from popcnn.formats.onnx.file import opset_of
 from popcnn.formats.onnx.operators import OPERATORS
 from popcnn.runtime.model import model_from_onnx
-from tests.formats.onnx.graphs import as_list
+from tests.formats.onnx.graphs import as_list, with_spares
 
 # These keep all their inputs as inputs, and are run a second time with the later ones bound.
 _TAKES_VARIABLES = {
     *("Add", "Sub", "Mul", "Div", "Pow", "Mod", "Sum", "Mean", "Min", "Max", "Where", "Concat"),
     *("Less", "LessOrEqual", "Greater", "GreaterOrEqual", "Equal", "And", "Or", "Xor"),
     *("MatMul", "Gemm", "PRelu", "Clip", "InstanceNormalization", "LayerNormalization"),
+    *("Gather", "GatherElements", "GatherND", "Scatter", "ScatterElements", "ScatterND"),
+    *("Einsum", "GridSample", "MatMulInteger", "RNN", "GRU", "LSTM"),
 }
 
 
@@ -53,6 +55,8 @@ def variable_counts(case):
     count = len(case.model.graph.input)
     if re.match("test_mod_.*float(16|64)", case.name):  # slow, and the same graph as for float32
         return [1]
+    if operator_of(case) in ("MaxUnpool", "NonMaxSuppression"):  # the later ones are settings
+        return [2, 1]
     return [count, 1] if operator_of(case) in _TAKES_VARIABLES and count > 1 else [1]
 
 
@@ -69,6 +73,8 @@ def check_case(case, device, variables):
     else:
         results = translate(proto.graph, {}, opset_of(proto))
     for result, wanted in zip(results, arrays_of(expected), strict=True):
+        if variables and operator_of(case) in ("NonMaxSuppression", "NonZero"):
+            wanted = with_spares(wanted, result.shape)
         if wanted.dtype.kind != "f":
             np.testing.assert_array_equal(result, wanted, case.name, strict=True)
             continue

@@ -129,14 +129,14 @@ def test_functions_without_end(last, message):
 
 def test_unsupported_operators_are_listed_together():
     s = Sketch()
-    x = s.Add(s.Cos(s.Sin(s.Sin(s.input(1, 3)))), s.Tan(s.normal(3)))
+    x = s.Add(s.Acos(s.Asin(s.Asin(s.input(1, 3)))), s.Tan(s.normal(3)))
     proto = s.model(s.Mine(s.Add(x, s.RandomNormal(shape=[3]))))
     proto.graph.node[-1].domain = "my.domain"
     with pytest.raises(ModelError) as error:
         imported(proto)
     assert str(error.value).startswith(
-        """sketch.onnx: popcnn does not run these operators: Sin (nodes "sin0'", "sin1'"); """
-        """Cos (node "cos2'"); RandomNormal (node "randomnormal5'"); """
+        """sketch.onnx: popcnn does not run these operators: Asin (nodes "asin0'", "asin1'"); """
+        """Acos (node "acos2'"); RandomNormal (node "randomnormal5'"); """
         """my.domain.Mine (node "mine7'")."""
     )
 

@@ -52,7 +52,7 @@ def refusal(write, length=4):
             lambda s, x: s.Conv(*[zeros(s, 1, 999, 1, 1)] * 2, pads=[999] * 4, strides=[999] * 2),
             "steps to",
         ),
-        (lambda s, x: s.Einsum(*[zeros(s, 9999)] * 3, equation="a,b,c->"), "steps to compute"),
+        (lambda s, x: s.Einsum(*[zeros(s, 4096, 4096)] * 2, equation="ab,bc"), "steps to compute"),
         (lambda s, x: s.ConstantOfShape(np.int32([10**9])), "cannot be computed"),
         (lambda s, x: s.Add(zeros(s, 10**5, 1), zeros(s, 10**5), wrong=1), "268,435,456 values"),
         (lambda s, x: s.Resize(zeros(s, 1, 1, 2, 2), "", "", [1, 1, 10**5, 10**5]), "values"),

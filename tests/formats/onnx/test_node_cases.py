@@ -26,8 +26,6 @@ _WRONG_ANSWER = "expects what ONNX Runtime does not compute"
 _BY_NAME = {
     "training mode": r"test_batchnorm_.*training_mode|test_training_dropout(_default)?(_mask)?",
     "no input": r"test_constant",
-    "positions of a max pool": r"test_maxpool_with_argmax_.*",
-    "a scatter that averages": r"test_scatternd_mean.*",
     # It counts what ceil_mode adds as padding.
     _WRONG_ANSWER: r"test_averagepool_3d_dilations_large_count_include_pad_is_1_ceil_mode_is_True",
 }

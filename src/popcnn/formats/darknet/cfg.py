@@ -227,4 +227,7 @@ LAYERS = {
         "anchors classes num softmax", _HEAD, {"classfix": "0", "coords": "4", "tree": None}
     ),
     "yolo": Keys("anchors beta_nms classes mask new_coords nms_kind num scale_x_y", _HEAD),
+    "gaussian_yolo": Keys(
+        "anchors beta_nms classes mask nms_kind num scale_x_y", _HEAD, {"yolo_point": "center"}
+    ),
 }

@@ -20,7 +20,8 @@ from popcnn.graph.operations.heads import BOX_FIELDS
 from popcnn.graph.operations.movement import OUTSIDE
 from popcnn.graph.window import Pair
 
-HEADS = ("region", "yolo")
+HEADS = ("region", "yolo", "gaussian_yolo")
+_GAUSSIAN_FIELDS = 9  # x, y, width and height, each with its uncertainty after it; objectness
 # Darknet's sign is +1 only above 0.
 _LEAST_POSITIVE = np.finfo(np.float32).smallest_subnormal
 _EPSILON = 1e-4  # in the activations that divide by a sum over channels
@@ -258,10 +259,11 @@ def _head(net: Assembly, section: Section) -> Tensor:
     x, classes, total = net.last_map(), section.integer("classes", 20), section.integer("num", 1)
     sizes = section.numbers("anchors")
     mask = section.integers("mask") if "mask" in section.values else range(total)
-    if len(mask) * (BOX_FIELDS + classes) != x.shape[0]:
+    fields = _GAUSSIAN_FIELDS if section.kind == "gaussian_yolo" else BOX_FIELDS
+    if len(mask) * (fields + classes) != x.shape[0]:
         raise section.error(
-            f"{len(mask)} anchors x (5 + {classes} classes) need "
-            f"filters={len(mask) * (BOX_FIELDS + classes)} in the layer before, "
+            f"{len(mask)} anchors x ({fields} + {classes} classes) need "
+            f"filters={len(mask) * (fields + classes)} in the layer before, "
             f"which has {x.shape[0]}",
             "classes",
         )
@@ -274,6 +276,8 @@ def _head(net: Assembly, section: Section) -> Tensor:
     # Anchors are in cells for [region], and in the input's pixels for [yolo].
     if section.kind == "region":
         units, scores = x.shape, "softmax" if section.flag("softmax") else "linear"
+    elif section.kind == "gaussian_yolo":
+        x, units, scores = _with_uncertainty_in_scores(net, x, len(mask)), net.image.shape, "linear"
     else:
         units, scores = net.image.shape, "linear" if section.flag("new_coords") else "sigmoid"
     return net.decode_boxes(
@@ -284,6 +288,21 @@ def _head(net: Assembly, section: Section) -> Tensor:
         squared=section.flag("new_coords"),
         name=net.step("boxes"),
     )
+
+
+def _with_uncertainty_in_scores(net: Assembly, x: Tensor, anchors: int) -> Tensor:
+    """A plain head's fields. Each class's probability is times 1 less the mean uncertainty."""
+    rows = np.arange(x.shape[0], dtype=np.int32).reshape(anchors, -1)
+    shares = net.sigmoid(x, name=net.step("shares"))
+    uncertainties = rows[:, 1:_GAUSSIAN_FIELDS:2].repeat(rows.shape[1], axis=0)
+    mean = ops.Resample(0, uncertainties, np.full(uncertainties.shape, 1 / 4, np.float32))
+    certainty = net.affine(
+        net.apply(mean, "uncertainty", shares), -1, 1, name=net.step("certainty")
+    )
+    scores = net.multiply(certainty, shares, name=net.step("scores"))
+    fields = np.hstack([rows[:, :_GAUSSIAN_FIELDS:2], rows[:, _GAUSSIAN_FIELDS:] + x.shape[0]])
+    joined = net.concatenate(x, scores, name=net.step("joined"))
+    return net.apply(ops.Resample(0, fields.reshape(-1, 1)), "fields", joined)
 
 
 def _strides(section: Section) -> Pair:
@@ -305,7 +324,7 @@ RULES: dict[str, Callable[[Assembly, Section], Tensor]] = {
     **dict.fromkeys(("maxpool", "local_avgpool"), _pool),
     **dict.fromkeys(("scale_channels", "sam"), _gate),
     **dict.fromkeys(("reorg", "reorg3d"), _reorg),
-    **dict.fromkeys(("region", "yolo"), _head),
+    **dict.fromkeys(HEADS, _head),
     **dict.fromkeys(("dropout", "cost", "empty"), lambda net, _: net.last()),
 }
 

@@ -33,12 +33,27 @@ from popcnn.formats.onnx.operators import (  # noqa: F401
     Call,
     arithmetic,
     convolutions,
+    einsum,
+    indexing,
     quantized,
+    recurrent,
     reductions,
     resizing,
+    sampling,
     shapes,
+    suppression,
+    vendors,
 )
-from popcnn.formats.onnx.variables import MixesImages, Tensor, Value, Variable, ancestors, storable
+from popcnn.formats.onnx.ragged import RaggedValues
+from popcnn.formats.onnx.variables import (
+    DependsOnBatch,
+    MixesImages,
+    Tensor,
+    Value,
+    Variable,
+    ancestors,
+    storable,
+)
 from popcnn.graph.file import MALFORMED
 from popcnn.graph.graph import Graph, Node
 from popcnn.graph.interface import Interface, Port
@@ -70,7 +85,8 @@ def import_onnx(
         opset, graph = file.opset_of(model), file.with_functions_inlined(model).graph
         inputs, matcher = _inputs(graph, input_shape), patterns.Matcher(graph)
         fixed_point = patterns.fixed_point_layers(graph, matcher)
-        graph = patterns.with_replacements(graph, fixed_point | patterns.box_heads(graph, matcher))
+        heads = patterns.box_heads(graph, matcher) | patterns.suppressions(matcher)
+        graph = patterns.with_replacements(graph, fixed_point | heads)
         with _naming_the_exported_size(graph, inputs[0]):
             network = _with_any_batch(graph, inputs, opset)
         if fixed_point:
@@ -147,6 +163,10 @@ def _with_any_batch(graph: onnx.GraphProto, inputs: Sequence[_Input], opset: int
                 return _network(graph, inputs, opset, batch)
             return _with_symbolic_batch(graph, inputs, opset)
         except MixesImages as reason:
+            if not batch and isinstance(reason, DependsOnBatch):
+                network = _network(graph, inputs, opset, 1)
+                if all("float" in port.dtype for port in network.declared_interface.outputs):
+                    return network
             if not batch:
                 warn_about_model(
                     f"{reason}, so that axis is no batch, and takes the length 1. For another "
@@ -273,21 +293,31 @@ def _name_new_tensors(result: Tensor, name: str) -> None:
 
 
 def translate(graph: onnx.GraphProto, given: Mapping[str, Value], opset: int) -> list[Value]:
-    """The graph's outputs, from its inputs and, for a branch, what surrounds it."""
+    """The graph's outputs, from its inputs."""
+    ragged = RaggedValues()
+    values = _walk(graph, given, opset, ragged)
+    return [ragged.as_output(y.name, value) for y, value in zip(graph.output, values, strict=True)]
+
+
+def _walk(
+    graph: onnx.GraphProto, given: Mapping[str, Value], opset: int, ragged: RaggedValues
+) -> list[Value]:
+    """The same for a branch, whose inputs are what surrounds it."""
     values: dict[str, Value] = dict(given)
     values |= {tensor.name: array_of(tensor) for tensor in graph.initializer}
     values |= {tensor.values.name: array_of(tensor) for tensor in graph.sparse_initializer}
     nodes = _live_nodes(graph)
     _require_supported(nodes, (name for name, x in values.items() if isinstance(x, Variable)))
+    read = {y.name for y in graph.output}.union(*map(_reads, nodes))
     for node in nodes:
         where = f"node {name_of(node)!r} ({node.op_type})"
         try:
             with np.errstate(all="ignore"):
-                results = _results(node, values, opset)
+                results = _results(node, _call(node, values, opset, read), values, ragged)
             stored = (x for x in results if isinstance(x, np.ndarray) and any(x.strides))
             budget().constants.add(sum(x.nbytes for x in stored))
-        except MixesImages:
-            raise MixesImages(where) from None
+        except MixesImages as reason:
+            raise type(reason)(where) from None
         except ModelError as error:
             raise ModelError(f"{where}: {error}") from None
         except MALFORMED as error:
@@ -301,15 +331,24 @@ def translate(graph: onnx.GraphProto, given: Mapping[str, Value], opset: int) ->
     return [_value(values, output.name, "it gives") for output in graph.output]
 
 
-def _results(node: onnx.NodeProto, values: Mapping[str, Value], opset: int) -> Sequence[Value]:
+def _call(node: onnx.NodeProto, values: Mapping[str, Value], opset: int, read: set[str]) -> Call:
     inputs = tuple(_value(values, name, "it reads") if name else None for name in node.input)
     attributes = file.attributes_of(node)
-    call = Call(node.op_type, inputs, attributes, opset, domain_of(node), len(node.output))
+    used = frozenset(index for index, name in enumerate(node.output) if name in read)
+    return Call(node.op_type, inputs, attributes, opset, domain_of(node), len(node.output), used)
+
+
+def _results(
+    node: onnx.NodeProto, call: Call, values: Mapping[str, Value], ragged: RaggedValues
+) -> Sequence[Value]:
     if (call.domain, call.op_type) == ("", "If"):
         branch = call.attribute("then_branch" if call.constant(0).item() else "else_branch")
-        return translate(branch, values, opset)
+        ragged.require_fixed(node.input[0])
+        results = _walk(branch, values, call.opset, ragged)
+        ragged.rename([y.name for y in branch.output], node.output)
+        return results
     _require_floats_where_needed(call)
-    return call.results()
+    return ragged.results(call, node.input, node.output)
 
 
 def _require_floats_where_needed(call: Call) -> None:

@@ -23,7 +23,7 @@ from onnx.reference import ReferenceEvaluator
 from popcnn.errors import ModelError
 from popcnn.formats.onnx.budget import budget, require_size
 from popcnn.formats.onnx.variables import FLOAT, Tensor, Variable, ancestors, storable
-from popcnn.graph.operations import Activation, Conv, Pool, Resample, TopK
+from popcnn.graph.operations import Activation, Conv, Pool, Resample, Scatter, TopK
 from popcnn.graph.operations.integers import EXACT_IN_FLOAT32
 from popcnn.graph.tensor import FLOAT32, Array, TensorType
 
@@ -35,10 +35,10 @@ _PYTHON_STEPS = 2**12  # for one turn of a loop in Python
 # These are random, run for as long as they please, or hand the file's bytes to another parser.
 _REFUSED = re.compile(
     "Random|Bernoulli|Multinomial|Loop|Scan|Sequence|Optional|ImageDecoder|Regex|String|TfIdf|"
-    "RoiAlign|MaxUnpool|STFT"
+    "RoiAlign|STFT"
 )
 # The evaluator computes these value by value in Python, where a step is a thousand of NumPy's.
-_SLOW = re.compile("Pool|Scatter|GridSample|Col2Im|Deform|NonMax|DFT|Unique")
+_SLOW = re.compile("Pool|Scatter|Col2Im|Deform|NonMax|DFT|Unique")
 # A setting sizes their results, so they are computed only where the size is known beforehand.
 _GROWING = re.compile("OfShape|Range|Pad|OneHot|Window|Matrix|Grid|Col2Im|Conv|[Pp]ool")
 _SLOW_STEP, _NODE_STEPS = 2**10, 2**19
@@ -112,6 +112,8 @@ def _steps(tensor: Tensor) -> int:
         case Resample(_, positions):
             turns = positions.shape[1]
             terms = turns * _VALUE_STEPS
+        case Scatter():
+            size, terms = tensor.operands[2].type.size, _VALUE_STEPS**2
         case TopK() | Activation("erf"):
             size, terms = source.size, _VALUE_STEPS**2
     return size * terms + _working_size(tensor) * _VALUE_STEPS + turns * _PYTHON_STEPS
@@ -166,14 +168,6 @@ def _terms(call: Call) -> int:
     taps: int = math.prod(map(abs, call.attribute("kernel_shape", ())))
     if "Conv" in call.op_type:
         return max(math.prod(shapes[1][1:]), taps)
-    if call.op_type == "Einsum":
-        given, _, kept = call.attributes["equation"].replace(" ", "").partition("->")
-        lengths: dict[str, int] = {}
-        for term, shape in zip(given.split(","), shapes, strict=True):
-            front, _, back = term.partition("...")
-            lengths |= zip(front, shape, strict=False)
-            lengths |= zip(back[::-1], shape[::-1], strict=False)
-        return math.prod(length for letter, length in lengths.items() if letter not in kept)
     return taps
 
 

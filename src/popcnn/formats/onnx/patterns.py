@@ -1,4 +1,4 @@
-"""Imports the groups of nodes that `export` writes for a detector's head or a fixed-point layer.
+"""Imports the nodes that `export` writes for a head, a suppression or a fixed-point layer.
 
 A pattern finds each group, and one node of popcnn's own domain replaces it. That node's translation
 gives back the operation that was exported.
@@ -19,12 +19,14 @@ from popcnn.errors import ModelError
 from popcnn.formats.onnx.file import array_of, domain_of, number_type
 from popcnn.formats.onnx.operators import Call, operator
 from popcnn.formats.onnx.operators.convolutions import require_room, sweeps_of, window_of
+from popcnn.formats.onnx.positions import as_channels
 from popcnn.formats.onnx.variables import MixesImages, Tensor, Value, Variable
 from popcnn.graph import operations as ops
 from popcnn.graph.graph import Graph
 from popcnn.graph.operations.heads import BOX_FIELDS
 from popcnn.graph.operations.integers import EXACT_IN_FLOAT32
-from popcnn.graph.tensor import LARGEST_INTEGER, UINT8, Array
+from popcnn.graph.operations.movement import OUTSIDE
+from popcnn.graph.tensor import LARGEST_FLOAT, LARGEST_INTEGER, UINT8, Array
 from popcnn.graph.weights import Weights
 from popcnn.graph.window import Window
 
@@ -214,6 +216,57 @@ def cell_constants(height: int, width: int, scale_xy: float) -> tuple[Array, Arr
     cells = np.stack(np.meshgrid(np.arange(width), np.arange(height)), axis=-1)[:, :, None]
     corners = (cells - (scale_xy - 1) / 2) / grid
     return (scale_xy / grid).astype(np.float32), corners.astype(np.float32)
+
+
+# Suppression, with a fixed number of results
+
+_LOWEST, _COUNT = Constant("lowest", _FLOAT, rank=0), Constant("count", _INT64, rank=1)
+_SCORES = Pattern(
+    "Where", Pattern("Equal", "scores", _LOWEST), Constant("least", _FLOAT, rank=0), "scores"
+)
+_CORNERS = Pattern("Transpose", "boxes", perm=[0, 2, 1])
+_KEPT_ROWS = Pattern(
+    "NonMaxSuppression", _CORNERS, _SCORES, _COUNT, Constant("overlap", _FLOAT, rank=0), _LOWEST
+)
+_NO_SCORES = Pattern("Expand", _LOWEST, Pattern("Shape", _SCORES))
+_KEPT = Pattern("ScatterND", _NO_SCORES, _KEPT_ROWS, Pattern("GatherND", _SCORES, _KEPT_ROWS))
+_POSITIONS = Pattern(
+    "Where",
+    Pattern("Greater", "values", _LOWEST),
+    Pattern("Cast", "numbers", to=_FLOAT),
+    Constant("outside", _FLOAT, rank=0),
+)
+
+
+def suppressions(matcher: Matcher) -> dict[str, onnx.NodeProto]:
+    """A node for each exported `Suppress`."""
+    nodes = {}
+    for name in matcher.producers:
+        if not (ends := matcher.match(name, _POSITIONS)):
+            continue
+        found = matcher.match(ends["values"], Pattern("TopK", _KEPT, _COUNT, axis=2))
+        if (
+            found
+            and list(matcher.producers[ends["values"]].output) == [ends["values"], ends["numbers"]]
+            and ends["lowest"] == found["lowest"] == -np.inf
+            and (ends["outside"], found["least"]) == (OUTSIDE, -LARGEST_FLOAT)
+        ):
+            settings = {"count": found["count"], "overlap": found["overlap"]}
+            nodes[name] = _replacement(
+                "Suppress", [found["boxes"], found["scores"]], name, **settings
+            )
+    return nodes
+
+
+@operator("Suppress", domains=[_DOMAIN])
+def _suppress(call: Call) -> Variable:
+    boxes, scores = call.variable(0), call.variable(1)
+    if scores.shape[0] != scores.tensor.batch:
+        raise MixesImages
+    suppress = ops.Suppress(call.attribute("count").item(), call.attribute("overlap").item())
+    ranked = as_channels(scores)
+    kept = as_channels(boxes, ranked).then(suppress, ranked)
+    return Variable.of(kept, (scores.shape[0], *kept.shape))
 
 
 # Fixed-point layers: the int64 arithmetic of a model from integer training

@@ -168,6 +168,10 @@ class MixesImages(ModelError):
         super().__init__(f"{where} works across the first axis")
 
 
+class DependsOnBatch(MixesImages):
+    """The result for a batch is only numbered or rounded differently from that for each image."""
+
+
 class Run(NamedTuple):
     """One loop over stored values."""
 

@@ -21,6 +21,7 @@ from popcnn.graph.operations.elementwise import (
     WithConstant,
 )
 from popcnn.graph.operations.heads import DecodeBoxes, Softmax
+from popcnn.graph.operations.indexing import Gather, Scatter, Suppress
 from popcnn.graph.operations.integers import Add, AsFloat, Quantize, Rescale, Threshold, Truncate
 from popcnn.graph.operations.movement import Concatenate, Rearrange, Resample, Slice, TopK, Upsample
 from popcnn.graph.operations.pools import IntegerMean, MaxPool, MeanPool, Pool
@@ -37,6 +38,7 @@ __all__ = [
     "Conv",
     "DecodeBoxes",
     "Elementwise",
+    "Gather",
     "IntegerMean",
     "Leaky",
     "MaxPool",
@@ -48,9 +50,11 @@ __all__ = [
     "Rearrange",
     "Resample",
     "Rescale",
+    "Scatter",
     "Select",
     "Slice",
     "Softmax",
+    "Suppress",
     "Threshold",
     "TopK",
     "Truncate",

@@ -167,7 +167,8 @@ def _is_discontinuous(operation: ops.Operation) -> bool:
     if isinstance(operation, ops.Elementwise):
         expression = operation.expression
         return fold(expression, lambda part, inner: any(inner) or part.primitive in _DISCONTINUOUS)
-    return isinstance(operation, ops.Threshold | ops.Quantize | ops.Truncate | ops.TopK)
+    picks = ops.TopK | ops.Gather | ops.Scatter | ops.Suppress
+    return isinstance(operation, ops.Threshold | ops.Quantize | ops.Truncate | picks)
 
 
 @dataclass

@@ -21,6 +21,7 @@ from popcnn.backends.cpu.ir import Module
 from popcnn.backends.cpu.kernels.convolution import kernel_of
 from popcnn.backends.cpu.kernels.data_movement import STANDALONE_WRITERS
 from popcnn.backends.cpu.kernels.direct import DirectConv
+from popcnn.backends.cpu.kernels.indexing import INDEXING_WRITERS
 from popcnn.backends.cpu.kernels.microkernels import Microkernel
 from popcnn.backends.cpu.kernels.scope import Access, Scope
 from popcnn.backends.cpu.kernels.stage import StageWriter
@@ -130,7 +131,7 @@ def _writer_for(access: Access) -> StageWriter:
     if stage.conv:
         return kernel_of(stage.conv).writer(access)
     if stage.standalone:
-        return STANDALONE_WRITERS[type(stage.standalone.operation)](access)
+        return (STANDALONE_WRITERS | INDEXING_WRITERS)[type(stage.standalone.operation)](access)
     return StageWriter(access)
 
 

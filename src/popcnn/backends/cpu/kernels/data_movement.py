@@ -34,12 +34,13 @@ _BOX_LANES = 8  # x, y, width, height, objectness, and three spare
 _Operation = TypeVar("_Operation", bound=ops.Operation)
 
 
-class _Standalone(StageWriter, Generic[_Operation]):
+class Standalone(StageWriter, Generic[_Operation]):
     def __init__(self, access: Access) -> None:
         super().__init__(access)
         node = self.stage.standalone
         assert node is not None
         self.operation = cast(_Operation, node.operation)
+        self.operands = node.operands
         self.operand, self.tensor = node.operands[0], access.types[node.operands[0]]
 
     def source(self, pixel: Pixel, word: Word) -> dict[str, Value]:
@@ -74,7 +75,7 @@ class _Standalone(StageWriter, Generic[_Operation]):
         return start + self.tiling.pixel_number(self._corner, pixel) * size
 
 
-class _Rearrange(_Standalone[ops.Rearrange]):
+class _Rearrange(Standalone[ops.Rearrange]):
     """It copies *runs*, which are contiguous at both ends, as a table lists them.
 
     If there is no room for a table, it works out where each value comes from.
@@ -147,7 +148,7 @@ def _stored_size(stage: Stage) -> int:
     return stage.domain.size * sum(repeats)
 
 
-class _Resample(_Standalone[ops.Resample]):
+class _Resample(Standalone[ops.Resample]):
     """Pads, gathers and linear resizes: each result comes from the positions that its row names."""
 
     name = "resample"
@@ -221,7 +222,7 @@ class _Resample(_Standalone[ops.Resample]):
         return np.where(np.logical_and.reduceat(in_order, firsts), starts, _SCATTERED)
 
 
-class _TopK(_Standalone[ops.TopK]):
+class _TopK(Standalone[ops.TopK]):
     """A first pass ranks each pixel's channels in a heap.
 
     A channel's key is its value, as an integer of the same order, above the complement of its
@@ -239,20 +240,20 @@ class _TopK(_Standalone[ops.TopK]):
                 heap.set_item(rank, _BELOW_ALL_KEYS)
             with code.loop(0, self.tensor.channels) as channel:
                 value = self.access.read_one(self.operand, pixel, channel).lane(0)
-                key = _key(value, code.value(channel, I64))
+                key = rank_key(value, code.value(channel, I64))
                 with code.when(key > heap.item(0)):
-                    _replace_least(heap, count, key)
+                    replace_least(heap, count, key)
             with code.loop(1, count) as done:  # a heap sort, which leaves the largest first
                 left = count - done
                 least = heap.item(0)
-                _replace_least(heap, left, heap.item(left))
+                replace_least(heap, left, heap.item(left))
                 heap.set_item(left, least)
 
     def value(self, pixel: Pixel, word: Word) -> Value:
         element = number_type(self.stage.domain)
 
         def ranked(lane: Index) -> Value:
-            channel = (self.notes(pixel).item(word.channel + lane) & _LOW_HALF) ^ _LOW_HALF
+            channel = channel_of(self.notes(pixel).item(word.channel + lane))
             if self.operation.numbers:
                 return channel.to(element)
             return self.access.read_one(self.operand, pixel, channel)
@@ -261,13 +262,17 @@ class _TopK(_Standalone[ops.TopK]):
         return lanes.load(element * word.count).resize(word.lanes)
 
 
-def _key(x: Value, channel: Value) -> Value:
+def rank_key(x: Value, channel: Value) -> Value:
     bits = x.equals(x).choose(x, -np.inf).view(I32)
     size = bits & 2**31 - 1
     return ((bits < 0).choose(0 - size, size).to(I64) << 32) | (channel ^ _LOW_HALF)
 
 
-def _replace_least(heap: Value, count: Index, key: Value) -> None:
+def channel_of(key: Value) -> Value:
+    return (key & _LOW_HALF) ^ _LOW_HALF
+
+
+def replace_least(heap: Value, count: Index, key: Value) -> None:
     """In a binary heap whose root is its least key."""
     code = heap.code
     hole = code.variable(0)
@@ -284,7 +289,7 @@ def _replace_least(heap: Value, count: Index, key: Value) -> None:
     heap.set_item(hole.get(), key)
 
 
-class _Softmax(_Standalone[ops.Softmax]):
+class _Softmax(Standalone[ops.Softmax]):
     """A first pass finds each pixel's largest value and its total."""
 
     name = "softmax"
@@ -335,7 +340,7 @@ def _across_lanes(vector: Value, combine: Callable[[Value, Value], Value]) -> Va
     return vector.lane(0)
 
 
-class _DecodeBoxes(_Standalone[ops.DecodeBoxes]):
+class _DecodeBoxes(Standalone[ops.DecodeBoxes]):
     """Decodes a YOLO head, in loops of its own. A tile is one row of the map.
 
     A box's fields lie side by side before and after, so they fill the lanes.

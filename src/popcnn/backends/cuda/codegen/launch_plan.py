@@ -44,6 +44,7 @@ _HEADERS = (
     "epilogue",
     "tiles",
     "elementwise",
+    "indexing",
     *(row.header for row in KERNELS),
     "chain",
     "stem",

@@ -14,6 +14,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 
 from popcnn.backends.cuda.codegen.chains import Chain, find_chains
+from popcnn.backends.cuda.codegen.indexing import find_positions
 from popcnn.backends.cuda.codegen.layouts import (
     CallerArray,
     Haloed,
@@ -132,6 +133,7 @@ def place_tensors(plan: Plan, target: Target) -> Placement:
 
 def _layouts(plan: Plan, target: Target) -> dict[Key, Layout]:
     layouts: dict[Key, Layout] = {}
+    positions = find_positions(plan)
     for stage in plan.stages:
         conv = stage.conv
         in_place = conv and conv.source in plan.inputs and kernel_of(conv).reads_in_place(conv)
@@ -142,7 +144,8 @@ def _layouts(plan: Plan, target: Target) -> dict[Key, Layout]:
             if tensor.format == BINARY:
                 layouts[name] = Haloed.serving(BINARY, tensor, plan.convs_of(name))
             else:
-                dtype = target.stored(tensor.narrowest_dtype)
+                dtype = tensor.narrowest_dtype
+                dtype = dtype if name in positions else target.stored(dtype)
                 layouts[name] = Planes(dtype, tensor.channels, tensor.extent)
     return layouts
 

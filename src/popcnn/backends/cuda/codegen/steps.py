@@ -7,6 +7,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
 from popcnn.backends.cuda.codegen.epilogue import Epilogue
+from popcnn.backends.cuda.codegen.indexing import describe_indexing
 from popcnn.backends.cuda.codegen.layouts import OPERANDS, Haloed, Place
 from popcnn.backends.cuda.codegen.placement import Placement
 from popcnn.backends.cuda.codegen.source import Constants, constant, instantiate, slides
@@ -14,7 +15,15 @@ from popcnn.backends.cuda.codegen.table import kernel_of
 from popcnn.backends.cuda.codegen.target import Target
 from popcnn.backends.cuda.codegen.tiles import WIDEST_TILE, Shape, ThreadWork, Work
 from popcnn.backends.rounding import divide_up, round_up
-from popcnn.graph.operations import DecodeBoxes, Rearrange, Resample, TopK
+from popcnn.graph.operations import (
+    DecodeBoxes,
+    Gather,
+    Rearrange,
+    Resample,
+    Scatter,
+    Suppress,
+    TopK,
+)
 from popcnn.graph.tensor import UINT8, TensorType
 from popcnn.graph.window import Window
 from popcnn.plan.convolutions import Convolution
@@ -170,6 +179,9 @@ def _data_movement(
             ]
             boxes, fields = shape.extent
             function, items, shared = "decode_boxes", shape.channels * boxes, fields
+        case Gather() | Scatter() | Suppress():
+            more, work = describe_indexing(plan, stage.standalone, shape, placement.tensors)
+            return members + more, work
         case _:
             function, items, shared = "softmax", shape.pixels, shape.channels
     work = ThreadWork(**vars(shape), function=function, items=items, shared_values=shared)

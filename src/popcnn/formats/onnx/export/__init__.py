@@ -10,14 +10,13 @@ from onnx import helper
 
 from popcnn.errors import ModelError
 from popcnn.files import reporting_failure, write_atomically
+from popcnn.formats.onnx.export import indexing  # noqa: F401 (it adds to `emit`)
 from popcnn.formats.onnx.export.emitters import emit
 from popcnn.formats.onnx.export.writer import OPSET, Declared, Writer
 from popcnn.formats.onnx.file import metadata_of
 from popcnn.graph.network import Network
 
 __all__ = ["OPSET", "to_onnx", "write_onnx"]
-
-_IR_VERSION = 7  # the one that came with `OPSET`: a runtime refuses any newer than its own
 
 
 def write_onnx(network: Network, path: Path) -> None:
@@ -39,10 +38,11 @@ def to_onnx(network: Network) -> onnx.ModelProto:
         is_output = node.name in graph.outputs
         writer.end(result, gives[graph.outputs.index(node.name)] if is_output else None)
     outputs = [writer.give(*pair) for pair in zip(graph.outputs, gives, strict=True)]
+    opsets = [helper.make_opsetid("", writer.opset)]
     model = helper.make_model(
         helper.make_graph(writer.nodes, "popcnn", inputs, outputs),
-        ir_version=_IR_VERSION,
-        opset_imports=[helper.make_opsetid("", OPSET)],
+        ir_version=helper.find_min_ir_version_for(opsets),  # a runtime refuses a newer one
+        opset_imports=opsets,
         producer_name="popcnn",
         producer_version=version("popcnn"),
     )

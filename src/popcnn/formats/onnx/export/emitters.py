@@ -453,6 +453,8 @@ def _pad(w: Writer, op: ops.Resample, x: Value, before: int, after: int, mode: s
 
 def _reduce_rows(w: Writer, op: ops.Resample, rows: Value) -> Value:
     taps = [op.axis + 2]
+    if op.weights is None and w.opset > OPSET:
+        return w.moved("ReduceMax", rows, taps, keepdims=0)
     if op.weights is None:
         return w.node("ReduceMax", rows, axes=taps, keepdims=0)
     trailing = [1] * (len(w.result.shape) - 1 - op.axis)

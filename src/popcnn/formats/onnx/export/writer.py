@@ -14,11 +14,13 @@ from onnx import helper, numpy_helper
 from popcnn.errors import ModelError
 from popcnn.graph.graph import Graph
 from popcnn.graph.interface import Port
+from popcnn.graph.operations import Scatter
 from popcnn.graph.tensor import Array, TensorType
 
 Dtype = type[np.generic]
 
 OPSET = 13
+_SCATTER_OPSET = 18  # the first with all the reductions of a scatter
 # Protocol Buffers stop at 2 GiB, and the nodes need room too.
 MAX_CONSTANT_BYTES = 2**31 - 2**25
 
@@ -57,6 +59,9 @@ class Writer:
 
     def __init__(self, graph: Graph) -> None:
         self.graph = graph
+        operations = (node.operation for node in graph.nodes)
+        reduces = any(isinstance(op, Scatter) and op.reduction != "second" for op in operations)
+        self.opset = _SCATTER_OPSET if reduces else OPSET
         self.nodes: list[onnx.NodeProto] = []
         self.constants: list[onnx.TensorProto] = []
         self._constant_bytes = 0

@@ -34,6 +34,7 @@ class Call:
     opset: int  # of the default domain
     domain: str = ""
     output_count: int = 1
+    read_outputs: frozenset[int] = frozenset({0})  # those that the graph goes on to use
 
     @property
     def is_constant(self) -> bool:

@@ -11,6 +11,7 @@ from typing import Any
 import numpy as np
 from onnx import helper
 
+from popcnn.errors import ModelError
 from popcnn.formats.onnx.broadcasting import (
     activation,
     add,
@@ -52,7 +53,7 @@ ACTIVATIONS = {
     "Sqrt": "sqrt",
     "Tanh": "tanh",
 }
-# Those of them that NumPy computes exactly, in a constant's own type.
+# Those of them that NumPy computes to the last bit, in a constant's own type.
 _EXACT_ACTIVATIONS: dict[str, np.ufunc] = {
     "Abs": np.abs,
     "Ceil": np.ceil,
@@ -113,6 +114,21 @@ _FORMULAS: dict[str, tuple[Callable[..., Variable], dict[str, float]]] = {
 def _by_formula(call: Call) -> Value:
     formula, defaults = _FORMULAS[call.op_type]
     return formula(call.variable(), **{x: call.attribute(x, defaults[x]) for x in defaults})
+
+
+def activate(name: str, x: Value, **settings: float) -> Value:
+    """An activation that another operator names in an attribute."""
+    if name == "Affine":
+        return apply("Add", apply("Mul", x, settings.get("alpha", 1)), settings.get("beta", 0))
+    if name == "ScaledTanh":
+        curve = apply("Tanh", apply("Mul", x, settings.get("beta", 1)))
+        return apply("Mul", curve, settings.get("alpha", 1))
+    if name == "ParametricSoftplus":
+        curve = apply("Softplus", apply("Mul", x, settings.get("beta", 1)))
+        return apply("Mul", curve, settings.get("alpha", 1))
+    if name not in (*ACTIVATIONS, *_FORMULAS, "Identity", "Relu"):
+        raise ModelError(f"its activation {name!r} is not one that popcnn knows")
+    return apply(name, x, **settings)
 
 
 @operator("Clip")
@@ -212,6 +228,10 @@ _VARIADIC: _Table = {
     "Min": (np.minimum, lambda x, y: combine("minimum", x, y)),
 }
 _ROWS = _UNARY | _BINARY | _PREDICATES | _VARIADIC
+ELEMENTWISE = (
+    *(*ACTIVATIONS, *_FORMULAS, *_ROWS),
+    *("Cast", "Clip", "Gelu", "IsInf", "IsNaN", "Mean", "Mod", "PRelu", "Where"),
+)
 
 
 @operator(*_UNARY, *_BINARY, *_PREDICATES)

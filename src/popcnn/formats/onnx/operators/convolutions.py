@@ -21,6 +21,7 @@ from popcnn.formats.onnx.operators import Call, apply, operator
 from popcnn.formats.onnx.operators.reductions import LONGEST_MEAN_POOL, averaged, largest, summed
 from popcnn.formats.onnx.variables import (
     Along,
+    DependsOnBatch,
     MixesImages,
     Value,
     Variable,
@@ -68,7 +69,7 @@ class Sweep:
         return np.where((places >= 0) & (places < self.length), places, OUTSIDE)
 
 
-def _declared_sweeps(call: Call, sizes: Sequence[int]) -> list[Sweep]:
+def declared_sweeps(call: Call, sizes: Sequence[int]) -> list[Sweep]:
     """With the attribute `pads`, whatever `auto_pad` says."""
     lengths, rank = call.value(0).shape[2:], len(sizes)
     strides = call.attribute("strides", None) or [1] * rank
@@ -93,7 +94,7 @@ def _padding_rule(call: Call) -> str:
 
 def sweeps_of(call: Call, sizes: Sequence[int]) -> list[Sweep]:
     rule, sweeps = _padding_rule(call), []
-    for sweep in _declared_sweeps(call, sizes):
+    for sweep in declared_sweeps(call, sizes):
         if rule != "NOTSET":
             last_start = (sweep.length - 1) // sweep.stride * sweep.stride
             total = 0 if rule == "VALID" else max(last_start + sweep.span - sweep.length, 0)
@@ -135,7 +136,7 @@ def _convolve_transposed(call: Call) -> Value:
     """A convolution with a filter for each phase of the stride, whose results interleave."""
     filters, x, groups = call.constant(1), call.variable(), call.attribute("group", 1)
     _require_channels(x, len(filters))
-    spreads = _declared_sweeps(call, filters.shape[2:])
+    spreads = declared_sweeps(call, filters.shape[2:])
     grouped = filters.reshape(groups, -1, *filters.shape[1:]).swapaxes(1, 2)
     filters = grouped.reshape(-1, *grouped.shape[2:])
     channels, rank, sweeps, lengths = len(filters), len(spreads), [], []
@@ -325,13 +326,39 @@ def _global_pool(call: Call) -> Value:
 
 
 @operator("MaxPool")
-def _max_pool(call: Call) -> Value:
+def _max_pool(call: Call) -> list[Value]:
     x, (_, sweeps) = call.variable(), _pool_sweeps(call)
+    indices = [_indices_of_maxima(call, x, sweeps)] if 1 in call.read_outputs else []
     if _is_plain(x, sweeps):
-        return _pooled(x, sweeps, MaxPool)
+        return [_pooled(x, sweeps, MaxPool), *indices]
     for axis, sweep in enumerate(sweeps, 2):
         x = resampled(x, axis, sweep.positions(), fill=-np.inf)
-    return x
+    return [x, *indices]
+
+
+def _indices_of_maxima(call: Call, x: Variable, sweeps: Sequence[Sweep]) -> Value:
+    """The number of each window's first maximum in the whole input, batch and all."""
+    if x.tensor.batch > 1:
+        raise DependsOnBatch
+    limits.POSITIONS.require(x.size)
+    maps, lengths, rank = x.shape[:2], x.shape[2:], len(sweeps)
+    for axis, sweep in enumerate(sweeps, 2):
+        x = resampled(x, axis, sweep.positions().ravel(), fill=-np.inf)
+    x = x.reshape((*maps, *(length for sweep in sweeps for length in (sweep.count, sweep.size))))
+    x = x.transpose((0, 1, *range(2, x.ndim, 2), *range(3, x.ndim, 2)))
+    x = x.reshape((*x.shape[:-rank], math.prod(x.shape[-rank:])))
+    tap = apply("ArgMax", x, axis=-1, keepdims=0)
+    total: Value = np.arange(math.prod(maps)).reshape(*maps, *[1] * rank) * math.prod(lengths)
+    for axis, sweep in reversed(list(enumerate(sweeps))):
+        starts = sweep.places()[:, 0].reshape(-1, *[1] * (rank - 1 - axis))
+        place = apply(
+            "Add", apply("Mul", apply("Mod", tap, sweep.size, fmod=1), sweep.dilation), starts
+        )
+        inner = lengths[:axis] if call.attribute("storage_order", 0) else lengths[axis + 1 :]
+        # A window of minus infinity has its first maximum in the padding.
+        total = apply("Add", apply("Mul", apply("Max", place, 0), math.prod(inner)), total)
+        tap = apply("Div", tap, sweep.size)
+    return total
 
 
 @operator("AveragePool")

@@ -1,4 +1,4 @@
-"""Quantised operators, as plain arithmetic on floats: ONNX's, ONNX Runtime's and QONNX's.
+"""Quantised operators, as plain arithmetic on floats: ONNX's, ONNX Runtime's and others'.
 
 Recognition then finds the int8 and binary layers in that arithmetic, just as it does where an
 exporter wrote it out.
@@ -7,7 +7,8 @@ exporter wrote it out.
 from __future__ import annotations
 
 import re
-from typing import Any
+from dataclasses import replace
+from typing import Any, TypeVar
 
 import numpy as np
 
@@ -15,7 +16,7 @@ from popcnn.errors import ModelError
 from popcnn.formats.onnx.budget import require_table_size
 from popcnn.formats.onnx.file import number_type
 from popcnn.formats.onnx.operators import Call, apply, operator
-from popcnn.formats.onnx.variables import Value, Variable, retyped
+from popcnn.formats.onnx.variables import DependsOnBatch, Value, Variable, retyped
 from popcnn.graph.tensor import Array
 
 _RUNTIME = ("com.microsoft",)
@@ -30,6 +31,7 @@ _MIRRORED_ROUNDINGS = {
     "HALF_UP": ("Floor", 0.5),
     "HALF_DOWN": ("Ceil", -0.5),
 }
+_Values = TypeVar("_Values", Array, Value)
 _LAYOUTS = {2: "NC", 3: "NWC", 4: "NCHW"}  # by rank, where a node names none
 
 
@@ -49,6 +51,32 @@ def _dequantize(call: Call) -> Value:
     wanted, scale = call.attribute("output_dtype", 0), call.value(1)
     y = apply("Mul", _centred(call, 0, _along_axis(call, 2)), _along_axis(call, 1))
     return retyped(y, number_type(wanted) if wanted else scale.dtype)
+
+
+@operator("DynamicQuantizeLinear")
+def _quantize_dynamically(call: Call) -> tuple[Value, Value, Value]:
+    x = retyped(call.value(0))
+    if isinstance(x, Variable) and x.tensor.batch > 1:
+        raise DependsOnBatch
+    low = apply("Min", apply("ReduceMin", x, keepdims=0), 0)
+    high = apply("Max", apply("ReduceMax", x, keepdims=0), 0)
+    scale = apply("Div", apply("Sub", high, low), 255)
+    scale = apply("Where", apply("Equal", high, low), np.float32(1), scale)
+    zero = _saturated(apply("Neg", apply("Div", low, scale)), np.zeros((), np.float32), _UINT8)
+    return _saturated(apply("Div", x, scale), retyped(zero), _UINT8), scale, zero
+
+
+@operator("DynamicQuantizeMatMul", domains=_RUNTIME)
+def _quantize_and_multiply(call: Call) -> Value:
+    x, scale, zero = Call("DynamicQuantizeLinear", call.inputs[:1], {}, call.opset).results()
+    inputs = (x, call.value(1), scale, call.value(2), zero, call.optional(3), call.optional(4))
+    return replace(call, op_type="MatMulIntegerToFloat", inputs=inputs).results()[0]
+
+
+@operator("MatMulIntegerToFloat", domains=_RUNTIME)
+def _multiply_to_floats(call: Call) -> Value:
+    y = apply("Mul", _matrix_sums(call, (0, 4), (1, 5)), apply("Mul", call.value(2), call.value(3)))
+    return y if call.optional(6) is None else apply("Add", y, call.value(6))
 
 
 @operator("ConvInteger")
@@ -80,7 +108,8 @@ def _multiply_matrices(call: Call) -> Value:
 def _gemm(call: Call) -> Value:
     """Its bias has the scale of the sums. Its output is float if it has no scale for that."""
     flags = {name: call.attribute(name, 0) for name in ("transA", "transB")}
-    zeros = _zero(call, 5).reshape((-1, 1) if flags["transB"] else -1)
+    zeros = _zero(call, 5)
+    zeros = zeros.reshape((zeros.size, 1) if flags["transB"] else (zeros.size,))
     matrices = _centred(call, 0, _zero(call, 2)), _centred(call, 3, zeros)
     bias = [] if call.optional(6) is None else [retyped(call.value(6))]
     sums = apply("Gemm", *matrices, *bias, **flags)
@@ -129,16 +158,16 @@ def _scale(call: Call, index: int) -> Array:
     return call.constant(index).astype(np.float32)
 
 
-def _zero(call: Call, index: int) -> Array:
-    return call.constant(index, 0).astype(np.float32)
+def _zero(call: Call, index: int) -> Value:
+    return np.zeros((), np.float32) if call.optional(index) is None else retyped(call.value(index))
 
 
 def _type_of(call: Call, zero: int, like: int) -> np.dtype[Any]:
     return call.value(like if call.optional(zero) is None else zero).dtype
 
 
-def _by_row(values: Array) -> Array:
-    return values[:, None] if values.ndim == 1 and len(values) > 1 else values
+def _by_row(values: _Values) -> _Values:
+    return values.reshape((values.size, 1)) if values.ndim == 1 and values.size > 1 else values
 
 
 def _along_axis(call: Call, index: int) -> Value:
@@ -200,7 +229,8 @@ def _convolved(
     call: Call, source: tuple[int, int], weights: tuple[int, int], bias: Value | None
 ) -> Value:
     x = _channels_first(call, _centred(call, source[0], _zero(call, source[1])))
-    zeros = _zero(call, weights[1]).reshape(-1, *[1] * (x.ndim - 1))
+    zeros = _zero(call, weights[1])
+    zeros = zeros.reshape((zeros.size, *[1] * (x.ndim - 1)))
     bias = None if bias is None else retyped(bias)
     return apply("Conv", x, _centred(call, weights[0], zeros), bias, **call.attributes)
 
@@ -212,6 +242,26 @@ def _channels_first(call: Call, x: Value) -> Value:
 
 def _channels_back(call: Call, y: Value) -> Value:
     return y.transpose((0, *range(2, y.ndim), 1)) if call.attribute("channels_last", 0) else y
+
+
+# OpenVINO
+
+
+@operator("FakeQuantize", domains=["org.openvinotoolkit"])
+def _fake_quantize(call: Call) -> Value:
+    x, low, high, least, most = map(retyped, call.values(5))
+    if (steps := call.attribute("levels") - 1) < 1:
+        raise ModelError(f"it needs 2 levels or more, not {steps + 1}")
+    is_above, width = apply("Greater", x, apply("Max", low, high)), apply("Sub", high, low)
+    if isinstance(width, np.ndarray) and not width.any():  # a binary quantizer
+        return apply("Where", is_above, most, least)
+    whole = apply("Round", apply("Mul", apply("Div", apply("Sub", x, low), width), steps))
+    whole = apply("Clip", whole, 0, steps)
+    y = apply("Add", apply("Mul", whole, apply("Div", apply("Sub", most, least), steps)), least)
+    if isinstance(width, np.ndarray) and (width > 0).all():
+        return y
+    is_below = apply("LessOrEqual", x, apply("Min", low, high))
+    return apply("Where", is_below, least, apply("Where", is_above, most, y))
 
 
 # QONNX, FINN and Brevitas. The arithmetic is in the order of QONNX's own executor

@@ -22,6 +22,7 @@ from popcnn.formats.onnx.broadcasting import (
     with_constants,
 )
 from popcnn.formats.onnx.budget import require_table_size
+from popcnn.formats.onnx.constants import by_evaluator
 from popcnn.formats.onnx.operators import Call, axes_of, operator
 from popcnn.formats.onnx.operators.arithmetic import quotient
 from popcnn.formats.onnx.variables import (
@@ -42,6 +43,7 @@ from popcnn.graph.window import Window
 Axes = Sequence[int]
 # Back ends sum a pool's rows and columns in float32, in order. Longer ones go through tables.
 LONGEST_MEAN_POOL = 512
+_RUNNING_TAPS = 8
 _INDEX = np.dtype(np.int64)
 _Values = TypeVar("_Values", Array, Value)
 
@@ -166,6 +168,32 @@ def _with_keepdims(call: Call, y: Value, axes: Axes) -> Value:
     if call.attribute("keepdims", 1):
         return y
     return y.reshape([length for axis, length in enumerate(y.shape) if axis not in axes])
+
+
+@operator("CumSum")
+def _accumulate(call: Call) -> Value:
+    x = call.value(0)
+    if not isinstance(x, Variable):
+        return by_evaluator(call)[0]
+    (axis,) = axes_of(call.setting(1, "axis"), x.ndim)
+    length = x.shape[axis]
+    order = range(length)[:: -1 if call.attribute("reverse", 0) else 1]
+    x = x.pick(axis, order)
+    if call.attribute("exclusive", 0):
+        require_table_size(length)
+        x = resampled(x, axis, np.arange(OUTSIDE, length - 1))
+    return running_sums(x, axis).pick(axis, order)
+
+
+def running_sums(x: Variable, axis: int) -> Variable:
+    """Each pass adds a few of the last pass's sums, and so reaches that many times as far back."""
+    length, reach = x.shape[axis], 1
+    while reach < length:
+        taps = min(-(-length // reach), _RUNNING_TAPS)
+        require_table_size(length * taps)
+        positions = np.arange(length)[:, None] - np.arange(taps)[::-1] * reach
+        x, reach = resampled(x, axis, np.maximum(positions, OUTSIDE), np.ones(1)), reach * taps
+    return x
 
 
 # Ranks and softmax

@@ -1,4 +1,4 @@
-"""Operators that only move values: reshapes, slices, gathers, joins, padding and scatters."""
+"""Operators that only move values: reshapes, slices, joins and padding."""
 
 from __future__ import annotations
 
@@ -13,13 +13,12 @@ from popcnn.errors import ModelError
 from popcnn.formats.onnx.broadcasting import combine
 from popcnn.formats.onnx.budget import require_constant_size, require_table_size
 from popcnn.formats.onnx.operators import Call, apply, axes_of, operator
-from popcnn.formats.onnx.variables import Along, Shape, Value, Variable, in_stored_order, resampled
+from popcnn.formats.onnx.variables import Along, Value, Variable, in_stored_order, resampled
 from popcnn.graph.operations import Concatenate, Rearrange
 from popcnn.graph.operations.movement import OUTSIDE
 from popcnn.graph.tensor import Array
 
 _CONSTANT_TYPES = {"float": np.float32, "int": np.int64}
-_SCATTER_REDUCTIONS = {"add": "Add", "mul": "Mul", "max": "Max", "min": "Min"}
 
 
 # Those that change only a view
@@ -156,7 +155,7 @@ def _slice(call: Call) -> Value:
     for axis, start, end, step in zip(axes, starts, ends, steps, strict=True):
         length = x.shape[axis]
         # Unlike Python, ONNX clamps a start before the front to the first value, going backwards.
-        x = _picked(x, axis, range(length)[max(start, -length) : end : step])
+        x = picked(x, axis, range(length)[max(start, -length) : end : step])
     return x
 
 
@@ -171,30 +170,7 @@ def _split(call: Call) -> list[Value]:
     if sum(sizes) != length or min(sizes) < 0:
         raise ModelError(f"it cannot split an axis of length {length} into {sizes}")
     edges = itertools.pairwise(itertools.accumulate(sizes, initial=0))
-    return [_picked(x, axis, range(start, stop)) for start, stop in edges]
-
-
-@operator("Gather")
-def _gather(call: Call) -> Value:
-    indices, x, axis = call.constant(1), call.value(0), call.axis(0)
-    positions = _from_the_front(indices.ravel().astype(np.int64), x.shape[axis : axis + 1])
-    first, step = int(positions[:1].sum()), int(np.diff(positions[:2]).sum()) or 1
-    evenly = range(first, first + step * len(positions), step)
-    is_slice = np.array_equal(positions, evenly)
-    y = _picked(x, axis, evenly) if is_slice else _taken(x, axis, positions)
-    return y.reshape((*x.shape[:axis], *indices.shape, *x.shape[axis + 1 :]))
-
-
-@operator("GatherND")
-def _gather_points(call: Call) -> Value:
-    """The indexed axes become one, along which it is a plain gather."""
-    indices, x, shared = call.constant(1), call.value(0), call.attribute("batch_dims", 0)
-    *places, depth = indices.shape
-    lengths, rest = x.shape[: shared + depth], x.shape[shared + depth :]
-    indices = _from_the_front(indices, lengths[shared:])
-    outer = np.indices(places, sparse=True)[:shared]
-    positions = np.ravel_multi_index((*outer, *np.moveaxis(indices, -1, 0)), lengths)
-    return apply("Gather", x.reshape((math.prod(lengths), *rest)), np.asarray(positions))
+    return [picked(x, axis, range(start, stop)) for start, stop in edges]
 
 
 @operator("Concat")
@@ -241,18 +217,18 @@ def _pad(call: Call) -> Value:
         require_table_size(before + length + after)
         kept = range(max(-before, 0), length - max(-after, 0))
         if max(before, after) <= 0:
-            x = _picked(x, axis, kept)
+            x = picked(x, axis, kept)
         elif mode == "constant":
             places = np.arange(-before, length + after)
             positions = np.where((places >= 0) & (places < length), places, OUTSIDE)
-            x = _taken(x, axis, positions, fill)
+            x = taken(x, axis, positions, fill)
         else:
             widths = (max(before, 0), max(after, 0))
-            x = _taken(x, axis, np.pad(np.array(kept), widths, mode))  # type: ignore[call-overload]
+            x = taken(x, axis, np.pad(np.array(kept), widths, mode))  # type: ignore[call-overload]
     return x
 
 
-def _taken(x: Value, axis: int, positions: Array, fill: float = 0) -> Value:
+def taken(x: Value, axis: int, positions: Array, fill: float = 0) -> Value:
     """The values at `positions` of an axis, and `fill` for those `OUTSIDE`."""
     if isinstance(x, Variable):
         return resampled(x, axis, positions, fill=fill)
@@ -263,7 +239,7 @@ def _taken(x: Value, axis: int, positions: Array, fill: float = 0) -> Value:
     return y
 
 
-def _picked(x: Value, axis: int, positions: range) -> Value:
+def picked(x: Value, axis: int, positions: range) -> Value:
     """An empty slice is a constant, which a concatenation may go on to ignore."""
     if not isinstance(x, Variable):
         onward = x.swapaxes(0, axis)[positions.start :: positions.step]
@@ -271,53 +247,3 @@ def _picked(x: Value, axis: int, positions: range) -> Value:
     if positions:
         return x.pick(axis, positions)
     return np.empty((*x.shape[:axis], 0, *x.shape[axis + 1 :]), x.dtype)
-
-
-def _from_the_front(indices: Array, lengths: Shape) -> Array:
-    """Indices into axes of these lengths, with none negative."""
-    if ((indices < np.negative(lengths)) | (indices >= lengths)).any():
-        axes = f"axes of lengths {lengths}" if lengths[1:] else f"an axis of length {lengths[0]}"
-        raise ModelError(f"its indices do not lie within {axes}")
-    return np.asarray(indices % lengths)
-
-
-@operator("ScatterND")
-def _scatter(call: Call) -> Value:
-    """With constant indices, which is how PyTorch exports an assignment to a slice."""
-    x, indices, updates = call.value(0), call.constant(1), call.value(2)
-    depth = indices.shape[-1]
-    lengths, rest = x.shape[:depth], x.shape[depth:]
-    if not updates.size:
-        return x
-    indices = _from_the_front(indices.reshape(-1, depth), lengths)
-    for axis in range(depth):
-        places = np.unique(indices[:, axis])
-        shape = (*lengths[:axis], len(places), *lengths[axis + 1 :])
-        if math.prod(shape) == len(indices):
-            grid = np.indices(shape).reshape(depth, -1)
-            grid[axis] = places[grid[axis]]
-            if np.array_equal(grid.T, indices):  # it names whole slices of one axis
-                return _updated(call, x, axis, places, updates.reshape((*shape, *rest)))
-    targets = np.ravel_multi_index(tuple(indices.T), lengths)
-    rows, updates = x.reshape((math.prod(lengths), *rest)), updates.reshape((len(targets), *rest))
-    waiting = np.arange(len(targets))
-    while len(waiting):  # a row that several updates name takes one of them a round
-        places, firsts = np.unique(targets[waiting], return_index=True)
-        rows = _updated(call, rows, 0, places, apply("Gather", updates, waiting[firsts]))
-        waiting = np.delete(waiting, firsts)
-    return rows.reshape(x.shape)
-
-
-def _updated(call: Call, x: Value, axis: int, places: Array, new: Value) -> Value:
-    """`x` with `new` at `places` of an axis, which are in rising order."""
-    if (reduction := call.choice("reduction", "none", *_SCATTER_REDUCTIONS)) != "none":
-        new = apply(_SCATTER_REDUCTIONS[reduction], apply("Gather", x, places, axis=axis), new)
-    length, start, stop = x.shape[axis], int(places[0]), int(places[-1]) + 1
-    if stop - start == len(places):
-        before = apply("Slice", x, [0], [start], [axis])
-        after = apply("Slice", x, [stop], [length], [axis])
-        return apply("Concat", before, new, after, axis=axis)
-    require_table_size(length)
-    order = np.arange(length)
-    order[places] = length + np.arange(len(places))
-    return apply("Gather", apply("Concat", x, new, axis=axis), order, axis=axis)

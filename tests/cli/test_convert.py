@@ -125,6 +125,7 @@ def test_an_export_runs_at_any_batch_and_describes_its_images(popcnn_command, mo
         "resize": "crop",
         "interpolation": "antialiased",
         "bgr": False,
+        "fill": 127.5,
     }
 
 

@@ -8,7 +8,7 @@ import numpy as np
 
 from popcnn.backends.interface import Variant
 from popcnn.graph.boxes import ROW, Head, Selection, find_boxes
-from popcnn.graph.images import GREY, Fitting, Images
+from popcnn.graph.images import Fitting, Images
 from popcnn.graph.tensor import Array
 
 
@@ -74,7 +74,8 @@ def _resize(original: Array, fitting: Fitting) -> Array:
     image, bilinear = Image.fromarray(original), Image.Resampling.BILINEAR
     if fitting.preprocessing.resize == "crop":
         return np.array(ImageOps.fit(image, fitting.extent[::-1], bilinear))
-    grey = round(GREY) if original.dtype == np.uint8 else GREY
+    fill = fitting.preprocessing.fill
+    grey = round(fill) if original.dtype == np.uint8 else fill
     pixels = np.full((*fitting.extent, *original.shape[2:]), grey, original.dtype)
     resized = image.resize((columns.length, rows.length), bilinear)
     pixels[rows.start :, columns.start :][: rows.length, : columns.length] = resized

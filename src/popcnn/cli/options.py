@@ -16,7 +16,7 @@ import typer
 
 import popcnn
 from popcnn.cli.terminal import progress_bar, show_warning
-from popcnn.errors import InputError
+from popcnn.errors import InputError, naming
 
 if TYPE_CHECKING:
     from popcnn import Engine, Model
@@ -46,7 +46,7 @@ Batch = Annotated[int, option("--batch", "N", "How many random inputs.", min=1, 
 Json = Annotated[bool, option("--json", None, "Print JSON.")]
 Overwrite = Annotated[bool, option("--overwrite", None, "Replace files that exist already.")]
 
-OF_IMAGES = ("resize", "interpolation", "bgr", "labels")  # random inputs need none of these
+OF_IMAGES = ("resize", "interpolation", "bgr", "head", "labels")  # random inputs need none of these
 
 
 @dataclasses.dataclass(frozen=True)
@@ -91,6 +91,10 @@ class ModelFlags:
     bgr: Annotated[
         bool | None, option("--bgr/--rgb", None, "The order of channels that the network wants.")
     ] = None
+    head: Annotated[
+        Literal["yolov5", "yolov8", "yolox", "nanodet", "final"] | None,
+        option("--head", None, "How a detector's outputs become boxes.", case_sensitive=False),
+    ] = None
     labels: Labels = None
 
     @property
@@ -108,8 +112,11 @@ class ModelFlags:
             yield from external_files(Path(self.source))
 
     def open(self) -> Model:
-        changes = self._preprocessing()
-        model = self._with_preprocessing(self._load(), changes)
+        changes, model = self._preprocessing(), self._load()
+        if self.head:
+            with naming(self.source):
+                model = model.with_head(self.head)
+        model = self._with_preprocessing(model, changes)
         if self.labels is None:
             return model
         from popcnn.vision.arguments import with_labels_from

@@ -23,7 +23,7 @@ Threshold = Annotated[
 ]
 Iou = Annotated[
     float | None,
-    option("--iou", "X", "Most overlap with a better box; by default, 0.45.", min=0, max=1),
+    option("--iou", "X", "Most overlap with a better box; by default, the head's.", min=0, max=1),
 ]
 DistanceIou = Annotated[
     bool | None,
@@ -87,6 +87,7 @@ def run(
     from popcnn.bulk.predictor import is_detector
     from popcnn.bulk.rows import RowFormat
     from popcnn.bulk.run import Destinations, Run
+    from popcnn.graph.families import head_advice
     from popcnn.runtime.model import network_of
     from popcnn.vision.classifier import is_classifier
 
@@ -103,8 +104,10 @@ def run(
         flag = next(iter(selection), "coco" if coco else "draw").replace("_", "-")
         if flag == "distance-iou" and not distance_iou:
             flag = "no-distance-iou"
+        network = network_of(model)
+        advice = "Give its --mean and --scale" if network.heads else head_advice(network.graph)
         raise typer.BadParameter(
-            f"it is for detectors that take images, and {flags.source} is not one",
+            f"it is for detectors that take images, and {flags.source} is not one. {advice}",
             param_hint=f"--{flag}",
         )
     if no_outputs and not is_classifier(network_of(model)):

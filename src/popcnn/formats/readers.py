@@ -55,10 +55,11 @@ def read_model(source: str, options: Options) -> Network:
         return read_darknet(path, weights, shape, options.pad_value, options.progress)
     if is_onnx(path):
         from popcnn.formats.onnx import import_onnx, read_onnx
+        from popcnn.formats.onnx.file import exported_shape
 
         with _naming_foreign(path):
             proto = read_onnx(path)
-        return import_onnx(proto, source, shape)
+        return import_onnx(proto, source, exported_shape(proto) if shape is None else shape)
     if name.endswith(".toml"):
         from popcnn.formats.sbnn import read_sbnn
 

@@ -12,6 +12,7 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from popcnn.errors import InputError
+from popcnn.graph.box_tables import BoxTable
 from popcnn.graph.graph import Graph, Node
 from popcnn.graph.network import Network
 from popcnn.graph.operations import Affine, DecodeBoxes
@@ -33,9 +34,12 @@ class Selection:
     threshold: float
     iou: float
     distance_power: float | None = None  # as a network's
+    across_classes: bool = False  # whether a box suppresses those of other classes too
     # Darknet measures the distance in shares of the image, which a letterbox or a crop makes differ
     # from the input's. For each image: what a height is multiplied by, if a width is kept.
     aspects: tuple[float, ...] | None = None
+    # For each image: what is added to every width and height when overlaps are measured.
+    margins: tuple[tuple[float, float], ...] | None = None
 
     def __post_init__(self) -> None:
         for what, value in (("threshold", self.threshold), ("iou", self.iou)):
@@ -44,7 +48,7 @@ class Selection:
 
 
 @dataclass(frozen=True, eq=False)
-class Head:
+class AnchorHead:
     decoding: DecodeBoxes
     raw: TensorType
 
@@ -52,11 +56,20 @@ class Head:
     def fields(self) -> int:
         return self.raw.channels // len(self.decoding.anchors)
 
+    @property
+    def boxes(self) -> int:
+        return self.raw.size // self.fields
 
-def without_decoding(network: Network) -> tuple[Graph, list[Head]]:
+
+Head = AnchorHead | BoxTable  # a detector's heads are all of one kind
+
+
+def without_decoding(network: Network) -> tuple[Graph, Sequence[Head]]:
     """The graph whose outputs are what the heads read. Only a few boxes are worth decoding."""
+    if network.tables:
+        return network.graph, network.tables
     graph, outputs, heads = network.graph, [], []
-    for node in network.heads:
+    for node in network.decoded_outputs:
         assert isinstance(node.operation, DecodeBoxes)
         (name,), raw = node.operands, graph.types[node.operands[0]]
         if name in graph.inputs:  # an output must be a layer
@@ -64,7 +77,7 @@ def without_decoding(network: Network) -> tuple[Graph, list[Head]]:
             copy = Node(graph.unused_name(name), Affine(ones, 0 * ones), (name,))
             graph, name = replace(graph, nodes=(*graph.nodes, copy)), copy.name
         outputs.append(name)
-        heads.append(Head(node.operation, raw))
+        heads.append(AnchorHead(node.operation, raw))
     return replace(graph, outputs=tuple(outputs)), heads
 
 
@@ -72,17 +85,28 @@ def find_boxes(
     heads: Sequence[Head], raws: Sequence[Array], selection: Selection, image: int
 ) -> Array:
     """One image's boxes, best first. Ties go by head, anchor, cell and class."""
-    threshold, aspect = selection.threshold, selection.aspects[image] if selection.aspects else 1.0
     with np.errstate(all="ignore"):
-        pairs = zip(heads, raws, strict=True)
-        boxes = np.concatenate([_candidates(head, raw, threshold) for head, raw in pairs])
+        found = [
+            head.candidates(raws, selection.threshold)
+            if isinstance(head, BoxTable)
+            else _candidates(head, raws[number], selection.threshold)
+            for number, head in enumerate(heads)
+        ]
+        boxes = np.concatenate(found)
+        boxes = boxes[(np.abs(boxes[:, :SCORE]) < LARGEST_CORNER).all(axis=1)]
         boxes = boxes[np.argsort(-boxes[:, SCORE], kind="stable")]
-        by_class = np.argsort(boxes[:, CLASS], kind="stable")
-        kept = _survivors(boxes[by_class], selection, aspect)
+        rivals = boxes.copy()
+        if selection.across_classes:
+            rivals[:, CLASS] = 0
+        if selection.margins:
+            rivals[:, 2:4] += np.array(selection.margins[image], np.float32)
+        by_class = np.argsort(rivals[:, CLASS], kind="stable")
+        aspect = selection.aspects[image] if selection.aspects else 1.0
+        kept = _survivors(rivals[by_class], selection, aspect)
         return np.asarray(boxes[np.sort(by_class[kept])])
 
 
-def _candidates(head: Head, raw: Array, threshold: float) -> Array:
+def _candidates(head: AnchorHead, raw: Array, threshold: float) -> Array:
     """A row for each class of each box whose objectness and score pass the threshold."""
     decoding, (height, width) = head.decoding, head.raw.extent
     values = raw.reshape(-1, head.fields, height * width)
@@ -101,8 +125,7 @@ def _candidates(head: Head, raw: Array, threshold: float) -> Array:
     corners = np.hstack([centres - decoded[:, 2:4] / 2, centres + decoded[:, 2:4] / 2])
     objectness, level = decoded[:, _OBJECTNESS, None], np.float32(threshold)
     scores = (objectness * decoded[:, BOX_FIELDS:]).astype(np.float32)
-    is_sane = (np.abs(corners) < LARGEST_CORNER).all(axis=1, keepdims=True)
-    is_object = is_sane & (objectness.astype(np.float32) > level)
+    is_object = objectness.astype(np.float32) > level
     boxes, classes = np.nonzero(is_object & (scores > level) & (scores < np.inf))
     return np.column_stack([corners[boxes], scores[boxes, classes], classes]).astype(np.float32)
 

@@ -18,6 +18,7 @@ import safetensors.numpy
 from popcnn import limits
 from popcnn.errors import ModelError, naming
 from popcnn.files import reporting_failure, write_atomically
+from popcnn.graph.families import Family
 from popcnn.graph.graph import Graph, Node
 from popcnn.graph.interface import Interface
 from popcnn.graph.network import Network
@@ -65,6 +66,8 @@ def network_bytes(network: Network) -> bytes:
         content["interface"] = _encode(network.interface, arrays)
     if network.distance_power is not None:
         content["distance_power"] = network.distance_power
+    if network.family:
+        content["family"] = _encode(network.family, arrays)
     # One key: safetensors orders several at random, and equal models should be equal files.
     document = {"version": FORMAT_VERSION, "crc32": _checksum(content, arrays), "network": content}
     metadata = {_METADATA_KEY: json.dumps(document, separators=(",", ":"))}
@@ -186,6 +189,7 @@ def _decode_network(content: Mapping[str, Any], arrays: dict[str, Array]) -> Net
         _decode(Interface | None, content.get("interface"), arrays),
         _decode(float | None, content.get("distance_power"), arrays),
         from_file=True,
+        family=_decode(Family | None, content.get("family"), arrays),
     )
 
 

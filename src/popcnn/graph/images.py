@@ -16,6 +16,7 @@ from typing import Any, ClassVar, NamedTuple
 import numpy as np
 
 from popcnn.errors import InputError
+from popcnn.graph.families import head_advice
 from popcnn.graph.network import Network
 from popcnn.graph.preprocessing import Preprocessing
 from popcnn.graph.signature import host_input, is_on_gpu
@@ -25,7 +26,6 @@ from popcnn.graph.window import Pair
 _LONGEST_SIDE = 2**24  # coordinates are float32
 _SAMPLE_STEP = 101  # a prime, so that a sample meets every channel
 
-GREY = 127.5  # of a letterbox's bars
 MAX_CHANNELS = 4
 _REMEMBERED_SIZES = 1024
 _BATCH_VALUES = 2**26  # of the input; more images run in parts
@@ -230,10 +230,20 @@ class Fitting:
                 rows = max(height * columns // width, 1)
             else:
                 columns = max(width * rows // height, 1)
+        elif resize in ("rounded_letterbox", "corner_letterbox"):
+            # In floats, as in their sources, where a product may fall just short of the whole side.
+            ratio, to_whole = self.ratio(size), round if resize == "rounded_letterbox" else int
+            rows, columns = (max(to_whole(length * ratio), 1) for length in size)
+            if resize == "corner_letterbox":
+                return Span(0, rows), Span(0, columns)
         elif resize == "darknet_crop":
             rows, columns = (length * columns // min(size) for length in size)
         top, left = int((self.extent[0] - rows) / 2), int((self.extent[1] - columns) / 2)
         return Span(top, rows), Span(left, columns)
+
+    def ratio(self, size: Pair) -> float:
+        """What a letterbox scales both sides by, before they are rounded."""
+        return min(self.extent[0] / size[0], self.extent[1] / size[1])
 
     def resize(self, image: Array) -> Array:
         """Float32 pixels of the input's size, from and to (H, W, C)."""
@@ -242,7 +252,7 @@ class Fitting:
             low, high = (image.take(at, axis).astype(np.float32) for at in taps[:2])
             along = (-1, *[1] * (2 - axis))
             image = low * taps.low_weight.reshape(along) + high * taps.high_weight.reshape(along)
-        pixels = np.full((*self.extent, self.channels), GREY, np.float32)
+        pixels = np.full((*self.extent, self.channels), self.preprocessing.fill, np.float32)
         pixels[rows.first : rows.stop, columns.first : columns.stop] = image
         return pixels
 
@@ -281,6 +291,11 @@ class Fitting:
 
 def fitting_of(network: Network) -> Fitting:
     if network.preprocessing is None:
+        if network.lacks_head:
+            raise InputError(
+                f"the model looks like a detector, but has no head. {head_advice(network.graph)}. "
+                f"For its raw outputs, give the --mean and --scale that it was trained with"
+            )
         raise InputError(
             "the model does not say how images become its input. Give the --mean and --scale "
             "that it was trained with, and --resize for other sizes "

@@ -7,6 +7,8 @@ from dataclasses import dataclass, field, replace
 
 from popcnn import limits
 from popcnn.errors import ModelError
+from popcnn.graph.box_tables import BoxTable
+from popcnn.graph.families import Family, Rules, family_of, head_advice, suited_heads
 from popcnn.graph.graph import Graph, Node
 from popcnn.graph.interface import Interface
 from popcnn.graph.operations import Conv, Pool, Resample, TopK, is_conv
@@ -27,7 +29,9 @@ class Network:
     distance_power: float | None = None
     # Whether later processes are likely to have the same weights, so that caching them pays.
     from_file: bool = False
+    family: Family | None = None  # of a detector whose graph does not end in `DecodeBoxes`
     pixel_graph: Graph | None = field(init=False, repr=False)
+    tables: tuple[BoxTable, ...] = field(init=False, repr=False)  # those of its family
 
     def __post_init__(self) -> None:
         _require_within_limits(self.graph)
@@ -35,7 +39,13 @@ class Network:
         object.__setattr__(self, "pixel_graph", pixel_graph)
         if self.interface:
             self.interface.require_suits(self.graph)
-        require_one_label_a_class(self.labels, self.classes)
+        object.__setattr__(self, "tables", self.family.tables(self.graph) if self.family else ())
+        try:
+            require_one_label_a_class(self.labels, self.classes)
+        except ModelError as error:
+            if not self.lacks_head:
+                raise
+            raise ModelError(f"it needs a head before labels. {head_advice(self.graph)}") from error
         if (power := self.distance_power) is not None and not abs(power) <= LARGEST_FLOAT:
             raise ModelError(f"the power of the distance must be finite in float32, not {power}")
 
@@ -52,17 +62,43 @@ class Network:
             interface = replace(interface, inputs=(replace(port, shape=(1, *source.shape)),))
         return replace(self, graph=graph, preprocessing=preprocessing, interface=interface)
 
+    def with_head(self, head: str) -> Network:
+        """It gains its family's preprocessing, unless it has some."""
+        if self.decoded_outputs:
+            raise ModelError("the model decodes its own boxes, so it takes no head")
+        family, network = family_of(head, self.graph), self
+        if not self.preprocessing and (settings := family.rules.preprocessing):
+            (source,) = (with_channels_first(self.graph) or self.graph).inputs.values()
+            is_bgr = settings.bgr and source.channels == 3
+            network = self.with_preprocessing(replace(settings, bgr=is_bgr))
+        return replace(network, family=family)
+
     @property
-    def heads(self) -> tuple[Node, ...]:
-        """The outputs that are boxes. A detector has at least one."""
+    def heads(self) -> tuple[Node | BoxTable, ...]:
+        """What gives its boxes. A detector has at least one."""
+        return self.tables or self.decoded_outputs
+
+    @property
+    def lacks_head(self) -> bool:
+        """Whether it is no detector, though its outputs suit a head."""
+        return not self.heads and bool(suited_heads(self.graph))
+
+    @property
+    def rules(self) -> Rules:
+        return self.family.rules if self.family else Rules()
+
+    @property
+    def decoded_outputs(self) -> tuple[Node, ...]:
         outputs = (self.graph.producers[name] for name in dict.fromkeys(self.graph.outputs))
         return tuple(node for node in outputs if isinstance(node.operation, DecodeBoxes))
 
     @property
     def classes(self) -> int:
         types = self.graph.types
-        if self.heads:
-            return max(types[head.name].shape[-1] for head in self.heads) - BOX_FIELDS
+        if self.family:  # where the outputs do not tell, any number of labels will do
+            return self.family.classes or len(self.labels or ())
+        if heads := self.decoded_outputs:
+            return max(types[head.name].shape[-1] for head in heads) - BOX_FIELDS
         return types[self.graph.outputs[0]].channels
 
 

@@ -10,14 +10,17 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from popcnn.errors import ModelError
+from popcnn.graph.arguments import real
 from popcnn.graph.graph import Graph, Node
 from popcnn.graph.operations import Conv, Normalize, Rearrange
 from popcnn.graph.rewriter import Rewriter
 from popcnn.graph.tensor import LARGEST_FLOAT, UINT8, TensorType
 
-RESIZES = ("stretch", "crop", "letterbox", "darknet_crop")
+LETTERBOXES = ("letterbox", "rounded_letterbox", "corner_letterbox")
+RESIZES = ("stretch", "crop", *LETTERBOXES, "darknet_crop")
 INTERPOLATIONS = ("antialiased", "half_pixel", "align_corners", "asymmetric")
 DEFAULT_SCALE = 1 / 255
+DEFAULT_FILL = 127.5
 
 _MOST_COLOURS = 4
 
@@ -29,7 +32,8 @@ class Preprocessing:
     `resize` says how an image of another size is fitted: "stretch", "crop" (the short side is
     fitted and the centre kept), "letterbox" (the long side is fitted, between grey bars), or None,
     which makes such an image an error. "darknet_crop" scales the short side of every image to the
-    input's width, and keeps the centre. `mean` and `scale` are in RGB order, even with `bgr`.
+    input's width, and keeps the centre. "rounded_letterbox" is Ultralytics' letterbox, and
+    "corner_letterbox" is YOLOX's. `mean` and `scale` are in RGB order, even with `bgr`.
     """
 
     mean: tuple[float, ...]
@@ -37,6 +41,7 @@ class Preprocessing:
     resize: str | None = None
     interpolation: str = "antialiased"
     bgr: bool = False  # whether the network wants blue first
+    fill: float = DEFAULT_FILL  # the grey of a letterbox's bars, as a pixel
 
     def __post_init__(self) -> None:
         if self.resize is not None and self.resize not in RESIZES:
@@ -50,6 +55,8 @@ class Preprocessing:
                 "the resize darknet_crop is bilinear, and cannot be antialiased. Use the "
                 "interpolation align_corners, or the resize crop"
             )
+        if not 0 <= self.fill <= 255:
+            raise ModelError(f"fill is a pixel's value, from 0 to 255, not {self.fill}")
         for what, values in (("mean", self.mean), ("scale", self.scale)):
             if not all(abs(value) <= LARGEST_FLOAT for value in values):
                 raise ModelError(f"{what} must be finite in float32, not {values}")
@@ -62,13 +69,15 @@ class Preprocessing:
         resize: str | None = None,
         interpolation: str = "antialiased",
         bgr: bool = False,
+        fill: float = DEFAULT_FILL,
     ) -> Preprocessing:
         """From values as people give them."""
         fit = None if resize is None else str(resize).strip().lower()
         blend = str(interpolation).strip().lower().replace("-", "_")
         if bgr not in (False, True):
             raise ModelError(f"bgr is True or False, not {bgr!r}")
-        return cls(_floats(mean, "mean"), _floats(scale, "scale"), fit, blend, bool(bgr))
+        grey = real(fill, "fill")
+        return cls(_floats(mean, "mean"), _floats(scale, "scale"), fit, blend, bool(bgr), grey)
 
     def normalize(self, inputs: Sequence[TensorType]) -> Normalize:
         """The operation for a model with these inputs; a `ModelError` if they do not suit."""

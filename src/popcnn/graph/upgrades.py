@@ -1,7 +1,8 @@
 """Reads the operations of earlier versions of the model file as today's.
 
 Version 2 added operations, and fields whose defaults are what version 1 meant. Version 3 added
-Rescale and IntegerMean. Version 4 added a detector's distance_power, and merged operations.
+Rescale and IntegerMean. Version 4 added a detector's distance_power and family and a letterbox's
+fill, and merged operations.
 """
 
 from __future__ import annotations

@@ -17,7 +17,7 @@ from popcnn.graph.arguments import integers
 from popcnn.graph.builder import GraphBuilder, Tensor, build_graph
 from popcnn.graph.file import network_bytes, network_from_bytes, write_network
 from popcnn.graph.network import Network
-from popcnn.graph.preprocessing import DEFAULT_SCALE, Preprocessing
+from popcnn.graph.preprocessing import DEFAULT_FILL, DEFAULT_SCALE, Preprocessing
 from popcnn.limits import reporting_memory
 from popcnn.runtime.devices import open_backend
 from popcnn.runtime.engine import Engine
@@ -111,17 +111,27 @@ class Model:
         resize: str | None = None,
         interpolation: str = "antialiased",
         bgr: bool = False,
+        fill: float = DEFAULT_FILL,
     ) -> Model:
         """A model that also takes `uint8` NHWC pixels, as `(pixel - mean) * scale`.
 
         `mean` and `scale` are one number, or one a channel in RGB order. `resize` is how images
-        of another size are fitted: "stretch", "crop" or "letterbox". `interpolation` is Pillow's
-        "antialiased", or the bilinear "half_pixel", "align_corners" or "asymmetric". `bgr` says
-        that the network wants blue first; the caller's pixels stay RGB. A network that took
-        NHWC floats, as one from Keras does, then takes NCHW floats like any other.
+        of another size are fitted: "stretch", "crop" or "letterbox", whose bars are the grey
+        `fill`. `interpolation` is Pillow's "antialiased", or the bilinear "half_pixel",
+        "align_corners" or "asymmetric". `bgr` says that the network wants blue first; the caller's
+        pixels stay RGB. A network that took NHWC floats, as one from Keras does, then takes NCHW
+        floats like any other.
         """
-        preprocessing = Preprocessing.from_arguments(mean, scale, resize, interpolation, bgr)
+        preprocessing = Preprocessing.from_arguments(mean, scale, resize, interpolation, bgr, fill)
         return Model(self._network.with_preprocessing(preprocessing))
+
+    def with_head(self, name: str) -> Model:
+        """A detector that reads the outputs as "yolov5", "yolov8", "yolox", "nanodet" or "final".
+
+        It has that family's preprocessing, unless this model has its own. An engine's outputs stay
+        as they are, and a `Detector` gives the boxes.
+        """
+        return Model(self._network.with_head(name))
 
     def with_labels(self, labels: Iterable[str]) -> Model:
         """A model whose classes have these names."""

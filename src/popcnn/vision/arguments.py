@@ -37,6 +37,8 @@ def with_labels_from(model: Model, path: Path) -> Model:
     try:
         return model.with_labels(labels)
     except ModelError as error:
+        if network_of(model).lacks_head:  # the file is not at fault
+            raise
         raise ModelError(f"{path}: {error}, each on its own line, with no header") from None
 
 

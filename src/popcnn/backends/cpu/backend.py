@@ -19,7 +19,7 @@ from popcnn.backends.host_images import HostImages
 from popcnn.backends.interface import Request, Variant
 from popcnn.graph.boxes import Head
 from popcnn.graph.graph import Graph
-from popcnn.graph.images import GREY, MAX_CHANNELS, Axis, Fitting
+from popcnn.graph.images import MAX_CHANNELS, Axis, Fitting
 from popcnn.graph.tensor import Array
 
 
@@ -44,7 +44,8 @@ class _Resizer:
 
     def __init__(self, fitting: Fitting, target: Target) -> None:
         self._fitting = fitting
-        self._grey = ((np.float32(GREY) - fitting.mean) * fitting.scale)[:, None, None]
+        fill = np.float32(fitting.preprocessing.fill)
+        self._grey = ((fill - fitting.mean) * fitting.scale)[:, None, None]
         # The kernel's means and scales are in the image's order, and so are its lanes.
         self._constants = np.zeros((2, 2, MAX_CHANNELS), np.float32)
         module, names = Module(), {}

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import json
 import math
@@ -19,13 +20,15 @@ from popcnn import limits
 from popcnn.errors import ModelError
 from popcnn.formats import DAMAGED_GZIP, read_unpacked
 from popcnn.formats.onnx.budget import budget, require_size
+from popcnn.formats.onnx.ultralytics import exported_extent, with_head_and_labels
+from popcnn.graph.families import Family
 from popcnn.graph.network import Network
 from popcnn.graph.preprocessing import Preprocessing
 from popcnn.graph.tensor import Array
 
 OLDEST_OPSET = 7
 _LABELS, _PREPROCESSING = "popcnn.labels", "popcnn.preprocessing"
-_DISTANCE_POWER = "popcnn.distance_power"
+_DISTANCE_POWER, _FAMILY = "popcnn.distance_power", "popcnn.family"
 
 
 def read_onnx(path: Path) -> onnx.ModelProto:
@@ -257,7 +260,7 @@ def name_of(node: onnx.NodeProto) -> str:
     return str(node.name or next(iter(node.output), ""))
 
 
-# Labels, preprocessing and a detector's suppression, as JSON in the metadata
+# Labels, preprocessing, and a detector's family and suppression, as JSON in the metadata
 
 
 def metadata_of(network: Network) -> dict[str, str]:
@@ -266,17 +269,36 @@ def metadata_of(network: Network) -> dict[str, str]:
         _LABELS: network.labels,
         _PREPROCESSING: preprocessing,
         _DISTANCE_POWER: network.distance_power,
+        _FAMILY: network.family and asdict(network.family),
     }
     return {key: json.dumps(value) for key, value in entries.items() if value is not None}
 
 
+def metadata_in(model: onnx.ModelProto) -> dict[str, str]:
+    """Protobuf gives bytes for a value that is not UTF-8."""
+    return {x.key: x.value for x in model.metadata_props if isinstance(x.value, str)}
+
+
+def exported_shape(model: onnx.ModelProto) -> tuple[int, ...] | None:
+    """For an image input of any size, the shape that the metadata names."""
+    if not model.graph.input or not (extent := exported_extent(metadata_in(model))):
+        return None
+    lengths = [axis.dim_value for axis in model.graph.input[0].type.tensor_type.shape.dim]
+    return (lengths[1], *extent) if lengths[2:] == [0, 0] and lengths[1] else None
+
+
 def with_metadata(network: Network, model: onnx.ModelProto) -> Network:
-    """The inverse of `metadata_of`."""
-    metadata = {entry.key: entry.value for entry in model.metadata_props}
+    """The inverse of `metadata_of`. It reads Ultralytics' entries too."""
+    metadata = metadata_in(model)
     try:
         if _PREPROCESSING in metadata:
             preprocessing = Preprocessing.from_arguments(**json.loads(metadata[_PREPROCESSING]))
             network = replace(network, preprocessing=preprocessing)
+        if _FAMILY in metadata:
+            entry = dict(json.loads(metadata[_FAMILY]))
+            family = Family(str(entry.get("name")), int(entry.get("classes", 0)))
+            with contextlib.suppress(ModelError):  # a graph that was edited has other outputs
+                network = replace(network, family=family)
         if _DISTANCE_POWER in metadata and network.heads:
             power = float(json.loads(metadata[_DISTANCE_POWER]))
             network = replace(network, distance_power=power)
@@ -284,7 +306,11 @@ def with_metadata(network: Network, model: onnx.ModelProto) -> Network:
     except (OverflowError, RecursionError, TypeError, ValueError) as error:
         raise ModelError(
             f"its metadata does not suit it: {error}. "
-            f"Correct or remove the entries {_PREPROCESSING}, {_LABELS} and {_DISTANCE_POWER}"
+            f"Correct or remove the entries {_PREPROCESSING}, {_LABELS}, {_FAMILY} and "
+            f"{_DISTANCE_POWER}"
         ) from None
+    if not network.heads:
+        network = with_head_and_labels(network, metadata)
     # A graph that was edited may have other classes than its labels name.
-    return replace(network, labels=labels) if len(labels) == network.classes else network
+    is_suited = labels and network.classes in (0, len(labels))
+    return replace(network, labels=labels) if is_suited else network

@@ -7,13 +7,15 @@ import popcnn
 from popcnn.backends.cuda.codegen.launch_plan import ceiling_kernels
 from popcnn.backends.cuda.codegen.target import Path, Target, best_path
 from popcnn.backends.cuda.codegen.tiles import Schedule
+from popcnn.backends.cuda.runtime.boxes import boxes_source
 from popcnn.backends.cuda.runtime.compiler import compile_cubin
-from popcnn.backends.cuda.runtime.images import boxes_source, resize_source
+from popcnn.backends.cuda.runtime.images import resize_source
 from popcnn.graph.boxes import without_decoding
 from popcnn.graph.images import fitting_of
 from popcnn.runtime.model import network_of
 from tests.backends.cuda.launch_plans import H100, launch_plan_of
 from tests.support.detectors import toy_detector
+from tests.support.families import write_export
 
 ELF = b"\x7fELF"
 NAME = "*/ #error \n"
@@ -57,15 +59,17 @@ def test_every_kernel_compiles(graph, capability, path, schedules, capfd):
 
 
 @pytest.mark.parametrize("capability", [75, 80, 90, 120])
-def test_the_kernels_for_images_and_boxes_compile(capability, capfd):
+def test_the_kernels_for_images_and_boxes_compile(capability, capfd, tmp_path):
     """The tests of `popcnn.vision` run them."""
     network = network_of(toy_detector())
     target = Target(capability, 40, 2**16, best_path(capability, ""))
+    yolox = popcnn.load(write_export(tmp_path, "yolox")).with_head("yolox")
     antialiased = fitting_of(network_of(toy_detector(interpolation="antialiased")))
     for source in (
         resize_source(fitting_of(network)),
         resize_source(antialiased, to_pixels=True),
         boxes_source(without_decoding(network)[1]),
+        boxes_source(network_of(yolox).tables),
     ):
         assert compile_cubin(source, target).startswith(ELF)
     assert capfd.readouterr() == ("", "")

@@ -1,8 +1,7 @@
-"""Images to outputs or to boxes: nvJPEG, resize.cuh, the network and boxes.cuh share one stream."""
+"""Images to outputs or to boxes: nvJPEG, the resize, the network and boxes share one stream."""
 
 from __future__ import annotations
 
-import functools
 import itertools
 import math
 import struct
@@ -15,17 +14,16 @@ from cuda.bindings import driver as cuda
 from popcnn.backends.cuda.codegen.launch_plan import Launch
 from popcnn.backends.cuda.codegen.source import with_headers
 from popcnn.backends.cuda.driver import checked
+from popcnn.backends.cuda.runtime.boxes import SHORT_LIST, BoxFinder, boxes_source
 from popcnn.backends.cuda.runtime.gpu import Buffers, Gpu, beside_capture, next_power_of_two
 from popcnn.backends.cuda.runtime.gpu_arrays import GpuImages, LocatedImages, locate_unchecked
-from popcnn.backends.cuda.runtime.launching import Arguments, DirectLaunches, Kernels, configure
+from popcnn.backends.cuda.runtime.launching import Arguments, Kernels, configure
 from popcnn.backends.cuda.runtime.nvjpeg import JpegDecoder
 from popcnn.backends.cuda.runtime.program import CudaProgram
 from popcnn.backends.interface import Variant
 from popcnn.backends.rounding import divide_up, pad_last, round_up
-from popcnn.errors import ModelError
-from popcnn.graph.boxes import LARGEST_CORNER, ROW, Head, Selection
+from popcnn.graph.boxes import Head, Selection
 from popcnn.graph.images import (
-    GREY,
     MAX_CHANNELS,
     Fitting,
     Images,
@@ -33,7 +31,6 @@ from popcnn.graph.images import (
     RefusedJpegsError,
     check_float_range,
 )
-from popcnn.graph.operations.heads import BOX_FIELDS, CLASS_SCORES
 from popcnn.graph.tensor import Array
 
 _ALIGNMENT = 256
@@ -43,12 +40,6 @@ _IMAGES = 8  # of different sizes, in one launch
 # The parts of the `Call` in resize.cuh.
 _CONSTANTS, _BATCH, _IMAGE = map(struct.Struct, ("<8f", "<Qq4i", "<Q3i3f3i3f2i"))
 _FIRST_IMAGE = _CONSTANTS.size + _BATCH.size
-
-_SELECT_THREADS, _SUPPRESS_THREADS = 256, 512
-_CANDIDATE_BYTES, _SHARED_BYTES = 32, 26 * 1024
-_SHORT_LIST = 256  # the most candidates that are suppressed in shared memory
-_ANCHOR = struct.Struct("<Q7I3f")
-_MAX_ANCHORS = 512  # they travel in the kernels' one argument
 
 _Started = tuple["_Lane", int, object]  # with the stream, and what must live until that is done
 
@@ -91,7 +82,7 @@ class CudaImages:
     ) -> tuple[Array, list[int]]:
         with self._gpu:
             lane, stream, _in_use = started or self._start(images)
-            finder = lane.finder or self._new_finder(lane, _SHORT_LIST)
+            finder = lane.finder or self._new_finder(lane, SHORT_LIST)
             counts = finder.find(images.count, selection, stream)
             while (needed := -min(counts)) > 0:
                 finder = self._new_finder(lane, 2 ** needed.bit_length())
@@ -100,9 +91,9 @@ class CudaImages:
         self._idle.append(lane)
         return rows, counts
 
-    def _new_finder(self, lane: _Lane, capacity: int) -> _BoxFinder:
+    def _new_finder(self, lane: _Lane, capacity: int) -> BoxFinder:
         assert lane.tensors is not None
-        lane.finder = _BoxFinder(self._kernels, self._heads, lane.tensors, capacity)
+        lane.finder = BoxFinder(self._kernels, self._heads, lane.tensors, capacity)
         return lane.finder
 
     def _start(self, images: Images) -> _Started:
@@ -210,7 +201,7 @@ class _Lane:
         self.decoder: JpegDecoder | None = None
         self.uploads: Buffers | None = None
         self.tensors: Buffers | None = None  # the network's input, then its outputs
-        self.finder: _BoxFinder | None = None
+        self.finder: BoxFinder | None = None
         # If its last call read one `uint8` GPU array: its form, `bgr`, and its count of images.
         self.repeatable: tuple[Hashable, bool] | None = None
         self.count = 0
@@ -218,7 +209,8 @@ class _Lane:
 
 def resize_source(fitting: Fitting, to_pixels: bool = False) -> str:
     shape = dict(zip(("CHANNELS", "HEIGHT", "WIDTH"), fitting.shape, strict=True))
-    settings = {**shape, "GREY": GREY, "IMAGES": _IMAGES, "THREADS": _RESIZE_THREADS}
+    grey = fitting.preprocessing.fill
+    settings = {**shape, "GREY": grey, "IMAGES": _IMAGES, "THREADS": _RESIZE_THREADS}
     modes = {"ANTIALIASED": int(fitting.is_antialiased), "TO_PIXELS": int(to_pixels)}
     return with_headers(["resize"], settings | modes)
 
@@ -274,93 +266,3 @@ class _Resizer:
         if stream != self._stream:
             self._config.hStream = self._stream = stream
         checked(cuda.cuLaunchKernelEx(self._config, self._function, self._address, 0))
-
-
-def boxes_source(heads: Sequence[Head]) -> str:
-    anchors = sum(len(head.decoding.anchors) for head in heads)
-    if anchors > _MAX_ANCHORS:
-        raise ModelError(
-            f"on a GPU, a detector may have {_MAX_ANCHORS} anchors, not {anchors}. "
-            f"Use the device cpu"
-        )
-    settings = {
-        "ANCHORS": anchors,
-        "BOXES": _boxes_of(heads),
-        "ROW": ROW,
-        "LARGEST_CORNER": LARGEST_CORNER,
-        "SHORT_LIST": _SHORT_LIST,
-        "SHARED_BYTES": _SHARED_BYTES,
-        "SELECT_THREADS": _SELECT_THREADS,
-        "SUPPRESS_THREADS": _SUPPRESS_THREADS,
-    }
-    return with_headers(["boxes"], settings)
-
-
-class _BoxFinder:
-    """Launches boxes.cuh, which writes the boxes that survive straight into the host's memory.
-
-    It serves one thread at a time, and reads the raw heads after the input in `tensors`. It has
-    room for `capacity` candidates of each image.
-    """
-
-    def __init__(
-        self, kernels: Kernels, heads: Sequence[Head], tensors: Buffers, capacity: int
-    ) -> None:
-        gpu, images = kernels.gpu, tensors.capacity
-        self._kernels, self._boxes = kernels, _boxes_of(heads)
-        self._launches: dict[int, DirectLaunches] = {}
-        self._counts = gpu.allocate_pinned(self, 4 * images).view(np.int32)
-        self._aspects = gpu.allocate_pinned(self, 4 * images).view(np.float32)
-        rows = gpu.allocate_pinned(self, 4 * images * capacity * ROW)
-        rows.fill(0)
-        self.rows = rows.view(np.float32).reshape(images, capacity, ROW)
-        on_gpu = [gpu.allocate(self, images * size) for size in (4, _CANDIDATE_BYTES * capacity)]
-        # Pinned memory has the same address on the GPU.
-        on_host = [array.ctypes.data for array in (self._counts, rows, self._aspects)]
-        anchors = _words(_anchor_table(heads, tensors.addresses[1:]))
-        self._own_words = [*anchors, *on_gpu, *on_host, capacity]
-
-    def find(self, batch: int, selection: Selection, stream: int) -> list[int]:
-        """Waits, and gives each image's count of `rows`, or minus the capacity that it needs."""
-        words = _selection_words(selection.threshold, selection.iou, selection.distance_power)
-        if batch not in self._launches:
-            blocks = divide_up(batch * self._boxes, _SELECT_THREADS // 32)
-            launches = [
-                Launch("boxes", "select_boxes", blocks, _SELECT_THREADS, 0),
-                Launch("boxes", "suppress_boxes", batch, _SUPPRESS_THREADS, _SHARED_BYTES),
-            ]
-            arguments = Arguments(self._own_words, words, batch)
-            self._launches[batch] = DirectLaunches(self._kernels, launches, arguments)
-        if selection.distance_power is not None:
-            self._aspects[:batch] = selection.aspects or 1.0
-        self._launches[batch].enqueue(words, stream)
-        checked(cuda.cuStreamSynchronize(stream))
-        counts: list[int] = self._counts[:batch].tolist()
-        return counts
-
-
-def _boxes_of(heads: Sequence[Head]) -> int:
-    return sum(head.raw.size // head.fields for head in heads)
-
-
-def _anchor_table(heads: Sequence[Head], addresses: Sequence[int]) -> bytes:
-    table, first_box = b"", 0
-    for head, address in zip(heads, addresses, strict=True):
-        decoding, cells = head.decoding, math.prod(head.raw.extent)
-        scores = (head.fields - BOX_FIELDS, CLASS_SCORES.index(decoding.class_scores))
-        for number, anchor in enumerate(decoding.anchors):
-            where = (address + 4 * number * head.fields * cells, head.raw.size, first_box)
-            how = (decoding.squared, decoding.scale_xy, *anchor)
-            table += _ANCHOR.pack(*where, *head.raw.extent, *scores, *how)
-            first_box += cells
-    return table
-
-
-@functools.lru_cache(maxsize=64)
-def _selection_words(threshold: float, iou: float, distance_power: float | None) -> list[int]:
-    distance = (distance_power or 0.0, distance_power is not None)
-    return _words(struct.pack("<3fI", threshold, iou, *distance))
-
-
-def _words(content: bytes) -> list[int]:
-    return [word for (word,) in struct.iter_unpack("<Q", content)]

@@ -1,117 +1,6 @@
-// From a detector's raw heads to its boxes. graph/boxes.py defines it. The source before this gives
-// ANCHORS, BOXES (of one image), ROW, LARGEST_CORNER, SHORT_LIST, SHARED_BYTES and the threads.
-
-enum ClassScores { SIGMOID, SOFTMAX, LINEAR };
-enum Field { X, Y, WIDTH, HEIGHT, OBJECTNESS, FIRST_CLASS };
-
-// One anchor of one head: a plane of `rows * columns` values for each field.
-struct Anchor {
-  const float* values;  // of the first image
-  u32 image_values, first_box, rows, columns, classes, class_scores, squared;
-  float scale_xy, width, height;
-};
-
-struct alignas(16) Candidate {
-  float x0, y0, x1, y1, score;
-  u32 class_id, box;
-  u32 group;  // What it is sorted by first: its class; later, whether it is dropped.
-};
+// Greedy suppression of the candidates: a block for each image.
 
 constexpr u32 DROPPED = ~0u;
-
-struct Call {
-  Anchor anchors[ANCHORS];
-  u32* found;             // For each image; 0 between calls.
-  Candidate* candidates;  // `capacity` for each image.
-  int* counts;            // On the host. If an image lacks room, minus the room that it needs.
-  float* rows;            // On the host; `capacity` for each image.
-  const float* aspects;   // On the host; one for each image, if `with_distance`.
-  long long capacity;
-  float threshold, iou, distance_power;
-  u32 with_distance;
-  long long batch;
-};
-
-// ---- Selection: a warp for each box. Nearly all leave after one load.
-
-INLINE float sigmoid(float x) { return 1.0f / (1.0f + expf(-x)); }
-
-INLINE float from_lane(float value, int lane) {
-  return __uint_as_float(__shfl_sync(~0u, __float_as_uint(value), lane));
-}
-
-struct RawBox {
-  const Anchor& anchor;
-  const float* values;
-  u32 cell;
-
-  INLINE float operator[](u32 field) const { return __ldg(values + field * (anchor.rows * anchor.columns)); }
-  INLINE float share(Field field) const { return anchor.squared ? (*this)[field] : sigmoid((*this)[field]); }
-
-  INLINE float centre(Field field, u32 index, u32 cells) const {
-    return (index + share(field) * anchor.scale_xy - (anchor.scale_xy - 1.0f) / 2) / cells;
-  }
-
-  INLINE float size(Field field) const {
-    const float raw = (*this)[field];
-    return anchor.squared ? 4 * raw * raw : expf(raw);
-  }
-
-  INLINE Candidate corners() const {
-    const float x = centre(X, cell % anchor.columns, anchor.columns), y = centre(Y, cell / anchor.columns, anchor.rows);
-    const float across = size(WIDTH) * anchor.width / 2, down = size(HEIGHT) * anchor.height / 2;
-    return {x - across, y - down, x + across, y + down};
-  }
-};
-
-// The whole warp makes one together.
-struct Softmax {
-  float largest, total = 0.0f;
-
-  INLINE Softmax(const RawBox& raw, int lane) : largest(raw[FIRST_CLASS]) {
-    if (raw.anchor.class_scores != SOFTMAX) return;
-    for (u32 c = lane; c < raw.anchor.classes; c += 32) largest = fmaxf(largest, raw[FIRST_CLASS + c]);
-    for (int apart = 16; apart; apart /= 2) largest = fmaxf(largest, from_lane(largest, lane ^ apart));
-    for (u32 c = lane; c < raw.anchor.classes; c += 32) total += expf(raw[FIRST_CLASS + c] - largest);
-    for (int apart = 16; apart; apart /= 2) total += from_lane(total, lane ^ apart);
-  }
-
-  INLINE float operator()(float x) const { return expf(x - largest) / total; }
-};
-
-INLINE bool is_sane(const Candidate& box) {
-  return fabsf(box.x0) < LARGEST_CORNER && fabsf(box.y0) < LARGEST_CORNER && fabsf(box.x1) < LARGEST_CORNER &&
-         fabsf(box.y1) < LARGEST_CORNER;
-}
-
-KERNEL(select_boxes, SELECT_THREADS) {
-  release_next_kernel();
-  const u32 warp = blockIdx.x * (SELECT_THREADS / 32) + threadIdx.x / 32, lane = threadIdx.x % 32;
-  const u32 image = warp / BOXES, box = warp % BOXES;
-  if (image >= call.batch) return;
-  int number = 0;
-  for (int next = 1; next < ANCHORS; ++next) number += box >= call.anchors[next].first_box;
-  const Anchor& anchor = call.anchors[number];
-  const u32 cell = box - anchor.first_box;
-  const RawBox raw{anchor, anchor.values + static_cast<long long>(image) * anchor.image_values + cell, cell};
-
-  const float objectness = raw.share(OBJECTNESS);
-  if (!(objectness > call.threshold)) return;
-  Candidate candidate = raw.corners();
-  if (!is_sane(candidate)) return;
-  const Softmax softmax(raw, lane);
-  for (u32 c = lane; c < anchor.classes; c += 32) {
-    const float x = raw[FIRST_CLASS + c];
-    const float chance = anchor.class_scores == SIGMOID ? sigmoid(x) : anchor.class_scores == SOFTMAX ? softmax(x) : x;
-    candidate.score = objectness * chance, candidate.class_id = candidate.group = c, candidate.box = box;
-    if (candidate.score > call.threshold && isfinite(candidate.score)) {
-      const u32 slot = atomicAdd(call.found + image, 1u);
-      if (slot < call.capacity) call.candidates[image * call.capacity + slot] = candidate;
-    }
-  }
-}
-
-// ---- Suppression: a block for each image.
 
 // No two candidates tie, so the order in which they were found leaves no trace.
 INLINE bool scores_higher(const Candidate& a, const Candidate& b) {
@@ -143,9 +32,10 @@ INLINE float squared_length(float x, float y) { return x * x + y * y; }
 // Whether two boxes of this block's image overlap too much for both to stay.
 struct Overlap {
   const Call& call;
-  float aspect;
+  float aspect, margin_x, margin_y;
 
-  INLINE bool is_too_large(const Candidate& a, const Candidate& b) const {
+  INLINE bool is_too_large(Candidate a, Candidate b) const {
+    a.x1 += margin_x, b.x1 += margin_x, a.y1 += margin_y, b.y1 += margin_y;
     const float shared = fmaxf(fminf(a.x1, b.x1) - fmaxf(a.x0, b.x0), 0.0f) * fmaxf(fminf(a.y1, b.y1) - fmaxf(a.y0, b.y0), 0.0f);
     if (shared == 0.0f) return false;
     const float iou = shared / ((a.x1 - a.x0) * (a.y1 - a.y0) + (b.x1 - b.x0) * (b.y1 - b.y0) - shared);
@@ -158,11 +48,12 @@ struct Overlap {
 
 // One warp goes through the class that starts at `first`, best first.
 INLINE void suppress_class(const Overlap& overlap, Candidate* list, u32 first, u32 count) {
-  const u32 class_id = list[first].class_id;
-  for (u32 i = first; i < count && list[i].class_id == class_id; ++i) {
+  const Call& call = overlap.call;
+  const u32 class_id = call.rivals_class(list[first]);
+  for (u32 i = first; i < count && call.rivals_class(list[i]) == class_id; ++i) {
     const Candidate best = list[i];
     if (best.group == DROPPED) continue;
-    for (u32 j = i + 1 + threadIdx.x % 32; j < count && list[j].class_id == class_id; j += 32)
+    for (u32 j = i + 1 + threadIdx.x % 32; j < count && call.rivals_class(list[j]) == class_id; j += 32)
       if (overlap.is_too_large(best, list[j])) list[j].group = DROPPED;
     __syncwarp();
   }
@@ -183,7 +74,7 @@ INLINE void write_rows(const Call& call, u32 count, Survivor survivor) {
 INLINE void suppress_long_list(const Call& call, const Overlap& overlap, Candidate* list, u32 count, u32& survivors) {
   sort_candidates(list, count);
   for (u32 i = threadIdx.x / 32; i < count; i += SUPPRESS_THREADS / 32)
-    if (i == 0 || list[i - 1].class_id != list[i].class_id) suppress_class(overlap, list, i, count);
+    if (i == 0 || call.rivals_class(list[i - 1]) != call.rivals_class(list[i])) suppress_class(overlap, list, i, count);
   __syncthreads();
   for (u32 i = threadIdx.x; i < count; i += SUPPRESS_THREADS)
     if (list[i].group != DROPPED) list[i].group = 0, atomicAdd(&survivors, 1u);
@@ -206,7 +97,7 @@ struct ShortList {
       for (u32 i = threadIdx.x / 32; i < count; i += SUPPRESS_THREADS / 32) {
         const Candidate box = list[i];
         const bool is_better = j < count && scores_higher(other, box);
-        const bool is_rival = is_better && other.class_id == box.class_id && overlap.is_too_large(other, box);
+        const bool is_rival = is_better && other.group == box.group && overlap.is_too_large(other, box);
         const u32 better_bits = __ballot_sync(~0u, is_better), rival_bits = __ballot_sync(~0u, is_rival);
         if (threadIdx.x % 32 == 0) better[word][i] = better_bits, rivals[word][i] = rival_bits;
       }
@@ -255,7 +146,8 @@ KERNEL(suppress_boxes, SUPPRESS_THREADS) {
   Candidate* list = call.candidates + blockIdx.x * call.capacity;
   if (threadIdx.x < ShortList::WORDS) shared.kept[threadIdx.x] = ~0u;
   if (threadIdx.x == 0) shared.survivors = 0;
-  const Overlap overlap{call, call.with_distance ? call.aspects[blockIdx.x] : 1.0f};
+  Overlap overlap{call, call.with_distance ? call.aspects[blockIdx.x] : 1.0f, 0.0f, 0.0f};
+  if (call.with_margins) overlap.margin_x = call.margins[2 * blockIdx.x], overlap.margin_y = call.margins[2 * blockIdx.x + 1];
   await_previous_kernel();
   // The list is fetched beside its count, not after it. There is always room for a short one.
   const u32 count = call.found[blockIdx.x];

@@ -28,7 +28,7 @@ _HOMES = {
     "Model": "runtime.model",
     "Quantized": "quantization",
     "from_torch": "nn.exporting",  # not in __all__, since `import *` must work without PyTorch
-    "load": "runtime.model",
+    "load": "loading",
     "pack_bits": "graph.bits",
     "quantize": "quantization",
     "unpack_bits": "graph.bits",
@@ -36,10 +36,11 @@ _HOMES = {
 
 if TYPE_CHECKING:
     from popcnn.graph.bits import pack_bits, unpack_bits
+    from popcnn.loading import load
     from popcnn.nn.exporting import from_torch as from_torch
     from popcnn.quantization import Quantized, quantize
     from popcnn.runtime.engine import Engine
-    from popcnn.runtime.model import Builder, Model, load
+    from popcnn.runtime.model import Builder, Model
 else:  # hidden from type checkers, which would otherwise accept any misspelt name
 
     def __getattr__(name: str) -> object:

@@ -63,6 +63,7 @@ def by_name(result, key="outputs"):
     "settings",
     [
         {"resize": "crop", "bgr": True},
+        {"resize": "crop", "interpolation": "bicubic", "crop_fraction": 0.8},
         {"resize": "letterbox", "channels": 1},
         {"interpolation": "half_pixel", "resize": "letterbox"},
     ],

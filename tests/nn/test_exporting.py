@@ -1,5 +1,4 @@
 import copy
-import importlib
 
 import numpy as np
 import pytest
@@ -10,7 +9,6 @@ from torch.nn import functional
 import popcnn
 from popcnn import InputError, ModelError
 from popcnn.nn import binarize
-from popcnn.vision import Classifier, read_picture
 
 
 class CustomSign(torch.autograd.Function):
@@ -209,27 +207,3 @@ def test_python_may_read_buffers_and_parameters():
 def test_failures_are_explained(module, example, error, message):
     with pytest.raises(error, match=message):
         popcnn.from_torch(module, example)
-
-
-@pytest.fixture
-def timm():
-    try:
-        return importlib.import_module("timm")
-    except RuntimeError:
-        # torchvision's build for CUDA cannot load its operators beside PyTorch's for the CPU, and
-        # then fails to import for want of these two. A ResNet uses neither.
-        for name in ("nms", "qnms"):
-            torch.library.define(f"torchvision::{name}", "(Tensor a, Tensor b, float c) -> Tensor")
-        return importlib.import_module("timm")
-
-
-def test_a_pretrained_resnet_names_what_is_in_a_photograph(shared, timm):
-    module = timm.create_model("hf-hub:timm/resnet18.a1_in1k", pretrained=True)
-    mean, std = (255 * np.array(module.pretrained_cfg[key]) for key in ("mean", "std"))
-    model = popcnn.from_torch(module, torch.zeros(1, 3, 224, 224))
-    model = model.with_preprocessing(mean=mean, scale=1 / std, resize="crop")
-    model = model.with_labels(timm.data.ImageNetInfo().label_descriptions())
-    photo = shared / "data/darknet/photos/giraffe.jpg"
-    assert Classifier(model, device="cpu")(photo)[0].label == "zebra"  # ImageNet has no giraffe
-    x = ((read_picture(photo, model) - mean) / std).transpose(2, 0, 1)[None]
-    assert_matches(model.compile("cpu"), module, torch.tensor(x, dtype=torch.float32))

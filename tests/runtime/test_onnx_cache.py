@@ -9,8 +9,9 @@ import onnx
 import pytest
 
 import popcnn
+from popcnn import loading
 from popcnn.backends import cache
-from popcnn.runtime import model, onnx_cache
+from popcnn.runtime import onnx_cache
 from tests.formats.onnx.graphs import Sketch
 
 X = np.float32([[1, 2, 3]])
@@ -19,11 +20,11 @@ X = np.float32([[1, 2, 3]])
 @pytest.fixture(autouse=True)
 def imports(tmp_path, monkeypatch):
     """The files that were imported, starting from an empty cache."""
-    names, read_model = [], model.read_model
+    names, read_model = [], loading.read_model
     monkeypatch.setenv("POPCNN_CACHE", str(tmp_path / "cache"))
     monkeypatch.setattr(cache, "source_digest", lambda: "unchanged")
     monkeypatch.setattr(onnx_cache, "_CLOCK_LAG_NANOSECONDS", 0)
-    monkeypatch.setattr(model, "read_model", lambda *a: names.append(a[0]) or read_model(*a))
+    monkeypatch.setattr(loading, "read_model", lambda *a: names.append(a[0]) or read_model(*a))
     return names
 
 
@@ -104,9 +105,9 @@ def test_a_file_that_is_replaced_during_its_import_is_not_cached(tmp_path, monke
         save(path, 3)
         return read_model(*arguments)
 
-    path, read_model = save(tmp_path / "net.onnx", 2), model.read_model
+    path, read_model = save(tmp_path / "net.onnx", 2), loading.read_model
     with monkeypatch.context() as patch:
-        patch.setattr(model, "read_model", replace_and_read)
+        patch.setattr(loading, "read_model", replace_and_read)
         assert_multiplies(path, 3)
     assert_multiplies(save(path, 2), 2)
 

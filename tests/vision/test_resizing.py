@@ -7,6 +7,7 @@ from PIL import Image
 import popcnn
 from popcnn import InputError, ModelError
 from popcnn.vision import read_picture
+from popcnn.vision.images import pillow_image
 from tests.support.detectors import random_image
 
 HEIGHT, WIDTH = 12, 22
@@ -79,6 +80,7 @@ def test_a_letterbox_has_grey_bars_and_a_crop_keeps_the_centre(interpolation, gr
         {"interpolation": "half_pixel", "resize": "crop", "mean": [1, 20, 99.5], "bgr": True},
         {"interpolation": "asymmetric", "resize": "letterbox", "scale": [0.1, -0.2, 0.3]},
         {"interpolation": "align_corners", "resize": "darknet_crop"},
+        {"interpolation": "half_pixel", "resize": "crop", "crop_fraction": 0.8},
         {"interpolation": "align_corners", "channels": 1, "scale": 1 / 255},
         {"interpolation": "half_pixel", "channels": 4, "mean": [1, 2, 3, 4]},
     ],
@@ -131,6 +133,43 @@ def test_a_gpu_antialiases_as_pillow(device, to_device, resize):
         assert abs(errors.mean()) < 0.05 and not errors[0].any()
 
 
+def test_a_gpu_has_pillows_bicubic_and_crops_once(device, to_device):
+    model = echo(resize="crop", interpolation="bicubic", crop_fraction=0.8)
+    engine, random = model.compile(device), np.random.default_rng(0)
+    sizes = [*SIZES, (427, 640), *random.integers(1, 90, (12, 2)).tolist()]
+    # Black and white overshoot the most.
+    images = [random_image(*size) // 128 * np.uint8(255) for size in sizes]
+    for batch, most in ((images, 2), ([image * 0.9 + 2 for image in images], 0.02)):
+        expected = model.compile("reference").run_pictures(batch)
+        np.testing.assert_array_equal(engine.run_pictures(batch), expected)
+        errors = np.abs(engine.run_pictures([to_device(x) for x in batch]).tolist() - expected)
+        assert errors.max() <= most and errors.mean() < 0.05
+
+
+def test_a_thin_strip_is_cropped_without_being_resized_whole():
+    settings = {"resize": "crop", "interpolation": "bicubic", "crop_fraction": 0.5}
+    centre = random_image(2, 40)
+    strip = np.pad(centre, ((0, 0), (20_000, 20_000), (0, 0)))
+    np.testing.assert_allclose(fitted(strip, **settings), fitted(centre, **settings), atol=2)
+    white = np.full((2**20, 1, 3), 255, np.uint8)  # whole, it would take 8 GB
+    assert (fitted(white, **settings) == 255).all()
+
+
+@pytest.mark.parametrize("channels", [1, 3, 4])
+def test_a_crop_fraction_crops_an_image_of_the_inputs_size_once(channels):
+    image = random_image(HEIGHT, WIDTH, channels)
+    settings = {"channels": channels, "interpolation": "bicubic", "crop_fraction": 0.5}
+    planes = [Image.fromarray(plane) for plane in np.moveaxis(image, -1, 0)]
+    doubled = np.dstack(
+        [x.resize((2 * WIDTH, 2 * HEIGHT), Image.Resampling.BICUBIC) for x in planes]
+    )
+    expected = doubled[6:18, 11:33]
+    np.testing.assert_array_equal(fitted(image, **settings), expected)
+    np.testing.assert_array_equal(read_picture(pillow_image(image), echo(**settings)), expected)
+    is_plain = (expected > 0) & (expected < 255)
+    assert np.median(np.abs(fitted(image / 1, **settings) - expected)[is_plain]) < 0.5
+
+
 @pytest.mark.parametrize("interpolation", ["antialiased", "half_pixel"])
 @pytest.mark.parametrize("network_is_bgr", [False, True])
 @pytest.mark.parametrize("image_is_bgr", [False, True])
@@ -169,6 +208,11 @@ def test_what_does_not_suit_is_named():
         echo(interpolation="cubic")
     with pytest.raises(ModelError, match="darknet_crop is bilinear"):
         echo(resize="darknet_crop")
+    for fraction in (0, 87.5, float("nan")):
+        with pytest.raises(ModelError, match=r"crop.fraction"):
+            echo(crop_fraction=fraction)
+    with pytest.raises(ModelError, match="needs the resize crop or stretch, not letterbox"):
+        echo(resize="letterbox", crop_fraction=0.9)
     with pytest.raises(ModelError, match="bgr needs a model with 3 input channels"):
         echo(1, bgr=True)
     with pytest.raises(InputError, match="Put a single image in a list"):

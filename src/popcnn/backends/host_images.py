@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
+from typing import TYPE_CHECKING
 
 import numpy as np
 
@@ -10,6 +11,11 @@ from popcnn.backends.interface import Variant
 from popcnn.graph.boxes import ROW, Head, Selection, find_boxes
 from popcnn.graph.images import Fitting, Images
 from popcnn.graph.tensor import Array
+
+if TYPE_CHECKING:
+    from PIL.Image import Image
+
+_MOST_RESIZED_PIXELS = 2**22
 
 
 class HostImages:
@@ -59,7 +65,7 @@ def stack_antialiased(images: Images, fitting: Fitting) -> Images:
 
 def resize_antialiased(image: Array, fitting: Fitting) -> Array:
     """To the input's size, from and to (H, W, C)."""
-    if image.shape[:2] == fitting.extent:
+    if fitting.already_fits(image.shape[:2]):
         return image
     if image.dtype == np.uint8 and fitting.channels == 3:
         return _resize(image, fitting)
@@ -68,15 +74,35 @@ def resize_antialiased(image: Array, fitting: Fitting) -> Array:
 
 
 def _resize(original: Array, fitting: Fitting) -> Array:
-    from PIL import Image, ImageOps  # only here, so that an engine starts without it
+    from PIL import Image  # only here, so that an engine starts without it
 
     rows, columns = fitting.spans(original.shape[:2])
-    image, bilinear = Image.fromarray(original), Image.Resampling.BILINEAR
-    if fitting.preprocessing.resize == "crop":
-        return np.array(ImageOps.fit(image, fitting.extent[::-1], bilinear))
+    resized = resize_in_pillow(Image.fromarray(original), fitting)
+    if resized.size == fitting.extent[::-1]:
+        return np.array(resized)
     fill = fitting.preprocessing.fill
     grey = round(fill) if original.dtype == np.uint8 else fill
     pixels = np.full((*fitting.extent, *original.shape[2:]), grey, original.dtype)
-    resized = image.resize((columns.length, rows.length), bilinear)
     pixels[rows.start :, columns.start :][: rows.length, : columns.length] = resized
     return pixels
+
+
+def resize_in_pillow(image: Image, fitting: Fitting) -> Image:
+    """To the input's size, less any bars."""
+    from PIL import Image, ImageOps
+
+    settings, size = fitting.preprocessing, fitting.extent[::-1]
+    is_bicubic = settings.interpolation == "bicubic"
+    kernel = Image.Resampling.BICUBIC if is_bicubic else Image.Resampling.BILINEAR
+    rows, columns = fitting.spans(image.size[::-1])
+    if settings.crop_fraction:
+        kept = (-columns.start, -rows.start, size[0] - columns.start, size[1] - rows.start)
+        if rows.length * columns.length <= _MOST_RESIZED_PIXELS:
+            return image.resize((columns.length, rows.length), kernel).crop(kept)
+        # A thin strip would grow huge. Resizing only its centre is the same but for rounding.
+        left, right = (x * image.width / columns.length for x in kept[::2])
+        top, bottom = (y * image.height / rows.length for y in kept[1::2])
+        return image.resize(size, kernel, (left, top, right, bottom))
+    if settings.resize == "crop":
+        return ImageOps.fit(image, size, kernel)
+    return image.resize((columns.length, rows.length), kernel)

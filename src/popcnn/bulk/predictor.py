@@ -16,6 +16,7 @@ from popcnn.bulk.rows import BOX_KEYS, CLASS_KEYS, BoxPredictions, Predictions, 
 from popcnn.errors import InputError
 from popcnn.graph.images import fitting_of
 from popcnn.graph.network import Network
+from popcnn.graph.preprocessing import ANTIALIASED
 from popcnn.graph.tensor import Array
 from popcnn.runtime.devices import Device, choose_device, open_backend
 from popcnn.runtime.engine import CompiledNetwork
@@ -166,5 +167,5 @@ def is_detector(model: Model) -> bool:
 def reader_for(model: Model, decoder: str = "pillow") -> Reader:
     """Only the antialiased resize is the decoder's work. The others run on the device."""
     settings = model.preprocessing
-    device_resizes = settings is not None and settings.interpolation != "antialiased"
+    device_resizes = settings is not None and settings.interpolation not in ANTIALIASED
     return Reader(model, device_resizes or is_detector(model), keeps_jpegs=decoder == "gpu")

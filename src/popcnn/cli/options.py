@@ -46,7 +46,8 @@ Batch = Annotated[int, option("--batch", "N", "How many random inputs.", min=1, 
 Json = Annotated[bool, option("--json", None, "Print JSON.")]
 Overwrite = Annotated[bool, option("--overwrite", None, "Replace files that exist already.")]
 
-OF_IMAGES = ("resize", "interpolation", "bgr", "head", "labels")  # random inputs need none of these
+# Random inputs need none of these.
+OF_IMAGES = ("resize", "crop_fraction", "interpolation", "bgr", "head", "labels")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -57,7 +58,8 @@ class ModelFlags:
         str,
         typer.Argument(
             metavar="MODEL",
-            help="A .popcnn or .onnx file; or, with --weights, a Darknet .cfg, SBNN .toml or name.",
+            help="A .popcnn or .onnx file, or timm:NAME; or, with --weights, a Darknet .cfg, "
+            "SBNN .toml or name.",
         ),
     ]
     weights: Annotated[
@@ -65,7 +67,7 @@ class ModelFlags:
         option("--weights", "FILE", "Darknet's .weights, or SBNN's flat text.", readable=False),
     ] = None
     input_shape: Annotated[
-        str | None, option("--input-shape", "C,H,W", "Another input size, for ONNX or a cfg.")
+        str | None, option("--input-shape", "C,H,W", "Another input size, for ONNX, timm or a cfg.")
     ] = None
     pad_value: Annotated[
         int | None,
@@ -84,8 +86,12 @@ class ModelFlags:
         Literal["stretch", "crop", "letterbox"] | None,
         option("--resize", None, "How images of another size are fitted.", case_sensitive=False),
     ] = None
+    crop_fraction: Annotated[
+        float | None,
+        option("--crop-fraction", "SHARE", "Keep this much of a resized image, such as 0.875."),
+    ] = None
     interpolation: Annotated[
-        Literal["antialiased", "half_pixel", "align_corners", "asymmetric"] | None,
+        Literal["antialiased", "bicubic", "half_pixel", "align_corners", "asymmetric"] | None,
         option("--interpolation", None, "The resize that the model knows.", case_sensitive=False),
     ] = None
     bgr: Annotated[
@@ -126,6 +132,7 @@ class ModelFlags:
     def _preprocessing(self) -> dict[str, Any]:
         given = {
             "resize": self.resize,
+            "crop_fraction": self.crop_fraction,
             "interpolation": self.interpolation,
             "bgr": self.bgr,
             "mean": None if self.mean is None else _numbers(self.mean, "--mean"),
@@ -149,12 +156,15 @@ class ModelFlags:
 
     def _with_preprocessing(self, model: Model, changes: dict[str, Any]) -> Model:
         """Each flag replaces its own part of the model's preprocessing, and keeps the rest."""
-        if model.preprocessing:
-            return model.with_preprocessing(**dataclasses.asdict(model.preprocessing) | changes)
+        if own := model.preprocessing:
+            if changes.get("resize", own.resize) != own.resize:  # the fraction is part of it
+                own = dataclasses.replace(own, crop_fraction=None)
+            return model.with_preprocessing(**dataclasses.asdict(own) | changes)
         if changes.keys() & {"mean", "scale"}:
             return model.with_preprocessing(**changes)
         if changes:
-            flag = "--rgb" if changes == {"bgr": False} else f"--{next(iter(changes))}"
+            first = next(iter(changes)).replace("_", "-")
+            flag = "--rgb" if changes == {"bgr": False} else f"--{first}"
             raise InputError(
                 f"{self.source} has no preprocessing, so {flag} needs --mean or --scale too"
             )

@@ -61,6 +61,9 @@ def _require_first_size(examples: Examples, fitting: Fitting) -> None:
 def _class_numbers(folders: Sequence[str], model: Model, origin: str) -> list[int]:
     labels, count = model.labels or (), network_of(model).classes
     numbers = match_names(folders, labels)
+    if synsets := network_of(model).synsets:  # then a label lists its class's synonyms
+        first_synonyms = [label.partition(",")[0] for label in labels]
+        numbers = match_names(folders, synsets) | match_names(folders, first_synonyms) | numbers
     unknown = [name for name in folders if name not in numbers]
     if not unknown:
         return [numbers[name] for name in folders]

@@ -45,10 +45,7 @@ def read_model(source: str, options: Options) -> Network:
     """`source` is a path, or the name of one of the six SBNN networks."""
     path, weights, shape = _find(source), options.weights, options.input_shape
     name = path.name.lower()
-    for option, (endings, refusal) in _ONLY_FOR.items():
-        if getattr(options, option) is not None and not name.endswith(endings):
-            raise ModelError(f"{source} {refusal}")
-
+    require_suited_options(source, options, name)
     if name.endswith(".cfg"):
         from popcnn.formats.darknet import read_darknet
 
@@ -82,6 +79,12 @@ def read_model(source: str, options: Options) -> Network:
     return network
 
 
+def require_suited_options(source: str, options: Options, file_name: str = "") -> None:
+    for option, (endings, refusal) in _ONLY_FOR.items():
+        if getattr(options, option) is not None and not file_name.endswith(endings):
+            raise ModelError(f"{source} {refusal}")
+
+
 def is_onnx(path: Path) -> bool:
     return path.name.lower().endswith(_ONNX)
 
@@ -96,7 +99,7 @@ def _find(source: str) -> Path:
         is_folder = os.path.isdir(path)  # noqa: PTH112
         fault = f"{source} is a folder" if is_folder else f"there is no file {source}"
         raise ModelError(
-            f"{fault}. A model is a .popcnn file, an .onnx file, "
+            f"{fault}. A model is a .popcnn file, an .onnx file, timm:NAME, "
             f"a Darknet .cfg file, an SBNN .toml file, or one of {', '.join(NAMED_NETWORKS)}"
         )
     if path.suffix.lower() == ".weights":

@@ -68,6 +68,8 @@ def network_bytes(network: Network) -> bytes:
         content["distance_power"] = network.distance_power
     if network.family:
         content["family"] = _encode(network.family, arrays)
+    if network.synsets:
+        content["synsets"] = network.synsets
     # One key: safetensors orders several at random, and equal models should be equal files.
     document = {"version": FORMAT_VERSION, "crc32": _checksum(content, arrays), "network": content}
     metadata = {_METADATA_KEY: json.dumps(document, separators=(",", ":"))}
@@ -190,6 +192,7 @@ def _decode_network(content: Mapping[str, Any], arrays: dict[str, Array]) -> Net
         _decode(float | None, content.get("distance_power"), arrays),
         from_file=True,
         family=_decode(Family | None, content.get("family"), arrays),
+        synsets=_decode(tuple[str, ...] | None, content.get("synsets"), arrays),
     )
 
 

@@ -18,7 +18,7 @@ import numpy as np
 from popcnn.errors import InputError
 from popcnn.graph.families import head_advice
 from popcnn.graph.network import Network
-from popcnn.graph.preprocessing import Preprocessing
+from popcnn.graph.preprocessing import ANTIALIASED, Preprocessing
 from popcnn.graph.signature import host_input, is_on_gpu
 from popcnn.graph.tensor import Array, TensorType
 from popcnn.graph.window import Pair
@@ -200,10 +200,10 @@ class Fitting:
         self.preprocessing = preprocessing
         self.shape, self.channels, self.extent = source.shape, source.channels, source.extent
         self.largest_batch = max(_BATCH_VALUES // source.size, 1)
-        self.is_antialiased = preprocessing.interpolation == "antialiased"
+        self.is_antialiased = preprocessing.interpolation in ANTIALIASED
         normalize, order = preprocessing.normalize([source]), self.channel_order(bgr=False)
         self.mean, self.scale = normalize.mean[order], normalize.scale[order]  # the network's order
-        self.axes = functools.lru_cache(_REMEMBERED_SIZES)(self._axes)
+        self.original_axes = functools.lru_cache(_REMEMBERED_SIZES)(self._axes)
 
     def channel_order(self, bgr: bool) -> list[int]:
         """For each channel of the input, that of an RGB or BGR image."""
@@ -220,8 +220,21 @@ class Fitting:
                 f"letterbox (in Python, with_preprocessing(resize=...))"
             )
 
+    def already_fits(self, size: Pair) -> bool:
+        """Whether the antialiased resize leaves an image as it is."""
+        return size == self.extent and self.preprocessing.crop_fraction is None
+
+    def axes(self, size: Pair) -> tuple[Axis, Axis]:
+        """For an array on the host. Pillow has fitted it by now if the resize is antialiased."""
+        if self.is_antialiased and size == self.extent:
+            rows, columns = (Axis(length, 0, length, 1.0, 0.0, length - 1) for length in size)
+            return rows, columns
+        return self.original_axes(size)
+
     def spans(self, size: Pair) -> tuple[Span, Span]:
         self.require_resize(size)
+        if fraction := self.preprocessing.crop_fraction:
+            return self._centre_crop_spans(size, fraction)
         (height, width), (rows, columns) = size, self.extent
         resize = self.preprocessing.resize
         if resize in ("crop", "letterbox"):
@@ -245,6 +258,17 @@ class Fitting:
         """What a letterbox scales both sides by, before they are rounded."""
         return min(self.extent[0] / size[0], self.extent[1] / size[1])
 
+    def _centre_crop_spans(self, size: Pair, fraction: float) -> tuple[Span, Span]:
+        """Lengths are rounded down, and a margin's half to even."""
+        (height, width), (rows, columns) = size, (int(whole / fraction) for whole in self.extent)
+        if self.preprocessing.resize == "crop":
+            if width * rows > columns * height:
+                columns = width * rows // height
+            else:
+                rows = height * columns // width
+        top, left = round((self.extent[0] - rows) / 2), round((self.extent[1] - columns) / 2)
+        return Span(top, rows), Span(left, columns)
+
     def resize(self, image: Array) -> Array:
         """Float32 pixels of the input's size, from and to (H, W, C)."""
         rows, columns = self.axes(image.shape[:2])
@@ -262,8 +286,8 @@ class Fitting:
         out[...] = np.moveaxis((pixels - self.mean) * self.scale, -1, 0)
 
     def _axes(self, size: Pair) -> tuple[Axis, Axis]:
-        spans = self.spans(size)
-        if self.is_antialiased and self.preprocessing.resize == "crop":
+        spans, settings = self.spans(size), self.preprocessing
+        if self.is_antialiased and settings.resize == "crop" and not settings.crop_fraction:
             # As in Pillow, the part that is kept need not end on whole pixels.
             step = min(size[0] / self.extent[0], size[1] / self.extent[1])
             rows, columns = (
@@ -277,7 +301,7 @@ class Fitting:
     def _axis(self, length: int, span: Span, whole: int) -> Axis:
         interpolation = self.preprocessing.interpolation
         step, origin, limit = length / span.length, 0.0, length - 1
-        if interpolation in ("half_pixel", "antialiased"):
+        if interpolation in ("half_pixel", *ANTIALIASED):
             origin = step / 2 - 0.5
         elif interpolation == "align_corners":
             step = (length - 1) / max(span.length - 1, 1)

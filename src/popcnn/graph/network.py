@@ -30,6 +30,7 @@ class Network:
     # Whether later processes are likely to have the same weights, so that caching them pays.
     from_file: bool = False
     family: Family | None = None  # of a detector whose graph does not end in `DecodeBoxes`
+    synsets: tuple[str, ...] | None = None  # WordNet's IDs of the classes, such as n01440764
     pixel_graph: Graph | None = field(init=False, repr=False)
     tables: tuple[BoxTable, ...] = field(init=False, repr=False)  # those of its family
 
@@ -46,6 +47,7 @@ class Network:
             if not self.lacks_head:
                 raise
             raise ModelError(f"it needs a head before labels. {head_advice(self.graph)}") from error
+        require_one_label_a_class(self.synsets, self.classes)
         if (power := self.distance_power) is not None and not abs(power) <= LARGEST_FLOAT:
             raise ModelError(f"the power of the distance must be finite in float32, not {power}")
 

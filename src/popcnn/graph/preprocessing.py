@@ -18,11 +18,13 @@ from popcnn.graph.tensor import LARGEST_FLOAT, UINT8, TensorType
 
 LETTERBOXES = ("letterbox", "rounded_letterbox", "corner_letterbox")
 RESIZES = ("stretch", "crop", *LETTERBOXES, "darknet_crop")
-INTERPOLATIONS = ("antialiased", "half_pixel", "align_corners", "asymmetric")
+ANTIALIASED = ("antialiased", "bicubic")  # Pillow's, which widen their filter to shrink an image
+INTERPOLATIONS = (*ANTIALIASED, "half_pixel", "align_corners", "asymmetric")
 DEFAULT_SCALE = 1 / 255
 DEFAULT_FILL = 127.5
 
 _MOST_COLOURS = 4
+_LEAST_CROP_FRACTION = 0.01
 
 
 @dataclass(frozen=True)
@@ -34,6 +36,9 @@ class Preprocessing:
     which makes such an image an error. "darknet_crop" scales the short side of every image to the
     input's width, and keeps the centre. "rounded_letterbox" is Ultralytics' letterbox, and
     "corner_letterbox" is YOLOX's. `mean` and `scale` are in RGB order, even with `bgr`.
+
+    With a `crop_fraction`, "crop" and "stretch" fit every image to the input's size divided by it,
+    and keep the centre. Sizes are then rounded as by torchvision's `Resize` and `CenterCrop`.
     """
 
     mean: tuple[float, ...]
@@ -42,6 +47,7 @@ class Preprocessing:
     interpolation: str = "antialiased"
     bgr: bool = False  # whether the network wants blue first
     fill: float = DEFAULT_FILL  # the grey of a letterbox's bars, as a pixel
+    crop_fraction: float | None = None
 
     def __post_init__(self) -> None:
         if self.resize is not None and self.resize not in RESIZES:
@@ -50,11 +56,22 @@ class Preprocessing:
             raise ModelError(
                 f"interpolation is one of {', '.join(INTERPOLATIONS)}, not {self.interpolation!r}"
             )
-        if (self.resize, self.interpolation) == ("darknet_crop", "antialiased"):
+        if self.resize == "darknet_crop" and self.interpolation in ANTIALIASED:
             raise ModelError(
-                "the resize darknet_crop is bilinear, and cannot be antialiased. Use the "
+                f"the resize darknet_crop is bilinear, and cannot be {self.interpolation}. Use the "
                 "interpolation align_corners, or the resize crop"
             )
+        if (fraction := self.crop_fraction) is not None:
+            if not _LEAST_CROP_FRACTION <= fraction <= 1:
+                raise ModelError(
+                    f"a crop fraction is from {_LEAST_CROP_FRACTION} to 1, such as 0.875, "
+                    f"not {fraction}"
+                )
+            if self.resize not in ("crop", "stretch"):
+                raise ModelError(
+                    f"a crop fraction needs the resize crop or stretch, not {self.resize}. "
+                    f"Choose one of those, or give no crop fraction"
+                )
         if not 0 <= self.fill <= 255:
             raise ModelError(f"fill is a pixel's value, from 0 to 255, not {self.fill}")
         for what, values in (("mean", self.mean), ("scale", self.scale)):
@@ -70,6 +87,7 @@ class Preprocessing:
         interpolation: str = "antialiased",
         bgr: bool = False,
         fill: float = DEFAULT_FILL,
+        crop_fraction: float | None = None,
     ) -> Preprocessing:
         """From values as people give them."""
         fit = None if resize is None else str(resize).strip().lower()
@@ -77,7 +95,9 @@ class Preprocessing:
         if bgr not in (False, True):
             raise ModelError(f"bgr is True or False, not {bgr!r}")
         grey = real(fill, "fill")
-        return cls(_floats(mean, "mean"), _floats(scale, "scale"), fit, blend, bool(bgr), grey)
+        fraction = None if crop_fraction is None else real(crop_fraction, "crop_fraction")
+        means, scales = _floats(mean, "mean"), _floats(scale, "scale")
+        return cls(means, scales, fit, blend, bool(bgr), grey, fraction)
 
     def normalize(self, inputs: Sequence[TensorType]) -> Normalize:
         """The operation for a model with these inputs; a `ModelError` if they do not suit."""

@@ -46,7 +46,7 @@ def from_torch(module: nn.Module, example: Any, *, zero_sign: int | None = None)
     examples = [x.detach().to(device, torch.float32, copy=True) for x in examples]
     gpus = [device] if device.type == "cuda" else []  # whose random state is put back too
     with torch.random.fork_rng(gpus), torch.no_grad(), torch.autocast(device.type, enabled=False):
-        with _explaining(f"{name} cannot be copied", "Make copy.deepcopy work on it"):
+        with explaining(f"{name} cannot be copied", "Make copy.deepcopy work on it"):
             traced, eager = _private_copy(module), _private_copy(module)
         exported = _trace_to_onnx(traced, eager, examples, name)
         layers = _name_after_modules(exported.model.graph)
@@ -86,16 +86,16 @@ def _trace_to_onnx(
 
     with _quietly():
         given, remedy = inputs(), "Give it a batch, as you would a call"
-        with _explaining(f"{name} fails on the example", remedy), DryRun(given) as dry_run:
+        with explaining(f"{name} fails on the example", remedy), DryRun(given) as dry_run:
             expected = tensors_in(eager(*given))
         if not expected:
             raise ModelError(f"{name} must return a tensor, or a tuple, list or dict of tensors")
         expected = _with_batch_axes(expected, eager, inputs())
         traceable = Traceable(traced, [y.shape for y in expected], dry_run.notes)
         remedy = "Its steps and shapes must not depend on the values of its input"
-        with _explaining(f"torch.export cannot trace {name}", remedy):
+        with explaining(f"torch.export cannot trace {name}", remedy):
             program = torch.export.export(traceable, inputs(), strict=False)
-        with _explaining(f"PyTorch cannot write {name} as ONNX", "Use other operations there"):
+        with explaining(f"PyTorch cannot write {name} as ONNX", "Use other operations there"):
             # The optimiser would fold batch norms into +-1 weights, and so round their sums.
             exported = torch.onnx.export(program, dynamo=True, optimize=False, verbose=False)
             assert exported is not None
@@ -174,7 +174,7 @@ def _with_batch_axes(
 
 
 @contextlib.contextmanager
-def _explaining(failure: str, remedy: str) -> Iterator[None]:
+def explaining(failure: str, remedy: str) -> Iterator[None]:
     try:
         yield
     except ModelError:

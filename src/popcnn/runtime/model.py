@@ -1,4 +1,4 @@
-"""The public `Model`, and the two ways to get one: `load` and `Builder`."""
+"""The public `Model`, and the `Builder` that makes one layer by layer."""
 
 from __future__ import annotations
 
@@ -11,51 +11,15 @@ from typing import TYPE_CHECKING
 from numpy.typing import ArrayLike
 
 from popcnn.errors import ModelError, naming
-from popcnn.formats import Progress
-from popcnn.formats.readers import Options, is_onnx, read_model
-from popcnn.graph.arguments import integers
 from popcnn.graph.builder import GraphBuilder, Tensor, build_graph
 from popcnn.graph.file import network_bytes, network_from_bytes, write_network
 from popcnn.graph.network import Network
 from popcnn.graph.preprocessing import DEFAULT_FILL, DEFAULT_SCALE, Preprocessing
-from popcnn.limits import reporting_memory
 from popcnn.runtime.devices import open_backend
 from popcnn.runtime.engine import Engine
-from popcnn.runtime.onnx_cache import cached_import
 
 if TYPE_CHECKING:
     from onnx import ModelProto
-
-
-def load(
-    source: str | os.PathLike[str],
-    *,
-    weights: str | os.PathLike[str] | None = None,
-    input_shape: Sequence[int] | None = None,
-    pad_value: int | None = None,
-    zero_sign: int | None = None,
-    progress: Progress | None = None,
-) -> Model:
-    """Reads `.popcnn` or ONNX; or, with `weights`, a Darknet `.cfg`, an SBNN `.toml` or a name.
-
-    For ONNX or a cfg, `input_shape=(C, H, W)` replaces its own size. `pad_value` is what a cfg's
-    `xnor=1` layers pad with: -1 as Darknet's inference does (the default), or 0 as its training
-    does. `zero_sign`, +1 or -1, is what ONNX's `Sign` gives for 0, so that one bit holds it.
-    `progress(done, total)` is called with counts of bytes while `weights` is read.
-    """
-    name, weights = os.fspath(source), None if weights is None else Path(weights)
-    shape = None if input_shape is None else integers(input_shape, "input_shape")
-    options = Options(weights, shape, pad_value, zero_sign, progress)
-    with reporting_memory(f"load {name}"):
-        if is_onnx(Path(name)):
-            network = cached_import(
-                Path(name),
-                replace(options, progress=None),
-                lambda: _recognized(read_model(name, options), name, zero_sign),
-            )
-        else:
-            network = read_model(name, options)
-        return Model(network if network.from_file else replace(network, from_file=True))
 
 
 def model_from_onnx(
@@ -68,10 +32,10 @@ def model_from_onnx(
     """As `load`, for a model in memory. `name` stands for it in errors."""
     from popcnn.formats.onnx import import_onnx
 
-    return Model(_recognized(import_onnx(proto, name, input_shape), name, zero_sign))
+    return Model(recognized(import_onnx(proto, name, input_shape), name, zero_sign))
 
 
-def _recognized(network: Network, name: str, zero_sign: int | None) -> Network:
+def recognized(network: Network, name: str, zero_sign: int | None) -> Network:
     """ONNX writes binary and int8 layers as float arithmetic, in which recognition finds them."""
     from popcnn.transforms.recognize import recognize
 
@@ -112,17 +76,21 @@ class Model:
         interpolation: str = "antialiased",
         bgr: bool = False,
         fill: float = DEFAULT_FILL,
+        crop_fraction: float | None = None,
     ) -> Model:
         """A model that also takes `uint8` NHWC pixels, as `(pixel - mean) * scale`.
 
         `mean` and `scale` are one number, or one a channel in RGB order. `resize` is how images
         of another size are fitted: "stretch", "crop" or "letterbox", whose bars are the grey
-        `fill`. `interpolation` is Pillow's "antialiased", or the bilinear "half_pixel",
+        `fill`. With a `crop_fraction`, "crop" and "stretch" keep that much of each side, as timm
+        does. `interpolation` is Pillow's "antialiased" or "bicubic", or the bilinear "half_pixel",
         "align_corners" or "asymmetric". `bgr` says that the network wants blue first; the caller's
         pixels stay RGB. A network that took NHWC floats, as one from Keras does, then takes NCHW
         floats like any other.
         """
-        preprocessing = Preprocessing.from_arguments(mean, scale, resize, interpolation, bgr, fill)
+        preprocessing = Preprocessing.from_arguments(
+            mean, scale, resize, interpolation, bgr, fill, crop_fraction
+        )
         return Model(self._network.with_preprocessing(preprocessing))
 
     def with_head(self, name: str) -> Model:

@@ -44,12 +44,16 @@ def cached_import(path: Path, options: object, import_file: Callable[[], Network
 
 
 def _key(path: Path, options: object) -> str | None:
-    # The package that folds constants. Importing it, or asking for its version, would be slow.
-    onnx = importlib.util.find_spec("onnx")
-    if not (onnx and onnx.origin and (digest := _digest(path))):
+    onnx = installation_of("onnx")  # the package that folds constants
+    if not (onnx and (digest := _digest(path))):
         return None
-    installed = onnx.origin, Path(onnx.origin).stat().st_mtime_ns
-    return cache.versioned_key(digest, repr(options), installed)
+    return cache.versioned_key(digest, repr(options), onnx)
+
+
+def installation_of(package: str) -> tuple[str, int] | None:
+    """It changes with an upgrade. Importing a package, or asking for its version, is slow."""
+    spec = importlib.util.find_spec(package)
+    return (spec.origin, Path(spec.origin).stat().st_mtime_ns) if spec and spec.origin else None
 
 
 def _read(key: str, path: Path) -> Network | None:

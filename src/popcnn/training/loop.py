@@ -21,8 +21,9 @@ from popcnn.data import Dataset
 from popcnn.data.dataset import DataSummary, in_order, load_dataset
 from popcnn.errors import InputError
 from popcnn.formats import Progress
+from popcnn.graph.file import read_network
 from popcnn.graph.tensor import Array
-from popcnn.runtime.model import Model, load
+from popcnn.runtime.model import Model
 from popcnn.training.checkpoint import Checkpoint, Epoch
 from popcnn.training.report import Report, draw_plot
 from popcnn.training.workers import this_worker
@@ -237,6 +238,6 @@ class _Epochs:
 
 def _answers_of_file(path: Path, pixels: Array, threads: int | None) -> Array:
     """On the CPU, which every install can use."""
-    engine = load(path).compile("cpu", threads)
+    engine = Model(read_network(path)).compile("cpu", threads)
     batches = np.split(pixels, range(_ENGINE_BATCH, len(pixels), _ENGINE_BATCH))
     return np.concatenate([engine(batch).argmax(axis=1) for batch in batches])

@@ -16,9 +16,9 @@ from collections.abc import Iterator, Mapping
 from typing import IO
 
 import numpy as np
-from PIL import ExifTags, Image, ImageFile, ImageOps, UnidentifiedImageError
+from PIL import ExifTags, Image, ImageFile, UnidentifiedImageError
 
-from popcnn.backends.host_images import resize_antialiased
+from popcnn.backends.host_images import resize_antialiased, resize_in_pillow
 from popcnn.errors import InputError, how_to_install
 from popcnn.graph.images import Fitting, fitting_of
 from popcnn.graph.tensor import Array
@@ -75,12 +75,10 @@ def fitted_pixels(source: ImageSource, fitting: Fitting) -> Array:
     if not fitting.is_antialiased:
         return np.asarray(np.rint(fitting.resize(_pixels(image))), np.uint8)
     # Resize before leaving Pillow, since a copy to NumPy and back costs as much as the resize.
-    if not image.mode.endswith("A"):  # Pillow would weight the other channels by alpha
-        size, resize = fitting.extent[::-1], fitting.preprocessing.resize
-        if image.size != size and resize == "stretch":
-            image = image.resize(size, Image.Resampling.BILINEAR)
-        elif image.size != size and resize == "crop":
-            image = ImageOps.fit(image, size, Image.Resampling.BILINEAR)
+    # But Pillow would weight the other channels by alpha.
+    needs_no_bars = fitting.preprocessing.resize in ("stretch", "crop")
+    if needs_no_bars and not (image.mode.endswith("A") or fitting.already_fits(image.size[::-1])):
+        return _pixels(resize_in_pillow(image, fitting))
     return resize_antialiased(_pixels(image), fitting)
 
 

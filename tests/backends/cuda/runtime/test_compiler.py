@@ -64,7 +64,7 @@ def test_the_kernels_for_images_and_boxes_compile(capability, capfd, tmp_path):
     network = network_of(toy_detector())
     target = Target(capability, 40, 2**16, best_path(capability, ""))
     yolox = popcnn.load(write_export(tmp_path, "yolox")).with_head("yolox")
-    antialiased = fitting_of(network_of(toy_detector(interpolation="antialiased")))
+    antialiased = fitting_of(network_of(toy_detector(interpolation="bicubic")))
     for source in (
         resize_source(fitting_of(network)),
         resize_source(antialiased, to_pixels=True),

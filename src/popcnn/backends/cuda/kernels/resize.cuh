@@ -1,6 +1,6 @@
 // From images of any sizes to the network's input, a thread a pixel. graph/images.py defines it.
-// The source before this gives CHANNELS, HEIGHT, WIDTH, GREY, IMAGES and THREADS; ANTIALIASED; and
-// TO_PIXELS, for a network that takes uint8 NHWC and not float NCHW.
+// The source before this gives CHANNELS, HEIGHT, WIDTH, GREY, IMAGES and THREADS; ANTIALIASED and
+// BICUBIC; and TO_PIXELS, for a network that takes uint8 NHWC and not float NCHW.
 
 struct Axis {
   int length, first, stop;
@@ -72,24 +72,32 @@ INLINE void interpolate(const Upright<Sample>& image, const Taps& rows, const Ta
   }
 }
 
-// ---- Antialiased: a triangle that is as wide as two steps, and no narrower than two pixels.
+// ---- Antialiased: a filter whose unit is a step, and at least a pixel. It is a triangle that reaches
+// one unit, or Keys' cubic with a = -0.5, which reaches two.
 
-struct Triangle {
+struct Filter {
   int first, stop;
   float centre, slope;
 
-  INLINE Triangle(const Axis& axis, int position) {
-    const float reach = fmaxf(axis.step, 1.0f);
-    centre = position * axis.step + axis.origin, slope = 1 / reach;
+  INLINE Filter(const Axis& axis, int position) {
+    const float unit = fmaxf(axis.step, 1.0f), reach = BICUBIC ? 2 * unit : unit;
+    centre = position * axis.step + axis.origin, slope = 1 / unit;
     first = max(int(centre - reach + 1), 0), stop = min(int(centre + reach) + 1, axis.length);
   }
 
-  INLINE float weight(int at) const { return fmaxf(1 - fabsf(at - centre) * slope, 0.0f); }
+  INLINE float weight(int at) const {
+    const float x = fabsf(at - centre) * slope;
+    if constexpr (!BICUBIC) return fmaxf(1 - x, 0.0f);
+    return x < 1 ? (1.5f * x - 2.5f) * x * x + 1 : x < 2 ? ((2.5f - 0.5f * x) * x - 4) * x + 2 : 0.0f;
+  }
 };
 
-// Bytes give whole numbers, as in Pillow. It rounds after each axis, so the two may differ by 1.
+INLINE float to_byte(float value) { return rintf(fminf(fmaxf(value, 0.0f), 255.0f)); }
+
+// Bytes give whole numbers, as in Pillow. It makes bytes after each axis, which moves a triangle's result
+// by at most 1. A cubic overshoots, so its rows are made bytes here too.
 template <class Sample>
-INLINE void interpolate(const Upright<Sample>& image, const Triangle& rows, const Triangle& columns, const int* sources,
+INLINE void interpolate(const Upright<Sample>& image, const Filter& rows, const Filter& columns, const int* sources,
                         float (&values)[CHANNELS]) {
   float sums[CHANNELS] = {}, total = 0;
   for (int row = rows.first; row < rows.stop; ++row) {
@@ -99,17 +107,21 @@ INLINE void interpolate(const Upright<Sample>& image, const Triangle& rows, cons
       UNROLL for (int channel = 0; channel < CHANNELS; ++channel) row_sums[channel] += weight * image.at(row, column, sources[channel]);
       row_total += weight;
     }
+    if constexpr (BICUBIC && sizeof(Sample) == 1) {
+      for (float& sum : row_sums) sum = to_byte(sum / row_total);
+      row_total = 1;
+    }
     UNROLL for (int channel = 0; channel < CHANNELS; ++channel) sums[channel] += rows.weight(row) * row_sums[channel];
     total += rows.weight(row) * row_total;
   }
   UNROLL for (int channel = 0; channel < CHANNELS; ++channel)
-    values[channel] = sizeof(Sample) == 1 ? rintf(sums[channel] / total) : sums[channel] / total;
+    values[channel] = sizeof(Sample) == 1 ? to_byte(sums[channel] / total) : sums[channel] / total;
 }
 
 template <class Sample>
 INLINE void sample(const Call& call, const Image& source, const char* pixels, int y, int x, float (&values)[CHANNELS]) {
   const Upright<Sample> image(source, pixels);
-  if constexpr (ANTIALIASED) interpolate(image, Triangle(source.rows, y), Triangle(source.columns, x), call.sources, values);
+  if constexpr (ANTIALIASED) interpolate(image, Filter(source.rows, y), Filter(source.columns, x), call.sources, values);
   else interpolate(image, Taps(source.rows, y), Taps(source.columns, x), call.sources, values);
 }
 

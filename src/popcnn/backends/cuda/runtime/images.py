@@ -212,6 +212,7 @@ def resize_source(fitting: Fitting, to_pixels: bool = False) -> str:
     grey = fitting.preprocessing.fill
     settings = {**shape, "GREY": grey, "IMAGES": _IMAGES, "THREADS": _RESIZE_THREADS}
     modes = {"ANTIALIASED": int(fitting.is_antialiased), "TO_PIXELS": int(to_pixels)}
+    modes["BICUBIC"] = int(fitting.preprocessing.interpolation == "bicubic")
     return with_headers(["resize"], settings | modes)
 
 
@@ -247,9 +248,11 @@ class _Resizer:
         for start in range(0, len(sizes), _IMAGES):
             count, stride = min(_IMAGES, len(sizes) - start), 0
             for index in range(start, start + count):
-                rows, columns = self._fitting.axes(sizes[index])
+                array, fitting = images.arrays[index], self._fitting
+                is_original = images.on_gpu or isinstance(array, Jpeg)
+                axes = fitting.original_axes if is_original else fitting.axes
+                rows, columns = axes(sizes[index])
                 place = _FIRST_IMAGE + (index - start) * _IMAGE.size
-                array = images.arrays[index]
                 form = (are_floats[index], array.orientation if isinstance(array, Jpeg) else 1)
                 _IMAGE.pack_into(call, place, addresses[index], *rows, *columns, *form)
             if images.is_stack:

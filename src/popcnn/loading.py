@@ -1,0 +1,83 @@
+"""`load`: from a file, or from the name of a pretrained model, to a `Model`."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Sequence
+from dataclasses import replace
+from pathlib import Path
+
+import numpy as np
+
+from popcnn import errors
+from popcnn.backends import cache
+from popcnn.errors import naming
+from popcnn.formats import Progress
+from popcnn.formats.readers import Options, is_onnx, read_model, require_suited_options
+from popcnn.graph.arguments import integers
+from popcnn.graph.file import network_bytes, network_from_bytes
+from popcnn.graph.network import Network
+from popcnn.limits import reporting_memory
+from popcnn.runtime.model import Model, recognized
+from popcnn.runtime.onnx_cache import cached_import, installation_of
+
+_TIMM = "timm:"
+
+
+def load(
+    source: str | os.PathLike[str],
+    *,
+    weights: str | os.PathLike[str] | None = None,
+    input_shape: Sequence[int] | None = None,
+    pad_value: int | None = None,
+    zero_sign: int | None = None,
+    progress: Progress | None = None,
+) -> Model:
+    """Reads `.popcnn` or ONNX; or, with `weights`, a Darknet `.cfg`, an SBNN `.toml` or a name.
+
+    "timm:NAME" downloads one of timm's pretrained models, with its preprocessing and labels.
+
+    `input_shape=(C, H, W)` replaces the size of ONNX, timm or a cfg. `pad_value` is what a cfg's
+    `xnor=1` layers pad with: -1 as Darknet's inference does (the default), or 0 as its training
+    does. `zero_sign`, +1 or -1, is what ONNX's `Sign` gives for 0, so that one bit holds it.
+    `progress(done, total)` is called with counts of bytes while `weights` is read.
+    """
+    name, weights = os.fspath(source), None if weights is None else Path(weights)
+    shape = None if input_shape is None else integers(input_shape, "input_shape")
+    options = Options(weights, shape, pad_value, zero_sign, progress)
+    with reporting_memory(f"load {name}"):
+        if _is_timm(name):
+            network = _timm_network(name, options)
+        elif is_onnx(Path(name)):
+            network = cached_import(
+                Path(name),
+                replace(options, progress=None),
+                lambda: recognized(read_model(name, options), name, zero_sign),
+            )
+        else:
+            network = read_model(name, options)
+        return Model(network if network.from_file else replace(network, from_file=True))
+
+
+def _is_timm(source: str) -> bool:
+    return source.lower().startswith(_TIMM) and not os.path.isfile(source)  # noqa: PTH113
+
+
+def _timm_network(source: str, options: Options) -> Network:
+    """From the cache if it is there, which needs neither PyTorch nor the network."""
+    require_suited_options(source, options)
+    for package in ("timm", "torch", "onnxscript"):
+        errors.require_extra("timm", package, source)
+    name, shape = source[len(_TIMM) :], options.input_shape
+    key = cache.versioned_key(_TIMM, name, shape, installation_of("timm"))
+    if key and (entry := cache.read_data(key, lambda size: np.empty(size, np.uint8))):
+        return network_from_bytes(bytes(entry))
+
+    from popcnn.nn.timm_models import import_timm_model
+
+    warnings = errors.model_warnings
+    with naming(source):
+        network = import_timm_model(name, shape)
+    if key and errors.model_warnings == warnings:  # every load must repeat a warning
+        cache.write_data(key, [network_bytes(network)])
+    return network

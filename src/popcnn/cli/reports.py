@@ -6,18 +6,19 @@ import dataclasses
 from collections.abc import Sequence
 from contextlib import ExitStack
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated
+from typing import TYPE_CHECKING, Annotated, NoReturn
 
 import typer
 
 from popcnn.cli import options
 from popcnn.cli.options import OF_IMAGES, ModelFlags, option, takes_model
-from popcnn.cli.run import Decoder
+from popcnn.cli.run import Decoder, DistanceIou, Iou
 from popcnn.cli.terminal import print_json, print_result, progress_bar, report_error, report_warning
 from popcnn.errors import InputError
 from popcnn.tables import format_table, printable
 
 if TYPE_CHECKING:
+    from popcnn.bulk.job import Job
     from popcnn.graph.tensor import Array
     from popcnn.plan.summary import StageProfile
 
@@ -28,6 +29,22 @@ AgainstSource = Annotated[
     option(
         "--against-source", None, "Compare an ONNX model with ONNX Runtime or the QONNX executor."
     ),
+]
+Data = Annotated[
+    Path,
+    option(
+        "--data", "PATH", "As for train; for a detector, COCO, YOLO or VOC labels.", readable=False
+    ),
+]
+Split = Annotated[
+    str | None, option("--split", "NAME", "Of a detector's data; by default, test or else val.")
+]
+Images = Annotated[
+    Path | None, option("--images", "DIR", "Where a COCO file's images are.", readable=False)
+]
+Threshold = Annotated[
+    float | None,
+    option("--threshold", "T", "Least score of a box; by default, 0.001.", min=0, max=1),
 ]
 
 
@@ -142,25 +159,64 @@ def check(
 @takes_model()
 def evaluate(
     flags: ModelFlags,
-    data: options.Data,
+    data: Data,
+    split: Split = None,
+    images: Images = None,
+    threshold: Threshold = None,
+    iou: Iou = None,
+    distance_iou: DistanceIou = None,
     device: options.Device = "auto",
     threads: options.Threads = None,
     precision: options.Precision = "float32",
     decoder: Decoder = "pillow",
     json: options.Json = False,
 ) -> None:
-    """Give a classifier's top-1 and top-5 accuracy and confusion matrix on labelled images."""
-    from popcnn.bulk.inputs import ErrorCount
+    """Give a classifier's accuracy and confusion matrix, or a detector's mAP."""
     from popcnn.bulk.job import Job
+    from popcnn.runtime.model import network_of
+
+    job = Job(flags.open(), None, device, threads, precision, decoder)
+    network = network_of(job.model)
+    selection = {"threshold": threshold, "iou": iou, "distance_iou": distance_iou}
+    if network.heads or network.lacks_head:
+        _score_detector(dataclasses.replace(job, selection=selection), data, split, images, json)
+    for name, value in (selection | {"split": split, "images": images}).items():
+        if value is not None:
+            raise typer.BadParameter(
+                f"it is for detectors, and {flags.source} is not one",
+                param_hint=f"--{name.replace('_', '-')}",
+            )
+    _score_classifier(job, data, json)
+
+
+def _score_detector(
+    job: Job, data: Path, split: str | None, images: Path | None, json: bool
+) -> NoReturn:
+    from popcnn.bulk.inputs import ErrorCount
+    from popcnn.bulk.job import run_locally
+    from popcnn.data.detector_evaluation import DetectorEvaluation
+
+    errors = ErrorCount(report_error)
+    work = DetectorEvaluation(job, data, split, images, errors.report, report_warning)
+    with ExitStack() as stack:
+        with options.opening_device():
+            results = stack.enter_context(run_locally(work.job, work.chunks()))
+        show = stack.enter_context(progress_bar("Evaluating"))  # its thread starts after the fork
+        scores = work.score(results, show)
+    print_result(json, scores.as_dict(), str(scores).split("\n"))
+    raise typer.Exit(1 if errors.count else 0)
+
+
+def _score_classifier(job: Job, data: Path, json: bool) -> NoReturn:
+    from popcnn.bulk.inputs import ErrorCount
     from popcnn.bulk.rows import TOP
     from popcnn.data.dataset import DataSummary
     from popcnn.data.evaluation import classify, evaluate_classifier, open_test_set
 
-    model, errors = flags.open(), ErrorCount(report_error)
+    model, errors = job.model, ErrorCount(report_error)
     examples, source = open_test_set(data, model, errors.report)
     for reason in source.skipped:
         report_warning(f"left out: {reason}")
-    job = Job(model, None, device, threads, precision, decoder)
     with ExitStack() as stack:
         with options.opening_device():
             results = stack.enter_context(classify(job, examples))

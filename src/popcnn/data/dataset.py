@@ -14,6 +14,7 @@ import numpy as np
 
 from popcnn.backends.host_images import resize_antialiased
 from popcnn.data.array_files import read_array_files, require_no_cifar_pickles
+from popcnn.data.box_sets import require_no_boxes
 from popcnn.data.examples import Examples, Source, match_names
 from popcnn.data.image_folders import common_shape, read_image_folders
 from popcnn.errors import InputError
@@ -101,7 +102,13 @@ def load_dataset(
     progress: Progress | None,
 ) -> tuple[Dataset, Origins]:
     """`read_dataset`, and where its two splits came from."""
-    source = open_source(path, on_error, labels or ()).numbered_for(len(labels or ()))
+    try:
+        source = open_source(path, on_error, labels or ()).numbered_for(len(labels or ()))
+    except InputError:
+        require_no_boxes(path)  # the likelier cause
+        raise
+    if not source.is_numbered:
+        require_no_boxes(path, source.names or ())
     for reason in source.skipped:
         on_error(reason)
     if source.train is None:

@@ -26,8 +26,8 @@ from popcnn.vision.images import is_image, open_image
 
 _Files = dict[str, list[Path]]  # by class
 
-_TRAIN = ("train", "training", "trainval", "learn", "learning")
-_TEST = (  # in order of preference
+TRAIN_NAMES = ("train", "training", "trainval", "learn", "learning")
+TEST_NAMES = (  # in order of preference
     *("test", "testing", "val", "valid", "validation", "validate"),
     *("dev", "development", "eval", "evaluation", "holdout", "heldout"),
 )
@@ -137,7 +137,7 @@ class Folder:
         if len(self.listing.subfolders) != 1 or self.listing.dead_links or not self.filled:
             return self
         inner = self.filled[0]
-        if inner.listing.images and not _named(inner.filled, _TRAIN):
+        if inner.listing.images and not _named(inner.filled, TRAIN_NAMES):
             return self
         return inner.unwrapped if len(inner.unwrapped.filled) > 1 else self
 
@@ -182,11 +182,11 @@ def _find_layout(path: Path, known: Sequence[str]) -> Layout:
     root = given.unwrapped
     if layout := _splits(root) or _splits_in_classes(root):
         return layout
-    is_declared = root.path.absolute().name.lower() in _TRAIN + _TEST
+    is_declared = root.path.absolute().name.lower() in TRAIN_NAMES + TEST_NAMES
     names = [folder.name for folder in root.filled]
     if not is_declared and len(match_names(names, known)) < len(names):
         _require_classes(root)
-    if root is not given and _named([root], _TEST):
+    if root is not given and _named([root], TEST_NAMES):
         return Layout(root, None, Part.inside(root))
     return Layout(root, Part.inside(root))
 
@@ -194,31 +194,31 @@ def _find_layout(path: Path, known: Sequence[str]) -> Layout:
 def _splits(root: Folder) -> Layout | None:
     """`train/cat`, `test/cat` and so on, where both the names and the structure say so."""
     folders = root.filled
-    trains = [x for x in _named(folders, _TRAIN) if x.classes]
-    trains = trains or [x for x in _named(folders, _TRAIN, loosely=True) if x.classes]
+    trains = [x for x in _named(folders, TRAIN_NAMES) if x.classes]
+    trains = trains or [x for x in _named(folders, TRAIN_NAMES, loosely=True) if x.classes]
     if len(trains) > 1:
         trains = [x for x in trains if x.name.lower() == "train"] or trains
     if len(trains) != 1:
         return None if trains else _test_splits(root)
     train = trains[0]
-    candidates = [x for x in _named(folders, _TEST, loosely=True) if x is not train]
+    candidates = [x for x in _named(folders, TEST_NAMES, loosely=True) if x is not train]
     tests = [x for x in candidates if _is_labelled(x, train)]
     unlabelled = [x for x in candidates + _named(folders, _UNLABELLED, True) if x not in tests]
     others = [x for x in folders if x not in (train, *tests, *unlabelled)]
     if any(_shared_classes(x, train) for x in tests):
-        is_sure = bool(_named([train], _TRAIN)) or sum(bool(x.classes) for x in others) < 2
+        is_sure = bool(_named([train], TRAIN_NAMES)) or sum(bool(x.classes) for x in others) < 2
     else:
-        is_sure = not others and bool(_named([train], _TRAIN) or candidates)
+        is_sure = not others and bool(_named([train], TRAIN_NAMES) or candidates)
     if not is_sure:
         return None
-    unlabelled += [x for x in _named(root.listing.subfolders, _TEST) if x not in folders]
+    unlabelled += [x for x in _named(root.listing.subfolders, TEST_NAMES) if x not in folders]
     test = Part.inside(_class_parent(tests[0], train)) if tests else None
     return Layout(root, Part.inside(train.unwrapped), test, tests[1:], unlabelled, others)
 
 
 def _test_splits(root: Folder) -> Layout | None:
     """Test sets alone, or beside the class folders of the training set."""
-    tests = [x for x in _named(root.filled, _TEST) if x.classes]
+    tests = [x for x in _named(root.filled, TEST_NAMES) if x.classes]
     others = [x.name for x in root.filled if x not in tests]
     if not tests or (others and not match_names(tests[0].classes, others)):
         return None
@@ -230,7 +230,7 @@ def _splits_in_classes(root: Folder) -> Layout | None:
     """`cat/train`, `cat/test`, `dog/train` and so on."""
     trains, tests, spare = {}, {}, list[Folder]()
     for folder in root.filled:
-        train, test = _named(folder.filled, _TRAIN), _named(folder.filled, _TEST)
+        train, test = _named(folder.filled, TRAIN_NAMES), _named(folder.filled, TEST_NAMES)
         is_split = len(train) == 1 and test and len(folder.filled) == 1 + len(test)
         if not is_split or folder.listing.images or train[0].filled:
             return None
@@ -247,7 +247,7 @@ def _require_classes(root: Folder) -> None:
     folders = root.filled
     counts = Counter(name.lower() for folder in folders for name in folder.classes)
     alike = [x for x in folders if sum(counts[name.lower()] > 1 for name in x.classes) > 1]
-    trains, tests = _named(folders, _TRAIN), _named(folders, _TEST)
+    trains, tests = _named(folders, TRAIN_NAMES), _named(folders, TEST_NAMES)
     nested = [x for x in trains + tests if x.classes and not x.listing.images]
     others = len(folders) - len(trains) - len(tests)
     if 2 * len(alike) >= len(folders) and not all(x.listing.images for x in alike):

@@ -6,9 +6,8 @@ import pytest
 from PIL import Image
 
 import popcnn
-from popcnn.bulk.drawings import draw_boxes
 from popcnn.demo.samples import MODEL as CLASSIFIER
-from popcnn.vision import Detector
+from popcnn.vision import Detector, draw_boxes
 from tests.support import coco
 from tests.support.darknet import trained_files
 from tests.support.detectors import CLASSES, random_image, toy_detector

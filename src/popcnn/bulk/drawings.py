@@ -1,8 +1,7 @@
-"""`popcnn run --draw`: a folder of the images, each with its boxes drawn."""
+"""`popcnn run --draw`: the images and videos, each with its boxes drawn."""
 
 from __future__ import annotations
 
-import colorsys
 import contextlib
 import io
 import itertools
@@ -11,30 +10,21 @@ from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from pathlib import Path
 
-import numpy as np
-from PIL import Image, ImageDraw, ImageFont, PngImagePlugin
+from PIL import PngImagePlugin
 
 from popcnn.bulk.inputs import Origin
 from popcnn.bulk.job import ChunkResult, ImageBoxes
 from popcnn.bulk.outputs import Output, Progress, RunSettings
-from popcnn.bulk.rows import class_name
+from popcnn.bulk.rows import Record
 from popcnn.errors import InputError
 from popcnn.files import DiskDict, reporting_failure, require_replaceable, write_atomically
-from popcnn.graph.tensor import Array
-from popcnn.tables import printable
-from popcnn.vision import Detection
+from popcnn.vision import Detection, draw_boxes
 from popcnn.vision.folders import find_images
-from popcnn.vision.images import pillow_image
-
-Rectangle = tuple[int, int, int, int]
-
-_HUE_STEP = 0.618034  # the golden ratio, so that neighbouring classes never look alike
-_LONGEST_NAME = 40
-_COMMENT = "Drawn by popcnn"  # in each drawing, to tell it from a user's own image
+from popcnn.vision.videos import COMMENT, Frame, VideoWriter, is_video
 
 
 class Drawings(Output):
-    """Mirrors the folder that holds all `inputs`. A JPEG stays one, and the rest become PNG."""
+    """Mirrors the folder that holds all `inputs`, as JPEG for JPEG, MP4 for video, or else PNG."""
 
     def __init__(self, folder: Path, settings: RunSettings, inputs: Sequence[Path]) -> None:
         super().__init__(folder, folder / ".popcnn.progress", settings)
@@ -43,16 +33,21 @@ class Drawings(Output):
         levels = map(set, zip(*folders, strict=False))
         self._depth = len(list(itertools.takewhile(lambda names: len(names) == 1, levels)))
         self._origins = DiskDict()  # from each drawing's name to its input
+        self._video: VideoWriter | None = None
+        self._open_video = contextlib.ExitStack()
 
     @contextlib.contextmanager
     def opened(self) -> Iterator[None]:
+        self._make_folder()
+        with super().opened(), self._open_video:
+            yield
+
+    def _make_folder(self) -> None:
         self._require_no_inputs()
         try:
             self.path.mkdir(parents=True, exist_ok=True)
         except OSError as error:
             raise InputError(f"cannot make the folder {self.path}: {error.strerror}") from None
-        with super().opened():
-            yield
 
     def finish(self) -> None:
         self.progress = replace(self.progress, replaces=None)  # --overwrite ends with its run
@@ -88,6 +83,13 @@ class Drawings(Output):
         self.is_complete = self.progress.chunks == listing.chunks
 
     def write(self, result: ChunkResult) -> int:
+        if result.frames:
+            self._write_frames(result)
+            return 0
+        if self._video:  # it has ended
+            self._video = None
+            self._open_video.close()
+            return 1
         for found in result.boxes:
             path = self._path_of(found.origin)
             with reporting_failure(path):
@@ -95,12 +97,24 @@ class Drawings(Output):
                 write_atomically(path, _encoded(found, _is_jpeg(path)))
         return len(result.boxes)
 
+    def _write_frames(self, result: ChunkResult) -> None:
+        if not self._video:
+            path = self._path_of(Origin(result.video))
+            with reporting_failure(path):
+                path.parent.mkdir(parents=True, exist_ok=True)
+            self._video = self._open_video.enter_context(VideoWriter(path))
+        found = [x.detections for x in result.boxes] or map(
+            _caption, result.frames, result.best_records
+        )
+        for frame, detections in zip(result.frames, found, strict=True):
+            self._video.write(draw_boxes(frame.pixels, detections), frame.time)
+
     def _path_of(self, origin: Origin) -> Path:
         """Inputs such as `a.bmp` and `a.png` would share a name, so later ones get a number."""
         source = Path(origin.path)
         folders = _parts(source.parent)[self._depth :]
         stem = source.stem + ("" if origin.row is None else f"-{origin.row}")
-        suffix = source.suffix if _is_jpeg(source) else ".png"
+        suffix = source.suffix if _is_jpeg(source) else ".mp4" if is_video(source) else ".png"
         for number in itertools.count(1):
             name = Path(*folders, f"{stem}{f'-{number}' if number > 1 else ''}{suffix}")
             key = str(name).casefold()  # as some file systems compare names
@@ -109,6 +123,26 @@ class Drawings(Output):
             if owner in (None, repr(origin)):
                 break
         return self.path / name
+
+
+class DrawnVideo(Drawings):
+    """`--draw FILE.mp4`, for one video."""
+
+    def __init__(self, path: Path, settings: RunSettings) -> None:
+        super().__init__(path, settings, ())
+        self._progress_file = path.with_name(f".{path.name}.progress")
+
+    def _make_folder(self) -> None:
+        """As for any output file, its folder must exist."""
+
+    def _path_of(self, origin: Origin) -> Path:
+        return self.path
+
+
+def _caption(frame: Frame, best: Record) -> list[Detection]:
+    """A classifier's best class, as a box around the whole frame."""
+    box = (0, 0, frame.pixels.shape[1], frame.pixels.shape[0])
+    return [Detection(box, best["score"], best["class_id"], best["label"])] if best else []
 
 
 def holds_only_drawings(folder: Path) -> bool:
@@ -128,11 +162,11 @@ def _is_jpeg(path: Path) -> bool:
 
 def _encoded(found: ImageBoxes, as_jpeg: bool) -> bytes:
     assert found.pixels is not None
-    content, drawing = io.BytesIO(), draw_boxes(np.atleast_3d(found.pixels), found.detections)
+    content, drawing = io.BytesIO(), draw_boxes(found.pixels, found.detections)
     if as_jpeg:
-        drawing.save(content, "JPEG", quality=92, subsampling=0, comment=_COMMENT)
+        drawing.save(content, "JPEG", quality=92, subsampling=0, comment=COMMENT)
     else:
-        (text := PngImagePlugin.PngInfo()).add_text("Comment", _COMMENT)
+        (text := PngImagePlugin.PngInfo()).add_text("Comment", COMMENT)
         drawing.save(content, "PNG", pnginfo=text)
     return content.getvalue()
 
@@ -140,56 +174,8 @@ def _encoded(found: ImageBoxes, as_jpeg: bool) -> bytes:
 def _is_drawing(path: Path) -> bool:
     try:
         with path.open("rb") as file:
-            return _COMMENT.encode() in file.read(128)  # Pillow puts it after the first header
+            if is_video(path):  # FFmpeg puts it last, and Pillow after the first header
+                file.seek(-128, os.SEEK_END)
+            return COMMENT.encode() in file.read(128)
     except OSError:
         return False
-
-
-def draw_boxes(pixels: Array, detections: Sequence[Detection]) -> Image.Image:
-    """Lines and letters grow with the image. Better boxes get the better places for captions."""
-    image = pillow_image(pixels).convert("RGB")
-    side = (image.width + image.height) / 2
-    line, font = max(round(side / 280), 1), ImageFont.load_default(max(round(side / 42), 10))
-    pen, (_, _, _, letter_height) = ImageDraw.Draw(image), font.getbbox("Ag")
-    last = (image.width - 1, image.height - 1)
-
-    outlines = [_inside(detection.box, last) for detection in detections]
-    captions, tags = [], np.empty((0, 4), int)
-    for detection, outline in zip(detections, outlines, strict=True):
-        name = printable(class_name(detection.class_id, detection.label))
-        text = f"{name[:_LONGEST_NAME]} {detection.score:.2f}"
-        size = (round(font.getlength(text)) + 4 * line, round(letter_height) + line)
-        tags = np.vstack([tags, _free_place(outline, size, last, tags)])
-        captions.append(text)
-
-    colours = [_colour(detection.class_id) for detection in detections]
-    for outline, colour in zip(outlines[::-1], colours[::-1], strict=True):
-        pen.rectangle(outline, outline=colour, width=line)
-    for tag, text, colour in reversed([*zip(tags.tolist(), captions, colours, strict=True)]):
-        pen.rectangle(tag, fill=colour)
-        pen.text((tag[0] + 2 * line, tag[1]), text, "black", font)
-    return image
-
-
-def _inside(box: Sequence[float], last: tuple[int, int]) -> Rectangle:
-    x0, y0, x1, y1 = (round(min(max(at, 0), end)) for at, end in zip(box, last * 2, strict=True))
-    return min(x0, x1), min(y0, y1), max(x0, x1), max(y0, y1)
-
-
-def _free_place(
-    outline: Rectangle, size: tuple[int, int], last: tuple[int, int], taken: Array
-) -> Array:
-    """Of the places at the box's corners, the first that covers least of the earlier captions."""
-    (x0, y0, x1, y1), (width, height) = outline, size
-    tops = (y0 - height, y0, y1, y1 - height)
-    starts = np.array([(left, top) for left in (x0, x1 - width) for top in tops])
-    starts = np.maximum(np.minimum(starts, np.subtract(last, size)), 0)
-    places = np.hstack([starts, starts + size])[:, None]
-    sides = np.minimum(places[..., 2:], taken[:, 2:]) - np.maximum(places[..., :2], taken[:, :2])
-    return np.asarray(places[sides.clip(0).prod(axis=2).sum(axis=1).argmin(), 0])
-
-
-def _colour(class_id: int) -> tuple[int, ...]:
-    """Light enough for black letters."""
-    shares = colorsys.hls_to_rgb((0.14 + class_id * _HUE_STEP) % 1, 0.7, 1.0)
-    return tuple(round(255 * share) for share in shares)

@@ -1,7 +1,7 @@
 """From the paths that a user names to batches.
 
-A `Listing` cuts images, folders of images and `.npy` files into chunks. A `Reader` decodes one
-chunk into batches, in whichever process gets it.
+A `Listing` cuts images, folders of images, videos and `.npy` files into chunks. A `Reader` decodes
+one chunk into batches, in whichever process gets it.
 """
 
 from __future__ import annotations
@@ -30,6 +30,7 @@ from popcnn.runtime.model import Model, network_of
 from popcnn.vision.folders import OnError, image_names
 from popcnn.vision.images import ImageSource, fitted_pixels, image_pixels, pillow_image
 from popcnn.vision.jpegs import UnsuitableError, read_jpeg
+from popcnn.vision.videos import is_video
 
 _BATCH_VALUES, _LARGEST_BATCH = 2**21, 256
 _LARGEST_UNFITTED_BATCH = 16  # of images, which may each take many megabytes
@@ -91,18 +92,24 @@ class Origin(NamedTuple):
     """Where one input comes from."""
 
     path: str
-    row: int | None = None  # within an array file
+    row: int | None = None  # within an array file or a video
+    time: float | None = None  # of a frame, in seconds
 
     def __str__(self) -> str:
         return self.path if self.row is None else f"{self.path}[{self.row}]"
 
 
 class Chunk(NamedTuple):
-    """Some image files; or some rows of one array file, or of a data set that is in memory."""
+    """Some image files; a video; or some rows of an array file, or of images in memory."""
 
     paths: tuple[str, ...]
     rows: range | None = None
-    pixels: Array | None = None  # those rows of the data set
+    pixels: Array | list[Array] | None = None  # those rows of a data set, or frames of a video
+    times: Sequence[float] = ()  # of the frames
+
+    @property
+    def is_video(self) -> bool:
+        return self.rows is None and is_video(self.paths[0])
 
     @property
     def size(self) -> int:
@@ -111,7 +118,8 @@ class Chunk(NamedTuple):
     def origins(self) -> list[Origin]:
         if self.rows is None:
             return list(map(Origin, self.paths))
-        return [Origin(self.paths[0], row) for row in self.rows] or [Origin(self.paths[0])]
+        rows = itertools.zip_longest(self.rows, self.times)
+        return [Origin(self.paths[0], *row) for row in rows] or [Origin(self.paths[0])]
 
 
 class Failure(NamedTuple):
@@ -141,7 +149,7 @@ class Listing:
         self._list_up_to(_LOOKAHEAD)
 
     def __iter__(self) -> Iterator[Chunk]:
-        return (chunk for chunk, _ in self._entries())
+        return (chunk for chunk, _ in self.entries())
 
     def origins(self) -> Iterator[Origin]:
         return (origin for chunk in self for origin in chunk.origins())
@@ -151,9 +159,9 @@ class Listing:
 
     def digests(self) -> Iterator[str]:
         """For each chunk, a digest of the names, sizes and times of all files up to its end."""
-        return (digest for _, digest in self._entries())
+        return (digest for _, digest in self.entries())
 
-    def _entries(self) -> Iterator[tuple[Chunk, str]]:
+    def entries(self) -> Iterator[tuple[Chunk, str]]:
         position = read = 0
         while read < self.chunks:
             self._spool.seek(position)
@@ -212,7 +220,8 @@ def _cut(files: Iterable[_File], reader: Reader) -> Iterator[tuple[list[_File], 
     most, images, size = reader.largest_batch, list[_File](), 0
     for file in files:
         is_array = file.path[-4:].lower() == ".npy"
-        if images and (is_array or len(images) == most or size >= reader.chunk_bytes):
+        is_full = len(images) == most or size >= reader.chunk_bytes
+        if images and (is_array or is_full or is_video(file.path) or is_video(images[0].path)):
             yield images, None
             images, size = [], 0
         if not is_array:
@@ -325,9 +334,10 @@ class Reader:
         fallbacks[reason] += 1
         return pixels
 
-    def _fit_pixels(self, pixels: Array) -> Inputs:
+    def _fit_pixels(self, pixels: Array | list[Array]) -> Inputs:
         fitting = fitting_of(network_of(self._model))
-        if not self.unfitted and pixels.shape[1:] == (*fitting.extent, fitting.channels):
+        shape = (*fitting.extent, fitting.channels)
+        if not self.unfitted and isinstance(pixels, np.ndarray) and pixels.shape[1:] == shape:
             return pixels
         return self._joined([self._decode(pillow_image(image), fitting) for image in pixels])
 

@@ -7,14 +7,14 @@ import functools
 import itertools
 import os
 from collections import Counter
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
 from popcnn.backends.cores import default_threads
 from popcnn.bulk.inputs import Batch, Chunk, Failure, Inputs, Origin, Reader
 from popcnn.bulk.predictor import BatchRunner, reader_for
-from popcnn.bulk.rows import BoxPredictions, Predictions, RowFormat, TensorPredictions
+from popcnn.bulk.rows import BoxPredictions, Predictions, Record, RowFormat, TensorPredictions
 from popcnn.bulk.workers import run_in_workers
 from popcnn.errors import InputError
 from popcnn.graph.images import Jpeg, RefusedJpegsError
@@ -24,6 +24,7 @@ from popcnn.runtime.devices import choose_device
 from popcnn.runtime.model import Model
 from popcnn.vision import Detections
 from popcnn.vision.images import upright_pixels
+from popcnn.vision.videos import Frame
 
 _CHUNKS_TO_SHARE = 4  # for each core; with fewer, too many would be idle at the end
 _GPU_BATCHES = 4  # at once: enough to keep a GPU busy, and each has buffers of its own
@@ -84,6 +85,8 @@ class Job:
             result.text += self.rows.encode(batch, predictions)
         elif isinstance(predictions, TensorPredictions):
             result.best_classes += predictions.best_classes()
+        if self.keeps_pixels and isinstance(predictions, TensorPredictions):
+            result.best_records += predictions.records(outputs=False)
         if self.keeps_boxes and isinstance(predictions, BoxPredictions) and inputs is not None:
             pixels = map(_on_host, inputs) if self.keeps_pixels else [None] * len(inputs)
             found, sizes = predictions.found, predictions.sizes
@@ -102,6 +105,11 @@ class ChunkResult:
     text: str = ""
     best_classes: list[list[int]] = field(default_factory=list)
     boxes: list[ImageBoxes] = field(default_factory=list)  # empty unless the job keeps them
+    best_records: list[Record] = field(default_factory=list)  # a classifier's, to be drawn
+    # A video is one chunk, with many results. All but the last have frames.
+    frames: Sequence[Frame] = ()
+    video: str = ""  # its path
+    share: float = 0  # of the video that has been read
 
 
 class ImageBoxes(NamedTuple):

@@ -88,6 +88,7 @@ class Output(ABC):
     def __init__(self, path: Path, progress_file: Path, settings: RunSettings) -> None:
         self.path, self._progress_file, self.settings = path, progress_file, settings
         self._saved_at = time.monotonic()
+        self.unfinished_size = 0  # that a video has added so far. Resuming starts it again
 
     @contextlib.contextmanager
     def opened(self) -> Iterator[None]:
@@ -117,8 +118,11 @@ class Output(ABC):
         self.save_progress()
 
     def add(self, result: ChunkResult, digest: str) -> None:
-        """Takes the next chunk."""
-        size, progress = self.write(result), self.progress
+        """Takes the next chunk, or the next part of a video."""
+        size, progress = self.write(result) + self.unfinished_size, self.progress
+        self.unfinished_size = size if result.frames else 0
+        if result.frames:
+            return
         self.progress = replace(
             progress,
             chunks=progress.chunks + 1,
@@ -240,7 +244,8 @@ class ResultFile(Output):
         return path != self.path or _stamp(path) in stamps
 
     def text_of(self, result: ChunkResult) -> str:
-        return result.text if self.progress.chunks else self._header + result.text
+        is_begun = self.progress.chunks or self.unfinished_size
+        return result.text if is_begun else self._header + result.text
 
     def write(self, result: ChunkResult) -> int:
         assert self._rows

@@ -15,18 +15,19 @@ from typing import Any, BinaryIO
 import numpy as np
 import orjson
 
-from popcnn.bulk.inputs import Batch
+from popcnn.bulk.inputs import Batch, Origin
 from popcnn.graph.tensor import Array
 from popcnn.graph.window import Pair
 from popcnn.tables import format_table, printable
 from popcnn.vision import Detections
+from popcnn.vision.drawing import class_name
 
 TOP = 5  # classes, for top-5 accuracy
 CLASS_KEYS = ("class_id", "label", "score", "outputs")  # of a prediction's record
 BOX_KEYS = ("width", "height", "detections")
 _CORNERS = ("x0", "y0", "x1", "y1")
-_CLASS_COLUMNS = ("path", "index", *CLASS_KEYS, "error")  # of a CSV file
-_BOX_COLUMNS = ("path", "index", "width", "height", *CLASS_KEYS[:3], *_CORNERS, "error")
+_CLASS_COLUMNS = ("path", "index", "time", *CLASS_KEYS, "error")  # of a CSV file
+_BOX_COLUMNS = ("path", "index", "time", "width", "height", *CLASS_KEYS[:3], *_CORNERS, "error")
 # A spreadsheet runs a cell that starts with one of these. The apostrophe keeps escaping reversible.
 _FORMULA_STARTS = tuple("=+-@\t\r\n'")
 _ROW_GROUP_BYTES = 2**21  # of JSON, for one row group of a Parquet file
@@ -42,6 +43,7 @@ class RowFormat:
     kind: str  # "text" or "json" for printed rows; or a file's suffix, in lower case
     has_boxes: bool
     has_outputs: bool = True  # the network's raw ones, beside the best class
+    has_times: bool = False  # a column for them, where some inputs are videos
 
     @property
     def header(self) -> str:
@@ -56,14 +58,14 @@ class RowFormat:
         if self.kind == "text":
             texts = predictions.descriptions() if predictions else []
             lines = zip(batch.origins, texts, strict=True)
-            return "".join(f"{printable(str(origin))}: {text}\n" for origin, text in lines)
+            return "".join(f"{_heading(origin)}: {text}\n" for origin, text in lines)
         flat = self.kind == ".parquet"  # whose columns each have one type
         found = predictions.records(flat, self.has_outputs) if predictions else []
         pairs = zip(batch.origins, found, strict=True)
-        records = [{"path": path, "index": row, **record} for (path, row), record in pairs]
+        records = [_origin_record(origin) | record for origin, record in pairs]
         if self.kind != "json":
-            for place, (path, row), message in batch.failures:
-                records.insert(place, {"path": path, "index": row, "error": printable(message)})
+            for place, origin, message in batch.failures:
+                records.insert(place, _origin_record(origin) | {"error": printable(message)})
             for record in records:
                 if not record["path"].isascii():  # other programs refuse bytes that are not UTF-8
                     record["path"] = os.fsencode(record["path"]).decode(errors="backslashreplace")
@@ -73,9 +75,9 @@ class RowFormat:
 
     @property
     def _columns(self) -> Sequence[str]:
-        if self.has_boxes:
-            return _BOX_COLUMNS
-        return [name for name in _CLASS_COLUMNS if self.has_outputs or name != "outputs"]
+        has = {"outputs": self.has_outputs, "time": self.has_times}
+        columns = _BOX_COLUMNS if self.has_boxes else _CLASS_COLUMNS
+        return [name for name in columns if has.get(name, True)]
 
     def _csv(self, records: list[Record]) -> str:
         lines, columns = list[str](), self._columns
@@ -104,6 +106,8 @@ class RowFormat:
             columns = {**best, "outputs": pa.list_(pa.list_(pa.float64()))}
         else:
             columns = best
+        if self.has_times:
+            columns = {"time": pa.float64(), **columns}
         schema = pa.schema(
             {"path": pa.string(), "index": pa.int64(), **columns, "error": pa.string()}
         )
@@ -112,6 +116,15 @@ class RowFormat:
             while group := b"".join(lines.readlines(_ROW_GROUP_BYTES)):
                 reading = pa.json.ReadOptions(use_threads=False, block_size=len(group))
                 writer.write_table(pa.json.read_json(io.BytesIO(group), reading, parsing))
+
+
+def _heading(origin: Origin) -> str:
+    return printable(str(origin)) + ("" if origin.time is None else f" at {origin.time:.3f} s")
+
+
+def _origin_record(origin: Origin) -> Record:
+    time = {} if origin.time is None else {"time": origin.time}
+    return {"path": origin.path, "index": origin.row, **time}
 
 
 def _json_line(record: Record) -> str:
@@ -186,10 +199,6 @@ def _without_nan(array: Array) -> Any:
     if (finite := np.isfinite(array)).all():
         return array.tolist()
     return np.where(finite, array.astype(object), np.array(None)).tolist()
-
-
-def class_name(class_id: int, label: str | None) -> str:
-    return label or f"class {class_id}"
 
 
 def _name_and_score(best: Record) -> str:

@@ -11,12 +11,14 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 from popcnn.bulk.cluster import run_on_ray
-from popcnn.bulk.drawings import Drawings, holds_only_drawings
+from popcnn.bulk.drawings import Drawings, DrawnVideo, holds_only_drawings
+from popcnn.bulk.frames import run_on_video
 from popcnn.bulk.inputs import ErrorCount, Listing, describe_fallbacks
 from popcnn.bulk.job import ChunkResult, Job, run_locally
 from popcnn.bulk.outputs import CocoResults, Output, ResultFile, RunSettings
 from popcnn.graph.file import network_bytes
 from popcnn.runtime.model import network_of
+from popcnn.vision.videos import is_video
 
 
 @dataclass(frozen=True)
@@ -54,6 +56,7 @@ class Run:
         skipped_folder = to.draw if to.draw and holds_only_drawings(to.draw) else None
         self.listing = Listing(inputs, self._job.reader, errors.report, skipped_folder)
         self.inputs_done = 0
+        self.video_share = 0.0  # of the one that is being read
         self._earlier_chunks = 0  # that every output has already
         self._unfinished: list[Output] = []
 
@@ -77,6 +80,12 @@ class Run:
         """Starts the workers, here or at a `ray` address. Gives the chunks' results in order."""
         job, chunks = self._job, iter(self.listing)
         self.inputs_done = sum(x.size for x in itertools.islice(chunks, self._earlier_chunks))
+        others = (chunk for chunk in chunks if not chunk.is_video)
+        if (first := next(others, None)) is None:
+            _ = job.runner  # so that a bad device is reported here
+            yield self._written(iter(()))
+            return
+        chunks = itertools.chain([first], others)
         workers = run_on_ray(job, chunks, ray, self._inputs) if ray else run_locally(job, chunks)
         with workers as results:
             yield self._written(results)
@@ -93,6 +102,8 @@ class Run:
             "--decoder": job.decoder,
             "--no-outputs": str(not rows.has_outputs),
         }
+        if rows.has_times:
+            run["the columns"] = "with time"
         settings = RunSettings(
             run, self.listing, self._model_files, to.resume, to.overwrite, self._warn
         )
@@ -100,7 +111,9 @@ class Run:
             yield ResultFile(to.output, settings, rows.header, rows.convert)
         if to.coco:
             yield CocoResults(to.coco, settings, job.model.labels or ())
-        if to.draw:
+        if to.draw and rows.has_times and is_video(to.draw):
+            yield DrawnVideo(to.draw, settings)
+        elif to.draw:
             yield Drawings(to.draw, settings, self._inputs)
 
     def _resume(self, outputs: list[Output]) -> None:
@@ -117,14 +130,16 @@ class Run:
 
     def _written(self, results: Iterator[ChunkResult]) -> Iterator[ChunkResult]:
         first, fallbacks = self._earlier_chunks, Counter[str]()
-        digests = itertools.islice(self.listing.digests(), first, None)
-        for number, (result, digest) in enumerate(zip(results, digests, strict=True), first):
-            self._errors.report_failures(result.failures)
-            self.inputs_done += result.inputs
-            fallbacks += result.fallbacks
-            yield result  # before it is saved, so that a kill loses no row that is only printed
-            for output in self._unfinished:
-                if output.progress.chunks == number:
-                    output.add(result, digest)
+        entries = itertools.islice(enumerate(self.listing.entries()), first, None)
+        for number, (chunk, digest) in entries:
+            parts = run_on_video(self._job, chunk.paths[0]) if chunk.is_video else [next(results)]
+            for result in parts:
+                self._errors.report_failures(result.failures)
+                self.inputs_done, self.video_share = self.inputs_done + result.inputs, result.share
+                fallbacks += result.fallbacks
+                yield result  # before it is saved, so that a kill loses no row that is only printed
+                for output in self._unfinished:
+                    if output.progress.chunks == number:
+                        output.add(result, digest)
         if fallbacks:
             self._warn(describe_fallbacks(fallbacks))

@@ -39,7 +39,7 @@ Coco = Annotated[
 ]
 Draw = Annotated[
     Path | None,
-    option("--draw", "DIR", "Write each image with its boxes drawn.", readable=False),
+    option("--draw", "DIR", "Draw the boxes; for one video, DIR may be FILE.mp4.", readable=False),
 ]
 Output = Annotated[
     Path | None,
@@ -63,7 +63,7 @@ def run(
     flags: ModelFlags,
     inputs: Annotated[
         list[Path],
-        typer.Argument(help="Images, folders of images, or .npy files.", readable=False),
+        typer.Argument(help="Images, folders of images, videos or .npy files.", readable=False),
     ],
     threshold: Threshold = None,
     iou: Iou = None,
@@ -81,7 +81,7 @@ def run(
     overwrite: options.Overwrite = False,
     ray: Ray = None,
 ) -> None:
-    """Classify images or arrays, or find the objects in them."""
+    """Classify images, arrays or the frames of videos, or find the objects in them."""
     from popcnn.bulk.inputs import ErrorCount
     from popcnn.bulk.job import Job
     from popcnn.bulk.predictor import is_detector
@@ -90,9 +90,13 @@ def run(
     from popcnn.graph.families import head_advice
     from popcnn.runtime.model import network_of
     from popcnn.vision.classifier import is_classifier
+    from popcnn.vision.videos import is_video
 
     to = Destinations(output, coco, draw, resume, overwrite)
     _check_destinations(to)
+    videos = [path for path in inputs if is_video(path) and not path.is_dir()]
+    if videos:
+        _check_videos(len(inputs), draw, ray)
     if ray is not None:
         if not ray.strip():
             raise typer.BadParameter("it is HOST:PORT, auto or local", param_hint="--ray")
@@ -100,7 +104,8 @@ def run(
     model = flags.open()
     given = {"threshold": threshold, "iou": iou, "distance_iou": distance_iou}
     selection = {name: value for name, value in given.items() if value is not None}
-    if not is_detector(model) and (selection or coco or draw):
+    draws_classes = videos == inputs and is_classifier(network_of(model))
+    if not is_detector(model) and (selection or coco or (draw and not draws_classes)):
         flag = next(iter(selection), "coco" if coco else "draw").replace("_", "-")
         if flag == "distance-iou" and not distance_iou:
             flag = "no-distance-iou"
@@ -115,7 +120,8 @@ def run(
             f"it is for classifiers, and {flags.source} is not one", param_hint="--no-outputs"
         )
     kind = output.suffix.lower() if output else "json" if json else "text"
-    rows, errors = RowFormat(kind, is_detector(model), not no_outputs), ErrorCount(report_error)
+    rows = RowFormat(kind, is_detector(model), not no_outputs, has_times=bool(videos))
+    errors = ErrorCount(report_error)
     job = Job(model, rows, device, threads, precision, decoder, selection)
     work = Run(job, inputs, flags.files, to, errors, report_warning)
     with work.opened() as has_work_left:
@@ -140,6 +146,18 @@ def _check_destinations(to: Destinations) -> None:
             require_extra("parquet", "pyarrow", "Parquet")
 
 
+def _check_videos(inputs: int, draw: Path | None, ray: str | None) -> None:
+    from popcnn.vision.videos import is_video, require_pyav
+
+    require_pyav()
+    if ray is not None:
+        raise typer.BadParameter("it is for images and arrays, not videos", param_hint="--ray")
+    if draw and is_video(draw):
+        options.require_suffix(draw, (".mp4",), "--draw")
+        if inputs > 1:
+            raise typer.BadParameter("for several inputs, name a folder", param_hint="--draw")
+
+
 def _show_results(work: Run, ray: str | None, prints_rows: bool) -> None:
     pipe = None if sys.stdout.isatty() else sys.stdout  # on a terminal, the bar replaces stdout
     with ExitStack() as stack:
@@ -151,4 +169,4 @@ def _show_results(work: Run, ray: str | None, prints_rows: bool) -> None:
         for result in results:
             if prints_rows:
                 print(result.text, end="", file=pipe or sys.stdout, flush=True)
-            show(work.inputs_done, work.listing.inputs)
+            show(work.inputs_done + work.video_share, work.listing.inputs)

@@ -36,7 +36,7 @@ def report_warning(message: str) -> None:
 
 
 @contextmanager
-def progress_bar(title: str) -> Iterator[Callable[[int, int], None]]:
+def progress_bar(title: str) -> Iterator[Callable[[float, float], None]]:
     """Gives `show(done, total)`. Only a terminal gets a bar, and it is erased at the end."""
     if not sys.stderr.isatty():
         yield lambda done, total: None

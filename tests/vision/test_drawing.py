@@ -1,8 +1,7 @@
 import numpy as np
 import pytest
 
-from popcnn.bulk.drawings import draw_boxes
-from popcnn.vision import Detection
+from popcnn.vision import Detection, draw_boxes
 
 
 def ink(*detections, size=(200, 300), channels=3):

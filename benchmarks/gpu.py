@@ -1,6 +1,6 @@
 """Checks popcnn's results on a GPU, then times it beside each network's fp16 twin in PyTorch.
 
-python -m benchmarks.gpu [NETWORK ...] [--out FOLDER]
+python -m benchmarks.gpu [NETWORK ...] [--batches 8 47] [--out FOLDER]
 """
 
 from __future__ import annotations
@@ -8,7 +8,6 @@ from __future__ import annotations
 import argparse
 import itertools
 import json
-import multiprocessing
 import os
 import subprocess
 import sys
@@ -23,7 +22,7 @@ import popcnn
 from benchmarks.gpu_chart import draw_chart
 from benchmarks.gpu_networks import AWKWARD, BIG_BATCH, network_called
 from benchmarks.gpu_timing import gpu_milliseconds, host_microseconds
-from benchmarks.gpu_twin import as_graph, compiled, fused, make_twin, twin_input
+from benchmarks.gpu_twin import as_graph, compile_ahead, compiled, fused, make_twin, twin_input
 from popcnn.tables import format_table
 
 # popcnn reads each input once, so it gets copies that together overflow the L2 cache.
@@ -36,17 +35,16 @@ def single_launch_engine(model: popcnn.Model) -> popcnn.Engine:
 
 
 def fill_caches(name: str, batch: int) -> None:
-    """Compiles, in a process of its own, what the timed run will need. Nothing tuned is kept."""
-    from torch._inductor import config
-
-    config.compile_threads, config.autotune_local_cache = 1, False
     network = network_called(name)
     if batch == 1:
         single_launch_engine(network.model)
-    else:
+    elif batch == BIG_BATCH[name]:
         network.model.compile("cuda").summary(pixels=False)
-    with torch.no_grad():
-        compiled(make_twin(network))(twin_input(network, batch))
+    compiled(make_twin(network))(twin_input(network, batch))
+
+
+def batches_of(name: str, between: list[int]) -> list[int]:
+    return sorted({1, BIG_BATCH[name], *(batch for batch in between if batch < BIG_BATCH[name])})
 
 
 def time_popcnn(engine: popcnn.Engine, x: torch.Tensor, expected: torch.Tensor) -> float:
@@ -58,7 +56,7 @@ def time_popcnn(engine: popcnn.Engine, x: torch.Tensor, expected: torch.Tensor) 
     return gpu_milliseconds(lambda: engine(next(copies), out=out))
 
 
-def measure(name: str) -> list[dict]:
+def measure(name: str, between: list[int]) -> list[dict]:
     network, big = network_called(name), BIG_BATCH[name]
     engine, twin = network.model.compile("cuda"), make_twin(network)
     pixels, floats = (
@@ -70,19 +68,18 @@ def measure(name: str) -> list[dict]:
     np.testing.assert_array_equal(expected[sample].cpu().numpy(), wanted)
 
     rows = []
-    powers = {2**power for power in range(big.bit_length())}
-    for batch in sorted(powers | {3, 11, 47}):
+    for batch in batches_of(name, between):
         x, y, half = pixels[:batch], expected[:batch], twin_input(network, batch)
         row = {"network": name, "batch": batch, "pixels": time_popcnn(engine, x, y)}
         graphs = [as_graph(twin, half), as_graph(fused(twin), half)]
         row["fp16_graph"] = min(gpu_milliseconds(graph, rounds=1) for graph in graphs)
+        row["fp16_compiled"] = gpu_milliseconds(as_graph(compiled(twin), half), rounds=1)
         if batch in (1, big):
             row["floats"] = time_popcnn(engine, floats[:batch], y)
-            row["fp16_compiled"] = gpu_milliseconds(as_graph(compiled(twin), half))
             row |= host_times(engine, x)
         if batch == 1:
             row["one_launch"] = time_popcnn(single_launch_engine(network.model), x, y)
-        row["speedup"] = min(row["fp16_graph"], row.get("fp16_compiled", np.inf)) / row["pixels"]
+        row["speedup"] = min(row["fp16_graph"], row["fp16_compiled"]) / row["pixels"]
         rows.append(row)
     return rows
 
@@ -131,21 +128,22 @@ def report(rows: list[dict]) -> str:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("networks", nargs="*", help=f"of {', '.join(BIG_BATCH)}; by default, all")
+    between = "between 1 and each network's large one"
+    parser.add_argument("--batches", nargs="*", type=int, default=[8, 47], help=between)
     parser.add_argument("--out", type=Path, default=Path("build"), help="for gpu.json and gpu.png")
     arguments = parser.parse_args()
     names = arguments.networks or list(BIG_BATCH)
     if unknown := set(names) - set(BIG_BATCH):
         parser.error(f"unknown networks: {sorted(unknown)}")
 
-    jobs = [(name, batch) for name in names for batch in (1, BIG_BATCH[name])]
-    with multiprocessing.get_context("spawn").Pool(min(len(jobs), os.cpu_count())) as pool:
-        pool.starmap(fill_caches, jobs, chunksize=1)
+    jobs = [(name, batch) for name in names for batch in batches_of(name, arguments.batches)]
+    compile_ahead(fill_caches, jobs)
 
     arguments.out.mkdir(parents=True, exist_ok=True)
     results = {"device": torch.cuda.get_device_name(), "torch": torch.__version__, "rows": []}
     print(f"{results['device']}, PyTorch {results['torch']}. Times are milliseconds of GPU time.")
     for name in names:
-        rows = measure(name)
+        rows = measure(name, arguments.batches)
         print(report(rows), end="\n\n", flush=True)
         results["rows"] += rows
         if name == "imagenet-resnet18":

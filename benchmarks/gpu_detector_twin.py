@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 from collections.abc import Callable
 
 import numpy as np
@@ -10,6 +11,7 @@ from torch import Tensor
 from torch.nn import functional
 
 import popcnn
+from benchmarks.gpu_twin import compiled
 from popcnn.graph import operations as ops
 from popcnn.graph.boxes import without_decoding
 from popcnn.graph.graph import Node
@@ -25,7 +27,7 @@ class Twin:
         self._graph, heads = without_decoding(network_of(model))
         self._device, self._dtype, self._layout = device, dtype, layout
         self._layers = [
-            (node, self._layer(node))
+            (node.name, node.operands, self._layer(node), self._last_read_by(node))
             for node in self._graph.nodes
             if not isinstance(node.operation, ops.DecodeBoxes)
         ]
@@ -50,12 +52,17 @@ class Twin:
 
     def network(self, x: Tensor) -> list[Tensor]:
         values = dict.fromkeys(self._graph.inputs, x)
-        for node, layer in self._layers:
-            values[node.name] = layer(*(values[name] for name in node.operands))
-            for name in set(node.operands) - set(self._graph.outputs):
-                if self._graph.readers[name][-1] is node:
-                    del values[name]  # so that the next layer reuses memory that is in L2
+        for result, operands, layer, spent in self._layers:
+            values[result] = layer(*[values[name] for name in operands])
+            for name in spent:
+                del values[name]  # so that the next layer reuses memory that is in L2
         return [values[name] for name in self._graph.outputs]
+
+    def compiled(self) -> Twin:
+        """The same twin, with its layers through `torch.compile`."""
+        twin = copy.copy(self)
+        twin.network = compiled(self.network)
+        return twin
 
     def raw_boxes(self, pixels: Tensor) -> Tensor:
         heads = self.network(self.normalize(pixels))
@@ -84,6 +91,10 @@ class Twin:
         centre, half = torch.addcmul(offset, raw[..., :2].sigmoid(), gain), raw[..., 2:4].exp()
         corners = [torch.addcmul(centre, half, anchor, value=sign) for sign in (-1, 1)]
         return torch.cat([*corners, scores[..., None], class_ids[..., None]], dim=-1)
+
+    def _last_read_by(self, node: Node) -> list[str]:
+        inner = sorted(set(node.operands) - set(self._graph.outputs))
+        return [name for name in inner if self._graph.readers[name][-1] is node]
 
     def _tensor(self, values: object, dtype: torch.dtype | None = None) -> Tensor:
         return torch.tensor(np.array(values)).to(self._device, dtype or self._dtype)

@@ -26,7 +26,7 @@ import popcnn
 from benchmarks.gpu_detector_peer import Peer
 from benchmarks.gpu_detector_twin import Twin
 from benchmarks.gpu_timing import gpu_milliseconds
-from benchmarks.gpu_twin import as_graph
+from benchmarks.gpu_twin import as_graph, compile_ahead
 from popcnn.graph.boxes import without_decoding
 from popcnn.graph.network import Network
 from popcnn.runtime.model import network_of
@@ -77,8 +77,24 @@ def check(what: str, found: list[np.ndarray], expected: list[np.ndarray], precis
     return float(np.mean(matched))
 
 
+def cases(shared: Path) -> dict[str, tuple[popcnn.Model, float | None]]:
+    """Each with its threshold."""
+    return {
+        "yolo-fastest-1.1": (trained(shared, "yolo-fastest-1.1"), THRESHOLD),
+        "mobilenet-yolov2": (seeded(MOBILENET_YOLOV2), None),
+    }
+
+
+def fill_caches(shared: Path, name: str, batch: int) -> None:
+    model, _ = cases(shared)[name]
+    channels, height, width = model.input_shapes[0]
+    pixels = torch.zeros(batch, height, width, channels, dtype=torch.uint8, device="cuda")
+    Twin(model, "cuda", torch.float16, torch.channels_last).compiled().raw_boxes(pixels)
+
+
 def time_peer(twins: list[Twin], x: torch.Tensor, threshold: float, expected: list) -> dict:
-    """In the memory format, and with the suppression, that are quickest."""
+    """In the form, and with the suppression, that are quickest. The first twin is compiled too."""
+    twins = [*twins, twins[0].compiled()]
     inputs = {twin: twin.normalize(x) for twin in twins}
     network = {t: gpu_milliseconds(as_graph(t.network, inputs[t]), rounds=1) for t in twins}
     twin = min(network, key=network.get)
@@ -90,6 +106,7 @@ def time_peer(twins: list[Twin], x: torch.Tensor, threshold: float, expected: li
         "torch": min(times.values()),
         "torch_replay": wall_milliseconds(lambda: (peer.replay(), stream.synchronize())),
         "torch_network": network[twin],
+        "torch_forms": [*network.values()],
         "torch_ways": times,
         "torch_top_k": peer.count,
         "torch_agreement": min(agreement),
@@ -160,18 +177,17 @@ def main() -> None:
     shared = Path(os.environ.get("POPCNN_SHARED") or Path(__file__).parents[2] / "shared")
     if not shared.is_dir():
         parser.error(f"there is no test data at {shared}. POPCNN_SHARED names another place")
-    cases = {
-        "yolo-fastest-1.1": (trained(shared, "yolo-fastest-1.1"), THRESHOLD),
-        "mobilenet-yolov2": (seeded(MOBILENET_YOLOV2), None),
-    }
+    models = cases(shared)
+    compile_ahead(fill_caches, [(shared, name, batch) for name in models for batch in BATCHES])
     with ThreadPoolExecutor() as pool:  # NVRTC releases the interpreter's lock
         jobs = {
             name: {
                 precision: pool.submit(compile_popcnn, model, precision) for precision in PRECISIONS
             }
-            for name, (model, _) in cases.items()
+            for name, (model, _) in models.items()
         }
 
+    torch.set_grad_enabled(False)
     torch.backends.cudnn.benchmark = True
     arguments.out.mkdir(parents=True, exist_ok=True)
     results = {"device": torch.cuda.get_device_name(), "torch": torch.__version__, "rows": []}
@@ -180,7 +196,7 @@ def main() -> None:
         f"to boxes.\ntorch_replay leaves out suppression and the copy to the host. Each _network "
         f"is the GPU time of the layers alone.\n"
     )
-    for name, (model, threshold) in cases.items():
+    for name, (model, threshold) in models.items():
         compiled = {precision: job.result() for precision, job in jobs[name].items()}
         rows = measure(name, model, compiled, photographs(shared, model), threshold)
         print(report(rows), end="\n\n", flush=True)

@@ -17,7 +17,7 @@ from torch.nn import functional
 
 import popcnn
 from benchmarks.gpu_timing import gpu_milliseconds
-from benchmarks.gpu_twin import as_graph
+from benchmarks.gpu_twin import as_graph, compile_ahead, compiled
 from popcnn.tables import format_table
 
 # Input shape, filters, their size, padding, batches.
@@ -44,6 +44,25 @@ def ways(weights: torch.Tensor, bias: torch.Tensor, padding: int) -> list[Callab
     return [inside, after]
 
 
+def compiled_way(weights: torch.Tensor, bias: torch.Tensor, padding: int) -> Callable:
+    """The compiler joins bias, ReLU and pool into one kernel."""
+    return compiled(
+        lambda x: functional.max_pool2d(
+            functional.conv2d(x, weights, bias, padding=padding).relu(), 2
+        )
+    )
+
+
+def fill_caches(name: str, precision: str) -> None:
+    shape, filters, size, padding, batches = LAYERS[name]
+    torch.backends.cudnn.allow_tf32 = False
+    dtype, layout = PRECISIONS[precision][0], torch.channels_last
+    weights = torch.zeros(filters, shape[0], size, size).to("cuda", dtype, memory_format=layout)
+    for batch in batches:
+        x = torch.zeros(batch, *shape).to("cuda", dtype, memory_format=layout)
+        compiled_way(weights, weights.new_zeros(filters), padding)(x)
+
+
 def measure(name: str, precision: str) -> list[dict]:
     shape, filters, size, padding, batches = LAYERS[name]
     dtype, tolerance = PRECISIONS[precision]
@@ -61,7 +80,9 @@ def measure(name: str, precision: str) -> list[dict]:
         peers = []
         for layout in (torch.contiguous_format, torch.channels_last):
             theirs = [t.to("cuda", dtype, memory_format=layout) for t in (x, weights)]
-            for way in ways(theirs[1], bias.to("cuda", dtype), padding):
+            layer = (theirs[1], bias.to("cuda", dtype), padding)
+            by_compiler = [compiled_way(*layer)] if layout == torch.channels_last else []
+            for way in ways(*layer) + by_compiler:
                 result = way(theirs[0])[-2:].float().cpu()
                 np.testing.assert_allclose(result, expected, 0, 5 * tolerance * expected.max())
                 peers.append(gpu_milliseconds(as_graph(way, theirs[0]), rounds=1))
@@ -75,7 +96,9 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--out", type=Path, default=Path("build"), help="for gpu_first_layers.json")
     folder = parser.parse_args().out
+    compile_ahead(fill_caches, [*itertools.product(LAYERS, PRECISIONS)])
     torch.manual_seed(0)
+    torch.set_grad_enabled(False)
     torch.backends.cudnn.benchmark = True
     torch.backends.cudnn.allow_tf32 = False  # its ten bits are not float32's accuracy
     rows = [row for case in itertools.product(LAYERS, PRECISIONS) for row in measure(*case)]

@@ -17,7 +17,7 @@ from torch import nn
 
 import popcnn
 from benchmarks.gpu_timing import gpu_milliseconds
-from benchmarks.gpu_twin import as_graph, compiled
+from benchmarks.gpu_twin import as_graph, compile_ahead, compiled
 from benchmarks.modern_networks import MODERN, binary_module, float_twin
 from popcnn.backends.reference import evaluate
 from popcnn.graph.graph import Graph
@@ -71,10 +71,19 @@ def fold_norms(twin: nn.Module) -> nn.Module:
     return twin
 
 
-def time_twin(name: str, floats: torch.Tensor) -> dict[str, float]:
+def twin_and_input(name: str, floats: torch.Tensor) -> tuple[nn.Module, torch.Tensor]:
     twin = fold_norms(float_twin(name)).requires_grad_(False)
     twin.to("cuda", torch.float16, memory_format=torch.channels_last)
-    x = floats.to(torch.float16, memory_format=torch.channels_last)
+    return twin, floats.to(torch.float16, memory_format=torch.channels_last)
+
+
+def fill_caches(name: str, batch: int) -> None:
+    twin, x = twin_and_input(name, torch.zeros(batch, *SHAPE, device="cuda"))
+    compiled(twin)(x)
+
+
+def time_twin(name: str, floats: torch.Tensor) -> dict[str, float]:
+    twin, x = twin_and_input(name, floats)
     forms = {"graph": twin, "compiled": compiled(twin)}
     return {form: gpu_milliseconds(as_graph(run, x), rounds=1) for form, run in forms.items()}
 
@@ -105,6 +114,7 @@ def main() -> None:
     parser.add_argument("--batches", nargs="+", type=int, default=[1, 256])
     parser.add_argument("--out", type=Path, default=Path("build"), help="for gpu_modern.json")
     arguments = parser.parse_args()
+    compile_ahead(fill_caches, [*itertools.product(arguments.networks, arguments.batches)])
     torch.manual_seed(0)
     rows = [row for name in arguments.networks for row in measure(name, arguments.batches)]
     cells = [[f"{v:.3f}" if isinstance(v, float) else str(v) for v in r.values()] for r in rows]

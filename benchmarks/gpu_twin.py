@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+import multiprocessing
+import os
+from collections.abc import Callable, Sequence
 
 import torch
 from torch import nn
@@ -61,9 +63,24 @@ def twin_input(network: SeededNetwork, batch: int) -> torch.Tensor:
     return x.contiguous(memory_format=torch.channels_last)
 
 
-def compiled(twin: nn.Module) -> Callable[[torch.Tensor], torch.Tensor]:
+def compiled(twin: Callable) -> Callable:
     torch.compiler.reset()
     return torch.compile(twin, dynamic=False, fullgraph=True)
+
+
+def compile_ahead(fill_caches: Callable[..., None], jobs: Sequence[tuple]) -> None:
+    """Calls it for each job on all cores, so that the timed run finds its kernels compiled."""
+    context = multiprocessing.get_context("spawn")
+    with context.Pool(min(len(jobs), os.cpu_count()), _start_compiling) as pool:
+        pool.starmap(fill_caches, jobs, chunksize=1)
+
+
+def _start_compiling() -> None:
+    """Nothing tuned is kept: these processes share the GPU."""
+    from torch._inductor import config
+
+    config.compile_threads, config.autotune_local_cache = 1, False
+    torch.set_grad_enabled(False)
 
 
 def as_graph(

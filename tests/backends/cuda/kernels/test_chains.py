@@ -114,6 +114,7 @@ def wide_filters_on_floats():
     model = b.build(b.binary_conv(x, weights), b.conv(x, 8, size=11, stride=4), pooled)
     values = b.random.normal(size=(3, 2, 15, 23)).astype(np.float32)
     values[0, 0, 3, 7], values[1, 1, 14, 22], values[2, 0, 9, 0] = np.inf, -np.inf, np.nan
+    values.view(np.uint32)[2, 1, 2, 20] = 0x7F800001  # a NaN whose upper half is an infinity's
     return model, values
 
 

@@ -177,7 +177,9 @@ def binary_sums_in_pairs(conv: Convolution) -> Formula | None:
 
 
 def binary_sums_as_floats(conv: Convolution) -> Formula | None:
-    if 2 * raw_sums.raw_reach(conv) >= 2**22:
+    """Its table is wider, which pays only where many pixels share it."""
+    is_dense = conv.window.output_extent(conv.source_type.extent) == (1, 1)
+    if is_dense or 2 * raw_sums.raw_reach(conv) >= 2**22:
         return None
     offsets = (-1.5 * 2**23 - raw_sums.weight_totals(conv)).astype(np.float32)
     return Formula("binary_sums_as_floats(raw, {})", [offsets])
@@ -210,7 +212,9 @@ class BinaryWork(Work):
 
     @property
     def paired(self) -> bool:
-        return self.can_pair and (self.held_bytes > 0 or self.terms > 1)
+        """Pooling bits after a short window, a thread does better to visit all four taps itself."""
+        is_light = self.operand == BINARY and self.steps < 9 and not self.held_bytes
+        return self.can_pair and not (is_light and self.taps > 1)
 
     @property
     def blocks(self) -> int:
@@ -237,7 +241,9 @@ class BinaryWork(Work):
             return None
         candidates = []
         # Over a very long window, the compiler runs out of registers for deep batches of loads.
-        depths = (2, 1) if self.terms > 1 else (5, 3, 2) if self.blocks <= 10 else (3, 2)
+        depths: tuple[int, ...] = (5, 3, 2) if self.blocks <= 10 else (3, 2)
+        if self.terms > 1:
+            depths = (2, 1) if self.blocks <= 10 else (1,)
         for width, most in itertools.product((128, 64, 32), depths):
             tile = WarpgroupTile(self, 128, 64, width, even_share(self.blocks, most))
             # Windows and tables take turns in the same registers; addresses take about 32.

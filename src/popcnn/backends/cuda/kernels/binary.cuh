@@ -108,11 +108,12 @@ struct SplittingConv : Filters {
   }
 
  private:
-  // What is left of a float after its first `terms`. Of an infinity, nothing is.
+  // What is left of a float after its first `terms`. An infinity leaves a finite number, which it
+  // outweighs. Adding zero gives every NaN a bit in its upper half.
   static INLINE u32 rest(u32 bits, u32 terms) {
     const auto top = [](float x) { return __uint_as_float(__float_as_uint(x) & ~0xFFFFu); };
-    const float x = __uint_as_float(bits), left = x == top(x) ? 0 : x - top(x);
-    return __float_as_uint(terms == 0 ? x : terms == 1 ? left : left - top(left));
+    const float x = __uint_as_float(bits), left = fmaxf(x - top(x), -0x1p121f);
+    return __float_as_uint(terms == 0 ? x + 0.f : terms == 1 ? left : left - top(left));
   }
 };
 
@@ -413,8 +414,8 @@ INLINE void warpgroup_conv(const Call& call, Barrier& barrier) {
 // The pair of a thread's quad in a tile.
 INLINE u32 own_pair(u32 tile) { return 32 * tile + threadIdx.x % 128 / 4; }
 
-// `ahead` is a pair of the warpgroup's next tile.
-template <class Stage, int V, int DEPTH>
+// `ahead` is a pair of the warpgroup's next tile. Its windows are prefetched if they are FAR: not in L2.
+template <class Stage, int V, int DEPTH, bool FAR>
 INLINE void paired_tile(const Call& call, const uint4* filters, u32 channel, u32 pair, bool live, u32 ahead) {
   using Domain = typename Stage::Domain;
   using Conv = typename Stage::Conv;
@@ -426,7 +427,7 @@ INLINE void paired_tile(const Call& call, const uint4* filters, u32 channel, u32
     UNROLL for (int row = 0; row < 2; ++row) epilogue.prefetch_tensors(call, Order::site(ahead, row, channel, live));
   WarpgroupSums<Conv::KIND, V> sums;
   warpgroup_multiply<Conv, DEPTH>(sums, call, at, filters);
-  Conv::prefetch(Conv::window(call, Order::site(ahead, 0, channel, live)));
+  if constexpr (FAR) Conv::prefetch(Conv::window(call, Order::site(ahead, 0, channel, live)));
 
   epilogue.fetch_tables(call, at[0]);
   epilogue.apply(call, at[0], true, sums.raw(0));
@@ -454,8 +455,9 @@ INLINE void paired_conv(const Call& call, Barrier& barrier) {
 
   const auto pair = [&](u32 tile) { return own_pair(Stage::BACKWARDS ? tiles - 1 - tile : tile); };
   _Pragma("unroll 1") for (u32 tile = warpgroup * blocks + blockIdx.x / GROUPS; tile < tiles; tile += stride)
-    paired_tile<Stage, V, DEPTH>(call, shared_memory(), first_channel + threadIdx.x % 4 * 8, min(pair(tile), pairs - 1),
-                                 pair(tile) < pairs, min(pair(tile + stride), pairs - 1));
+    paired_tile<Stage, V, DEPTH, (Stage::Conv::TERMS > 1)>(
+        call, shared_memory(), first_channel + threadIdx.x % 4 * 8, min(pair(tile), pairs - 1), pair(tile) < pairs,
+        min(pair(tile + stride), pairs - 1));
 }
 
 // ---- The matrix instruction alone, with no loads and no epilogue: the most that a stage could reach.

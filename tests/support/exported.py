@@ -15,7 +15,7 @@ from popcnn.runtime.model import network_of
 
 def run_exported(model, inputs):
     """The outputs, by the names of their layers."""
-    exported = to_onnx(network_of(model))
+    exported = to_onnx(network_of(model), exact=True)
     onnx.checker.check_model(exported, full_check=True)
     options = onnxruntime.SessionOptions()
     options.intra_op_num_threads = 1

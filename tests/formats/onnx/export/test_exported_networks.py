@@ -71,7 +71,7 @@ def test_trained_detectors(shared, name, int8):
     cfg, weights = darknet.trained_files(shared, name)
     model = popcnn.load(cfg, weights=weights, input_shape=(3, 64, 96))
     if int8:
-        model = popcnn.quantize(model, Case(model).pixels(2), device="reference").model
+        model = popcnn.quantize(model, Case(model).pixels(2), device="reference", max_noise=1).model
     inputs = Case(model, seed=1).floats(2)
     expected = model.compile("reference").trace(*inputs)
     for layer, boxes in run_exported(model, inputs).items():

@@ -42,7 +42,7 @@ def path(tmp_path):
 
 
 def reloaded(model, path):
-    write_onnx(network_of(model), path)
+    write_onnx(network_of(model), path, exact=True)
     return popcnn.load(path)
 
 
@@ -141,7 +141,7 @@ def test_a_trained_detector_comes_back(shared, path, int8):
     cfg, weights = darknet.trained_files(shared, "yoloface-500k-v2")
     model = popcnn.load(cfg, weights=weights, input_shape=(3, 64, 96))
     if int8:
-        model = popcnn.quantize(model, Case(model).pixels(2), device="reference").model
+        model = popcnn.quantize(model, Case(model).pixels(2), device="reference", max_noise=1).model
     assert_same_detector(reloaded(model, path), model)
 
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from functools import partial
 from importlib.metadata import version
 from pathlib import Path
 
@@ -12,6 +13,7 @@ from popcnn.errors import ModelError
 from popcnn.files import reporting_failure, write_atomically
 from popcnn.formats.onnx.export import indexing  # noqa: F401 (it adds to `emit`)
 from popcnn.formats.onnx.export.emitters import emit
+from popcnn.formats.onnx.export.qdq import as_qdq
 from popcnn.formats.onnx.export.writer import OPSET, Declared, Writer
 from popcnn.formats.onnx.file import metadata_of
 from popcnn.graph.network import Network
@@ -19,14 +21,16 @@ from popcnn.graph.network import Network
 __all__ = ["OPSET", "to_onnx", "write_onnx"]
 
 
-def write_onnx(network: Network, path: Path) -> None:
+def write_onnx(network: Network, path: Path, exact: bool = False) -> None:
     """If that fails, an earlier file at `path` stays as it was."""
     with reporting_failure(path, ModelError):
-        write_atomically(path, to_onnx(network).SerializeToString())
+        write_atomically(path, to_onnx(network, exact).SerializeToString())
 
 
-def to_onnx(network: Network) -> onnx.ModelProto:
-    graph, interface = network.graph, network.declared_interface
+def to_onnx(network: Network, exact: bool = False) -> onnx.ModelProto:
+    """`exact` writes int8 layers as integer operators, and not in the faster QDQ form."""
+    graph, emitters = (network.graph, {}) if exact else as_qdq(network.graph)
+    interface = network.declared_interface
     takes, gives = (
         [Declared.of(port, interface.has_batch) for port in ports]
         for ports in (interface.inputs, interface.outputs)
@@ -34,7 +38,8 @@ def to_onnx(network: Network) -> onnx.ModelProto:
     writer = Writer(graph)
     inputs = [writer.take(*pair) for pair in zip(graph.inputs, takes, strict=True)]
     for node in graph.nodes:
-        result = emit(node.operation, writer, *writer.begin(node.name))
+        write = emitters.get(node.name) or partial(emit, node.operation)
+        result = write(writer, *writer.begin(node.name))
         is_output = node.name in graph.outputs
         writer.end(result, gives[graph.outputs.index(node.name)] if is_output else None)
     outputs = [writer.give(*pair) for pair in zip(graph.outputs, gives, strict=True)]

@@ -198,7 +198,7 @@ def _binary_conv(w: Writer, op: ops.Conv, x: Value) -> Value:
         pads = w.constant([0, 0, *window.pad_before, 0, 0, *window.pad_after], np.int64)
         x = w.node("Pad", x, pads, w.constant(op.pad_value))
         window = replace(window, pad_before=(0, 0), pad_after=(0, 0))
-    weights = w.cast(w.constant(_filters(op.weights.values(), window), np.int8, "weights"))
+    weights = w.cast(w.constant(onnx_filters(op.weights.values(), window), np.int8, "weights"))
     sums = _conv_or_gemm(w, x, [weights], window, op.groups)
     # Round changes no exact sum. It keeps a runtime from folding later floats into the filters,
     # and mends the last bits where one convolves by Winograd's method or an FFT.
@@ -220,18 +220,18 @@ def _only_thresholded_or_scaled(graph: Graph, sums: str) -> bool:
 
 
 def _float_conv(w: Writer, op: ops.Conv, x: Value) -> Value:
-    weights = w.constant(_filters(op.weights.values(), op.window), role="weights")
+    weights = w.constant(onnx_filters(op.weights.values(), op.window), role="weights")
     return _conv_or_gemm(w, x, [weights, w.constant(op.bias, role="bias")], op.window, op.groups)
 
 
 def _int8_conv(w: Writer, op: ops.Conv, x: Value) -> Value:
     # With signed weights, ONNX Runtime's AVX2 kernels saturate pairs of products at 16 bits.
-    unsigned = _filters(op.weights.values(), op.window).view(np.uint8) ^ _UNSIGNED_ZERO
+    unsigned = onnx_filters(op.weights.values(), op.window).view(np.uint8) ^ _UNSIGNED_ZERO
     weights = w.constant(unsigned if op.window else unsigned.T, np.uint8, "weights")
     zeros = [w.constant(zero, np.uint8, "zero") for zero in (op.zero, _UNSIGNED_ZERO)]
     if op.window is None:
         return w.node("MatMulInteger", _rows(w, x), weights, *zeros, dtype=np.int32)
-    geometry = _filter_geometry(op.window, op.groups)
+    geometry = filter_geometry(op.window, op.groups)
     return w.node("ConvInteger", x, weights, *zeros, dtype=np.int32, **geometry)
 
 
@@ -240,10 +240,10 @@ def _conv_or_gemm(
 ) -> Value:
     if window is None:
         return w.node("Gemm", _rows(w, x), *parameters, transB=1)
-    return w.node("Conv", x, *parameters, **_filter_geometry(window, groups))
+    return w.node("Conv", x, *parameters, **filter_geometry(window, groups))
 
 
-def _filters(weights: Array, window: Window | None) -> Array:
+def onnx_filters(weights: Array, window: Window | None) -> Array:
     """(out, in, height, width); or for a dense layer, rows in the order that Flatten gives."""
     filters = np.moveaxis(weights, -1, 1)
     return filters if window else filters.reshape(len(filters), -1)
@@ -287,7 +287,7 @@ def _geometry(window: Window) -> dict[str, Any]:
     return {"kernel_shape": window.size, "strides": window.stride, "pads": pads}
 
 
-def _filter_geometry(window: Window, groups: int) -> dict[str, Any]:
+def filter_geometry(window: Window, groups: int) -> dict[str, Any]:
     return {**_geometry(window), "dilations": window.dilation, "group": groups}
 
 

@@ -1,71 +1,101 @@
-"""What calibrated int8 costs timm's trained classifiers. It saves the models that it makes.
+"""What int8 costs timm's trained classifiers in accuracy, and what it gains in size and CPU time.
 
-python -m benchmarks.int8_classifiers CALIBRATION IMAGES [--networks NAME ...] [--out build]
+    python -m benchmarks.int8_classifiers PHOTOS [--networks NAME ...] [--out build] [--seconds 4]
 
-Both are folders of photographs. No labels are needed: each form is compared with float32.
+PHOTOS holds the 1,000 images of github.com/EliSchwartz/imagenet-sample-images, one a class. Every
+tenth calibrates, and 500 others score. The models are kept in --out, also for benchmarks.gpu_int8.
 """
 
 from __future__ import annotations
 
 import argparse
+import functools
+import json
 from pathlib import Path
 
 import numpy as np
 
 import popcnn
-from popcnn.quantization import MAX_NOISE
-from popcnn.tables import format_table
-from popcnn.vision.folders import images_at
+from benchmarks.cpu_peers.model_files import ModelFiles, kept
+from benchmarks.cpu_peers.runtimes import onnx_runtime_call
+from benchmarks.cpu_peers.timing import least_seconds, print_table
+from popcnn.formats.onnx.export import write_onnx
+from popcnn.runtime.model import network_of
 from popcnn.vision.images import read_picture
 
 NETWORKS = ("mobilenetv3_large_100.ra_in1k", "efficientnet_b0.ra_in1k")
-INT8_FORMS = {"int8": MAX_NOISE, "all-int8": 1}  # each with its `max_noise`
+_RESNETS = ("resnet18.a1_in1k", "resnet50.a1_in1k")
+_CLASSES = 1000
+_CALIBRATED, _SCORED = slice(0, None, 10), slice(1, None, 2)
 
 
 def model_file(folder: Path, network: str, form: str) -> Path:
     return folder / f"{network}.{form}.popcnn"
 
 
-def from_timm(network: str) -> popcnn.Model:
-    import timm
-    import torch
+def write_scores(network: str, photos: list[Path], out: Path, path: Path) -> None:
+    """Of the saved files."""
+    model = popcnn.load(f"timm:{network}")
+    model.save(floats := model_file(out, network, "float32"))
+    result = popcnn.quantize(model, photos[_CALIBRATED], device="cpu")
+    result.model.save(int8 := model_file(out, network, "int8"))
+    pixels = np.stack([read_picture(photo, model) for photo in photos[_SCORED]])
+    expected, logits = (popcnn.load(x).compile("cpu")(pixels) for x in (floats, int8))
+    labels = np.arange(_CLASSES)[_SCORED]
+    scores = {
+        "int8 layers": len(result.int8_layers),
+        "float32 layers": len(result.float_layers),
+        "top-1 in float32, %": 100 * np.mean(expected.argmax(axis=1) == labels),
+        "top-1 in int8, %": 100 * np.mean(logits.argmax(axis=1) == labels),
+        "same label, %": 100 * np.mean(logits.argmax(axis=1) == expected.argmax(axis=1)),
+        "error, %": 100 * float(np.sqrt(np.square(logits - expected).mean() / expected.var())),
+    }
+    path.write_text(json.dumps(scores))
 
-    module = timm.create_model(network, pretrained=True).eval()
-    mean, std = (255 * np.array(module.pretrained_cfg[key]) for key in ("mean", "std"))
-    model = popcnn.from_torch(module, torch.zeros(1, *module.pretrained_cfg["input_size"]))
-    return model.with_preprocessing(mean=mean, scale=1 / std, resize="crop")
 
-
-def compare(network: str, calibration: Path, images: Path, out: Path) -> list[tuple[str, ...]]:
-    model = from_timm(network)
-    model.save(model_file(out, network, "float32"))
-    pixels = np.stack([read_picture(path, model) for path in images_at(images, print)])
-    expected, rows = model.compile("cpu")(pixels), []
-    for form, max_noise in INT8_FORMS.items():
-        result = popcnn.quantize(model, calibration, device="cpu", max_noise=max_noise)
-        result.model.save(model_file(out, network, form))
-        logits = result.model.compile("cpu")(pixels)
-        layers = (
-            f"{len(result.int8_layers)} of {len(result.int8_layers) + len(result.float_layers)}"
-        )
-        agreement = np.mean(logits.argmax(axis=1) == expected.argmax(axis=1))
-        errors = np.linalg.norm(logits - expected, axis=1) / np.linalg.norm(expected, axis=1)
-        rows.append((network, form, layers, f"{agreement:.1%}", f"{errors.mean():.1%}"))
-    return rows
+def sizes_and_times(network: str, photo: Path, out: Path, seconds: float) -> dict[str, float]:
+    """One image on one thread. All take floats, since ONNX Runtime's files take no pixels."""
+    files = {form: model_file(out, network, form) for form in ("float32", "int8")}
+    models = {form: popcnn.load(path) for form, path in files.items()}
+    pixels, how = read_picture(photo, models["int8"]), models["int8"].preprocessing
+    x = np.float32((pixels[None] - how.mean) * how.scale).transpose(0, 3, 1, 2).copy()
+    source, exported = (
+        kept(out / network / f"{form}.onnx", functools.partial(write_onnx, network_of(model)))
+        for form, model in models.items()
+    )
+    peer = ModelFiles(source, x).qdq()
+    calls = {form: functools.partial(model.compile("cpu", 1), x) for form, model in models.items()}
+    calls["ORT's int8"] = onnx_runtime_call(peer, x, 1)
+    calls["the export in ORT"] = onnx_runtime_call(exported, x, 1)
+    expected = calls["float32"]()
+    for name, call in calls.items():
+        if (likeness := np.corrcoef(call().ravel(), expected.ravel())[0, 1]) < 0.9:
+            print(f"{network}: {name} correlates with float32 by only {likeness:.2f}")
+    return {
+        "int8, MB": files["int8"].stat().st_size / 1e6,
+        "ORT's int8, MB": peer.stat().st_size / 1e6,
+        **{f"{name}, ms": 1e3 * t for name, t in least_seconds(calls, 1, seconds).items()},
+    }
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("calibration", type=Path)
-    parser.add_argument("images", type=Path)
-    parser.add_argument("--networks", nargs="+", default=NETWORKS)
+    parser.add_argument("photos", type=Path)
+    parser.add_argument("--networks", nargs="+", default=(*_RESNETS, *NETWORKS))
     parser.add_argument("--out", type=Path, default=Path("build"))
-    arguments = parser.parse_args()
-    arguments.out.mkdir(parents=True, exist_ok=True)
-    rows = [("network", "form", "int8 layers", "same label", "logits' error")]
-    for network in arguments.networks:
-        rows += compare(network, arguments.calibration, arguments.images, arguments.out)
-    print(format_table(rows, "<<>>>"))
+    parser.add_argument("--seconds", type=float, default=4, help="of timing, for each network")
+    options = parser.parse_args()
+    photos, out = sorted(options.photos.glob("*.JPEG")), options.out  # in the order of the classes
+    if len(photos) != _CLASSES:
+        raise SystemExit(f"{options.photos} has {len(photos)} images, not one for each class")
+    scores, times = {}, {}
+    for network in options.networks:
+        write = functools.partial(write_scores, network, photos, out)
+        scores[network] = json.loads(kept(out / network / "scores.json", write).read_text())
+        times[network] = sizes_and_times(network, photos[1], out, options.seconds)
+    print_table(scores, "{:.3g}")
+    print()
+    print_table(times, "{:.3g}")
 
 
 if __name__ == "__main__":

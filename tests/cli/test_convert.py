@@ -45,14 +45,17 @@ def test_convert_takes_a_size_and_a_pad_value(popcnn_command, darknet_model):
 def test_convert_quantizes_as_python_does_and_names_what_stays_float(convert_to_int8):
     result = convert_to_int8()
     assert result.status == 0
-    assert "2 of 3 float layers are now int8, calibrated on 3 input(s)" in result.out
+    assert "1 of 3 float layers are now int8, calibrated on 3 input(s)" in result.out
+    assert "layer1 stays float32: as int8, it alone would move the outputs" in result.out
     assert "layer0 stays float32: its input would need a stage" in result.out
+    assert "on 3 of those inputs, the outputs differ from float32's by" in result.out
     model = popcnn.load("net.cfg", weights="net.weights")
     pixels = np.full((1, 8, 8, 3), 99, np.uint8)
     models = popcnn.load("int8.popcnn"), popcnn.quantize(model, "photos", device="reference").model
     np.testing.assert_allclose(*(x.compile("reference")(pixels) for x in models), 1e-5)
     strict = json.loads(convert_to_int8("--max-noise=0", "--json", "--overwrite").out)
     assert (strict["inputs"], strict["int8_layers"], len(strict["float_layers"])) == (3, [], 3)
+    assert (strict["compared"], strict["error"], strict["agreement"]) == (3, 0, None)
 
 
 def test_calibration_reports_bad_files_and_uses_the_rest(convert_to_int8):
@@ -126,6 +129,7 @@ def test_an_export_runs_at_any_batch_and_describes_its_images(popcnn_command, mo
         "interpolation": "antialiased",
         "bgr": False,
         "fill": 127.5,
+        "crop_fraction": None,
     }
 
 

@@ -6,12 +6,13 @@ from PIL import Image
 
 import popcnn
 from popcnn.graph import operations as ops
+from popcnn.graph.network import Network
 from popcnn.graph.tensor import BINARY, FLOAT32, UINT8
-from popcnn.graph.weights import Weights
 from popcnn.plan.fusion import make_plan
+from popcnn.quantization import MAX_ERROR
 from popcnn.runtime.model import network_of
 from popcnn.transforms.optimize import optimize
-from popcnn.transforms.quantize import Grid, RoundedFilters, Statistics
+from popcnn.transforms.quantize import Statistics, rewrite, select, with_switches
 from tests.support import FLOAT_CASES, HAND_MADE, Case, darknet
 from tests.support.number_cases import NumberSketch
 
@@ -76,7 +77,7 @@ def test_every_kind_of_float_layer_keeps_its_answers_roughly(name):
 def test_shortcuts_wait_in_memory_as_uint8(binary):
     model = residual_model(binary)
     pixels = Case(model).pixels(8)
-    result = quantize(model, pixels)
+    result = quantize(model, pixels, max_noise=1)
     assert ("conv1" in result.int8_layers) == binary  # there, the stem is all of the float work
     assert FLOAT32 in formats_in_memory(plan_of(model))
     assert formats_in_memory(plan_of(result.model)) <= {UINT8, BINARY}
@@ -89,7 +90,9 @@ def test_shortcuts_wait_in_memory_as_uint8(binary):
 def test_devices_calibrate_alike_and_run_the_result_alike(binary, device):
     model = residual_model(binary)
     pixels = Case(model).pixels(4)
-    there, here = popcnn.quantize(model, pixels, device=device).model, quantize(model, pixels).model
+    there, here = (
+        popcnn.quantize(model, pixels, device=x, max_noise=1).model for x in (device, "reference")
+    )
     (expected,) = outputs(there, [pixels])
     # Where the stem stays float, the order of its sums can move a byte by a step.
     assert relative_error(*outputs(there, [pixels], device), expected) <= (0 if binary else 0.005)
@@ -118,35 +121,105 @@ def test_a_trained_detector_keeps_its_scores(shared, device):
     assert relative_error(actual[..., 4], expected[..., 4]) < 0.1
 
 
-def test_a_layer_that_rounding_would_ruin_stays_float():
+def ruinous_model(weight):
+    """The layer "ruined" reads small changes on a large offset. `weight` is how much it counts."""
     b = NumberSketch()
-    sizes = np.float32([10_000, 1, 1, 1])
-    x = b.affine(b.stem(4), sizes)
-    model = b.finish(b.depthwise_conv(x, np.ones((4, 3, 3)) / sizes[:, None, None], name="narrow"))
-    pixels = Case(model).pixels(4)
-    (expected,) = outputs(model, [pixels])
-    careful, forced = quantize(model, pixels), quantize(model, pixels, max_noise=1)
-    assert "rounding would disturb" in careful.float_layers["narrow"]
-    assert "narrow" in forced.int8_layers
-    assert relative_error(*outputs(careful.model, [pixels]), expected) < 0.02
-    assert relative_error(*outputs(forced.model, [pixels]), expected) > 0.2
+    x = b.relu(b.floats(b.input((4, 9, 11)), 8, name="first"))
+    offset = b.affine(x, 1, 300)
+    ruined = b.conv(offset, np.eye(8)[:, :, None, None], -300, name="ruined")
+    joined = b.concatenate(b.affine(ruined, weight), b.floats(x, 8, name="beside"))
+    return b.build(b.floats(joined, 6, name="last"))
 
 
-@pytest.mark.parametrize("filters_each", [1, 2])
-def test_channels_that_only_a_depthwise_layer_reads_have_steps_of_their_own(filters_each):
+@pytest.mark.parametrize(
+    ("weight", "max_noise", "reason"),
+    [
+        (1, None, "it alone would move the outputs by"),
+        (0.01, None, None),
+        (0.01, 0.04, "rounding would disturb its results by"),
+        (1, 1, None),
+    ],
+)
+def test_a_layer_stays_float_by_its_effect_on_the_outputs_or_by_max_noise(
+    weight, max_noise, reason
+):
+    model = ruinous_model(weight)
+    inputs = Case(model).floats(8)
+    result = quantize(model, [inputs], max_noise=max_noise)
+    assert list(result.float_layers) == (["ruined"] if reason else [])
+    assert not reason or reason in result.float_layers["ruined"]
+    (actual,), (expected,) = outputs(result.model, inputs), outputs(model, inputs)
+    error = np.sqrt(np.square(actual - expected).mean() / expected.var((0, 2, 3)).mean())
+    assert (result.compared, result.agreement) == (8, None)
+    assert result.error == pytest.approx(error, rel=1e-4)
+    assert (error > MAX_ERROR) == (max_noise == 1)
+
+
+@every_device
+def test_switches_choose_each_layers_form(device):
+    model = gated_model((9, 11))
+    graph, (x,) = network_of(model).graph, Case(model).floats(4)
+    tensors = model.compile("reference").trace(x) | dict.fromkeys(graph.inputs, x)
+    statistics = Statistics.empty(graph).including(tensors)
+    selection = select(graph, statistics, {})
+    switched = popcnn.Model(Network(with_switches(graph, selection, statistics))).compile(device)
+    int8 = popcnn.Model(Network(rewrite(graph, selection, statistics)))
+    ones = np.ones((4, len(selection.layers)), np.float32)
+    (exact,), (rounded,) = outputs(model, [x]), outputs(int8, [x])
+    assert relative_error(switched(x, 0 * ones), exact) < 1e-5
+    assert 5 * relative_error(switched(x, ones), rounded) < relative_error(rounded, exact)
+
+
+def test_a_classifiers_agreement_is_measured_before_its_softmax_on_evenly_spaced_inputs():
     b = NumberSketch()
-    sizes = np.float32([16, 1, 1, 1])
-    x = b.affine(b.input((4, 9, 11)), sizes)
-    weights = np.ones((4 * filters_each, 1, 1, 1)) / sizes.repeat(filters_each)[:, None, None, None]
-    apart = b.conv(x, weights, groups=4)
-    alone, beside_dense = b.build(apart), b.build(apart, b.floats(x, 4))
-    inputs = Case(alone).floats(8)
-    fine, coarse = (
-        relative_error(outputs(quantize(m, [inputs], max_noise=1).model, inputs)[0], expected)
-        for m in (alone, beside_dense)
-        for expected in outputs(alone, inputs)
+    logits = b.dense(b.input((16,)), 1 + 0.01 * b.random.normal(size=(5, 16)), name="logits")
+    model, x = b.build(b.softmax(logits)), np.random.default_rng(0).normal(size=(200, 16))
+    result = quantize(model, [x[:3], x[3:]], max_noise=1)
+    actual, expected = (
+        m.compile("reference").trace(x[::4].astype("f"))["logits"] for m in (result.model, model)
     )
-    assert 2 * fine < coarse < 0.1
+    assert (result.inputs, result.compared) == (200, 50)
+    assert 0.5 < result.agreement == np.mean(actual.argmax(1) == expected.argmax(1)) < 1
+    assert result.error == pytest.approx(
+        np.square(actual - expected).mean() ** 0.5 / expected.std()
+    )
+
+
+SIZES = np.float32([60, 1, 1, 1, 8, 1])
+MOVES = {
+    "none": lambda b, x: (x, SIZES),
+    "pool and upsampling": lambda b, x: (b.upsample(b.max_pool(x, 2), 2), SIZES),
+    "slices": lambda b, x: (
+        b.concatenate(b.raw(ops.Slice(4, 6), x), b.raw(ops.Slice(0, 4), x)),
+        np.roll(SIZES, 2),
+    ),
+    "shuffle": lambda b, x: (
+        b.raw(ops.Rearrange.transposing((2, 3, 120), (1, 0, 2), (6, 10, 12)), x),
+        SIZES.reshape(2, 3).T.ravel(),
+    ),
+}
+
+
+@pytest.mark.parametrize(("groups", "filters"), [(1, 6), (2, 4), (6, 12)])
+@pytest.mark.parametrize("move", MOVES)
+def test_channels_of_different_sizes_get_steps_of_their_own(move, groups, filters):
+    b = NumberSketch()
+    x, sizes = MOVES[move](b, b.affine(b.input((6, 10, 12)), SIZES))
+    weights = b.random.normal(size=(groups, filters // groups, 6 // groups, 3, 3))
+    weights = (weights / sizes.reshape(groups, 1, -1, 1, 1)).reshape(filters, -1, 3, 3)
+    model = b.build(b.conv(x, weights, groups=groups, padding=1))
+    int8 = quantize(model, [Case(model).floats(16)], max_noise=1).model
+    others = Case(model, seed=1).floats(4)
+    assert relative_error(*outputs(int8, others), *outputs(model, others)) < 0.03
+
+
+def test_channels_that_a_transposition_mixes_share_a_step():
+    b = NumberSketch()
+    x = b.raw(ops.Rearrange.transposing((6, 6, 5), (1, 0, 2), (6, 6, 5)), b.input((6, 6, 5)))
+    model = b.build(b.floats(x, 4))
+    inputs = [Case(model).floats(8)[0] * SIZES[:, None, None]]
+    int8 = quantize(model, inputs, max_noise=1).model
+    assert relative_error(*outputs(int8, inputs), *outputs(model, inputs)) < 0.03
 
 
 def gated_model(extent):
@@ -206,33 +279,6 @@ def test_dead_filters_and_constant_inputs_give_their_biases():
     )
     zeros = np.zeros((1, 2, 3, 3), np.float32)
     assert (outputs(quantize(model, zeros, max_noise=1).model, [zeros])[0] == 7).all()
-
-
-def test_the_bias_takes_back_what_rounded_weights_shift():
-    weights = np.float32([1, *[0.003] * 99]).reshape(1, 1, 1, 100)  # the small ones round to 0
-    rounded = RoundedFilters(ops.Conv(Weights.of(weights), None, bias=np.zeros(1, "f")))
-    _, scaling = rounded.operations(Grid(1, 0), Statistics().including(np.full((3, 100), 2.0)))
-    np.testing.assert_allclose(scaling.bias, 99 * 0.003 * 2, rtol=1e-5)
-
-
-def test_the_estimate_of_noise_is_near_the_noise():
-    b = NumberSketch()
-    model = b.build(b.floats(b.input((16, 20, 20)), 24, padding=0))
-    x = np.random.default_rng(0).normal(size=(8, 16, 20, 20)).astype("f")
-    (exact,), (rough,) = outputs(model, [x]), outputs(quantize(model, x).model, [x])
-    source, result = Statistics().including(x), Statistics().including(exact)
-    rounded = RoundedFilters(network_of(model).graph.nodes[0].operation)
-    measured = np.sqrt(np.mean((rough - exact).var((0, 2, 3)) / result.variance))
-    assert rounded.noise(Grid.covering([source]), source, result) == pytest.approx(measured, 0.1)
-
-
-def test_statistics_do_not_depend_on_the_batches():
-    x = np.random.default_rng(0).normal(5, 2, (9, 3, 4, 4)).astype("f")
-    running = Statistics().including(x[:1]).including(x[1:7]).including(x[7:])
-    np.testing.assert_equal(running.low, x.min((0, 2, 3), initial=0))
-    np.testing.assert_equal(running.high, x.max((0, 2, 3)))
-    np.testing.assert_allclose(running.mean, x.mean((0, 2, 3)), 1e-6)
-    np.testing.assert_allclose(running.variance, x.var((0, 2, 3)), 1e-5)
 
 
 def test_memory_does_not_grow_with_the_inputs():

@@ -13,6 +13,8 @@ from popcnn.cli.options import ModelFlags, option, takes_model
 from popcnn.cli.terminal import print_result, progress_bar, report_error
 from popcnn.files import require_folder_for, require_replaceable
 
+_REPORTED = ("inputs", "int8_layers", "float_layers", "compared", "error", "agreement")
+
 Int8 = Annotated[bool, option("--int8", None, "Turn float layers and shortcuts into int8.")]
 Calibrate = Annotated[
     list[Path] | None,
@@ -20,7 +22,10 @@ Calibrate = Annotated[
 ]
 MaxNoise = Annotated[
     float | None,
-    option("--max-noise", "SHARE", "A layer that int8 disturbs more stays float32."),
+    option("--max-noise", "SHARE", "Keep float32 where a layer's own noise is more than this."),
+]
+Exact = Annotated[
+    bool, option("--exact", None, "Write int8 layers bit for bit, not in the faster QDQ form.")
 ]
 
 
@@ -49,20 +54,24 @@ def convert(
     model, failures, record, lines = flags.open(), 0, {}, []
     if calibrate:
         from popcnn.bulk.inputs import for_each_batch
-        from popcnn.quantization import MAX_NOISE, Calibration
+        from popcnn.quantization import Calibration
 
         with options.opening_device():
-            noise = MAX_NOISE if max_noise is None else max_noise
-            calibration = Calibration(model, device, threads, noise)
+            calibration = Calibration(model, device, threads, max_noise)
         with progress_bar("Calibrating") as show:
             failures = for_each_batch(calibrate, model, calibration.observe, report_error, show)
-        result = calibration.finish()
+        with progress_bar("Measuring layers") as show:
+            result = calibration.finish(show=show)
         model, count, floats = result.model, len(result.int8_layers), result.float_layers
-        record = {key: getattr(result, key) for key in ("inputs", "int8_layers", "float_layers")}
+        record = {key: getattr(result, key) for key in _REPORTED}
+        agreement = result.agreement
+        same = "" if agreement is None else f", and {agreement:.1%} keep their top class"
         lines = [
             f"{count:,} of {count + len(floats):,} float layers are now int8, "
             f"calibrated on {result.inputs:,} input(s)",
             *(f"{name} stays float32: {reason}" for name, reason in floats.items()),
+            f"on {result.compared:,} of those inputs, the outputs differ from float32's by "
+            f"{result.error:.1%} of their spread{same}",
         ]
     model.save(output)
     size = output.stat().st_size
@@ -75,6 +84,7 @@ def convert(
 def export(
     flags: ModelFlags,
     output: Annotated[Path, typer.Argument(help="The .onnx file to write.", readable=False)],
+    exact: Exact = False,
     overwrite: options.Overwrite = False,
     json: options.Json = False,
 ) -> None:
@@ -86,7 +96,7 @@ def export(
     from popcnn.formats.onnx.export import OPSET, write_onnx
     from popcnn.runtime.model import network_of
 
-    write_onnx(network_of(model), output)
+    write_onnx(network_of(model), output, exact)
     size = output.stat().st_size
     record = {"path": str(output), "bytes": size, "opset": OPSET}
     print_result(json, record, [f"wrote {output} ({size:,} bytes, opset {OPSET})"])

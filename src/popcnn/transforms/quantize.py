@@ -1,24 +1,35 @@
 """Post-training quantisation: turns float layers into int8. It changes the answers slightly.
 
-`popcnn.quantization` runs the float model and gathers `Statistics` of the `watched_tensors`. From
-those, `select` chooses the layers and a `Grid` for each tensor, and `rewrite` writes the graph.
+`popcnn.quantization` runs the float model and gathers `Statistics`. From those, `select` chooses a
+`Grid` for each tensor and rounds the filters, and `rewrite` writes the graph.
+`with_switches` writes the graph on which each layer's effect is measured.
 """
 
 from __future__ import annotations
 
-from collections.abc import Container, Iterable, Mapping, Sequence
-from dataclasses import dataclass, field
+import math
+from collections import defaultdict
+from collections.abc import Collection, Iterable, Mapping, Sequence
+from dataclasses import dataclass, replace
 
 import numpy as np
 
 from popcnn.graph import operations as ops
 from popcnn.graph.graph import Graph, Node
 from popcnn.graph.rewriter import Rewriter, ancestors
-from popcnn.graph.tensor import FLOAT32, INT8, UINT8, Array
+from popcnn.graph.tensor import FLOAT32, Array, TensorType
 from popcnn.graph.weights import Weights
+from popcnn.graph.window import MAX_FUSED_TAPS
 from popcnn.plan.fusion import make_plan
 from popcnn.transforms.ranges import int8_sums_fit
-from popcnn.transforms.tables import along_inputs, per_channel, sums_of_constant
+from popcnn.transforms.rounding import (
+    Grid,
+    Moments,
+    Ranges,
+    RoundedFilters,
+    clipped_range,
+    with_headroom,
+)
 
 # These only move or pick values, so quantising before one gives the same as quantising after it.
 _DATA_MOVEMENT = (ops.MaxPool, ops.Concatenate, ops.Slice, ops.Upsample, ops.Rearrange)
@@ -29,12 +40,8 @@ _GATE_LAYERS = (ops.Conv, ops.Elementwise, ops.Rearrange)
 # layer with this share of the float work is not small, and becomes int8 regardless.
 _MACS_TO_REPAY_A_STAGE = 256
 _SMALL_SHARE = 0.05
-_LEAST_RANGE = 1e-18  # so that a product of two steps stays a float32
-_QUIET_CHANNEL = 1e-3  # of a layer's mean variance: a channel that varies less hardly counts
-# Few images show less of one channel's range than of a whole tensor's. So a channel with a step of
-# its own gets this many times the range that it showed, and at least this share of the tensor's.
-_CHANNEL_HEADROOM = 4
-_LEAST_CHANNEL_SHARE = 1 / 16
+# A step for each channel costs other runtimes time, so it must remove this much of the noise.
+_LEAST_GAIN = 0.2
 
 
 @dataclass(frozen=True)
@@ -44,60 +51,101 @@ class Selection:
     widened: Mapping[str, str]  # for an addition, a gate or a mean: the operand that waits as uint8
     grids: Mapping[str, Grid]  # for each tensor that is needed as uint8
 
-
-def watched_tensors(graph: Graph) -> list[str]:
-    """Those whose statistics `select` needs."""
-    around = (name for node, _ in _float_convs(graph) for name in (node.operands[0], node.name))
-    gated = (node.operands[0] for node in _gates(graph))
-    return list(dict.fromkeys([*around, *_shortcuts(graph).values(), *gated]))
+    @property
+    def layers(self) -> list[str]:
+        """Those that read uint8."""
+        return [*self.convolutions, *self.widened]
 
 
-def select(graph: Graph, statistics: Mapping[str, Statistics], max_noise: float) -> Selection:
-    """Which layers become int8, and which tensors share a grid."""
-    filters = {node.name: RoundedFilters(conv) for node, conv in _float_convs(graph)}
-    macs = {name: graph.types[name].size * filters[name].weights[0].size for name in filters}
-    sources = {name: graph.producers[name].operands[0] for name in filters}
-    all_macs, all_shortcuts = sum(macs.values()), _shortcuts(graph)
-    gates, reasons = _gates(graph), {}
-    in_gates = ancestors(graph.producers, [gate.operands[1] for gate in gates], _GATE_LAYERS)
-    for name, source in sources.items():
-        share, each = macs[name] / all_macs, macs[name] / graph.types[source].size
-        if share < _SMALL_SHARE and each < _MACS_TO_REPAY_A_STAGE and _costs_a_stage(graph, source):
-            reasons[name] = (
-                f"its input would need a stage of its own to become bytes, for {each:.3g} MACs "
-                f"a value"
+@dataclass(frozen=True)
+class Statistics:
+    """What `select` needs to know of a graph's values. Its size does not grow with their number."""
+
+    ranges: Mapping[str, Ranges]  # of the tensors that might become uint8
+    moments: Mapping[str, Moments]  # of those, and of the float layers' results
+
+    @classmethod
+    def empty(cls, graph: Graph) -> Statistics:
+        convs = [node for node, _ in _float_convs(graph)]
+        readers = (*convs, *_gates(graph), *_last_means(graph))
+        read = [*(node.operands[0] for node in readers), *_shortcuts(graph).values()]
+        results = (node.name for node in convs)
+        return cls(dict.fromkeys(read, Ranges()), dict.fromkeys([*read, *results], Moments()))
+
+    def including(self, batches: Mapping[str, Array]) -> Statistics:
+        return Statistics(
+            {name: x.including(batches[name]) for name, x in self.ranges.items()},
+            {name: x.including(batches[name]) for name, x in self.moments.items()},
+        )
+
+
+def select(graph: Graph, statistics: Statistics, excluded: Mapping[str, str]) -> Selection:
+    """Which layers read uint8, and on which grids. The `excluded` do not, for the reasons given."""
+    convs = {node.name: conv for node, conv in _float_convs(graph)}
+    sources = {name: graph.producers[name].operands[0] for name in convs}
+    reasons = {**excluded, **_not_worth_it(graph)}
+    readers: dict[str, list[str]] = defaultdict(list)
+    for name in convs:
+        if name not in reasons:
+            readers[sources[name]].append(name)
+
+    feeding = ancestors(graph.producers, list(readers), through=_DATA_MOVEMENT)
+    gated = [gate.operands[0] for gate in _gates(graph) if gate.name in readers]
+    widened = _shortcuts(graph) | {node.name: x for x in gated for node in graph.readers[x]}
+    widened |= {x.name: x.operands[0] for x in _last_means(graph) if x.name in feeding}
+    # What one layer reads as floats is in memory as floats for all.
+    floats = {x for name, x in (sources | widened).items() if name in reasons}
+    widened = {name: x for name, x in widened.items() if x not in floats}
+
+    grids: dict[str, Grid] = {}
+    filters: dict[str, RoundedFilters] = {}
+    read, moments = {*readers, *widened.values()}, statistics.moments
+    for group in _groups(graph, read):
+        layers = [name for x in group for name in readers.get(x, [])]
+        waiting = [x for x in group if x in read and x not in readers]
+        least = math.inf
+        for option in _grid_options(graph, group, read, statistics):
+            rounded = {name: RoundedFilters(convs[name], option[sources[name]]) for name in layers}
+            noise = math.hypot(
+                *(rounded[x].noise(moments[sources[x]], moments[x]) for x in layers),
+                *(option[x].noise(moments[x]) for x in waiting),
             )
-        elif share < _SMALL_SHARE and name in in_gates and graph.types[name].extent == (1, 1):
-            reasons[name] = "it computes a gate, whose error would reach every pixel of a channel"
-        elif not int8_sums_fit(filters[name].weights):
-            reasons[name] = "its integer sums could overflow"
-    gates = [gate for gate in gates if _own_noise(statistics[gate.operands[0]]) <= max_noise]
-
-    def selection() -> Selection:
-        chosen = {name: filters[name] for name in filters if name not in reasons}
-        # A shortcut that a float layer reads is in memory as floats already.
-        floats = {sources[name] for name in reasons}
-        shortcuts = {add: x for add, x in all_shortcuts.items() if x not in floats}
-        inputs = {sources[name] for name in chosen}
-        gated = [gate.operands[0] for gate in gates if gate.name in inputs]
-        widened = shortcuts | {node.name: x for x in gated for node in graph.readers[x]}
-        mixed = {sources[name] for name in chosen if not chosen[name].is_depthwise}
-        apart = inputs.union(gated) - mixed
-        grids = _grids(graph, [*inputs, *widened.values()], apart, statistics)
-        in_order = {name: reasons[name] for name in filters if name in reasons}
-        return Selection(chosen, in_order, widened, grids)
-
-    # Leaving a layer out can only make the others' grids finer, so one round is enough.
-    first = selection()
-    for name, rounded in first.convolutions.items():
-        source = sources[name]
-        noise = rounded.noise(first.grids[source], statistics[source], statistics[name])
-        if noise > max_noise:
-            reasons[name] = f"rounding would disturb its results by {noise:.1%} of their spread"
-    return selection()
+            if not noise >= (1 - _LEAST_GAIN) * least:
+                least = noise
+                grids |= option
+                filters |= rounded
+    if too_wide := [name for name, x in filters.items() if not int8_sums_fit(x.weights)]:
+        overflows = dict.fromkeys(too_wide, "its integer sums could overflow")
+        return select(graph, statistics, {**excluded, **overflows})
+    return Selection(
+        {name: filters[name] for name in convs if name in filters},
+        {name: reasons[name] for name in convs if name in reasons},
+        widened,
+        grids,
+    )
 
 
-def rewrite(graph: Graph, selection: Selection, statistics: Mapping[str, Statistics]) -> Graph:
+def noisy_layers(
+    graph: Graph, selection: Selection, statistics: Statistics, max_noise: float
+) -> dict[str, str]:
+    """The layers and gates whose estimated noise is too large, each with that as a reason."""
+    noises = {
+        name: rounded.noise(
+            statistics.moments[graph.producers[name].operands[0]], statistics.moments[name]
+        )
+        for name, rounded in selection.convolutions.items()
+    }
+    for gate in _gates(graph):
+        if x := selection.widened.get(gate.name):
+            noises[gate.name] = selection.grids[x].noise(statistics.moments[x])
+    return {
+        name: f"rounding would disturb its results by {noise:.1%} of their spread"
+        for name, noise in noises.items()
+        if noise > max_noise
+    }
+
+
+def rewrite(graph: Graph, selection: Selection, statistics: Statistics) -> Graph:
     """The int8 graph. Values become uint8 in the stage that computes them, and move as uint8."""
     rewriter, grids = Rewriter(graph), selection.grids
     as_uint8 = {
@@ -110,7 +158,7 @@ def rewrite(graph: Graph, selection: Selection, statistics: Mapping[str, Statist
         sources = graph.producers[name].operands  # by the names that the selection knows
         if rounded := selection.convolutions.get(name):
             (source,) = sources
-            conv, scaling = rounded.operations(grids[source], statistics[source])
+            conv, scaling = rounded.operations(statistics.moments[source])
             floats = _define_int8_layer(rewriter, name, conv, scaling, as_uint8[source])
         elif waiting := selection.widened.get(name):
             dequantizer = grids[waiting].dequantizer(graph.types[waiting].channels)
@@ -127,12 +175,53 @@ def rewrite(graph: Graph, selection: Selection, statistics: Mapping[str, Statist
     return rewriter.finish()
 
 
+def with_switches(graph: Graph, selection: Selection, statistics: Statistics) -> Graph:
+    """Both forms of each of `selection.layers`, and one more input: 1 for int8, or 0, for each.
+
+    So one compiled program runs any choice of layers.
+    """
+    layers, switches = selection.layers, graph.unused_name("switches")
+    inputs = {**graph.inputs, switches: TensorType(FLOAT32, (len(layers),))}
+    rewriter, numbers = (
+        Rewriter(replace(graph, inputs=inputs)),
+        {x: n for n, x in enumerate(layers)},
+    )
+
+    def either(layer: str, exact: str, rounded: str) -> tuple[ops.Operation, str, str]:
+        channels = rewriter.types[exact].channels
+        picks = np.zeros((channels, 1, 1, len(layers)), np.float32)
+        picks[..., numbers[layer]] = 1
+        picking = ops.Conv(Weights.of(picks), None, bias=np.zeros(channels, np.float32))
+        switch = rewriter.add(f"{layer}.switch", picking, switches)
+        error = rewriter.add(f"{layer}.error", ops.Combine("subtract"), rounded, exact)
+        switched = rewriter.add(f"{layer}.switched", ops.Combine("multiply"), error, switch)
+        return ops.Combine("add"), switched, exact
+
+    for node in rewriter.visit():
+        name, operands = node.name, list(node.operands)
+        if name in numbers:
+            source = selection.widened.get(name, operands[0])
+            grid = selection.grids[source]
+            levels = _add_levels(rewriter, name, grid, source)
+        if filters := selection.convolutions.get(name):
+            conv, scaling = filters.operations(statistics.moments[source])
+            exact = rewriter.add(f"{name}.exact", node.operation, source)
+            sums = rewriter.add(f"{name}.sums", conv, levels)
+            rewriter.define(name, *either(name, exact, rewriter.add(f"{name}.int8", scaling, sums)))
+        elif name in numbers:
+            dequantizer = grid.dequantizer(graph.types[source].channels)
+            rounded = rewriter.add(f"{name}.int8", dequantizer, levels)
+            chosen = rewriter.add(f"{name}.input", *either(name, source, rounded))
+            operands[operands.index(source)] = chosen
+            rewriter.define(name, node.operation, *operands)
+    return rewriter.finish()
+
+
 def _add_levels(rewriter: Rewriter, name: str, grid: Grid, floats: str) -> str:
-    if isinstance(grid.step, float):
-        return rewriter.add(f"{name}.bytes", ops.Quantize(1 / grid.step, grid.zero), floats)
-    factors = (1 / grid.step).astype(np.float32)
-    steps = rewriter.add(f"{name}.steps", ops.WithConstant("multiply", factors), floats)
-    return rewriter.add(f"{name}.bytes", ops.Quantize(1.0, grid.zero), steps)
+    *scalings, rounding = grid.quantizer()
+    for scaling in scalings:
+        floats = rewriter.add(f"{name}.steps", scaling, floats)
+    return rewriter.add(f"{name}.bytes", rounding, floats)
 
 
 def _define_int8_layer(
@@ -148,8 +237,29 @@ def _define_int8_layer(
     return floats
 
 
+# What could read uint8
+
+
 def _float_convs(graph: Graph) -> list[tuple[Node, ops.Conv]]:
     return [(n, n.operation) for n in graph.nodes if ops.is_conv(n.operation, FLOAT32)]
+
+
+def _not_worth_it(graph: Graph) -> dict[str, str]:
+    """The small layers that int8 would not make faster, each with the reason."""
+    macs = {n.name: graph.types[n.name].size * x.weights.fan_in for n, x in _float_convs(graph)}
+    in_gates = ancestors(graph.producers, [x.operands[1] for x in _gates(graph)], _GATE_LAYERS)
+    small, reasons = _SMALL_SHARE * sum(macs.values()), {}
+    for name in (name for name in macs if macs[name] < small):
+        (source,) = graph.producers[name].operands
+        each = macs[name] / graph.types[source].size
+        if name in in_gates and graph.types[name].extent == (1, 1):
+            reasons[name] = "it computes a gate, whose error would reach every pixel of a channel"
+        elif each < _MACS_TO_REPAY_A_STAGE and _costs_a_stage(graph, source):
+            reasons[name] = (
+                f"its input would need a stage of its own to become bytes, for {each:.3g} MACs "
+                f"a value"
+            )
+    return reasons
 
 
 def _shortcuts(graph: Graph) -> dict[str, str]:
@@ -189,8 +299,16 @@ def _gates(graph: Graph) -> list[Node]:
     ]
 
 
-def _own_noise(tensor: Statistics) -> float:
-    return tensor.share_of_spread(np.square(Grid.by_channel(tensor).step) / 12)
+def _last_means(graph: Graph) -> list[Node]:
+    """Means that are a stage of their own, and all that reads a map."""
+    return [
+        node
+        for node in graph.nodes
+        if isinstance(node.operation, ops.MeanPool)
+        and node.operation.window.taps > MAX_FUSED_TAPS
+        and graph.only_reader(node.operands[0])
+        and not _costs_a_stage(graph, node.operands[0])
+    ]
 
 
 def _costs_a_stage(graph: Graph, name: str) -> bool:
@@ -200,133 +318,61 @@ def _costs_a_stage(graph: Graph, name: str) -> bool:
     return any(node is None or isinstance(node.operation, _STAGE_ENDS) for node in nodes)
 
 
-def _grids(
-    graph: Graph, read: Iterable[str], apart: Container[str], statistics: Mapping[str, Statistics]
-) -> dict[str, Grid]:
-    """Tensors that are moved into one another share a grid.
+# Grids
 
-    It covers the values that are read, and not those that a pool drops before. A tensor that
-    shares none, and whose readers keep its channels `apart`, gets a step for each channel.
-    """
-    wanted = set(read)
+
+def _groups(graph: Graph, read: Iterable[str]) -> list[list[str]]:
+    """The tensors that are moved into one another, and so share a grid, in the graph's order."""
     groups: dict[str, frozenset[str]] = {}
-    for name in wanted:
+    for name in read:
         moved = ancestors(graph.producers, [name], through=_DATA_MOVEMENT)
         group = frozenset(moved).union(*{groups[x] for x in moved if x in groups})
         groups |= dict.fromkeys(group, group)
-
-    def grid_of(group: frozenset[str]) -> Grid:
-        first, *others = group
-        if first in apart and not others:
-            return Grid.by_channel(statistics[first])
-        return Grid.covering([statistics[name] for name in group & wanted])
-
-    grids = {group: grid_of(group) for group in set(groups.values())}
-    return {name: grids[group] for name, group in groups.items()}
+    in_order = defaultdict(list)
+    for name in graph.types:
+        if name in groups:
+            in_order[groups[name]].append(name)
+    return list(in_order.values())
 
 
-@dataclass(frozen=True, eq=False)
-class Statistics:
-    """A running account of a tensor's values, whose size does not grow with their number.
+def _grid_options(
+    graph: Graph, group: Sequence[str], read: Collection[str], statistics: Statistics
+) -> list[dict[str, Grid]]:
+    """One step for the whole group; and, if its channels stay apart, a step for each.
 
-    Ranges, means and variances are each channel's. A range includes 0.
+    They cover the values that are read, and not those that a pool drops before.
     """
-
-    low: Array = field(default_factory=lambda: np.zeros(1))
-    high: Array = field(default_factory=lambda: np.zeros(1))
-    count: int = 0
-    mean: Array = field(default_factory=lambda: np.zeros(1))
-    variance: Array = field(default_factory=lambda: np.zeros(1))
-
-    def including(self, batch: Array) -> Statistics:
-        values = batch.reshape(*batch.shape[:2], -1)
-        count = self.count + values[:, 0].size
-        old, new = self.count / count, 1 - self.count / count
-        with np.errstate(invalid="ignore"):
-            shift = values.mean((0, 2), np.float64) - self.mean
-            variance = old * self.variance + new * values.var((0, 2), np.float64)
-            return Statistics(
-                np.minimum(self.low, values.min((0, 2))),
-                np.maximum(self.high, values.max((0, 2))),
-                count,
-                self.mean + new * shift,
-                variance + old * new * shift**2,
-            )
-
-    def share_of_spread(self, noise: Array) -> float:
-        """Of noise with these variances, in the standard deviation: channels' root mean square."""
-        total = noise + self.variance + _QUIET_CHANNEL * self.variance.mean()
-        return float(np.sqrt(np.mean(noise / np.where(total > 0, total, 1))))
+    seen = {name: statistics.ranges[name] for name in group if name in read}
+    whole = clipped_range(list(seen.values()))
+    options = [dict.fromkeys(group, Grid.covering(*whole))]
+    if numbers := _channel_numbers(graph, group):
+        channels = Ranges(*np.zeros((3, 1 + max(x.max() for x in numbers.values()))))
+        for name, tensor in seen.items():
+            np.minimum.at(channels.low, numbers[name], tensor.low)
+            np.maximum.at(channels.high, numbers[name], tensor.high)
+            np.maximum.at(channels.runner_up, numbers[name], tensor.runner_up)
+        grid = Grid.by_channel(*with_headroom(channels, whole))
+        options.append({name: grid.of_channels(numbers[name]) for name in group})
+    return options
 
 
-@dataclass(frozen=True, eq=False)
-class Grid:
-    """The uint8 level `q` stands for `(q - zero) * step`."""
-
-    step: float | Array  # one, or one a channel
-    zero: int
-
-    @classmethod
-    def covering(cls, tensors: Sequence[Statistics]) -> Grid:
-        low, high = min(x.low.min() for x in tensors), max(x.high.max() for x in tensors)
-        step = float(max(high - low, _LEAST_RANGE) / UINT8.high)
-        return cls(step, round(-low / step))
-
-    @classmethod
-    def by_channel(cls, tensor: Statistics) -> Grid:
-        """Channels share the zero point, since it pads the map: the one with the finest steps."""
-        whole = cls.covering([tensor])
-        low = np.maximum(tensor.low * _CHANNEL_HEADROOM, tensor.low.min())
-        high = np.minimum(tensor.high * _CHANNEL_HEADROOM, tensor.high.max())
-        zeros = np.arange(UINT8.high + 1)[:, None]
-        # Half a step past the last level still rounds to it.
-        steps = np.maximum(-low / (zeros + 0.5), high / (UINT8.high + 0.5 - zeros))
-        steps = np.maximum(steps, whole.step * _LEAST_CHANNEL_SHARE)
-        zero = int(np.log(steps).sum(axis=1).argmin())
-        return cls(steps[zero], zero)
-
-    def dequantizer(self, channels: int) -> ops.Normalize:
-        return ops.Normalize(*(per_channel(x, channels) for x in (self.zero, self.step)))
-
-
-class RoundedFilters:
-    """A float convolution's filters as int8, with a step for each filter."""
-
-    def __init__(self, conv: ops.Conv) -> None:
-        self._conv, self._floats = conv, conv.weights.values()
-        largest = np.abs(self._floats).max((1, 2, 3), keepdims=True)
-        self._steps = np.maximum(largest, _LEAST_RANGE) / INT8.high
-        self.weights = np.rint(self._floats / self._steps).astype(np.int8)
-
-    @property
-    def is_depthwise(self) -> bool:
-        """Whether each filter reads one channel, whose step its own can then take in."""
-        return self._conv.groups > 1 and self.weights.shape[-1] == 1
-
-    def operations(self, grid: Grid, source: Statistics) -> tuple[ops.Conv, ops.Affine]:
-        """The convolution of an input on `grid`, and the scaling of its sums back to floats."""
-        conv = self._conv
-        # Rounded weights shift a result's mean, which the bias takes back.
-        bias = conv.bias + sums_of_constant(self._errors(), source.mean, conv.groups)
-        scale = self._steps.reshape(-1).astype(np.float64) * self._input_steps(grid)
-        return (
-            ops.Conv(Weights.of(self.weights), conv.window, conv.groups, zero=grid.zero),
-            ops.Affine(scale.astype(np.float32), bias.astype(np.float32)),
-        )
-
-    def noise(self, grid: Grid, source: Statistics, result: Statistics) -> float:
-        """Rounding's share of a result's spread.
-
-        Errors count as independent, and a value's as uniform over one step.
-        """
-        squares, errors = (np.square(x, dtype=np.float64) for x in (self._floats, self._errors()))
-        noise = squares.sum((1, 2, 3)) * self._input_steps(grid) ** 2 / 12
-        noise += sums_of_constant(errors, source.variance, self._conv.groups)
-        return result.share_of_spread(noise)
-
-    def _input_steps(self, grid: Grid) -> Array:
-        """For each filter."""
-        return along_inputs(self.weights, np.asarray(grid.step), self._conv.groups)[:, 0, 0, 0]
-
-    def _errors(self) -> Array:
-        return np.asarray(self._floats - self.weights * self._steps)
+def _channel_numbers(graph: Graph, group: Sequence[str]) -> dict[str, Array] | None:
+    """Numbers the channels that are computed, and follows them. None if a move mixes them."""
+    numbers: dict[str, Array] = {}
+    count = 0
+    for name in group:
+        node, tensor = graph.producers.get(name), graph.types[name]
+        if node is None or not isinstance(node.operation, _DATA_MOVEMENT):
+            numbers[name], count = count + np.arange(tensor.channels), count + tensor.channels
+            continue
+        moved = np.concatenate([numbers[x] for x in node.operands])
+        if isinstance(node.operation, ops.Slice):
+            moved = moved[node.operation.start : node.operation.stop]
+        elif isinstance(node.operation, ops.Rearrange):
+            pixels = graph.types[node.operands[0]].size // len(moved)
+            channels = node.operation.sources().reshape(tensor.channels, -1) // pixels
+            if (channels != channels[:, :1]).any():
+                return None
+            moved = moved[channels[:, 0]]
+        numbers[name] = moved
+    return numbers

@@ -3,7 +3,8 @@
     python -m benchmarks.int8_classifiers PHOTOS [--networks NAME ...] [--out build] [--seconds 4]
 
 PHOTOS holds the 1,000 images of github.com/EliSchwartz/imagenet-sample-images, one a class. Every
-tenth calibrates, and 500 others score. The models are kept in --out, also for benchmarks.gpu_int8.
+tenth calibrates, and 500 others score. The models are kept in --out. With --all-int8, those are
+all that benchmarks.gpu_int8 needs.
 """
 
 from __future__ import annotations
@@ -84,6 +85,7 @@ def main() -> None:
     parser.add_argument("--networks", nargs="+", default=(*_RESNETS, *NETWORKS))
     parser.add_argument("--out", type=Path, default=Path("build"))
     parser.add_argument("--seconds", type=float, default=4, help="of timing, for each network")
+    parser.add_argument("--all-int8", action="store_true", help="also keep max_noise=1's model")
     options = parser.parse_args()
     photos, out = sorted(options.photos.glob("*.JPEG")), options.out  # in the order of the classes
     if len(photos) != _CLASSES:
@@ -93,6 +95,10 @@ def main() -> None:
         write = functools.partial(write_scores, network, photos, out)
         scores[network] = json.loads(kept(out / network / "scores.json", write).read_text())
         times[network] = sizes_and_times(network, photos[1], out, options.seconds)
+        if options.all_int8:
+            model = popcnn.load(model_file(out, network, "float32"))
+            result = popcnn.quantize(model, photos[_CALIBRATED], device="cpu", max_noise=1)
+            result.model.save(model_file(out, network, "all-int8"))
     print_table(scores, "{:.3g}")
     print()
     print_table(times, "{:.3g}")

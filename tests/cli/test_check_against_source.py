@@ -300,3 +300,8 @@ def test_a_difference_is_traced_in_a_model_with_a_scalar_input(check, monkeypatc
     monkeypatch.setattr("popcnn.load", lambda *_, load=popcnn.load, **__: load("misread.onnx"))
     result = check()
     assert (result.status, "first layer that differs is 'y'" in result.out) == (1, True)
+
+
+def test_an_output_of_a_length_that_depends_on_the_data(check):
+    write_onnx_text("net (float[1, 9] x) => (int64[2, n] y) { r = Relu(x)\n y = NonZero(r) }")
+    assert "agrees with ONNX Runtime" in check().out

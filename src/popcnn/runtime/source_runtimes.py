@@ -17,13 +17,19 @@ from onnx import helper, numpy_helper
 
 from popcnn.errors import DeviceError, ModelError, how_to_install
 from popcnn.formats.onnx import read_onnx
+from popcnn.formats.onnx.ragged import with_spare_entries
 from popcnn.graph.interface import Interface
 from popcnn.graph.tensor import Array
 from popcnn.runtime.check import Levels
 from popcnn.runtime.model import Model, network_of
 
 _QONNX_DOMAIN = "qonnx.custom_op.general"
-_QONNX_DOMAINS = (_QONNX_DOMAIN, "finn.custom_op.general", "onnx.brevitas")
+_QONNX_DOMAINS = (
+    _QONNX_DOMAIN,
+    "qonnx.custom_op.channels_last",
+    "finn.custom_op.general",
+    "onnx.brevitas",
+)
 # Where each operator has its input's zero point, its weights, and their zero point.
 _INT8_OPERATORS = {
     "ConvInteger": (2, 1, 3),
@@ -92,7 +98,7 @@ class SourceRuntime(ABC):
         try:
             with warnings.catch_warnings():
                 warnings.simplefilter("ignore")
-                return self._run(feeds, every_tensor)
+                found = dict(self._run(feeds, every_tensor))
         except MemoryError:
             raise
         except Exception as error:  # neither runtime has a base class for its errors
@@ -100,6 +106,9 @@ class SourceRuntime(ABC):
                 f"{self.name} cannot run {self._path}: {' '.join(str(error).split())}. "
                 f"Upgrade {self.package}, or check without --against-source"
             ) from None
+        for name, port in zip(self.outputs, self.interface.outputs, strict=True):
+            found[name] = with_spare_entries(found[name], port.shape)
+        return found
 
     def perturbed(self, seed: int) -> SourceRuntime:
         """The same model, but for the last bit of each float weight."""

@@ -62,12 +62,6 @@ def as_list(outputs):
     return list(outputs) if isinstance(outputs, tuple) else [outputs]
 
 
-def with_spares(wanted, shape):
-    """A result whose length depends on the data, filled up as popcnn does."""
-    pads = [(0, full - own) for full, own in zip(shape, wanted.shape, strict=True)]
-    return np.pad(wanted, pads, constant_values=-1 if wanted.dtype.kind == "i" else 0)
-
-
 def assert_as_runtime(proto, *inputs, device="reference", tolerance=2e-5, **settings):
     model = imported(proto, **settings)
     outputs = as_list(model.compile(device)(*inputs))

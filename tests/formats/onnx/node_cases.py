@@ -12,8 +12,9 @@ from onnx.backend.test.case.node import collect_testcases
 from popcnn.formats.onnx import translate
 from popcnn.formats.onnx.file import opset_of
 from popcnn.formats.onnx.operators import OPERATORS
+from popcnn.formats.onnx.ragged import with_spare_entries
 from popcnn.runtime.model import model_from_onnx
-from tests.formats.onnx.graphs import as_list, with_spares
+from tests.formats.onnx.graphs import as_list
 
 # These keep all their inputs as inputs, and are run a second time with the later ones bound.
 _TAKES_VARIABLES = {
@@ -74,7 +75,7 @@ def check_case(case, device, variables):
         results = translate(proto.graph, {}, opset_of(proto))
     for result, wanted in zip(results, arrays_of(expected), strict=True):
         if variables and operator_of(case) in ("NonMaxSuppression", "NonZero"):
-            wanted = with_spares(wanted, result.shape)
+            wanted = with_spare_entries(wanted, result.shape)
         if wanted.dtype.kind != "f":
             np.testing.assert_array_equal(result, wanted, case.name, strict=True)
             continue

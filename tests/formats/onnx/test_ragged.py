@@ -5,14 +5,15 @@ import pytest
 
 from popcnn import ModelError
 from popcnn.formats.onnx.export import to_onnx
+from popcnn.formats.onnx.ragged import with_spare_entries
 from popcnn.runtime.model import network_of
-from tests.formats.onnx.graphs import Sketch, as_list, imported, runtime_outputs, with_spares
+from tests.formats.onnx.graphs import Sketch, as_list, imported, runtime_outputs
 
 
 def assert_same(model, proto, *inputs, device="reference"):
     results = as_list(model.compile(device)(*inputs))
     for result, wanted in zip(results, runtime_outputs(proto, *inputs), strict=True):
-        np.testing.assert_array_equal(result, with_spares(wanted, result.shape), strict=True)
+        np.testing.assert_array_equal(result, with_spare_entries(wanted, result.shape), strict=True)
 
 
 def detector_tail():
@@ -59,6 +60,14 @@ def test_suppression_of_several_batches_and_classes(centred, device):
     proto = s.model(rows, s.Cast(rows, to=1))
     scores = (4 * s.normal(2, 3, 50)).round()
     assert_same(imported(proto), proto, s.normal(2, 50, 4), scores, np.float32([3]), device=device)
+
+
+def test_spare_rows_are_minus_one_or_zero():
+    s = Sketch()
+    places = s.NonZero(s.input(1, 3))
+    engine = imported(s.model(places, s.Add(s.Cast(places, to=1), 5.0))).compile("reference")
+    whole, floats = engine(np.float32([[0, 0, np.nan]]))
+    assert (whole.tolist(), floats.tolist()) == ([[0, -1, -1], [2, -1, -1]], [[5, 0, 0], [7, 0, 0]])
 
 
 def positives(s):

@@ -21,6 +21,7 @@ import numpy as np
 import onnx
 
 from popcnn.errors import ModelError, naming, warn_about_model
+from popcnn.formats import InputShape, shapes_by_name
 from popcnn.formats.onnx import file, patterns
 from popcnn.formats.onnx.broadcasting import combine
 from popcnn.formats.onnx.budget import budget, new_budget, require_size
@@ -78,7 +79,7 @@ class _Input:
 
 
 def import_onnx(
-    model: onnx.ModelProto, name: str, input_shape: Sequence[int] | None = None
+    model: onnx.ModelProto, name: str, input_shape: InputShape | None = None
 ) -> Network:
     """The model as float32 operations, but for fixed-point layers. Errors begin with `name`."""
     try:
@@ -98,22 +99,25 @@ def import_onnx(
         raise ModelError(f"{name} is malformed ({error!r}). Export it again") from None
 
 
-def _inputs(graph: onnx.GraphProto, input_shape: Sequence[int] | None) -> list[_Input]:
+def _inputs(graph: onnx.GraphProto, input_shape: InputShape | None) -> list[_Input]:
     constants = {x.name for x in graph.initializer}
     constants |= {x.values.name for x in graph.sparse_initializer}
     declared = [x for x in graph.input if x.name not in constants]
     if not declared:
         raise ModelError("it has no inputs")
-    # `input_shape` is for the first input. The others follow it where they share its symbols.
+    given = shapes_by_name(input_shape, [x.name for x in declared])
+    # An input whose shape is not given follows the others where it shares their symbols.
     symbols: dict[str, int] = {}
-    inputs: list[_Input] = []
-    for x in declared:
+    inputs = {}
+    for at, x in sorted(enumerate(declared), key=lambda pair: pair[1].name not in given):
         with naming(f"input {x.name!r}"):
-            inputs.append(_input(x, None if inputs else input_shape, symbols))
-    return inputs
+            inputs[at] = _input(x, given.get(x.name), symbols, is_first=not at)
+    return [inputs[at] for at in range(len(declared))]
 
 
-def _input(x: onnx.ValueInfoProto, given: Sequence[int] | None, symbols: dict[str, int]) -> _Input:
+def _input(
+    x: onnx.ValueInfoProto, given: Sequence[int] | None, symbols: dict[str, int], is_first: bool
+) -> _Input:
     if not x.type.HasField("tensor_type"):
         raise ModelError("it is not a tensor, and popcnn takes only tensors")
     dtype, axes = file.number_type(x.type.tensor_type.elem_type), x.type.tensor_type.shape.dim
@@ -129,9 +133,12 @@ def _input(x: onnx.ValueInfoProto, given: Sequence[int] | None, symbols: dict[st
         shape = [shape[0] if shape else 0, *given]
         symbols |= {x.dim_param: n for x, n in zip(axes[1:], given, strict=False) if x.dim_param}
     elif not has_shape or 0 in shape[1:]:
+        how = "--input-shape, or input_shape="
+        if not is_first:
+            how = f"--input-shape {x.name}=C,H,W, or input_shape={{{x.name!r}: ...}}"
         raise ModelError(
             f"its shape is {shown if has_shape else 'not declared'}, and popcnn compiles for known "
-            f"sizes. Give them, without the batch, with --input-shape, or input_shape= in Python"
+            f"sizes. Give them, without the batch, with {how} in Python"
         )
     require_size(shape[1:])
     return _Input(str(x.name), tuple(shape), dtype)

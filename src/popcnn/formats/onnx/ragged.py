@@ -22,7 +22,7 @@ from popcnn.formats.onnx.operators import Call, apply, axes_of
 from popcnn.formats.onnx.operators.arithmetic import ELEMENTWISE
 from popcnn.formats.onnx.variables import Tensor, Value, Variable, retyped, storable
 from popcnn.graph.operations.movement import OUTSIDE
-from popcnn.graph.tensor import FLOAT32, TensorType
+from popcnn.graph.tensor import FLOAT32, Array, TensorType
 
 # For each source: the ragged axis of its result. On the other, the last index is negative if spare.
 _SOURCES = {"NonZero": 1, "NonMaxSuppression": 0}
@@ -116,12 +116,11 @@ class RaggedValues:
         return results
 
     def as_output(self, name: str, value: Value) -> Value:
-        """Spare entries are -1 in signed integers, and otherwise 0."""
         if (dependent := self._known.get(name)) is None:
             return value
         if dependent.tells_length:
             raise _refusal(f"its output {name!r} follows from")
-        return dependent.filled(OUTSIDE if value.dtype.kind == "i" else 0)
+        return dependent.filled(_spare_value(value))
 
     def rename(self, old: Sequence[str], new: Sequence[str]) -> None:
         self._known |= {
@@ -131,6 +130,17 @@ class RaggedValues:
     def require_fixed(self, name: str) -> None:
         if name in self._known:
             raise _refusal("it depends on")
+
+
+def with_spare_entries(y: Array, shape: Sequence[int]) -> Array:
+    """Another runtime's output as popcnn gives it, if an axis is shorter than in `shape`."""
+    missing = [(0, max(full - own, 0)) for full, own in zip(shape, y.shape, strict=False)]
+    is_ragged = y.ndim == len(shape) and np.any(missing)
+    return np.pad(y, missing, constant_values=_spare_value(y)) if is_ragged else y
+
+
+def _spare_value(y: Value) -> int:
+    return OUTSIDE if y.dtype.kind == "i" else 0
 
 
 def _started(result: Variable, axis: int) -> _Dependent:

@@ -13,7 +13,7 @@ from popcnn.errors import ModelError
 from popcnn.formats.onnx.budget import budget
 from popcnn.formats.onnx.operators import Call, apply, operator
 from popcnn.formats.onnx.operators.arithmetic import activate
-from popcnn.formats.onnx.variables import FLOAT, Value, retyped
+from popcnn.formats.onnx.variables import FLOAT, Value, Variable, retyped
 
 _Function = Callable[[Value], Value]
 # The operators that may be activations, with how many of alpha and beta each takes.
@@ -154,7 +154,9 @@ def _unrolled(
     fed = fed if bias is None else apply("Add", fed, bias)
     lengths, outputs = cell.call.optional(4), {}
     for step in range(steps)[:: -1 if is_backwards else 1]:
-        new = kind.step(cell, apply("Gather", fed, np.int64(step), axis=1), *states)
+        own = apply("Gather", fed, np.int64(step), axis=1)
+        # Stored before the dense layer runs, it can be added in that layer's stage.
+        new = kind.step(cell, own.in_order() if isinstance(own, Variable) else own, *states)
         outputs[step] = new[0]
         if lengths is not None and not (isinstance(lengths, np.ndarray) and step < lengths.min()):
             runs = apply("Greater", lengths.reshape((batch, 1)), step)

@@ -1,4 +1,4 @@
-"""`GridSample` and `MaxUnpool`: maps that are read or written at run-time positions."""
+"""Maps that are read or written at run-time positions: `GridSample`, its grids, and `MaxUnpool`."""
 
 from __future__ import annotations
 
@@ -19,8 +19,8 @@ from popcnn.formats.onnx.broadcasting import (
     multiply,
     subtract,
 )
-from popcnn.formats.onnx.budget import require_size
-from popcnn.formats.onnx.operators import Call, operator
+from popcnn.formats.onnx.budget import require_constant_size, require_size
+from popcnn.formats.onnx.operators import Call, apply, operator
 from popcnn.formats.onnx.operators.convolutions import declared_sweeps
 from popcnn.formats.onnx.operators.indexing import nan_outside
 from popcnn.formats.onnx.positions import computed, gathered, scattered
@@ -107,6 +107,19 @@ def _padded(call: Call, index: Variable, length: int) -> Value:
         )
         index = combine("minimum", index, subtract(period - (not is_aligned), index))
     return clipped(index, 0, length - 1)
+
+
+@operator("AffineGrid")
+def _transform_grid(call: Call) -> Value:
+    matrices, (images, _, *lengths) = call.value(0), call.setting(1, "size")
+    if matrices.shape != (images, len(lengths), len(lengths) + 1) or min(lengths, default=0) < 1:
+        raise ModelError(f"its matrices of shape {matrices.shape} do not suit the size {lengths}")
+    require_constant_size([*lengths, len(lengths) + 1], np.dtype(np.float64))
+    ends = (1 if call.attribute("align_corners", 0) else 1 - 1 / length for length in lengths)
+    axes = (np.linspace(-end, end, length) for end, length in zip(ends, lengths, strict=True))
+    points = np.stack([*np.meshgrid(*axes, indexing="ij")[::-1], np.ones(lengths)])
+    grid = apply("MatMul", matrices, points.reshape(len(points), -1).astype(matrices.dtype))
+    return grid.transpose((0, 2, 1)).reshape((images, *lengths, len(lengths)))
 
 
 @operator("MaxUnpool")

@@ -84,6 +84,7 @@ def positives(s):
         lambda s, x: s.Mul(x, s.Cast(s.Gather(s.Shape(x), 1), to=1)),
         lambda s, x: s.Slice(s.Reshape(x, [-1]), [0], [5]),
         lambda s, x: s.Tile(x, [1, 2]),
+        lambda s, x: s.Pad(x, [0, 1, 0, 2], 3.0),
         lambda s, x: s.NonZero(s.Greater(x, 0.0)),
     ],
 )
@@ -108,6 +109,7 @@ def test_what_treats_each_entry_alone(use):
         lambda s, x: s.Slice(x, [0], [-1]),
         lambda s, x: s.Gather(x, -1),
         lambda s, x: s.Pad(x, [0, 0, 1, 0]),
+        lambda s, x: s.Pad(x, s.Concat(s.Sub([6], s.Shape(x, end=1)), [0, 0, 0], axis=0)),
         lambda s, x: s.MatMul(s.Transpose(x), x),
         lambda s, x: s.Div(x, s.Cast(s.Size(x), to=1)),
         lambda s, x: s.Shape(x),

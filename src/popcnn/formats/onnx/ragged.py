@@ -45,6 +45,7 @@ _ENTRY_BY_ENTRY = {
     ),
     *("ArgMax", "ArgMin", "ReduceMax", "ReduceMean", "ReduceMin", "ReduceProd", "ReduceSum"),
 }
+_MEASURES = ("Shape", "Size")
 _TAKE_SHAPES = ("Expand", "Pad", "Reshape", "Slice", "Tile")  # as their later inputs
 _PICK_FROM_SHAPES = ("Gather", "Shape", "Slice", "Split")
 
@@ -82,13 +83,12 @@ class _Dependent:
         start = np.asarray(self.twin)[tuple(map(slice, self.value.shape))]
         return self.axis is None or not np.array_equal(start, self.value)
 
-    def filled(self, fill: Value | float) -> Value:
+    def filled(self, fill: float) -> Value:
         assert self.axis is not None
         length, later = self.value.shape[self.axis], self.value.ndim - 1 - self.axis
         require_table_size(length)
         numbers = np.arange(length, dtype=np.float32).reshape(length, *[1] * later)
-        spare = fill if isinstance(fill, Variable) else np.asarray(fill, np.float32)
-        return apply("Where", apply("Less", numbers, self.count), self.value, spare)
+        return apply("Where", apply("Less", numbers, self.count), self.value, np.float32(fill))
 
 
 class RaggedValues:
@@ -107,10 +107,13 @@ class RaggedValues:
         if not found:
             return call.results()
         _require_entry_by_entry(call, found)
-        twins = tuple(found[at].twin if at in found else x for at, x in enumerate(call.inputs))
-        results = (_without_spares(call, found) if call.op_type == "Pad" else call).results()
-        twin_results = replace(call, inputs=twins).results()
-        for name, result, twin in zip(gives, results, twin_results, strict=False):
+        inputs = (found[at].twin if at in found else x for at, x in enumerate(call.inputs))
+        longer = replace(call, inputs=tuple(inputs))
+        if call.op_type == "Pad":
+            _require_padding_at_end(found, call, longer)
+            call = _filled(call, 0, found[0], (call.setting(2, "value", 0.0) or [0.0])[0])
+        results = call.results()
+        for name, result, twin in zip(gives, results, longer.results(), strict=False):
             if dependent := _continued(call, found, result, twin):
                 self._known[name] = dependent
         return results
@@ -157,35 +160,43 @@ def _along(x: Value, axis: int, count: Value) -> _Dependent:
 
 
 def _without_spares(call: Call, found: dict[int, _Dependent]) -> Call:
-    """Spare entries get the value that makes the operator pass over them."""
-    inputs = list(call.inputs)
-    match call.op_type, {at: x.axis for at, x in found.items()}:
-        case _, axes if not axes:
-            pass
-        case "NonZero", {0: int()} if not found[0].tells_length:
-            inputs[0] = found[0].filled(0)
-        case "NonMaxSuppression", axes if axes == {0: 1, 1: 2} and not found[1].tells_length:
-            inputs[1] = found[1].filled(np.nan)
-        case "Pad", {0: int(axis)}:
-            padded = axes_of(call.setting(3, "axes", range(call.value(0).ndim)), call.value(0).ndim)
-            before = dict(zip(padded, call.setting(1, "pads"), strict=False)).get(axis)
-            if before or call.attribute("mode", "constant") != "constant":
-                raise _refusal("it works across")
-            inputs[0] = found[0].filled((call.setting(2, "value", 0.0) or [0.0])[0])
-        case _:
+    """A source's own ragged input gets spare entries that it passes over."""
+    if not found:
+        return call
+    axes = {at: x.axis for at, x in found.items() if not x.tells_length}
+    if len(axes) == len(found):
+        if call.op_type == "NonZero":
+            return _filled(call, 0, found[0], 0)
+        if axes == {0: 1, 1: 2}:  # the boxes of a suppression, and their scores
+            return _filled(call, 1, found[1], np.nan)
+    raise _refusal("it works across")
+
+
+def _filled(call: Call, index: int, x: _Dependent, fill: float) -> Call:
+    return replace(call, inputs=(*call.inputs[:index], x.filled(fill), *call.inputs[index + 1 :]))
+
+
+def _require_padding_at_end(found: dict[int, _Dependent], *calls: Call) -> None:
+    for call in calls:
+        rank, is_constant = call.value(0).ndim, call.attribute("mode", "constant") == "constant"
+        axes = axes_of(call.setting(3, "axes", range(rank)), rank)
+        before = dict(zip(axes, call.setting(1, "pads"), strict=False))
+        if 0 not in found or 2 in found or before.get(found[0].axis or 0) or not is_constant:
             raise _refusal("it works across")
-    return replace(call, inputs=tuple(inputs))
 
 
 def _require_entry_by_entry(call: Call, found: dict[int, _Dependent]) -> None:
-    if call.op_type in ("Shape", "Size") or (
-        all(x.tells_length for x in found.values()) and call.is_constant
-    ):
+    if call.op_type in _MEASURES or _is_on_lengths(call, found):
         return
     if call.op_type not in _ENTRY_BY_ENTRY:
         raise _refusal("it works across")
     if any(x.tells_length for at, x in found.items() if not (at and call.op_type in _TAKE_SHAPES)):
         raise _refusal("it computes with")
+
+
+def _is_on_lengths(call: Call, found: dict[int, _Dependent]) -> bool:
+    """Whether it is arithmetic on shapes."""
+    return call.is_constant and all(x.tells_length for x in found.values())
 
 
 def _continued(
@@ -196,11 +207,9 @@ def _continued(
     source = found.get(1) if call.op_type in _GATHERS else None
     source = source or next(iter([*ragged, *found.values()]))
     y = _Dependent(result, twin, source.length)
-    if call.op_type in ("Shape", "Size") or (
-        not ragged and call.is_constant and result.shape == twin.shape
-    ):
-        is_same = call.op_type in _PICK_FROM_SHAPES and np.array_equal(result, twin)  # type: ignore[arg-type]
-        return None if is_same else y
+    if call.op_type in _MEASURES or (_is_on_lengths(call, found) and result.shape == twin.shape):
+        is_same = np.array_equal(np.asarray(result), np.asarray(twin))
+        return None if is_same and call.op_type in _PICK_FROM_SHAPES else y
     if call.op_type == "Slice" and list(found) == [0] and _slices_from_start(call, source):
         assert source.axis is not None
         return _along(result, source.axis, apply("Min", source.count, result.shape[source.axis]))
@@ -230,11 +239,13 @@ def _keeps_order(call: Call, found: dict[int, _Dependent], y: _Dependent) -> boo
     """Whether the real entries still come first."""
     if call.op_type in _RESHAPES and (x := found.get(0)):
         return math.prod(x.value.shape[: x.axis]) == math.prod(y.value.shape[: y.axis])
+    if call.op_type in ("Pad", "Slice"):  # by amounts that are fixed
+        return list(found) == [0]
     if call.op_type == "Concat":
         return call.axis() != y.axis
     if call.op_type == "Tile":
         return 0 not in found or call.value(0).shape[y.axis or 0] == y.value.shape[y.axis or 0]
-    return call.op_type != "Slice" or list(found) == [0]
+    return True
 
 
 def _refusal(verb: str) -> ModelError:

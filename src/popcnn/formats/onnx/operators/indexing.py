@@ -9,6 +9,7 @@ from __future__ import annotations
 import functools
 import math
 from collections.abc import Sequence
+from dataclasses import replace
 
 import numpy as np
 import onnx
@@ -138,26 +139,20 @@ class _Lines:
 def _scatter_elements(call: Call) -> Value:
     (x, indices, updates), axis = call.values(3), call.axis(0)
     if call.is_constant:
-        return by_evaluator(
-            Call("ScatterElements", call.inputs, call.attributes, max(call.opset, 11))
-        )[0]
+        modern = replace(call, op_type="ScatterElements", opset=max(call.opset, 11))
+        return by_evaluator(modern)[0]
     if updates.shape != indices.shape:
         raise ModelError(f"its updates have the shape {updates.shape}, not {indices.shape}")
     if not updates.size:
         return x
     lines = _Lines(call, axis)
     part = lines.covered(x)
-    y = lines.restored(
-        _reduced(call, lines.of(part), lines.positions, lines.of(updates)), part.shape
-    )
+    y = _reduced(call, lines.of(part), lines.positions, lines.of(updates))
+    y = lines.restored(y, part.shape)
     for at in range(x.ndim):  # the lines that no index reaches come back, an axis at a time
         if y.shape[at] < x.shape[at]:
-            rest = apply(
-                "Slice",
-                x,
-                [0] * at + [y.shape[at]] + [0] * (x.ndim - at - 1),
-                [*x.shape[: at + 1], *y.shape[at + 1 :]],
-            )
+            beside = apply("Slice", x, [0] * x.ndim, [*x.shape[: at + 1], *y.shape[at + 1 :]])
+            rest = picked(beside, at, range(y.shape[at], x.shape[at]))
             y = apply("Concat", y, rest, axis=at)
     return y
 
@@ -183,19 +178,13 @@ def _scatter_points(call: Call) -> Value:
 
 def _reduced(call: Call, x: Value, positions: Value, updates: Value) -> Value:
     reduction = call.choice("reduction", *_REDUCTIONS)
-    function = _REDUCTIONS[reduction][0]
-    y = scattered(
-        x, positions, updates, "maximum" if x.dtype.kind == "b" and function == "add" else function
-    )
-    if reduction != "mean":
+    if x.dtype.kind == "b" and reduction == "add":
+        reduction = "max"
+    y = scattered(x, positions, updates, _REDUCTIONS[reduction][0])
+    if reduction != "mean":  # a cast wraps narrow integers around
         return apply("CastLike", retyped(y, INDEX), x) if x.dtype.kind in "iu" else y
-    ones = np.ones((*positions.shape[:2], 1), np.float32)
-    counts = scattered(
-        ones.repeat(x.shape[2], 2),
-        computed(positions, y),
-        ones.repeat(positions.shape[2], 2),
-        "add",
-    )
+    own, each = (np.ones((*positions.shape[:2], z.shape[2]), np.float32) for z in (x, updates))
+    counts = scattered(own, computed(positions, y), each, "add")
     means = apply("Div", retyped(y), counts)
     return retyped(means if x.dtype.kind == "f" else apply("Floor", means), x.dtype)
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 
@@ -28,7 +28,7 @@ def load(
     source: str | os.PathLike[str],
     *,
     weights: str | os.PathLike[str] | None = None,
-    input_shape: Sequence[int] | None = None,
+    input_shape: Sequence[int] | Mapping[str, Sequence[int]] | None = None,
     pad_value: int | None = None,
     zero_sign: int | None = None,
     progress: Progress | None = None,
@@ -37,14 +37,19 @@ def load(
 
     "timm:NAME" downloads one of timm's pretrained models, with its preprocessing and labels.
 
-    `input_shape=(C, H, W)` replaces the size of ONNX, timm or a cfg. `pad_value` is what a cfg's
-    `xnor=1` layers pad with: -1 as Darknet's inference does (the default), or 0 as its training
-    does. `zero_sign`, +1 or -1, is what ONNX's `Sign` gives for 0, so that one bit holds it.
-    `progress(done, total)` is called with counts of bytes while `weights` is read.
+    `input_shape=(C, H, W)` replaces the size of ONNX, timm or a cfg. For ONNX it may also map
+    inputs' names to their shapes. `pad_value` is what a cfg's `xnor=1` layers pad with: -1 as
+    Darknet's inference does (the default), or 0 as its training does. `zero_sign`, +1 or -1, is
+    what ONNX's `Sign` gives for 0, so that one bit holds it. `progress(done, total)` is called with
+    counts of bytes while `weights` is read.
     """
     name, weights = os.fspath(source), None if weights is None else Path(weights)
-    shape = None if input_shape is None else integers(input_shape, "input_shape")
-    options = Options(weights, shape, pad_value, zero_sign, progress)
+    shape = by_name = None
+    if isinstance(input_shape, Mapping):
+        by_name = {x: integers(own, f"input_shape[{x!r}]") for x, own in input_shape.items()}
+    elif input_shape is not None:
+        shape = integers(input_shape, "input_shape")
+    options = Options(weights, shape, pad_value, zero_sign, progress, by_name)
     with reporting_memory(f"load {name}"):
         if _is_timm(name):
             network = _timm_network(name, options)

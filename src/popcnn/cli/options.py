@@ -67,7 +67,12 @@ class ModelFlags:
         option("--weights", "FILE", "Darknet's .weights, or SBNN's flat text.", readable=False),
     ] = None
     input_shape: Annotated[
-        str | None, option("--input-shape", "C,H,W", "Another input size, for ONNX, timm or a cfg.")
+        list[str] | None,
+        option(
+            "--input-shape",
+            "C,H,W",
+            "Another input size, for ONNX, timm or a cfg. For several inputs, repeat NAME=C,H,W.",
+        ),
     ] = None
     pad_value: Annotated[
         int | None,
@@ -141,7 +146,7 @@ class ModelFlags:
         return {name: value for name, value in given.items() if value is not None}
 
     def _load(self) -> Model:
-        shape = None if self.input_shape is None else parse_shape(self.input_shape, self.is_onnx)
+        shape = _input_shape(self.input_shape, self.is_onnx) if self.input_shape else None
         if self.zero_sign == 0:
             raise typer.BadParameter("it is +1 or -1", param_hint="--zero-sign")
         with plain_warnings(), progress_bar("Reading weights") as show:
@@ -216,6 +221,19 @@ def plain_warnings() -> Iterator[None]:
         warnings.simplefilter("always", UserWarning)
         warnings.showwarning = show_warning
         yield
+
+
+def _input_shape(
+    texts: Sequence[str], any_rank: bool
+) -> tuple[int, ...] | dict[str, tuple[int, ...]]:
+    """Of one flag's several values the last counts, as for any flag; but each name has its own."""
+    parts = [text.rpartition("=") for text in texts]
+    shapes = {name: parse_shape(lengths, any_rank) for name, _, lengths in parts}
+    if "" in shapes and len(shapes) > 1:
+        raise typer.BadParameter(
+            "give each shape its input's name, as in mask=1,64,64", param_hint="--input-shape"
+        )
+    return shapes.get("", shapes)
 
 
 def parse_shape(text: str, any_rank: bool = False) -> tuple[int, ...]:

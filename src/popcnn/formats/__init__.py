@@ -1,34 +1,22 @@
 """Other tools' model formats. `readers` chooses among them, and each has a package.
 
-This module has what their readers share: input shapes, and bounded reads of text and gzipped files.
+This module has what their readers share: bounded reads of text files and of gzipped files.
 """
 
 from __future__ import annotations
 
 import gzip
 import zlib
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable
 from pathlib import Path
 
 from popcnn import limits
 from popcnn.errors import ModelError, PopcnnError
 
 Progress = Callable[[int, int], object]  # bytes read so far, and in all
-InputShape = Sequence[int] | Mapping[str, Sequence[int]]  # the first input's, or each by its name
 DAMAGED_GZIP = (EOFError, gzip.BadGzipFile, zlib.error)
 _GZIP_MAGIC = b"\x1f\x8b"
 _PIECE_BYTES = 2**24
-
-
-def shapes_by_name(given: InputShape | None, names: Sequence[str]) -> Mapping[str, Sequence[int]]:
-    """The shapes that are given for the inputs with these names."""
-    if not isinstance(given, Mapping):
-        return {} if given is None else {names[0]: given}
-    if unknown := [name for name in given if name not in names]:
-        raise ModelError(
-            f"a shape is given for {unknown[0]!r}, but its inputs are {', '.join(map(repr, names))}"
-        )
-    return given
 
 
 def read_text(path: Path) -> str:

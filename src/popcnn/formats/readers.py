@@ -8,7 +8,7 @@ from __future__ import annotations
 import contextlib
 import os
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -21,6 +21,7 @@ _ONNX = (".onnx", ".onnx.gz")
 # For an option: the endings of the files that take it, and what is said of any other file
 _ONLY_FOR = {
     "zero_sign": (_ONNX, "has its own rule for the sign of 0. A zero sign is for ONNX"),
+    "shapes_by_name": (_ONNX, "takes one input shape, with no name. Only ONNX's inputs are named"),
     "pad_value": ((".cfg",), "has its own padding. A pad value is only for a Darknet .cfg"),
     "weights": (
         (".cfg", ".toml"),
@@ -39,6 +40,7 @@ class Options:
     pad_value: int | None = None
     zero_sign: int | None = None
     progress: Progress | None = None
+    shapes_by_name: Mapping[str, tuple[int, ...]] | None = None  # if `input_shape` is a mapping
 
 
 def read_model(source: str, options: Options) -> Network:
@@ -56,7 +58,8 @@ def read_model(source: str, options: Options) -> Network:
 
         with _naming_foreign(path):
             proto = read_onnx(path)
-        return import_onnx(proto, source, exported_shape(proto) if shape is None else shape)
+        shape = exported_shape(proto) if shape is None else shape
+        return import_onnx(proto, source, options.shapes_by_name or shape)
     if name.endswith(".toml"):
         from popcnn.formats.sbnn import read_sbnn
 

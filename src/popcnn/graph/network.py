@@ -11,7 +11,7 @@ from popcnn.graph.box_tables import BoxTable
 from popcnn.graph.families import Family, Rules, family_of, head_advice, suited_heads
 from popcnn.graph.graph import Graph, Node
 from popcnn.graph.interface import Interface
-from popcnn.graph.operations import Conv, Pool, Resample, TopK, is_conv
+from popcnn.graph.operations import Conv, Pool, Resample, Scatter, Suppress, TopK, is_conv
 from popcnn.graph.operations.heads import BOX_FIELDS, DecodeBoxes
 from popcnn.graph.preprocessing import Preprocessing, with_channels_first
 from popcnn.graph.tensor import FLOAT32, LARGEST_FLOAT
@@ -166,4 +166,8 @@ def steps_of(node: Node, graph: Graph) -> int:
             return result.size * len(positions[0])
         case TopK(count):
             return source.size * count
+        case Scatter():
+            return result.size + graph.types[node.operands[2]].size
+        case Suppress(count):
+            return graph.types[node.operands[1]].size * count
     return result.size

@@ -45,6 +45,27 @@ def test_later_inputs_share_the_first_ones_symbols():
     assert_as_runtime(proto, images(2, 3, 5), images(2, 1, 5), input_shape=(3, 5))
 
 
+def test_inputs_take_shapes_by_name(tmp_path):
+    s, path = Sketch(), tmp_path / "net.onnx"
+    total = s.Add(s.input("N", 3, "W"), s.input("N", 1, "W"))
+    onnx.save(s.model(s.Concat(total, s.input("N", 3, "L"), axis=2)), path)
+    for length in (2, 4):  # each is cached apart
+        model = popcnn.load(path, input_shape={"x2": [3, length], "x1": np.array([1, 5])})
+        assert model.input_shapes == ((3, 5), (1, 5), (3, length))
+    with pytest.raises(ModelError, match=r"input 'x2'.*--input-shape x2=C,H,W"):
+        popcnn.load(path, input_shape=(3, 5))
+    with pytest.raises(ModelError, match="given for 'y', but its inputs are 'x0', 'x1', 'x2'"):
+        popcnn.load(path, input_shape={"y": (3, 5)})
+
+    saved = str(tmp_path / "net.popcnn")
+    convert = ["convert", str(path), saved, "--input-shape=x0=3,6", "--input-shape"]
+    assert CliRunner().invoke(app, [*convert, "3,1"]).exit_code == 2
+    assert CliRunner().invoke(app, [*convert, "x2=3x1"]).exit_code == 0
+    assert popcnn.load(saved).input_shapes == ((3, 6), (1, 6), (3, 1))
+    with pytest.raises(ModelError, match="takes one input shape, with no name"):
+        popcnn.load(saved, input_shape={"x0": (3, 6)})
+
+
 def test_unknown_and_unsuitable_sizes_are_explained():
     with pytest.raises(ModelError, match=r"sketch.onnx: input 'x0'.*\(N, 2, H, 6\).*--input-shape"):
         imported(classifier("N", -1, "H"))

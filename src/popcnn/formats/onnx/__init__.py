@@ -21,7 +21,6 @@ import numpy as np
 import onnx
 
 from popcnn.errors import ModelError, naming, warn_about_model
-from popcnn.formats import InputShape, shapes_by_name
 from popcnn.formats.onnx import file, patterns
 from popcnn.formats.onnx.broadcasting import combine
 from popcnn.formats.onnx.budget import budget, new_budget, require_size
@@ -65,6 +64,7 @@ from popcnn.graph.tensor import FLOAT32, TensorType
 from popcnn.graph.weights import Weights
 
 __all__ = ["import_onnx", "read_onnx", "translate"]
+InputShape = Sequence[int] | Mapping[str, Sequence[int]]  # the first input's, or by name
 # These stand in for a symbolic batch. They are primes, so they divide few other lengths.
 _TRIAL_BATCHES = (7, 11)
 _MOST_NAMES_SHOWN = 5
@@ -105,7 +105,7 @@ def _inputs(graph: onnx.GraphProto, input_shape: InputShape | None) -> list[_Inp
     declared = [x for x in graph.input if x.name not in constants]
     if not declared:
         raise ModelError("it has no inputs")
-    given = shapes_by_name(input_shape, [x.name for x in declared])
+    given = _shapes_by_name(input_shape, [x.name for x in declared])
     # An input whose shape is not given follows the others where it shares their symbols.
     symbols: dict[str, int] = {}
     inputs = {}
@@ -113,6 +113,16 @@ def _inputs(graph: onnx.GraphProto, input_shape: InputShape | None) -> list[_Inp
         with naming(f"input {x.name!r}"):
             inputs[at] = _input(x, given.get(x.name), symbols, is_first=not at)
     return [inputs[at] for at in range(len(declared))]
+
+
+def _shapes_by_name(given: InputShape | None, names: Sequence[str]) -> Mapping[str, Sequence[int]]:
+    if not isinstance(given, Mapping):
+        return {} if given is None else {names[0]: given}
+    if unknown := [name for name in given if name not in names]:
+        raise ModelError(
+            f"a shape is given for {unknown[0]!r}, but its inputs are {_listed(names)}"
+        )
+    return given
 
 
 def _input(
@@ -428,5 +438,9 @@ def _require_supported(nodes: Sequence[onnx.NodeProto], variables: Iterable[str]
 
 
 def _some(names: Sequence[str]) -> str:
+    return f"node{'s' * (len(names) > 1)} {_listed(names)}"
+
+
+def _listed(names: Sequence[str]) -> str:
     shown, more = ", ".join(map(repr, names[:_MOST_NAMES_SHOWN])), len(names) - _MOST_NAMES_SHOWN
-    return f"node{'s' * (len(names) > 1)} {shown}" + (f" and {more} more" if more > 0 else "")
+    return shown + (f" and {more} more" if more > 0 else "")

@@ -144,22 +144,30 @@ struct Resampled {
   }
 };
 
-// Values are numbered in C, H, W order.
-template <class Stage, int THREADS, int EACH, int TEAM, class Barrier>
-INLINE void rearrange(const Call& call, Barrier& barrier) {
+// Stores `value(image, channel, pixel)` for each of a stage's results.
+template <class Stage, int THREADS, class Value>
+INLINE void put_each(const Call& call, Value value) {
   using Domain = typename Stage::Domain;
-  using From = typename Stage::From;
   // Four channels at a time suit both planes and the caller's arrays.
   constexpr u32 C = Domain::CHANNELS, LANES = C < 4 ? C : 4, BANDS = (C + 3) / 4, PIXELS = Domain::PIXELS;
-  barrier.wait();
   for_teams<THREADS, 1>(call.batch * BANDS * PIXELS * LANES, [&](u32 i, u32, bool live) {
     const u32 pixel = i / LANES % PIXELS, band = i / LANES / PIXELS, channel = band % BANDS * 4 + i % LANES;
     if (!live || channel >= C) return;
     const Site at = Domain::pooled_site(call, band / BANDS * PIXELS + pixel, channel);
-    Stage::put(call, at, Stage::Picker::pick(call, channel * PIXELS + pixel, [&](u32 number) {
+    Stage::put(call, at, value(at.image, channel, pixel));
+  });
+}
+
+// Values are numbered in C, H, W order.
+template <class Stage, int THREADS, int EACH, int TEAM, class Barrier>
+INLINE void rearrange(const Call& call, Barrier& barrier) {
+  using From = typename Stage::From;
+  barrier.wait();
+  put_each<Stage, THREADS>(call, [&](u32 image, u32 channel, u32 pixel) {
+    return Stage::Picker::pick(call, channel * Stage::Domain::PIXELS + pixel, [&](u32 number) {
       const u32 line = number / From::WIDTH;
-      return From::element(call, Site{at.image, line % From::HEIGHT, number % From::WIDTH}, line / From::HEIGHT);
-    }));
+      return From::element(call, Site{image, line % From::HEIGHT, number % From::WIDTH}, line / From::HEIGHT);
+    });
   });
 }
 

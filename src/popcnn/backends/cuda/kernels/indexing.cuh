@@ -26,15 +26,10 @@ INLINE u32 named_pixel(const Call& call, u32 image, u32 channel, u32 index) {
 
 template <class Stage, int THREADS, int EACH, int TEAM, class Barrier>
 INLINE void gather(const Call& call, Barrier& barrier) {
-  using Domain = typename Stage::Domain;
-  constexpr u32 C = Domain::CHANNELS, LANES = C < 4 ? C : 4, BANDS = (C + 3) / 4, PIXELS = Domain::PIXELS;
   barrier.wait();
-  for_teams<THREADS, 1>(call.batch * BANDS * PIXELS * LANES, [&](u32 i, u32, bool live) {
-    const u32 index = i / LANES % PIXELS, band = i / LANES / PIXELS, channel = band % BANDS * 4 + i % LANES;
-    if (!live || channel >= C) return;
-    const u32 image = band / BANDS, pixel = named_pixel<Stage>(call, image, channel, index);
-    const float value = pixel == NOWHERE ? 0.f : float(value_at<typename Stage::From>(call, image, channel, pixel));
-    Stage::put(call, Domain::pooled_site(call, image * PIXELS + index, channel), value);
+  put_each<Stage, THREADS>(call, [&](u32 image, u32 channel, u32 index) {
+    const u32 pixel = named_pixel<Stage>(call, image, channel, index);
+    return pixel == NOWHERE ? 0.f : float(value_at<typename Stage::From>(call, image, channel, pixel));
   });
 }
 

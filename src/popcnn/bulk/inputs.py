@@ -337,7 +337,8 @@ class Reader:
     def _fit_pixels(self, pixels: Array | list[Array]) -> Inputs:
         fitting = fitting_of(network_of(self._model))
         shape = (*fitting.extent, fitting.channels)
-        if not self.unfitted and isinstance(pixels, np.ndarray) and pixels.shape[1:] == shape:
+        may_keep = not self.unfitted and fitting.already_fits(fitting.extent)
+        if may_keep and isinstance(pixels, np.ndarray) and pixels.shape[1:] == shape:
             return pixels
         return self._joined([self._decode(pillow_image(image), fitting) for image in pixels])
 

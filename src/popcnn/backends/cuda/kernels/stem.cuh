@@ -42,15 +42,17 @@ struct SlidingWindows {
   static INLINE u32 centred(u32 bytes) { return subtract_fp16_pairs(__byte_perm(bytes, 0x64, 0x4140), 0x64806480); }
 };
 
-// The sums of both columns, for 4 V filters in shared memory.
-template <int V, class Windows>
-INLINE void stem_multiply(Raw<V> (&raw)[2], const Windows& windows) {
+// One line's sums in both columns, for 4 V filters in shared memory. `meanwhile` runs beside the products.
+template <int V, class Windows, class Work>
+INLINE void stem_multiply(Raw<V> (&raw)[2], const Windows& windows, Work meanwhile) {
   u32 a[Windows::STEPS][4], sums[2 * V];
   UNROLL for (u32 i = 0; i < 4 * Windows::STEPS; ++i) a[i / 4][i % 4] = windows.words[i % 2][i / 2], pin(a[i / 4][i % 4]);
   const unsigned long long filters = matrix_descriptor(shared_memory());
   wgmma_begin();
   wgmma_f16<0>(sums, a[0], filters);
-  UNROLL for (u32 i = 1; i < Windows::STEPS * Windows::TERMS; ++i) wgmma_f16<1>(sums, a[i / Windows::TERMS], filters + i * 8 * V);
+  UNROLL for (u32 i = 1; i < Windows::STEPS * Windows::TERMS; ++i)
+    wgmma_f16<1>(sums, a[i / Windows::TERMS], filters + i * 8 * V);
+  meanwhile();
   wgmma_finish();
   UNROLL for (int i = 0; i < 2 * V; ++i) pin(sums[i]), raw[i / 2 % 2].part[i / 4 * 2 + i % 2] = sums[i];
 }
@@ -77,30 +79,37 @@ INLINE void stem_conv(const Call& call, Barrier& barrier) {
     const u32 warp = line / HEIGHT * 4 + threadIdx.x / 32 % 4, x = warp % WARPS_ACROSS * 7 + lane / 4 - 1;
     Site pooled{min(warp, warps - 1) / WARPS_ACROSS, line % HEIGHT, min(x, WIDTH - 1), channel, warp < warps && lane >= 4 && x < WIDTH};
     const auto site = [&](u32 y, u32 column) { return Site{pooled.image, y, 2 * pooled.x + column, channel, pooled.live}; };
-    const u32 above = max(2 * pooled.y, 1u) - 1;  // at the top, the first line counts twice
-    Windows windows(call, site(above, 0));
-    typename Stage::template Epilogue<V> epilogues[2];
-    Raw<V> raw[2];
-    const auto compute = [&](u32 y, bool slides) {
-      windows.fetch(y + 1);
-      stem_multiply(raw, windows);
-      if (slides) windows.slide();
-      UNROLL for (u32 i = 0; i < 2; ++i) epilogues[i].fetch_tables(call, site(y, i));
+    const auto above = [&] { return max(2 * pooled.y, 1u) - 1; };  // at the top, the first line counts twice
+    typename Stage::template Epilogue<V> epilogues[2] = {};
+    const auto take = [&](const Raw<V> (&raw)[2], u32 y, bool first) {
+      UNROLL for (u32 i = 0; i < 2; ++i) {
+        if (!first) epilogues[i].fetch_tables(call, site(y, i));
+        epilogues[i].apply(call, site(y, i), first, raw[i]);
+      }
     };
-    const auto take = [&](u32 y, bool first) {
-      UNROLL for (u32 i = 0; i < 2; ++i) epilogues[i].apply(call, site(y, i), first, raw[i]);
-    };
+    Windows windows(call, site(above(), 0));
+    Raw<V> even[2], odd[2];
+    windows.fetch(above() + 1);
+    stem_multiply(odd, windows, [] {});
+    if (pooled.y) windows.slide();
 
-    compute(above, pooled.y > 0), take(above, true);
-    _Pragma("unroll 1") for (; pooled.y < HEIGHT && line < end; ++pooled.y, ++line) {
-      const u32 y = 2 * pooled.y;
-      compute(y, true), take(y, false);
-      compute(y + 1, true), take(y + 1, false);
-      auto whole = epilogues[0];
-      whole.merge(epilogues[1], [](u32 word) { return word; }, true);
-      whole.merge(epilogues[1], [&](u32 word) { return __shfl_sync(~0u, word, pooled.x ? (lane - 4) % 32 : lane); }, true);
-      take(y + 1, true);
-      whole.finish(call, pooled);
+    // Each line's epilogue runs while the next line is multiplied.
+    _Pragma("unroll 1") for (bool has_begun = false;; has_begun = true, ++pooled.y, ++line) {
+      windows.fetch(2 * pooled.y + 1);
+      stem_multiply(even, windows, [&] {
+        take(odd, above(), false);
+        auto whole = epilogues[0];
+        const u32 left = pooled.x ? (lane - 4) % 32 : lane;
+        whole.merge(epilogues[1], [](u32 word) { return word; }, true);
+        whole.merge(epilogues[1], [&](u32 word) { return __shfl_sync(~0u, word, left); }, true);
+        take(odd, above(), true);
+        whole.finish(call, Site{pooled.image, pooled.y - 1, pooled.x, channel, pooled.live && has_begun});
+      });
+      if (pooled.y == HEIGHT || line == end) break;
+      windows.slide();
+      windows.fetch(2 * pooled.y + 2);
+      stem_multiply(odd, windows, [&] { take(even, 2 * pooled.y, false); });
+      windows.slide();
     }
   }
 }

@@ -1,6 +1,6 @@
 """Checks popcnn's results on a GPU, then times it beside each network's fp16 twin in PyTorch.
 
-python -m benchmarks.gpu [NETWORK ...] [--batches 8 47] [--out FOLDER]
+python -m benchmarks.gpu [NETWORK ...] [--batches 47] [--out FOLDER]
 """
 
 from __future__ import annotations
@@ -129,7 +129,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("networks", nargs="*", help=f"of {', '.join(BIG_BATCH)}; by default, all")
     between = "between 1 and each network's large one"
-    parser.add_argument("--batches", nargs="*", type=int, default=[8, 47], help=between)
+    parser.add_argument("--batches", nargs="*", type=int, default=[47], help=between)
     parser.add_argument("--out", type=Path, default=Path("build"), help="for gpu.json and gpu.png")
     arguments = parser.parse_args()
     names = arguments.networks or list(BIG_BATCH)

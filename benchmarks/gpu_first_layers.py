@@ -1,4 +1,4 @@
-"""Times convolution + bias + ReLU + pool as one kernel, beside cuDNN's convolution and then a pool.
+"""Times convolution + bias + ReLU + pool as one kernel, beside cuDNN and `torch.compile`.
 
 python -m benchmarks.gpu_first_layers [--out FOLDER]
 """
@@ -88,7 +88,7 @@ def measure(name: str, precision: str) -> list[dict]:
                 peers.append(gpu_milliseconds(as_graph(way, theirs[0]), rounds=1))
         ours = gpu_milliseconds(lambda x=x, out=out: engine(x, out=out), rounds=1)
         row = {"layer": name, "precision": precision, "batch": batch}
-        rows.append(row | {"cudnn": min(peers), "popcnn": ours, "speedup": min(peers) / ours})
+        rows.append(row | {"torch": min(peers), "popcnn": ours, "speedup": min(peers) / ours})
     return rows
 
 

@@ -1,6 +1,7 @@
 """Depthwise convolutions with float or int8 weights, as kernels/depthwise.cuh runs them.
 
-Filters are [channel / 32][tap][channel % 32], as float32 or int32.
+Filters are [channel / 32][row][word][channel % 32]. A word is a float32, or four columns of int8.
+If a row's last word has only one column, that stands in byte `channel % 4`.
 """
 
 from __future__ import annotations
@@ -36,8 +37,9 @@ def takes_in_pool(conv: Convolution, pool: Window) -> bool:
 def describe(
     conv: Convolution, weights: Array, source: Place, shape: Shape, constants: Constants
 ) -> tuple[str, Work]:
-    taps = pad_last(weights.reshape(len(weights), -1).T, 32)
-    planes = taps.reshape(len(taps), -1, 32).swapaxes(0, 1).astype(f"{weights.dtype.kind}4")
+    words = weights[..., 0] if weights.dtype == np.float32 else _in_fours(weights[..., 0])
+    taps = pad_last(words.reshape(len(words), -1).T, 32)
+    planes = taps.reshape(len(taps), -1, 32).swapaxes(0, 1)
     window = sliding_window(conv, source, constants)
     return instantiate("DepthwiseConv", window, constants.add(planes)), DepthwiseWork(
         **vars(shape),
@@ -45,6 +47,13 @@ def describe(
         window=conv.window,
         pools_its_source=conv.source_pool is not None,
     )
+
+
+def _in_fours(filters: Array) -> Array:
+    words = np.ascontiguousarray(pad_last(filters, 4)).view(np.uint32).copy()
+    if filters.shape[-1] % 4 == 1:
+        words[..., -1] <<= np.arange(len(words), dtype=np.uint32)[:, None] % 4 * 8
+    return words
 
 
 def float_sums(conv: Convolution) -> Formula:
@@ -60,6 +69,11 @@ class DepthwiseWork(Work):
     window: Window
     pools_its_source: bool
 
+    @property
+    def filter_words(self) -> int:
+        rows, columns = self.window.size
+        return rows * (divide_up(columns, 4) if self.value_bytes == 1 else columns)
+
     def choose_tile(self, schedule: Schedule) -> Tile:
         if schedule is Schedule.SINGLE:
             return DepthwiseTile(self, THREADS, strip=1)
@@ -67,6 +81,9 @@ class DepthwiseWork(Work):
         overlaps = window.dilation[0] == 1 and window.stride[0] < window.size[0]
         shares_rows = overlaps and self.taps == 1 and not self.pools_its_source
         shares_most = shares_rows and window.stride[0] == 1
+        if schedule is Schedule.THROUGHPUT and shares_rows and self.value_bytes == 1:
+            strip = even_share(self.extent[0], 7 if shares_most and window.size[0] <= 5 else 4)
+            return DepthwiseTile(self, 128, strip, each=2, blocks_each=4)
         if schedule is Schedule.THROUGHPUT and shares_most:
             return DepthwiseTile(self, 128, even_share(self.extent[0], 4), each=2, blocks_each=4)
         if schedule is Schedule.THROUGHPUT:
@@ -87,7 +104,7 @@ class DepthwiseTile(Tile):
 
     @property
     def shared_bytes(self) -> int:
-        return self.work.window.taps * 128
+        return self.work.filter_words * 128
 
     @property
     def resident_threads(self) -> int:
@@ -108,7 +125,9 @@ class DepthwiseTile(Tile):
     def busy_cycles(self, batch: int, blocks: int) -> float:
         work, window = self.work, self.work.window
         loads = ((self.strip - 1) * window.stride[0] + window.size[0]) * window.size[1]
-        alone = work.taps * (15 * loads + window.taps * (8 * self.strip + 4) + 60 * self.strip)
+        alone = work.taps * (
+            15 * loads + work.filter_words * (8 * self.strip + 4) + 60 * self.strip
+        )
         warps = divide_up(self.items(batch) * divide_up(work.channels, 32), 32 * blocks)
         return 600 + 3 * alone + warps * alone / 3
 

@@ -23,10 +23,55 @@ template <class Source> constexpr bool LOADS_ANYWHERE = false;
 template <class Source, u32 H, u32 W, class Y, class X>
 constexpr bool LOADS_ANYWHERE<MaxPooled<Source, H, W, Y, X>> = true;
 
-// The filters are [channel / 32][row][column][channel % 32], as float or as int.
+// Loads one window's octets of bytes, by their row and column from its corner.
+template <class Source>
+struct OctetReader {
+  const Call& call;
+  const Site corner;
+
+  INLINE OctetReader(const Call& call, Site corner) : call(call), corner(corner) {}
+
+  INLINE void load(u32 down, u32 across, Stored<unsigned char, 8>& values) const {
+    Source::load_octet(call, Site{corner.image, corner.y + down, corner.x + across, corner.channel}, values);
+  }
+};
+
+// Planes' 32-bit offsets may wrap, so the compiler would work out each address from the start.
+template <int SLOT, int C, u32 H, u32 W>
+struct OctetReader<Planes<SLOT, unsigned char, C, H, W>> {
+  using Source = Planes<SLOT, unsigned char, C, H, W>;
+  const u32 pixel_bytes;
+  const char* const first;
+
+  INLINE OctetReader(const Call& call, Site corner)
+      : pixel_bytes(8 * (corner.channel / 32 < Source::OCTETS / 4 || Source::OCTETS % 4 == 0 ? 4 : Source::OCTETS % 4)),
+        first(Source::address(call, Site{corner.image}, corner.channel / 8, 0) +
+              (long long)int(corner.y * W + corner.x) * pixel_bytes) {}
+
+  INLINE void load(u32 down, u32 across, Stored<unsigned char, 8>& values) const {
+    load_words<2>(values.words, first + size_t(down * W + across) * pixel_bytes);
+  }
+};
+
+// From four channels of each of COUNT pixels to a word for each channel, with a byte for each pixel.
+// The other bytes meet zero weights. One pixel stays as it is, and its weights pick the channel.
+template <u32 COUNT>
+INLINE u32 bytes_of_channel(u32 channel, u32 a, u32 b, u32 c, u32 d) {
+  if constexpr (COUNT == 1) return a;
+  const u32 interleave = channel < 2 ? 0x5140 : 0x7362, half = channel % 2 ? 0x32 : 0x10;
+  const u32 first = __byte_perm(a, b, interleave);
+  if constexpr (COUNT < 4) return __byte_perm(first, c, (4 + channel) << 8 | half);
+  return __byte_perm(first, __byte_perm(c, d, interleave), (0x44 + half) << 8 | half);
+}
+
+// The filters are [channel / 32][row][word][channel % 32]. A word is a float, or four columns of int8.
 template <class Window, u32 FILTERS>
 struct DepthwiseConv : Window {
-  static constexpr u32 VECTORS = Window::Y::SIZE * Window::X::SIZE * 8;
+  using Y = typename Window::Y;
+  using X = typename Window::X;
+  using Values = Stored<typename Window::Source::Type, 8>;
+  static constexpr bool INT8 = Values::PER_WORD == 4;
+  static constexpr u32 ROW_WORDS = INT8 ? (X::SIZE + 3) / 4 : X::SIZE, VECTORS = Y::SIZE * ROW_WORDS * 8;
 
   template <int THREADS>
   static INLINE void share_filters(const Call& call, u32 plane) {
@@ -39,20 +84,29 @@ struct DepthwiseConv : Window {
   // A strip longer than one pixel has no dilation.
   template <int STRIP>
   static INLINE void multiply(Raw<8> (&raw)[STRIP], const Call& call, Site at) {
-    using Y = typename Window::Y;
-    using X = typename Window::X;
-    using Values = Stored<typename Window::Source::Type, 8>;
-    using Number = decltype(Values()[0]);
+    UNROLL for (Raw<8>& sums : raw) sums = {};
+    const Site corner = Window::tap(Window::corner(at), 0, 0, at.channel);
+    if constexpr (INT8) multiply_bytes<0>(raw, {call, corner}, corner);
+    else multiply_floats(raw, call, corner);
+  }
+
+ private:
+  static INLINE Stored<u32, 8> weights_at(u32 row, u32 word, u32 channel) {
+    Stored<u32, 8> weights;
+    const char* first = reinterpret_cast<const char*>(shared_memory()) + channel % 32 * 4;
+    load_words<8>(weights.words, first + (row * ROW_WORDS + word) * 128);
+    return weights;
+  }
+
+  template <int STRIP>
+  static INLINE void multiply_floats(Raw<8> (&raw)[STRIP], const Call& call, Site corner) {
     constexpr u32 LINES = (STRIP - 1) * Y::STRIDE + Y::SIZE;
     constexpr int UNROLLED = LINES * X::SIZE <= 27 ? X::SIZE : 1;
-    const Site corner = Window::corner(at);
-    const char* filters = reinterpret_cast<const char*>(shared_memory()) + at.channel % 32 * 4;
-    Number sums[STRIP][8] = {};
 #pragma unroll UNROLLED
     for (u32 column = 0; column < X::SIZE; ++column) {
       Values lines[LINES] = {};
       UNROLL for (u32 line = 0; line < LINES; ++line) {
-        const Site tap = Window::tap(corner, line, column, at.channel);
+        const Site tap = Window::tap(corner, line, column, corner.channel);
         if constexpr (LOADS_ANYWHERE<typename Window::Source>) {
           Window::Source::load_octet(call, tap, lines[line]);
           if (!Window::holds(tap)) lines[line] = {};
@@ -61,20 +115,36 @@ struct DepthwiseConv : Window {
         }
       }
       UNROLL for (u32 row = 0; row < Y::SIZE; ++row) {
-        Stored<Number, 8> weights;
-        load_words<8>(weights.words, filters + (row * X::SIZE + column) * 128);
+        const auto weights = weights_at(row, column, corner.channel);
         UNROLL for (int i = 0; i < 8 * STRIP; ++i) {
-          const Number x = lines[i / 8 * Y::STRIDE + row][i % 8];
-          Number& sum = sums[i / 8][i % 8];
-          if constexpr (IS_FLOAT<Number>) sum = __fmaf_rn(x, weights[i % 8], sum);
-          else sum += x * weights[i % 8];
+          const float x = lines[i / 8 * Y::STRIDE + row][i % 8], weight = __uint_as_float(weights.words[i % 8]);
+          u32& sum = raw[i / 8].part[i % 8];
+          sum = __float_as_uint(__fmaf_rn(x, weight, __uint_as_float(sum)));
         }
       }
     }
-    UNROLL for (int i = 0; i < 8 * STRIP; ++i) {
-      if constexpr (IS_FLOAT<Number>) raw[i / 8].part[i % 8] = __float_as_uint(sums[i / 8][i % 8]);
-      else raw[i / 8].part[i % 8] = sums[i / 8][i % 8];
+  }
+
+  // One instruction multiplies four columns, once their bytes share a word.
+  template <u32 WORD, int STRIP>
+  static INLINE void multiply_bytes(Raw<8> (&raw)[STRIP], const OctetReader<typename Window::Source>& reader, Site corner) {
+    constexpr u32 LINES = (STRIP - 1) * Y::STRIDE + Y::SIZE, COLUMNS = WORD + 1 < ROW_WORDS ? 4 : X::SIZE - 4 * WORD;
+    Stored<u32, 8> weights[Y::SIZE];
+    UNROLL for (u32 row = 0; row < Y::SIZE; ++row) weights[row] = weights_at(row, WORD, corner.channel);
+    UNROLL for (u32 line = 0; line < LINES; ++line) {
+      Values pixels[4] = {};
+      UNROLL for (u32 i = 0; i < COLUMNS; ++i)
+        if (const u32 column = 4 * WORD + i; Window::holds(Window::tap(corner, line, column, 0)))
+          reader.load(line * Y::DILATION, column * X::DILATION, pixels[i]);
+      UNROLL for (u32 j = 0; j < 8; ++j) {
+        const auto word = [&](int column) { return pixels[column].words[j / 4]; };
+        const u32 bytes = bytes_of_channel<COLUMNS>(j % 4, word(0), word(1), word(2), word(3));
+        UNROLL for (u32 i = 0; i < STRIP; ++i)
+          if (const u32 row = line - i * Y::STRIDE; row < Y::SIZE)
+            raw[i].part[j] = dot_u8_s8(bytes, weights[row].words[j], raw[i].part[j]);
+      }
     }
+    if constexpr (WORD + 1 < ROW_WORDS) multiply_bytes<WORD + 1>(raw, reader, corner);
   }
 };
 
@@ -84,16 +154,17 @@ INLINE void depthwise_conv(const Call& call, Barrier& barrier) {
   using Domain = typename Stage::Domain;
   using Conv = typename Stage::Conv;
   constexpr u32 OCTETS = (Domain::CHANNELS + 7) / 8, H = Domain::Y::POOLED, W = Domain::X::POOLED;
-  constexpr u32 STRIPS = (H + STRIP - 1) / STRIP, LANES = OCTETS < 4 ? OCTETS : 4;
-  const u32 items = call.batch * STRIPS * W * LANES;
+  constexpr u32 STRIPS = (H + STRIP - 1) / STRIP, LAST_LANES = (OCTETS - 1) % 4 + 1;
 
   for_filter_groups<(OCTETS + 3) / 4>([&](u32 plane, u32 first, u32 stride) {
+    const bool is_last = plane == (OCTETS - 1) / 4;
+    const u32 lanes = is_last ? LAST_LANES : 4, items = call.batch * STRIPS * W * lanes;
     Conv::template share_filters<THREADS>(call, plane);
     barrier.wait();
     _Pragma("unroll 1") for (u32 i = first * THREADS + threadIdx.x; i < items; i += stride * THREADS) {
-      const u32 item = Stage::BACKWARDS ? items - 1 - i : i, octet = 4 * plane + item % LANES, strip = item / LANES / W;
-      if (octet >= OCTETS) continue;
-      const Site pooled{strip / STRIPS, strip % STRIPS * STRIP, item / LANES % W, 8 * octet, true};
+      const u32 item = Stage::BACKWARDS ? items - 1 - i : i, column = is_last ? item / LAST_LANES : item / 4;
+      const u32 octet = 4 * plane + item - column * lanes, strip = column / W;
+      const Site pooled{strip / STRIPS, strip % STRIPS * STRIP, column % W, 8 * octet, true};
       typename Stage::template Epilogue<8> epilogue;
       _Pragma("unroll 1") for (u32 tap = 0; tap < Domain::TAPS; ++tap) {
         Site at = Domain::site(pooled, tap);

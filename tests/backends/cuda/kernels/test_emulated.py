@@ -7,6 +7,7 @@ from popcnn.backends.cuda.codegen import placement
 from popcnn.backends.cuda.codegen.target import Path, Target
 from popcnn.backends.cuda.codegen.tiles import Schedule
 from popcnn.backends.reference import evaluate
+from popcnn.graph import operations as ops
 from popcnn.graph.tensor import BINARY
 from popcnn.runtime.model import network_of
 from tests.backends.cuda.emulation import Emulation
@@ -101,3 +102,25 @@ def test_warps_can_share_out_filters_that_stream(name, on_wgmma):
     Emulation(launch_plan, [Schedule.LATENCY]).run(Schedule.LATENCY, inputs, [output])
     assert tiles[-1].streams
     assert_close(output, expected, tolerance=2e-6 if name == "floats" else 0)
+
+
+def test_int8_depthwise_strips_match_the_reference():
+    case = EXACT_CASES["int8_depthwise_windows"]()
+    check(case, Path.WGMMA, pixels=True, schedules=[Schedule.THROUGHPUT, Schedule.LATENCY])
+
+
+@pytest.mark.parametrize("channels", [72, 160])
+def test_a_wide_int8_tile_stops_at_the_last_channel(channels):
+    b = NumberSketch()
+    x = b.requantized(b.quantize(b.input((3, 4, 5))), channels, 1)
+    shortcut = b.raw(ops.Normalize(*np.float32([[100], [0.02]]).repeat(channels, 1)), x)
+    y = b.quantize(b.add(b.scaled(b.sums(x, channels, 1)), shortcut), zero=101)
+    model = b.build(b.sums(y, 3, 1), b.max_pool(y, 2))
+    graph, inputs = network_of(model).graph, Case(model).floats(2)
+    launch_plan = launch_plan_of(graph, Target(90, 2, 200_000, Path.WGMMA))
+    tiles = launch_plan.tiles(Schedule.THROUGHPUT)
+    tiles[1:3] = [replace(tile, width=128) for tile in tiles[1:3]]
+    expected = evaluate(graph, inputs)
+    outputs = [np.zeros_like(array) for array in expected]
+    Emulation(launch_plan, [Schedule.THROUGHPUT]).run(Schedule.THROUGHPUT, inputs, outputs)
+    np.testing.assert_equal(outputs, expected)

@@ -122,10 +122,10 @@ struct FloatInt8Sums {
     }
   }
 
-  INLINE Raw<V> raw(int row) const {
-    Raw<V> raw;
-    UNROLL for (int j = 0; j < V; ++j) raw.part[j] = sums[row / 2][j / 2 * 4 + row % 2 * 2 + j % 2];
-    return raw;
+  // A row's channels from `first` on.
+  template <int COUNT>
+  INLINE void read(Raw<COUNT>& raw, int row, int first) const {
+    UNROLL for (int j = 0; j < COUNT; ++j) raw.part[j] = sums[row / 2][(first + j) / 2 * 4 + row % 2 * 2 + j % 2];
   }
 
  private:
@@ -217,6 +217,22 @@ struct SharedFilters {
   }
 };
 
+// A thread's V channels go through the epilogue SLAB at a time. A piece is one of a slab's ROWS.
+template <u32 CHANNELS, int V, int SLAB, int ROWS>
+struct Slabs {
+  const u32 first_channel;
+
+  // It leaves out the slabs past the last channel.
+  template <class Work>
+  INLINE void each_piece(Work work) const {
+    constexpr u32 LAST_WIDTH = (CHANNELS - 1) % (4 * V) + 1;
+    UNROLL for (u32 slab = 0; slab < V / SLAB; ++slab) {
+      if (slab * 4 * SLAB >= LAST_WIDTH && first_channel + LAST_WIDTH == CHANNELS) return;
+      UNROLL for (int row = 0; row < ROWS; ++row) work(slab * ROWS + row);
+    }
+  }
+};
+
 template <class Stage, int THREADS, int M, int V, int SPLIT, int DEPTH, u32 CHUNK, bool ON_WGMMA, class Barrier>
 INLINE void float_int8_conv(const Call& call, Barrier& barrier) {
   using Domain = typename Stage::Domain;
@@ -228,6 +244,8 @@ INLINE void float_int8_conv(const Call& call, Barrier& barrier) {
   constexpr u32 TEAMS = THREADS / 32 / SPLIT, ROWS = TEAMS * WARP_ROWS, PASS = SPLIT * DEPTH;
   constexpr u32 PASSES = (Conv::STEPS + PASS - 1) / PASS, CHUNKS = (PASSES * PASS + CHUNK - 1) / CHUNK;
   using Filters = SharedFilters<Conv, THREADS, V, CHUNK, CHUNKS>;
+  // An int8 epilogue has three tables or more, which fit in registers only for 32 channels at a time.
+  constexpr int SLAB = Conv::SLICES == 1 ? 8 : V, PIECES = 2 * M * V / SLAB;
   // Neighbouring warps take the same steps, as wgmma needs. The shuffle tells the compiler so.
   const u32 member = SPLIT == 1 ? 0 : __shfl_sync(~0u, threadIdx.x / 32 / TEAMS, 0);
   const u32 team = threadIdx.x / 32 % TEAMS, lane = threadIdx.x % 32;
@@ -239,6 +257,7 @@ INLINE void float_int8_conv(const Call& call, Barrier& barrier) {
     const u32 first_channel = group * 4 * V, first_unit = Conv::first_unit(first_channel);
     Filters filters{call, first_channel};
     filters.fetch(0);
+    const Slabs<Domain::CHANNELS, V, SLAB, 2 * M> slabs{first_channel};
 
     Site next[2 * M], corners[2 * M];
     Stored<T, 8> ahead[DEPTH][2 * M];
@@ -261,17 +280,15 @@ INLINE void float_int8_conv(const Call& call, Barrier& barrier) {
     const uint4* chunk = CHUNKS == 1 ? filters.turn_to(0) : nullptr;
 
     _Pragma("unroll 1") for (; tile < tiles; tile += stride) {
-      typename Stage::template Epilogue<V> epilogues[2 * M];
-      Site pooled[2 * M];
-      UNROLL for (int row = 0; row < 2 * M; ++row) pooled[row] = next[row];
+      typename Stage::template Epilogue<SLAB> epilogues[PIECES];
+      Site pooled[PIECES];
+      UNROLL for (int i = 0; i < PIECES; ++i) pooled[i] = next[i % (2 * M)], pooled[i].channel += i / (2 * M) * 4 * SLAB;
       _Pragma("unroll 1") for (u32 tap = 0; tap < Domain::TAPS; ++tap) {
         // A narrow tile has the registers to ask early for all that its epilogue needs.
         constexpr bool EARLY = M * V <= 8;
-        const auto fetch = [&](int row) {
-          const Site at = Domain::site(pooled[row], tap);
-          epilogues[row].fetch_tensors(call, at), epilogues[row].fetch_tables(call, at);
-        };
-        if (EARLY && member == 0) UNROLL for (int row = 0; row < 2 * M; ++row) fetch(row);
+        const auto fetch_tensors = [&](int i) { epilogues[i].fetch_tensors(call, Domain::site(pooled[i], tap)); };
+        const auto fetch_tables = [&](int i) { epilogues[i].fetch_tables(call, Domain::site(pooled[i], tap)); };
+        if (EARLY && member == 0) slabs.each_piece([&](int i) { fetch_tensors(i), fetch_tables(i); });
 
         FloatInt8Sums<T, Conv::SLICES, M, V, DEPTH, ON_WGMMA> sums;
         _Pragma("unroll 1") for (u32 pass = 0; pass < PASSES; ++pass) {
@@ -283,22 +300,24 @@ INLINE void float_int8_conv(const Call& call, Barrier& barrier) {
           if (CHUNKS > 1 && step == 0) chunk = filters.turn_to(pass * PASS / CHUNK);
           sums.multiply(chunk + (step + member) * Filters::STEP_VECTORS, SPLIT * Filters::STEP_VECTORS);
         }
-        Raw<V> raw[2 * M];
-        UNROLL for (int row = 0; row < 2 * M; ++row) raw[row] = sums.raw(row);
+        Raw<SLAB> raw[PIECES];
+        UNROLL for (int i = 0; i < PIECES; ++i) sums.read(raw[i], i % (2 * M), i / (2 * M) * SLAB);
         if constexpr (SPLIT > 1)
           reduce_team<(Conv::SLICES > 1), SPLIT>(raw, shared_memory() + Filters::VECTORS, team, member);
         if (member) continue;
-        UNROLL for (int row = 0; row < 2 * M; ++row) {
-          if (!EARLY) fetch(row);
-          epilogues[row].apply(call, Domain::site(pooled[row], tap), tap == 0, raw[row]);
-        }
+        if (!EARLY && SLAB < V) slabs.each_piece(fetch_tensors);
+        slabs.each_piece([&](int i) {
+          if (!EARLY && SLAB == V) fetch_tensors(i);
+          if (!EARLY) fetch_tables(i);
+          epilogues[i].apply(call, Domain::site(pooled[i], tap), tap == 0, raw[i]);
+        });
         if (SHARING && tap + 1 == Domain::SHARED_TAPS) {
           const auto first = epilogues[0];
           epilogues[0].merge(epilogues[1], [&](u32 word) { return __shfl_sync(~0u, word, (lane - 4) % 32); }, pooled[0].x);
           epilogues[1].merge(first, [](u32 word) { return word; }, pooled[1].x);
         }
       }
-      if (member == 0) UNROLL for (int row = 0; row < 2 * M; ++row) epilogues[row].finish(call, pooled[row]);
+      if (member == 0) slabs.each_piece([&](int i) { epilogues[i].finish(call, pooled[i]); });
     }
     finish_copies();
   });

@@ -107,6 +107,14 @@ inline float fp16_to_float(unsigned short bits) {
   return __uint_as_float((bits & 0x8000) << 16 | (bits & 0x7FFF) << 13) * 0x1p112f;
 }
 
+inline float fast_exp(float x) { return expf(x); }
+inline float fast_divide(float a, float b) { return a / b; }
+
+inline u32 round_to_bytes(float a, float b, float c, float d) {
+  const auto byte = [](float x) { return u32(fminf(fmaxf(rintf(x), 0), 255)); };
+  return byte(a) | byte(b) << 8 | byte(c) << 16 | byte(d) << 24;
+}
+
 inline u32 pack_fp16(float low, float high) {
   const auto bits = [](float x) { return u32(__builtin_bit_cast(uint16_t, _Float16(x))); };
   return bits(low) | bits(high) << 16;

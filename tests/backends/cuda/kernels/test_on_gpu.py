@@ -8,11 +8,12 @@ from popcnn.backends.cuda.codegen.target import Path
 from popcnn.backends.cuda.codegen.tiles import Schedule
 from popcnn.backends.cuda.runtime.gpu import open_gpu
 from popcnn.errors import DeviceError
+from popcnn.graph import operations as ops
 from popcnn.runtime.model import network_of
 from tests.backends.cuda.launch_plans import launch_plan_of, sliced_shortcuts
 from tests.support.compare import assert_close_to_reference, assert_matches_reference
 from tests.support.hand_made import HAND_MADE
-from tests.support.number_cases import EXACT_CASES, FLOAT_CASES
+from tests.support.number_cases import EXACT_CASES, FLOAT_CASES, NumberSketch
 from tests.support.random_graphs import random_graph
 from tests.support.random_networks import random_sbnn
 from tests.support.random_number_graphs import check_number_graph, random_number_graph
@@ -68,6 +69,16 @@ def test_hand_made_graphs(name, monkeypatch):
 @pytest.mark.parametrize("name", EXACT_CASES)
 def test_int8_and_data_movement(name, monkeypatch):
     check(EXACT_CASES[name](), monkeypatch, pixels=True)
+
+
+@pytest.mark.parametrize("zero", [0, 1, 128, 255])
+def test_quantizers_round_ties_to_even_and_saturate(zero):
+    extremes = [np.nan, np.inf, -np.inf, 1e30, -1e30, 2**23, -(2**23), -1.5 * 2**23]
+    x = np.float32([*np.arange(-260, 260, 0.25), *extremes]).reshape(1, 8, 9, -1)
+    b = NumberSketch()
+    levels = b.raw(ops.Quantize(1.0, zero), b.input(x.shape[1:]))
+    model = b.build(levels, b.sums(levels, 3, 1))
+    np.testing.assert_equal(model.compile("cuda")(x), model.compile("reference")(x))
 
 
 def check_floats(case, monkeypatch, pixels):

@@ -95,11 +95,15 @@ INLINE auto as_float(Bits<V> x) {
   FOR_CHANNELS(float, x.word >> j & 1 ? 1.f : -1.f);
 }
 
-// Adding 1.5 * 2**23 rounds to an integer, ties to even, which then lies in the low bits.
+// Adding 1.5 * 2**23 rounds to an integer, ties to even. That must come before the zero point.
 template <int ZERO, int V, class Factor>
 INLINE auto quantize(const Fragment<float, V>& x, Factor factor) {
-  const auto limited = [&](int j) { return fminf(fmaxf(x[j] * factor[j], -ZERO), 255 - ZERO); };
-  FOR_CHANNELS(int, __float_as_uint(limited(j) + 0x1.8p23f) - (0x4B400000 - ZERO));
+  const auto level = [&](int j) { return ZERO ? x[j] * factor[j] + 0x1.8p23f + (ZERO - 0x1.8p23f) : x[j] * factor[j]; };
+  Packed<unsigned char, V> result;
+  UNROLL for (int j = 0; j < V; j += 4)
+    result.stored.words[j / 4] = round_to_bytes(level(j), level(j + 1), level(j + 2), level(j + 3));
+  UNROLL for (int j = 0; j < V; ++j) result.at[j] = result.stored[j];
+  return result;
 }
 
 // Total holds `x * factor + bias`, though the two terms may wrap round. Shifted holds it after the shift.

@@ -71,6 +71,7 @@ struct Stored {
   INLINE auto operator[](int j) const {
     if constexpr (IS_FLOAT<T>) return __uint_as_float(words[j]);
     else if constexpr (IS_FP16<T>) return fp16_to_float(words[j / 2] >> j % 2 * 16);
+    else if constexpr (IS_SAME<T, unsigned char>) return int(__byte_perm(words[j / 4], 0, 0x4440 + j % 4));
     else return int(T(words[j / PER_WORD] >> j % PER_WORD * WIDTH));
   }
 
@@ -88,6 +89,12 @@ struct Stored {
   }
 };
 
+// Integers that were packed as they were computed, so that a store need not pack them.
+template <class T, int V>
+struct Packed : Fragment<int, V> {
+  Stored<T, V> stored;
+};
+
 // Channels 8i to 8i + 7 of a thread's, as they lie in memory.
 template <class T, class Number, int V>
 INLINE Stored<T, 8> stored_octet(const Fragment<Number, V>& values, int i) {
@@ -102,6 +109,9 @@ INLINE Stored<T, 8> stored_octet(const Stored<T, V>& values, int i) {
   UNROLL for (int j = 0; j < stored.WORDS; ++j) stored.words[j] = values.words[i * stored.WORDS + j];
   return stored;
 }
+
+template <class T, int V>
+INLINE Stored<T, 8> stored_octet(const Packed<T, V>& values, int i) { return stored_octet<T>(values.stored, i); }
 
 enum class Load { PLAIN, CONSTANT, WHOLE_LINE };
 

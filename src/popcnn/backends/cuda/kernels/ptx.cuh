@@ -61,6 +61,27 @@ INLINE float max_or_nan(float a, float b) {
   return a;
 }
 
+// As __expf and __fdividef, without the instructions that those spend on subnormal numbers.
+INLINE float fast_exp(float x) {
+  asm("ex2.approx.ftz.f32 %0, %1;" : "=f"(x) : "f"(x * 1.442695041f));
+  return x;
+}
+
+INLINE float fast_divide(float a, float b) {
+  asm("rcp.approx.ftz.f32 %0, %0;" : "+f"(b));
+  return a * b;
+}
+
+// To the nearest, with ties to even. It saturates, and NaN gives 0.
+INLINE u32 round_to_bytes(float a, float b, float c, float d) {
+  u32 bytes;
+  asm("{.reg .s32 a, b, c, d; .reg .b32 upper;"
+      " cvt.rni.s32.f32 c, %3; cvt.rni.s32.f32 d, %4; cvt.pack.sat.u8.s32.b32 upper, d, c, 0;"
+      " cvt.rni.s32.f32 a, %1; cvt.rni.s32.f32 b, %2; cvt.pack.sat.u8.s32.b32 %0, b, a, upper;}"
+      : "=r"(bytes) : "f"(a), "f"(b), "f"(c), "f"(d));
+  return bytes;
+}
+
 INLINE u32 pack_fp16(float low, float high) {
   u32 pair;
   if constexpr (ARCHITECTURE >= 80) asm("cvt.rn.f16x2.f32 %0, %2, %1;" : "=r"(pair) : "f"(low), "f"(high));

@@ -1,4 +1,4 @@
-"""Float32 and int8 networks on the CPU beside OpenCV, ONNX Runtime and OpenVINO.
+"""Darknet's detectors on the CPU beside OpenCV, ONNX Runtime and OpenVINO.
 
     python -m benchmarks.cpu_detectors [NETWORK ...] [--threads 1 2] [--batches 1 4]
 
@@ -25,10 +25,9 @@ from popcnn.graph.operations import DecodeBoxes
 from popcnn.graph.tensor import FLOAT32
 from popcnn.runtime.model import network_of
 from tests.support import assert_close, darknet
-from tests.support.number_cases import NumberSketch
 
-NETWORKS = ("yolo-fastest-1.1", "mobilenet-yolov2", "yolov3-tiny", "resnet18")
-_IN_INT8_TOO = ("yolov3-tiny", "resnet18")
+NETWORKS = ("yolo-fastest-1.1", "mobilenet-yolov2", "yolov3-tiny")
+_IN_INT8_TOO = ("yolov3-tiny",)
 _CALIBRATION_IMAGES = 4
 
 # As shares of a tensor's largest value.
@@ -45,7 +44,7 @@ _HEADINGS = (
 @dataclass(frozen=True)
 class Subject:
     model: popcnn.Model
-    darknet_files: tuple[bytes, bytes] | None = None  # for OpenCV: the cfg and the weights
+    darknet_files: tuple[bytes, bytes]  # for OpenCV: the cfg and the weights
     opencv_tolerance: float = _TOLERANCE
 
 
@@ -69,8 +68,6 @@ def main() -> None:
 
 
 def _subject(name: str, shared: Path) -> Subject:
-    if name == "resnet18":
-        return Subject(_resnet18())
     if name in darknet.TRAINED:
         cfg, weights = (path.read_bytes() for path in darknet.trained_files(shared, name))
         return Subject(darknet.trained(shared, name), (cfg, weights), _OTHER_EPSILON_TOLERANCE)
@@ -78,19 +75,6 @@ def _subject(name: str, shared: Path) -> Subject:
     path = darknet.MOBILENET_YOLOV2 if is_ours else darknet.shared_cfg(shared, name)
     weights = darknet.seeded_weights(path, epsilon=darknet.OPENCV_EPSILON)
     return Subject(darknet.seeded(path), (path.read_bytes(), weights))
-
-
-def _resnet18() -> popcnn.Model:
-    b = NumberSketch()
-    x = b.relu(b.floats(b.input((3, 224, 224)), 64, 7, stride=2))
-    x = b.max_pool(x, 3, stride=2, padding=1)
-    for channels in (64, 64, 128, 128, 256, 256, 512, 512):
-        stride = channels // x.shape[0]
-        shortcut = x if stride == 1 else b.floats(x, channels, 1, stride=stride)
-        x = b.relu(
-            b.add(b.floats(b.relu(b.floats(x, channels, stride=stride)), channels), shortcut)
-        )
-    return b.build(b.scores(b.global_pool(x), 1000)).with_preprocessing()
 
 
 def _checked_calls(
@@ -106,9 +90,8 @@ def _checked_calls(
         "popcnn": functools.partial(model.compile("cpu", threads), x),
         "ORT": runtimes.onnx_runtime_call(onnx, x, threads),
         "OpenVINO": runtimes.openvino_call(onnx, x, threads),
+        "OpenCV": _opencv_call(*subject.darknet_files, x, threads),
     }
-    if subject.darknet_files:
-        calls["OpenCV"] = _opencv_call(*subject.darknet_files, x, threads)
     for name, call in calls.items():
         layers = (graph if name == "popcnn" else headless).outputs
         tolerance = subject.opencv_tolerance if name == "OpenCV" else _TOLERANCE

@@ -60,7 +60,7 @@ def test_slopes_and_ranges_hold_for_every_operation():
 
 def test_which_operations_keep_order():
     rising = {name for name in ACTIVATIONS if is_monotone(ops.Activation(name))}
-    assert set(ACTIVATIONS) - rising == {"swish", "mish", "abs", "sqrt", "log"}
+    assert set(ACTIVATIONS) - rising == {"swish", "mish", "abs", "sqrt", "log", "sin", "cos"}
     np.testing.assert_array_equal(exact_slopes(ops.Affine(SIGNS, SIGNS)), [1, 0, -1])
     assert exact_slopes(ops.Activation("tanh")) is None  # devices round it differently
     assert is_monotone(ops.Leaky(abs(SIGNS))) and not is_monotone(ops.Leaky(SIGNS))

@@ -257,7 +257,7 @@ def arithmetic_and_comparisons(b):
 def powers_and_logarithms(b):
     x = b.stem(11)
     positive = b.raw(ops.Activation("softplus"), b.affine(x, 3))
-    curves = [b.raw(ops.Activation(name), x) for name in ("exp", "erf")]
+    curves = [b.raw(ops.Activation(name), x) for name in ("exp", "erf", "sin", "cos")]
     cubes = b.raw(ops.WithConstant("power", np.resize(np.float32([3, 2, 0, 1]), 11)), x)
     powers = b.raw(ops.Combine("power"), b.affine(positive, 0.1, 0.5), x)
     return b.finish(*curves, b.raw(ops.Activation("log"), positive), cubes, powers)

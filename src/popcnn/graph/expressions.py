@@ -52,6 +52,8 @@ _APPROXIMATE: dict[str, Callable[..., Array]] = {
     "tanh": np.tanh,
     "erf": np.vectorize(math.erf, otypes=[np.float64]),
     "power": np.power,
+    "sin": np.sin,
+    "cos": np.cos,
 }
 PRIMITIVES = _EXACT | _APPROXIMATE
 # They never fall as any operand rises, and are defined everywhere.
@@ -162,9 +164,11 @@ def _dtype(root: Expression) -> type[np.floating]:
 
 
 def _range_of(primitive: str, *operands: Interval) -> Interval:
-    """All but the power are monotone on each side of 0, so extremes lie at the ends or there."""
+    """Most are monotone on each side of 0, so their extremes lie at the ends or there."""
     if primitive == "where":
         results = [*operands[1], *operands[2]]
+    elif primitive in ("sin", "cos"):
+        results = [end * 0 + side for end in operands[0] for side in (-1, 1)]  # NaN at infinity
     elif primitive == "power":
         results = [np.asarray(np.nan)]
     else:

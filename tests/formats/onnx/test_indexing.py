@@ -145,6 +145,18 @@ def test_a_wrong_equation_is_named(equation):
         imported(s.model(s.Einsum(s.input(2, 3), equation=equation)))
 
 
+@pytest.mark.parametrize("device", ["reference", "cpu"])
+def test_sines_of_any_size(device):
+    s = Sketch()
+    x = s.input(1, 512)
+    angles = s.normal(1, 512) * np.float32(np.logspace(-30, 37.5, 512))
+    angles[0, :4] = 0, np.pi, np.inf, np.nan
+    results = imported(s.model(s.Sin(x), s.Cos(x))).compile(device)(angles)
+    with np.errstate(invalid="ignore"):
+        expected = [function(angles.astype(np.float64)) for function in (np.sin, np.cos)]
+    np.testing.assert_allclose(results, expected, rtol=2e-7)
+
+
 def test_dynamic_quantization_takes_each_image_alone():
     s = Sketch()
     levels, scale, zero = s.DynamicQuantizeLinear(s.input("n", 3, 5, 6), outputs=3)

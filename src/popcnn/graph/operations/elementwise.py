@@ -34,7 +34,10 @@ ACTIVATIONS: dict[str, Callable[[Expression], Expression]] = {
     "swish": lambda x: call("fast_divide", x, call("fast_exp", -x) + 1),
     "mish": _mish,
     "ceil": lambda x: -call("floor", -x),
-    **{name: partial(call, name) for name in ("tanh", "softplus", "exp", "log", "erf")},
+    **{
+        name: partial(call, name)
+        for name in ("tanh", "softplus", "exp", "log", "erf", "sin", "cos")
+    },
     **{name: partial(call, name) for name in ("sqrt", "abs", "floor", "round", "sign")},
 }
 

@@ -10,6 +10,7 @@ import math
 import operator
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import reduce
 from typing import Any
 
 from popcnn.backends.cpu.ir import F32, F64, I32, I64, Operand, Value
@@ -32,6 +33,10 @@ _UNDERFLOWS, _OVERFLOWS = -87.3, 89.0
 _SATURATES = 20.0  # exp(-20) is lost beside 1
 _WIDE_ROUNDER, _WIDE_LIMIT = 1.5 * 2**52, 200.0  # float32 ends well inside exp(+-200)
 _SQRT_HALF_BITS = 0x3FE6A09E667F3BCD  # as a float64
+
+# 1 / (2 pi) in pieces of 28 bits, whose products with a float32 are exact in float64.
+_TURN_BITS = 0x28BE60DB9391054A7F09D5F47D4D377036D8A5664F10E4107
+_TURN_PIECES = [(_TURN_BITS >> 196 - end & 2**28 - 1) / 2**end for end in range(28, 197, 28)]
 
 # `erf(x) = tanh(x p(x**2))`. This minimax fit of `p` is right to 1e-7; past it, erf rounds to 1.
 _ERF_FIT_END = 4.0
@@ -173,6 +178,23 @@ def _erf(x: Value) -> Value:
     return _tanh(x * _polynomial(x * x, _ERF_FIT))
 
 
+def _sine(x: Value, shift: float = 0.0) -> Value:
+    """Of `x` plus `shift` turns. Whole turns are dropped exactly, however large `x` is."""
+    wide = x.to(F64)
+    fractions = (_fraction(wide * piece) for piece in _TURN_PIECES)
+    turns = _fraction(reduce(operator.add, fractions) + shift)
+    size = abs(turns)
+    angle = size.minimum(0.5 - size).apply("copysign", turns) * math.tau
+    series = [(-1) ** term / math.factorial(2 * term + 1) for term in range(_TERMS)]
+    return (angle * _polynomial(angle * angle, series)).to(F32)
+
+
+def _fraction(x: Value) -> Value:
+    """A float64 less its nearest integer."""
+    rounder = x.code.value(2.0**52, x.type).apply("copysign", x)
+    return x - (abs(x) < 2.0**52).choose(x + rounder - rounder, x)
+
+
 def _log1p(x: Value) -> Value:
     """From -0.3 to 1, by the series of `2 atanh(x / (x + 2))`."""
     ratio = x / (x + 2.0)
@@ -250,4 +272,6 @@ PRIMITIVES: dict[str, Callable[..., Value]] = {
     "tanh": _tanh,
     "erf": _erf,
     "power": _power,
+    "sin": _sine,
+    "cos": lambda x: _sine(x, 0.25),
 }

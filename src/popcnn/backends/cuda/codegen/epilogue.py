@@ -69,6 +69,8 @@ PRIMITIVES = {
     "softplus": "fmaxf({0}, 0) + log1pf(expf(-fabsf({0})))",
     "tanh": "tanhf({})",
     "erf": "erff({})",
+    "sin": "sinf({})",
+    "cos": "cosf({})",
     "power": "{1} == 2 ? {0} * {0} : powf({0}, {1})",
 }
 

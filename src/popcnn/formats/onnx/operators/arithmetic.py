@@ -41,6 +41,7 @@ _BOOL = np.dtype(np.bool_)
 ACTIVATIONS = {
     "Abs": "abs",
     "Ceil": "ceil",
+    "Cos": "cos",
     "Erf": "erf",
     "Exp": "exp",
     "Floor": "floor",
@@ -49,6 +50,7 @@ ACTIVATIONS = {
     "Round": "round",
     "Sigmoid": "sigmoid",
     "Sign": "sign",
+    "Sin": "sin",
     "Softplus": "softplus",
     "Sqrt": "sqrt",
     "Tanh": "tanh",
@@ -57,9 +59,11 @@ ACTIVATIONS = {
 _EXACT_ACTIVATIONS: dict[str, np.ufunc] = {
     "Abs": np.abs,
     "Ceil": np.ceil,
+    "Cos": np.cos,
     "Floor": np.floor,
     "Round": np.rint,
     "Sign": np.sign,
+    "Sin": np.sin,
     "Sqrt": np.sqrt,
 }
 

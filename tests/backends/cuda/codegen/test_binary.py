@@ -30,9 +30,9 @@ def test_unpacking_gives_the_weights_back(channels, unit):
     conv = Convolution("sums", "x", tensor, None, Weights.of(positive), Window((2, 3)))
     layout = Haloed.serving(BINARY, tensor, [conv])
     constants, shape = Constants(), Shape(target=H100, channels=37, extent=(4, 3))
-    start = len(constants.content)
+    start = len(Constants().assemble())
     binary.describe(conv, conv.weights.tap_bytes(), Place(layout, 2), shape, constants)
-    packed = np.frombuffer(constants.content[start:], np.uint32).reshape(-1, 128, 4, 4)
+    packed = np.frombuffer(constants.assemble()[start:], np.uint32).reshape(-1, 128, 4, 4)
     indices = np.ndindex(37, 6, channels)
     unpacked = [unpack_weight(packed, unit, layout.pixel_words, *index) for index in indices]
     assert unpacked == positive.ravel().tolist()

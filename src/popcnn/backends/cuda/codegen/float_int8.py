@@ -21,6 +21,7 @@ from __future__ import annotations
 import itertools
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -59,6 +60,8 @@ def describe(
     multiplied = shape.target.stored(conv.kernel.input.dtype)
     loaded = UINT8.dtype if isinstance(source.layout, Haloed) else multiplied
     how, depth = _Gathering.choose(conv, source.layout, shape.band), weights.shape[3]
+    pack = partial(how.pack, weights, conv.groups, multiplied, shape.padded_channels)
+    packed_bytes = shape.padded_channels * how.steps * _STEP_VALUES * multiplied.itemsize
     cuda_type = instantiate(
         "FloatInt8Conv",
         *(c_type(loaded), multiplied.itemsize),
@@ -66,7 +69,7 @@ def describe(
         int(conv.window.is_padded),
         *(how.unit, how.span, how.band),
         *(shape.channels // conv.groups, depth),
-        constants.add(how.pack(weights, conv.groups, multiplied, shape.padded_channels)),
+        constants.add_later(packed_bytes, pack),
         shape.padded_channels,
     )
     return cuda_type, FloatInt8Work(
@@ -172,8 +175,8 @@ class _Gathering:
 
     def pack(self, weights: Array, groups: int, dtype: np.dtype[Any], padded: int) -> Array:
         """`dtype` is what the kernel multiplies: uint8, fp16, or float32 as two fp16 terms."""
-        rows = pad_last(self._as_windows(weights, groups), _STEP_VALUES)
-        rows = np.pad(rows, [(0, padded - len(rows)), (0, 0)])
+        rows = self._as_windows(weights, groups)
+        rows = np.pad(rows, [(0, padded - len(rows)), (0, -rows.shape[1] % _STEP_VALUES)])
         columns = rows.reshape(-1, 4, 4, 2, rows.shape[1]).swapaxes(1, 2).reshape(rows.shape)
         by_load = columns.reshape(-1, 8, self.steps, 8 // self.unit, 4, self.unit)
         by_lane = by_load.swapaxes(3, 4).reshape(-1, 8, self.steps, 4, 8)
@@ -190,8 +193,9 @@ class _Gathering:
         windows = np.zeros((*taps.shape[:2], self.span * self.unit), weights.dtype)
         band_starts = np.take(self.firsts, number // self.band) * self.unit
         starts = number // (filters // groups) * depth - band_starts
-        for start in np.unique(starts):
-            windows[starts == start, :, start : start + depth] = taps[starts == start]
+        edges = [0, *np.flatnonzero(np.diff(starts)) + 1, filters]
+        for first, stop in itertools.pairwise(edges):
+            windows[first:stop, :, starts[first] : starts[first] + depth] = taps[first:stop]
         return (windows.swapaxes(1, 2) if self.unit == 1 else windows).reshape(filters, -1)
 
 

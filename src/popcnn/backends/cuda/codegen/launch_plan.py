@@ -38,7 +38,7 @@ MAX_ARRAY_BYTES = 2**31
 MAX_SLOTS = 4000
 # Kernels in a translation unit. Units compile on all cores, but NVRTC parses only one at a time, so
 # the small tiles, which compile faster, share theirs.
-_UNIT_STEPS = {Schedule.THROUGHPUT: 1, Schedule.LATENCY: 3}
+_UNIT_STEPS = {Schedule.THROUGHPUT: 1, Schedule.LATENCY: 4}
 _HEADERS = (
     "layouts",
     "epilogue",
@@ -90,7 +90,7 @@ class LaunchPlan:
         constants = Constants()
         self.steps = list(make_steps(plan, self.placement, constants, target))
         self._merged = [*self._merge(constants)]
-        self.constants = constants.content
+        self.constants = constants.assemble()
         self._tiles: dict[Schedule, list[Tile]] = {}
         tiles = self.tiles(Schedule.THROUGHPUT) + self.tiles(Schedule.LATENCY)
         counts = (tile.largest_count for tile in tiles)

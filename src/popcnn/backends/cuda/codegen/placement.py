@@ -97,7 +97,7 @@ def place_tensors(plan: Plan, target: Target) -> Placement:
     layouts = _layouts(plan, target)
     overwrites = find_overwrites(plan.stages, _replaceable(plan, layouts))
     traffic = [_traffic(plan, stage, layouts, overwrites) for stage in plan.stages]
-    segments = _find_segments(plan.stages, traffic, target)
+    segments = _find_segments(traffic, target)
     touched = [[*each.reads, *each.writes] for each in traffic]
     whole_batch = [_hold_across(segment.stages, touched) for segment in segments]
     chains = find_chains(plan, layouts, overwrites, target)
@@ -171,6 +171,7 @@ class _Traffic:
 
     reads: Mapping[Key, int]
     writes: Mapping[Key, int]
+    waiting: float  # the cycles by which they outlast the stage's arithmetic
 
 
 def _traffic(
@@ -185,22 +186,22 @@ def _traffic(
     reads = sizes(stage.reads)
     if stage in layouts:
         reads[stage] = layouts[stage].image_bytes
-    return _Traffic(reads, sizes(store.name for store in stage.stores if store.output is None))
+    writes = sizes(store.name for store in stage.stores if store.output is None)
+    memory = (sum(reads.values()) + sum(writes.values())) / MEMORY_BYTES_PER_CYCLE
+    return _Traffic(reads, writes, max(memory - _busy_cycles(stage), 0))
 
 
-def _find_segments(
-    stages: Sequence[Stage], traffic: Sequence[_Traffic], target: Target
-) -> list[Segment]:
+def _find_segments(traffic: Sequence[_Traffic], target: Target) -> list[Segment]:
     """The segments that save the most time together."""
     best: list[tuple[float, list[Segment]]] = [(0, [])]
-    for stop in range(1, len(stages) + 1):
+    for stop in range(1, len(traffic) + 1):
         options, footprint = [best[-1]], 1
         for start in reversed(range(max(stop - _MOST_STAGES, 0), stop)):
             held = {**traffic[start].reads, **traffic[start].writes}
             footprint = max(footprint, sum(held.values()))
             if not (images := int(target.cache_bytes * _USABLE_SHARE / footprint)):
                 break
-            saved = _saved_cycles(stages[start:stop], traffic[start:stop])
+            saved = _saved_cycles(traffic[start:stop])
             saved -= (stop - start) * LAUNCH_CYCLES * target.multiprocessors / images
             earlier, segments = best[start]
             options.append((earlier + saved, [*segments, Segment(range(start, stop), images)]))
@@ -208,17 +209,15 @@ def _find_segments(
     return best[-1][1]
 
 
-def _saved_cycles(stages: Sequence[Stage], traffic: Sequence[_Traffic]) -> float:
+def _saved_cycles(traffic: Sequence[_Traffic]) -> float:
     """What one stage writes and another reads is cached, and helps a stage that waits for it."""
     last_read = {key: at for at, each in enumerate(traffic) for key in each.reads}
     written: set[Key] = set()
     saved = 0.0
-    for at, (stage, each) in enumerate(zip(stages, traffic, strict=True)):
+    for at, each in enumerate(traffic):
         cached = sum(size for key, size in each.reads.items() if key in written)
         cached += sum(size for key, size in each.writes.items() if last_read.get(key, 0) > at)
-        memory = (sum(each.reads.values()) + sum(each.writes.values())) / MEMORY_BYTES_PER_CYCLE
-        waiting = max(memory - _busy_cycles(stage), 0)
-        saved += min(_SAVED_SHARE * cached / MEMORY_BYTES_PER_CYCLE, waiting)
+        saved += min(_SAVED_SHARE * cached / MEMORY_BYTES_PER_CYCLE, each.waiting)
         written.update(each.writes)
     return saved
 

@@ -2,16 +2,19 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from importlib import resources
 from typing import Any, NamedTuple
 
 import numpy as np
 
+from popcnn.backends.rounding import round_up
 from popcnn.graph.tensor import Array
 from popcnn.graph.window import Window
 
 _ALIGNMENT = 256
+_PACKING_THREADS = 4  # each holds several copies of a layer's filters
 _C_TYPES = {
     "int8": "signed char",
     "uint8": "unsigned char",
@@ -64,7 +67,7 @@ class Formula(NamedTuple):
 
 def literal_or_table(floats: Array) -> str | Array:
     """Floats that are all the same need no table."""
-    are_same = len(np.unique(floats.view(np.uint32))) == 1
+    are_same = np.ptp(floats.view(np.uint32)) == 0
     return f"{constant(floats.flat[0])}()" if are_same else floats
 
 
@@ -78,11 +81,27 @@ class Constants:
     """The one block of GPU memory that holds a program's filters and tables."""
 
     def __init__(self) -> None:
-        self.content = bytearray(_ALIGNMENT)  # never empty: CUDA cannot allocate nothing
+        self._size = _ALIGNMENT  # never empty: CUDA cannot allocate nothing
+        self._makers: dict[int, Callable[[], Array]] = {}  # by their offsets
 
     def add(self, array: Array) -> int:
         """Appends an array, and returns its offset in bytes."""
-        offset = len(self.content)
-        self.content += array.tobytes()
-        self.content += bytes(-len(self.content) % _ALIGNMENT)
+        return self.add_later(array.nbytes, lambda: array)
+
+    def add_later(self, size: int, make: Callable[[], Array]) -> int:
+        """The same, for an array of `size` bytes that takes long to make."""
+        offset = self._size
+        self._makers[offset] = make
+        self._size += round_up(size, _ALIGNMENT)
         return offset
+
+    def assemble(self) -> bytearray:
+        content = bytearray(self._size)
+
+        def fill(offset: int) -> None:
+            array = self._makers.pop(offset)()
+            np.ndarray(array.shape, array.dtype, content, offset)[...] = array
+
+        with ThreadPoolExecutor(_PACKING_THREADS) as pool:
+            list(pool.map(fill, [*self._makers]))
+        return content

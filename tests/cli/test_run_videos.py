@@ -10,7 +10,7 @@ import popcnn
 from popcnn.demo.samples import MODEL as CLASSIFIER
 from popcnn.vision import Classifier, Detector, draw_boxes, read_video
 from tests.support.detectors import random_image, toy_detector
-from tests.support.videos import moving_frames, write_video
+from tests.support.videos import moving_frames, set_matrix, write_video
 
 TIMES = [n * 40 + n % 3 * 10 for n in range(20)]  # more than one batch, at a variable rate
 
@@ -18,13 +18,8 @@ TIMES = [n * 40 + n % 3 * 10 for n in range(20)]  # more than one batch, at a va
 @pytest.fixture
 def run(popcnn_command):
     toy_detector().save("toy.popcnn")
-    write_video(
-        "clip.mp4",
-        moving_frames(len(TIMES)),
-        TIMES,
-        options={"movflags": "faststart"},
-        prepare=lambda stream: stream.set_display_rotation(90),
-    )
+    write_video("clip.mp4", moving_frames(len(TIMES)), TIMES, options={"movflags": "faststart"})
+    set_matrix("clip.mp4", 0, 1, -1, 0)
 
     def run(*arguments, model="toy.popcnn"):
         flags = ["--threshold=0.85"] if model == "toy.popcnn" else []

@@ -159,8 +159,14 @@ def test_vocs_parts_are_not_objects():
     ],
 )
 def test_bad_labels_are_named(name, text, message):
-    make("a.jpg", {name: text, "classes.txt": "cat\ndog"})
+    make("a.jpg", {"classes.txt": "cat\ndog"} | {name: text})
     with pytest.raises(InputError, match=message):
+        read()
+
+
+def test_an_empty_list_of_names_is_not_taken_for_none():
+    make("a.jpg a.txt", {"classes.txt": ""})
+    with pytest.raises(InputError, match=r"classes\.txt is empty"):
         read()
 
 

@@ -1,6 +1,8 @@
 """Small videos, written with PyAV alone."""
 
+import struct
 from fractions import Fraction
+from pathlib import Path
 
 import av
 import numpy as np
@@ -30,6 +32,15 @@ def write_video(path, frames, times=None, codec="libx264", options=None, prepare
             frame.pts = number if times is None else times[number]
             container.mux(stream.encode(frame))
         container.mux(stream.encode(None))
+    return path
+
+
+def set_matrix(path, a, b, c, d):
+    """In an MP4's track header. A stored point (x, y) is shown at (ax + cy, bx + dy)."""
+    content = bytearray(Path(path).read_bytes())
+    values = (value << 16 for value in (a, b, 0, c, d))
+    struct.pack_into(">5i", content, content.index(b"tkhd") + 44, *values)
+    Path(path).write_bytes(content)
     return path
 
 

@@ -7,7 +7,7 @@ import pytest
 
 from popcnn import InputError
 from popcnn.vision import VideoWriter, read_video
-from tests.support.videos import assert_alike, moving_frames, write_video
+from tests.support.videos import assert_alike, moving_frames, set_matrix, write_video
 
 FRAMES = moving_frames(30)
 INDEX_FIRST = {"movflags": "faststart"}
@@ -36,14 +36,19 @@ def test_frames_come_in_order_with_times_from_zero(tmp_path, name, codec):
     assert_alike([x.pixels for x in frames], FRAMES)
 
 
-@pytest.mark.parametrize("degrees", [0, 90, 180, 270])
-@pytest.mark.parametrize("mirrored", [False, True])
-def test_a_phones_video_is_upright(tmp_path, degrees, mirrored):
-    def turn(stream):  # anticlockwise, and then the mirror
-        stream.set_display_rotation(degrees, hflip=mirrored)
-
-    (frame,) = read_video(write_video(tmp_path / "a.mov", FRAMES[:1], prepare=turn))
-    assert_alike(frame.pixels, np.rot90(FRAMES[0], degrees // 90)[:, :: -1 if mirrored else 1])
+@pytest.mark.parametrize(
+    ("matrix", "turns", "step"),
+    [
+        ((0, 1, -1, 0), -1, 1),  # a phone held upright
+        ((0, -1, 1, 0), 1, 1),
+        ((-1, 0, 0, -1), 2, 1),
+        ((-1, 0, 0, 1), 0, -1),
+        ((0, 1, 1, 0), -1, -1),
+    ],
+)
+def test_a_phones_video_is_turned_and_mirrored(tmp_path, matrix, turns, step):
+    (frame,) = read_video(set_matrix(write_video(tmp_path / "a.mov", FRAMES[:1]), *matrix))
+    assert_alike(frame.pixels, np.rot90(FRAMES[0], turns)[:, ::step])
 
 
 def test_wide_pixels_become_square(tmp_path):

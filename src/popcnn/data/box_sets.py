@@ -197,8 +197,12 @@ def _texts(value: object, path: Path) -> list[str]:
 
 def _yolo_classes(path: Path | None) -> tuple[list[str], bool]:
     """Their names, from a `data.yaml` or a list; and whether keypoints follow each box."""
-    if path is None or path.suffix.lower() not in (".yaml", ".yml"):
-        return read_labels(path) if path else [], False
+    if path is None:
+        return [], False
+    if path.suffix.lower() not in (".yaml", ".yml"):
+        if not (listed := read_labels(path)):
+            raise InputError(f"{path} is empty. List the classes in it, one a line, or remove it")
+        return listed, False
     content = _read_yaml(path)
     names = content.get("names") or []
     if isinstance(names, dict):

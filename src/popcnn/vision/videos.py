@@ -138,6 +138,8 @@ def _decoded(container: InputContainer, stream: VideoStream) -> Iterator[VideoFr
             yield from (x for x in container.demux(stream) if x.size)
         except av.FFmpegError:
             yield None
+        except IndexError:  # after the last packet, PyAV looks for streams that began midway
+            return
 
     for packet in packets():
         if packet is None or packet.is_corrupt:
@@ -185,7 +187,10 @@ def _rgb(frame: VideoFrame, converter: Any, aspect: Fraction | int, name: object
 
 def _display_matrix(frame: VideoFrame) -> Array:
     """A stored point, as the row (x, y), times this is where it is shown."""
-    found = frame.side_data.get("DISPLAYMATRIX")
+    try:
+        found = frame.side_data.get("DISPLAYMATRIX")
+    except ValueError:  # PyAV 17, the last for Python 3.10, refuses side data that is new to it
+        return np.linalg.matrix_power([[0, -1], [1, 0]], round(frame.rotation / 90) % 4)
     return np.frombuffer(bytes(found), np.int32).reshape(3, 3)[:2, :2] if found else np.eye(2)
 
 

@@ -15,6 +15,7 @@ FORMS = {
     "yolov8": "yolov8",
     "yolov8_pose": "yolov8",
     "final": "final",
+    "final_top_k": "final",
     "yolox": "yolox",
     "yolox_p6": "yolox",
     "yolox_decoded": "yolox",
@@ -79,15 +80,28 @@ class _Export:
             return [self.node("Concat", *anchors, axis=1)]
         if form == "yolox_decoded":
             return [self.rows(*self.boxes(), self.scores(1 + CLASSES))]
+        if form == "final_top_k":  # as YOLOv10 picks its best pairs of a box and a class
+            scores = self.node("Reshape", self.rows(self.scores(CLASSES)), np.int64([0, -1, 1]))
+            best = self.node("TopK", scores, np.int64([40]), axis=1)
+            self.nodes[-1].output.append("places")
+            boxes = self.node("Div", "places", np.int64(CLASSES))
+            numbers = self.node("Add", "places", self.node("Mul", boxes, np.int64(-CLASSES)))
+            rows = self.node("Tile", boxes, np.int64([1, 1, 4]))
+            corners = self.node("GatherElements", self.rows(*self.corners()), rows, axis=1)
+            numbers = self.node("Cast", numbers, to=onnx.TensorProto.FLOAT)
+            return [self.node("Concat", corners, best, numbers, axis=2)]
         if form == "final":
-            centres, sizes = self.boxes()
-            corners = self.node("Sub", centres, sizes), self.node("Add", centres, sizes)
+            corners = self.corners()
             numbers = self.node(
                 "Floor", self.node("Mul", self.scores(1), np.float32(CLASSES - 0.1))
             )
             return [self.rows(*corners, self.scores(1), numbers)]
         keypoints = [self.fields(2), self.scores(1)] * (form == "yolov8_pose")
         return [self.node("Concat", *self.boxes(), self.scores(CLASSES), *keypoints, axis=1)]
+
+    def corners(self):
+        centres, sizes = self.boxes()
+        return self.node("Sub", centres, sizes), self.node("Add", centres, sizes)
 
     def boxes(self):
         return self.placed(self.fields(2), self.fields(2, 0.3, 1.3, "Exp"))

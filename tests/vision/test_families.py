@@ -59,10 +59,10 @@ def test_each_head_gives_its_familys_boxes(device, models, form):
 
 
 @pytest.mark.parametrize(
-    "form", ["yolov8_pose", "yolox_p6", "yolox_decoded", "nanodet", "nanodet_plus"]
+    "form", ["yolov8_pose", "final_top_k", "yolox_p6", "yolox_decoded", "nanodet", "nanodet_plus"]
 )
 def test_variants_are_told_from_the_graph(models, form):
-    assert network_of(models[form]).classes == CLASSES
+    assert network_of(models[form]).classes == (0 if FORMS[form] == "final" else CLASSES)
     assert_published(form, models[form], "reference")
 
 
@@ -193,7 +193,7 @@ def test_errors_name_the_flag(plain):
 @pytest.mark.parametrize("classes", [-1, 10**6])
 def test_a_stored_family_cannot_read_past_the_outputs(models, form, classes):
     network = network_of(models[form])
-    if (form, classes) != ("final", 10**6):  # which reads no score for each
+    if (FORMS[form], classes) != ("final", 10**6):  # which reads no score for each
         with pytest.raises(ModelError, match="outputs are not those of"):
             Family(network.family.name, classes).tables(network.graph)
 

@@ -152,12 +152,13 @@ def _yolo(head: str, graph: Graph) -> Family:
         scores = _leading(sigmoids[:, 4:])
     else:
         is_turned = any(boxes % n and not fields % n for n in _cell_counts(extent))
-        _require(len(graph.outputs) == 1 and not is_turned)
+        picks_rows = any(isinstance(x, ops.TopK | ops.Suppress) for x in _last_steps(graph))
+        _require(len(graph.outputs) == 1 and not is_turned and not picks_rows)
         scores = fields - 4
     if head != "yolov8":  # only the number of boxes tells the other two apart
         _require((boxes in _cell_counts(extent)) == (head == "yolox"))
-    if head == "yolox" and _ends_with_exp(graph):  # exported with --decode_in_inference
-        head = "yolox_decoded"
+    if head == "yolox" and any(_is(operation, "exp") for operation in _last_steps(graph)):
+        head = "yolox_decoded"  # exported with --decode_in_inference
     return Family(head, scores if head == "yolov8" else scores - 1)
 
 
@@ -181,7 +182,8 @@ def _sigmoids(graph: Graph, output: int) -> Array:
         if node and isinstance(node.operation, _MOVEMENT):
             marks[tensor] = node.operation.evaluate([marks[x] for x in node.operands], result)
         else:
-            marks[tensor] = np.broadcast_to(_is(graph, tensor, "sigmoid"), (1, *result.shape))
+            is_sigmoid = node is not None and _is(node.operation, "sigmoid")
+            marks[tensor] = np.broadcast_to(is_sigmoid, (1, *result.shape))
     return marks[name].reshape(shape)
 
 
@@ -190,14 +192,14 @@ def _leading(marks: Array) -> int:
     return int(np.logical_and.accumulate(marks.all(axis=0)).sum())
 
 
-def _ends_with_exp(graph: Graph) -> bool:
+def _last_steps(graph: Graph) -> list[ops.Operation]:
+    """Those between the last convolutions and the first output."""
     others = tuple(kind for kind in ops.OPERATIONS if kind is not ops.Conv)
     tail = ancestors(graph.producers, graph.outputs[:1], through=others)
-    return any(_is(graph, name, "exp") for name in tail)
+    return [node.operation for node in graph.nodes if node.name in tail]
 
 
-def _is(graph: Graph, name: str, function: str) -> bool:
-    operation = graph.producers[name].operation if name in graph.producers else None
+def _is(operation: ops.Operation, function: str) -> bool:
     return isinstance(operation, ops.Activation) and operation.function == function
 
 

@@ -130,15 +130,17 @@ class Calibration:
     def _harmful_layers(
         self, selection: Selection, error: float, show: Progress | None
     ) -> dict[str, str]:
-        """As many as must stay float, of those that do the most harm for their work."""
+        """As many as must stay float, of those that do the most harm for what they save."""
         sample, layers = self._sample, selection.layers
         run = sample.compile(with_switches(sample.graph, selection, self._statistics))
 
         def measure(rows: Sequence[_Row], int8: Container[str]) -> float:
             return sample.error(run(rows, np.array([x in int8 for x in layers], np.float32)), rows)
 
-        work = {name: _work(sample.graph, name) for name in layers}
-        count = np.clip(_PROBING_WORK // (len(layers) * sum(work.values())), 1, _PROBED_INPUTS)
+        costs = np.array([_work_and_weights(sample.graph, name) for name in layers])
+        work, _ = totals = costs.sum(axis=0).clip(min=1)
+        savings = dict(zip(layers, (costs / totals).sum(axis=1), strict=True))  # in time and size
+        count = np.clip(_PROBING_WORK // (len(layers) * work), 1, _PROBED_INPUTS)
         few = sample.rows[:: math.ceil(len(sample.rows) / count)]
         effects = {}
         for name in layers:
@@ -146,7 +148,7 @@ class Calibration:
             if show:
                 show(len(effects), len(layers))
         # Independent errors add as squares. `left[n]` is what the first n layers leave.
-        ranked = sorted(layers, key=lambda name: effects[name] ** 2 / work[name], reverse=True)
+        ranked = sorted(layers, key=lambda name: effects[name] ** 2 / savings[name], reverse=True)
         left = np.sqrt(np.cumsum([effects[name] ** 2 for name in reversed(ranked)]))[::-1]
         floats = 0
         while floats < len(ranked) and not error <= sample.max_error:
@@ -243,13 +245,13 @@ class _Sample:
         return float(np.mean([a[name].argmax() == b[name].argmax() for a, b in pairs]))
 
 
-def _work(graph: Graph, name: str) -> int:
-    """What a layer costs, in MACs. That is about what int8 saves on it, times a constant."""
+def _work_and_weights(graph: Graph, name: str) -> tuple[int, int]:
+    """Its work is in MACs, with an allowance for reading its input."""
     node = graph.producers[name]
-    values, macs = graph.types[node.operands[0]].size, 0
-    if isinstance(conv := node.operation, ops.Conv):
-        values, macs = values + conv.weights.size, graph.types[name].size * conv.weights.fan_in
-    return macs + _MACS_FOR_A_VALUE * values
+    reading = _MACS_FOR_A_VALUE * graph.types[node.operands[0]].size
+    if not isinstance(conv := node.operation, ops.Conv):
+        return reading, 0
+    return reading + graph.types[name].size * conv.weights.fan_in, conv.weights.size
 
 
 def quantize(

@@ -265,6 +265,15 @@ def test_enough_work_for_each_input_value_repays_a_stage(filters, is_int8):
     assert ("first" in result.int8_layers) == is_int8
 
 
+def test_the_bias_takes_back_the_small_features_that_round_to_zero():
+    b = popcnn.Builder()
+    model = b.build(b.dense(b.input((200,)), np.ones((1, 200))))
+    x = np.full((8, 200), 0.3, np.float32)
+    x[range(8), range(8)] = 255
+    int8 = quantize(model, x, max_noise=1).model
+    np.testing.assert_allclose(*outputs(int8, [x]), 255 + 199 * 0.3, rtol=0.01)
+
+
 def test_sums_that_could_overflow_stay_float():
     b = popcnn.Builder()
     model = b.build(b.dense(b.input((40_000,)), np.ones((1, 40_000)), name="wide"))

@@ -156,9 +156,9 @@ def rewrite(graph: Graph, selection: Selection, statistics: Statistics) -> Graph
     for node in rewriter.visit():
         name = floats = node.name
         sources = graph.producers[name].operands  # by the names that the selection knows
-        if rounded := selection.convolutions.get(name):
+        if name in selection.convolutions:
             (source,) = sources
-            conv, scaling = rounded.operations(statistics.moments[source])
+            conv, scaling = _int8_operations(graph, selection, statistics, name)
             floats = _define_int8_layer(rewriter, name, conv, scaling, as_uint8[source])
         elif waiting := selection.widened.get(name):
             dequantizer = grids[waiting].dequantizer(graph.types[waiting].channels)
@@ -203,8 +203,8 @@ def with_switches(graph: Graph, selection: Selection, statistics: Statistics) ->
             source = selection.widened.get(name, operands[0])
             grid = selection.grids[source]
             levels = _add_levels(rewriter, name, grid, source)
-        if filters := selection.convolutions.get(name):
-            conv, scaling = filters.operations(statistics.moments[source])
+        if name in selection.convolutions:
+            conv, scaling = _int8_operations(graph, selection, statistics, name)
             exact = rewriter.add(f"{name}.exact", node.operation, source)
             sums = rewriter.add(f"{name}.sums", conv, levels)
             rewriter.define(name, *either(name, exact, rewriter.add(f"{name}.int8", scaling, sums)))
@@ -215,6 +215,16 @@ def with_switches(graph: Graph, selection: Selection, statistics: Statistics) ->
             operands[operands.index(source)] = chosen
             rewriter.define(name, node.operation, *operands)
     return rewriter.finish()
+
+
+def _int8_operations(
+    graph: Graph, selection: Selection, statistics: Statistics, name: str
+) -> tuple[ops.Conv, ops.Affine]:
+    (source,) = graph.producers[name].operands
+    # The means of sparse maps are often under half a step, and all of those round down.
+    is_vector = graph.types[source].size == graph.types[source].channels
+    loss = selection.grids[source].mean_loss(statistics.ranges[source]) if is_vector else 0
+    return selection.convolutions[name].operations(statistics.moments[source], loss)
 
 
 def _add_levels(rewriter: Rewriter, name: str, grid: Grid, floats: str) -> str:

@@ -20,6 +20,7 @@ _SATURATION_WEIGHT = 16
 # A value's bin is its sign, its exponent and the first four bits of its fraction.
 _BIN_SHIFT = 19
 _BINS = 2 ** (32 - _BIN_SHIFT)
+_SMALL_LEVELS = 4  # within which a bin is narrow beside a step
 
 
 @dataclass(frozen=True, eq=False)
@@ -76,9 +77,8 @@ def clipped_range(tensors: Sequence[Ranges]) -> tuple[float, float]:
     """The range with the least squared error, of rounding inside it and of saturating outside."""
     low, high = min(x.low.min() for x in tensors), max(x.high.max() for x in tensors)
     histogram = np.sum([x.histogram for x in tensors], axis=0)
-    bins = np.flatnonzero(histogram).astype(np.uint32)
-    middles = ((2 * bins + 1) << (_BIN_SHIFT - 1)).view(np.float32).astype(np.float64)
-    values = middles.clip(low, high)
+    bins = np.flatnonzero(histogram)
+    values = _middles(bins).clip(low, high)
     counts = histogram[bins] * (bins % (_BINS // 2) > 0)  # 0 is a level, and has no error
     shares = 2 ** -np.arange(0, 4, 1 / 8)
     lows, highs = low * shares[:, None], high * shares
@@ -88,6 +88,11 @@ def clipped_range(tensors: Sequence[Ranges]) -> tuple[float, float]:
     errors = inside + _SATURATION_WEIGHT * (below[:, None] + above)
     row, column = np.unravel_index(errors.argmin(), errors.shape)
     return float(lows[row, 0]), float(highs[column])
+
+
+def _middles(bins: Array) -> Array:
+    bits = (2 * bins.astype(np.uint32) + 1) << (_BIN_SHIFT - 1)
+    return np.asarray(bits.view(np.float32), np.float64)
 
 
 def with_headroom(channels: Ranges, whole: tuple[float, float]) -> tuple[Array, Array]:
@@ -143,6 +148,15 @@ class Grid:
     def dequantizer(self, channels: int) -> ops.Normalize:
         return ops.Normalize(*(per_channel(x, channels) for x in (self.zero, self.step)))
 
+    def mean_loss(self, tensor: Ranges) -> float:
+        """In levels, how much rounding lowers the mean. Only small values err to one side."""
+        if len(self.step) > 1:
+            return 0.0  # the histogram does not tell the channels apart
+        bins = np.flatnonzero(tensor.histogram)
+        levels = _middles(bins) / self.step
+        losses = np.where(np.abs(levels) < _SMALL_LEVELS, levels - np.rint(levels), 0)
+        return float(np.average(losses, weights=tensor.histogram[bins]))
+
     def noise(self, tensor: Moments) -> float:
         """Rounding's share of the tensor's spread."""
         return tensor.share_of_spread(self.step**2 / 12)
@@ -169,11 +183,12 @@ class RoundedFilters:
         self._errors = scaled.sum((1, 2), keepdims=True)
         self._squared_errors = np.einsum("ohwi,ohwi->oi", scaled, scaled)[:, None, None]
 
-    def operations(self, source: Moments) -> tuple[ops.Conv, ops.Affine]:
+    def operations(self, source: Moments, loss: float = 0) -> tuple[ops.Conv, ops.Affine]:
         """The convolution of the input's levels, and the scaling of its sums back to floats."""
         conv, grid = self._conv, self._grid
-        # Rounded weights shift a result's mean, which the bias takes back.
+        # Rounded weights, and the input's mean `loss`, shift a result. The bias takes that back.
         shift = sums_of_constant(self._errors, source.mean / grid.step, conv.groups)
+        shift += loss * self.weights.sum((1, 2, 3))
         bias = conv.bias + shift * self._steps
         return (
             ops.Conv(Weights.of(self.weights), conv.window, conv.groups, zero=grid.zero),

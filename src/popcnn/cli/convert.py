@@ -93,10 +93,10 @@ def export(
     require_folder_for(output)
     require_replaceable([output], flags.files(), overwrite)
     model = flags.open()
-    from popcnn.formats.onnx.export import OPSET, write_onnx
+    from popcnn.formats.onnx.export import write_onnx
     from popcnn.runtime.model import network_of
 
-    write_onnx(network_of(model), output, exact)
+    opset = write_onnx(network_of(model), output, exact)
     size = output.stat().st_size
-    record = {"path": str(output), "bytes": size, "opset": OPSET}
-    print_result(json, record, [f"wrote {output} ({size:,} bytes, opset {OPSET})"])
+    record = {"path": str(output), "bytes": size, "opset": opset}
+    print_result(json, record, [f"wrote {output} ({size:,} bytes, opset {opset})"])

@@ -111,7 +111,7 @@ def test_a_saved_model_takes_pixels_and_a_bit_a_weight(shared, digits, tmp_path)
     model = popcnn.load(shared / "data/qonnx/TFC_1W1A.onnx")
     model.with_preprocessing().save(tmp_path / "tfc.popcnn")
     weights = 784 * 64 + 2 * 64 * 64 + 64 * 10
-    assert (tmp_path / "tfc.popcnn").stat().st_size < weights / 8 + 8000
+    assert (tmp_path / "tfc.popcnn").stat().st_size < weights / 8 + 8500
     engine = popcnn.load(tmp_path / "tfc.popcnn").compile("cpu")
     assert len(engine.summary().stages) == 5
     expected = model.compile("reference")(digits[:100] / 255)

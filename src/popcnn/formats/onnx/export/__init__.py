@@ -14,17 +14,19 @@ from popcnn.files import reporting_failure, write_atomically
 from popcnn.formats.onnx.export import indexing  # noqa: F401 (it adds to `emit`)
 from popcnn.formats.onnx.export.emitters import emit
 from popcnn.formats.onnx.export.qdq import as_qdq
-from popcnn.formats.onnx.export.writer import OPSET, Declared, Writer
+from popcnn.formats.onnx.export.writer import Declared, Writer
 from popcnn.formats.onnx.file import metadata_of
 from popcnn.graph.network import Network
 
-__all__ = ["OPSET", "to_onnx", "write_onnx"]
+__all__ = ["to_onnx", "write_onnx"]
 
 
-def write_onnx(network: Network, path: Path, exact: bool = False) -> None:
-    """If that fails, an earlier file at `path` stays as it was."""
+def write_onnx(network: Network, path: Path, exact: bool = False) -> int:
+    """Gives the file's opset. If writing fails, an earlier file at `path` stays as it was."""
     with reporting_failure(path, ModelError):
-        write_atomically(path, to_onnx(network, exact).SerializeToString())
+        model = to_onnx(network, exact)
+        write_atomically(path, model.SerializeToString())
+    return int(model.opset_import[0].version)
 
 
 def to_onnx(network: Network, exact: bool = False) -> onnx.ModelProto:

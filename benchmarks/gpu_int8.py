@@ -13,7 +13,7 @@ import torch
 
 import popcnn
 from benchmarks.gpu_modern import time_popcnn
-from benchmarks.int8_classifiers import NETWORKS, model_file
+from benchmarks.int8_files import NETWORKS, model_file
 from popcnn.graph.tensor import UINT8
 from popcnn.runtime.check import tolerance_for
 from popcnn.runtime.model import network_of

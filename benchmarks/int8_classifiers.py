@@ -20,18 +20,14 @@ import popcnn
 from benchmarks.cpu_peers.model_files import ModelFiles, kept
 from benchmarks.cpu_peers.runtimes import onnx_runtime_call
 from benchmarks.cpu_peers.timing import least_seconds, print_table
+from benchmarks.int8_files import NETWORKS, model_file
 from popcnn.formats.onnx.export import write_onnx
 from popcnn.runtime.model import network_of
 from popcnn.vision.images import read_picture
 
-NETWORKS = ("mobilenetv3_large_100.ra_in1k", "efficientnet_b0.ra_in1k")
 _RESNETS = ("resnet18.a1_in1k", "resnet50.a1_in1k")
 _CLASSES = 1000
 _CALIBRATED, _SCORED = slice(0, None, 10), slice(1, None, 2)
-
-
-def model_file(folder: Path, network: str, form: str) -> Path:
-    return folder / f"{network}.{form}.popcnn"
 
 
 def write_scores(network: str, photos: list[Path], out: Path, path: Path) -> None:

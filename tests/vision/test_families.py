@@ -12,6 +12,8 @@ import popcnn
 from popcnn import InputError, ModelError
 from popcnn.formats.onnx.export import write_onnx
 from popcnn.graph.families import Family
+from popcnn.graph.operations import Conv, Quantize
+from popcnn.graph.rewriter import ancestors
 from popcnn.runtime.model import network_of
 from popcnn.vision import Detector, read_picture
 from tests.support.detectors import assert_same_boxes, random_image, rows_of, toy_detector
@@ -166,6 +168,20 @@ def test_int8_keeps_the_head(models, form):
     best, float_best = (boxes_of(model, iou=1)[:10, 4] for model in (result.model, models[form]))
     np.testing.assert_allclose(best, float_best, atol=0.02)
     assert_published(form, result.model, "reference")
+
+
+@pytest.mark.parametrize("form", ["final", "final_top_k"])
+def test_int8_rounds_no_coordinate_or_index(models, form):
+    pixels = np.stack([random_image(HEIGHT, WIDTH, seed=seed) for seed in range(4)])
+    result = popcnn.quantize(models[form], pixels, device="reference", max_noise=1)
+    graph = network_of(result.model).graph
+    convs, rounded = (
+        [node.name for node in graph.nodes if isinstance(node.operation, kind)]
+        for kind in (Conv, Quantize)
+    )
+    assert rounded
+    own = network_of(models[form]).graph.types.keys()  # recognition finds an exact one in Floor
+    assert set(rounded) - own <= ancestors(graph.producers, convs)
 
 
 @pytest.mark.parametrize("form", FORMS)

@@ -273,12 +273,17 @@ def _not_worth_it(graph: Graph) -> dict[str, str]:
 
 
 def _shortcuts(graph: Graph) -> dict[str, str]:
-    """Additions, each with a float operand that waits for it in memory."""
+    """Additions, each with a float operand that waits for it in memory.
+
+    Not those among a network's last steps, which add such things as coordinates and indices.
+    """
+    convs = [node.name for node in graph.nodes if isinstance(node.operation, ops.Conv)]
+    before_convs = ancestors(graph.producers, convs)
     return {
         node.name: name
         for stage in make_plan(graph).stages
         for node in stage.epilogue
-        if isinstance(node.operation, ops.Add)
+        if isinstance(node.operation, ops.Add) and (stage.conv or node.name in before_convs)
         for name in node.operands
         if name in stage.loads
         and graph.types[name].format == FLOAT32

@@ -181,7 +181,7 @@ def test_profile_sets_stages_against_the_ceiling(engine, pixels):
 def test_dropping_an_engine_leaves_a_capture_whole(model, torch, x, pixels, expected):
     kept, dropped = model.compile("cuda"), model.compile("cuda")
     dropped(x), dropped(pixels)
-    gc.collect()  # other libraries' garbage would end the capture
+    gc.collect()  # so that the engine is all that is dropped in the capture
     graph = torch.cuda.CUDAGraph()
     with torch.cuda.graph(graph):
         y = kept(x)

@@ -109,3 +109,14 @@ def test_nan_reaches_only_the_squares_over_it_and_no_other_image():
     assert is_nan[0, :, 4:7, 4:7].all()
     is_nan[0, :, 4:8, 4:8] = False
     assert not is_nan.any()
+
+
+@pytest.mark.parametrize("step", [1, 2**-9])
+def test_float_sums_that_can_be_exact_stay_exact(step):
+    """A low-bit layer that runs as floats has many sums right on a threshold."""
+    b = NumberSketch()
+    weights = step * b.random.integers(-127, 128, (64, 64, 3, 3))
+    model = b.build(b.conv(b.input((64, 16, 16)), weights, padding=1))
+    inputs = b.random.integers(-1, 2, (2, 64, 16, 16)).astype(np.float32)
+    expected = model.compile("reference")(inputs)
+    np.testing.assert_array_equal(model.compile("cpu", 1)(inputs), expected)

@@ -11,6 +11,8 @@ from collections.abc import Callable
 from functools import partial
 from typing import NamedTuple
 
+import numpy as np
+
 from popcnn.backends.cpu.kernels import amx
 from popcnn.backends.cpu.kernels import microkernels as micro
 from popcnn.backends.cpu.kernels.binary import BroadcastConv, ColourConv
@@ -22,7 +24,7 @@ from popcnn.backends.cpu.kernels.stage import StageWriter
 from popcnn.backends.cpu.kernels.winograd import WinogradConv, best_transform
 from popcnn.backends.cpu.memory import WORD
 from popcnn.backends.cpu.target import Target
-from popcnn.graph.tensor import BINARY, FLOAT32, INT8, UINT8
+from popcnn.graph.tensor import BINARY, FLOAT32, INT8, UINT8, Array
 from popcnn.plan.convolutions import Convolution
 
 # A pixel's table of colours must be looked up about this often to repay making it.
@@ -32,6 +34,7 @@ _USES_TO_BEAT_VPOPCNT = 256  # likewise, for a table of nibbles
 # the filters that fill enough of a vector.
 _LEAST_WIDE_TAPS, _MOST_WIDE_TAPS, _LEAST_WIDE_FILTERS = 4, 25, 49
 _LARGEST_EXACT_FLOAT = 2**24
+_LOW_BITS = 8
 # What AMX must beat: roughly the MACs a cycle of the vector kernels, on Intel's two vector ports.
 _SEXTET_RATE, _POPCOUNT_RATE, _BYTE_RATE, _FLOAT_RATE = 512, 340, 128, 32
 
@@ -146,7 +149,14 @@ def _winograd_beats_pairs(target: Target, conv: Convolution) -> bool:
 
 def _float_winograd_pays(target: Target, conv: Convolution) -> bool:
     direct = micro.Bf16Pairs if _bf16_pays(target, conv) else micro.FloatFma
-    return bool(best_transform(conv, micro.FloatFma(target), direct.macs))
+    pays = best_transform(conv, micro.FloatFma(target), direct.macs) is not None
+    return pays and not all(map(_is_low_bit, conv.filters))
+
+
+def _is_low_bit(filter: Array) -> bool:
+    """Whether it is small whole numbers times a power of two. Its direct sums can then be exact."""
+    levels = np.ldexp(filter, _LOW_BITS - np.frexp(abs(filter).max())[1])
+    return bool((levels == np.rint(levels)).all())
 
 
 def _bf16_pays(target: Target, conv: Convolution) -> bool:

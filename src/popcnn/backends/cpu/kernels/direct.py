@@ -28,7 +28,6 @@ from popcnn.backends.cpu.kernels.convolution import (
     ConvertingPatch,
     ConvWriter,
     Reduction,
-    kernel_of,
 )
 from popcnn.backends.cpu.kernels.microkernels import DirectMicrokernel, Origin, RegisterTile
 from popcnn.backends.cpu.kernels.scope import Access, Pixel, Scope, Word
@@ -323,10 +322,14 @@ def _steps_in_a_group(offsets: Array) -> int:
 
 
 def _reads_in_place(writer: DirectConv) -> bool:
-    conv = writer.conv
-    wanted = Haloed if conv.window.is_padded else Interleaved
-    is_laid_out = isinstance(writer.access.places[conv.source].layout, wanted)
-    return kernel_of(conv).reads_in_place and conv.normalize is None and is_laid_out
+    """Whether a patch would only be a copy, and no step reads past its window."""
+    conv, micro, layout = writer.conv, writer.micro, writer.access.places[writer.conv.source].layout
+    return (
+        isinstance(layout, Haloed if conv.window.is_padded else Interleaved)
+        and layout.element == micro.element
+        and not (conv.normalize or micro.shift(conv.zero))
+        and conv.weights.shape[3] % micro.macs == 0
+    )
 
 
 class _Input:

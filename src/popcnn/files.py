@@ -17,8 +17,7 @@ def write_atomically(path: Path, *pieces: bytes | memoryview, sync: bool = True)
 
     A kill may leave the temporary file behind.
     """
-    # Not `tempfile`, whose files ignore the umask and would leave a model unreadable to others.
-    temporary = path.parent / f".popcnn-{os.urandom(8).hex()}.tmp"
+    temporary = temporary_beside(path)
     try:
         with temporary.open("xb") as file:
             file.writelines(pieces)
@@ -28,6 +27,11 @@ def write_atomically(path: Path, *pieces: bytes | memoryview, sync: bool = True)
         temporary.replace(path)
     finally:
         temporary.unlink(missing_ok=True)
+
+
+def temporary_beside(path: Path) -> Path:
+    """Not `tempfile`, whose files ignore the umask and would leave a model unreadable to others."""
+    return path.parent / f".popcnn-{os.urandom(8).hex()}.tmp"
 
 
 def require_replaceable(

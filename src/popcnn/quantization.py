@@ -19,6 +19,7 @@ from popcnn.graph.graph import Graph
 from popcnn.graph.network import Network
 from popcnn.graph.rewriter import Rewriter, ancestors, drop_unused
 from popcnn.graph.tensor import Array
+from popcnn.runtime.check import as_tuple
 from popcnn.runtime.model import Model, network_of
 from popcnn.transforms.optimize import drop_identities
 from popcnn.transforms.quantize import (
@@ -214,8 +215,9 @@ class _Sample:
             results = engine(
                 *(x[None] for x in [row[name] for name in self.graph.inputs] + [*more])
             )
-            results = results if isinstance(results, tuple) else (results,)
-            return {name: y[0] for name, y in zip(self.graph.outputs, results, strict=True)}
+            return {
+                name: y[0] for name, y in zip(self.graph.outputs, as_tuple(results), strict=True)
+            }
 
         return lambda rows, *more: [run(row, *more) for row in rows]
 

@@ -17,6 +17,7 @@ from popcnn.bulk.inputs import Chunk, chunks_of, describe_fallbacks
 from popcnn.bulk.job import ChunkResult, ImageBoxes, Job
 from popcnn.data.box_labels import LabelledBox, LabelledImage
 from popcnn.data.box_sets import BoxSet, open_boxes
+from popcnn.data.evaluation import with_input_numbers
 from popcnn.data.examples import are_numbers, match_names
 from popcnn.errors import InputError
 from popcnn.formats import Progress
@@ -163,16 +164,10 @@ class DetectorEvaluation:
     def _pairs(
         self, results: Iterable[ChunkResult], progress: Progress
     ) -> Iterator[tuple[LabelledImage, ImageBoxes]]:
-        images, done, fallbacks = self._data.images, 0, Counter[str]()
-        for result in results:
-            for failure in result.failures:
-                self._on_error(failure.message)
-            unreadable = {failure.place for failure in result.failures}
-            read = (images[done + n] for n in range(result.inputs) if n not in unreadable)
-            yield from zip(read, result.boxes, strict=True)
-            done += result.inputs
+        images, fallbacks = self._data.images, Counter[str]()
+        for result, numbers in with_input_numbers(results, len(images), self._on_error, progress):
+            yield from zip((images[n] for n in numbers), result.boxes, strict=True)
             fallbacks += result.fallbacks
-            progress(done, len(images))
         if fallbacks:
             self._warn(describe_fallbacks(fallbacks))
 

@@ -117,20 +117,29 @@ def evaluate_classifier(
     progress: Progress,
 ) -> Evaluation:
     classes, top5_correct = network_of(model).classes, 0
-    matrix, done, fallbacks = np.zeros((classes, classes), np.int64), 0, Counter[str]()
-    for result in results:
-        for failure in result.failures:
-            on_error(failure.message)
-        unreadable = [failure.place for failure in result.failures]
-        truths = np.delete(examples.classes[done : done + result.inputs], unreadable)
+    matrix, fallbacks = np.zeros((classes, classes), np.int64), Counter[str]()
+    for result, numbers in with_input_numbers(results, len(examples), on_error, progress):
+        truths = examples.classes[numbers]
         best = np.array(result.best_classes, np.int64).reshape(-1, min(classes, TOP))
         np.add.at(matrix, (truths, best[:, 0]), 1)
         top5_correct += int((best == truths[:, None]).sum())
-        done += result.inputs
         fallbacks += result.fallbacks
-        progress(done, len(examples))
     if not matrix.any():
         raise InputError(f"none of the images of {examples.origin} can be read")
     if fallbacks:
         warn(describe_fallbacks(fallbacks))
     return Evaluation(matrix, top5_correct)
+
+
+def with_input_numbers(
+    results: Iterable[ChunkResult], total: int, on_error: OnError, progress: Progress
+) -> Iterator[tuple[ChunkResult, list[int]]]:
+    """Each result, with the numbers of the inputs that could be read. It reports the others."""
+    done = 0
+    for result in results:
+        for failure in result.failures:
+            on_error(failure.message)
+        unreadable = {failure.place for failure in result.failures}
+        yield result, [done + n for n in range(result.inputs) if n not in unreadable]
+        done += result.inputs
+        progress(done, total)

@@ -87,6 +87,11 @@ class Convolution:
     def fan_in(self) -> int:
         return self.weights.fan_in
 
+    @cached_property
+    def largest_sum(self) -> int:
+        """In magnitude, for uint8 input."""
+        return int(max(self.zero, UINT8.high - self.zero) * self.weights.largest_total())
+
     @property
     def is_plain(self) -> bool:
         return self.groups == 1 and self.window.dilation == (1, 1)

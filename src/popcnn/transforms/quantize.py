@@ -31,8 +31,6 @@ from popcnn.transforms.rounding import (
     with_headroom,
 )
 
-# These only move or pick values, so quantising before one gives the same as quantising after it.
-_DATA_MOVEMENT = (ops.MaxPool, ops.Concatenate, ops.Slice, ops.Upsample, ops.Rearrange)
 # Nothing can follow these in their stage.
 _STAGE_ENDS = (ops.MeanPool, ops.Softmax, ops.DecodeBoxes)
 _GATE_LAYERS = (ops.Conv, ops.Elementwise, ops.Rearrange)
@@ -89,7 +87,7 @@ def select(graph: Graph, statistics: Statistics, excluded: Mapping[str, str]) ->
         if name not in reasons:
             readers[sources[name]].append(name)
 
-    feeding = ancestors(graph.producers, list(readers), through=_DATA_MOVEMENT)
+    feeding = ancestors(graph.producers, list(readers), through=ops.DATA_MOVEMENT)
     gated = [gate.operands[0] for gate in _gates(graph) if gate.name in readers]
     widened = _shortcuts(graph) | {node.name: x for x in gated for node in graph.readers[x]}
     widened |= {x.name: x.operands[0] for x in _last_means(graph) if x.name in feeding}
@@ -167,7 +165,7 @@ def rewrite(graph: Graph, selection: Selection, statistics: Statistics) -> Graph
             operands = list(node.operands)
             operands[sources.index(waiting)] = widened
             rewriter.define(name, node.operation, *operands)
-        if name in grids and isinstance(node.operation, _DATA_MOVEMENT):
+        if name in grids and isinstance(node.operation, ops.DATA_MOVEMENT):
             moved = (as_uint8[x] for x in sources)
             as_uint8[name] = rewriter.add(f"{name}.bytes", node.operation, *moved)
         elif name in grids:
@@ -328,7 +326,7 @@ def _last_means(graph: Graph) -> list[Node]:
 
 def _costs_a_stage(graph: Graph, name: str) -> bool:
     """Whether some of its values come from where no stage could quantise them."""
-    moved = ancestors(graph.producers, [name], through=_DATA_MOVEMENT)
+    moved = ancestors(graph.producers, [name], through=ops.DATA_MOVEMENT)
     nodes = map(graph.producers.get, moved)
     return any(node is None or isinstance(node.operation, _STAGE_ENDS) for node in nodes)
 
@@ -340,7 +338,7 @@ def _groups(graph: Graph, read: Iterable[str]) -> list[list[str]]:
     """The tensors that are moved into one another, and so share a grid, in the graph's order."""
     groups: dict[str, frozenset[str]] = {}
     for name in read:
-        moved = ancestors(graph.producers, [name], through=_DATA_MOVEMENT)
+        moved = ancestors(graph.producers, [name], through=ops.DATA_MOVEMENT)
         group = frozenset(moved).union(*{groups[x] for x in moved if x in groups})
         groups |= dict.fromkeys(group, group)
     in_order = defaultdict(list)
@@ -377,7 +375,7 @@ def _channel_numbers(graph: Graph, group: Sequence[str]) -> dict[str, Array] | N
     count = 0
     for name in group:
         node, tensor = graph.producers.get(name), graph.types[name]
-        if node is None or not isinstance(node.operation, _DATA_MOVEMENT):
+        if node is None or not isinstance(node.operation, ops.DATA_MOVEMENT):
             numbers[name], count = count + np.arange(tensor.channels), count + tensor.channels
             continue
         moved = np.concatenate([numbers[x] for x in node.operands])

@@ -15,7 +15,7 @@ import numpy as np
 from PIL import Image
 
 from popcnn.errors import InputError, require_extra
-from popcnn.files import reporting_failure, require_folder_for
+from popcnn.files import reporting_failure, require_folder_for, temporary_beside
 from popcnn.formats import Progress
 from popcnn.graph.tensor import Array
 from popcnn.limits import IMAGE_PIXELS
@@ -213,7 +213,7 @@ class VideoWriter:
         if self._path.suffix.lower() != ".mp4":
             raise InputError(f"cannot write {self._path}: a video's name must end in .mp4")
         require_folder_for(self._path)
-        self._temporary = self._path.parent / f".popcnn-{os.urandom(8).hex()}.tmp"
+        self._temporary = temporary_beside(self._path)
         self._resources = contextlib.ExitStack()
         self._stream: VideoStream | None = None
         self._ticks, self._step = -1, int(1 / _TICK / _USUAL_RATE)

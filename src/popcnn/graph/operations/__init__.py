@@ -69,3 +69,7 @@ OPERATIONS: tuple[type[Operation], ...] = tuple(
     for kind in family.__subclasses__()
     if not inspect.isabstract(kind)
 )
+
+
+# These only move or pick values, so quantising before one gives the same as quantising after it.
+DATA_MOVEMENT = (MaxPool, Concatenate, Slice, Upsample, Rearrange)

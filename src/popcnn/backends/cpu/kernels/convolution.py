@@ -78,7 +78,7 @@ class Patch:
         self._scope, self._tiling, self._source = writer.scope, writer.tiling, source
         self._extent, self._tile_extent, self._groups = conv.source_type.extent, extent, groups
         self.element: Type = writer.micro.element
-        self.widest = F32 if conv.kernel.input == FLOAT32 else self.element  # during a copy
+        self._widest = F32 if conv.kernel.input == FLOAT32 else self.element  # during a copy
         self.window = _without_idle_strides(conv)
         self.planes = 1 if interleaves else source.layout.planes
         self.rows, self.columns = covered_extent(self.window, extent)
@@ -182,7 +182,7 @@ class Patch:
     def _copy(self, source: Value, target: Value, count: Value) -> None:
         """Copies and converts exactly `count` elements. The last vector overlaps the one before."""
         code, stored = self._scope.code, self._source.layout.element
-        widest = self._scope.target.isa.vector_bytes // self.widest.size
+        widest = self._scope.target.isa.vector_bytes // self._widest.size
         widths = sorted({widest, max(widest // 4, 1), 1}, reverse=True)
         for lanes, wider in zip(widths, [MAX_ELEMENTS + 1, *widths], strict=False):
             with code.when((count >= lanes) & (count < wider)), code.loop(0, count, lanes) as index:

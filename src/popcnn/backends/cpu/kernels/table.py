@@ -133,8 +133,7 @@ def _is_one_pixel(conv: Convolution) -> bool:
 
 def _is_exact_depthwise(target: Target, conv: Convolution) -> bool:
     """Whether float32 holds every sum of a depthwise int8 convolution."""
-    reach = max(conv.zero, UINT8.high - conv.zero)
-    return conv.is_depthwise and reach * conv.weights.largest_total() <= _LARGEST_EXACT_FLOAT
+    return conv.is_depthwise and conv.largest_sum <= _LARGEST_EXACT_FLOAT
 
 
 def _winograd_beats_dot_product(target: Target, conv: Convolution) -> bool:

@@ -36,7 +36,7 @@ from popcnn.backends.cpu.kernels.microkernels import DirectMicrokernel, Register
 from popcnn.backends.cpu.kernels.scope import Access, Pixel, Scope, Word
 from popcnn.backends.cpu.memory import ALIGNMENT, WORD, number_type
 from popcnn.backends.rounding import divide_up, round_up
-from popcnn.graph.tensor import UINT8, Array
+from popcnn.graph.tensor import Array
 from popcnn.graph.window import Pair
 from popcnn.plan.convolutions import Convolution
 
@@ -142,8 +142,7 @@ def best_transform(
     if micro.accumulator.is_float:
         usable = list(_FOR_FLOATS)
     else:
-        bound = int(max(conv.zero, UINT8.high - conv.zero) * conv.weights.largest_total())
-        usable = [transform for transform in _FOR_INTEGERS if transform.holds(bound)]
+        usable = [transform for transform in _FOR_INTEGERS if transform.holds(conv.largest_sum)]
     steps = _TAPS * divide_up(_TAPS * channels, direct_macs)
     pixels = math.prod(window.output_extent(conv.source_type.extent))
     direct = steps * divide_up(filters, micro.vector.lanes) * pixels

@@ -25,7 +25,6 @@ from popcnn.graph.weights import Weights
 
 Emitter = Callable[[Writer, Value], Value]
 
-_DATA_MOVEMENT = (ops.MaxPool, ops.Concatenate, ops.Slice, ops.Upsample, ops.Rearrange)
 _LOW_BIT_WEIGHT = 64  # a layer with no weight this large was trained on few bits, and stays exact
 _LARGEST_BIAS = 2**30  # in steps of the sums
 _LEAST_STEP = 1e-30
@@ -111,7 +110,7 @@ def _define_conv(rewriter: Rewriter, name: str, layer: _Layer) -> dict[str, Emit
     weights = np.rint(conv.weights.values() * (scale / steps)[:, None, None, None])
     # Any step of the input gives the same products. Runtimes expect that of its rounding.
     producer = rewriter.nodes.get(layer.source)
-    while producer and isinstance(producer.operation, _DATA_MOVEMENT):
+    while producer and isinstance(producer.operation, ops.DATA_MOVEMENT):
         producer = rewriter.nodes.get(producer.operands[0])
     rounding = producer.operation if producer else None
     step = _step_of(rounding) if isinstance(rounding, ops.Quantize) else np.float32(1)

@@ -94,6 +94,12 @@ def test_run_time_positions_of_version_4_still_read():
     assert doubled.tolist() == [[[[1, 6, 4]]]]
 
 
+def test_few_bit_layers_of_version_4_still_read():
+    """Its thresholds are 0, 1 and 2, and its weights -1, 0 and 1."""
+    model = popcnn.load(SAMPLE.with_name("version4-few-bits.popcnn"))
+    assert model.compile("reference")(np.float32([[0.5, 1, 9]])).tolist() == [[-1 + 3]]
+
+
 def test_the_samples_hold_every_operation():
     graphs = [network_of(popcnn.load(path)).graph for path in SAMPLE.parent.iterdir()]
     assert {type(node.operation) for graph in graphs for node in graph.nodes} == set(OPERATIONS)

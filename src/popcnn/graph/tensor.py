@@ -36,18 +36,32 @@ class Format:
         return self.step > 0
 
     @property
+    def is_unsigned(self) -> bool:
+        """Whether these are quantised values of up to 8 bits. Their readers know the zero point."""
+        return (self.low, self.step) == (0, 1) and 1 <= self.high <= 255
+
+    @property
     def is_int32(self) -> bool:
         """Whether these are integers of no narrow format, such as a layer's sums."""
-        return self not in _NAMES
+        return self not in _NAMES and not self.is_unsigned
+
+    @property
+    def count(self) -> int:
+        """How many integers there are."""
+        return (self.high - self.low) // self.step + 1
+
+    @property
+    def bits(self) -> int:
+        return (self.count - 1).bit_length()
 
     @property
     def name(self) -> str:
-        return _NAMES.get(self, "integer")
+        return f"uint{self.bits}" if self.is_unsigned else _NAMES.get(self, "integer")
 
     @property
     def dtype(self) -> np.dtype[Any]:
         """The type of the arrays in which a caller passes or receives such values."""
-        return np.dtype(np.uint8 if self == UINT8 else np.int32 if self.is_int32 else np.float32)
+        return np.dtype(np.uint8 if self.is_unsigned else np.int32 if self.is_int32 else np.float32)
 
     def holds(self, other: Format) -> bool:
         if not (self.is_integer and other.is_integer):
@@ -58,9 +72,14 @@ class Format:
 
 FLOAT32 = Format(0, 0, step=0)
 BINARY = Format(-1, 1, step=2)
-UINT8 = Format(0, 255)  # pixels; or quantised values, whose readers know their zero point
+UINT8 = Format(0, 255)  # pixels too
 INT8 = Format(-128, 127)  # of weights
-_NAMES = {FLOAT32: "float32", BINARY: "bits", UINT8: "uint8", INT8: "int8"}
+TERNARY = Format(-1, 1)  # of weights
+_NAMES = {FLOAT32: "float32", BINARY: "bits", INT8: "int8"}
+
+
+def unsigned(high: int) -> Format:
+    return Format(0, high)
 
 
 def integers(bound: int) -> Format:

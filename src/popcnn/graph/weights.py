@@ -5,6 +5,8 @@ from __future__ import annotations
 import math
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
 
 import numpy as np
 
@@ -13,11 +15,16 @@ from popcnn.errors import ModelError
 from popcnn.graph.tensor import BINARY, FLOAT32, INT8, Array, Format
 
 _FORMATS = {"bool": BINARY, "int8": INT8, "float32": FLOAT32}
+_MOST_PACKED_LEVELS = 64
 
 
 @dataclass(frozen=True, eq=False)
 class Weights:
-    """Binary ones are packed: bit `i % 8` of byte `i // 8` is set where value `i` is +1."""
+    """Float32 and int8 ones are an array of their shape, and the others are packed.
+
+    Binary: bit `i % 8` of byte `i // 8` is set where value `i` is +1. Other formats: each uint64
+    is as many digits in base `format.count` as fit, the lowest first, and digit 0 is `format.low`.
+    """
 
     format: Format
     shape: tuple[int, ...]
@@ -25,13 +32,11 @@ class Weights:
 
     def __post_init__(self) -> None:
         limits.DECLARED_AXES.require(len(self.shape), "the shape of its weights")
-        if self.format not in _FORMATS.values():
+        if not (self.format in _FORMATS.values() or _is_few_bit(self.format)):
             raise ModelError(f"its weights are of the unknown {self.format}. Upgrade popcnn")
         if min(self.shape, default=0) < 1:
             raise ModelError(f"weights of shape {self.shape} are empty")
-        is_packed = self.format == BINARY
-        dtype = np.dtype("uint8" if is_packed else self.format.name)
-        shape = (-(-self.size // 8),) if is_packed else self.shape
+        dtype, shape = self._storage()
         if (self.data.dtype, self.data.shape) != (dtype, shape):
             raise ModelError(
                 f"weights of shape {self.shape} take {math.prod(shape):,} of {dtype}, "
@@ -46,6 +51,34 @@ class Weights:
             return cls(format, values.shape, np.packbits(values, axis=None, bitorder="little"))
         return cls(format, values.shape, np.ascontiguousarray(values))
 
+    @classmethod
+    def narrowest(cls, values: Array) -> Weights:
+        """From int8, in the format of the fewest evenly spaced levels that holds them."""
+        levels = np.flatnonzero(np.bincount(values.view(np.uint8).ravel() ^ 128)) - 128
+        if len(levels) == 1:
+            levels = np.union1d(levels, -levels if abs(levels[0]) == 1 else int(levels[0] == 0))
+        step = int(np.gcd.reduce(np.diff(levels)))
+        format = Format(int(levels[0]), int(levels[-1]), step)
+        if format == BINARY:
+            return cls.of(values > 0)
+        return cls.packed(values, format) if _is_few_bit(format) else cls.of(values)
+
+    @classmethod
+    def packed(cls, values: Array, format: Format) -> Weights:
+        """From integers that are levels of an integer format."""
+        if format in _FORMATS.values():
+            return cls.of(values > 0 if format == BINARY else values.astype(np.int8))
+        places = _place_values(format)
+        digits = ((values.astype(np.int16).ravel() - format.low) // format.step).astype(np.uint8)
+        words = np.pad(digits, (0, -digits.size % len(places))).reshape(-1, len(places))
+        return cls(format, values.shape, np.einsum("wd,d->w", words, places))
+
+    @property
+    def name(self) -> str:
+        if self.format in _FORMATS.values():
+            return self.format.name
+        return "ternary" if self.format.count == 3 else f"int{self.format.bits}"
+
     @property
     def size(self) -> int:
         return math.prod(self.shape)
@@ -56,9 +89,11 @@ class Weights:
         return math.prod(self.shape[1:])
 
     def values(self) -> Array:
-        """As float32 or int8. It may be `data` itself."""
-        if self.format != BINARY:
+        """As float32 or int8. The array may be shared, so it must not be changed."""
+        if self.format in (FLOAT32, INT8):
             return self.data
+        if self.format != BINARY:
+            return self._unpacked
         values = self.positive().view(np.int8)
         values += values
         values -= 1
@@ -68,13 +103,14 @@ class Weights:
         """Of the magnitudes in one filter."""
         if self.format == BINARY:
             return self.fan_in
-        sizes = np.abs(self.data).reshape(len(self.data), -1)
-        if self.format == INT8:  # -128 is its own magnitude, and 128 as an unsigned byte
+        sizes = np.abs(self.values()).reshape(self.shape[0], -1)
+        if self.format.is_integer:  # -128 is its own magnitude, and 128 as an unsigned byte
             return float(sizes.view(np.uint8).sum(1, np.uint32).max())  # within `SUM_TERMS`
         return float(sizes.sum(1, np.float64).max())
 
     def rearranged(self, move: Callable[[Array], Array]) -> Weights:
-        return Weights.of(move(self.positive() if self.format == BINARY else self.data))
+        moved = move(self.values())
+        return Weights.packed(moved, self.format) if self.format.is_integer else Weights.of(moved)
 
     def positive(self) -> Array:
         """Of binary weights, a new boolean array: true for +1."""
@@ -86,3 +122,33 @@ class Weights:
         if self.shape[-1] % 8:
             return np.packbits(self.positive(), axis=-1, bitorder="little")
         return self.data.reshape(*self.shape[:-1], -1)
+
+    def _storage(self) -> tuple[np.dtype[Any], tuple[int, ...]]:
+        if self.format in (FLOAT32, INT8):
+            return np.dtype(self.format.name), self.shape
+        if self.format == BINARY:
+            return np.dtype(np.uint8), (-(-self.size // 8),)
+        return np.dtype(np.uint64), (-(-self.size // len(_place_values(self.format))),)
+
+    @cached_property
+    def _unpacked(self) -> Array:
+        format, words = self.format, self.data
+        digits = np.empty((len(_place_values(format)), len(words)), np.int8)
+        for row in digits:
+            rest = words // format.count
+            row[:], words = words - rest * format.count, rest
+        values: Array = digits.T.ravel()[: self.size].reshape(self.shape)
+        return values * np.int16(format.step).astype(np.int8) + format.low  # wraps into range
+
+
+def _is_few_bit(format: Format) -> bool:
+    fits = (
+        format.is_integer and INT8.holds(format) and (format.high - format.low) % format.step == 0
+    )
+    return fits and 2 <= format.count <= _MOST_PACKED_LEVELS
+
+
+def _place_values(format: Format) -> Array:
+    """Of the digits in one word."""
+    powers = (format.count**digit for digit in range(64))
+    return np.array([power for power in powers if power * format.count <= 2**64], np.uint64)

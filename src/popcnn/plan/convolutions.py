@@ -44,6 +44,8 @@ class Kernel:
     # Whether it computes each sum once. It can then take in a max pool of any size, and its
     # results may overwrite a shortcut.
     sums_once: bool = False
+    # Whether it takes only operands of a few bits, which it multiplies at their own widths.
+    is_few_bit: bool = False
     # Whether it is so cheap that the overlapping windows of a pool had better compute it again.
     recomputes: Callable[[Convolution], bool] = lambda _: False
     # Whether it computes the max pool before it as it reads.
@@ -55,6 +57,7 @@ PLAIN_KERNELS = (
     Kernel(BINARY, BINARY, sums_once=True),
     Kernel(UINT8, BINARY, takes_pixels=True, sums_once=True),
     Kernel(FLOAT32, BINARY, sums_once=True),
+    Kernel(UINT8, INT8, lambda conv: conv.is_few_bit, is_few_bit=True),
     Kernel(UINT8, INT8),
     Kernel(FLOAT32, FLOAT32, takes_pixels=True),
 )
@@ -89,8 +92,15 @@ class Convolution:
 
     @cached_property
     def largest_sum(self) -> int:
-        """In magnitude, for uint8 input."""
-        return int(max(self.zero, UINT8.high - self.zero) * self.weights.largest_total())
+        """In magnitude, for unsigned input."""
+        reach = max(self.zero, self.source_type.format.high - self.zero)
+        return int(reach * self.weights.largest_total())
+
+    @property
+    def is_few_bit(self) -> bool:
+        """Whether its input is unsigned, and both it and the weights are of 4 bits or fewer."""
+        input, weights = self.source_type.format, self.weights.format
+        return input.is_unsigned and weights.is_integer and max(input.bits, weights.bits) <= 4
 
     @property
     def is_plain(self) -> bool:
@@ -107,7 +117,7 @@ def widen_inputs(graph: Graph, kernels: Sequence[Kernel]) -> Graph:
     for node in rewriter.visit():
         if isinstance(node.operation, ops.Conv):
             conv = _with_kernel(graph, node, node.operation, kernels)
-            if conv.normalize is None and conv.kernel.input != conv.source_type.format:
+            if conv.normalize is None and conv.kernel.input != _held_as(conv.source_type.format):
                 steps = _widened(node.operation, conv.kernel.input)
                 rewriter.define_chain(node.name, steps, conv.source)
     return rewriter.finish()
@@ -125,7 +135,7 @@ def _with_kernel(graph: Graph, node: Node, op: ops.Conv, kernels: Sequence[Kerne
     (source,), before = node.operands, graph.producers.get(node.operands[0])
     tensor = graph.types[source]
     window = op.window or Window(tensor.extent)
-    widenings = {BINARY: (BINARY, UINT8), UINT8: (UINT8,)}.get(tensor.format, (FLOAT32,))
+    widenings = {BINARY: (BINARY, UINT8), UINT8: (UINT8,)}.get(_held_as(tensor.format), (FLOAT32,))
     for kernel in (kernel for kernel in kernels if kernel.weights.holds(op.weights.format)):
         conv = Convolution(node.name, source, tensor, kernel, op.weights, window, op.groups)
         conv = replace(conv, zero=op.zero, pad_value=op.pad_value)
@@ -147,6 +157,10 @@ def _with_kernel(graph: Graph, node: Node, op: ops.Conv, kernels: Sequence[Kerne
     raise AssertionError("a table of kernels must end with int8 and float32")
 
 
+def _held_as(format: Format) -> Format:
+    return UINT8 if format.is_unsigned else format
+
+
 def _can_sum_pixels(normalize: ops.Normalize, fan_in: int) -> bool:
     """Whether the mean and the scale can be applied to the sum. The means' total must be finite."""
     one_scale = normalize.scale.min() == normalize.scale.max() > 0
@@ -159,10 +173,11 @@ def _widened(conv: ops.Conv, format: Format) -> list[ops.Operation]:
         return [ops.AsFloat(), conv]
     # Bits become 0 and 2. The padding is the zero point, so that is `1 + pad_value`.
     on_uint8 = replace(conv, zero=1 + conv.pad_value, pad_value=0)
-    steps = [ops.AsFloat(), ops.Quantize(1.0, 1), on_uint8]
+    steps = [ops.AsFloat(), ops.Quantize(1.0, 1, high=2), on_uint8]
     if conv.pad_value:
         totals = conv.pad_value * conv.weights.values().sum(axis=(1, 2, 3), dtype=np.float32)
-        steps += [ops.Affine(np.ones_like(totals), totals), ops.Truncate(conv.weights.fan_in)]
+        bound = int(conv.weights.largest_total())
+        steps += [ops.Affine(np.ones_like(totals), totals), ops.Truncate(bound)]
     return steps
 
 

@@ -8,7 +8,6 @@ from dataclasses import replace
 from popcnn import limits
 from popcnn.graph import operations as ops
 from popcnn.graph.graph import Graph, Node
-from popcnn.graph.tensor import UINT8
 from popcnn.graph.window import MAX_FUSED_TAPS
 from popcnn.plan.convolutions import (
     PLAIN_KERNELS,
@@ -118,7 +117,7 @@ def _widens_for_its_readers(graph: Graph, node: Node) -> bool:
 
     return (
         isinstance(node.operation, ops.Normalize | ops.Rescale)
-        and graph.types[node.operands[0]].format == UINT8
+        and graph.types[node.operands[0]].format.is_unsigned
         and not graph.is_pixels(node.operands[0])
         and node.name not in graph.outputs
         and all(map(takes_it_in, graph.readers[node.name]))

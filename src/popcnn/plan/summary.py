@@ -97,6 +97,8 @@ def stage_name(stage: Stage) -> str:
 def _precision(conv: Convolution | None) -> str:
     if conv is None:
         return "-"
+    if conv.kernel.is_few_bit:
+        return f"{conv.source_type.format.name} x {conv.weights.name}"
     input, weights = conv.kernel.input, conv.kernel.weights
     # The field calls uint8 by int8 "int8".
     return f"{(weights if weights == INT8 else input).name} x {weights.name}"
@@ -130,9 +132,11 @@ def _parameter_bytes(stage: Stage) -> int:
 
 
 def _note(plan: Plan, stage: Stage) -> str:
-    if stage.conv:
-        reason = _why_not_binary(plan, stage.conv)
-        return reason and f"not binary: {reason}"
+    if conv := stage.conv:
+        if (reason := _why_not_binary(plan, conv)) or not conv.is_few_bit:
+            return reason and f"not binary: {reason}"
+        formats = f"{conv.source_type.format.name} x {conv.weights.name}"
+        return "" if conv.kernel.is_few_bit else f"{formats} is widened to int8"
     reads_inputs = set(stage.loads) <= set(plan.inputs)
     return "" if stage.standalone or reads_inputs else "not fused with a product"
 
@@ -152,7 +156,7 @@ def _why_not_binary(plan: Plan, conv: Convolution) -> str:
             return "the +-1 kernels lack this dilation, or groups of this size"
         if isinstance(origin, ops.Activation) and origin.function == "sign":
             return "the Sign before it can give 0. Load the model with zero_sign=+1 or -1"
-        return "its input has more than two levels"
+        return "" if conv.is_few_bit else "its input has more than two levels"
     if reads_bits:
         return "its signs differ in size by channel, or are padded with other than 0, +1 or -1"
     if from_pixels:

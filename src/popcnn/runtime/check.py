@@ -17,7 +17,7 @@ from popcnn.graph.graph import Node
 from popcnn.graph.interface import Interface
 from popcnn.graph.operations import Activation, MeanPool, Quantize, Threshold, is_conv
 from popcnn.graph.operations.base import along_channels
-from popcnn.graph.tensor import BINARY, FLOAT32, UINT8, Array
+from popcnn.graph.tensor import BINARY, FLOAT32, Array, Format
 from popcnn.runtime.devices import precision_named
 from popcnn.runtime.engine import Engine
 from popcnn.runtime.model import Model, network_of
@@ -107,7 +107,7 @@ class ReferenceComparison(Comparison):
             results[1] = engine.trace(*inputs, layers=graph.outputs)
         # Tracing a stage's sums takes it off its fastest path, so its binary and int8 results
         # are also traced without them.
-        if narrow := [x for x in graph.producers if graph.types[x].format in (BINARY, UINT8)]:
+        if narrow := [x for x in graph.producers if _is_narrow(graph.types[x].format)]:
             results.append(engine.trace(*inputs, layers=narrow))
         expected = self._expected(inputs, traced)
         for node in graph.nodes:
@@ -189,6 +189,10 @@ def compare_layer(
         and margin <= tolerance * largest_finite(operand)
     )
     return Difference(layer, int(wrong.sum()), wrong.size, largest, margin, rounding)
+
+
+def _is_narrow(format: Format) -> bool:
+    return format == BINARY or format.is_unsigned
 
 
 def _distances(operation: Threshold | Quantize, operand: Array) -> Array:

@@ -187,7 +187,7 @@ def _would_fuse(node: Node, source: TensorType) -> bool:
 
 
 def _for_channels(operation: ops.Operation, start: int, stop: int) -> ops.Operation:
-    return with_constants(operation, lambda values: values[start:stop])
+    return with_constants(operation, lambda values: values[..., start:stop])
 
 
 @as_pass
@@ -197,7 +197,7 @@ def flatten_input(rewriter: Rewriter, node: Node) -> None:
     As a map, each pixel's one or three bits would take a whole word.
     """
     graph, dense, sign = rewriter.original, node.operation, rewriter.nodes.get(node.operands[0])
-    if not (isinstance(dense, ops.Conv) and dense.window is None):
+    if not (ops.is_conv(dense, BINARY) and dense.window is None):
         return
     if not (sign and isinstance(sign.operation, ops.Threshold) and graph.only_reader(sign.name)):
         return

@@ -18,7 +18,8 @@ from popcnn.graph.tensor import FLOAT32, Array, TensorType
 def tabulate(operation: Operation, *tables: Array) -> Array:
     """The operation's own results, in float32."""
     operation = with_constants(operation, collapsed)
-    shape = np.broadcast_shapes(*(x.shape for x in (*tables, *constants_of(operation))))
+    widths = (constant.shape[-1:] for constant in constants_of(operation))
+    shape = np.broadcast_shapes(*(x.shape for x in tables), *widths)
     operands = [np.broadcast_to(table, shape) for table in tables]
     return np.array(operation.evaluate(operands, TensorType(FLOAT32, shape[1:])), np.float32)
 

@@ -145,7 +145,7 @@ def _readers_can_negate(graph: Graph, name: str) -> bool:
     """Whether all who read this binary tensor could take some of its channels negated."""
     # A +1 or -1 in the padding would not be negated with the map.
     return name not in graph.outputs and all(
-        isinstance(reader, ops.Conv) and not reader.pad_value and reader.groups == 1
+        ops.is_conv(reader, BINARY) and not reader.pad_value and reader.groups == 1
         for reader in (node.operation for node in graph.readers[name])
     )
 

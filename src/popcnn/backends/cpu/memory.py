@@ -28,7 +28,7 @@ import numpy as np
 
 from popcnn.backends.cpu.ir import F32, I8, I16, I32, I64, Index, Type, Value, integer
 from popcnn.backends.rounding import divide_up, round_up
-from popcnn.graph.tensor import BINARY, FLOAT32, UINT8, Array, TensorType
+from popcnn.graph.tensor import BINARY, FLOAT32, Array, TensorType
 from popcnn.graph.window import Pair
 from popcnn.plan.stage import Store
 
@@ -191,7 +191,7 @@ def inner_layout(tensor: TensorType, before: Pair = (0, 0), after: Pair = (0, 0)
         return Packed(tensor.channels, pixels)
     if any(before + after):
         return Haloed.around(tensor, before, after)
-    element = I8 if tensor.format == UINT8 else number_type(tensor)
+    element = I8 if tensor.format.is_unsigned else number_type(tensor)
     # A tensor of more than three axes, such as decoded boxes, is written in plain order.
     return (Planar if len(tensor.shape) > 3 else Interleaved)(tensor.channels, pixels, element)
 
@@ -206,7 +206,7 @@ def staggered(layout: Layout) -> Layout:
 def caller_layout(tensor: TensorType, is_pixels: bool = False) -> Layout:
     """For an input or an output. Bits are float32 there."""
     pixels = tensor.size // tensor.channels
-    element = I8 if tensor.format == UINT8 else I32 if tensor.format.is_int32 else F32
+    element = I8 if tensor.format.is_unsigned else I32 if tensor.format.is_int32 else F32
     channels_last = is_pixels or pixels == 1
     return (Interleaved if channels_last else Planar)(tensor.channels, pixels, element)
 

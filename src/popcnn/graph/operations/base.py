@@ -9,7 +9,7 @@ from typing import ClassVar
 import numpy as np
 
 from popcnn.errors import ModelError
-from popcnn.graph.tensor import BINARY, FLOAT32, LARGEST_FLOAT, Array, Format, TensorType
+from popcnn.graph.tensor import BINARY, FLOAT32, LARGEST_FLOAT, UINT8, Array, Format, TensorType
 
 
 class Operation(ABC):
@@ -45,14 +45,19 @@ def require_format(x: TensorType, *formats: Format) -> None:
         raise ModelError(f"it needs {wanted}, but its input is {x.format.name}")
 
 
+def require_float_or_unsigned(x: TensorType) -> None:
+    if not x.format.is_unsigned:
+        require_format(x, FLOAT32, UINT8)
+
+
 def require_integers(x: TensorType) -> None:
     if x.format in (BINARY, FLOAT32):
         raise ModelError(f"it needs integer or uint8, but its input is {x.format.name}")
 
 
-def require_byte(what: str, value: int) -> None:
-    if not 0 <= value <= 255:
-        raise ModelError(f"its {what} is from 0 to 255, not {value}")
+def require_byte(what: str, value: int, low: int = 0, high: int = 255) -> None:
+    if not low <= value <= high:
+        raise ModelError(f"its {what} is from {low} to {high}, not {value}")
 
 
 def require_finite(what: str, value: float) -> None:

@@ -19,7 +19,7 @@ from popcnn.graph.operations.base import (
     require_map,
     require_per_channel,
 )
-from popcnn.graph.tensor import BINARY, FLOAT32, INT8, UINT8, Array, Format, TensorType, integers
+from popcnn.graph.tensor import BINARY, FLOAT32, Array, Format, TensorType, integers
 from popcnn.graph.weights import Weights
 from popcnn.graph.window import Window
 
@@ -31,7 +31,7 @@ _WEIGHTS_AT_ONCE = 2**22  # as floats, a large dense layer's binary weights woul
 class Conv(Operation):
     """Cross-correlation of `x - zero` with the weights, plus the bias.
 
-    Integer weights on binary or uint8 input give exact integer sums, and all else gives floats.
+    Integer weights on binary or unsigned input give exact integer sums, and all else gives floats.
     Outside the map, `x - zero` is `pad_value`. With no window it is dense: it reads a whole vector
     or map, and so needs no flatten.
     """
@@ -40,14 +40,14 @@ class Conv(Operation):
     window: Window | None
     groups: int = 1
     bias: Array = field(default_factory=lambda: np.zeros(0, np.float32))  # for float weights
-    zero: int = 0  # for uint8 input
+    zero: int = 0  # for unsigned input
     pad_value: int = 0  # for binary input, it may be -1 or 1
 
     def infer(self, operands: Sequence[TensorType]) -> TensorType:
         (x,) = operands
         self._require_formats(x)
         shape = self._result_shape(x)
-        if x.format in (BINARY, UINT8):
+        if x.format == BINARY or x.format.is_unsigned:
             reach = max(x.format.high - self.zero, self.zero - x.format.low)
             return TensorType(integers(reach * int(self.weights.largest_total())), shape)
         sums = TensorType(FLOAT32, shape)
@@ -81,13 +81,13 @@ class Conv(Operation):
         return sums.reshape(batch, *result.shape)
 
     def _require_formats(self, x: TensorType) -> None:
-        if needed := {FLOAT32: FLOAT32, INT8: UINT8}.get(self.weights.format):
-            require_format(x, needed)
-        elif self.window:
+        if self.weights.format == FLOAT32:
+            require_format(x, FLOAT32)
+        elif self.weights.format == BINARY and self.window:
             self.window.require_overlap()
         require_byte("zero point", self.zero)
-        if self.zero and x.format != UINT8:
-            raise ModelError(f"only uint8 has a zero point, and its input is {x.format.name}")
+        if self.zero and not x.format.is_unsigned:
+            raise ModelError(f"its input is {x.format.name}, which can have no zero point")
         if self.bias.size and self.weights.format != FLOAT32:
             raise ModelError("only float weights have a bias")
         if self.pad_value not in ((-1, 0, 1) if x.format == BINARY else (0,)):

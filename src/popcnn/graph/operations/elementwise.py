@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
+import operator
 from abc import abstractmethod
 from collections.abc import Callable, Container, Sequence
 from dataclasses import dataclass
-from functools import partial
+from functools import partial, reduce
 
 import numpy as np
 
@@ -20,6 +21,8 @@ from popcnn.graph.operations.base import (
     require_per_channel,
 )
 from popcnn.graph.tensor import FLOAT32, Array, TensorType
+
+MAX_THRESHOLDS = 15
 
 
 def _mish(x: Expression) -> Expression:
@@ -205,6 +208,28 @@ class WithConstant(Elementwise):
             return function(values, x)
         is_square = self.function == "power" and (self.values == 2).all()
         return x * x if is_square else function(x, values)
+
+
+@dataclass(frozen=True, eq=False)
+class MultiThreshold(Elementwise):
+    """How many of its channel's levels `x` reaches. NaN reaches none."""
+
+    levels: Array  # (levels, channels)
+
+    def infer(self, operands: Sequence[TensorType]) -> TensorType:
+        (x,) = operands
+        require_numbers(x)
+        if self.levels.ndim != 2 or not 1 <= len(self.levels) <= MAX_THRESHOLDS:
+            raise ModelError(
+                f"it needs 1 to {MAX_THRESHOLDS} rows of thresholds, not {self.levels.shape}"
+            )
+        for row in self.levels:
+            require_per_channel("thresholds", row, x, allow_infinite=True)
+        return TensorType(FLOAT32, x.shape)
+
+    def formula(self, *operands: Expression) -> Expression:
+        reached = (ARITHMETIC["less_equal"](as_expression(row), *operands) for row in self.levels)
+        return reduce(operator.add, reached)
 
 
 @dataclass(frozen=True, eq=False)

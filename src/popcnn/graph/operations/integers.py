@@ -18,7 +18,16 @@ from popcnn.graph.operations.base import (
     require_numbers,
     require_per_channel,
 )
-from popcnn.graph.tensor import BINARY, FLOAT32, LARGEST_INTEGER, UINT8, Array, TensorType, integers
+from popcnn.graph.tensor import (
+    BINARY,
+    FLOAT32,
+    LARGEST_INTEGER,
+    UINT8,
+    Array,
+    TensorType,
+    integers,
+    unsigned,
+)
 
 EXACT_IN_FLOAT32 = 2**24
 # Within these, no step of a Rescale overflows 64 bits.
@@ -96,22 +105,24 @@ class Truncate(Operation):
 
 @dataclass(frozen=True, eq=False)
 class Quantize(Operation):
-    """`rint(x * factor) + zero`, saturated to a byte. Ties go to even, and NaN becomes byte 0."""
+    """`rint(x * factor) + zero`, saturated to 0 and `high`. Ties go to even, and NaN gives 0."""
 
     factor: float
     zero: int
+    high: int = UINT8.high
 
     def infer(self, operands: Sequence[TensorType]) -> TensorType:
         require_format(operands[0], FLOAT32)
         require_byte("zero point", self.zero)
+        require_byte("highest level", self.high, low=1)
         require_finite("factor", self.factor)
         if not np.float32(self.factor) > 0:
             raise ModelError(f"its factor must be positive, not {self.factor}")
-        return TensorType(UINT8, operands[0].shape)
+        return TensorType(unsigned(self.high), operands[0].shape)
 
     def evaluate(self, operands: Sequence[Array], result: TensorType) -> Array:
         steps = np.rint(operands[0] * np.float32(self.factor))
-        return np.asarray(np.fmin(np.fmax(steps + self.zero, 0), 255))
+        return np.asarray(np.fmin(np.fmax(steps + self.zero, 0), self.high))
 
 
 @dataclass(frozen=True, eq=False)

@@ -12,10 +12,11 @@ from popcnn.errors import ModelError
 from popcnn.graph.operations.base import (
     Operation,
     require_finite,
+    require_float_or_unsigned,
     require_format,
     require_map,
 )
-from popcnn.graph.tensor import FLOAT32, MAX_ELEMENTS, UINT8, Array, TensorType, integers
+from popcnn.graph.tensor import FLOAT32, MAX_ELEMENTS, Array, TensorType, integers
 from popcnn.graph.window import Pair
 
 OUTSIDE = -1  # a position of a Resample
@@ -30,15 +31,17 @@ class Concatenate(Operation):
 
     def infer(self, operands: Sequence[TensorType]) -> TensorType:
         first = operands[0]
-        require_format(first, FLOAT32, UINT8)
+        require_float_or_unsigned(first)
         for other in operands[1:]:
-            require_format(other, first.format)
+            if not (first.format.is_unsigned and other.format.is_unsigned):
+                require_format(other, first.format)
             if other.shape[1:] != first.shape[1:]:
                 raise ModelError(
                     f"it joins a tensor of shape {first.shape} and one of shape {other.shape}. "
                     f"Their heights and widths must be equal"
                 )
-        return replace(first, shape=(sum(x.channels for x in operands), *first.shape[1:]))
+        widest = max(operands, key=lambda x: x.format.high)
+        return replace(widest, shape=(sum(x.channels for x in operands), *first.shape[1:]))
 
     def evaluate(self, operands: Sequence[Array], result: TensorType) -> Array:
         return np.concatenate(operands, axis=1)
@@ -53,7 +56,7 @@ class Slice(Operation):
 
     def infer(self, operands: Sequence[TensorType]) -> TensorType:
         (x,) = operands
-        require_format(x, FLOAT32, UINT8)
+        require_float_or_unsigned(x)
         if not 0 <= self.start < self.stop <= x.channels:
             raise ModelError(
                 f"it takes channels {self.start} up to {self.stop}, but its input has {x.channels}"
@@ -72,7 +75,7 @@ class Upsample(Operation):
 
     def infer(self, operands: Sequence[TensorType]) -> TensorType:
         (x,) = operands
-        require_format(x, FLOAT32, UINT8)
+        require_float_or_unsigned(x)
         require_map(x)
         if min(self.factor) < 1:
             raise ModelError(f"its factor must be at least 1, not {self.factor}")
@@ -116,7 +119,7 @@ class Rearrange(Operation):
 
     def infer(self, operands: Sequence[TensorType]) -> TensorType:
         (x,) = operands
-        require_format(x, FLOAT32, UINT8)
+        require_float_or_unsigned(x)
         result = replace(x, shape=self.shape)
         reaches = [(n - 1) * stride for n, stride in zip(self.lengths, self.strides, strict=False)]
         if not (

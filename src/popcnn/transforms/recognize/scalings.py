@@ -73,7 +73,7 @@ def _clip_needed_before(quantize: ops.Quantize, clip: ops.Clip | None) -> ops.Cl
         return clip
     low, high = clip.low, clip.high
     low = None if low is None or np.rint(low) + quantize.zero <= UINT8.low else low
-    high = None if high is None or np.rint(high) + quantize.zero >= UINT8.high else high
+    high = None if high is None or np.rint(high) + quantize.zero >= quantize.high else high
     return None if low is None and high is None else ops.Clip(low, high)
 
 

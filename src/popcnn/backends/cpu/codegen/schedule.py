@@ -20,7 +20,7 @@ from popcnn.backends.cpu import memory
 from popcnn.backends.cpu.ir import F32
 from popcnn.backends.cpu.kernels.convolution import kernel_of
 from popcnn.backends.cpu.memory import Layout, Owner, Place, Placement, caller_layout
-from popcnn.graph.tensor import FLOAT32, UINT8
+from popcnn.graph.tensor import FLOAT32
 from popcnn.graph.window import Window
 from popcnn.plan.buffers import find_overwrites, halo, share_buffers
 from popcnn.plan.stage import Plan, Stage, Store
@@ -65,8 +65,8 @@ def make_schedule(plan: Plan) -> Schedule:
     # The next image's head runs before the tail does, so what the tail reads is never shared.
     private = {name: layout for name, layout in layouts.items() if name not in in_tail | in_tiles}
     # Float and uint8 tensors are large, so any two may share: fewer buffers stay in cache better.
-    large = (FLOAT32, UINT8)
-    sizes = {n: None if plan.types[n].format in large else x.size for n, x in private.items()}
+    large = {n for n, x in plan.types.items() if x.format == FLOAT32 or x.format.is_unsigned}
+    sizes = {name: None if name in large else x.size for name, x in private.items()}
     overwrites = find_overwrites([plan.stages[number] for number in head], private)
     steps = [[overwrites.get(name, name) for name in touched[number]] for number in head]
     buffers = share_buffers(steps, sizes)

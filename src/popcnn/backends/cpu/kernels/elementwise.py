@@ -94,7 +94,7 @@ def _truncate(operation: ops.Truncate, step: Step) -> Value:
 
 
 def _quantize(operation: ops.Quantize, step: Step) -> Value:
-    low, high = float(-operation.zero), float(255 - operation.zero)
+    low, high = float(-operation.zero), float(operation.high - operation.zero)
     x = (step.operands[0] * float(operation.factor)).maximum(low).minimum(high)
     return (x + _ROUNDER).as_lanes(I32).to(number_type(step.result)) + operation.zero
 

@@ -10,7 +10,7 @@ from popcnn.backends.cpu.ir import F32, I1, I32, I64, POINTER, Function, Index, 
 from popcnn.backends.cpu.memory import WORD, Haloed, Owner, Packed, Place, Placement, number_type
 from popcnn.backends.cpu.target import Target
 from popcnn.backends.rounding import pad_last, round_up
-from popcnn.graph.tensor import BINARY, UINT8, Array, TensorType
+from popcnn.graph.tensor import BINARY, Array, TensorType
 from popcnn.plan.parts import Part
 from popcnn.plan.stage import Plan, Stage
 
@@ -180,7 +180,7 @@ class Access:
         value = place.layout.load(start, pixel.right, word.offset, word.count)
         if tensor.format == BINARY:
             return value
-        return value.to(number_type(tensor), signed=tensor.format != UINT8)
+        return value.to(number_type(tensor), signed=not tensor.format.is_unsigned)
 
     def read_one(self, name: str, pixel: Pixel, channel: Index) -> Value:
         """One channel, as a vector of one lane."""

@@ -161,8 +161,8 @@ class Epilogue:
                 return f"truncate<{bound}, {int(self._bound(node.operands[0]) > bound)}>({x})"
             case operations.AsFloat():
                 return f"as_float({x})"
-            case operations.Quantize(factor, zero):
-                return f"quantize<{zero}>({x}, {constant(factor)}())"
+            case operations.Quantize(factor, zero, high):
+                return f"quantize<{zero}, {high}>({x}, {constant(factor)}())"
             case operations.Rescale() as rescale:
                 return self._rescale(rescale, x, operand)
             case operations.Elementwise() as operation:

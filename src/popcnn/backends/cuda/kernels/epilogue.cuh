@@ -96,9 +96,12 @@ INLINE auto as_float(Bits<V> x) {
 }
 
 // Adding 1.5 * 2**23 rounds to an integer, ties to even. That must come before the zero point.
-template <int ZERO, int V, class Factor>
+template <int ZERO, int HIGH, int V, class Factor>
 INLINE auto quantize(const Fragment<float, V>& x, Factor factor) {
-  const auto level = [&](int j) { return ZERO ? x[j] * factor[j] + 0x1.8p23f + (ZERO - 0x1.8p23f) : x[j] * factor[j]; };
+  const auto level = [&](int j) {
+    const float y = ZERO ? x[j] * factor[j] + 0x1.8p23f + (ZERO - 0x1.8p23f) : x[j] * factor[j];
+    return HIGH < 255 && y > HIGH ? HIGH : y;  // NaN stays, and rounds to 0
+  };
   Packed<unsigned char, V> result;
   UNROLL for (int j = 0; j < V; j += 4)
     result.stored.words[j / 4] = round_to_bytes(level(j), level(j + 1), level(j + 2), level(j + 3));

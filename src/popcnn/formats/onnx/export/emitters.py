@@ -23,7 +23,7 @@ from popcnn.graph.graph import Graph
 from popcnn.graph.operations.heads import BOX_FIELDS
 from popcnn.graph.operations.integers import EXACT_IN_FLOAT32
 from popcnn.graph.operations.movement import OUTSIDE
-from popcnn.graph.tensor import BINARY, FLOAT32, INT8, Array
+from popcnn.graph.tensor import BINARY, FLOAT32, UINT8, Array
 from popcnn.graph.window import Window
 
 _ACTIVATIONS = {name: op for op, name in ACTIVATIONS.items() if onnx.defs.has(op, OPSET)}
@@ -173,6 +173,8 @@ def _truncate(op: ops.Truncate, w: Writer, x: Value) -> Value:
 def _quantize(op: ops.Quantize, w: Writer, x: Value) -> Value:
     # QuantizeLinear divides by its scale, which rounds differently from this product.
     steps = w.node("Mul", x, w.constant(op.factor, role="factor"))
+    if op.high < UINT8.high:
+        steps = w.node("Min", steps, w.constant(op.high - op.zero))
     return w.node("QuantizeLinear", steps, w.constant(1), w.constant(op.zero, np.uint8, "zero"))
 
 
@@ -186,8 +188,10 @@ def _as_float(op: ops.AsFloat, w: Writer, x: Value) -> Value:
 
 @emit.register
 def _conv(op: ops.Conv, w: Writer, x: Value) -> Value:
-    write = {BINARY: _binary_conv, INT8: _int8_conv, FLOAT32: _float_conv}[op.weights.format]
-    return write(w, op, x)
+    if op.weights.format == FLOAT32:
+        return _float_conv(w, op, x)
+    is_int8 = op.weights.format != BINARY and w.operands[0].format.is_unsigned
+    return (_int8_conv if is_int8 else _binary_conv)(w, op, x)
 
 
 def _binary_conv(w: Writer, op: ops.Conv, x: Value) -> Value:

@@ -1,0 +1,90 @@
+"""The networks of the few-bit benchmarks, with seeded weights, at any pair of widths.
+
+Each layer is a convolution, a batch norm and a quantizer that starts at 0, which is also the ReLU.
+The first and the last layer of the whole network have int8 weights, as trained networks do.
+"""
+
+from __future__ import annotations
+
+import math
+from typing import NamedTuple
+
+import numpy as np
+
+import popcnn
+from popcnn.graph import arguments
+from popcnn.graph import operations as ops
+from popcnn.graph.builder import Tensor, add_operation
+from popcnn.graph.tensor import BINARY, INT8, TERNARY, Format
+from popcnn.graph.weights import Weights
+
+
+class Widths(NamedTuple):
+    weights: Format
+    activation_bits: int
+
+
+WIDTHS = {
+    "W1A2": Widths(BINARY, 2),
+    "W1A3": Widths(BINARY, 3),
+    "W1A4": Widths(BINARY, 4),
+    "ternary A2": Widths(TERNARY, 2),
+    "ternary A4": Widths(TERNARY, 4),
+    "W2A2": Widths(Format(-2, 1), 2),
+    "W2A4": Widths(Format(-2, 1), 4),
+    "W3A3": Widths(Format(-4, 3), 3),
+    "W4A4": Widths(Format(-8, 7), 4),
+    "int8": Widths(INT8, 8),
+}
+# The channels and the map's side of ResNet-18's four groups.
+RESNET18_LAYERS = ((64, 56), (128, 28), (256, 14), (512, 7))
+
+
+class Network(popcnn.Builder):
+    def __init__(self, widths: Widths) -> None:
+        super().__init__()
+        self.widths, self.random, self.count = widths, np.random.default_rng(0), 0
+
+    def levels(self, x: Tensor, bits: int = 0) -> Tensor:
+        """Of floats of about unit size."""
+        high = 2 ** (bits or self.widths.activation_bits) - 1
+        return self._append(ops.Quantize(high / 2.5, 0, high), x)
+
+    def normed(
+        self, x: Tensor, filters: int, size: int | None = 3, stride: int = 1, int8: bool = False
+    ) -> Tensor:
+        """A convolution, or with no `size` a dense layer, and its batch norm."""
+        format, bits = INT8 if int8 else self.widths.weights, self.widths.activation_bits
+        taps = (size, size) if size else (*x.shape[1:], 1, 1)[:2]
+        digits = self.random.integers(0, format.count, (filters, *taps, x.shape[0]), np.int16)
+        values = format.low + format.step * digits
+        window = arguments.window(size, stride, size // 2) if size else None
+        sums = self._append(ops.Conv(Weights.packed(values, format), window), x)
+        mean = (2 ** (8 if x.shape[0] == 3 else bits) - 1) / 6  # roughly, of a level
+        scale = 1 / (1.5 * mean * values.std() * math.sqrt(values[0].size))
+        return self.affine(sums, np.full(filters, scale), -scale * mean * values.sum((1, 2, 3)))
+
+    def _append(self, operation: ops.Operation, x: Tensor) -> Tensor:
+        self.count += 1
+        return add_operation(self, f"{type(operation).__name__.lower()}{self.count}", operation, x)
+
+
+def cifar10_vgg(widths: Widths) -> popcnn.Model:
+    b = Network(widths)
+    x = b.levels(b.normed(b.levels(b.input((3, 32, 32)), bits=8), 128, int8=True))
+    x = b.max_pool(b.levels(b.normed(x, 128)), 2)
+    for filters in (256, 512):
+        x = b.max_pool(b.levels(b.normed(b.levels(b.normed(x, filters)), filters)), 2)
+    for _ in range(2):
+        x = b.levels(b.normed(x, 1024, None))
+    return b.build(b.normed(x, 10, None, int8=True))
+
+
+def layer_between_others(
+    widths: Widths, channels: int, side: int, filters: int, size: int = 3, stride: int = 1
+) -> popcnn.Model:
+    """The second convolution reads and writes levels as inside a network. Profile that one."""
+    b = Network(widths)
+    x = b.levels(b.normed(b.levels(b.input((3, side, side)), bits=8), channels, 1, int8=True))
+    x = b.levels(b.normed(x, filters, size, stride))
+    return b.build(b.max_pool(b.normed(x, 64, 1), x.shape[1]))

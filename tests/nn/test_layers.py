@@ -5,7 +5,18 @@ import pytest
 import torch
 from torch import nn
 
-from popcnn.nn import BinaryConv2d, BinaryLinear, RPReLU, RSign, Sign, clip_weights
+from popcnn.nn import (
+    BinaryConv2d,
+    BinaryLinear,
+    QuantConv2d,
+    QuantIdentity,
+    QuantLinear,
+    QuantReLU,
+    RPReLU,
+    RSign,
+    Sign,
+    clip_weights,
+)
 
 
 def test_sign_is_exact_and_passes_gradients_near_zero():
@@ -84,7 +95,9 @@ def every_layer(seed=0):
     torch.manual_seed(seed)
     return nn.Sequential(
         *(RSign(2), BinaryConv2d(2, 4, 3, padding=1, pad_value=1, scaled=True), RPReLU(4)),
-        *(Sign("tanh"), nn.Flatten(), BinaryLinear(36, 3, scaled=True)),
+        *(Sign("tanh"), nn.Flatten(), BinaryLinear(36, 8, scaled=True)),
+        *(nn.Unflatten(1, (2, 2, 2)), QuantReLU(4), QuantConv2d(2, 4, 2, weight_bit_width=3)),
+        *(nn.Flatten(), QuantLinear(4, 3, input_quantizer=QuantIdentity(8))),
     )
 
 

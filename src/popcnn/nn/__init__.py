@@ -1,4 +1,4 @@
-"""Binary layers for PyTorch, and the way from a trained network to a `popcnn.Model`."""
+"""Low-bit layers for PyTorch, and the way from a trained network to a `popcnn.Model`."""
 
 try:
     import torch  # noqa: F401
@@ -11,17 +11,34 @@ except ModuleNotFoundError as error:
 
 from popcnn.nn import zoo
 from popcnn.nn.binarizing import binarize
-from popcnn.nn.layers import BinaryConv2d, BinaryLinear, RPReLU, RSign, Sign, clip_weights
+from popcnn.nn.layers import (
+    BinaryConv2d,
+    BinaryLinear,
+    QuantConv2d,
+    QuantLinear,
+    RPReLU,
+    RSign,
+    Sign,
+    clip_weights,
+)
+from popcnn.nn.quantizers import KernelQuantizer, QuantIdentity, QuantReLU
+from popcnn.nn.quantizing import quantized
 from popcnn.nn.sequential import to_model
 
 __all__ = [
     "BinaryConv2d",
     "BinaryLinear",
+    "KernelQuantizer",
+    "QuantConv2d",
+    "QuantIdentity",
+    "QuantLinear",
+    "QuantReLU",
     "RPReLU",
     "RSign",
     "Sign",
     "binarize",
     "clip_weights",
+    "quantized",
     "to_model",
     "zoo",
 ]

@@ -33,27 +33,36 @@ def binarize(module: Module, keep: Iterable[str] | None = None) -> Module:
     the negative values that a sign needs. The `state_dict` has the same keys and values.
     """
     binary = copy.deepcopy(module)
-    layers = dict(binary.named_modules(remove_duplicate=False))
+    chosen = layers_to_convert(binary, keep)
+    for name, layer in chosen.items():
+        if type(layer) in (nn.ReLU, nn.ReLU6):
+            binary.set_submodule(name, nn.Hardtanh().train(layer.training))
+        elif is_weighted(layer):
+            # In place, so that hooks, tied weights and every reference to the layer stay.
+            layer.__class__ = BinarizedConv2d if isinstance(layer, nn.Conv2d) else BinarizedLinear
+            vars(layer).update(pad_value=0, scaled=True)
+    return binary
+
+
+def layers_to_convert(module: nn.Module, keep: Iterable[str] | None) -> dict[str, nn.Module]:
+    """By name, all but the layers and blocks in `keep`, or else all but the sensitive layers."""
+    layers = dict(module.named_modules(remove_duplicate=False))
     names = _sensitive(layers) if keep is None else [keep] if isinstance(keep, str) else list(keep)
     if unknown := [name for name in names if name not in layers]:
         raise ModelError(f"keep names {unknown}, which are not among the module's named_modules()")
     kept = {layer for name in names for layer in layers[name].modules()}
-    # Exact types, since a subclass may compute anything.
-    chosen = {n: m for n, m in layers.items() if m not in kept}
-    weighted = {layer for layer in chosen.values() if type(layer) in (nn.Conv2d, nn.Linear)}
-    if not weighted:
+    chosen = {name: layer for name, layer in layers.items() if layer not in kept}
+    if not any(map(is_weighted, chosen.values())):
         raise ModelError(
-            f"there is no Conv2d or Linear to binarize, apart from those kept: {names}. "
+            f"there is no Conv2d or Linear to convert, apart from those kept: {names}. "
             f"Name fewer with keep="
         )
-    for name, layer in chosen.items():
-        if type(layer) in (nn.ReLU, nn.ReLU6):
-            binary.set_submodule(name, nn.Hardtanh().train(layer.training))
-    for layer in weighted:
-        # In place, so that hooks, tied weights and every reference to the layer stay.
-        layer.__class__ = BinarizedConv2d if isinstance(layer, nn.Conv2d) else BinarizedLinear
-        vars(layer).update(pad_value=0, scaled=True)
-    return binary
+    return chosen
+
+
+def is_weighted(layer: nn.Module) -> bool:
+    """Exact types, since a subclass may compute anything."""
+    return type(layer) in (nn.Conv2d, nn.Linear)
 
 
 def _sensitive(layers: dict[str, nn.Module]) -> list[str]:

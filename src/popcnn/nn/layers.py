@@ -1,12 +1,14 @@
-"""Binary layers for PyTorch. They compute with signs, and keep float weights to learn with."""
+"""Binary and low-bit layers for PyTorch. They keep float weights to learn with."""
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
+from popcnn.nn.quantizers import BitWidth, KernelQuantizer, Quantizer
 from popcnn.nn.signs import Estimator, find_estimator, straight_through_sign
 
 
@@ -74,12 +76,8 @@ class BinaryConv2d(nn.Conv2d):
 
     def forward(self, input: Tensor) -> Tensor:
         signs, bias = straight_through_sign(self.weight), None if self.scaled else self.bias
-        padding: Any = self.padding
-        if self.pad_value or self.padding_mode != "zeros":
-            mode = "constant" if self.pad_value else self.padding_mode
-            input, padding = nn.functional.pad(input, padding_of(self), mode, self.pad_value), 0
-        sums = torch.conv2d(input, signs, bias, self.stride, padding, self.dilation, self.groups)
-        return _rescaled(sums, self.weight, self.bias) if self.scaled else sums
+        sums = _convolve(self, input, signs, bias, self.pad_value)
+        return _rescaled(self, sums, filter_scales(self.weight)) if self.scaled else sums
 
     def extra_repr(self) -> str:
         usual: str = super().extra_repr()  # type: ignore[no-untyped-call]
@@ -101,10 +99,60 @@ class BinaryLinear(nn.Linear):
     def forward(self, input: Tensor) -> Tensor:
         signs, bias = straight_through_sign(self.weight), None if self.scaled else self.bias
         sums = nn.functional.linear(input, signs, bias)
-        return _rescaled(sums, self.weight, self.bias) if self.scaled else sums
+        return _rescaled(self, sums, filter_scales(self.weight)) if self.scaled else sums
 
     def extra_repr(self) -> str:
         return f"{super().extra_repr()}, scaled={self.scaled}"
+
+
+class _QuantLayer(nn.Module):
+    """What `QuantConv2d` and `QuantLinear` add to their float layers."""
+
+    weight: Tensor
+    bias: Tensor | None
+
+    def __init__(
+        self,
+        *arguments: Any,
+        weight_bit_width: BitWidth | None = None,
+        kernel_quantizer: nn.Module | None = None,
+        input_quantizer: nn.Module | None = None,
+        **options: Any,
+    ) -> None:
+        super().__init__(*arguments, **options)
+        if weight_bit_width is not None and kernel_quantizer is not None:
+            raise ValueError("give a weight_bit_width or a kernel_quantizer, not both")
+        if kernel_quantizer is None:
+            bit_width = 8 if weight_bit_width is None else weight_bit_width
+            kernel_quantizer = KernelQuantizer(bit_width, len(self.weight))
+        self.kernel_quantizer = kernel_quantizer.to(self.weight.device)
+        self.input_quantizer = nn.Identity() if input_quantizer is None else input_quantizer
+
+    def _multiply(self, input: Tensor, product: Callable[..., Tensor]) -> Tensor:
+        if self.training:  # scaling the weights costs less than scaling the sums
+            weight = self.kernel_quantizer(self.weight)
+            return product(self.input_quantizer(input), weight, self.bias)
+        levels, step = _levels_and_step(self.input_quantizer, input)
+        weight, steps = _levels_and_step(self.kernel_quantizer, self.weight)
+        return _rescaled(self, product(levels, weight, None), step * steps)
+
+
+class QuantConv2d(_QuantLayer, nn.Conv2d):
+    """A `Conv2d` whose weights have `weight_bit_width` bits: 1 to 4, 8 (the default) or "ternary".
+
+    A `kernel_quantizer` may round them instead. For low-bit input, put a `QuantReLU` or a
+    `QuantIdentity` before the layer, or give it as `input_quantizer`.
+    """
+
+    def forward(self, input: Tensor) -> Tensor:
+        return self._multiply(input, lambda *operands: _convolve(self, *operands))
+
+
+class QuantLinear(_QuantLayer, nn.Linear):
+    """A `Linear` with low-bit weights. It takes the options of `QuantConv2d`."""
+
+    def forward(self, input: Tensor) -> Tensor:
+        return self._multiply(input, nn.functional.linear)
 
 
 def clip_weights(module: nn.Module) -> None:
@@ -132,11 +180,28 @@ def filter_scales(weight: Tensor) -> Tensor:
     return weight.detach().flatten(1).abs().mean(1)
 
 
-def _rescaled(sums: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+def _convolve(
+    conv: nn.Conv2d, x: Tensor, weight: Tensor, bias: Tensor | None, pad_value: int = 0
+) -> Tensor:
+    padding: Any = conv.padding
+    if pad_value or conv.padding_mode != "zeros":
+        mode = "constant" if pad_value else conv.padding_mode
+        x, padding = nn.functional.pad(x, padding_of(conv), mode, pad_value), 0
+    return torch.conv2d(x, weight, bias, conv.stride, padding, conv.dilation, conv.groups)
+
+
+def _levels_and_step(quantizer: nn.Module, x: Tensor) -> tuple[Tensor, Tensor]:
+    if not isinstance(quantizer, Quantizer):
+        return quantizer(x), x.new_ones(())
+    levels, step = quantizer.levels(x)
+    return levels.to(x.dtype), step
+
+
+def _rescaled(layer: nn.Conv2d | nn.Linear | _QuantLayer, sums: Tensor, scales: Tensor) -> Tensor:
     """Scaling the sums, not the weights, keeps them whole numbers in any order of adding."""
-    shape = [-1] + [1] * (weight.dim() - 2)
-    scaled = sums * filter_scales(weight).to(sums.dtype).reshape(shape)
-    return scaled if bias is None else scaled + bias.to(sums.dtype).reshape(shape)
+    shape = [-1] + [1] * (layer.weight.dim() - 2)
+    scaled = sums * scales.to(sums.dtype).reshape(shape)
+    return scaled if layer.bias is None else scaled + layer.bias.to(sums.dtype).reshape(shape)
 
 
 def _along_channels(values: Tensor, x: Tensor) -> Tensor:

@@ -144,7 +144,7 @@ def test_a_darknet_model_is_exported_at_another_size(popcnn_command, shared):
 @pytest.mark.parametrize(
     ("arguments", "status", "words"),
     [
-        (["net.popcnn", "net.weights"], 2, "must end in .onnx"),
+        (["net.popcnn", "net.weights"], 2, "must end in one of .onnx, .o"),
         (["net.popcnn", "gone/net.onnx"], 1, "cannot write gone/net.onnx"),
         (["gone.popcnn", "net.onnx"], 1, "there is no file gone.popcnn"),
     ],

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from itertools import chain
 from pathlib import Path
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated
 
 import typer
 
@@ -13,6 +13,10 @@ from popcnn.cli.options import ModelFlags, option, takes_model
 from popcnn.cli.terminal import print_result, progress_bar, report_error
 from popcnn.files import require_folder_for, require_replaceable
 
+if TYPE_CHECKING:
+    from popcnn.runtime.model import Model
+
+_EXPORTED = ("target", "flash_bytes", "ram_bytes", "workspace_bytes")
 _REPORTED = ("inputs", "int8_layers", "float_layers", "compared", "error", "agreement")
 
 Int8 = Annotated[bool, option("--int8", None, "Turn float layers and shortcuts into int8.")]
@@ -23,6 +27,10 @@ Calibrate = Annotated[
 MaxNoise = Annotated[
     float | None,
     option("--max-noise", "SHARE", "Keep float32 where a layer's own noise is more than this."),
+]
+TargetName = Annotated[
+    str | None,
+    option("--target", "NAME", "An object file's CPU, such as aarch64. By default, this one."),
 ]
 Exact = Annotated[
     bool, option("--exact", None, "Write int8 layers bit for bit, not in the faster QDQ form.")
@@ -83,20 +91,47 @@ def convert(
 @takes_model()
 def export(
     flags: ModelFlags,
-    output: Annotated[Path, typer.Argument(help="The .onnx file to write.", readable=False)],
+    output: Annotated[Path, typer.Argument(help="The .o or .onnx file to write.", readable=False)],
+    target: TargetName = None,
     exact: Exact = False,
     overwrite: options.Overwrite = False,
     json: options.Json = False,
 ) -> None:
-    """Write a model as plain ONNX, for any other runtime."""
-    options.require_suffix(output, (".onnx",), "OUTPUT")
+    """Write a model as an object file and a C header, or as plain ONNX."""
+    options.require_suffix(output, (".onnx", ".o", ".obj"), "OUTPUT")
+    is_onnx = output.suffix.lower() == ".onnx"
+    if is_onnx and target is not None:
+        raise typer.BadParameter("--target is for object files, such as net.o")
+    if exact and not is_onnx:
+        raise typer.BadParameter("--exact is for ONNX files. An object file is always exact")
     require_folder_for(output)
-    require_replaceable([output], flags.files(), overwrite)
+    headers = [] if is_onnx else [output.with_suffix(".h")]
+    require_replaceable([output, *headers], flags.files(), overwrite)
     model = flags.open()
+    if is_onnx:
+        print_result(json, *_export_onnx(model, output, exact))
+    else:
+        print_result(json, *_export_object(model, output, "native" if target is None else target))
+
+
+def _export_onnx(model: Model, path: Path, exact: bool) -> tuple[dict[str, object], list[str]]:
     from popcnn.formats.onnx.export import write_onnx
     from popcnn.runtime.model import network_of
 
-    opset = write_onnx(network_of(model), output, exact)
-    size = output.stat().st_size
-    record = {"path": str(output), "bytes": size, "opset": opset}
-    print_result(json, record, [f"wrote {output} ({size:,} bytes, opset {opset})"])
+    opset = write_onnx(network_of(model), path, exact)
+    size = path.stat().st_size
+    record = {"path": str(path), "bytes": size, "opset": opset}
+    return record, [f"wrote {path} ({size:,} bytes, opset {opset})"]
+
+
+def _export_object(model: Model, path: Path, target: str) -> tuple[dict[str, object], list[str]]:
+    result = model.export(path, target)
+    record = {"path": str(path), "bytes": path.stat().st_size, "header": str(result.header)}
+    record |= {key: getattr(result, key) for key in _EXPORTED}
+    return record, [
+        f"wrote {path} and {result.header}, for {result.summary.device}",
+        f"flash: {result.flash_bytes:,} bytes of code and weights",
+        f"RAM: {result.ram_bytes:,} bytes, of which {result.workspace_bytes:,} are the workspace "
+        f"and the rest inputs and outputs",
+        *(f"{stage.name}: {stage.note}" for stage in result.summary.stages if stage.note),
+    ]

@@ -21,6 +21,8 @@ from popcnn.runtime.engine import Engine
 if TYPE_CHECKING:
     from onnx import ModelProto
 
+    from popcnn.runtime.exporting import Export
+
 
 def model_from_onnx(
     proto: ModelProto,
@@ -110,6 +112,15 @@ class Model:
     def save(self, path: str | os.PathLike[str]) -> None:
         """Writes a `.popcnn` file. If that fails, an earlier file at `path` stays as it was."""
         write_network(self._network, Path(path))
+
+    def export(self, path: str | os.PathLike[str], target: str = "native") -> Export:
+        """Writes an object file such as `net.o`, and `net.h` beside it, for C and C++ programs.
+
+        `target` is "native", which is this CPU, or a name such as "x86-64-v3" or "aarch64".
+        """
+        from popcnn.runtime.exporting import export_object
+
+        return export_object(self._network, Path(path), target)
 
     def compile(
         self, device: str = "auto", threads: int | None = None, *, precision: str = "float32"

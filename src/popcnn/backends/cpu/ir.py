@@ -73,6 +73,14 @@ def _arithmetic(opcode: str) -> Callable[[Value, Operand], Value]:
     return lambda x, other: x.binary(opcode, other)
 
 
+def _division(opcode: str) -> Callable[[Value, Operand], Value]:
+    def divide(x: Value, other: Operand) -> Value:
+        narrowed = x.code.narrow(x).binary(opcode, x.code.narrow(x.code.value(other, x.type)))
+        return narrowed.to(x.type, signed=False)
+
+    return divide
+
+
 def _comparison(for_integers: str, for_floats: str) -> Callable[[Value, Operand], Value]:
     def compare(x: Value, other: Operand) -> Value:
         test = f"fcmp {for_floats}" if x.type.is_float else f"icmp {for_integers}"
@@ -119,8 +127,8 @@ class Value:
     __radd__ = __add__
     __rmul__ = __mul__
     __truediv__ = _arithmetic("fdiv")
-    __floordiv__ = _arithmetic("udiv")
-    __mod__ = _arithmetic("urem")
+    __floordiv__ = _division("udiv")
+    __mod__ = _division("urem")
     __and__ = _arithmetic("and")
     __or__ = _arithmetic("or")
     __xor__ = _arithmetic("xor")
@@ -165,6 +173,8 @@ class Value:
         source, result = self.type, element * self.type.lanes
         if source == result:
             return self
+        if self.code.index != I64 and {source, result} == {I64, F32}:
+            return self.to(self.code.index, signed).to(result, signed)
         if source.is_float and result.is_float:
             opcode = "fptrunc" if result.bits < source.bits else "fpext"
         elif source.is_float or result.is_float:
@@ -279,9 +289,14 @@ class Variable:
 
 
 class Function:
-    """The code of one function. It gets its name when it joins a `Module`."""
+    """The code of one function. It gets its name when it joins a `Module`.
 
-    def __init__(self, *parameters: Type, returns: Type = VOID) -> None:
+    Indices are I64 on every CPU. Where `index` is narrower, loops count in it and indices are
+    divided in it. LLVM then drops their high halves, and calls no library.
+    """
+
+    def __init__(self, *parameters: Type, returns: Type = VOID, index: Type = I64) -> None:
+        self.index = index
         self.parameters = [Value(self, type, f"%a{i}") for i, type in enumerate(parameters)]
         self.intrinsics: dict[str, str] = {}  # with their declarations
         self._returns = returns
@@ -317,6 +332,11 @@ class Function:
     def variable(self, initial: Operand, type: Type = I64) -> Variable:
         return Variable(self.value(initial, type))
 
+    def narrow(self, number: Index) -> Value:
+        """An index, in the CPU's own width. Any other value stays as it is."""
+        value = self.value(number, self.index)
+        return value.to(self.index) if value.type == I64 else value
+
     def symbol(self, name: str) -> Value:
         return Value(self, POINTER, f"@{name}")
 
@@ -345,12 +365,13 @@ class Function:
         if known and len(range(start, stop, step)) == 1:  # type: ignore[arg-type]
             yield start
             return
-        counter = self.variable(start)
-        with self.when(counter.get() < stop), self.repeat() as again:
+        counter = self.variable(self.narrow(start))
+        end, stride = (x if isinstance(x, int) else self.narrow(x) for x in (stop, step))
+        with self.when(counter.get() < end), self.repeat() as again:
             index = counter.get()
-            yield index
-            counter.set(index + step)
-            again.set(counter.get() < stop)
+            yield index.to(self.value(start, I64).type)
+            counter.set(index + stride)
+            again.set(counter.get() < end)
 
     def pieces(self, count: int, size: int) -> Iterator[tuple[Index, int]]:
         """Starts and lengths: once inside a loop over the whole pieces, and once for the rest."""
@@ -398,14 +419,22 @@ class Module:
     # Without these widths, LLVM would split 512-bit vectors in two on most CPUs that have them.
     _ATTRIBUTES = 'nounwind "min-legal-vector-width"="512" "prefer-vector-width"="512"'
 
-    def __init__(self) -> None:
+    def __init__(self, attributes: str = "") -> None:
+        """Every function gets the `attributes`."""
+        self._attributes = f"{self._ATTRIBUTES} {attributes}".strip()
         self._functions: dict[str, str] = {}
-        self._intrinsics: dict[str, str] = {}
+        self._declarations: dict[str, str] = {}
         self._names: dict[str, str] = {}
 
     def add(self, name: str, function: Function) -> None:
         self._functions[name] = function.text(name)
-        self._intrinsics |= function.intrinsics
+        self._declarations |= function.intrinsics
+
+    def add_constant(self, name: str, content: bytes, alignment: int) -> None:
+        """Read-only bytes, for a module that is compiled whole."""
+        text = "\\" + content.hex("\\") if content else ""
+        array = f'[{len(content)} x i8] c"{text}"'
+        self._declarations[name] = f"@{name} = internal constant {array}, align {alignment}"
 
     def add_once(self, stem: str, function: Function) -> str:
         """Adds a function unless an identical one is here already, and gives the name to call."""
@@ -431,8 +460,8 @@ class Module:
         """A call carries its own type, so any will do in the declaration of a function."""
         text = "\n\n".join(functions.values())
         others = [n for n in dict.fromkeys(re.findall(r"@([\w.]+)", text)) if n not in functions]
-        declarations = (self._intrinsics.get(name, f"declare void @{name}()") for name in others)
-        return "\n\n".join([*declarations, text, f"attributes #0 = {{ {self._ATTRIBUTES} }}\n"])
+        declarations = (self._declarations.get(name, f"declare void @{name}()") for name in others)
+        return "\n\n".join([*declarations, text, f"attributes #0 = {{ {self._attributes} }}\n"])
 
 
 @functools.lru_cache(maxsize=256)

@@ -7,7 +7,19 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
-from popcnn.backends.cpu.ir import BF16, F32, I8, I16, I32, VOID, Function, Value, concatenate
+from popcnn.backends.cpu.ir import (
+    BF16,
+    F32,
+    I8,
+    I16,
+    I32,
+    I64,
+    VOID,
+    Function,
+    Type,
+    Value,
+    concatenate,
+)
 
 
 @dataclass(frozen=True)
@@ -83,6 +95,7 @@ class Target:
     features: frozenset[str]
     absent: frozenset[str] = frozenset()  # a virtual machine can hide what `cpu` implies
     uses_bf16: bool = False  # whether float32 products may round their operands to bfloat16
+    index: Type = I64  # an integer as wide as a pointer
 
     @property
     def is_native(self) -> bool:

@@ -87,18 +87,28 @@ def generate(
 ) -> ProgramCode:
     """Tiles are sized for `threads`. `compile_unit` may replace `object_code`, to add a cache."""
     schedule, module = make_schedule(plan), Module()
-    written = {n: _write_stage(module, plan, schedule, n, target, threads) for n in schedule.order}
+    written = write_stages(module, plan, schedule, target, threads, GROUP)
     head_nanoseconds = sum(written[number].nanoseconds for number in schedule.head)
     write_driver(module, schedule, [stage.symbol for stage in written.values()], head_nanoseconds)
     objects = [(compile_unit or object_code)(unit, target) for unit in module.units(UNIT_LENGTH)]
     return ProgramCode(plan, target, schedule, [written[n] for n in sorted(written)], objects)
 
 
+def write_stages(
+    module: Module, plan: Plan, schedule: Schedule, target: Target, threads: int, group: int
+) -> dict[int, StageCode]:
+    """By their numbers, in running order. A tile of the tail has up to `group` images."""
+    written = {}
+    for number in schedule.order:
+        scope = Scope(target, threads, group if number in schedule.tail else 1)
+        written[number] = _write_stage(module, scope, plan, schedule, number)
+    return written
+
+
 def _write_stage(
-    module: Module, plan: Plan, schedule: Schedule, number: int, target: Target, threads: int
+    module: Module, scope: Scope, plan: Plan, schedule: Schedule, number: int
 ) -> StageCode:
-    stage = plan.stages[number]
-    scope = Scope(target, threads, GROUP if number in schedule.tail else 1)
+    stage, target = plan.stages[number], scope.target
     access, kernel = Access(scope, plan, schedule, stage), stage.conv and kernel_of(stage.conv)
     assert not kernel or kernel.microkernel.target == target, "the plan is for another target"
     notes = _slow_path(target) if kernel else []
@@ -145,13 +155,15 @@ def _slow_path(target: Target) -> list[str]:
 
 
 def object_code(source: str, target: Target) -> bytes:
-    with _optimized(source, target) as (machine, module):
+    machine = target_machine(target)
+    with optimized(source, machine) as module:
         return bytes(machine.emit_object(module))
 
 
 def assembly(source: str, target: Target) -> str:
     """The same code for people to read, such as that of a file that `POPCNN_DUMP` kept."""
-    with _optimized(source, target) as (machine, module):
+    machine = target_machine(target)
+    with optimized(source, machine) as module:
         return str(machine.emit_assembly(module))
 
 
@@ -169,8 +181,8 @@ def target_machine(target: Target) -> Any:
 
 
 @contextmanager
-def _optimized(source: str, target: Target) -> Iterator[tuple[Any, Any]]:
-    machine = target_machine(target)
+def optimized(source: str, machine: Any) -> Iterator[Any]:
+    """LLVM's module of the source, ready for the machine's code generator."""
     # A context of its own, so that LLVM's memory goes back when the module does.
     with llvm.create_context() as context, llvm.parse_assembly(source, context) as module:
         module.triple, module.data_layout = machine.triple, str(machine.target_data)
@@ -179,4 +191,4 @@ def _optimized(source: str, target: Target) -> Iterator[tuple[Any, Any]]:
         for name in _PASSES:
             getattr(passes, f"add_{name}_pass")()
         passes.run(module, llvm.create_pass_builder(machine, llvm.create_pipeline_tuning_options()))
-        yield machine, module
+        yield module

@@ -30,7 +30,7 @@ class Scope:
         self.target, self.most_images = target, most_images  # in a tile
         self.threads = threads
         self.tasks = 2 * max(threads, _FEW_THREADS)  # into which one image's stage should split
-        self.code = Function(*[POINTER] * 3, *[I64] * 5)
+        self.code = Function(*[POINTER] * 3, *[I64] * 5, index=target.index)
         self._table, self._arrays, self._scratch, *counts = self.code.parameters
         self._image, images, self.tile, self.first_block, self.end_block = counts
         self.images: Index = images if most_images > 1 else 1

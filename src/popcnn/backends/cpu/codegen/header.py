@@ -1,0 +1,173 @@
+"""The C header of an export. Users' text enters it only as escaped strings, never in a comment."""
+
+from __future__ import annotations
+
+import re
+import textwrap
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
+
+from popcnn.backends.cpu.memory import ALIGNMENT
+from popcnn.errors import InputError
+from popcnn.graph.network import Network
+from popcnn.graph.preprocessing import Preprocessing
+from popcnn.graph.tensor import TensorType
+
+_C_TYPES = {"float32": "float", "int32": "int32_t", "uint8": "uint8_t"}
+_WIDTH = 100
+
+_BARS = "Scale it to fit inside that size, keeping its proportions"
+_RESIZES = {
+    "stretch": "Stretch it to that size",
+    "crop": "Scale it to cover that size, keeping its proportions, and keep the centre",
+    "darknet_crop": "Scale its shorter side to that width, and keep the centre",
+    "letterbox": f"{_BARS}, and centre it between bars",
+    "rounded_letterbox": f"{_BARS}, and centre it between bars",
+    "corner_letterbox": f"{_BARS}, and put bars to its right and below it",
+}
+_INTERPOLATIONS = {
+    "antialiased": "bilinear with antialiasing, as Pillow's BILINEAR",
+    "bicubic": "bicubic with antialiasing, as Pillow's BICUBIC",
+    "half_pixel": "bilinear without antialiasing, as OpenCV's INTER_LINEAR",
+    "align_corners": "bilinear without antialiasing, with the corner pixels aligned",
+    "asymmetric": "bilinear without antialiasing, with the top left pixels aligned",
+}
+
+
+class _Array(NamedTuple):
+    """An input or an output."""
+
+    parameter: str
+    macro: str
+    layer: str
+    tensor: TensorType
+    shape: tuple[int, ...]  # in memory
+
+    @property
+    def type(self) -> str:
+        return _C_TYPES[self.tensor.format.dtype.name]
+
+
+def identifier(stem: str) -> str:
+    """What the names in a header start with, given the name of its file."""
+    name = "_".join(re.findall("[A-Za-z0-9]+", stem))
+    if not name:
+        raise InputError(
+            f"an export's functions are named after its file, and {stem!r} has no ASCII letter or "
+            f"digit. Use a name such as net.o"
+        )
+    return f"net_{name}" if name[0].isdigit() else name
+
+
+def write_header(network: Network, name: str, needs: str, workspace_bytes: int) -> str:
+    prefix, (inputs, outputs) = name.upper(), _arrays(network)
+    parameters = [f"const {x.type} *{x.parameter}" for x in inputs]
+    results = [f"{x.type} *{x.parameter}" for x in outputs]
+    paragraphs = [
+        _comment(f"A model that popcnn exported. Link its object file, which is for {needs}."),
+        f"#ifndef POPCNN_{prefix}_H\n#define POPCNN_{prefix}_H",
+        "#include <stdint.h>",
+        _comment(
+            "The memory that a call works in. It may hold anything before the call. Calls that "
+            "have their own workspaces may run at once."
+        )
+        + "\n"
+        + _defines(prefix, WORKSPACE_BYTES=workspace_bytes, WORKSPACE_ALIGNMENT=ALIGNMENT),
+        *_pixels(network, prefix),
+        _comment(
+            "Each array is dense, with the last axis of its SHAPE changing fastest. SIZE is its "
+            "number of values."
+        ),
+        *(_describe(array, prefix) for array in inputs + outputs),
+        *_labels(network, prefix),
+        '#ifdef __cplusplus\nextern "C" {\n#endif',
+        _comment("Runs the model once. The arrays and the workspace must not overlap.")
+        + f"\nvoid {name}_run({', '.join(parameters + results)}, void *workspace);",
+        "#ifdef __cplusplus\n}\n#endif",
+        "#endif\n",
+    ]
+    return "\n\n".join(paragraphs)
+
+
+def _arrays(network: Network) -> tuple[list[_Array], list[_Array]]:
+    graph, interface = network.graph, network.declared_interface
+
+    def each(stem: str, names: Sequence[str], shapes: Sequence[tuple[int, ...]]) -> list[_Array]:
+        arrays = []
+        for number, (name, shape) in enumerate(zip(names, shapes, strict=True)):
+            parameter = f"{stem}{number}" if len(names) > 1 else stem
+            shape = shape[1:] if shape[:1] == (1,) and interface.has_batch else shape
+            arrays.append(_Array(parameter, parameter.upper(), name, graph.types[name], shape))
+        return arrays
+
+    inputs = each("input", list(graph.inputs), [port.shape for port in interface.inputs])
+    if network.pixel_graph:
+        (pixels,) = network.pixel_graph.inputs.values()
+        shape = (*pixels.extent, pixels.channels)
+        inputs = [inputs[0]._replace(parameter="pixels", tensor=pixels, shape=shape)]
+    return inputs, each("output", graph.outputs, [port.shape for port in interface.outputs])
+
+
+def _describe(array: _Array, prefix: str) -> str:
+    shape = "{" + ", ".join(map(str, array.shape or (1,))) + "}"
+    name = _string(array.layer)
+    return _defines(f"{prefix}_{array.macro}", NAME=name, SHAPE=shape, SIZE=array.tensor.size)
+
+
+def _pixels(network: Network, prefix: str) -> Iterator[str]:
+    if (settings := network.preprocessing) is None:
+        yield _comment(
+            "The model has no preprocessing, so scale and order its input as in training. Note "
+            "the SHAPE: an image is usually {channels, height, width}."
+        )
+        return
+    (source,) = network.graph.inputs.values()
+    (height, width), channels = source.extent, source.channels
+    colours = {1: "one grey byte", 3: "three bytes: red, green, blue"}
+    text = (
+        f"The input is an image {width} wide and {height} high, row by row from the top left. A "
+        f"pixel is {colours.get(channels, f'{channels} bytes')}. The model normalises them itself"
+        f"{', and puts blue first itself' * settings.bgr}. {_fitting(settings)}"
+    )
+    sizes = _defines(f"{prefix}_INPUT", HEIGHT=height, WIDTH=width, CHANNELS=channels)
+    yield f"{_comment(text)}\n{sizes}"
+
+
+def _fitting(settings: Preprocessing) -> str:
+    if settings.resize is None:
+        return "It does not say how to fit an image of another size."
+    how = _RESIZES[settings.resize]
+    if "bars" in how:
+        how += f" of the value {settings.fill:g}"
+    subject = "an image of another size"
+    if fraction := settings.crop_fraction:
+        subject = "every image, even one of that size"
+        how = how.replace("that size", f"that size divided by {fraction:g}")
+        how += ", and keep the centre" * (settings.resize == "stretch")
+    return (
+        f"You must fit {subject}. {how}. The filter is {_INTERPOLATIONS[settings.interpolation]}."
+    )
+
+
+def _labels(network: Network, prefix: str) -> Iterator[str]:
+    if network.labels:
+        lines = "".join(f"    {_string(label)}, \\\n" for label in network.labels)
+        usage = _comment(f"In UTF-8. Use it as: const char *const labels[] = {prefix}_LABELS;")
+        yield f"{usage}\n" + _defines(
+            prefix, CLASSES=len(network.labels), LABELS=f"{{ \\\n{lines}}}"
+        )
+
+
+def _defines(prefix: str, **values: object) -> str:
+    return "\n".join(f"#define {prefix}_{name} {value}" for name, value in values.items())
+
+
+def _comment(text: str) -> str:
+    return textwrap.fill(f"/* {text}", _WIDTH - 3, subsequent_indent="   ") + " */"
+
+
+def _string(text: str) -> str:
+    """Octal escapes end after three digits, unlike hexadecimal ones. `?` can begin a trigraph."""
+    characters = map(chr, text.encode(errors="replace"))
+    escaped = (c if " " <= c <= "~" and c not in '"\\?' else f"\\{ord(c):03o}" for c in characters)
+    return f'"{"".join(escaped)}"'

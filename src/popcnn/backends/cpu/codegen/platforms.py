@@ -1,0 +1,71 @@
+"""The targets of an export, by the names that `--target` takes."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, replace
+
+from popcnn.backends.cpu.ir import I32
+from popcnn.backends.cpu.target import INSTRUCTION_SETS, InstructionSet, Target
+from popcnn.errors import InputError
+
+NATIVE = "native"
+
+
+@dataclass(frozen=True)
+class Platform:
+    target: Target
+    needs: str  # for the header: what runs the code
+    relocation: str = "pic"  # LLVM's model. This one suits programs and shared libraries alike
+
+
+_V3 = frozenset({"sse2", "ssse3", "avx", "avx2", "fma"})
+_X86_V3 = Target(INSTRUCTION_SETS["avx2"], "x86_64-unknown-linux-gnu", "x86-64-v3", _V3)
+_AVX512 = INSTRUCTION_SETS["avx512"]
+_X86_V4 = replace(_X86_V3, isa=_AVX512, cpu="x86-64-v4", features=_V3 | _AVX512.needs)
+
+_NEON = INSTRUCTION_SETS["neon"]
+_AARCH64 = Target(_NEON, "aarch64-unknown-linux-gnu", "generic", _NEON.needs)
+_AARCH64_DOT = replace(_AARCH64, features=_NEON.needs | {"dotprod"})
+_APPLE = replace(_AARCH64_DOT, triple="arm64-apple-macos11", cpu="apple-m1")
+# LLVM's armv7 has NEON. The feature's name is left out, since it selects AArch64's intrinsics.
+_ARMV7 = Target(
+    InstructionSet("armv7", 16, 16),
+    "armv7-unknown-linux-gnueabihf",
+    "generic",
+    frozenset({"vfp3"}),
+    index=I32,
+)
+
+
+def _for_windows(target: Target) -> Target:
+    """Any Windows linker takes MinGW's objects. MSVC's would need the C library's `_fltused`."""
+    return replace(target, triple=f"{target.triple.partition('-')[0]}-w64-windows-gnu")
+
+
+PLATFORMS = {
+    "x86-64-v3": Platform(_X86_V3, "Linux, on x86-64 with AVX2"),
+    "x86-64-v4": Platform(_X86_V4, "Linux, on x86-64 with AVX-512"),
+    "aarch64": Platform(_AARCH64, "Linux, on any 64-bit Arm"),
+    "aarch64-dotprod": Platform(_AARCH64_DOT, "Linux, on 64-bit Arm with the dot product"),
+    "armv7": Platform(_ARMV7, "Linux with the hard-float ABI, on Armv7-A with NEON"),
+    "x86-64-v3-macos": Platform(
+        replace(_X86_V3, triple="x86_64-apple-macos11"), "macOS, on x86-64 with AVX2"
+    ),
+    "aarch64-macos": Platform(_APPLE, "macOS, on Apple silicon"),
+    "x86-64-v3-windows": Platform(_for_windows(_X86_V3), "Windows, on x86-64 with AVX2"),
+    "x86-64-v4-windows": Platform(_for_windows(_X86_V4), "Windows, on x86-64 with AVX-512"),
+    "aarch64-windows": Platform(_for_windows(_AARCH64), "Windows, on 64-bit Arm"),
+}
+
+
+def platform_named(name: str) -> Platform:
+    if name not in PLATFORMS:
+        raise InputError(f"there is no target {name!r}. Use {NATIVE}, {', '.join(PLATFORMS)}")
+    return PLATFORMS[name]
+
+
+def native_platform(host: Target) -> Platform:
+    if host.isa.has_tiles:  # a program would first have to ask the system for AMX's registers
+        host = replace(host, isa=_AVX512)
+    needs = f"{host.triple}, on a CPU with every feature of the exporting one ({host.cpu})"
+    return Platform(_for_windows(host) if "windows" in host.triple else host, needs)

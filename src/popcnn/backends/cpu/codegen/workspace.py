@@ -1,0 +1,72 @@
+"""Where an exported model's tensors and scratch lie in its one workspace.
+
+offset ^   +---------+
+       |   | scratch +---------+
+       |   +---------+ scratch |
+       |   | b                 +---------+      Each block has its place from the first
+       |   +---------+---------+ scratch |      step that touches it to the last.
+       |   | a       | c                 |
+       +---+---------+-------------------+-->  step
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
+
+from popcnn.backends.cpu.codegen.schedule import Schedule
+from popcnn.backends.cpu.memory import ALIGNMENT, Owner, Place
+from popcnn.backends.rounding import round_up
+from popcnn.plan.stage import Plan
+
+
+@dataclass(eq=False)
+class Block:
+    size: int
+    first: int  # step
+    last: int
+    offset: int = 0  # set by `place_blocks`
+
+    @property
+    def end(self) -> int:
+        return self.offset + round_up(self.size, ALIGNMENT)
+
+
+def tensor_blocks(plan: Plan, schedule: Schedule) -> list[Mapping[Place, Block]]:
+    """For each step, the blocks of the tensors that it touches."""
+    touched: list[list[str]] = []
+    for number in schedule.order:
+        stage = plan.stages[number]
+        names = [*stage.reads, *(store.name for store in stage.stores if store.output is None)]
+        touched.append(names + touched[-1] if number - 1 in schedule.chained else names)
+    last_step = {name: step for step, names in enumerate(touched) for name in names}
+
+    # The schedule gives a buffer to two tensors at once only if one is to overwrite the other.
+    current: dict[tuple[Owner, int], Block] = {}
+    steps: list[Mapping[Place, Block]] = []
+    for step, names in enumerate(touched):
+        blocks = {}
+        for name in names:
+            if (place := schedule.tensors[name]).owner in (Owner.THREAD, Owner.ROUND):
+                buffer = place.owner, place.number
+                if buffer not in current or current[buffer].last < step:
+                    current[buffer] = Block(0, step, step)
+                block = blocks[place] = current[buffer]
+                block.size = max(block.size, place.layout.size)
+                block.last = max(block.last, last_step[name])
+        steps.append(blocks)
+    return steps
+
+
+def place_blocks(blocks: Iterable[Block]) -> int:
+    """Largest first, each at the lowest offset that is free for its steps. It gives the size."""
+    placed: list[Block] = []
+    for block in sorted(dict.fromkeys(blocks), key=lambda block: -block.size):
+        rivals = (x for x in placed if x.first <= block.last and block.first <= x.last)
+        block.offset = 0
+        for rival in sorted(rivals, key=lambda rival: rival.offset):
+            if rival.offset >= block.end:
+                break
+            block.offset = max(block.offset, rival.end)
+        placed.append(block)
+    return max(block.end for block in placed)

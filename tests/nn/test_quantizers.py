@@ -71,7 +71,7 @@ def test_both_modes_convolve_the_quantized_values(quantizer):
     conv = QuantConv2d(4, 6, 3, **options, kernel_quantizer=quantizer, input_quantizer=QuantReLU(3))
     x = torch.randn(2, 4, 5, 7)
     expected = torch.conv2d(conv.input_quantizer(x), quantizer(conv.weight), conv.bias, **options)
-    torch.testing.assert_close((conv.train()(x), conv.eval()(x)), (expected, expected))
+    torch.testing.assert_close((conv(x), torch.no_grad()(conv.eval())(x)), (expected, expected))
 
 
 def test_wrong_widths_are_refused():

@@ -129,7 +129,7 @@ class _QuantLayer(nn.Module):
         self.input_quantizer = nn.Identity() if input_quantizer is None else input_quantizer
 
     def _multiply(self, input: Tensor, product: Callable[..., Tensor]) -> Tensor:
-        if self.training:  # scaling the weights costs less than scaling the sums
+        if torch.is_grad_enabled():  # scaling the weights costs less than scaling the sums
             weight = self.kernel_quantizer(self.weight)
             return product(self.input_quantizer(input), weight, self.bias)
         levels, step = _levels_and_step(self.input_quantizer, input)

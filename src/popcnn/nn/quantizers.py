@@ -7,12 +7,10 @@ a value on the host or changes any state, so they can be compiled and captured i
 from __future__ import annotations
 
 import math
-from typing import Literal
+from typing import Any, Literal
 
 import torch
 from torch import Tensor, nn
-
-from popcnn.nn.signs import with_gradient_of
 
 BitWidth = int | Literal["ternary"]
 BIT_WIDTHS: tuple[BitWidth, ...] = (1, "ternary", 2, 3, 4, 8)
@@ -37,18 +35,25 @@ class Quantizer(nn.Module):
         self.log_step = nn.Parameter(torch.full(steps, math.log(step)))
 
     def forward(self, x: Tensor) -> Tensor:
+        if torch.is_grad_enabled():
+            return _Rounding.apply(x, self.step(x), self)  # type: ignore[no-any-return, no-untyped-call]
         levels, step = self.levels(x)
         return (levels * step).to(x.dtype)
 
+    def step(self, x: Tensor) -> Tensor:
+        """It is computed in float64, so that every library and device gives the same float32."""
+        return self.log_step.double().exp().float()
+
     def levels(self, x: Tensor) -> tuple[Tensor, Tensor]:
-        """Whole numbers and their step, in float32, since bfloat16 would blur the thresholds."""
-        raise NotImplementedError
+        """Whole numbers, which have no gradient, and their step."""
+        step = self.step(x)
+        return self.nearest(x * step.reciprocal()), step
 
     def nearest(self, scaled: Tensor) -> Tensor:
         """The level nearest to each value, which is given in steps."""
         if self.is_sign:
-            return torch.where(scaled >= 0, 1.0, -1.0)
-        return scaled.clamp(self.low, self.high).round()
+            return torch.where(scaled >= 0, 1.0, -1.0).to(scaled.dtype)
+        return scaled.clamp(self.low, self.high).round_()
 
     def best_steps(self, rows: Tensor) -> Tensor:
         """For each row, the step with the least squared error."""
@@ -70,13 +75,6 @@ class QuantIdentity(Quantizer):
 
     def __init__(self, bit_width: BitWidth = 8, *, signed: bool = True) -> None:
         super().__init__(bit_width, signed, ())
-
-    def levels(self, x: Tensor) -> tuple[Tensor, Tensor]:
-        # In float64, so that every library and device rounds them to the same float32.
-        step = self.log_step.double().exp()
-        scaled = (x.float() * (1 / step).float()).clamp(self.low, self.high)
-        levels = self.nearest(scaled.detach()) if self.is_sign else scaled.detach().round()
-        return with_gradient_of(levels, scaled), step.float()
 
     def fit(self, x: Tensor) -> None:
         """Sets the step to the one with the least squared error on `x`."""
@@ -107,15 +105,9 @@ class KernelQuantizer(Quantizer):
         if bit_width == 8:
             nn.init.constant_(self.log_step, -math.log(self.high))
 
-    def levels(self, x: Tensor) -> tuple[Tensor, Tensor]:
-        x = x.float()
-        step = (self._sizes(x) * self.log_step.double().exp()).float()
-        step = step.reshape([-1] + [1] * (x.dim() - 1))
-        scaled = x.detach() / step
-        stand_in = x / step.detach()
-        if not self.is_sign:  # a sign does not depend on its step
-            stand_in = stand_in + scaled.clamp(self.low, self.high)
-        return with_gradient_of(self.nearest(scaled.detach()), stand_in), step
+    def step(self, x: Tensor) -> Tensor:
+        steps = self._sizes(x).float() * super().step(x)
+        return steps.reshape([-1] + [1] * (x.dim() - 1))
 
     def fit(self, x: Tensor) -> None:
         """Sets the steps to those with the least squared error on the weights `x`."""
@@ -125,9 +117,33 @@ class KernelQuantizer(Quantizer):
 
     def _sizes(self, weight: Tensor) -> Tensor:
         """In eval mode it sums in float64, so that the order moves no weight to another level."""
-        sizes = weight.detach().flatten(1).abs()
+        sizes, axes = weight.detach().abs(), tuple(range(1, weight.dim()))
         sizes = sizes if self.training else sizes.double()
-        return (sizes.amax(1) if self.bit_width == 8 else sizes.mean(1)).clamp(min=1e-12)
+        return (sizes.amax(axes) if self.bit_width == 8 else sizes.mean(axes)).clamp(min=1e-12)
+
+
+class _Rounding(torch.autograd.Function):
+    """With LSQ's gradients. It makes half as many passes over memory as autograd would."""
+
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, step: Tensor, quantizer: Quantizer) -> Tensor:
+        scaled = x * step.reciprocal()
+        levels = quantizer.nearest(scaled)
+        ctx.save_for_backward(scaled, levels)
+        ctx.range, ctx.step_shape = (quantizer.low, quantizer.high), step.shape
+        ctx.is_kernel, ctx.is_sign = isinstance(quantizer, KernelQuantizer), quantizer.is_sign
+        return (levels * step).to(x.dtype)
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, Tensor, None]:
+        scaled, levels = ctx.saved_tensors
+        of_step, inside = gradient * levels, gradient
+        if not (ctx.is_kernel and ctx.is_sign):  # a weight's sign does not depend on its step
+            inside = torch.ops.aten.hardtanh_backward(gradient, scaled, *ctx.range)
+            of_step = torch.addcmul(of_step, inside, scaled, value=-1)
+        if not ctx.is_kernel:
+            return inside, of_step.sum(dtype=torch.float32), None
+        return gradient, of_step.sum_to_size(ctx.step_shape), None
 
 
 def require_bit_width(bit_width: BitWidth) -> BitWidth:

@@ -75,18 +75,42 @@ def _arithmetic(opcode: str) -> Callable[[Value, Operand], Value]:
 
 def _division(opcode: str) -> Callable[[Value, Operand], Value]:
     def divide(x: Value, other: Operand) -> Value:
+        if x.type.lanes and x.type.bits > x.code.index.bits:
+            return _long_division(x, other)[opcode == "urem"]
         narrowed = x.code.narrow(x).binary(opcode, x.code.narrow(x.code.value(other, x.type)))
         return narrowed.to(x.type, signed=False)
 
     return divide
 
 
+def _long_division(x: Value, divisor: Operand) -> tuple[Value, Value]:
+    """The quotient and the remainder, bit by bit, where LLVM would call a library."""
+    digits, rest = x.code.variable(x), x.code.variable(0, x.type)
+    with x.code.loop(0, x.type.bits):
+        part = rest.get() << 1 | digits.get() >> x.type.bits - 1
+        fits = part >= divisor
+        rest.set(fits.choose(part - divisor, part))
+        digits.set(digits.get() << 1 | fits.to(x.type, signed=False))
+    return digits.get(), rest.get()
+
+
 def _comparison(for_integers: str, for_floats: str) -> Callable[[Value, Operand], Value]:
     def compare(x: Value, other: Operand) -> Value:
+        if x.is_computed_by_lanes:
+            return _by_lanes(compare, x, other)
         test = f"fcmp {for_floats}" if x.type.is_float else f"icmp {for_integers}"
         return x.code.emit(I1 * x.type.lanes, f"{test} {x}, {x.code.value(other, x.type).name}")
 
     return compare
+
+
+def _by_lanes(operation: Callable[[Value, Value], Value], x: Value, other: Operand) -> Value:
+    y = x.code.value(other, x.type)
+    results = [operation(x.lane(lane), y.lane(lane)) for lane in range(x.type.lanes)]
+    vector = x.code.value(0, results[0].type * len(results))
+    for lane, result in enumerate(results):
+        vector = vector.with_lane(lane, result)
+    return vector
 
 
 class Value:
@@ -153,7 +177,13 @@ class Value:
     def __rtruediv__(self, other: float) -> Value:
         return self.code.value(other, self.type) / self
 
+    @property
+    def is_computed_by_lanes(self) -> bool:
+        return self.code.scalar_floats and self.type.is_float and self.type.lanes > 0
+
     def binary(self, opcode: str, other: Operand) -> Value:
+        if self.is_computed_by_lanes:
+            return _by_lanes(lambda x, y: x.binary(opcode, y), self, other)
         right = self.code.value(other, self.type)
         return self.code.compute(self.type, f"{opcode} {self.type.text} {self.name}, {right.name}")
 
@@ -297,9 +327,10 @@ class Function:
 
     def __init__(self, *parameters: Type, returns: Type = VOID, index: Type = I64) -> None:
         self.index = index
+        self.scalar_floats = False  # whether arithmetic and comparisons take one lane at a time
         self.parameters = [Value(self, type, f"%a{i}") for i, type in enumerate(parameters)]
         self.intrinsics: dict[str, str] = {}  # with their declarations
-        self._returns = returns
+        self.returns = returns
         self._entry: list[str] = []
         self._body: list[str] = []
         self._lines = self._body
@@ -402,8 +433,8 @@ class Function:
         self._end_block(f"ret {'void' if result is None else result}", self._fresh())
 
     def text(self, name: str) -> str:
-        head = f"define {self._returns} @{name}({', '.join(map(str, self.parameters))}) #0 {{"
-        last = "  ret void" if self._returns is VOID else "  unreachable"
+        head = f"define {self.returns} @{name}({', '.join(map(str, self.parameters))}) #0 {{"
+        last = "  ret void" if self.returns is VOID else "  unreachable"
         return "\n".join([head, *self._entry, *self._body, last, "}"])
 
     def _end_block(self, last: str, next_label: str) -> None:

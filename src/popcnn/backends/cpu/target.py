@@ -96,6 +96,7 @@ class Target:
     absent: frozenset[str] = frozenset()  # a virtual machine can hide what `cpu` implies
     uses_bf16: bool = False  # whether float32 products may round their operands to bfloat16
     index: Type = I64  # an integer as wide as a pointer
+    scalar_floats: bool = False  # whether epilogues avoid the vector unit's float arithmetic
 
     @property
     def is_native(self) -> bool:

@@ -83,6 +83,7 @@ def write_header(network: Network, name: str, needs: str, workspace_bytes: int) 
         '#ifdef __cplusplus\nextern "C" {\n#endif',
         _comment("Runs the model once. The arrays and the workspace must not overlap.")
         + f"\nvoid {name}_run({', '.join(parameters + results)}, void *workspace);",
+        *_detection(network, name, parameters),
         "#ifdef __cplusplus\n}\n#endif",
         "#endif\n",
     ]
@@ -156,6 +157,30 @@ def _labels(network: Network, prefix: str) -> Iterator[str]:
         yield f"{usage}\n" + _defines(
             prefix, CLASSES=len(network.labels), LABELS=f"{{ \\\n{lines}}}"
         )
+
+
+def _detection(network: Network, name: str, inputs: Sequence[str]) -> Iterator[str]:
+    if not network.heads:
+        return
+    yield (
+        f"typedef struct {name}_box {{\n"
+        f"    float x0, y0, x1, y1; /* in pixels of the input, from its top left corner */\n"
+        f"    float score;\n"
+        f"    int32_t class_id;\n"
+        f"}} {name}_box;"
+    )
+    defaults = {"THRESHOLD": "0.25f", "IOU": f"{network.rules.iou!r}f"}
+    yield f"{_comment('The usual values for this model.')}\n{_defines(name.upper(), **defaults)}"
+    head = f"int32_t {name}_detect("
+    yield (
+        _comment(
+            "Runs the model, writes up to `capacity` boxes, best first, and returns their number. "
+            "A box counts if its score is above `threshold`, unless a better box overlaps it by "
+            "more than `iou`. Both are from 0 to 1."
+        )
+        + f"\n{head}{', '.join(inputs)}, float threshold, float iou,"
+        + f"\n{' ' * len(head)}{name}_box *boxes, int32_t capacity, void *workspace);"
+    )
 
 
 def _defines(prefix: str, **values: object) -> str:

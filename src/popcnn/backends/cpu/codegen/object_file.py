@@ -1,6 +1,7 @@
 """A network as one object file: the engine's kernels, their packed weights, and a caller of them.
 
-    void NAME_run(input, .., output, .., workspace)
+    void    NAME_run(input, .., output, .., workspace)
+    int32_t NAME_detect(input, .., threshold, iou, boxes, capacity, workspace)      for a detector
 
 It runs one image on the caller's thread. It has no writable data and refers to no other symbol.
 """
@@ -8,22 +9,30 @@ It runs one image on the caller's thread. It has no writable data and refers to 
 from __future__ import annotations
 
 import re
-from collections.abc import Collection, Iterable, Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import dataclass, replace
 
 import llvmlite.binding as llvm
 
 from popcnn.backends.cpu.codegen import compiler
 from popcnn.backends.cpu.codegen.compiler import StageCode
+from popcnn.backends.cpu.codegen.detection import BoxFinder
 from popcnn.backends.cpu.codegen.platforms import Platform
 from popcnn.backends.cpu.codegen.schedule import make_schedule
-from popcnn.backends.cpu.codegen.workspace import Block, place_blocks, tensor_blocks
-from popcnn.backends.cpu.ir import I8, POINTER, VOID, Function, Module, Value
+from popcnn.backends.cpu.codegen.workspace import Block, output_blocks, place_blocks, tensor_blocks
+from popcnn.backends.cpu.ir import F32, I8, I32, POINTER, VOID, Function, Module, Value
 from popcnn.backends.cpu.memory import ALIGNMENT, Place
 from popcnn.backends.cpu.target import Target
+from popcnn.graph import operations as ops
+from popcnn.graph.graph import Graph
 from popcnn.graph.network import Network
-from popcnn.graph.tensor import Array
+from popcnn.graph.tensor import FLOAT32, Array
+from popcnn.plan.stage import Plan
 from popcnn.plan.summary import Summary, summarize
+
+# The six-bit lookup brings 256 kB of tables. With less work, it saves a microsecond at most.
+_MACS_TO_REPAY_TABLES = 8_000_000
+_HUGE_FACTOR = 2.0**64  # far less than would lift a subnormal float to a quantizer's step
 
 _LOADED_SECTIONS = re.compile(rb"text|rodata|rdata|const|literal|CODE|DATA")
 
@@ -44,8 +53,7 @@ class ObjectFile:
 
 def compile_object(network: Network, name: str, platform: Platform) -> ObjectFile:
     """Its functions start with `name`. It takes pixels if the network has preprocessing."""
-    target = platform.target
-    plan = compiler.plan_for(network.pixel_graph or network.graph, target)
+    plan, target = _plan(network.pixel_graph or network.graph, platform)
     schedule = make_schedule(plan)
     is_windows = "windows" in target.triple
     module = Module(_ON_WINDOWS * is_windows)
@@ -53,16 +61,25 @@ def compile_object(network: Network, name: str, platform: Platform) -> ObjectFil
 
     stages, tensors = list(written.values()), tensor_blocks(plan, schedule)
     scratches = [Block(stage.scratch_size, step, step) for step, stage in enumerate(stages)]
-    size = place_blocks([*scratches, *(block for step in tensors for block in step.values())])
-    constants = _add_weights(module, stages)
+    finder = BoxFinder(network, target) if network.heads else None
+    for_boxes = []  # the outputs, and then the finder's scratch
+    if finder:
+        last = len(stages)
+        for_boxes = [*output_blocks(plan, schedule, last), Block(finder.scratch_size, last, last)]
+    size = place_blocks([*scratches, *for_boxes, *(x for step in tensors for x in step.values())])
+
+    steps = list(zip(stages, tensors, scratches, strict=True))
+    entries = {"run": _run(target, len(schedule.arrays), steps, _add_weights(module, stages))}
+    if finder:
+        finder.add_to(module)
+        entries["detect"] = _detect(len(plan.inputs), for_boxes)
     if is_windows:
         module.add("touch_stack", _touch_stack())
-    run = _run(
-        target, len(schedule.arrays), zip(stages, tensors, scratches, strict=True), constants
-    )
-    module.add(f"{name}_run", run)
+    for verb, function in entries.items():
+        module.add(verb, function)
+        module.add(f"{name}_{verb}", _entry(verb, function, is_windows))
 
-    content = _object_code(module, platform, {f"{name}_run"})
+    content = _object_code(module, platform, {f"{name}_{verb}" for verb in entries})
     choices = [written[number].choice for number in sorted(written)]
     return ObjectFile(
         content,
@@ -70,6 +87,30 @@ def compile_object(network: Network, name: str, platform: Platform) -> ObjectFil
         max(size, ALIGNMENT),  # C has no empty arrays
         sum(place.layout.size for place in schedule.arrays),
         summarize(plan, platform.needs, choices),
+    )
+
+
+def _plan(graph: Graph, platform: Platform) -> tuple[Plan, Target]:
+    """The engine's plan, on the platform's target as adjusted to this network."""
+    target = platform.target
+    plan = compiler.plan_for(graph, target)
+    if target.can_look_up_64_bytes and sum(x.macs for x in plan.stages) < _MACS_TO_REPAY_TABLES:
+        target = replace(target, features=target.features - {"avx512vbmi"})
+    if platform.flushes_subnormals and _is_decided_by_subnormals(plan):
+        target = replace(target, scalar_floats=True)
+    return plan if target == platform.target else compiler.plan_for(graph, target), target
+
+
+def _is_decided_by_subnormals(plan: Plan) -> bool:
+    """Whether taking a subnormal float for 0 could change an integer."""
+    return any(
+        plan.types[node.operands[0]].format == FLOAT32
+        and (
+            isinstance(node.operation, ops.Threshold | ops.MultiThreshold)
+            or (isinstance(node.operation, ops.Quantize) and node.operation.factor > _HUGE_FACTOR)
+        )
+        for stage in plan.stages
+        for node in stage.nodes
     )
 
 
@@ -89,14 +130,12 @@ def _add_weights(module: Module, stages: Sequence[StageCode]) -> dict[int, int]:
 def _run(
     target: Target,
     arrays: int,
-    steps: Iterable[tuple[StageCode, Mapping[Place, Block], Block]],
+    steps: Sequence[tuple[StageCode, Mapping[Place, Block], Block]],
     constants: Mapping[int, int],
 ) -> Function:
     """Each step has its stage, the blocks of its tensors, and that of its scratch."""
-    code, steps = Function(*[POINTER] * (arrays + 1), index=target.index), list(steps)
+    code = Function(*[POINTER] * (arrays + 1), index=target.index)
     *given, workspace = code.parameters
-    if "windows" in target.triple:
-        code.call("touch_stack")
 
     def address(operand: Array | Place, tensors: Mapping[Place, Block]) -> Value:
         if isinstance(operand, Place):
@@ -114,6 +153,29 @@ def _run(
         pointers = operands, addresses, workspace + scratch.offset
         with code.loop(0, stage.tiles) as tile:
             code.call(stage.symbol, *pointers, 0, 1, tile, 0, stage.blocks)
+    return code
+
+
+def _detect(inputs: int, blocks: Sequence[Block]) -> Function:
+    """The blocks are those of the outputs, and then the scratch of `find_boxes`."""
+    code = Function(*[POINTER] * inputs, F32, F32, POINTER, I32, POINTER, returns=I32)
+    *given, threshold, iou, boxes, capacity, workspace = code.parameters
+    *outputs, scratch = (workspace + block.offset for block in blocks)
+    code.call("run", *given, *outputs, workspace)
+    arguments = *outputs, scratch, threshold, iou, boxes, capacity
+    code.leave(code.call("find_boxes", *arguments, returns=I32))
+    return code
+
+
+def _entry(name: str, function: Function, is_windows: bool) -> Function:
+    """The public caller of a function. Its own frame is small, so it can touch the stack first."""
+    code = Function(
+        *(parameter.type for parameter in function.parameters), returns=function.returns
+    )
+    if is_windows:
+        code.call("touch_stack")
+    result = code.call(name, *code.parameters, returns=function.returns)
+    code.leave(None if result.type is VOID else result)
     return code
 
 

@@ -16,6 +16,7 @@ class Platform:
     target: Target
     needs: str  # for the header: what runs the code
     relocation: str = "pic"  # LLVM's model. This one suits programs and shared libraries alike
+    flushes_subnormals: bool = False  # whether its vectors take them for 0, unlike its scalars
 
 
 _V3 = frozenset({"sse2", "ssse3", "avx", "avx2", "fma"})
@@ -47,7 +48,9 @@ PLATFORMS = {
     "x86-64-v4": Platform(_X86_V4, "Linux, on x86-64 with AVX-512"),
     "aarch64": Platform(_AARCH64, "Linux, on any 64-bit Arm"),
     "aarch64-dotprod": Platform(_AARCH64_DOT, "Linux, on 64-bit Arm with the dot product"),
-    "armv7": Platform(_ARMV7, "Linux with the hard-float ABI, on Armv7-A with NEON"),
+    "armv7": Platform(
+        _ARMV7, "Linux with the hard-float ABI, on Armv7-A with NEON", flushes_subnormals=True
+    ),
     "x86-64-v3-macos": Platform(
         replace(_X86_V3, triple="x86_64-apple-macos11"), "macOS, on x86-64 with AVX2"
     ),

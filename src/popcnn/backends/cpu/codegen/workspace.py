@@ -58,6 +58,13 @@ def tensor_blocks(plan: Plan, schedule: Schedule) -> list[Mapping[Place, Block]]
     return steps
 
 
+def output_blocks(plan: Plan, schedule: Schedule, last: int) -> list[Block]:
+    """For outputs that the caller does not hold. Each lives from its first store to step `last`."""
+    stages = [plan.stages[number] for number in schedule.order]
+    first = {x.output: step for step, stage in [*enumerate(stages)][::-1] for x in stage.stores}
+    return [Block(x.layout.size, first[number], last) for number, x in enumerate(schedule.outputs)]
+
+
 def place_blocks(blocks: Iterable[Block]) -> int:
     """Largest first, each at the lowest offset that is free for its steps. It gives the size."""
     placed: list[Block] = []

@@ -24,7 +24,7 @@ from popcnn.graph.operations.movement import OUTSIDE
 from popcnn.graph.tensor import TensorType
 
 _SCATTERED_CHANNELS = 8  # in a tile
-_LEAST_KEY, _GREATEST_KEY = -(2**63), 2**63 - 1
+LEAST_KEY, GREATEST_KEY = -(2**63), 2**63 - 1
 
 
 class _Gather(Standalone[ops.Gather]):
@@ -103,7 +103,7 @@ class _Suppress(Standalone[ops.Suppress]):
             size, taken, kept = self._fill(heap, image), code.variable(0), code.variable(0)
             with code.when(size > 0), code.repeat() as again:
                 number = channel_of(heap.item(0) ^ -1)
-                replace_least(heap, size, code.value(_GREATEST_KEY, I64))
+                replace_least(heap, size, code.value(GREATEST_KEY, I64))
                 pixel = _pixel(self.tensor, image, number)
                 box = self.access.read(self.operand, pixel, Word(scope, 0, 0, CORNERS))
                 with code.when(self._is_clear(box, kept_boxes, kept.get())):
@@ -123,7 +123,7 @@ class _Suppress(Standalone[ops.Suppress]):
         with _each_pixel(self.access, self.tensor, image) as (pixel, _):
             score = read(pixel).lane(0)
             with code.when(score.equals(score)):
-                heap.set_item(size.get(), _LEAST_KEY)
+                heap.set_item(size.get(), LEAST_KEY)
                 size.set(size.get() + 1)
         with _each_pixel(self.access, self.tensor, image) as (pixel, number):
             score = read(pixel).lane(0)
@@ -135,7 +135,7 @@ class _Suppress(Standalone[ops.Suppress]):
         code, checked = self.code, self.code.variable(0)
         with code.when(kept > 0), code.repeat() as again:
             other = kept_boxes.item(checked.get(), F32 * CORNERS)
-            is_clear = (_intersection_over_union(other, box) > self.operation.overlap) ^ 1
+            is_clear = (intersection_over_union(other, box) > self.operation.overlap) ^ 1
             checked.set(is_clear.choose(checked.get() + 1, checked.get()))
             again.set(is_clear & (checked.get() < kept))
         return checked.get().equals(kept)
@@ -146,7 +146,7 @@ class _Suppress(Standalone[ops.Suppress]):
         self.access.store(values, Pixel(image, 0, rank), word)
 
 
-def _intersection_over_union(first: Value, second: Value) -> Value:
+def intersection_over_union(first: Value, second: Value) -> Value:
     def area(low: Value, high: Value) -> Value:
         sides = PRIMITIVES["at_least"](high - low, 0.0)
         product: Value = sides.lane(0) * sides.lane(1)

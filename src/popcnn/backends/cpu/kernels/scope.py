@@ -31,6 +31,7 @@ class Scope:
         self.threads = threads
         self.tasks = 2 * max(threads, _FEW_THREADS)  # into which one image's stage should split
         self.code = Function(*[POINTER] * 3, *[I64] * 5, index=target.index)
+        self.code.scalar_floats = target.scalar_floats
         self._table, self._arrays, self._scratch, *counts = self.code.parameters
         self._image, images, self.tile, self.first_block, self.end_block = counts
         self.images: Index = images if most_images > 1 else 1

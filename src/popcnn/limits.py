@@ -88,4 +88,7 @@ ONNX_TABLE = Limit(2**24, "positions", "Use a smaller input or window")
 ONNX_CONSTANTS = Limit(2**30, "bytes of constants", _FOLD, per_byte=32)
 ONNX_FOLDING = Limit(2**35, "steps to compute constants", _FOLD, per_byte=2**10)
 
+TFLITE_BYTES = Limit(2**31 - 1, "bytes", _SPLIT)
+TFLITE_CONTENT = Limit(2**24, "bytes of tensors, names and options", _WRONG_FILE, per_byte=4)
+
 IMAGE_PIXELS = Limit(178_956_970, "pixels", "Scale it down, or cut it into tiles")  # as Pillow's

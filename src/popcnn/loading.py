@@ -13,7 +13,7 @@ from popcnn import errors
 from popcnn.backends import cache
 from popcnn.errors import naming
 from popcnn.formats import Progress
-from popcnn.formats.readers import Options, is_onnx, read_model, require_suited_options
+from popcnn.formats.readers import Options, is_onnx, is_tflite, read_model, require_suited_options
 from popcnn.graph.arguments import integers
 from popcnn.graph.file import network_bytes, network_from_bytes
 from popcnn.graph.network import Network
@@ -33,12 +33,13 @@ def load(
     zero_sign: int | None = None,
     progress: Progress | None = None,
 ) -> Model:
-    """Reads `.popcnn` or ONNX; or, with `weights`, a Darknet `.cfg`, an SBNN `.toml` or a name.
+    """Reads `.popcnn`, ONNX or TFLite; or, with `weights`, a Darknet `.cfg` or an SBNN network.
 
     "timm:NAME" downloads one of timm's pretrained models, with its preprocessing and labels.
 
-    `input_shape=(C, H, W)` replaces the size of ONNX, timm or a cfg. For ONNX it may also map
-    inputs' names to their shapes. `pad_value` is what a cfg's `xnor=1` layers pad with: -1 as
+    `input_shape=(C, H, W)` replaces the size of ONNX, timm or a cfg, and `(H, W, C)` that of
+    TFLite. For ONNX it may also map inputs' names to their shapes.
+    `pad_value` is what a cfg's `xnor=1` layers pad with: -1 as
     Darknet's inference does (the default), or 0 as its training does. `zero_sign`, +1 or -1, is
     what ONNX's `Sign` gives for 0, so that one bit holds it. `progress(done, total)` is called with
     counts of bytes while `weights` is read.
@@ -53,15 +54,23 @@ def load(
     with reporting_memory(f"load {name}"):
         if _is_timm(name):
             network = _timm_network(name, options)
-        elif is_onnx(Path(name)):
-            network = cached_import(
-                Path(name),
-                replace(options, progress=None),
-                lambda: recognized(read_model(name, options), name, zero_sign),
-            )
+        elif is_onnx(path := Path(name)) or is_tflite(path):
+            settings = replace(options, progress=None)
+            network = cached_import(path, settings, lambda: _lowered(name, options))
         else:
             network = read_model(name, options)
         return Model(network if network.from_file else replace(network, from_file=True))
+
+
+def _lowered(name: str, options: Options) -> Network:
+    """These formats are imported as floats, in which their narrow layers are then found."""
+    network = read_model(name, options)
+    if is_tflite(Path(name)):
+        from popcnn.transforms.fixed_point import to_fixed_point
+
+        with naming(name):
+            network = replace(network, graph=to_fixed_point(network.graph))
+    return recognized(network, name, options.zero_sign)
 
 
 def _is_timm(source: str) -> bool:

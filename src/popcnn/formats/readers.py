@@ -18,6 +18,7 @@ from popcnn.graph.file import read_network
 from popcnn.graph.network import Network
 
 _ONNX = (".onnx", ".onnx.gz")
+_TFLITE = (".tflite", ".lite")
 # For an option: the endings of the files that take it, and what is said of any other file
 _ONLY_FOR = {
     "zero_sign": (_ONNX, "has its own rule for the sign of 0. A zero sign is for ONNX"),
@@ -26,7 +27,7 @@ _ONLY_FOR = {
     "weights": (
         (".cfg", ".toml"),
         "takes no weight file: only an architecture, whose name ends in .cfg or .toml, does. "
-        "A .popcnn or .onnx file holds its own weights",
+        "A .popcnn, .onnx or .tflite file holds its own weights",
     ),
 }
 
@@ -60,6 +61,11 @@ def read_model(source: str, options: Options) -> Network:
             proto = read_onnx(path)
         shape = exported_shape(proto) if shape is None else shape
         return import_onnx(proto, source, options.shapes_by_name or shape)
+    if is_tflite(path):
+        from popcnn.formats.tflite import read_tflite
+
+        with _naming_foreign(path):
+            return read_tflite(path, source, shape)
     if name.endswith(".toml"):
         from popcnn.formats.sbnn import read_sbnn
 
@@ -77,7 +83,7 @@ def read_model(source: str, options: Options) -> Network:
     if shape is not None and shapes != [shape]:
         raise ModelError(
             f"{source} takes {' and '.join(map(str, shapes))}, not {shape}. "
-            f"Only a Darknet .cfg or an ONNX model can be loaded at another size"
+            f"Only a Darknet .cfg, ONNX or TFLite can be loaded at another size"
         )
     return network
 
@@ -92,6 +98,10 @@ def is_onnx(path: Path) -> bool:
     return path.name.lower().endswith(_ONNX)
 
 
+def is_tflite(path: Path) -> bool:
+    return path.name.lower().endswith(_TFLITE)
+
+
 def _find(source: str) -> Path:
     path = Path(source)
     if not os.path.isfile(path):  # noqa: PTH113 (Path.is_file raises for some names)
@@ -102,7 +112,7 @@ def _find(source: str) -> Path:
         is_folder = os.path.isdir(path)  # noqa: PTH112
         fault = f"{source} is a folder" if is_folder else f"there is no file {source}"
         raise ModelError(
-            f"{fault}. A model is a .popcnn file, an .onnx file, timm:NAME, "
+            f"{fault}. A model is a .popcnn, .onnx or .tflite file, timm:NAME, "
             f"a Darknet .cfg file, an SBNN .toml file, or one of {', '.join(NAMED_NETWORKS)}"
         )
     if path.suffix.lower() == ".weights":
@@ -115,7 +125,6 @@ def _find(source: str) -> Path:
 
 # Files that people mistake for a model, known by how they begin, and what to do with each
 _HEAD_BYTES = 256
-_FROM_KERAS = "Convert it to ONNX first, such as with tf2onnx"
 _FOREIGN = (
     (
         rb"PK\x03\x04.*/(data\.pkl|data/|code/|archive_format)|\x80\x02\x8a\x0a",
@@ -126,13 +135,16 @@ _FOREIGN = (
         rb'.{8}\{"__metadata__":\{"popcnn\.checkpoint"',
         "a training checkpoint. Name the .popcnn file, which popcnn train writes when it ends",
     ),
-    (rb"\x89HDF|PK\x03\x04.*metadata\.json", f"a Keras or HDF5 file. {_FROM_KERAS}"),
-    (rb".{4}TFL3", f"a TensorFlow Lite model. {_FROM_KERAS}"),
+    (
+        rb"\x89HDF|PK\x03\x04.*metadata\.json",
+        "a Keras or HDF5 file. Convert it to TFLite, or to ONNX with tf2onnx",
+    ),
     (rb"PK\x03\x04", "a zip archive. Unpack it, and name the model in it"),
     (rb"version https://git-lfs", "a Git LFS pointer. Fetch the file itself with git lfs pull"),
     (rb"(?i)\s*<(!doctype html|html)", "a web page. Download the model by its raw link"),
 )
 _ONNX_HEAD = rb"\x08[\x03-\x1f]\x12"  # the IR version, then the producer's name
+_TFLITE_HEAD = rb".{4}TFL3"
 
 
 @contextlib.contextmanager
@@ -147,6 +159,8 @@ def _naming_foreign(path: Path) -> Iterator[None]:
         kinds = [kind for start, kind in _FOREIGN if re.match(start, head, re.DOTALL)]
         if re.match(_ONNX_HEAD, head) and not is_onnx(path):
             kinds = ["an ONNX model by its content. Give it a name that ends in .onnx"]
+        if re.match(_TFLITE_HEAD, head, re.DOTALL) and not is_tflite(path):
+            kinds = ["a TensorFlow Lite model by its content. Give it a name that ends in .tflite"]
         if kinds:
             raise ModelError(f"{path} is {kinds[0]}") from None
         raise

@@ -16,17 +16,49 @@ from popcnn.graph.tensor import Array, TensorType
 
 _INTEGERS = [f"{sign}int{bits}" for sign in ("", "u") for bits in (8, 16, 32, 64)]
 _TYPES = ("float16", "float32", "float64", "bool", *_INTEGERS)
+_BYTES = {"int8": range(-128, 128), "uint8": range(256)}
+LEAST_SCALE = 1e-37  # its reciprocal is a float32 too
 
 
 @dataclass(frozen=True)
 class Port:
     shape: tuple[int, ...]  # as declared, for one image
     dtype: str
+    # Of a quantised one: the caller's integer `q` is the graph's `(q - zero) * scale`.
+    scale: float = 0.0
+    zero: int = 0
 
     def __post_init__(self) -> None:
         limits.DECLARED_AXES.require(len(self.shape), "an input or output")
         if self.dtype not in _TYPES or min(self.shape, default=1) < 1:
             raise ModelError(f"no input or output can be {self.dtype!r} of shape {self.shape}")
+        is_byte = self.dtype in _BYTES and self.zero in _BYTES[self.dtype]
+        if self.scale and not (is_byte and LEAST_SCALE <= self.scale <= 1 / LEAST_SCALE):
+            raise ModelError(
+                f"no {self.dtype} input or output can have the scale {self.scale} and the zero "
+                f"point {self.zero}"
+            )
+
+    def to_floats(self, x: Array) -> Array:
+        """From the integers or truths that it declares. Floats are the graph's own values."""
+        if "float" in self.dtype or x.dtype.kind not in "biu":
+            return x
+        if self.scale and x.dtype != self.dtype and x.dtype.name in _BYTES:
+            raise InputError(
+                f"an input is {x.dtype}, but the model takes {self.dtype} or floats. For pixels, "
+                f"use model.with_preprocessing(mean=..., scale=...)"
+            )
+        floats = x.astype(np.float32)
+        if self.scale:
+            floats -= self.zero
+            floats *= self.scale
+        return floats
+
+    def from_graph(self, y: Array) -> Array:
+        """A quantised output's floats are on its grid already."""
+        return (np.rint(y / self.scale) + self.zero if self.scale else y).astype(
+            self.dtype, copy=False
+        )
 
 
 @dataclass(frozen=True)
@@ -85,11 +117,7 @@ class Interface:
 
     def as_floats(self, inputs: Sequence[Array]) -> list[Array]:
         """Converts the integers and truths that the model declares."""
-        whole = {index for index, port in enumerate(self.inputs) if "float" not in port.dtype}
-        return [
-            x.astype(np.float32) if index in whole and x.dtype.kind in "biu" else x
-            for index, x in enumerate(inputs)
-        ]
+        return [*map(Port.to_floats, self.inputs, inputs), *inputs[len(self.inputs) :]]
 
     def as_declared(self, outputs: Sequence[Any], is_one_call: bool) -> list[Any]:
         """GPU arrays keep the kernels' types, since a conversion would be one more launch."""
@@ -101,16 +129,24 @@ class Interface:
             elif not self.has_batch and not is_one_call:
                 shape = (batch, *shape)
             y = _reshaped(y, shape)
-            arrays.append(y.astype(port.dtype, copy=False) if isinstance(y, np.ndarray) else y)
+            arrays.append(port.from_graph(y) if isinstance(y, np.ndarray) else y)
         return arrays
 
     def with_rows(self, graph: Graph) -> Interface:
-        """The same inputs, but outputs that have one row an image."""
+        """The same inputs, but dequantised outputs that have one row an image."""
         rows = [
             replace(port, shape=(1,) * self.has_batch + graph.types[name].shape)
-            for port, name in zip(self.outputs, graph.outputs, strict=True)
+            for port, name in zip(self.dequantized().outputs, graph.outputs, strict=True)
         ]
         return replace(self, outputs=tuple(rows))
+
+    def dequantized(self) -> Interface:
+        """With floats in place of quantised integers."""
+        inputs, outputs = (
+            tuple(Port(x.shape, "float32") if x.scale else x for x in ports)
+            for ports in (self.inputs, self.outputs)
+        )
+        return Interface(inputs, outputs, self.has_batch)
 
     def _pairs(self, graph: Graph) -> list[tuple[Port, TensorType]]:
         types = [graph.types[name] for name in (*graph.inputs, *graph.outputs)]

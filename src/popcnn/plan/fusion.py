@@ -113,7 +113,8 @@ def _widens_for_its_readers(graph: Graph, node: Node) -> bool:
     def takes_it_in(reader: Node) -> bool:
         combines = isinstance(reader.operation, ops.Add | ops.Combine)
         keeps_shape = graph.types[reader.name].shape == graph.types[node.name].shape
-        return (combines and keeps_shape) or isinstance(reader.operation, ops.MeanPool)
+        averages = isinstance(reader.operation, ops.MeanPool | ops.IntegerMean)
+        return (combines and keeps_shape) or averages
 
     return (
         isinstance(node.operation, ops.Normalize | ops.Rescale)

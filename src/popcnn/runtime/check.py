@@ -232,7 +232,7 @@ def random_floats(
 
     An input with `levels`, which default to those of its declared type, gets those instead.
     """
-    interface = network_of(model).declared_interface
+    interface = network_of(model).declared_interface.dequantized()
     levels = levels or [Levels.of(port.dtype) for port in interface.inputs]
     floats = [(x.astype(np.float32) - 128) / 64 for x in _random_bytes(model, batch)]
     pairs = zip(floats, levels, strict=True)

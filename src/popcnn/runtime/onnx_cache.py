@@ -1,4 +1,4 @@
-"""ONNX files' networks in the cache, since importing one takes longer than all else in a start.
+"""ONNX and TFLite files' networks in the cache, since an import is the longest part of a start.
 
 | length | JSON: where its external data was, and the digests | a `.popcnn` file |
 """
@@ -18,6 +18,7 @@ from safetensors import SafetensorError
 
 from popcnn import errors
 from popcnn.backends import cache
+from popcnn.formats.readers import is_onnx
 from popcnn.graph.file import network_bytes, network_from_bytes
 from popcnn.graph.network import Network
 from popcnn.source_digest import has_changed
@@ -73,7 +74,7 @@ def _read(key: str, path: Path) -> Network | None:
 def _write(key: str, path: Path, network: Network, started: int) -> None:
     from popcnn.formats.onnx.file import find_data_files
 
-    files = find_data_files(path)
+    files = find_data_files(path) if is_onnx(path) else {}
     digests = {str(file): _digest(file) for file in set(files.values())}
     # A file that has changed may not have had its digest when it was imported.
     if all(digests.values()) and not any(has_changed(x, started) for x in (path, *files.values())):

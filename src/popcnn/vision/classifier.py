@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -44,7 +45,8 @@ class Classifier:
             raise InputError(f"top is a whole number, at least 1, not {top!r}")
         self._top, self._classes = int(top), network.classes
         backend = open_backend(device, threads, precision)
-        self._compiled = CompiledNetwork(network, backend, "images")
+        # Without its declared types, a quantised model's scores are floats.
+        self._compiled = CompiledNetwork(replace(network, interface=None), backend, "images")
 
     def __call__(self, picture: Any, *, bgr: bool = False) -> Any:
         """A list of `Classification`, best first. A batch gives a list of such lists."""

@@ -32,7 +32,7 @@ def write_onnx(network: Network, path: Path, exact: bool = False) -> int:
 def to_onnx(network: Network, exact: bool = False) -> onnx.ModelProto:
     """`exact` writes int8 layers as integer operators, and not in the faster QDQ form."""
     graph, emitters = (network.graph, {}) if exact else as_qdq(network.graph)
-    interface = network.declared_interface
+    interface = network.declared_interface.dequantized()
     takes, gives = (
         [Declared.of(port, interface.has_batch) for port in ports]
         for ports in (interface.inputs, interface.outputs)

@@ -113,7 +113,7 @@ def test_a_weight_takes_one_bit_in_the_file_and_in_the_summary(name, device, tmp
 def test_the_summary_says_why_a_layer_is_not_binary(device):
     s = Sketch()
     x = s.input(1, 4, 5, 5)
-    sources = (x, s.Sign(x), s.Clip(s.Round(x), -2.0, 1.0))
+    sources = (x, s.Sign(x), s.Clip(s.Round(x), -20.0, 10.0))
     proto = s.model(*(s.Conv(source, signs(s, 8, 4, 3, 3)) for source in sources))
     with pytest.warns(UserWarning, match="zero_sign"):
         notes = [stage.note for stage in check(proto, device) if stage.macs]

@@ -78,6 +78,7 @@ TOML_LAYERS = Limit(1_000, "layers", _SPLIT)
 TOML_DOTS = Limit(5_000, "dots", _WRONG_FILE)
 TEXT_LENGTH = Limit(2**22, "characters", _WRONG_FILE)
 HEADER_BYTES = Limit(2**25, "bytes", "Use fewer or shorter names and labels")
+FILE_WEIGHTS = Limit(2**20, "weights", _WRONG_FILE, per_byte=16)
 NESTING = Limit(24, "levels of nesting", _WRONG_FILE)
 UNPACKED_BYTES = Limit(2**26, "bytes unpacked", "Unpack it, or save it uncompressed", per_byte=100)
 

@@ -22,7 +22,7 @@ from popcnn.graph.families import Family
 from popcnn.graph.graph import Graph, Node
 from popcnn.graph.interface import Interface
 from popcnn.graph.network import Network
-from popcnn.graph.operations import OPERATIONS
+from popcnn.graph.operations import OPERATIONS, Conv
 from popcnn.graph.preprocessing import Preprocessing
 from popcnn.graph.tensor import FLOAT32, Array, TensorType
 from popcnn.graph.upgrades import upgrade_entry, upgrade_graph
@@ -136,7 +136,7 @@ def _encode(value: Any, arrays: dict[str, Array]) -> Any:
     if dataclasses.is_dataclass(value):
         items = {field.name: getattr(value, field.name) for field in dataclasses.fields(value)}
         # An empty array, such as a bias that is absent, is its field's default.
-        return {key: _encode(x, arrays) for key, x in items.items() if getattr(x, "nbytes", 1)}
+        return {key: _encode(x, arrays) for key, x in items.items() if getattr(x, "size", 1)}
     if isinstance(value, tuple):
         return [_encode(item, arrays) for item in value]
     return value
@@ -175,6 +175,8 @@ def _decode_network(content: Mapping[str, Any], arrays: dict[str, Array]) -> Net
         for entry in content["inputs"]
     }
     nodes = []
+    # Filters whose weights are all equal take no bytes for those, but others stand beside them.
+    weights = limits.Tally(limits.FILE_WEIGHTS.for_file(sum(x.nbytes for x in arrays.values())))
     for entry in content["nodes"]:
         name = field(entry, "name", str)
         if entry["operation"] not in operations:
@@ -183,6 +185,7 @@ def _decode_network(content: Mapping[str, Any], arrays: dict[str, Array]) -> Net
             )
         with naming(f"layer {name!r}"):
             operation = field(entry, "fields", operations[entry["operation"]])
+            weights.add(operation.weights.size if isinstance(operation, Conv) else 0)
         nodes.append(Node(name, operation, field(entry, "operands", tuple[str, ...])))
     return Network(
         Graph(inputs, tuple(nodes), field(content, "outputs", tuple[str, ...])),

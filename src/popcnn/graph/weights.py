@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any
 
@@ -19,16 +19,37 @@ _MOST_PACKED_LEVELS = 64
 
 
 @dataclass(frozen=True, eq=False)
+class Code:
+    """A form that is narrower than the format: each weight is `(digit + offset) * step`.
+
+    The weights are cut into equal rows, such as filters, with an offset and a step for each.
+    """
+
+    count: int  # of digits; with one, there is no data
+    offsets: Array
+    steps: Array
+
+    def __post_init__(self) -> None:
+        tables = self.offsets, self.steps
+        if not 1 <= self.count <= 256 or any(
+            (x.dtype, x.shape) != (np.float32, (self.steps.size or 1,)) for x in tables
+        ):
+            raise ModelError("the code of its weights is malformed")
+
+
+@dataclass(frozen=True, eq=False)
 class Weights:
     """Float32 and int8 ones are an array of their shape, and the others are packed.
 
     Binary: bit `i % 8` of byte `i // 8` is set where value `i` is +1. Other formats: each uint64
     is as many digits in base `format.count` as fit, the lowest first, and digit 0 is `format.low`.
+    With a `code`, weights of any format are such digits, in base `code.count`.
     """
 
     format: Format
     shape: tuple[int, ...]
-    data: Array
+    data: Array = field(default_factory=lambda: np.zeros(0, np.uint64))
+    code: Code | None = None
 
     def __post_init__(self) -> None:
         limits.DECLARED_AXES.require(len(self.shape), "the shape of its weights")
@@ -36,6 +57,8 @@ class Weights:
             raise ModelError(f"its weights are of the unknown {self.format}. Upgrade popcnn")
         if min(self.shape, default=0) < 1:
             raise ModelError(f"weights of shape {self.shape} are empty")
+        if self.code and self.size % len(self.code.steps):
+            raise ModelError(f"weights of shape {self.shape} are not {len(self.code.steps)} rows")
         dtype, shape = self._storage()
         if (self.data.dtype, self.data.shape) != (dtype, shape):
             raise ModelError(
@@ -68,10 +91,27 @@ class Weights:
         """From integers that are levels of an integer format."""
         if format in _FORMATS.values():
             return cls.of(values > 0 if format == BINARY else values.astype(np.int8))
-        places = _place_values(format)
-        digits = ((values.astype(np.int16).ravel() - format.low) // format.step).astype(np.uint8)
-        words = np.pad(digits, (0, -digits.size % len(places))).reshape(-1, len(places))
-        return cls(format, values.shape, np.einsum("wd,d->w", words, places))
+        digits = (values.astype(np.int16) - format.low) // format.step
+        return cls(format, values.shape, _as_words(digits, format.count))
+
+    @classmethod
+    def coded(
+        cls,
+        format: Format,
+        shape: tuple[int, ...],
+        rows: Array,
+        steps: Array | float = 1,
+        centres: Array | float = 0,
+    ) -> Weights:
+        """`(rows + centres) * steps`, from int16 rows that each span at most 256 values."""
+        lows = rows.min(axis=1)
+        digits = rows - lows[:, None]
+        gap = int(np.gcd.reduce(np.flatnonzero(np.bincount(digits.ravel())))) or 1
+        offsets = ((lows + centres) / gap).astype(np.float32)
+        if format.is_integer and gap & (gap - 1):  # the offsets would round
+            offsets, gap = lows.astype(np.float32), 1
+        code = Code(int(digits.max()) // gap + 1, offsets, np.full(len(rows), steps * gap, "f"))
+        return cls(format, shape, _as_words(digits // gap, code.count), code)
 
     @property
     def name(self) -> str:
@@ -84,12 +124,19 @@ class Weights:
         return math.prod(self.shape)
 
     @property
+    def nbytes(self) -> int:
+        code = self.code
+        return self.data.nbytes + (code.offsets.nbytes + code.steps.nbytes if code else 0)
+
+    @property
     def fan_in(self) -> int:
         """The weights of one filter."""
         return math.prod(self.shape[1:])
 
     def values(self) -> Array:
         """As float32 or int8. The array may be shared, so it must not be changed."""
+        if self.code:
+            return self._decoded
         if self.format in (FLOAT32, INT8):
             return self.data
         if self.format != BINARY:
@@ -114,31 +161,43 @@ class Weights:
 
     def positive(self) -> Array:
         """Of binary weights, a new boolean array: true for +1."""
+        if self.code:
+            return self._decoded > 0
         bits = np.unpackbits(self.data, count=self.size, bitorder="little")
         return bits.view(np.bool_).reshape(self.shape)
 
     def tap_bytes(self) -> Array:
         """Of binary weights, the last axis in whole bytes with 0 to spare. It may be a view."""
-        if self.shape[-1] % 8:
+        if self.code or self.shape[-1] % 8:
             return np.packbits(self.positive(), axis=-1, bitorder="little")
         return self.data.reshape(*self.shape[:-1], -1)
 
     def _storage(self) -> tuple[np.dtype[Any], tuple[int, ...]]:
-        if self.format in (FLOAT32, INT8):
+        if self.format in (FLOAT32, INT8) and not self.code:
             return np.dtype(self.format.name), self.shape
-        if self.format == BINARY:
+        if self.format == BINARY and not self.code:
             return np.dtype(np.uint8), (-(-self.size // 8),)
-        return np.dtype(np.uint64), (-(-self.size // len(_place_values(self.format))),)
+        count = (self.code or self.format).count
+        return np.dtype(np.uint64), (-(-self.size // len(_place_values(count))) * (count > 1),)
 
     @cached_property
     def _unpacked(self) -> Array:
-        format, words = self.format, self.data
-        digits = np.empty((len(_place_values(format)), len(words)), np.int8)
-        for row in digits:
-            rest = words // format.count
-            row[:], words = words - rest * format.count, rest
-        values: Array = digits.T.ravel()[: self.size].reshape(self.shape)
-        return values * np.int16(format.step).astype(np.int8) + format.low  # wraps into range
+        digits = _as_digits(self.data, self.format.count, self.size).view(np.int8)
+        step = np.int16(self.format.step).astype(np.int8)
+        return (digits * step + self.format.low).reshape(self.shape)  # wraps into range
+
+    @cached_property
+    def _decoded(self) -> Array:
+        code, format = self.code, self.format
+        assert code
+        digits = _as_digits(self.data, code.count, self.size).reshape(len(code.steps), -1)
+        with np.errstate(all="ignore"):
+            values: Array = (digits + code.offsets[:, None]) * code.steps[:, None]
+            if format.is_integer:
+                levels = (values - format.low) / format.step
+                if not (np.rint(levels).clip(0, format.count - 1) == levels).all():
+                    raise ModelError(f"its weights are not all of their {format}")
+        return values.astype(np.int8 if format.is_integer else np.float32).reshape(self.shape)
 
 
 def _is_few_bit(format: Format) -> bool:
@@ -148,7 +207,23 @@ def _is_few_bit(format: Format) -> bool:
     return fits and 2 <= format.count <= _MOST_PACKED_LEVELS
 
 
-def _place_values(format: Format) -> Array:
+def _place_values(count: int) -> Array:
     """Of the digits in one word."""
-    powers = (format.count**digit for digit in range(64))
-    return np.array([power for power in powers if power * format.count <= 2**64], np.uint64)
+    powers = (count**digit for digit in range(64))
+    return np.array([power for power in powers if power * count <= 2**64], np.uint64)
+
+
+def _as_words(digits: Array, count: int) -> Array:
+    places, flat = _place_values(count), digits.astype(np.uint8).ravel()
+    rows = np.pad(flat, (0, -flat.size % len(places))).reshape(-1, len(places))
+    return np.einsum("wd,d->w", rows, places) if count > 1 else np.zeros(0, np.uint64)
+
+
+def _as_digits(words: Array, count: int, size: int) -> Array:
+    if count == 1:
+        return np.zeros(size, np.uint8)
+    digits = np.empty((len(_place_values(count)), len(words)), np.uint8)
+    for row in digits:
+        rest = words // count
+        row[:], words = words - rest * count, rest
+    return digits.T.ravel()[:size]

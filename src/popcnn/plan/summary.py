@@ -10,13 +10,12 @@ from typing import Any
 import numpy as np
 
 from popcnn.graph import operations as ops
-from popcnn.graph.tensor import BINARY, FLOAT32, INT8, UINT8
-from popcnn.plan.convolutions import MAX_PIXEL_FAN_IN, Convolution
+from popcnn.graph.tensor import FLOAT32, INT8
+from popcnn.graph.weights import Weights
+from popcnn.plan.convolutions import Convolution
+from popcnn.plan.notes import formats_of, why_wider
 from popcnn.plan.stage import Plan, Stage
 from popcnn.tables import format_table, printable
-
-# After these, bits still have two levels a channel, and a bare sign three.
-_KEEP_LEVELS = (ops.Affine, ops.AsFloat, ops.MaxPool, ops.Quantize, ops.Rearrange, ops.Resample)
 
 
 @dataclass(frozen=True)
@@ -98,7 +97,7 @@ def _precision(conv: Convolution | None) -> str:
     if conv is None:
         return "-"
     if conv.kernel.is_few_bit:
-        return f"{conv.source_type.format.name} x {conv.weights.name}"
+        return formats_of(conv)
     input, weights = conv.kernel.input, conv.kernel.weights
     # The field calls uint8 by int8 "int8".
     return f"{(weights if weights == INT8 else input).name} x {weights.name}"
@@ -127,55 +126,15 @@ def _step(operation: ops.Operation) -> str:
 def _parameter_bytes(stage: Stage) -> int:
     fields = [value for node in stage.nodes for value in vars(node.operation).values()]
     if conv := stage.conv:
-        fields += [conv.weights.data, conv.bias if conv.weights.format == FLOAT32 else None]
-    return sum(value.nbytes for value in fields if isinstance(value, np.ndarray))
+        fields += [conv.weights, conv.bias if conv.weights.format == FLOAT32 else None]
+    return sum(value.nbytes for value in fields if isinstance(value, np.ndarray | Weights))
 
 
 def _note(plan: Plan, stage: Stage) -> str:
-    if conv := stage.conv:
-        if (reason := _why_not_binary(plan, conv)) or not conv.is_few_bit:
-            return reason and f"not binary: {reason}"
-        formats = f"{conv.source_type.format.name} x {conv.weights.name}"
-        return "" if conv.kernel.is_few_bit else f"{formats} is widened to int8"
+    if stage.conv:
+        return why_wider(plan, stage.conv)
     reads_inputs = set(stage.loads) <= set(plan.inputs)
     return "" if stage.standalone or reads_inputs else "not fused with a product"
-
-
-def _why_not_binary(plan: Plan, conv: Convolution) -> str:
-    kernel = conv.kernel
-    if kernel.input == BINARY:
-        return ""
-    if kernel.input == UINT8 and conv.normalize:
-        return "it reads pixels, and sums them as integers"
-    origin, from_pixels = _origin(plan, conv.source)
-    reads_bits = isinstance(origin, ops.Threshold)
-    if conv.weights.format != BINARY:
-        return "its weights are not +-1 times one scale a filter" if reads_bits else ""
-    if kernel.weights != BINARY:
-        if reads_bits or kernel.input == FLOAT32:
-            return "the +-1 kernels lack this dilation, or groups of this size"
-        if isinstance(origin, ops.Activation) and origin.function == "sign":
-            return "the Sign before it can give 0. Load the model with zero_sign=+1 or -1"
-        return "" if conv.is_few_bit else "its input has more than two levels"
-    if reads_bits:
-        return "its signs differ in size by channel, or are padded with other than 0, +1 or -1"
-    if from_pixels:
-        return (
-            "it reads pixels, as floats, since integer sums need one positive "
-            f"scale for all channels and at most {MAX_PIXEL_FAN_IN:,} terms"
-        )
-    return "no sign comes before it"
-
-
-def _origin(plan: Plan, name: str) -> tuple[ops.Operation | None, bool]:
-    """The step that decides how many values a tensor has, and whether it reads pixels."""
-    nodes = {node.name: node for stage in plan.stages for node in stage.nodes}
-    parts = {store.name: store.value for stage in plan.stages for store in stage.stores}
-    while node := nodes.get(parts.get(name, name)):
-        name = node.operands[0]
-        if not isinstance(node.operation, _KEEP_LEVELS):
-            return node.operation, plan.is_pixels(name)
-    return None, False
 
 
 @dataclass(frozen=True)

@@ -81,7 +81,7 @@ class MonotoneChain:
     start: str
     steps: tuple[ops.Operation, ...]
     integers: range | None  # all that `start` can hold, unless it holds floats
-    is_pooled: bool  # whether that value may lie at another pixel
+    starts_at_sums: bool  # whether `start` is a layer's sums, with no pool after them
 
     @classmethod
     def ending_at(cls, name: str, rewriter: Rewriter) -> MonotoneChain:
@@ -89,12 +89,13 @@ class MonotoneChain:
         while rewriter.types[name].format == FLOAT32 and (node := rewriter.nodes.get(name)):
             if isinstance(node.operation, ops.MaxPool):
                 is_pooled = True
-            elif is_monotone(node.operation):
+            elif is_monotone(node.operation) or isinstance(node.operation, ops.MultiThreshold):
                 steps.append(node.operation)
             else:
                 break
             name = node.operands[0]
-        return cls(name, tuple(reversed(steps)), _reachable_integers(rewriter, name), is_pooled)
+        at_sums = rewriter.types[name].format.is_int32 and not is_pooled
+        return cls(name, tuple(reversed(steps)), _reachable_integers(rewriter, name), at_sums)
 
     def limits(self) -> tuple[Array, Array]:
         """Each channel's least and greatest value."""

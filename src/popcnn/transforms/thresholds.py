@@ -101,7 +101,10 @@ def quantize_before_pools(rewriter: Rewriter, node: Node) -> None:
     graph, quantizer = rewriter.original, node.operation
     if not isinstance(quantizer, ops.Threshold | ops.Quantize):
         return
-    source, steps, slopes = _monotone_steps_before(graph, node)
+    before = graph.producers.get(node.operands[0])
+    counts = [before] if before and isinstance(before.operation, ops.MultiThreshold) else []
+    source, steps, slopes = _monotone_steps_before(graph, counts[0] if counts else node)
+    steps += counts
     pool = graph.producers.get(source)
     if not (pool and isinstance(pool.operation, ops.MaxPool)):
         return

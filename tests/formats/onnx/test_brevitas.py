@@ -37,7 +37,11 @@ def cnv(request):
             torch.nn.init.uniform_(norm.bias, -0.3, 0.3)
     with torch.no_grad():
         module(x)
-    return module.eval(), x, ["int8 x int8"] + ["bits x bits" if bits == 1 else "int8 x int8"] * 3
+    return (
+        module.eval(),
+        x,
+        ["int8 x int8"] + ["bits x bits" if bits == 1 else "uint2 x ternary"] * 3,
+    )
 
 
 def _through_qonnx(module, x, folder):
@@ -54,8 +58,9 @@ def test_cnv_matches_brevitas(cnv, convert, tmp_path):
     module, x, precisions = cnv
     with torch.no_grad():
         expected = module(x).numpy()
-    engine = convert(module, x, tmp_path).compile("cpu")
-    assert [stage.precision for stage in engine.summary().stages] == ["-", *precisions]
+    model = convert(module, x, tmp_path)
+    engine, stages = model.compile("cpu"), model.compile("reference").summary().stages
+    assert [stage.precision for stage in stages] == ["-", *precisions]
     np.testing.assert_allclose(engine(x.numpy()), expected, 0, 1e-5 * np.abs(expected).max())
     assert len(np.unique(expected)) > 20
 
@@ -88,5 +93,10 @@ def test_a_residual_network_of_mixed_widths(export, tmp_path):
         expected = module.eval()(x).numpy()
     export(module, x[:1], export_path=str(tmp_path / "residual.onnx"), dynamo=False)
     engine = popcnn.load(tmp_path / "residual.onnx").compile("reference")
-    assert {stage.precision for stage in engine.summary().stages} == {"-", "int8 x int8"}
+    assert {stage.precision for stage in engine.summary().stages} == {
+        "-",
+        "int8 x int8",
+        "uint4 x int4",
+        "uint4 x int3",
+    }
     np.testing.assert_allclose(engine(x.numpy()), expected, 0, 1e-5 * np.abs(expected).max())

@@ -46,9 +46,9 @@ def test_bipolar_in_every_domain(domain):
 
 @pytest.mark.parametrize("mode", MODES)
 @pytest.mark.parametrize(("signed", "narrow"), [(0, 0), (1, 1)])
-def test_every_rounding_runs_in_int8(mode, signed, narrow):
+def test_every_rounding_has_its_own_width(mode, signed, narrow):
     settings = {"signed": signed, "narrow": narrow, "rounding_mode": mode}
-    assert check("IntQuant", 0.25, 1.0, 4.0, **settings) == ["int8 x int8"]
+    assert check("IntQuant", 0.25, 1.0, 4.0, **settings) == ["uint4 x bits"]
 
 
 @pytest.mark.parametrize(
@@ -62,11 +62,11 @@ def test_scales_and_zero_points_by_channel(signed, narrow, bits):
 def test_both_versions_of_trunc(mode):
     check("Trunc", 0.125, 2.0, 8.0, 6.0, runner="Trunc_v1", rounding_mode=mode)
     second = check("Trunc", 0.125, 4.0, 8.0, 0.5, 3.0, runner="Trunc_v2", rounding_mode=mode)
-    assert second == ["int8 x int8"]
+    assert second == ["uint3 x bits"]
 
 
 @pytest.mark.parametrize("layout", ["", "NCHW", "NHWC"])
-@pytest.mark.parametrize(("count", "precision"), [(1, "bits x bits"), (7, "int8 x int8")])
+@pytest.mark.parametrize(("count", "precision"), [(1, "bits x bits"), (7, "uint3 x bits")])
 def test_multithreshold(layout, count, precision):
     shape = (6 if layout == "NHWC" else 4, count)
     thresholds = np.random.default_rng(0).integers(-8, 8, shape).astype(np.float32) / 2

@@ -6,7 +6,13 @@ import pytest
 from popcnn.graph import operations as ops
 from popcnn.graph.window import Window
 from popcnn.transforms.recognize import recognize
-from tests.transforms.recognize.plain import Plain, assert_same_answers, recognized, stages
+from tests.transforms.recognize.plain import (
+    Plain,
+    assert_same_answers,
+    precisions,
+    recognized,
+    stages,
+)
 
 
 def _binary(g, x, **options):
@@ -93,7 +99,7 @@ def test_a_quantizer_behind_a_pool_joins_the_stem():
     g = Plain((3, 8, 8))
     x = g.quantize(g.max_pool(g.conv("x", 4, weights=(-9, 9))), 2, 0, 15)
     graph = recognized(g.graph(g.conv(x, 2, weights=(-9, 9))))
-    assert stages(graph)[0].steps == ("conv3x3", "clip", "quantize", "maxpool")
+    assert stages(graph)[0].steps == ("conv3x3", "quantize", "maxpool")
 
 
 @pytest.mark.filterwarnings("error")
@@ -102,4 +108,4 @@ def test_a_scale_of_signs_that_would_overflow_in_the_filters_stays_before_them()
     huge = g.linear(g.affine(g.above("x", 9), 1e30), 2, scale=1e30)
     tiny = g.linear(g.affine(g.add(g.above("x"), g.above("x", 1)), 1e-42), 2, scale=1e30)
     graph = recognized(g.graph(huge, tiny), 1e-6)
-    assert [stage.precision for stage in stages(graph) if stage.macs] == ["float32 x bits"] * 2
+    assert precisions(graph) == ["float32 x bits", "uint2 x bits"]

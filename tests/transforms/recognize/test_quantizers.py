@@ -20,13 +20,13 @@ pytestmark = pytest.mark.filterwarnings("error")
 
 @pytest.mark.parametrize("bits", range(2, 9))
 @pytest.mark.parametrize("signed", [False, True])
-def test_two_to_eight_bits_run_on_int8_and_keep_their_ties(bits, signed):
+def test_two_to_eight_bits_get_their_formats_and_keep_their_ties(bits, signed):
     g, half = Plain((3, 8, 8)), 2 ** (bits - 1)
     limits = (-half, half - 1) if signed else (0, 2 * half - 1)
     sums = g.conv(g.quantize("x", 0.5, *limits), 4, weights=(-half, half - 1), scale=2 / half)
     x = g.max_pool(g.quantize(g.clip(sums, 0.0, None), 2, *limits))
     graph = recognized(g.graph(g.linear(x, 3, weights=(-127, 127))))
-    assert precisions(graph) == [INT8] * 2
+    assert precisions(graph) == [f"uint{bits} x int{bits}" if bits <= 4 else INT8, INT8]
     assert len(stages(graph)) == 3
 
 
@@ -63,7 +63,7 @@ def test_parts_with_other_steps_are_requantised_in_their_own_stages():
     parts = (g.quantize(g.conv(x, 4, weights=(-3, 3)), step, -128, 127) for step in (0.75, 1.5))
     joined = g.quantize(g.apply(ops.Concatenate(), *parts), 1.25, -128, 127)
     graph = recognized(g.graph(g.conv(joined, 2, weights=(-3, 3))))
-    assert [stage.precision for stage in stages(graph)] == ["-", INT8, INT8, INT8]
+    assert [stage.precision for stage in stages(graph)] == ["-", *["uint4 x int3"] * 2, INT8]
 
 
 def test_a_shortcut_waits_as_uint8():
@@ -81,12 +81,11 @@ def test_weights_with_a_zero_point_of_their_own_stay_exact(limits):
     assert set(precisions(graph)) == {INT8}
 
 
-def test_binary_input_meets_int8_weights_and_uint8_meets_binary_weights():
+def test_binary_input_meets_wider_weights_and_wider_input_meets_binary_weights():
     g = Plain((4, 5, 5))
     sums = g.conv(g.pad(g.sign("x"), 1), 4, pad=0, weights=(-7, 7))
     graph = recognized(g.graph(g.conv(g.quantize(sums, 4, -8, 7), 8)))
-    assert precisions(graph) == [INT8] * 2
-    assert stages(graph)[-1].note == "not binary: its input has more than two levels"
+    assert precisions(graph) == ["uint1 x int4", "uint4 x bits"]
     assert sum(ops.is_conv(node.operation, BINARY) for node in graph.nodes) == 1
 
 
@@ -98,8 +97,9 @@ def test_a_sum_of_comparisons_is_one_rounding_where_its_thresholds_are_even(even
     thresholds = (start + gap * (n if even else n * n) for n in range(15))
     count = functools.reduce(g.add, (g.at_least(sums, levels) for levels in thresholds))
     graph = recognized(g.graph(g.conv(g.affine(count, 0.5, -2), 2, weights=(-3, 3))))
-    assert precisions(graph) == [INT8] * 2
-    assert (stages(graph)[1].steps == ("conv3x3", "affine", "clip", "quantize")) == even
+    assert precisions(graph) == ["uint4 x int3"] * 2
+    counting = () if even else ("multithreshold",)
+    assert stages(graph)[1].steps == ("conv3x3", "affine", *counting, "quantize")
 
 
 def test_a_quantizer_written_with_where_and_a_straight_through_rounding():
@@ -108,7 +108,7 @@ def test_a_quantizer_written_with_where_and_a_straight_through_rounding():
     steps = g.where(g.above(steps, 3), 3, steps)
     steps = g.where(g.constant("less", steps, -2), -2, steps)
     x = g.add(g.subtract(g.activation("round", steps), steps), steps)
-    assert precisions(recognized(g.graph(g.conv(x, 2, weights=(-3, 3))))) == [INT8]
+    assert precisions(recognized(g.graph(g.conv(x, 2, weights=(-3, 3))))) == ["uint3 x int3"]
 
 
 @pytest.mark.parametrize("limits", [(-256, 255), (-1000, 3), (0, 65535)])

@@ -103,11 +103,11 @@ def test_weights_that_a_straight_through_sign_left_slightly_uneven_are_signs():
 def test_one_weight_that_differs_keeps_a_layer_from_being_binary():
     g = Plain((64,))
     weights = np.ones((8, 1, 1, 64), np.float32)
-    weights[7, 0, 0, 63] = 1.0003
+    weights[7, 0, 0, 62:] = -1, 1.0003
     graph = g.graph(
         g.apply(ops.Conv(Weights.of(weights), None, bias=np.zeros(8, "f")), g.sign("x"))
     )
-    assert stages(recognized(graph))[-1].note.startswith("not binary: its weights are not +-1")
+    assert stages(recognized(graph))[-1].note.endswith("3 values a filter, but they are unevenly spaced")
 
 
 @pytest.mark.parametrize("fill", [-1, 0, 1])
@@ -149,7 +149,7 @@ def test_a_bare_sign_that_can_give_zero_stays_exact_and_says_so(zero_pad):
     last = g.conv(g.max_pool(sign), 3)
     with pytest.warns(UserWarning, match=rf"'{last}' \(after '{sign}'\).*zero_sign=\+1"):
         graph = recognized(g.graph(last))
-    assert precisions(graph) == [BINARY, "int8 x int8"]
+    assert precisions(graph) == [BINARY, "uint2 x bits"]
     assert "Sign before it can give 0" in stages(graph)[-1].note
     assert not any(ops.is_conv(node.operation, INT8) for node in graph.nodes)
 

@@ -53,7 +53,7 @@ class Conv(Operation):
         sums = TensorType(FLOAT32, shape)
         if self.weights.format == FLOAT32:
             require_per_channel("biases", self.bias, sums)
-            if not np.isfinite(self.weights.data).all():
+            if not np.isfinite(self.weights.values()).all():
                 raise ModelError("its weights hold NaN or infinity. Did training diverge?")
         return sums
 

@@ -1,4 +1,4 @@
-"""Finds the binary and int8 layers in a graph of plain float arithmetic.
+"""Finds the binary, few-bit and int8 layers in a graph of plain float arithmetic.
 
 An ONNX file or a PyTorch module does not say that a layer is binary. It holds float32 operations
 whose values happen to be few:
@@ -21,11 +21,11 @@ values is a sign. The work has three parts:
      float tensor, with the value between each two. Each element-wise step after it updates the
      table, and the graph is not yet changed.
    - When something else reads the tensor, it gets `Levels` (`levels.py`): new nodes that compute it
-     as binary or uint8, and the float value that each level stands for.
+     as binary or unsigned, and the float value that each level stands for.
    - A convolution that reads levels, with weights that are integers times a scale, then sums
-     integers (`convolutions.py`). The float nodes that nothing reads any more drop out.
-3. The rest saves time: quantizers move before max pools, and `scalings.py` merges the scales and
-   biases that are left.
+     integers (`grids.py`, `convolutions.py`). The float nodes that nothing reads any more drop out.
+3. The rest saves time and space: quantizers move before max pools, `scalings.py` and `fitting.py`
+   merge the steps that are left, and quantised weights on float input are stored as codes.
 """
 
 from __future__ import annotations
@@ -42,6 +42,8 @@ from popcnn.graph.tensor import BINARY, FLOAT32, Array
 from popcnn.transforms.ranges import MonotoneChain
 from popcnn.transforms.recognize import convolutions, quantizers
 from popcnn.transforms.recognize.canonicalize import canonicalize, constant_value, is_elementwise
+from popcnn.transforms.recognize.fitting import fit_quantizers_to_sums
+from popcnn.transforms.recognize.grids import code_float_weights
 from popcnn.transforms.recognize.levels import (
     Levels,
     levels_after_move,
@@ -58,7 +60,7 @@ _MOST_NAMED = 4  # layers, in a warning
 
 
 def recognize(graph: Graph, zero_sign: int | None = None) -> Graph:
-    """A graph with the same outputs, up to float rounding, that computes in binary and int8.
+    """A graph with the same outputs, up to float rounding, that computes in narrow formats.
 
     `zero_sign` is what a bare sign gives for 0 in place of 0, so that one bit holds it.
     """
@@ -69,7 +71,9 @@ def recognize(graph: Graph, zero_sign: int | None = None) -> Graph:
         graph = lower_to_integers(graph, zero_sign)
         graph = quantize_before_pools(graph)
         graph = merge_scalings(graph)
-        return fold_scalings_into_filters(graph)
+        graph = fit_quantizers_to_sums(graph)
+        graph = fold_scalings_into_filters(graph)
+        return code_float_weights(graph)
 
 
 def lower_to_integers(graph: Graph, zero_sign: int | None) -> Graph:
@@ -131,7 +135,13 @@ class _Lowering:
         rounds = isinstance(step, ops.Activation) and step.function in _ROUNDINGS
         if rounds or not all(x in self._quantizers for x in varying):
             return None
-        operands = [self._quantizers.get(x) or self._constants[x] for x in node.operands]
+        known = {x: self._quantizers[x] for x in varying}
+        sources = {quantizer.source for quantizer in known.values()}
+        for name, quantizer in known.items():
+            match self._rewriter.nodes.get(quantizer.source):
+                case Node(_, ops.Activation("abs"), (signed,)) if signed in sources:
+                    known[name] = quantizers.of_magnitude(quantizer, signed) or quantizer
+        operands = [known.get(x) or self._constants[x] for x in node.operands]
         return quantizers.after_step(step, operands)
 
     def _continued_levels(self, node: Node, varying: list[str]) -> Levels | None:
@@ -201,7 +211,7 @@ def _warn_of_zeros(signs: dict[str, str]) -> None:
     named = [f"{conv!r} (after {sign!r})" for conv, sign in signs.items()]
     more = f" and {len(named) - _MOST_NAMED} more" if len(named) > _MOST_NAMED else ""
     warn_about_model(
-        f"a Sign that can give 0, which one bit cannot hold, keeps these layers on int8 kernels: "
+        f"a Sign that can give 0, which one bit cannot hold, keeps these layers on wider kernels: "
         f"{', '.join(named[:_MOST_NAMED])}{more}. Their answers are exact. To run them binary, "
         f"say what the sign of 0 is with zero_sign=+1 or zero_sign=-1 (--zero-sign)"
     )

@@ -1,10 +1,13 @@
-"""Turns a float convolution into one with binary or int8 weights, followed by a scale and a bias.
+"""Turns a float convolution into one with integer weights, followed by a scale and a bias.
 
-With inputs `x = scale * level + offset` and a filter's weights `w = step * integer`,
+With inputs `x = scale * level + offset` and a filter's weights `w = step * (integer + centre)`,
 
-    sum(w * x) = step * scale * sum(integer * (level - zero)) + (scale * zero + offset) * sum(w)
+    sum(w * x) = step * scale * sum(integer * (level - zero))
+               + step * scale * centre * sum(level - zero)
+               + (scale * zero + offset) * sum(w)
 
-The first sum is of integers, and the second is a constant that joins the bias.
+The first sum is of integers. The second is a convolution with equal weights, which most layers do
+not need. The third is a constant that joins the bias.
 """
 
 from __future__ import annotations
@@ -20,17 +23,14 @@ from popcnn.graph.tensor import BINARY, INT8, UINT8, Array, Format
 from popcnn.graph.weights import Weights
 from popcnn.graph.window import MAX_REACH
 from popcnn.transforms.ranges import int8_sums_fit
+from popcnn.transforms.recognize import grids
 from popcnn.transforms.recognize.canonicalize import pad_widths
 from popcnn.transforms.recognize.levels import Levels
-from popcnn.transforms.tables import along_inputs, is_uniform, sums_of_constant
+from popcnn.transforms.tables import along_inputs, is_uniform, per_channel, sums_of_constant
 
 _PADDING_ERROR = 1e-4  # of the distance between two levels
-# Shares of a filter's largest weight. Binary weights get more, since a straight-through sign of
-# latent weights that are far larger than their scale leaves such errors.
-_BINARY_ERROR = 2e-5
-_GRID_ERROR = 1e-6
-_MOST_STEPS = 255  # of an 8-bit weight from its zero point
-_SAMPLE = 15  # weights of each filter that are tried first, which turns most float layers away
+# Input channels of a filter. With fewer, a second convolution costs more than floats would.
+_LEAST_DEPTH = 8
 
 
 def absorb_pads(rewriter: Rewriter, source: str, conv: ops.Conv) -> tuple[str, ops.Conv, float]:
@@ -54,12 +54,14 @@ def absorb_pads(rewriter: Rewriter, source: str, conv: ops.Conv) -> tuple[str, o
 
 def lower_on_floats(rewriter: Rewriter, name: str, conv: ops.Conv, source: str) -> None:
     """Weights of +-alpha become binary. Filters of one weight would gain nothing by it."""
-    alphas = _binary_scales(conv) if conv.weights.fan_in > 1 else None
-    if alphas is None:
-        rewriter.define(name, conv, source)
+    rows = conv.weights.values().reshape(-1, conv.weights.fan_in)
+    suits = conv.weights.fan_in > 1 and (conv.window is None or conv.window.always_overlaps)
+    if grid := suits and grids.plus_or_minus(rows):
+        signs = Weights.of(grid.integers.reshape(conv.weights.shape) > 0)
+        sums = rewriter.add(f"{name}.sums", ops.Conv(signs, conv.window, conv.groups), source)
+        rewriter.define(name, ops.Affine(grid.steps.astype(np.float32), conv.bias), sums)
     else:
-        sums = rewriter.add(f"{name}.sums", _with_binary_weights(conv), source)
-        rewriter.define(name, ops.Affine(alphas.astype(np.float32), conv.bias), sums)
+        rewriter.define(name, conv, source)
 
 
 def lower_on_levels(
@@ -67,112 +69,121 @@ def lower_on_levels(
 ) -> Format | None:
     """Makes it sum integers, if it can, and gives its new weights' format. It pads with `fill`."""
     filters, (scale, offset) = conv.weights.values(), levels.line
-    input_format = rewriter.types[levels.name].format
+    source, is_deep = rewriter.types[levels.name].format, filters.shape[-1] >= _LEAST_DEPTH
     # The level that stands for `fill`. With no padding any will do, and the nearest is best.
     exact = (fill - offset) / scale
-    padding = int(np.rint(np.nan_to_num(exact[0])).clip(input_format.low, input_format.high))
-    is_padded = conv.window and conv.window.is_padded
-    if is_padded and not (np.abs(exact - padding) <= _PADDING_ERROR).all():
+    padding = int(np.rint(np.nan_to_num(exact[0])).clip(source.low, source.high))
+    is_padded = bool(conv.window and conv.window.is_padded)
+    needs_border = is_padded and not (np.abs(exact - padding) <= _PADDING_ERROR).all()
+    if needs_border and not is_deep:
         return None
-    if not is_uniform(scale):  # it cannot be taken out of the sum, so it goes into the weights
-        scaled = filters * along_inputs(filters, scale, conv.groups).astype(np.float32)
-        if not np.isfinite(scaled).all():
-            return None
-        conv = replace(conv, weights=Weights.of(scaled))
-
-    alphas = _binary_scales(conv)
-    largest_sum = conv.weights.fan_in * max(padding, UINT8.high - padding)
-    if alphas is not None and input_format == BINARY:
-        format, steps, zero = BINARY, alphas, 0
-        binary = _with_binary_weights(conv, pad_value=padding if is_padded else 0)
-        sums = rewriter.add(f"{name}.sums", binary, levels.name)
-    elif alphas is not None and largest_sum <= EXACT_IN_FLOAT32:
-        format, steps, zero = BINARY, alphas, padding
-        sums = rewriter.add(f"{name}.sums", _with_binary_weights(conv, zero=zero), levels.name)
-    elif (grid := _integer_weights(conv.weights.values())) and int8_sums_fit(grid[0]):
-        format, steps, zero = INT8, grid[1], padding
-        sums = _add_int8_sums(rewriter, name, conv, levels.name, zero, grid[0])
-    else:
+    if is_uniform(scale):
+        scaled, factor = filters, scale[0]
+    else:  # it cannot be taken out of the sum, so it goes into the weights
+        scaled, factor = filters * along_inputs(filters, scale, conv.groups).astype(np.float32), 1
+    if not (grid := _grid_of(scaled, source, is_deep)):
         return None
+    if source == BINARY and (np.abs(grid.integers) != 1).any():
+        unsigned = _as_unsigned(rewriter, name, levels, pads_with_middle=is_padded and not padding)
+        return lower_on_levels(rewriter, name, conv, unsigned, fill)
 
-    bias = conv.bias + sums_of_constant(filters, offset + scale * zero, conv.groups)
-    steps = steps * scale[0] if is_uniform(scale) else steps
+    zero, pad_value = (0, padding if is_padded else 0) if source == BINARY else (padding, 0)
+    layer = ops.Conv(conv.weights, conv.window, conv.groups, zero=zero, pad_value=pad_value)
+    excess = offset + scale * padding - fill if needs_border else np.zeros(1)
+    bias = conv.bias + sums_of_constant(filters, offset + scale * zero - excess, conv.groups)
+    steps = grid.steps * factor
     scaling = ops.Affine(steps.astype(np.float32), bias.astype(np.float32))
-    if not np.isfinite([scaling.scale, scaling.bias]).all():
+    shifts = (steps * grid.centres).astype(np.float32)
+    border = _tap_sums(filters, excess, conv.groups) if needs_border else np.zeros(1)
+    weights = _stored(grid.integers, layer, source)
+    if not (
+        weights and all(np.isfinite(x).all() for x in (*vars(scaling).values(), shifts, border))
+    ):
         return None
-    rewriter.define(name, scaling, sums)
-    return format
+
+    def add_conv(suffix: str, weights: Weights | None) -> str:
+        assert weights
+        return rewriter.add(f"{name}.{suffix}", replace(layer, weights=weights), levels.name)
+
+    # Other terms come first, so that the layer's own stage adds them and goes on.
+    terms, whole_term = [], None
+    if (grid.centres % 1).any() or not _fits_int8(grid.centres, weights.fan_in):
+        totals = add_conv("centres", _stored(np.ones_like(grid.integers), layer, source))
+        terms.append(rewriter.add(f"{name}.shifts", ops.Affine(shifts, 0 * shifts), totals))
+    elif grid.centres.any():
+        centres = np.broadcast_to(grid.centres.astype(np.int16)[:, None], grid.integers.shape)
+        whole_term = add_conv("centres", Weights.coded(INT8, filters.shape, centres))
+    if needs_border:
+        terms.append(_add_border(rewriter, name, conv, levels.name, border))
+    add = ops.Add(len(filters))
+    if len(terms) == 2:
+        terms = [rewriter.add(f"{name}.terms", add, *reversed(terms))]
+    sums = add_conv("sums", weights)
+    if whole_term:
+        sums = rewriter.add(f"{name}.total", add, sums, whole_term)
+    if terms:
+        rewriter.define(name, add, rewriter.add(f"{name}.scaled", scaling, sums), *terms)
+    else:
+        rewriter.define(name, scaling, sums)
+    return weights.format
 
 
-def _with_binary_weights(conv: ops.Conv, zero: int = 0, pad_value: int = 0) -> ops.Conv:
-    signs = Weights.of(conv.weights.values() >= 0)
-    return ops.Conv(signs, conv.window, conv.groups, zero=zero, pad_value=pad_value)
+def _as_unsigned(rewriter: Rewriter, name: str, levels: Levels, pads_with_middle: bool) -> Levels:
+    """Only binary weights take bits. For others, -1 and +1 become 0 and 1, or 0 and 2."""
+    high = 1 + pads_with_middle
+    floats = rewriter.add(f"{name}.signs", ops.AsFloat(), levels.name)
+    unsigned = rewriter.add(f"{name}.bytes", ops.Quantize(1.0, high - 1, high), floats)
+    return Levels(unsigned, range(0, high + 1, high), levels.values)
 
 
-def _add_int8_sums(
-    rewriter: Rewriter, name: str, conv: ops.Conv, source: str, zero: int, integers: Array
-) -> str:
-    if rewriter.types[source].format == BINARY:  # int8 weights take uint8: -1 and +1 become 0 and 2
-        floats = rewriter.add(f"{name}.signs", ops.AsFloat(), source)
-        source, zero = rewriter.add(f"{name}.bytes", ops.Quantize(1.0, 1), floats), zero + 1
-
-    def add(suffix: str, values: Array) -> str:
-        int8 = ops.Conv(Weights.of(values.astype(np.int8)), conv.window, conv.groups, zero=zero)
-        return rewriter.add(f"{name}.{suffix}", int8, source)
-
-    if INT8.holds(Format(int(integers.min()), int(integers.max()))):
-        return add("sums", integers)
-    # Weights with a zero point of their own need a ninth bit, so they are split in two.
-    half = integers >> 1
-    parts = add("sums", half), add("rest", integers - half)
-    return rewriter.add(f"{name}.total", ops.Add(len(integers)), *parts)
-
-
-def _binary_scales(conv: ops.Conv) -> Array | None:
-    """Each filter's alpha, if all its weights are +-alpha and its window suits binary weights."""
-    if conv.window and not conv.window.always_overlaps:
+def _grid_of(filters: Array, source: Format, is_deep: bool) -> grids.Grid | None:
+    """On binary input, two binary convolutions are faster than one of any other kind."""
+    rows = filters.reshape(len(filters), -1)
+    if not np.isfinite(rows).all():
         return None
-    rows = conv.weights.values().reshape(-1, conv.weights.fan_in)
-    for sizes in map(np.abs, (rows[:, :_SAMPLE], rows)):
-        largest = sizes.max(axis=1)
-        if (largest - sizes.min(axis=1) > _BINARY_ERROR * largest).any():
-            return None
-    sample = np.sort(np.abs(rows[:, :_SAMPLE]), axis=1)
-    return sample[:, sample.shape[1] // 2].astype(np.float64)
+    return (
+        grids.plus_or_minus(rows)
+        or (grids.with_any_centre(rows, 1) if is_deep and source == BINARY else None)
+        or grids.through_zero(rows)
+        or (grids.with_any_centre(rows) if is_deep else None)
+    )
 
 
-def _integer_weights(weights: Array) -> tuple[Array, Array] | None:
-    """The least integers, from -255 to 254, and each filter's step, that give these weights.
+def _stored(rows: Array, layer: ops.Conv, source: Format) -> Weights | None:
+    """Integer filters in their narrowest form, unless no kernel could hold their sums."""
+    filters = rows.reshape(layer.weights.shape)
+    weights = Weights.narrowest(filters.astype(np.int8))
+    reach = max(source.high - layer.zero, layer.zero - source.low)
+    is_exact = reach * weights.largest_total() <= EXACT_IN_FLOAT32
+    if not (is_exact or (source != BINARY and int8_sums_fit(filters))):
+        return None
+    overlaps = layer.window is None or layer.window.always_overlaps
+    if weights.format == BINARY and not (is_exact and overlaps):
+        weights = Weights.of(weights.values())
+    coded = Weights.coded(weights.format, weights.shape, rows)
+    return coded if coded.nbytes < weights.nbytes else weights
 
-    A filter's largest weight is 1 to 255 steps. A sample of its weights rules most of those counts
-    out. The least that is left is then tried on all, and the worst misfit rules out more.
+
+def _fits_int8(centres: Array, fan_in: int) -> bool:
+    """Whether filters of these weights are int8, and their sums can join another layer's."""
+    largest = np.abs(centres).max()
+    return bool(largest <= INT8.high and largest * fan_in * UINT8.high <= 2**29)
+
+
+def _tap_sums(filters: Array, values: Array, groups: int) -> Array:
+    """What each tap adds on a map that holds one value a channel."""
+    terms = filters * along_inputs(filters, values, groups)
+    return np.asarray(terms.sum(axis=-1, keepdims=True), np.float32)
+
+
+def _add_border(rewriter: Rewriter, name: str, conv: ops.Conv, source: str, taps: Array) -> str:
+    """Where no level stands for the padding, this term takes back what the nearest one adds.
+
+    It depends only on which taps lie inside the map, so it convolves one channel of ones.
     """
-    rows = weights.reshape(len(weights), -1)
-    largest = np.abs(rows).max(axis=1, keepdims=True)
-    shares = rows / np.where(largest > 0, largest, 1)
-    counts = np.arange(1, _MOST_STEPS + 1, dtype=np.float32)
-    possible = np.ones((len(rows), len(counts)), bool)
-    for column in shares[:, :: -(-rows.shape[1] // _SAMPLE)].T:
-        possible &= _misfit(column[:, None], counts) <= 0
-    chosen, unsettled = np.ones((len(rows), 1), np.float32), np.arange(len(rows))
-    while len(unsettled):
-        if not possible[unsettled].any(axis=1).all():
-            return None
-        chosen[unsettled, 0] = counts[possible[unsettled].argmax(axis=1)]
-        misfits = _misfit(shares[unsettled], chosen[unsettled])
-        worst = shares[unsettled, misfits.argmax(axis=1)]
-        possible[unsettled] &= _misfit(worst[:, None], counts) <= 0
-        unsettled = unsettled[misfits.max(axis=1) > 0]
-    # int8 holds -128 but not 128, and two of them -255 but not 255. A negative step mends those.
-    chosen[np.isin(np.rint(shares.max(axis=1) * chosen[:, 0]), (128, _MOST_STEPS))] *= -1
-    integers = np.rint(shares * chosen).astype(np.int16)
-    if integers.max() == _MOST_STEPS:
-        return None
-    return integers.reshape(weights.shape), (largest.astype(np.float64) / chosen)[:, 0]
-
-
-def _misfit(shares: Array, counts: Array) -> Array:
-    """Positive where a weight is not a whole number of steps."""
-    steps = shares * counts
-    steps -= np.rint(steps)
-    return np.asarray(np.abs(steps, out=steps) - np.float32(_GRID_ERROR) * counts)
+    zeros = per_channel(0, rewriter.types[source].channels)
+    floats = rewriter.add(f"{name}.input", ops.AsFloat(), source)
+    ones = rewriter.add(f"{name}.ones", ops.Affine(zeros, zeros + 1), floats)
+    inside = rewriter.add(f"{name}.inside", ops.Slice(0, 1), ones)
+    border = ops.Conv(Weights.of(taps), conv.window, bias=np.zeros(len(taps), np.float32))
+    return rewriter.add(f"{name}.border", border, inside)

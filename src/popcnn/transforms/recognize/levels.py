@@ -1,4 +1,4 @@
-"""Levels: the binary or uint8 tensor that stands for a float tensor of evenly spaced values.
+"""Levels: the binary or unsigned tensor that stands for a float tensor of evenly spaced values.
 
 The functions here add the nodes that compute it: from a quantizer's source, from the floats
 themselves, or from the levels before a pool or other data movement.
@@ -13,19 +13,17 @@ import numpy as np
 
 from popcnn.graph import operations as ops
 from popcnn.graph.graph import Node
+from popcnn.graph.operations.elementwise import MAX_THRESHOLDS
 from popcnn.graph.rewriter import Rewriter
 from popcnn.graph.tensor import BINARY, UINT8, Array, TensorType
 from popcnn.transforms.ranges import MonotoneChain
+from popcnn.transforms.recognize.fitting import counting_steps, fit_scaling
 from popcnn.transforms.recognize.quantizers import Quantizer
-from popcnn.transforms.tables import collapsed, is_uniform, per_channel, tabulate, tabulate_steps
+from popcnn.transforms.tables import collapsed, is_uniform, next_up, per_channel, tabulate_steps
 from popcnn.transforms.thresholds import threshold_steps
 
 _ROUNDING_ERROR = 1e-6  # of the largest value: a few float32 steps
 _GRID_ERROR = 1e-4  # of the distance between two levels
-# For fitting a rounding to thresholds:
-_STEEPEST = 256.0
-_BISECTIONS = 48
-_FAR = 1e6  # how far past the first or last level a result may lie
 
 
 @dataclass(frozen=True, eq=False)
@@ -80,11 +78,11 @@ def levels_from_source(rewriter: Rewriter, name: str, quantizer: Quantizer) -> L
         levels = _binary(rewriter, name, quantizer)
     elif quantizer.is_bare_sign:
         signs = rewriter.add(f"{name}.sign", ops.Activation("sign"), source)
-        levels = replace(_uint8(rewriter, name, signs, values, -1, 1), bare_sign=name)
+        levels = replace(_rounded(rewriter, name, signs, values, -1, 1), bare_sign=name)
     elif ends and max(ends[1], 0) - min(ends[0], 0) <= UINT8.high:
-        levels = _clipped_uint8(rewriter, name, source, values, *ends)
+        levels = _rounded(rewriter, name, source, values, *ends)
     else:
-        levels = _fitted_uint8(rewriter, name, quantizer)
+        levels = _counted(rewriter, name, quantizer)
     return levels if levels and levels.is_evenly_spaced else None
 
 
@@ -99,77 +97,51 @@ def _binary(rewriter: Rewriter, name: str, quantizer: Quantizer) -> Levels:
     return Levels(binary, range(-1, 2, 2), np.sort(quantizer.values, axis=0))
 
 
-def _uint8(
+def _rounded(
     rewriter: Rewriter, name: str, source: str, values: Array, low: int, high: int
 ) -> Levels:
-    """Rounds a source that lies from `low` to `high`."""
+    """Rounds the source to the integers from `low` to `high`. The format holds 0 too, to pad."""
     zero = max(-low, 0)
-    rounded = rewriter.add(f"{name}.bytes", ops.Quantize(1.0, zero), source)
+    if not low <= 0 <= high:
+        source = rewriter.add(f"{name}.clipped", ops.Clip(float(low), float(high)), source)
+    rounded = rewriter.add(f"{name}.bytes", ops.Quantize(1.0, zero, zero + max(high, 0)), source)
     return Levels(rounded, range(low + zero, high + zero + 1), values)
 
 
-def _clipped_uint8(
-    rewriter: Rewriter, name: str, source: str, values: Array, low: int, high: int
-) -> Levels:
-    clipped = rewriter.add(f"{name}.clipped", ops.Clip(float(low), float(high)), source)
-    return _uint8(rewriter, name, clipped, values, low, high)
-
-
-def _fitted_uint8(rewriter: Rewriter, name: str, quantizer: Quantizer) -> Levels | None:
-    """One rounding in place of a comparison with each threshold, where integer sums allow it."""
-    chain, grid = MonotoneChain.ending_at(quantizer.source, rewriter), _even_grid(quantizer)
-    if not rewriter.types[chain.start].format.is_int32 or chain.is_pooled or grid is None:
+def _counted(rewriter: Rewriter, name: str, quantizer: Quantizer) -> Levels | None:
+    """For any thresholds at which the values rise or fall along an even grid."""
+    if (grid := _even_grid(quantizer)) is None:
         return None
-    channels, top = rewriter.types[name].channels, len(grid) - 1
-    levels = np.searchsorted(grid, quantizer.values)
-    is_monotone = np.ptp(levels, axis=0) == np.abs(np.diff(levels, axis=0)).sum(axis=0)
+    channels, top, source = rewriter.types[name].channels, len(grid) - 1, quantizer.source
     thresholds = np.broadcast_to(quantizer.thresholds, (len(quantizer.thresholds), channels))
-    scaling = _fit_scaling(chain, thresholds, levels, top) if is_monotone.all() else None
-    if scaling is None:
+    levels = np.searchsorted(grid, quantizer.values)
+    if (np.ptp(levels, axis=0) != np.abs(np.diff(levels, axis=0)).sum(axis=0)).any():
+        return None  # it is not monotone
+    if top <= MAX_THRESHOLDS:
+        steps = counting_steps(*_thresholds_by_level(thresholds, levels, top))
+        for step in steps:
+            source = rewriter.add(
+                f"{name}.{'bytes' if step is steps[-1] else 'steps'}", step, source
+            )
+        return Levels(source, range(top + 1), grid[:, None])
+    chain = MonotoneChain.ending_at(source, rewriter)
+    if not (scaling := chain.starts_at_sums and fit_scaling(chain, thresholds, levels, top)):
         return None
     scaled = rewriter.add(f"{name}.steps", scaling, chain.start)
-    return _clipped_uint8(rewriter, name, scaled, grid[:, None], 0, top)
+    return _rounded(rewriter, name, scaled, grid[:, None], 0, top)
 
 
-def _fit_scaling(
-    chain: MonotoneChain, thresholds: Array, levels: Array, top: int
-) -> ops.Affine | None:
-    """A scaling of the chain's sums that gives `levels`, once rounded and clipped to 0..`top`.
-
-    It and the quantizer are both monotone. So they agree on every sum if they agree on the first,
-    the last, and the two beside each threshold.
-    """
-    assert chain.integers
-    integers, last = chain.integers, len(chain.integers) - 1
-    rises, counts = chain.crossings(thresholds)
-    ends = np.broadcast_to([[0], [last]], (2, counts.shape[1]))
-    ranks = np.concatenate([counts - 1, counts, ends]).clip(0, last)
-    columns = zip(counts.T, ranks.T, strict=True)
-    rows = np.stack([np.searchsorted(*column, side="right") for column in columns], axis=1)
-    wanted = np.take_along_axis(levels, rows, axis=0)
-    sums = integers[0] + np.where(rises, ranks, last - ranks) * integers.step
-    floors = wanted - np.where(wanted == 0, _FAR, 0.5)
-    ceilings = wanted + np.where(wanted == top, _FAR, 0.5)
-    scaling = ops.Affine(*(x.astype(np.float32) for x in _line_between(sums, floors, ceilings)))
-    results = np.rint(tabulate(scaling, sums.astype(np.float32))).clip(0, top)
-    return scaling if (results == wanted).all() else None
-
-
-def _line_between(x: Array, floors: Array, ceilings: Array) -> tuple[Array, Array]:
-    """The line with the widest margin. That is concave in the slope, so bisection finds it."""
-    columns = np.arange(floors.shape[1])
-    x = np.broadcast_to(x, floors.shape)
-    low, high = np.full(len(columns), -_STEEPEST), np.full(len(columns), _STEEPEST)
-    for _ in range(_BISECTIONS):
-        slope = (low + high) / 2
-        least, most = floors - slope * x, ceilings - slope * x
-        steeper = x[least.argmax(axis=0), columns] > x[most.argmin(axis=0), columns]
-        low, high = np.where(steeper, slope, low), np.where(steeper, high, slope)
-    return slope, (least.max(axis=0) + most.min(axis=0)) / 2
+def _thresholds_by_level(thresholds: Array, levels: Array, top: int) -> tuple[Array, Array]:
+    """Where each level from 1 up begins, and the channels in which that is counted on `-x`."""
+    falls = np.broadcast_to(levels[-1] < levels[0], thresholds.shape[1:])
+    thresholds = np.where(falls, next_up(-thresholds[::-1]), thresholds)
+    padded = np.pad(thresholds, ((1, 1), (0, 0)), constant_values=(-np.inf, np.inf))
+    below = (levels[:, None] <= np.arange(top)[:, None]).sum(axis=0)
+    return np.take_along_axis(padded, below, axis=0), falls
 
 
 def levels_from_floats(rewriter: Rewriter, name: str, quantizer: Quantizer) -> Levels | None:
-    """The slower way: the graph computes `name` as it did, and that is then rounded to uint8."""
+    """The slower way: the graph computes `name` as it did, and that is then rounded."""
     if (grid := _even_grid(quantizer)) is None:
         return None
     channels, top = rewriter.types[name].channels, len(grid) - 1
@@ -177,7 +149,7 @@ def levels_from_floats(rewriter: Rewriter, name: str, quantizer: Quantizer) -> L
     if not np.isfinite(scaling.scale).all():
         return None
     scaled = rewriter.add(f"{name}.steps", scaling, name)
-    levels = _uint8(rewriter, name, scaled, grid[:, None], 0, top)
+    levels = _rounded(rewriter, name, scaled, grid[:, None], 0, top)
     return levels if levels.is_evenly_spaced else None
 
 
@@ -201,7 +173,8 @@ def levels_after_move(rewriter: Rewriter, node: Node, operands: list[Levels]) ->
     values = _moved_values(move, operands)
     if values is None:
         return None
-    is_binary = rewriter.types[names[0]].format == BINARY
+    format = rewriter.types[names[0]].format
+    is_binary = format == BINARY
     wanted = f"{node.name}.bits" if is_binary else f"{node.name}.bytes"
     if isinstance(move, ops.MaxPool) or not (is_binary or isinstance(move, ops.Resample)):
         return replace(operands[0], name=rewriter.add(wanted, move, *names), values=values)
@@ -209,7 +182,7 @@ def levels_after_move(rewriter: Rewriter, node: Node, operands: list[Levels]) ->
     floats = [rewriter.add(f"{name}.floats", ops.AsFloat(), name) for name in names]
     moved = rewriter.add(f"{node.name}.moved", move, *floats)
     zeros = per_channel(0, rewriter.types[moved].channels)
-    back = ops.Threshold(zeros) if is_binary else ops.Quantize(1.0, 0)
+    back = ops.Threshold(zeros) if is_binary else ops.Quantize(1.0, 0, format.high)
     return replace(operands[0], name=rewriter.add(wanted, back, moved), values=values)
 
 

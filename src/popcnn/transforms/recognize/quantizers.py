@@ -57,7 +57,7 @@ class Quantizer:
     def rounded_range(self) -> tuple[int, int] | None:
         """The least and greatest integer, if the thresholds are those of rounding to nearest."""
         low, high = np.rint(self.thresholds[[0, -1], 0].clip(-_ROUNDING_RANGE, _ROUNDING_RANGE))
-        expected = _rounding_thresholds(np.arange(low, high + 1))
+        expected = rounding_thresholds(np.arange(low, high + 1))
         return (int(low) - 1, int(high)) if np.array_equal(self.thresholds, expected) else None
 
     def merging(self, level: int, into: int) -> Quantizer:
@@ -84,12 +84,21 @@ def of_comparison(source: str, comparison: ops.WithConstant) -> Quantizer | None
     return _compact(Quantizer(source, np.stack([limits, next_up(limits)]), values))
 
 
+def of_magnitude(quantizer: Quantizer, source: str) -> Quantizer | None:
+    """A quantizer of `abs(source)` as one of `source`, so that `sign(x) * (abs(x) > t)` is one."""
+    thresholds, values = quantizer.thresholds, quantizer.values
+    if quantizer.unbounded or not ((thresholds > 0) & (thresholds < np.inf)).all():
+        return None
+    mirrored = np.concatenate([next_up(-thresholds[::-1]), thresholds])
+    return Quantizer(source, mirrored, np.concatenate([values[:0:-1], values]))
+
+
 def of_rounding(source: str, low: float, high: float) -> Quantizer:
     """For a source that lies from `low` to `high`."""
     integers = np.arange(-_ROUNDING_RANGE, _ROUNDING_RANGE + 1)
     values = np.concatenate([[-np.inf], integers[:-1], [np.inf]]).clip(np.rint(low), np.rint(high))
     table = values[:, None].astype(np.float32)
-    return _compact(Quantizer(source, _rounding_thresholds(integers), table, unbounded=True))
+    return _compact(Quantizer(source, rounding_thresholds(integers), table, unbounded=True))
 
 
 def after_step(operation: ops.Operation, operands: Sequence[Quantizer | Array]) -> Quantizer | None:
@@ -106,7 +115,7 @@ def after_step(operation: ops.Operation, operands: Sequence[Quantizer | Array]) 
     return _compact(Quantizer(quantizers[0].source, thresholds, results, unbounded))
 
 
-def _rounding_thresholds(integers: Array) -> Array:
+def rounding_thresholds(integers: Array) -> Array:
     """The least floats that round to these. Ties go to even."""
     ties = (integers - 0.5).astype(np.float32)
     return np.where(integers % 2 == 0, ties, next_up(ties))[:, None]

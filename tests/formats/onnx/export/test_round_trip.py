@@ -13,7 +13,7 @@ import pytest
 import popcnn
 from popcnn.formats.onnx.export import write_onnx
 from popcnn.graph import operations as ops
-from popcnn.graph.tensor import BINARY, UINT8
+from popcnn.graph.tensor import BINARY
 from popcnn.runtime.model import network_of
 from popcnn.vision import Detector
 from tests.support import EXACT_CASES, FLOAT_CASES, HAND_MADE, Case, assert_close, darknet
@@ -52,12 +52,12 @@ def outputs_of(model, inputs):
 
 
 def low_bit_convolutions(model):
-    """How many read binary values, and how many read uint8."""
+    """How many read binary values, and how many read unsigned ones."""
     graph = network_of(model).graph
     kinds = [
         graph.types[x.operands[0]].format for x in graph.nodes if isinstance(x.operation, ops.Conv)
     ]
-    return Counter(kind for kind in kinds if kind in (BINARY, UINT8))
+    return Counter(kind == BINARY for kind in kinds if kind == BINARY or kind.is_unsigned)
 
 
 @pytest.mark.parametrize("name", CASES)

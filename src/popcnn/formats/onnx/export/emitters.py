@@ -73,7 +73,7 @@ def _from_expression(op: ops.Elementwise, w: Writer, *operands: Value) -> Value:
     def write(part: Expression, results: list[Any]) -> Any:
         match part.primitive, results:
             case "operand", _:
-                return operands[part.value]
+                return w.cast(operands[part.value])
             case "constant", _:
                 return part.value  # it is written only if a node reads it
             case "where", [test, float(1), float(0)]:

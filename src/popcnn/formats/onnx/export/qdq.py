@@ -26,6 +26,7 @@ from popcnn.graph.weights import Weights
 Emitter = Callable[[Writer, Value], Value]
 
 _LOW_BIT_WEIGHT = 64  # a layer with no weight this large was trained on few bits, and stays exact
+_FEW_BITS = 4  # a level of so few is too large for a rounded bias to move, so the model stays exact
 _LARGEST_BIAS = 2**30  # in steps of the sums
 _LEAST_STEP = 1e-30
 _COARSEST = 3  # an added rounding's step, as a multiple of that of the rounding which follows
@@ -37,6 +38,8 @@ _PROBES = np.concatenate([-_SIZES[::-1], _SIZES])[:, None]
 
 def as_qdq(graph: Graph) -> tuple[Graph, Mapping[str, Emitter]]:
     """The graph with float convolutions between roundings, and what writes those nodes."""
+    if any(x.format.is_unsigned and x.format.bits <= _FEW_BITS for x in graph.types.values()):
+        return graph, {}
     rewriter = Rewriter(graph)
     layers: dict[str, Emitter] = {}
     for node in rewriter.visit():
@@ -48,7 +51,7 @@ def as_qdq(graph: Graph) -> tuple[Graph, Mapping[str, Emitter]]:
     for node in graph.nodes:
         if isinstance(op := node.operation, ops.Quantize):
             roundings[node.name] = partial(_quantize, op)
-        elif isinstance(op, ops.Normalize) and graph.types[node.operands[0]].format == UINT8:
+        elif isinstance(op, ops.Normalize) and graph.types[node.operands[0]].format.is_unsigned:
             zero = op.mean[0]
             if (op.mean == zero).all() and zero in range(UINT8.high + 1):
                 roundings[node.name] = partial(_dequantize, op)
@@ -66,12 +69,12 @@ class _Layer:
         sums = graph.producers.get(node.operands[0])
         if not (isinstance(node.operation, ops.Affine) and sums and graph.only_reader(sums.name)):
             return None
-        if not ops.is_conv(conv := sums.operation, INT8):
+        (source, *_), conv = sums.operands, sums.operation
+        if not (ops.is_conv(conv, INT8) and graph.types[source].format.is_unsigned):
             return None
-        is_low_bit = (
-            max(int(conv.weights.data.max()), -int(conv.weights.data.min())) < _LOW_BIT_WEIGHT
-        )
-        return None if is_low_bit else cls(sums.operands[0], conv, node.operation)
+        weights = conv.weights.values()
+        is_low_bit = max(int(weights.max()), -int(weights.min())) < _LOW_BIT_WEIGHT
+        return None if is_low_bit else cls(source, conv, node.operation)
 
     def times(self, factors: Array) -> _Layer:
         scale, bias = (np.float32(x * factors) for x in (self.scaling.scale, self.scaling.bias))
@@ -177,7 +180,7 @@ def _levels_by_probe(graph: Graph, name: str, shortcut: int) -> list[Array] | No
         if operand in tables or node is None:
             return tables.get(operand)
         is_shortcut = isinstance(node.operation, ops.Normalize) and graph.types[operand] == tensor
-        if is_shortcut and graph.types[node.operands[0]].format == UINT8:
+        if is_shortcut and graph.types[node.operands[0]].format.is_unsigned:
             return node.operation.evaluate([np.full_like(probes, shortcut)], row)
         return None
 
@@ -207,6 +210,8 @@ def _dequantizer(steps: Array, zero: int) -> ops.Normalize:
 
 
 def _quantize(op: ops.Quantize, w: Writer, x: Value) -> Value:
+    if op.high < UINT8.high:
+        x = w.node("Min", x, w.constant((op.high - op.zero) * _step_of(op)))
     step, zero = w.constant(_step_of(op), role="step"), w.constant(op.zero, np.uint8, "zero")
     return w.node("QuantizeLinear", x, step, zero)
 

@@ -107,7 +107,9 @@ def test_one_weight_that_differs_keeps_a_layer_from_being_binary():
     graph = g.graph(
         g.apply(ops.Conv(Weights.of(weights), None, bias=np.zeros(8, "f")), g.sign("x"))
     )
-    assert stages(recognized(graph))[-1].note.endswith("3 values a filter, but they are unevenly spaced")
+    assert stages(recognized(graph))[-1].note.endswith(
+        "3 values a filter, but they are unevenly spaced"
+    )
 
 
 @pytest.mark.parametrize("fill", [-1, 0, 1])

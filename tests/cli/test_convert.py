@@ -146,6 +146,10 @@ def test_a_darknet_model_is_exported_at_another_size(popcnn_command, shared):
     [
         (["net.popcnn", "net.weights"], 2, "must end in one of .onnx, .o"),
         (["net.popcnn", "gone/net.onnx"], 1, "cannot write gone/net.onnx"),
+        (["net.popcnn", "net.onnx", "--target=armv7"], 2, "--target is for object files"),
+        (["net.popcnn", "net.o", "--exact"], 2, "--exact is for ONNX files"),
+        (["net.popcnn", "net.o", "--target=z80"], 1, "no target 'z80'. Use native, x86-64-v3"),
+        (["net.popcnn", "猫.o"], 1, "has no ASCII letter or digit"),
         (["gone.popcnn", "net.onnx"], 1, "there is no file gone.popcnn"),
     ],
 )
@@ -153,6 +157,18 @@ def test_bad_arguments_write_nothing(popcnn_command, model, tmp_path, arguments,
     result = popcnn_command("export", *arguments)
     assert (result.status, words in result.err) == (status, True)
     assert [path.name for path in tmp_path.iterdir()] == ["net.popcnn"]
+
+
+def test_an_object_file_comes_with_its_header_and_its_sizes(popcnn_command, model):
+    Path("net.h").write_text("mine")
+    assert "net.h exists already" in popcnn_command("export", "net.popcnn", "net.o").err
+    arguments = "export", "net.popcnn", "net.o", "--target=AArch64", "--overwrite"
+    report = json.loads(popcnn_command(*arguments, "--json").out)
+    assert (report["header"], report["target"]) == ("net.h", "aarch64")
+    assert f"NET_WORKSPACE_BYTES {report['workspace_bytes']}\n" in Path("net.h").read_text()
+    printed = popcnn_command(*arguments).out
+    assert f"flash: {report['flash_bytes']:,} bytes" in printed
+    assert f"RAM: {report['ram_bytes']:,} bytes" in printed
 
 
 def test_a_model_too_large_for_onnx_leaves_the_earlier_file(popcnn_command, model, monkeypatch):

@@ -25,7 +25,7 @@ FREESTANDING = ("-ffreestanding", "-nostdlib", "-static", "-fuse-ld=lld")
 def require_tools(*tools):
     if missing := [tool for tool in tools if not shutil.which(tool)]:
         stop = pytest.fail if os.environ.get("CI") else pytest.skip
-        stop(f"no {', '.join(missing)}: install the packages that .ci/run lists")
+        stop(f"no {', '.join(map(str, missing))}: install the packages that .ci/run lists")
 
 
 @dataclass(frozen=True)

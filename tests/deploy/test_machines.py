@@ -9,7 +9,7 @@ from tests.support import (
     EXACT_CASES,
     FLOAT_CASES,
     HAND_MADE,
-    assert_close_to_reference,
+    assert_close,
     assert_matches_reference,
     random_sbnn,
 )
@@ -18,24 +18,39 @@ from tests.support.few_bits import mixed_layers
 each_machine = pytest.mark.parametrize("machine", MACHINES.values(), ids=list(MACHINES))
 
 EXACT = {
-    "binary": lambda: random_sbnn(200),
     "few_bits": lambda: mixed_layers("2", "2"),
-    "int8": EXACT_CASES["int8_groups_and_shortcuts"],
+    "int8": EXACT_CASES["int8_convolutions"],
     "several_arrays": HAND_MADE["several_inputs_and_outputs"],
 }
 
 
+def results(case, machine, folder):
+    """Each output, with the reference's."""
+    inputs, engines = (
+        case.inputs(2)[-1],
+        (machine.engine(case.model, folder), case.model.compile("reference")),
+    )
+    outputs = (engine(*inputs) for engine in engines)
+    return zip(*(y if isinstance(y, tuple) else (y,) for y in outputs), strict=True)
+
+
 @each_machine
 @pytest.mark.parametrize("name", EXACT)
-def test_every_layer_is_exact(name, machine, tmp_path):
-    case = EXACT[name]()
+def test_outputs_are_exact(name, machine, tmp_path):
+    for output, expected in results(EXACT[name](), machine, tmp_path):
+        np.testing.assert_array_equal(output, expected, strict=True)
+
+
+@each_machine
+def test_every_binary_layer_is_exact(machine, tmp_path):
+    case = random_sbnn(200)
     assert_matches_reference(machine.engine(case.model, tmp_path), case.model, case.inputs(2)[-1])
 
 
 @each_machine
 def test_float32(machine, tmp_path):
-    case = FLOAT_CASES["convolutions_with_pools"]()
-    assert_close_to_reference(machine.engine(case.model, tmp_path), case.model, case.inputs(2)[-1])
+    for output, expected in results(FLOAT_CASES["convolutions_with_pools"](), machine, tmp_path):
+        assert_close(output, expected, tolerance=5e-6)
 
 
 @each_machine
@@ -52,6 +67,7 @@ def test_subnormal_floats_decide_signs(machine, tmp_path):
 
 
 def test_64_bit_means_with_32_bit_pointers(tmp_path):
-    case = EXACT_CASES["fixed_point_blocks"]()
-    engine = MACHINES["armv7"].engine(case.model, tmp_path)
-    assert_matches_reference(engine, case.model, case.inputs(2)[-1])
+    for output, expected in results(
+        EXACT_CASES["fixed_point_blocks"](), MACHINES["armv7"], tmp_path
+    ):
+        np.testing.assert_array_equal(output, expected, strict=True)

@@ -5,6 +5,7 @@ A new instruction set is a row of `INSTRUCTION_SETS`, and its intrinsics in the 
 
 from __future__ import annotations
 
+import functools
 from dataclasses import dataclass
 
 from popcnn.backends.cpu.ir import (
@@ -193,6 +194,11 @@ class Target:
         """Multiplies the signed halves of 32-bit lanes, and adds each lane's two products."""
         if name := self._intrinsic(_MULTIPLY_SHORT_PAIRS, x.type.size):
             return x.code.intrinsic(name, x.type, x.as_lanes(I16), w.as_lanes(I16))
+        if self.isa.name == "armv7":  # which takes lanes apart only in place, and so with copies
+            products = x.as_lanes(I16).to(I32) * w.as_lanes(I16).to(I32)
+            a, b, c, d = (products.shuffle((lane, lane + 1)) for lane in range(0, 8, 2))
+            add = functools.partial(x.code.intrinsic, "llvm.arm.neon.vpadd.v2i32", a.type)
+            return concatenate([add(a, b), add(c, d)])
         return _sum_of_products(x.as_lanes(I16), w.as_lanes(I16), signed=True)
 
     def dot_product(self, sums: Value, x: Value, w: Value) -> Value:

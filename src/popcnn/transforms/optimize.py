@@ -53,7 +53,7 @@ def rescale_pixels(rewriter: Rewriter, node: Node) -> None:
     if not (first and second and rewriter.original.is_pixels(first.operands[0])):
         return
     match first.operation, second.operation, node.operation:
-        case ops.Normalize(), ops.Quantize(), ops.Rescale():
+        case ops.Normalize(), ops.Quantize(), ops.Rescale() | ops.Conv():
             every_pixel = np.arange(256)[:, None]
             with np.errstate(all="ignore"):
                 results = tabulate_steps([first.operation, second.operation], every_pixel)

@@ -17,7 +17,7 @@ import inspect
 import math
 import struct
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -229,9 +229,11 @@ class _Reader:
         if index not in self._tensors:
             table = _item(self._subgraph, "Tensors", index)
             # The converter joins the names of all the layers that it has fused.
-            name = self._unused(self._text(table.Name()).partition(";")[0] or f"tensor{index}")
+            name = self._text(table.Name()).partition(";")[0] or f"tensor{index}"
             with naming(f"tensor {name!r}"):
-                self._tensors[index] = self._declared(name, table)
+                x = self._declared(name, table)
+            name = self._unused(name if x.values is None else f"constant{index}")
+            self._tensors[index] = replace(x, name=name)
         return self._tensors[index]
 
     def _declared(self, name: str, table: Any) -> Declared:

@@ -15,7 +15,7 @@ from popcnn.errors import ModelError
 from popcnn.formats.onnx.broadcasting import mapped
 from popcnn.formats.onnx.operators import Call, Translate, apply, axes_of, operator
 from popcnn.formats.onnx.operators.shapes import picked
-from popcnn.formats.onnx.variables import Value, Variable, retyped
+from popcnn.formats.onnx.variables import Value, Variable, ancestors, retyped
 from popcnn.graph.operations import Normalize, Quantize
 
 DOMAIN = "tflite"
@@ -62,8 +62,10 @@ def _rounded(call: Call, y: Value, output: int) -> Value:
         return y
     if not isinstance(y, Variable):
         return np.asarray(np.rint(y / scale).clip(-zero, 255 - zero) * scale, np.float32)
-    levels = mapped(y, Quantize(1 / scale, int(zero)))
-    levels.tensor.name = call.attribute("names")[output]
+    levels, name = mapped(y, Quantize(1 / scale, int(zero))), call.attribute("names")[output]
+    for step, tensor in enumerate(ancestors([levels.tensor], stop_at_names=True), 1):
+        tensor.name = f"{name}.{step}"
+    levels.tensor.name = name
     tables = (np.full(levels.tensor.type.channels, x, np.float32) for x in (zero, scale))
     return retyped(mapped(levels, Normalize(*tables)))
 

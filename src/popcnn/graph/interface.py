@@ -39,6 +39,11 @@ class Port:
                 f"point {self.zero}"
             )
 
+    @property
+    def byte_zero(self) -> int:
+        """The zero point, as the graph's unsigned bytes have it."""
+        return self.zero - _BYTES[self.dtype].start
+
     def to_floats(self, x: Array) -> Array:
         """From the integers or truths that it declares. Floats are the graph's own values."""
         if "float" in self.dtype or x.dtype.kind not in "biu":

@@ -7,7 +7,7 @@ it checks a call's arrays, compiles the program that they need, and runs it.
 from __future__ import annotations
 
 import functools
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
 from typing import Any, Literal
 
@@ -40,6 +40,7 @@ from popcnn.graph.signature import (
 from popcnn.graph.tensor import Array
 from popcnn.limits import reporting_memory
 from popcnn.plan.summary import StageProfile, Summary, profile_stages, summarize
+from popcnn.runtime.byte_calls import byte_call, byte_graph
 from popcnn.runtime.devices import open_backend
 
 Use = Literal["arrays", "images", "boxes"]
@@ -124,6 +125,10 @@ class CompiledNetwork:
         self._checked: dict[tuple[np.dtype[Any], tuple[int, ...]], Variant] = {}
         self._image_program: ImageProgram | None = None
         self.box_program: ImageProgram | None = None  # from images to boxes, for a `Detector`
+        self._byte_graph, self._byte_form = byte_graph(network), None
+        if self._byte_graph:
+            (port,) = network.declared_interface.inputs
+            self._byte_form = np.dtype(port.dtype), port.shape[1:]
 
         if use == "boxes":
             graph, heads = without_decoding(network)
@@ -131,8 +136,16 @@ class CompiledNetwork:
             self.box_program = backend.for_images(variant, self.fitting(), heads)
         elif use == "images" and not self.fitting().is_antialiased:
             self.image_program()
+        elif self._byte_graph and not network.pixel_graph:
+            _ = self._byte_call
         else:
             self.variant(network.pixel_graph is not None, self.outputs)
+
+    @functools.cached_property
+    def _byte_call(self) -> Callable[[Array], list[Array]]:
+        assert self._byte_graph
+        variant = self._compile(self._byte_graph, self._byte_graph.outputs)
+        return byte_call(variant, self.network.declared_interface)
 
     def run(self, inputs: Sequence[Any], out: Any, stream: Any) -> Sequence[Any]:
         """A caller's arrays, which have the shapes and types that the source model declares."""
@@ -152,6 +165,11 @@ class CompiledNetwork:
                         raise _no_memory_for_outputs(len(x)) from None
                     variant.program.run(inputs, outputs)
                     return outputs if interface is None else interface.as_declared(outputs, False)
+                if (x.dtype, shape[1:]) == self._byte_form:
+                    try:
+                        return self._byte_call(x)
+                    except MemoryError:
+                        raise _no_memory_for_outputs(len(x)) from None
 
         given = out if out is None or isinstance(out, (tuple, list)) else (out,)
         if interface is None:  # the graph's own shapes and types are the declared ones

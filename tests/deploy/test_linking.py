@@ -17,6 +17,9 @@ from popcnn.backends.cpu.codegen.platforms import PLATFORMS
 from popcnn.backends.cpu.runtime.host import host_target
 from popcnn.demo.samples import MODEL, read_samples
 from popcnn.errors import InputError
+from popcnn.graph.interface import Interface, Port
+from popcnn.graph.network import Network
+from popcnn.runtime.model import network_of
 from tests.deploy.machines import STRICT, require_tools
 from tests.support.detectors import toy_detector
 
@@ -112,6 +115,19 @@ def test_the_header_says_how_to_prepare_an_image(tmp_path):
         assert words in text
         assert "red, green, blue" in text
         assert "#define NET_INPUT_SHAPE {8, 12, 3}" in text
+
+
+def test_the_header_gives_the_meaning_of_a_quantised_input(tmp_path):
+    b = popcnn.Builder()
+    graph = network_of(b.build(b.relu(b.input((6,))))).graph
+    interface = Interface((Port((1, 2, 3), "int8", 0.5, 3),), (Port((1, 6), "float32"),))
+    text = (
+        popcnn.Model(Network(graph, interface=interface))
+        .export(tmp_path / "a.o")
+        .header.read_text()
+    )
+    assert "has the int8 q, this has the float (q - 3) * 0.5." in text
+    assert "#define A_INPUT_SHAPE {2, 3}" in text
 
 
 def test_a_failed_write_leaves_the_earlier_files(demo, tmp_path, monkeypatch):

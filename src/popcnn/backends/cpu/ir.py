@@ -461,11 +461,12 @@ class Module:
         self._functions[name] = function.text(name)
         self._declarations |= function.intrinsics
 
-    def add_constant(self, name: str, content: bytes, alignment: int) -> None:
-        """Read-only bytes, for a module that is compiled whole."""
-        text = "\\" + content.hex("\\") if content else ""
-        array = f'[{len(content)} x i8] c"{text}"'
-        self._declarations[name] = f"@{name} = internal constant {array}, align {alignment}"
+    def add_constant(self, name: str, start: bytes, size: int, alignment: int) -> None:
+        """Read-only bytes, which are zeros after `start`, for a module that is compiled whole."""
+        head, tail = f"[{len(start)} x i8]", f"[{size - len(start)} x i8]"
+        text = "".join(f"\\{byte:02x}" for byte in start)
+        value = f'<{{ {head}, {tail} }}> <{{ {head} c"{text}", {tail} zeroinitializer }}>'
+        self._declarations[name] = f"@{name} = internal constant {value}, align {alignment}"
 
     def add_once(self, stem: str, function: Function) -> str:
         """Adds a function unless an identical one is here already, and gives the name to call."""

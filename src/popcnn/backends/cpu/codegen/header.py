@@ -9,6 +9,7 @@ from typing import NamedTuple
 
 from popcnn.backends.cpu.memory import ALIGNMENT
 from popcnn.errors import InputError
+from popcnn.graph.interface import Port
 from popcnn.graph.network import Network
 from popcnn.graph.preprocessing import Preprocessing
 from popcnn.graph.tensor import TensorType
@@ -42,6 +43,7 @@ class _Array(NamedTuple):
     layer: str
     tensor: TensorType
     shape: tuple[int, ...]  # in memory
+    port: Port | None  # as the source model declares it. Pixels have none
 
     @property
     def type(self) -> str:
@@ -93,26 +95,32 @@ def write_header(network: Network, name: str, needs: str, workspace_bytes: int) 
 def _arrays(network: Network) -> tuple[list[_Array], list[_Array]]:
     graph, interface = network.graph, network.declared_interface
 
-    def each(stem: str, names: Sequence[str], shapes: Sequence[tuple[int, ...]]) -> list[_Array]:
+    def each(stem: str, names: Sequence[str], ports: Sequence[Port]) -> list[_Array]:
         arrays = []
-        for number, (name, shape) in enumerate(zip(names, shapes, strict=True)):
+        for number, (name, port) in enumerate(zip(names, ports, strict=True)):
             parameter = f"{stem}{number}" if len(names) > 1 else stem
-            shape = shape[1:] if shape[:1] == (1,) and interface.has_batch else shape
-            arrays.append(_Array(parameter, parameter.upper(), name, graph.types[name], shape))
+            shape = port.shape[interface.has_batch and port.shape[:1] == (1,) :]
+            tensor = graph.types[name]
+            arrays.append(_Array(parameter, parameter.upper(), name, tensor, shape, port))
         return arrays
 
-    inputs = each("input", list(graph.inputs), [port.shape for port in interface.inputs])
+    inputs = each("input", list(graph.inputs), interface.inputs)
     if network.pixel_graph:
         (pixels,) = network.pixel_graph.inputs.values()
         shape = (*pixels.extent, pixels.channels)
-        inputs = [inputs[0]._replace(parameter="pixels", tensor=pixels, shape=shape)]
-    return inputs, each("output", graph.outputs, [port.shape for port in interface.outputs])
+        inputs = [inputs[0]._replace(parameter="pixels", tensor=pixels, shape=shape, port=None)]
+    return inputs, each("output", graph.outputs, interface.outputs)
 
 
 def _describe(array: _Array, prefix: str) -> str:
     shape = "{" + ", ".join(map(str, array.shape or (1,))) + "}"
     name = _string(array.layer)
-    return _defines(f"{prefix}_{array.macro}", NAME=name, SHAPE=shape, SIZE=array.tensor.size)
+    sizes = _defines(f"{prefix}_{array.macro}", NAME=name, SHAPE=shape, SIZE=array.tensor.size)
+    if (port := array.port) is None or port.dtype == array.tensor.format.dtype.name:
+        return sizes
+    meaning = f"(q - {port.zero}) * {port.scale:.9g}" if port.scale else "q"
+    note = f"Where the source model has the {port.dtype} q, this has the {array.type} {meaning}."
+    return f"{_comment(note)}\n{sizes}"
 
 
 def _pixels(network: Network, prefix: str) -> Iterator[str]:

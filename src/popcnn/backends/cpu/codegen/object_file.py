@@ -8,6 +8,7 @@ It runs one image on the caller's thread. It has no writable data and refers to 
 
 from __future__ import annotations
 
+import hashlib
 import re
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, replace
@@ -69,7 +70,9 @@ def compile_object(network: Network, name: str, platform: Platform) -> ObjectFil
     size = place_blocks([*scratches, *for_boxes, *(x for step in tensors for x in step.values())])
 
     steps = list(zip(stages, tensors, scratches, strict=True))
-    entries = {"run": _run(target, len(schedule.arrays), steps, _add_weights(module, stages))}
+    weights = _Weights(stages)
+    weights.add_to(module)
+    entries = {"run": _run(target, len(schedule.arrays), steps, weights.offsets)}
     if finder:
         finder.add_to(module)
         entries["detect"] = _detect(len(plan.inputs), for_boxes)
@@ -82,7 +85,7 @@ def compile_object(network: Network, name: str, platform: Platform) -> ObjectFil
     content = _object_code(module, platform, {f"{name}_{verb}" for verb in entries})
     choices = [written[number].choice for number in sorted(written)]
     return ObjectFile(
-        content,
+        weights.fill(content),
         _flash_bytes(content),
         max(size, ALIGNMENT),  # C has no empty arrays
         sum(place.layout.size for place in schedule.arrays),
@@ -114,17 +117,30 @@ def _is_decided_by_subnormals(plan: Plan) -> bool:
     )
 
 
-def _add_weights(module: Module, stages: Sequence[StageCode]) -> dict[int, int]:
-    """Adds the constant `weights`, and gives the offset in it of each array, by its `id`."""
-    arrays = {id(x): x for stage in stages for x in stage.operands if not isinstance(x, Place)}
-    weights, offsets, starts = bytearray(), {}, dict[bytes, int]()
-    for key, array in arrays.items():
-        if (content := array.tobytes()) not in starts:
-            starts[content] = len(weights)
-            weights += content + bytes(-len(content) % ALIGNMENT)
-        offsets[key] = starts[content]
-    module.add_constant("weights", bytes(weights), ALIGNMENT)
-    return offsets
+class _Weights:
+    """The stages' constants, as the one symbol `weights`.
+
+    As text they would take 16 times their size in memory. So LLVM gets a marker and zeros, and
+    they are written over those in its object file.
+    """
+
+    def __init__(self, stages: Sequence[StageCode]) -> None:
+        arrays = {id(x): x for stage in stages for x in stage.operands if not isinstance(x, Place)}
+        self.offsets: dict[int, int] = {}  # by each array's `id`
+        self._content, starts = bytearray(), dict[bytes, int]()
+        for key, array in arrays.items():
+            if (digest := hashlib.sha256(content := array.tobytes()).digest()) not in starts:
+                starts[digest] = len(self._content)
+                self._content += content + bytes(-len(content) % ALIGNMENT)
+            self.offsets[key] = starts[digest]
+        self._marker = hashlib.sha256(b"".join(starts)).digest()[: len(self._content)]
+
+    def add_to(self, module: Module) -> None:
+        module.add_constant("weights", self._marker, len(self._content), ALIGNMENT)
+
+    def fill(self, object_code: bytes) -> bytes:
+        start, view = object_code.index(self._marker), memoryview(object_code)
+        return b"".join([view[:start], self._content, view[start + len(self._content) :]])
 
 
 def _run(

@@ -8,7 +8,8 @@ import pytest
 import torch
 
 import popcnn
-from popcnn.nn.training import BinaryTrainer
+from popcnn.nn.training import TorchTrainer
+from popcnn.training.checkpoint import Checkpoint
 from tests.support.datasets import write_npz
 
 TRAIN = ("train", "--data", "a.npz", "--out", "runs/m.popcnn", "--batch", "16", "--json")
@@ -30,14 +31,14 @@ def test_an_interrupted_run_is_kept_and_resumed(popcnn_command, tmp_path, monkey
     (tmp_path / "names.txt").write_text("dark\ngrey\nlight\n")
     command = (*TRAIN, "--net", "mnist-mlp", "--epochs", "3", "--labels", "names.txt")
     with monkeypatch.context() as patch:
-        patch.setattr(BinaryTrainer, "test_answers", interrupt)
+        patch.setattr(TorchTrainer, "test_answers", interrupt)
         assert popcnn_command(*command).status != 0
     assert "step 3 of 9. Add --resume" in popcnn_command(*command).err
     other = popcnn_command(*command, "--resume", "--net", "reactnet-tiny")
     assert (other.status, "from another network" in other.err) == (1, True)
 
     other = popcnn_command(*command, "--resume", "--integer", "--net", "mlp")
-    assert (other.status, "from binary training" in other.err) == (1, True)
+    assert (other.status, "from a run without --integer" in other.err) == (1, True)
 
     result = popcnn_command(*command, "--resume", "--plot", "curves.png")
     assert (tmp_path / "curves.png").read_bytes().startswith(b"\x89PNG")
@@ -48,6 +49,25 @@ def test_an_interrupted_run_is_kept_and_resumed(popcnn_command, tmp_path, monkey
     assert (model.labels, model.preprocessing.scale) == (("dark", "grey", "light"), (1 / 64,))
     evaluated = popcnn_command("eval", end["path"], "--data", "a.npz", "--json")
     assert json.loads(evaluated.out)["accuracy"] == end["accuracy"]
+
+
+def test_a_run_learns_from_an_earlier_one_and_resumes_with_its_own_network(
+    popcnn_command, tmp_path
+):
+    common = ("train", "--data", "a.npz", "--batch", "16", "--json", "--test-every", "4")
+    first = popcnn_command(*common, "--out", "t.popcnn", "--net", "mnist-mlp", "--epochs", "9")
+    assert [epoch["epoch"] for epoch in records(first.out)[:-1]] == [4, 8, 9]
+
+    command = (*common, "--out", "s.popcnn", "--cutmix", "--teacher", "t.popcnn", "--epochs")
+    with mock.patch.object(TorchTrainer, "finish", side_effect=KeyboardInterrupt):
+        popcnn_command(*command, "3", "--net", "resnet11-w40", "--bits", "Ternary, 4")
+        *_, last = records(popcnn_command(*command, "12", "--resume").out)
+    settings = Checkpoint.read(tmp_path / "s.checkpoint").settings
+    assert (settings["net"], settings["bits"], last["accuracy"]) == ("resnet11-w40", "ternary,4", 1)
+
+    untaught = popcnn_command(*common, "--out", "s.popcnn", "--cutmix", "--resume")
+    assert "teacher checksum" in untaught.err
+    assert "other data" in popcnn_command(*command, "13", "--resume", "--input-shape", "1,5,5").err
 
 
 def test_two_workers_train_one_model(popcnn_command, tmp_path):
@@ -88,6 +108,11 @@ def test_two_workers_train_one_model(popcnn_command, tmp_path):
         (["--device", "reference"], 2, "cannot train on"),
         (["--decay-divisor", "0"], 2, "--decay-divisor is for integer training"),
         (["--net", "resnet20"], 2, "Add --integer"),
+        (["--bits", "5"], 2, "1, 2, 3, 4, 8 or ternary"),
+        (["--bits", "2", "--net", "quicknet"], 1, "takes no bits"),
+        (["--cutmix", "--integer"], 2, "--cutmix is not for integer training"),
+        (["--teacher", "gone.popcnn"], 1, "no checkpoint gone.checkpoint"),
+        (["--teacher", "runs/m.popcnn"], 2, "would replace its --teacher"),
         (["--net", "lenet5"], 1, "reactnet-tiny"),
         (["--input-shape", "8,8,1"], 1, "1 to 4 channels"),
         (["--resume"], 1, "no checkpoint"),

@@ -8,13 +8,14 @@ from torch import nn
 
 from popcnn import InputError, ModelError
 from popcnn.data import Dataset, Split
-from popcnn.nn import BinaryConv2d, BinaryLinear, RSign
-from popcnn.nn.training import Batches, BinaryTrainer, Recipe
+from popcnn.nn import BinaryConv2d, BinaryLinear, RSign, zoo
+from popcnn.nn.training import Batches, Recipe, TorchTrainer
 from popcnn.training.checkpoint import Checkpoint
 from popcnn.training.workers import Worker
 
 SAMPLE = Path(__file__).with_name("samples") / "version1.checkpoint"
 RECIPE = Recipe("sample", batch=8, learning_rate=0.05, shift=1, flip=True, seed=0)
+RELEASED = replace(RECIPE, optimizer="adam")
 CPU = torch.device("cpu")
 CLASSES = np.arange(24) % 2
 PIXELS = np.arange(24 * 32).reshape(24, 4, 4, 2) * 37 % 101 + 150 * CLASSES.reshape(-1, 1, 1, 1)
@@ -27,7 +28,7 @@ def make_trainer(seed=0, recipe=RECIPE, data=DATA, width=4, steps=12):
         *(BinaryConv2d(2, width, 3), nn.BatchNorm2d(width), RSign(width), nn.Flatten()),
         *(BinaryLinear(4 * width, 2), nn.BatchNorm1d(2)),
     )
-    return BinaryTrainer(network, data, recipe, Worker(), CPU, epochs=1, steps=steps)
+    return TorchTrainer(network, data, recipe, Worker(), CPU, epochs=1, steps=steps)
 
 
 def train(trainer, epochs):
@@ -41,16 +42,21 @@ def resume(trainer, path):
 
 
 def test_a_resumed_run_ends_as_an_unbroken_one_does(tmp_path):
-    train(make_trainer(), 4).checkpoint().write(tmp_path / "unbroken")
-    train(make_trainer(), 2).checkpoint().write(tmp_path / "half")
-    resumed = make_trainer(seed=1)
+    def make(seed):
+        torch.manual_seed(seed)
+        network = zoo.build("resnet11-w32", 2, DATA.input_shape, "2,2")
+        return TorchTrainer(network, DATA, replace(RECIPE, cutmix=True), Worker(), CPU, epochs=2)
+
+    train(make(0), 2).checkpoint().write(tmp_path / "unbroken")
+    train(make(0), 1).checkpoint().write(tmp_path / "half")
+    resumed = make(1)
     resume(resumed, tmp_path / "half")
-    train(resumed, 2).checkpoint().write(tmp_path / "resumed")
+    train(resumed, 1).checkpoint().write(tmp_path / "resumed")
     assert (tmp_path / "resumed").read_bytes() == (tmp_path / "unbroken").read_bytes()
 
 
 def test_a_checkpoint_of_version_1_resumes():
-    trainer = make_trainer(seed=1, steps=15)
+    trainer = make_trainer(seed=1, recipe=RELEASED, steps=15)
     resume(trainer, SAMPLE)
     assert trainer.test_answers(exact=True).tolist() == CLASSES.tolist()
     assert (trainer.step, train(trainer, 1).step) == (12, 15)
@@ -69,7 +75,7 @@ def test_a_checkpoint_of_version_1_resumes():
 )
 def test_another_runs_checkpoint_is_refused(changes, message):
     with pytest.raises(ModelError, match=message):
-        resume(make_trainer(**changes), SAMPLE)
+        resume(make_trainer(**{"recipe": RELEASED} | changes), SAMPLE)
 
 
 def test_images_are_shifted_and_mirrored_and_keep_their_classes():
@@ -98,4 +104,4 @@ def test_workers_share_each_batch():
         share = second_batch(Worker(rank, count=3))
         assert torch.equal(share, second_batch(Worker())[rank::3])
     with pytest.raises(InputError, match="too small"):
-        BinaryTrainer(nn.Identity(), DATA, RECIPE, Worker(count=5), CPU, epochs=1)
+        TorchTrainer(nn.Identity(), DATA, RECIPE, Worker(count=5), CPU, epochs=1)

@@ -7,12 +7,14 @@ from benchmarks.modern_networks import binary_module
 from popcnn import ModelError
 from popcnn.formats.sbnn import NAMED_NETWORKS
 from popcnn.formats.sbnn.architecture import read_architecture
-from popcnn.nn import BinaryConv2d, BinaryLinear, zoo
+from popcnn.nn import BinaryConv2d, BinaryLinear, QuantConv2d, zoo
 
 # These are only wider or longer than reactnet-tiny and cifar10-vgg.
 ENLARGED = ("reactnet-small", "imagenet-vgg16")
+BINARY = [name for name in zoo.NAMES if not name.startswith("resnet11")]
 # After this many distinct blocks, a network's blocks differ from earlier ones only in width.
 DISTINCT_BLOCKS = {"reactnet-tiny": 2, "reactnet-a": 6, "bireal18": 3, "quicknet": 3}
+DISTINCT_BLOCKS["reactnet-pooled"] = 2
 
 
 def shortened(name, input_shape, build=zoo.build):
@@ -25,7 +27,7 @@ def shortened(name, input_shape, build=zoo.build):
     return module
 
 
-@pytest.mark.parametrize("name", [name for name in zoo.NAMES if name not in ENLARGED])
+@pytest.mark.parametrize("name", [name for name in BINARY if name not in ENLARGED])
 def test_a_network_runs_on_binary_kernels_and_matches_pytorch(name, monkeypatch):
     monkeypatch.setattr(zoo, "build", shortened)
     shape = (3, 21, 32) if name.startswith(("imagenet", "reactnet-a", "bireal")) else (2, 9, 12)
@@ -43,6 +45,14 @@ def test_a_network_runs_on_binary_kernels_and_matches_pytorch(name, monkeypatch)
     errors = np.abs(engine(x.numpy()) - expected).max(axis=1) / np.abs(expected).max()
     # A value within rounding of a threshold can flip a bit, and so change one image's scores.
     assert np.sum(errors > 1e-4) <= 1
+
+
+def test_bits_reach_all_layers_but_the_first_and_the_last():
+    module = zoo.build("resnet11-w32", 3, (1, 5, 6), bits="ternary,3")
+    layers = [x for x in module.modules() if isinstance(x, torch.nn.Conv2d | torch.nn.Linear)]
+    assert [type(x) for x in layers] == [torch.nn.Conv2d, *[QuantConv2d] * 9, torch.nn.Linear]
+    quantizers = [(x.kernel_quantizer, x.input_quantizer) for x in layers[1:-1]]
+    assert {(w.low, w.high, a.low, a.high) for w, a in quantizers} == {(-1, 1, 0, 7)}
 
 
 def on_meta(name, *arguments):
@@ -67,7 +77,9 @@ def test_sbnns_networks_have_the_shapes_of_their_files(name):
         assert x.shape[1:] == stated.output_shape
 
 
-@pytest.mark.parametrize("name", ["quicknet", "bireal18", "reactnet-a", "cifar10-resnet14"])
+@pytest.mark.parametrize(
+    "name", ["quicknet", "bireal18", "reactnet-a", "reactnet-pooled", "cifar10-resnet14"]
+)
 def test_gradients_reach_every_parameter(name):
     module = zoo.build(name, 3, (1, 5, 6))
     torch.nn.functional.cross_entropy(

@@ -28,17 +28,31 @@ Net = Annotated[
     option(
         "--net",
         "NAME",
-        "A network of popcnn.nn.zoo; by default, reactnet-tiny. With --integer: mlp, lenet, "
-        "resnet8 or, by default, resnet20.",
+        "A network of popcnn.nn.zoo; by default, a resnet11 with --bits 1,3. With --integer: mlp, "
+        "lenet, resnet8 or, by default, resnet20.",
     ),
+]
+Bits = Annotated[
+    str | None,
+    option("--bits", "W,A", "Widths of weights and activations: 1 to 4, 8 or ternary."),
+]
+Teacher = Annotated[
+    Path | None,
+    option("--teacher", "FILE", "Learn from this checkpoint of a run on the same data."),
+]
+CutMix = Annotated[bool, option("--cutmix", None, "Paste boxes between images; for long runs.")]
+TestEvery = Annotated[
+    int, option("--test-every", "N", "Test and save after every N epochs.", min=1)
 ]
 Epochs = Annotated[
     int | None, option("--epochs", "N", "Passes over the data; by default, 20.", min=1)
 ]
 Steps = Annotated[int | None, option("--steps", "N", "Batches, in place of --epochs.", min=1)]
-Batch = Annotated[int, option("--batch", "N", "Images a step, over all workers.", min=2)]
+Batch = Annotated[
+    int | None, option("--batch", "N", "Images a step, over all workers; by default, 128.", min=2)
+]
 LearningRate = Annotated[
-    float | None, option("--learning-rate", "RATE", "Adam's, at its peak; by default, 0.005.")
+    float | None, option("--learning-rate", "RATE", "At its peak; by default, 0.005.")
 ]
 Shift = Annotated[
     int | None,
@@ -78,7 +92,7 @@ Weights = Annotated[
     _integer_option("--weight-type", None, "int32 masters (the default), or int8 weights alone."),
 ]
 
-_USUAL_EPOCHS, _USUAL_LEARNING_RATE = 20, 0.005
+_USUAL_EPOCHS, _USUAL_BATCH, _USUAL_LEARNING_RATE = 20, 128, 0.005
 _OWN_SUFFIXES = (".popcnn", ".checkpoint")
 
 
@@ -87,17 +101,21 @@ def train(
     out: Out,
     integer: Integer = False,
     net: Net = None,
+    bits: Bits = None,
     epochs: Epochs = None,
     steps: Steps = None,
-    batch: Batch = 128,
+    batch: Batch = None,
     learning_rate: LearningRate = None,
     shift: Shift = None,
     flip: Flip = False,
+    cutmix: CutMix = False,
+    teacher: Teacher = None,
     seed: Seed = 0,
     input_shape: InputShape = None,
     labels: options.Labels = None,
     device: Device = "auto",
     threads: options.Threads = None,
+    test_every: TestEvery = 1,
     resume: Resume = False,
     overwrite: options.Overwrite = False,
     plot: Plot = None,
@@ -109,7 +127,7 @@ def train(
     generator: Generator = None,
     weights: Weights = None,
 ) -> None:
-    """Train a binary or an int8 classifier into a .popcnn file."""
+    """Train a low-bit, binary or int8 classifier into a .popcnn file."""
     from popcnn.integer import network, trainer
     from popcnn.training import loop
     from popcnn.training.report import Report
@@ -128,8 +146,11 @@ def train(
         raise typer.BadParameter(f"{flag} is for integer training. Add --integer")
     if integer and learning_rate is not None:
         raise typer.BadParameter(
-            "--learning-rate is for binary training. With --integer, --rate-divisor 10 means 0.1"
+            "--learning-rate is not for --integer, where --rate-divisor 10 means 0.1"
         )
+    for flag, value in {"--bits": bits, "--cutmix": cutmix, "--teacher": teacher}.items():
+        if integer and value:
+            raise typer.BadParameter(f"{flag} is not for integer training. Leave out one of them")
     if learning_rate is not None and not 0 < learning_rate < math.inf:
         raise typer.BadParameter("it must be above 0", param_hint="--learning-rate")
     if epochs and steps:
@@ -139,16 +160,27 @@ def train(
     if plot:
         options.require_suffix(plot, (".png", ".svg", ".pdf", ".jpg", ".jpeg"), "--plot")
         require_extra("plot", "matplotlib", "--plot")
+    if teacher and teacher.suffix.lower() == ".popcnn":
+        teacher = loop.checkpoint_path(teacher)
+    if teacher and teacher.resolve() == loop.checkpoint_path(out).resolve():
+        raise typer.BadParameter("the run would replace its --teacher. Choose another --out")
     _require_replaceable(out, plot, data, labels, resume, overwrite)
-    if net is None:
-        net = "resnet20" if integer else "reactnet-tiny"
+    if integer:
+        net = network.require_known("resnet20" if net is None else net)
+    else:
+        require_extra("train", "torch", "training without --integer")
+        from popcnn.nn import training
+
+        if net is None:
+            with options.opening_device():
+                net, bits = training.usual_network(out, resume, device, bits)
     run = loop.Options(
         data=data,
         out=out,
-        net=network.require_known(net) if integer else net,
+        net=net,
         epochs=epochs or _USUAL_EPOCHS,
         steps=steps,
-        batch=batch,
+        batch=batch or _USUAL_BATCH,
         shift=shift,
         flip=flip,
         seed=seed,
@@ -158,16 +190,15 @@ def train(
         threads=threads,
         resume=resume,
         plot=plot,
+        test_every=test_every,
     )
     with options.opening_device():
         if integer:
             choices = {field: value for (_, field), value in given.items()}
             method = trainer.integer_method(run, choices)
         else:
-            require_extra("train", "torch", "training without --integer")
-            from popcnn.nn.training import binary_method
-
-            method = binary_method(run, learning_rate or _USUAL_LEARNING_RATE)
+            peak = learning_rate or _USUAL_LEARNING_RATE
+            method = training.scratch_method(run, peak, bits, cutmix, teacher)
     warn, progress = terminal.report_warning, terminal.progress_bar
     if json:
         report = Report(record=_print_record, warn=warn, progress=progress)

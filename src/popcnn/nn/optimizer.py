@@ -1,4 +1,7 @@
-"""Muon for the hidden layers' filters, and Adam for all else. A CUDA graph can hold a step."""
+"""Muon for the hidden convolutions' filters, and Adam for all else. A CUDA graph can hold a step.
+
+A dense layer gets Adam, since orthogonalising its weights would cost more than its products do.
+"""
 
 from __future__ import annotations
 
@@ -43,10 +46,10 @@ class Optimizer:
         self._alike: dict[tuple[torch.Size, float, float], list[Tensor]] = defaultdict(list)
         self._momenta: dict[Tensor, Tensor] = {}
         for layer in layers[1:-1] if muon_rate else ():
-            weight, is_binary = layer.weight, isinstance(layer, BinaryConv2d | BinaryLinear)
+            weight = layer.weight
             is_new = weight.requires_grad and weight not in self._momenta
-            if is_new and getattr(layer, "groups", 1) == 1:
-                gain = _BINARY_GAIN if is_binary else 1
+            if is_new and isinstance(layer, nn.Conv2d) and layer.groups == 1:
+                gain = _BINARY_GAIN if isinstance(layer, BinaryConv2d) else 1
                 self._alike[weight.shape, gain, decays[weight]].append(weight)
                 self._momenta[weight] = torch.zeros_like(weight)
 

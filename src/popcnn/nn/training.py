@@ -1,11 +1,13 @@
-"""Binary training in PyTorch, as `popcnn train` runs it: Adam on the latent float weights."""
+"""Training from scratch in PyTorch, as `popcnn train` runs it."""
 
 from __future__ import annotations
 
+import importlib.util
 import math
-from collections.abc import Iterator
-from dataclasses import asdict, dataclass
+from collections.abc import Iterator, Mapping
+from dataclasses import asdict, dataclass, replace
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import torch
@@ -18,45 +20,114 @@ from popcnn.formats import Progress
 from popcnn.graph.tensor import Array
 from popcnn.nn import zoo
 from popcnn.nn.exporting import from_torch, require_exporter
-from popcnn.nn.layers import clip_weights
+from popcnn.nn.optimizer import Optimizer
+from popcnn.nn.quantizing import Bits
+from popcnn.nn.step import Step, cutmix, draw_boxes, mixed_precision
 from popcnn.runtime.model import Model
-from popcnn.training.checkpoint import Checkpoint, Epoch
-from popcnn.training.loop import Method, Options
+from popcnn.training.checkpoint import Checkpoint, Epoch, checksum
+from popcnn.training.loop import Method, Options, checkpoint_path
 from popcnn.training.workers import Worker, device_of, this_worker, working
 
+USUAL_NETS = {"cpu": "resnet11-w32", "cuda": "resnet11-w64"}
+USUAL_BITS = "1,3"
+PIXELS_TO_COMPILE_FOR = 4e9  # over a whole run, which is about 80 epochs of CIFAR-10
 _WARM_UP_SHARE = 0.05  # of the steps
-_LABEL_SMOOTHING = 0.1
-_FIRST_WITH_BFLOAT16 = (8, 0)  # a compute capability
+_MUON_SHARE = 0.4  # of the learning rate
+_DECAY_SHARE = 0.2  # of the learning rate: what a filter loses each step
+_NETWORK = "network."  # before the names of its arrays in a checkpoint
+# Of a checkpoint from a release that had no such settings.
+_EARLIER_SETTINGS = {"optimizer": "adam", "cutmix": False}
 
 
-def binary_method(options: Options, learning_rate: float) -> Method:
-    """Trains a network of the zoo."""
+def usual_network(out: Path, resume: bool, device: str, bits: str | None) -> tuple[str, str | None]:
+    """The network and the bits of a run that names no network. A resumed run keeps its own."""
+    if resume and (checkpoint := Checkpoint.read(checkpoint_path(out))).kind == "binary":
+        return str(checkpoint.settings.get("net")), bits or checkpoint.settings.get("bits")
+    return USUAL_NETS[device_of(this_worker(), device).type], bits or USUAL_BITS
+
+
+def scratch_method(
+    options: Options, learning_rate: float, bits: str | None, mixes: bool, teacher: Path | None
+) -> Method:
+    """Trains a network of the zoo. `teacher` is the checkpoint of a run on the same data."""
     largest_size = zoo.default_input_shape(options.net)[1:]
+    bits = None if bits is None else str(Bits.of(bits))
     worker = this_worker()
     device = device_of(worker, options.device)
     require_exporter()
     if options.threads:
         torch.set_num_threads(options.threads)
 
-    def make_trainer(data: Dataset) -> BinaryTrainer:
-        shift = options.shift_for(data)
+    def make_trainer(data: Dataset) -> TorchTrainer:
         recipe = Recipe(
-            options.net, options.batch, learning_rate, shift, options.flip, options.seed
+            *(options.net, options.batch, learning_rate, options.shift_for(data), options.flip),
+            *(options.seed, bits, mixes),
         )
+        if options.resume:
+            saved = _settings_of(Checkpoint.read(checkpoint_path(options.out)))
+            recipe = replace(recipe, optimizer=saved["optimizer"])
+        taught_by = None if teacher is None else trained_network(teacher, data)
         torch.manual_seed(recipe.seed)
-        network = zoo.build(recipe.net, len(data.labels), data.input_shape)
-        return BinaryTrainer(network, data, recipe, worker, device, options.epochs, options.steps)
+        network = zoo.build(recipe.net, len(data.labels), data.input_shape, bits)
+        return TorchTrainer(
+            network, data, recipe, worker, device, options.epochs, options.steps, taught_by
+        )
 
     return Method(largest_size, working(worker, device), make_trainer, _is_trained_on)
+
+
+def trained_network(path: Path, data: Dataset) -> nn.Module:
+    """In eval mode, from the checkpoint of a run on `data`, whose normalised pixels it takes."""
+    if not path.is_file():
+        raise ModelError(f"there is no checkpoint {path}. Name one that popcnn train wrote")
+    checkpoint = Checkpoint.read(path)
+    settings = checkpoint.settings
+    if checkpoint.kind != "binary":
+        raise ModelError(f"{path} is from integer training. Train its network without --integer")
+    if not _is_trained_on(checkpoint, data) or settings.get("data_checksum") != data.checksum():
+        raise ModelError(f"{path} is from a run on other data. Train its network on this data")
+    name, bits = str(settings.get("net")), settings.get("bits")
+    network = zoo.build(name, len(data.labels), data.input_shape, bits)
+    arrays = {key: x for key, x in checkpoint.arrays.items() if key.startswith(_NETWORK)}
+    _copy_in(arrays, _state_of(network), path)
+    return network.eval()
+
+
+def trained_model(network: nn.Module, data: Dataset) -> Model:
+    """With the preprocessing and the labels of `data`. It moves `network` to the CPU."""
+    network.to("cpu", memory_format=torch.contiguous_format)  # type: ignore[call-overload]
+    model = from_torch(network, torch.zeros(1, *data.input_shape))
+    mean, scale = data.normalization()
+    return model.with_preprocessing(mean=mean, scale=scale, resize=RESIZE).with_labels(data.labels)
 
 
 def _is_trained_on(checkpoint: Checkpoint, data: Dataset) -> bool:
     return checkpoint.settings.get("list_of_classes") == list(data.labels)
 
 
+def _settings_of(checkpoint: Checkpoint) -> dict[str, Any]:
+    return {**_EARLIER_SETTINGS, **checkpoint.settings}
+
+
+def _state_of(network: nn.Module) -> dict[str, Tensor]:
+    return network.state_dict(prefix=_NETWORK)
+
+
+def _arrays_of(state: Mapping[str, Tensor]) -> dict[str, Array]:
+    return {key: tensor.cpu().contiguous().numpy() for key, tensor in state.items()}
+
+
+def _copy_in(arrays: Mapping[str, Array], state: Mapping[str, Tensor], path: Path) -> None:
+    shapes = {key: array.shape for key, array in arrays.items()}
+    if shapes != {key: tuple(tensor.shape) for key, tensor in state.items()}:
+        raise ModelError(f"{path} is from another network, with other layers. Start a new run")
+    for key, tensor in state.items():
+        tensor.copy_(torch.from_numpy(arrays[key]))
+
+
 @dataclass(frozen=True)
 class Recipe:
-    """The settings that decide what a run learns. Each is named for its flag."""
+    """The settings that decide what a run learns. All but the last are named for their flags."""
 
     net: str
     batch: int  # over all workers
@@ -64,14 +135,23 @@ class Recipe:
     shift: int  # the most pixels that a training image moves by
     flip: bool
     seed: int
+    bits: str | None = None
+    cutmix: bool = False
+    optimizer: str = "muon"  # or adam, where a run began in a release that had only that
 
-    def rate_at(self, step: int, steps: int) -> float:
-        """A linear rise, then half a cosine down to 0."""
-        rise = min((step + 1) / max(_WARM_UP_SHARE * steps, 1), 1)
-        return self.learning_rate * rise * (1 + math.cos(math.pi * step / steps)) / 2
+    def optimizer_of(self, network: nn.Module) -> Optimizer:
+        rate = self.learning_rate
+        if self.optimizer == "adam":
+            return Optimizer(network, rate)
+        return Optimizer(network, rate, _MUON_SHARE * rate, _DECAY_SHARE * rate)
+
+    def share_at(self, step: int, steps: int) -> float:
+        """Of the peak rate: a linear rise, then a line, or Adam's half cosine, down to 0."""
+        rise, done = min((step + 1) / max(_WARM_UP_SHARE * steps, 1), 1), step / steps
+        return rise * ((1 + math.cos(math.pi * done)) / 2 if self.optimizer == "adam" else 1 - done)
 
 
-class BinaryTrainer:
+class TorchTrainer:
     """The loop's `Trainer`. It trains `network` in place, for `steps`, or else for `epochs`."""
 
     name = "PyTorch"
@@ -86,6 +166,7 @@ class BinaryTrainer:
         device: torch.device,
         epochs: int,
         steps: int | None = None,
+        teacher: nn.Module | None = None,
     ) -> None:
         self._data, self._recipe, self._worker, self._device = data, recipe, worker, device
         self._batches = Batches(data, recipe, worker, device)
@@ -99,32 +180,33 @@ class BinaryTrainer:
         self.step, self.steps = 0, steps or epochs * self.epoch_steps
         self.history: list[Epoch] = []
         self.epoch_loss = math.nan
-        self._network = network.to(device, memory_format=torch.channels_last)  # type: ignore[call-overload]
-        self._distributed = (
-            nn.parallel.DistributedDataParallel(network) if worker.count > 1 else network
-        )
-        self._learnt = {name: p for name, p in network.named_parameters() if p.requires_grad}
-        self._optimizer = torch.optim.Adam(self._learnt.values(), fused=True)
-        for parameter in self._learnt.values():  # now, so that a checkpoint can be copied in
-            self._optimizer.state[parameter].update(
-                step=parameter.new_zeros(()),
-                exp_avg=torch.zeros_like(parameter),
-                exp_avg_sq=torch.zeros_like(parameter),
-            )
         self._settings = asdict(recipe) | {
             "input_shape": data.input_shape,
             "list_of_classes": data.labels,
             "data_checksum": data.checksum(),
+            "teacher_checksum": None
+            if teacher is None
+            else checksum(_arrays_of(_state_of(teacher))),
         }
+        for module in filter(None, (network, teacher)):
+            module.to(device, memory_format=torch.channels_last)  # type: ignore[call-overload]
+        # Batch norms start from real statistics, which a short run would never quite reach.
+        torch.optim.swa_utils.update_bn(self._batches.training(0, 0, 1), network)
+        self._network, self._optimizer = network, recipe.optimizer_of(network)
+        is_alone = worker.count == 1
+        shared = network if is_alone else nn.parallel.DistributedDataParallel(network)
+        compiles = is_alone and self._repays_compiling()
+        self._step = Step(shared, self._optimizer, teacher, compiles=compiles, captures=is_alone)
 
     def train_epoch(self, progress: Progress) -> None:
         """The loss is summed on the device, so that no step waits for a GPU."""
         epoch, first = divmod(self.step, self.epoch_steps)
         count = min(self.epoch_steps - first, self.steps - self.step)
         total = torch.zeros((), device=self._device)
-        self._distributed.train()
+        self._network.train()
         for done, batch in enumerate(self._batches.training(epoch, first, first + count), 1):
-            total += self._take_step(*batch)
+            total += self._step(*batch, self._recipe.share_at(self.step, self.steps))
+            self.step += 1
             progress(done, count)
         if self._worker.count > 1:
             distributed.all_reduce(total)
@@ -135,63 +217,35 @@ class BinaryTrainer:
     def test_answers(self, exact: bool = False) -> Array:
         self._network.eval()
         float32 = torch.backends.cudnn.flags(enabled=True, allow_tf32=False)
-        with torch.no_grad(), float32 if exact else self._mixed_precision():
+        with torch.no_grad(), float32 if exact else mixed_precision(self._device):
             answers = [self._network(inputs).argmax(dim=1) for inputs in self._batches.test()]
         return torch.cat(answers).cpu().numpy()
 
     def checkpoint(self) -> Checkpoint:
-        arrays = {key: t.cpu().contiguous().numpy() for key, t in self._state().items()}
-        return Checkpoint(self._settings, self.step, self.steps, arrays)
+        return Checkpoint(self._settings, self.step, self.steps, _arrays_of(self._state()))
 
     def restore(self, checkpoint: Checkpoint, path: Path) -> None:
+        checkpoint = replace(checkpoint, settings=_settings_of(checkpoint))
         checkpoint.require_run("binary", self._settings, path)
-        state = self._state()
-        shapes = {key: array.shape for key, array in checkpoint.arrays.items()}
-        if shapes != {key: tuple(tensor.shape) for key, tensor in state.items()}:
-            raise ModelError(f"{path} is from another network, with other layers. Start a new run")
         if checkpoint.step > self.steps:
             raise ModelError(
                 f"{path} is at step {checkpoint.step:,}, past this run's {self.steps:,}. "
                 f"Ask for more --epochs or --steps"
             )
-        for key, tensor in state.items():
-            tensor.copy_(torch.from_numpy(checkpoint.arrays[key]))
+        _copy_in(checkpoint.arrays, self._state(), path)
         self.step = checkpoint.step
 
     def finish(self) -> Model:
-        network = self._network.to("cpu", memory_format=torch.contiguous_format)
-        model = from_torch(network, torch.zeros(1, *self._data.input_shape))
-        mean, scale = self._data.normalization()
-        model = model.with_preprocessing(mean=mean, scale=scale, resize=RESIZE)
-        return model.with_labels(self._data.labels)
+        return trained_model(self._network, self._data)
 
-    def _take_step(self, inputs: Tensor, classes: Tensor) -> Tensor:
-        self._optimizer.param_groups[0]["lr"] = self._recipe.rate_at(self.step, self.steps)
-        self._optimizer.zero_grad()
-        with self._mixed_precision():
-            scores = self._distributed(inputs)
-        loss = nn.functional.cross_entropy(
-            scores.float(), classes, label_smoothing=_LABEL_SMOOTHING
-        )
-        torch.autograd.backward(loss)
-        self._optimizer.step()
-        clip_weights(self._network)
-        self.step += 1
-        return loss.detach()
-
-    def _mixed_precision(self) -> torch.autocast:
-        device = self._device
-        on_gpu = device.type == "cuda"
-        is_fast = on_gpu and torch.cuda.get_device_capability(device) >= _FIRST_WITH_BFLOAT16
-        return torch.autocast(device.type, torch.bfloat16 if is_fast else None, enabled=is_fast)
+    def _repays_compiling(self) -> bool:
+        pixels = self.steps * self._batches.size * math.prod(self._data.input_shape[1:])
+        can_compile = self._device.type == "cuda" and bool(importlib.util.find_spec("triton"))
+        return can_compile and pixels >= PIXELS_TO_COMPILE_FOR
 
     def _state(self) -> dict[str, Tensor]:
         """The live tensors of the network and the optimiser."""
-        state = {f"network.{key}": tensor for key, tensor in self._network.state_dict().items()}
-        for name, parameter in self._learnt.items():
-            moments = self._optimizer.state[parameter]
-            state |= {f"adam.{name}.{key}": tensor for key, tensor in moments.items()}
-        return state
+        return _state_of(self._network) | self._optimizer.state()
 
 
 class Batches:
@@ -214,10 +268,14 @@ class Batches:
         self._rows, self._columns = (
             torch.arange(length, device=self._store) for length in data.input_shape[1:]
         )
+        self._class_count = len(data.labels)
         self.size = min(recipe.batch, len(data.train))
 
     def training(self, epoch: int, first: int, stop: int) -> Iterator[tuple[Tensor, Tensor]]:
-        """This worker's share of an epoch's batches. Only the seed and the epoch decide them."""
+        """This worker's share of an epoch's batches. Only the seed and the epoch decide them.
+
+        Each has inputs and their classes or, with CutMix, their shares of each class.
+        """
         count, shift = len(self._train), self._recipe.shift
         random = np.random.default_rng([self._recipe.seed, epoch])
         columns = [
@@ -226,11 +284,14 @@ class Batches:
             random.integers(0, 1 + self._recipe.flip, count),
         ]
         draws = torch.as_tensor(np.stack(columns, axis=1), device=self._store)
+        extent = len(self._rows), len(self._columns)
+        boxes = torch.as_tensor(draw_boxes(random, count, *extent), device=self._device)
         for start in range(first * self.size, stop * self.size, self.size):
-            share = draws[start + self._worker.rank : start + self.size : self._worker.count]
-            chosen, down, across, flipped = torch.unbind(share[:, :, None], dim=1)
+            share = slice(start + self._worker.rank, start + self.size, self._worker.count)
+            chosen, down, across, flipped = torch.unbind(draws[share, :, None], dim=1)
             classes = self._classes[chosen[:, 0]].to(self._device)
-            yield self._inputs(self._augmented(chosen, down, across, flipped)), classes
+            batch = self._inputs(self._augmented(chosen, down, across, flipped)), classes
+            yield cutmix(*batch, boxes[share], self._class_count) if self._recipe.cutmix else batch
 
     def test(self) -> Iterator[Tensor]:
         size = max(self.size // self._worker.count, 1)

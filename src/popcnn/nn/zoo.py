@@ -1,4 +1,4 @@
-"""Binary networks by name, untrained. The table of their names is at the end."""
+"""Networks by name, untrained. The table of their names is at the end."""
 
 from __future__ import annotations
 
@@ -17,18 +17,26 @@ from popcnn.formats.sbnn.architecture import Architecture, Layer, Output, read_a
 from popcnn.graph.arguments import integers
 from popcnn.graph.window import Window
 from popcnn.nn.layers import BinaryConv2d, BinaryLinear, RPReLU, RSign, Sign
-from popcnn.nn.signs import with_gradient_of
+from popcnn.nn.quantizing import BitsLike, quantized
+from popcnn.nn.signs import polynomial, with_gradient_of
 
 __all__ = ["NAMES", "build", "default_input_shape"]
 
+_FITTED_IMAGES = 8  # of noise, which batch norms bring to the range of any images
 _Shape = tuple[int, ...]
 _Entry = tuple[Callable[[_Shape, int], nn.Module], _Shape, int]
 
 
 def build(
-    name: str, classes: int | None = None, input_shape: Sequence[int] | None = None
+    name: str,
+    classes: int | None = None,
+    input_shape: Sequence[int] | None = None,
+    bits: BitsLike | None = None,
 ) -> nn.Module:
-    """A new network from (N, C, H, W) floats to a score a class. The defaults are its paper's."""
+    """A new network from (N, C, H, W) floats to a score a class. The defaults are its paper's.
+
+    `bits` makes a float network's layers low-bit, except for the first and the last.
+    """
     make, usual_shape, usual_classes = _entry(name)
     shape = usual_shape if input_shape is None else integers(input_shape, "input_shape")
     if len(shape) != 3 or min(shape) < 1:
@@ -36,7 +44,12 @@ def build(
     if classes is not None and classes < 1:
         raise ModelError(f"a network needs at least one class, not {classes}")
     with naming(f"{name} cannot take images of shape {shape}"):
-        return make(shape, usual_classes if classes is None else classes)
+        module = make(shape, usual_classes if classes is None else classes)
+    if bits is None:
+        return module
+    if any(isinstance(layer, BinaryConv2d | BinaryLinear) for layer in module.modules()):
+        raise ModelError(f"{name} is binary, so it takes no bits. A resnet11 takes any")
+    return quantized(module, bits, torch.randn(_FITTED_IMAGES, *shape))
 
 
 def default_input_shape(name: str) -> tuple[int, ...]:
@@ -79,6 +92,37 @@ def classifier(channels: int, classes: int) -> nn.Module:
     )
 
 
+def halving_max_pool() -> nn.Module:
+    return nn.MaxPool2d(2, ceil_mode=True)
+
+
+# A float network for images of about 32x32. Its layers are all 3x3 with a stride of 1, which the
+# low-bit kernels run best.
+
+_RESNET11_STEM = 32
+
+
+def resnet11(width: int, input_shape: _Shape, classes: int) -> nn.Module:
+    widths = [_RESNET11_STEM, width, 2 * width, 4 * width]
+    groups = [
+        chain(
+            down=_convolution(inputs, outputs, pool=halving_max_pool()),
+            block=Residual(nn.Sequential(*(_convolution(outputs, outputs) for _ in range(2)))),
+        )
+        for inputs, outputs in pairwise(widths)
+    ]
+    return chain(
+        stem=_convolution(input_shape[0], widths[0]),
+        groups=nn.Sequential(*groups),
+        head=classifier(widths[-1], classes),
+    )
+
+
+def _convolution(inputs: int, outputs: int, **pool: nn.Module) -> nn.Module:
+    conv = nn.Conv2d(inputs, outputs, 3, padding=1, bias=False)
+    return chain(conv=conv, **pool, norm=nn.BatchNorm2d(outputs), relu=nn.ReLU())
+
+
 # ReActNet-A (Liu et al., ECCV 2020), and small networks of the same blocks. Every convolution but
 # the first is binary.
 
@@ -90,11 +134,11 @@ class ReActBlock(nn.Module):
 
     def __init__(self, inputs: int, outputs: int, kernel: int, stride: int, scaled: bool) -> None:
         super().__init__()
-        self.sign = RSign(inputs)
+        self.sign: nn.Module = RSign(inputs)
         self.conv = BinaryConv2d(
             inputs, outputs, kernel, stride, kernel // 2, bias=False, scaled=scaled
         )
-        self.norm = nn.BatchNorm2d(outputs)
+        self.norm: nn.Module = nn.BatchNorm2d(outputs)
         self.pool = halving_pool() if stride == 2 else nn.Identity()
         self.activation = RPReLU(outputs)
         self.doubles = outputs == 2 * inputs
@@ -124,13 +168,42 @@ def small_reactnet(width: int, input_shape: _Shape, classes: int) -> nn.Module:
     return _reactnet(input_shape[0], 1, blocks, classes)
 
 
-def _reactnet(channels: int, stem_stride: int, blocks: list[ReActBlock], classes: int) -> nn.Module:
-    first, last = blocks[0].conv.in_channels, blocks[-1].conv.out_channels
-    stem = chain(
-        conv=nn.Conv2d(channels, first, 3, stem_stride, padding=1, bias=False),
-        norm=nn.BatchNorm2d(first),
+class PooledBlock(ReActBlock):
+    """It normalises before the sign. Where it doubles the channels, a max pool halves the map.
+
+    The shortcut then has a depthwise convolution, which starts as a blur.
+    """
+
+    def __init__(self, inputs: int, outputs: int) -> None:
+        super().__init__(inputs, outputs, 3, stride=1, scaled=False)
+        norm = nn.BatchNorm2d(inputs, affine=False)
+        self.sign = chain(norm=norm, sign=RSign(inputs, wide_polynomial))
+        if self.doubles:
+            self.norm = chain(pool=halving_max_pool(), norm=self.norm)
+            self.pool = nn.Conv2d(inputs, inputs, 3, 2, padding=1, groups=inputs, bias=False)
+            self.pool.weight.detach().copy_(_blur())
+
+
+def wide_polynomial(x: Tensor) -> Tensor:
+    return polynomial(x / 1.5)
+
+
+def _blur() -> Tensor:
+    taps = torch.tensor([0.25, 0.5, 0.25])
+    return torch.outer(taps, taps)
+
+
+def pooled_reactnet(widths: Sequence[int], input_shape: _Shape, classes: int) -> nn.Module:
+    return _reactnet(input_shape[0], 1, [PooledBlock(*pair) for pair in pairwise(widths)], classes)
+
+
+def _reactnet(channels: int, stride: int, blocks: Sequence[ReActBlock], classes: int) -> nn.Module:
+    conv = nn.Conv2d(channels, blocks[0].conv.in_channels, 3, stride, padding=1, bias=False)
+    return chain(
+        stem=chain(conv=conv, norm=nn.BatchNorm2d(conv.out_channels)),
+        blocks=nn.Sequential(*blocks),
+        head=classifier(blocks[-1].conv.out_channels, classes),
     )
-    return chain(stem=stem, blocks=nn.Sequential(*blocks), head=classifier(last, classes))
 
 
 # Bi-Real 18 (Liu et al., ECCV 2018): a ResNet-18 with a float shortcut around each convolution.
@@ -187,8 +260,7 @@ class BlurPool(nn.Module):
     def __init__(self, channels: int) -> None:
         super().__init__()
         self.blur = HalvingConv(channels, channels, groups=channels).requires_grad_(False)
-        taps = torch.tensor([0.25, 0.5, 0.25])
-        self.blur.weight.copy_(torch.outer(taps, taps))
+        self.blur.weight.copy_(_blur())
 
     def forward(self, x: Tensor) -> Tensor:
         window = [min(length, 2) for length in x.shape[-2:]]  # small images get down to a pixel
@@ -314,6 +386,8 @@ _IMAGENET, _CIFAR = ((3, 224, 224), 1000), ((3, 32, 32), 10)
 _NETWORKS: Mapping[str, _Entry] = {
     "reactnet-tiny": (partial(small_reactnet, 32), *_CIFAR),
     "reactnet-small": (partial(small_reactnet, 64), *_CIFAR),
+    "reactnet-pooled": (partial(pooled_reactnet, (64, *[128] * 4, *[256] * 4)), *_CIFAR),
+    **{f"resnet11-w{width}": (partial(resnet11, width), *_CIFAR) for width in (32, 40, 64, 128)},
     "reactnet-a": (reactnet_a, *_IMAGENET),
     "bireal18": (bireal18, *_IMAGENET),
     "quicknet": (quicknet, *_IMAGENET),

@@ -38,7 +38,7 @@ class Checkpoint:
     step: int
     steps: int  # of the whole run
     arrays: Mapping[str, Array]
-    kind: str = "binary"  # or integer
+    kind: str = "binary"  # for all training in PyTorch; or integer
     history: tuple[Epoch, ...] = ()
 
     def write(self, path: Path) -> None:
@@ -74,9 +74,9 @@ class Checkpoint:
     def require_run(self, kind: str, settings: Mapping[str, Any], path: Path) -> None:
         """Refuses a checkpoint of another run. It names the first of `settings` that differs."""
         if self.kind != kind:
+            flag = "without" if kind == "integer" else "with"
             raise ModelError(
-                f"{path} is from {self.kind} training, not {kind} training. Resume it "
-                f"{'without' if kind == 'integer' else 'with'} --integer. {START_AGAIN}"
+                f"{path} is from a run {flag} --integer. Resume it {flag} that flag. {START_AGAIN}"
             )
         for name, value in json.loads(json.dumps(settings)).items():
             if (saved := self.settings.get(name)) != value:
@@ -110,8 +110,11 @@ def require_no_unfinished_run(path: Path) -> None:
         )
 
 
-def _checksum(content: Mapping[str, Any], arrays: Mapping[str, Array]) -> int:
-    checksum = zlib.crc32(json.dumps(list(content.values())).encode())
+def checksum(arrays: Mapping[str, Array], crc: int = 0) -> int:
     for key in sorted(arrays):
-        checksum = zlib.crc32(arrays[key].data, zlib.crc32(key.encode(), checksum))
-    return checksum
+        crc = zlib.crc32(arrays[key].data, zlib.crc32(key.encode(), crc))
+    return crc
+
+
+def _checksum(content: Mapping[str, Any], arrays: Mapping[str, Array]) -> int:
+    return checksum(arrays, zlib.crc32(json.dumps(list(content.values())).encode()))

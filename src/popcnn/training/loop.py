@@ -52,6 +52,7 @@ class Options:
     threads: int | None
     resume: bool
     plot: Path | None
+    test_every: int = 1  # epochs
 
     def shift_for(self, data: Dataset) -> int:
         return min(data.input_shape[1:]) // 16 if self.shift is None else self.shift
@@ -109,7 +110,7 @@ def train(options: Options, method: Method, report: Report) -> None:
     """Bad options, data and checkpoints are refused before training, by every worker alike."""
     worker = this_worker()
     report = report if worker.leads else Report()
-    _make_folders(options)
+    make_folders(options)
     path = checkpoint_path(options.out)
     resumed = Checkpoint.read(path) if options.resume else None
     data, summary = _read_data(options, method, resumed, report)
@@ -122,7 +123,7 @@ def train(options: Options, method: Method, report: Report) -> None:
         report.started(options.net, trainer.device, worker.count, data, summary)
         if resumed:
             report.resumed(path, trainer.step)
-        _Epochs(trainer, data.test.classes, path, report, worker.leads).run()
+        _Epochs(trainer, data.test.classes, options.test_every, path, report, worker.leads).run()
         if not worker.leads:
             return
         expected = trainer.test_answers(exact=True)
@@ -139,7 +140,7 @@ def checkpoint_path(out: Path) -> Path:
     return out.with_suffix(".checkpoint")
 
 
-def _make_folders(options: Options) -> None:
+def make_folders(options: Options) -> None:
     for flag, path in {"--out": options.out, "--plot": options.plot}.items():
         if path:
             path.parent.mkdir(parents=True, exist_ok=True)
@@ -177,6 +178,7 @@ class _Epochs:
 
     trainer: Trainer
     test_classes: Array
+    test_every: int
     path: Path  # of the checkpoint
     report: Report
     leads: bool
@@ -186,13 +188,15 @@ class _Epochs:
         if trainer.history and trainer.history[-1].accuracy is None:
             self._test()  # the run was stopped during this test
         while trainer.step < trainer.steps:
-            with self.report.progress(f"Epoch {trainer.step // trainer.epoch_steps + 1}") as show:
+            number = trainer.step // trainer.epoch_steps + 1
+            with self.report.progress(f"Epoch {number}") as show:
                 if trainer.saves_within_epochs:
                     self._train_and_save(show)
                 else:
                     trainer.train_epoch(show)
-            trainer.history.append(Epoch(trainer.step, trainer.epoch_loss))
-            self._test()
+            if number % self.test_every == 0 or trainer.step == trainer.steps:
+                trainer.history.append(Epoch(trainer.step, trainer.epoch_loss))
+                self._test()
 
     def _train_and_save(self, show: Progress) -> None:
         """An epoch, with a checkpoint now and then, and one at Ctrl-C."""

@@ -56,8 +56,10 @@ class Network(popcnn.Builder):
         """A convolution, or with no `size` a dense layer, and its batch norm."""
         format, bits = INT8 if int8 else self.widths.weights, self.widths.activation_bits
         taps = (size, size) if size else (*x.shape[1:], 1, 1)[:2]
-        digits = self.random.integers(0, format.count, (filters, *taps, x.shape[0]), np.int16)
-        values = format.low + format.step * digits
+        shape = (filters, *taps, x.shape[0])
+        values = format.low + format.step * self.random.integers(0, format.count, shape, np.int16)
+        if format == INT8:  # bell-shaped as trained ones are, which lets int8 use Winograd's method
+            values = self.random.normal(0, 32, shape).round().clip(-127, 127)
         window = arguments.window(size, stride, size // 2) if size else None
         sums = self._append(ops.Conv(Weights.packed(values, format), window), x)
         mean = (2 ** (8 if x.shape[0] == 3 else bits) - 1) / 6  # roughly, of a level

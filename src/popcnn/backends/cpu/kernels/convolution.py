@@ -221,6 +221,39 @@ def _without_idle_strides(conv: Convolution) -> Window:
     return replace(conv.window, stride=(down if rows > 1 else 1, across if columns > 1 else 1))
 
 
+class WindowSums:
+    """The sums, over each window of a patch, of one number a pixel. All blocks share them."""
+
+    def __init__(self, scope: Scope, patch: Patch, type: Type) -> None:
+        self._scope, self._patch, self._type = scope, patch, type
+        self._pixels = patch.rows * patch.columns
+        size = (scope.most_images * self._pixels + ALIGNMENT) * type.size
+        self._of_pixels, self._of_windows = scope.scratch(size), scope.scratch(size)
+
+    def count(self, of_pixel: Callable[[Value], Value]) -> None:
+        """At every position, even those that a stride skips, so that it can use whole vectors."""
+        scope, code, patch, size = self._scope, self._scope.code, self._patch, self._type.size
+        with code.loop(0, scope.images) as image, code.loop(0, self._pixels) as pixel:
+            number = of_pixel(patch.start + (image * patch.size + pixel * patch.pixel_size))
+            self._of_pixels.set_item(image * self._pixels + pixel, number.to(self._type))
+
+        (height, width), (down, across) = patch.window.span, patch.window.dilation
+        vector = self._type * (scope.target.isa.vector_bytes // size)
+        positions = scope.images * self._pixels - ((height - 1) * patch.columns + width - 1)
+        with code.loop(0, positions, vector.lanes) as position:
+            total = code.variable(0, vector)
+            with code.loop(0, height, down) as row, code.loop(0, width, across) as column:
+                tap = position + row * patch.columns + column
+                total.set(total.get() + (self._of_pixels + tap * size).load(vector))
+            (self._of_windows + position * size).store(total.get())
+
+    def in_window(self, row: Index, column: Index, image: Index = 0) -> Value:
+        """For a pixel of the tile."""
+        down, across = self._patch.window.stride
+        position = row * (down * self._patch.columns) + column * across
+        return self._of_windows.item(image * self._pixels + position, self._type)
+
+
 @dataclass(frozen=True)
 class Chunk:
     """The groups of steps in one flush interval."""

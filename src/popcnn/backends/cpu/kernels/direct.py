@@ -31,7 +31,7 @@ from popcnn.backends.cpu.kernels.convolution import (
 )
 from popcnn.backends.cpu.kernels.microkernels import DirectMicrokernel, Origin, RegisterTile
 from popcnn.backends.cpu.kernels.scope import Access, Pixel, Scope, Word
-from popcnn.backends.cpu.memory import ALIGNMENT, WORD, Haloed, Interleaved, Owner, number_type
+from popcnn.backends.cpu.memory import ALIGNMENT, WORD, Haloed, Interleaved, Owner
 from popcnn.backends.rounding import divide_up, round_up
 from popcnn.graph import operations as ops
 from popcnn.graph.tensor import Array
@@ -126,7 +126,7 @@ class DirectConv(ConvWriter):
     def source(self, pixel: Pixel, word: Word) -> dict[str, Value]:
         type = self.micro.accumulator
         sums = (self._in_scratch(pixel) + word.offset * type.size).load(type * word.lanes)
-        return self._named(sums)
+        return {self.conv.name: sums}
 
     def _choose_tiling(self, shape: TileShape) -> Tiling:
         stage, conv, images = self.stage, self.conv, self.scope.most_images
@@ -236,7 +236,7 @@ class DirectConv(ConvWriter):
                     count = min(panel.count - column * lanes, together * lanes)
                     word = Word(self.scope, panel.first, column * lanes, count)
                     sums = concatenate(row[column : column + together]).resize(word.lanes)
-                    self.finish(pixel, word, self._named(sums))
+                    self.finish(pixel, word, {self.conv.name: sums})
             else:
                 start = self._in_scratch(replace(pixel, right=0))
                 start += (panel.first - block) * self.micro.accumulator.size
@@ -246,9 +246,6 @@ class DirectConv(ConvWriter):
     def _in_scratch(self, pixel: Pixel) -> Value:
         number = self.tiling.pixel_number(self.tiling.first_pixel(self.scope.tile), pixel)
         return self._sums + (number * self._pitch + self._margin * self.micro.accumulator.size)
-
-    def _named(self, sums: Value) -> dict[str, Value]:
-        return {self.conv.name: sums.to(number_type(self.stage.domain))}
 
 
 class DepthwiseConv(DirectConv):

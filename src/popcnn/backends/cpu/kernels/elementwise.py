@@ -75,7 +75,7 @@ def _threshold(operation: ops.Threshold, step: Step) -> Value:
         return step.word.bits(x >= step.word.floats(operation.levels))
     key, type = (operation, step.source), number_type(step.source)
     failing = step.word.table(key, lambda: integer_levels(operation, step.source) - 1, type)
-    return step.word.bits(x > failing)
+    return step.word.bits(x.to(type) > failing)
 
 
 def _add(operation: ops.Add, step: Step) -> Value:

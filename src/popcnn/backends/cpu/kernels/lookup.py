@@ -28,9 +28,9 @@ import numpy as np
 from popcnn.backends.cpu.ir import I8, I16, I32, I64, Function, Index, Type, Value
 from popcnn.backends.cpu.kernels.binary import BinaryConv
 from popcnn.backends.cpu.kernels.blocking import pack_panels
-from popcnn.backends.cpu.kernels.convolution import Chunk, Patch, Reduction
+from popcnn.backends.cpu.kernels.convolution import Chunk, Patch, Reduction, WindowSums
 from popcnn.backends.cpu.kernels.microkernels import NibbleLookup, run_taps
-from popcnn.backends.cpu.kernels.scope import Access, Scope
+from popcnn.backends.cpu.kernels.scope import Access
 from popcnn.backends.cpu.memory import ALIGNMENT, aligned_copy
 from popcnn.backends.cpu.target import NO_ENTRY
 from popcnn.backends.rounding import divide_up, even_share, pad_last, round_up
@@ -73,7 +73,7 @@ class LookupConv(BinaryConv):
 
         pairing = self._pairing = Pairing(self.tiling.extent, self.pairs)
         patch = self.patch = Patch(self, pairing.extent, conv.groups)
-        self._odds = _OddDigits(scope, patch, micro.digit_bits, self._total)
+        self._odds = WindowSums(scope, patch, self._total)
         self._sums = scope.scratch(2 * pairing.count * self._pitch)
         self._lay_out_entries()
         places, weights = self.order(digits)
@@ -106,7 +106,7 @@ class LookupConv(BinaryConv):
         for start, partner, pixels, entries in self._stretches:
             first, second = (self.patch.start + n * self.patch.pixel_size for n in (start, partner))
             self.write_entries(first, second, pixels, self._entries + entries)
-        self._odds.count()
+        self._odds.count(self._odd_digits)
 
     def multiply(self, block: Index, channels: int) -> None:
         panel = self._weights + block * (self._reduction.steps * self._panel)
@@ -120,6 +120,20 @@ class LookupConv(BinaryConv):
         sums = self._sums + self.scope.constant_item("places", places, row * columns + column)
         half = (sums + channel * self._total.size).load(self._total * lanes)
         return self._odds.in_window(row, column).broadcast(lanes) - (half + half)
+
+    def _odd_digits(self, pixel: Value) -> Value:
+        """How many of its digits have odd parity."""
+        size, bits = self.patch.pixel_size, self.micro.digit_bits
+        # The bytes that hold whole digits.
+        in_a_word = I64.size if I64.bits % bits == 0 or size <= I64.size else bits
+        lowest = sum(1 << bit for bit in range(0, 8 * in_a_word, bits))
+        total = self.code.variable(0)
+        for byte, count in self.code.pieces(size, in_a_word):
+            word = (pixel + byte).load(I64) & (1 << 8 * count) - 1
+            word ^= word >> bits // 2
+            parities = functools.reduce(Value.__xor__, (word >> n for n in range(bits // 2)))
+            total.set(total.get() + (parities & lowest).apply("ctpop"))
+        return total.get()
 
     def _lay_out_entries(self) -> None:
         """Pairs that lie equally far apart share a stretch of entries."""
@@ -294,10 +308,6 @@ def _as_digits(packed: Array, bits: int) -> Array:
     return digits
 
 
-def _low_bytes(start: Value, count: int) -> Value:
-    return start.load(I64) & (1 << 8 * count) - 1
-
-
 class _Counters:
     """Sums the four nibbles `a, b, c, d` of each 16-bit lane in two vectors of bytes, unmasked.
 
@@ -361,51 +371,3 @@ class Pairing:
         halves = positions[: 2 * half, : self.columns].reshape(2, -1)
         ends = positions[-1, : 2 * self.in_odd_row].reshape(2, -1)
         return np.concatenate([halves, ends], axis=1).T
-
-
-class _OddDigits:
-    """How many digits of each window have odd parity. They are counted once for all blocks."""
-
-    def __init__(self, scope: Scope, patch: Patch, bits: int, count: Type) -> None:
-        self._code, self._patch, self._bits, self._count = scope.code, patch, bits, count
-        self._vector = I8 * scope.target.isa.vector_bytes
-        size = (patch.rows * patch.columns + ALIGNMENT) * count.size
-        self._pixel_odds, self._window_odds = scope.scratch(size), scope.scratch(size)
-
-    def count(self) -> None:
-        self._count_in_pixels()
-        self._count_in_windows()
-
-    def in_window(self, row: Index, column: Index) -> Value:
-        """For a pixel of the tile."""
-        down, across = self._patch.window.stride
-        position = row * (down * self._patch.columns) + column * across
-        return self._window_odds.item(position, self._count)
-
-    def _count_in_pixels(self) -> None:
-        code, patch, bits = self._code, self._patch, self._bits
-        in_a_word = (
-            I64.size if I64.bits % bits == 0 or patch.pixel_size <= I64.size else bits
-        )  # bytes that hold whole digits
-        lowest = sum(1 << bit for bit in range(0, 8 * in_a_word, bits))
-        with code.loop(0, patch.rows * patch.columns) as pixel:
-            total = code.variable(0)
-            for byte, count in code.pieces(patch.pixel_size, in_a_word):
-                word = _low_bytes(patch.start + (pixel * patch.pixel_size + byte), count)
-                word ^= word >> bits // 2
-                parities = functools.reduce(Value.__xor__, (word >> n for n in range(bits // 2)))
-                total.set(total.get() + (parities & lowest).apply("ctpop"))
-            (self._pixel_odds + pixel * self._count.size).store(total.get().to(self._count))
-
-    def _count_in_windows(self) -> None:
-        """At every position, even those that a stride skips, so that it can use whole vectors."""
-        code, patch, size = self._code, self._patch, self._count.size
-        (height, width), counts = patch.window.span, self._count * (self._vector.size // size)
-        down, across = patch.window.dilation
-        positions = (patch.rows - height + 1) * patch.columns - width + 1
-        with code.loop(0, positions, counts.lanes) as position:
-            total = code.variable(0, counts)
-            with code.loop(0, height, down) as row, code.loop(0, width, across) as column:
-                tap = position + row * patch.columns + column
-                total.set(total.get() + (self._pixel_odds + tap * size).load(counts))
-            (self._window_odds + position * size).store(total.get())

@@ -139,6 +139,27 @@ class SextetLookup(NibbleLookup):
     table = I8 * 64
 
 
+class FewBitLookup(NibbleLookup):
+    """A few channels of one pixel by a filter in each byte. `few_bits.py` explains it."""
+
+    weight_bits: int
+
+    def __init__(self, target: Target) -> None:
+        super().__init__(target)
+        self.digit_bits = 6 if target.can_look_up_64_bytes else 4
+        self.table = I8 * 2**self.digit_bits
+        self.macs = self.digit_bits // self.weight_bits
+        self.name = f"{self.macs}-weight lookup"
+
+
+class OneBitLookup(FewBitLookup):
+    weight_bits = 1
+
+
+class TwoBitLookup(FewBitLookup):
+    weight_bits = 2
+
+
 class RawSumMicrokernel(Microkernel):
     """For binary weights. Its totals give the raw sums that `plan/raw_sums.py` defines."""
 

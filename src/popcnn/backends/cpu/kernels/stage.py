@@ -53,7 +53,7 @@ class StageWriter:
         """Writes what runs once for a tile, before its blocks."""
 
     def source(self, pixel: Pixel, word: Word) -> dict[str, Value]:
-        """The values that the epilogue starts with, by name."""
+        """The values that the epilogue starts with, by name. Sums may be of any exact type."""
         return {}
 
     def write(self) -> tuple[int, int]:
@@ -198,6 +198,7 @@ class _Maximum:
         if self._format == BINARY:
             self._most.set(most | value)
             return
+        value = value.to(most.type * 0)
         larger = value.maximum(most)
         if self._keeps_nan:  # all bits set is a NaN, and no value is larger than one
             is_nan = value.differs(value).to(I32)

@@ -18,12 +18,14 @@ from popcnn.backends.cpu.kernels import microkernels as micro
 from popcnn.backends.cpu.kernels.binary import BroadcastConv, ColourConv
 from popcnn.backends.cpu.kernels.convolution import CpuKernel
 from popcnn.backends.cpu.kernels.direct import DepthwiseConv, DirectConv
+from popcnn.backends.cpu.kernels.few_bits import FewBitConv, Steps
 from popcnn.backends.cpu.kernels.lookup import NibbleConv, SextetConv
 from popcnn.backends.cpu.kernels.scope import Access
 from popcnn.backends.cpu.kernels.stage import StageWriter
-from popcnn.backends.cpu.kernels.winograd import WinogradConv, best_transform
+from popcnn.backends.cpu.kernels.winograd import WinogradConv, best_transform, steps_by_method
 from popcnn.backends.cpu.memory import WORD
 from popcnn.backends.cpu.target import Target
+from popcnn.backends.rounding import round_up
 from popcnn.graph.tensor import BINARY, FLOAT32, INT8, UINT8, Array
 from popcnn.plan.convolutions import Convolution
 
@@ -35,6 +37,7 @@ _USES_TO_BEAT_VPOPCNT = 256  # likewise, for a table of nibbles
 _LEAST_WIDE_TAPS, _MOST_WIDE_TAPS, _LEAST_WIDE_FILTERS = 4, 25, 49
 _LARGEST_EXACT_FLOAT = 2**24
 _LOW_BITS = 8
+_LOAD_COST = 10  # in vector instructions, to bring a vector of weights into the first cache
 # What AMX must beat: roughly the MACs a cycle of the vector kernels, on Intel's two vector ports.
 _SEXTET_RATE, _POPCOUNT_RATE, _BYTE_RATE, _FLOAT_RATE = 512, 340, 128, 32
 
@@ -47,6 +50,7 @@ _FLOAT_BY_BINARY = partial(CpuKernel, FLOAT32, BINARY, sums_once=True)
 _INT8 = partial(CpuKernel, UINT8, INT8, macs_per_nanosecond=64)
 _GATHERED_FLOAT = partial(CpuKernel, FLOAT32, FLOAT32, takes_pixels=True, macs_per_nanosecond=64)
 _FLOAT = partial(CpuKernel, FLOAT32, FLOAT32, takes_pixels=True, reads_in_place=True)
+_FEW_BITS = partial(_INT8, is_few_bit=True, macs_per_nanosecond=256)
 _INT8_TILES = partial(_INT8, macs_per_nanosecond=512)
 _BF16_TILES = partial(_GATHERED_FLOAT, macs_per_nanosecond=256)
 
@@ -136,6 +140,28 @@ def _is_exact_depthwise(target: Target, conv: Convolution) -> bool:
     return conv.is_depthwise and conv.largest_sum <= _LARGEST_EXACT_FLOAT
 
 
+def _sum_tables_pay(kind: type[micro.FewBitLookup], target: Target, conv: Convolution) -> bool:
+    if not (
+        conv.is_few_bit and conv.weights.format.bits == kind.weight_bits and target.can_look_up
+    ):
+        return False
+    lookup = kind(target)
+    steps = Steps(conv, lookup)
+    weights = steps.taps * steps.tables * round_up(conv.weights.shape[0], lookup.vector.lanes)
+    cost = steps.instructions() + weights / lookup.vector.size * _LOAD_COST
+    return steps.are_possible and cost < _int8_instructions(target, conv)
+
+
+def _int8_instructions(target: Target, conv: Convolution) -> float:
+    """Roughly, for one image."""
+    direct = micro.Int8Dot if target.has_dot_product else micro.Int8Pairs
+    pairs = micro.Int16Dot if target.has_vnni else micro.Int8Pairs
+    # Without a dot product a step is two instructions, and Zen multiplies on half of its pipes.
+    step = 2 if target.cpu.startswith("znver") or not target.has_dot_product else 1
+    steps = min(steps_by_method(conv, pairs(target), direct.macs).values())
+    return step * steps + conv.weights.size / target.isa.vector_bytes * _LOAD_COST
+
+
 def _winograd_beats_dot_product(target: Target, conv: Convolution) -> bool:
     return target.has_vnni and bool(
         best_transform(conv, micro.Int16Dot(target), micro.Int8Dot.macs)
@@ -193,6 +219,8 @@ TABLE = (
     Row(_FLOAT_BY_BINARY, micro.FloatBinaryFma, BroadcastConv, lambda _, conv: conv.is_plain),
     Row(_INT8, micro.DepthwiseFma, DepthwiseConv, _is_exact_depthwise),
     Row(_INT8_TILES, amx.Int8Tiles, amx.AmxConv, _int8_tiles_pay),
+    Row(_FEW_BITS, micro.OneBitLookup, FewBitConv, partial(_sum_tables_pay, micro.OneBitLookup)),
+    Row(_FEW_BITS, micro.TwoBitLookup, FewBitConv, partial(_sum_tables_pay, micro.TwoBitLookup)),
     Row(_INT8, micro.Int16Dot, WinogradConv, _winograd_beats_dot_product),
     Row(_INT8, micro.Int8Dot, DirectConv, lambda target, _: target.has_dot_product),
     Row(_INT8, micro.Int8Pairs, WinogradConv, _winograd_beats_pairs),

@@ -34,7 +34,7 @@ from popcnn.backends.cpu.kernels.blocking import Panel, Panels, Tiling, choose_t
 from popcnn.backends.cpu.kernels.convolution import Chunk, ConvertingPatch, ConvWriter, Reduction
 from popcnn.backends.cpu.kernels.microkernels import DirectMicrokernel, RegisterTile
 from popcnn.backends.cpu.kernels.scope import Access, Pixel, Scope, Word
-from popcnn.backends.cpu.memory import ALIGNMENT, WORD, number_type
+from popcnn.backends.cpu.memory import ALIGNMENT, WORD
 from popcnn.backends.rounding import divide_up, round_up
 from popcnn.graph.tensor import Array
 from popcnn.graph.window import Pair
@@ -136,17 +136,27 @@ def best_transform(
     conv: Convolution, micro: DirectMicrokernel, direct_macs: int
 ) -> Transform | None:
     """The cheapest, unless a direct microkernel with so many MACs a lane is cheaper."""
-    window, (filters, *_, channels) = conv.window, conv.weights.shape
+    costs = steps_by_method(conv, micro, direct_macs)
+    return min(costs, key=costs.__getitem__)
+
+
+def steps_by_method(
+    conv: Convolution, micro: DirectMicrokernel, direct_macs: int
+) -> dict[Transform | None, float]:
+    """The time of the direct sums, and of each transform that is possible, in steps."""
+    window, (filters, height, width, channels) = conv.window, conv.weights.shape
+    steps = height * divide_up(width * channels, direct_macs)
+    pixels = math.prod(window.output_extent(conv.source_type.extent))
+    costs: dict[Transform | None, float] = {
+        None: steps * divide_up(filters, micro.vector.lanes) * pixels
+    }
     if (window.size, window.stride) != ((_TAPS, _TAPS), (1, 1)) or not conv.is_plain:
-        return None
+        return costs
     if micro.accumulator.is_float:
         usable = list(_FOR_FLOATS)
     else:
         usable = [transform for transform in _FOR_INTEGERS if transform.holds(conv.largest_sum)]
-    steps = _TAPS * divide_up(_TAPS * channels, direct_macs)
-    pixels = math.prod(window.output_extent(conv.source_type.extent))
-    direct = steps * divide_up(filters, micro.vector.lanes) * pixels
-    return min((None, *usable), key=lambda x: _cost(conv, micro, x) if x else direct)
+    return costs | {transform: _cost(conv, micro, transform) for transform in usable}
 
 
 def _cost(conv: Convolution, micro: DirectMicrokernel, transform: Transform) -> float:
@@ -226,7 +236,7 @@ class WinogradConv(ConvWriter):
         sums = (start + word.offset * type.size).load(type * word.lanes)
         if self.conv.bias is not None:
             sums += word.floats(self.conv.bias)
-        return {self.conv.name: sums.to(number_type(self.stage.domain))}
+        return {self.conv.name: sums}
 
     def _choose_tiling(self) -> Tiling:
         """Each tile transforms heavy weights again, so threads then get only one task each."""

@@ -67,7 +67,10 @@ def largest_difference(path: Path, kernels: str) -> int:
         found, wanted = (run.trace(x, layers=layers) for run in (engine, reference))
         assert all(np.array_equal(found[name], wanted[name]) for name in layers)
         theirs = _bytes_by_name(peer, x)
-        values = dict.fromkeys(graph.inputs, network_of(model).interface.inputs[0].to_floats(x))
+        floats = network_of(model).interface.inputs[0].to_floats(x)
+        values = dict.fromkeys(
+            graph.inputs, np.moveaxis(floats, -1, 1) if model.preprocessing else floats
+        )
         for node in graph.nodes:
             result = graph.types[node.name]
             y = node.operation.evaluate([values[name] for name in node.operands], result)

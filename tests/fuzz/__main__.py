@@ -8,7 +8,8 @@ import sys
 import time
 from pathlib import Path
 
-SHARES = {"model": 13, "cfg": 7, "toml": 4, "weights": 2.5, "flat": 2.5, "checkpoint": 1}
+SHARES = {"model": 13, "tflite": 7, "cfg": 7, "toml": 4}
+SHARES |= {"weights": 2.5, "flat": 2.5, "checkpoint": 1}
 COLUMNS = ("executed", "accepted", "compiled", "run")
 
 

@@ -65,6 +65,11 @@ def _inputs(model, random):
     floats = [(x.astype(np.float32) - 128) / 64 for x in drawn]
     if interface := network.interface:
         shapes = [(batch, *port.shape[interface.has_batch :]) for port in interface.inputs]
+        if interface.inputs[0].scale and random.random() < 0.5:
+            floats = [
+                x.view(port.dtype) if port.scale else x / 64
+                for x, port in zip(drawn, interface.inputs, strict=True)
+            ]
         return [np.resize(x, shape) for x, shape in zip(floats, shapes, strict=True)]
     return floats
 

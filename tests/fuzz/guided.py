@@ -28,8 +28,10 @@ def main(name, folder, seconds):
     os.environ["POPCNN_CACHE"] = str(folder.parent / "kernels")
     with instrumenting():
         import popcnn.backends.cpu.backend
+        import popcnn.formats.tflite
         import popcnn.runtime.model
-        import popcnn.training.checkpoint  # noqa: F401
+        import popcnn.training.checkpoint
+        import popcnn.transforms.fixed_point  # noqa: F401
     from tests.fuzz.readers import READERS, Trial
 
     reader, corpus = READERS[name], folder / "corpus"

@@ -21,6 +21,7 @@ from popcnn.formats.sbnn.architecture import read_architecture
 from popcnn.training.checkpoint import Checkpoint
 from tests.fuzz import seeds
 from tests.fuzz.exercise import exercise, fingerprint
+from tests.fuzz.flatbuffer import mutate_flatbuffer
 from tests.fuzz.sealed import mutate_sealed
 from tests.fuzz.text import mutate_floats, mutate_text
 from tests.support.darknet import SeededWeights
@@ -147,6 +148,7 @@ _FLAT_LINES = ["1", "-1 -1", '"1";"2"', "1\r", "\ufeff", "#", "nan", "-inf", "",
 
 READERS = {
     "model": Reader(".popcnn", functools.cache(seeds.model_files), mutate_sealed),
+    "tflite": Reader(".tflite", functools.cache(seeds.tflites), mutate_flatbuffer),
     "cfg": Reader(".cfg", seeds.cfgs, _by_lines(_CFG_LINES), _darknet_weights),
     "weights": Reader(
         ".cfg", seeds.cfgs, lambda x, _, draw: mutate_floats(x, draw), _darknet_weights, True

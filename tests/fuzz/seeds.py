@@ -12,7 +12,7 @@ from popcnn.graph.network import Network
 from popcnn.graph.operations import Normalize
 from popcnn.graph.tensor import FLOAT32, TensorType
 from popcnn.runtime.model import network_of
-from tests.support import EXACT_CASES, FLOAT_CASES, HAND_MADE
+from tests.support import EXACT_CASES, FLOAT_CASES, HAND_MADE, tflite_cases, tflite_files
 
 _TESTS = Path(__file__).parents[1]
 _LONGEST_PIECE, _LARGEST_SEED = 8, 20_000
@@ -54,6 +54,13 @@ def tomls():
         "OUT": '[[layer]] type="output" channels=2',
     }
     return _written_out(re.sub("CONV|OUT", lambda x: layers[x[0]], _TOMLS), "input=[3,5,4] |")
+
+
+def tflites():
+    forms = ("float16", "dynamic", "int8", "uint8")
+    networks = [*map(tflite_files.classifier, forms), tflite_files.autoencoder("int8")]
+    cases = (tflite_cases.content_of(case, form) for form, case in tflite_cases.PAIRS)
+    return [*networks, tflite_files.detector(), *cases]
 
 
 def checkpoints():

@@ -10,6 +10,7 @@ from tests.fuzz.readers import READERS, Trial
 from tests.fuzz.sealed import unseal
 
 ROUNDS = {"model": 120, "cfg": 150, "toml": 150, "weights": 60, "flat": 100, "checkpoint": 300}
+ROUNDS |= {"tflite": 60}
 
 
 @pytest.mark.parametrize("name", READERS)

@@ -64,6 +64,9 @@ RULES = {
     "nanodet": Rules(_NANODET, iou=0.6, clipped=True),
     "nanodet_plus": Rules(_NANODET_PLUS, iou=0.6, clipped=True),
 }
+# Ultralytics' TFLite files give coordinates as shares of the input's size, not in pixels.
+IN_SHARES = "_in_shares"
+RULES |= {name + IN_SHARES: RULES[name] for name in ("yolov5", "yolov8", "final")}
 
 
 class _UnsuitedError(Exception):
@@ -207,6 +210,9 @@ def _is(operation: ops.Operation, function: str) -> bool:
 
 
 def _tables(name: str, classes: int, graph: Graph) -> list[BoxTable]:
+    if name.endswith(IN_SHARES):
+        tables = _tables(name.removesuffix(IN_SHARES), classes, graph)
+        return [replace(table, extent=(1, 1)) for table in tables]
     _require(classes >= (name != "final"))
     if name.startswith("nanodet"):
         return _nanodet_tables(classes, 0.0 if name == "nanodet_plus" else 0.5, graph)

@@ -22,7 +22,7 @@ class Signature:
         sources = list(graph.inputs.values())
         self._names = list(graph.inputs)
         self._pixels = graph.is_pixels(self._names[0])
-        self.input_shapes = [(*x.extent, x.channels) if self._pixels else x.shape for x in sources]
+        self._shapes = [(*x.extent, x.channels) if self._pixels else x.shape for x in sources]
         self.input_dtype = sources[0].format.dtype
         self.outputs: list[tuple[Shape, np.dtype[Any]]] = [
             (graph.types[name].shape, graph.types[name].format.dtype) for name in graph.outputs
@@ -38,12 +38,10 @@ class Signature:
 
     def batch_of(self, inputs: Sequence[Any]) -> int:
         """Checks the shapes of the inputs, and returns their batch size."""
-        if len(inputs) != len(self.input_shapes):
-            raise InputError(
-                f"the model takes {len(self.input_shapes)} input(s), not {len(inputs)}"
-            )
+        if len(inputs) != len(self._shapes):
+            raise InputError(f"the model takes {len(self._shapes)} input(s), not {len(inputs)}")
         for index, array in enumerate(inputs):
-            shape, wanted = array.shape, self.input_shapes[index]
+            shape, wanted = array.shape, self._shapes[index]
             # Grey images may leave out their one channel.
             if shape[1:] != wanted and not (self._pixels and (*shape[1:], 1) == wanted):
                 raise self._wrong_shape(index, shape)
@@ -61,7 +59,7 @@ class Signature:
         _require_forms(outputs, [((batch, *shape), dtype) for shape, dtype in self.outputs])
 
     def _wrong_shape(self, index: int, shape: Shape) -> InputError:
-        wanted = self.input_shapes[index]
+        wanted = self._shapes[index]
         what = "uint8 pixels" if self._pixels else f"input {self._names[index]!r}"
         remedy = ""
         if shape == wanted or (self._pixels and (*shape, 1) == wanted):

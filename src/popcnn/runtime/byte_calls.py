@@ -1,7 +1,8 @@
-"""Calls of a quantised model with the int8 or uint8 arrays that it declares.
+"""Calls of a quantised model on the CPU, with the int8 or uint8 arrays that it declares.
 
-Its graph takes and gives floats, and converting to and from those takes longer than a small model
-does. So these calls get a program of their own, which takes the bytes as it would pixels.
+Its graph takes and gives floats, and converting to and from those in NumPy takes longer than a
+small model does. So these calls get a program of their own, which takes bytes as it would pixels.
+Native code sees only an array's memory, where int8 differs from the graph's bytes in the top bit.
 """
 
 from __future__ import annotations
@@ -11,59 +12,96 @@ from dataclasses import replace
 
 import numpy as np
 
-from popcnn.backends.interface import Variant
-from popcnn.graph.graph import Graph, Node
-from popcnn.graph.interface import Interface
+from popcnn.backends.interface import Program
+from popcnn.graph import operations as ops
+from popcnn.graph.graph import Graph
+from popcnn.graph.interface import Interface, Port
 from popcnn.graph.network import Network
-from popcnn.graph.operations import Normalize
 from popcnn.graph.preprocessing import with_channels_first
+from popcnn.graph.rewriter import Rewriter
 from popcnn.graph.tensor import UINT8, Array
 
-_UNSIGNED = np.dtype(np.uint8)
-_SIGN_BIT = np.array(128, np.uint8)  # flipping it turns int8 into the graph's bytes, and back
+ByteCall = Callable[[Array], list[Array]]
+_TOP_BIT = np.array(-128, np.int8)
 
 
 def byte_graph(network: Network) -> Graph | None:
     """For a model with one image or vector as its input, if that and all outputs are quantised."""
-    interface, graph = network.interface, with_channels_first(network.graph) or network.graph
+    interface = network.interface
     if not (interface and interface.has_batch and len(interface.inputs) == 1):
         return None
-    (port,), ((name, floats),) = interface.inputs, graph.inputs.items()
-    is_vector = len(floats.shape) == 1
-    if not (port.scale and (is_vector or graph is not network.graph)):
+    if not all(
+        port.scale and port.shape[:1] == (1,) for port in interface.inputs + interface.outputs
+    ):
         return None
-    outputs = []
-    for y, widened in zip(interface.outputs, graph.outputs, strict=True):
-        node = graph.producers[widened]
-        (source, *_), widen = node.operands, node.operation
-        if not (y.scale and y.shape[:1] == (1,) and isinstance(widen, Normalize)):
+    (port,), turned = interface.inputs, with_channels_first(network.graph)
+    graph = turned or network.graph
+    (name,), rewriter = graph.inputs, Rewriter(graph)
+    first = graph.only_reader(name)
+    is_as_stored = turned or (_is_vector(port) and graph.inputs[name].shape == port.shape[1:])
+    if not (first and _rounds_to(first.operation, port) and is_as_stored):
+        return None
+    rewriter.define_input(name, replace(graph.inputs[name], format=UINT8))
+    is_flipped = port.dtype == "int8" and _is_vector(port)
+    rewriter.define(first.name, ops.AsFloat(), name)  # which nothing will read
+    rewriter.redirect(first.name, _flipped(rewriter, name) if is_flipped else name)
+    for number, port in enumerate(interface.outputs):
+        last = graph.producers[graph.outputs[number]]
+        source = last.operands[0]
+        if (
+            source == first.name
+            or graph.types[source].format != UINT8
+            or not _widens(last.operation, port)
+        ):
             return None
-        is_alike = (widen.mean == y.byte_zero).all() and (widen.scale == np.float32(y.scale)).all()
-        if not (is_alike and graph.types[source].format == UINT8):
-            return None
-        outputs.append(source)
-    tables = (np.full(floats.channels, x, np.float32) for x in (port.byte_zero, port.scale))
-    given = graph.unused_name("bytes")
-    nodes = (Node(name, Normalize(*tables), (given,)), *graph.nodes)
-    return Graph({given: replace(floats, format=UINT8)}, nodes, tuple(outputs))
+        rewriter.outputs[number] = _flipped(rewriter, source) if port.dtype == "int8" else source
+    return rewriter.finish()
 
 
-def byte_call(variant: Variant, interface: Interface) -> Callable[[Array], list[Array]]:
-    """`variant` is that of `byte_graph`. The input must be contiguous, and as declared."""
-    run, is_signed = variant.program.run, interface.inputs[0].dtype == "int8"
-    pixels = (-1, *variant.signature.input_shapes[0])
-    pairs = zip(variant.signature.outputs, interface.outputs, strict=True)
-    forms = [(shape, (-1, *y.shape[1:]), np.dtype(y.dtype)) for (shape, _), y in pairs]
+def byte_call(program: Program, interface: Interface) -> ByteCall:
+    """`program` is that of `byte_graph`. The input must be contiguous, and as declared."""
+    (port,), run = interface.inputs, program.run
+    forms = [(y.shape[1:], np.dtype(y.dtype)) for y in interface.outputs]
+    # A stage would fill its vectors with only the few channels of a pixel.
+    flips_input = port.dtype == "int8" and not _is_vector(port)
 
     def call(x: Array) -> list[Array]:
-        batch, outputs, results = len(x), [], []
-        for shape, _, _ in forms:
-            outputs.append(np.empty((batch, *shape), _UNSIGNED))
-        run([(x.view(_UNSIGNED) ^ _SIGN_BIT if is_signed else x).reshape(pixels)], outputs)
-        for y, (shape, declared, dtype) in zip(outputs, forms, strict=False):
-            if dtype != _UNSIGNED:
-                y = (y ^ _SIGN_BIT).view(dtype)
-            results.append(y if shape == declared[1:] else y.reshape(declared))
-        return results
+        outputs = []
+        for shape, dtype in forms:
+            outputs.append(np.empty((len(x), *shape), dtype))
+        run((x ^ _TOP_BIT if flips_input else x,), outputs)
+        return outputs
 
     return call
+
+
+def _is_vector(port: Port) -> bool:
+    return len(port.shape) == 2
+
+
+def _rounds_to(operation: ops.Operation, port: Port) -> bool:
+    grid = 1 / port.scale, port.byte_zero, UINT8.high
+    return (
+        isinstance(operation, ops.Quantize)
+        and (operation.factor, operation.zero, operation.high) == grid
+    )
+
+
+def _widens(operation: ops.Operation, port: Port) -> bool:
+    return isinstance(operation, ops.Normalize) and bool(
+        (operation.mean == port.byte_zero).all()
+        and (operation.scale == np.float32(port.scale)).all()
+    )
+
+
+def _flipped(rewriter: Rewriter, name: str) -> str:
+    """Adds 128 to the bytes below 128, and takes it from the others."""
+
+    def step(x: str, factor: int, bias: int, low: int, high: int, gives_bytes: bool = False) -> str:
+        tables = np.array([factor], np.int32), np.array([bias], np.int64)
+        return rewriter.add(f"{name}.flip", ops.Rescale(*tables, 0, low, high, gives_bytes), x)
+
+    wide = step(name, 1, 0, 0, 255)
+    terms = wide, step(wide, -256, 255 * 128, -128, 128)
+    total = rewriter.add(f"{name}.flip", ops.Add(rewriter.types[name].channels), *terms)
+    return step(total, 1, 0, 0, 255, gives_bytes=True)

@@ -7,7 +7,7 @@ it checks a call's arrays, compiles the program that they need, and runs it.
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from typing import Any, Literal
 
@@ -40,7 +40,7 @@ from popcnn.graph.signature import (
 from popcnn.graph.tensor import Array
 from popcnn.limits import reporting_memory
 from popcnn.plan.summary import StageProfile, Summary, profile_stages, summarize
-from popcnn.runtime.byte_calls import byte_call, byte_graph
+from popcnn.runtime.byte_calls import ByteCall, byte_call, byte_graph
 from popcnn.runtime.devices import open_backend
 
 Use = Literal["arrays", "images", "boxes"]
@@ -125,10 +125,10 @@ class CompiledNetwork:
         self._checked: dict[tuple[np.dtype[Any], tuple[int, ...]], Variant] = {}
         self._image_program: ImageProgram | None = None
         self.box_program: ImageProgram | None = None  # from images to boxes, for a `Detector`
-        self._byte_graph, self._byte_form = byte_graph(network), None
-        if self._byte_graph:
-            (port,) = network.declared_interface.inputs
-            self._byte_form = np.dtype(port.dtype), port.shape[1:]
+        self._byte_graph = byte_graph(network) if isinstance(backend, CachingBackend) else None
+        port = network.declared_interface.inputs[0]
+        self._byte_type = np.dtype(port.dtype) if self._byte_graph else None
+        self._byte_shape = port.shape[1:]
 
         if use == "boxes":
             graph, heads = without_decoding(network)
@@ -142,10 +142,10 @@ class CompiledNetwork:
             self.variant(network.pixel_graph is not None, self.outputs)
 
     @functools.cached_property
-    def _byte_call(self) -> Callable[[Array], list[Array]]:
+    def _byte_call(self) -> ByteCall:
         assert self._byte_graph
         variant = self._compile(self._byte_graph, self._byte_graph.outputs)
-        return byte_call(variant, self.network.declared_interface)
+        return byte_call(variant.program, self.network.declared_interface)
 
     def run(self, inputs: Sequence[Any], out: Any, stream: Any) -> Sequence[Any]:
         """A caller's arrays, which have the shapes and types that the source model declares."""
@@ -156,6 +156,11 @@ class CompiledNetwork:
             x = inputs[0]
             if type(x) is np.ndarray and x.flags.carray and x.size:
                 shape = x.shape
+                if x.dtype is self._byte_type and shape[1:] == self._byte_shape:
+                    try:
+                        return self._byte_call(x)
+                    except MemoryError:
+                        raise _no_memory_for_outputs(len(x)) from None
                 if (variant := self._checked.get((x.dtype, shape[1:]))) is not None:
                     outputs = []  # as `new_outputs` makes them, without the cost of its call
                     try:
@@ -165,11 +170,6 @@ class CompiledNetwork:
                         raise _no_memory_for_outputs(len(x)) from None
                     variant.program.run(inputs, outputs)
                     return outputs if interface is None else interface.as_declared(outputs, False)
-                if (x.dtype, shape[1:]) == self._byte_form:
-                    try:
-                        return self._byte_call(x)
-                    except MemoryError:
-                        raise _no_memory_for_outputs(len(x)) from None
 
         given = out if out is None or isinstance(out, (tuple, list)) else (out,)
         if interface is None:  # the graph's own shapes and types are the declared ones

@@ -10,6 +10,8 @@ The graph holds real numbers. A quantised tensor is rounded to bytes and widened
 
 from __future__ import annotations
 
+import ast
+import json
 import zipfile
 import zlib
 from collections.abc import Sequence
@@ -19,8 +21,11 @@ from pathlib import Path
 from popcnn import limits
 from popcnn.errors import naming
 from popcnn.formats.onnx import InputShape, import_onnx
+from popcnn.formats.onnx.ultralytics import with_head_and_labels
 from popcnn.formats.tflite import detection  # noqa: F401 (it adds to the operators)
 from popcnn.formats.tflite.file import Declared, read_flatbuffer
+from popcnn.graph.families import IN_SHARES
+from popcnn.graph.file import MALFORMED
 from popcnn.graph.interface import Port
 from popcnn.graph.network import Network
 from popcnn.graph.preprocessing import Preprocessing, with_channels_first
@@ -39,11 +44,13 @@ def read_tflite(path: Path, name: str, input_shape: InputShape | None = None) ->
         interface = replace(interface, inputs=inputs, outputs=outputs)
         if not interface.is_implied_by(network.graph):
             network = replace(network, interface=interface)
+        text = _appended_text(path)
+        network = (_with_ultralytics_notes if text.startswith("{") else _with_labels)(network, text)
         # LiteRT's callers give such an image model its pixels as they are.
         if inputs[0].dtype == "uint8" and with_channels_first(network.graph):
             mean, scale = float(inputs[0].zero), inputs[0].scale or 1.0
             network = network.with_preprocessing(Preprocessing((mean,), (scale,), "stretch"))
-        return replace(network, labels=_labels(path, network))
+        return network
 
 
 def _quantized(ports: Sequence[Port], tensors: Sequence[Declared]) -> tuple[Port, ...]:
@@ -53,14 +60,34 @@ def _quantized(ports: Sequence[Port], tensors: Sequence[Declared]) -> tuple[Port
     )
 
 
-def _labels(path: Path, network: Network) -> tuple[str, ...] | None:
-    """A classifier's metadata appends a zip archive to the file, with one label a line."""
-    first, *others = network.graph.outputs
-    if others or network.graph.types[first].size != network.classes:
-        return None
+def _appended_text(path: Path) -> str:
+    """Tools append a zip archive to the file, whose first entry has labels or their own notes."""
     try:
         with zipfile.ZipFile(path) as archive, archive.open(archive.namelist()[0]) as file:
-            labels = file.read(limits.TEXT_LENGTH.most).decode("utf-8-sig").splitlines()
+            return file.read(limits.TEXT_LENGTH.most).decode("utf-8-sig")
     except (IndexError, *_DAMAGED_ZIP):
-        return None
-    return tuple(map(str.strip, labels)) if len(labels) == network.classes else None
+        return ""
+
+
+def _with_labels(network: Network, text: str) -> Network:
+    """A classifier's, one a line."""
+    labels, (first, *others) = tuple(map(str.strip, text.splitlines())), network.graph.outputs
+    is_suited = not others and len(labels) == network.classes == network.graph.types[first].size
+    return replace(network, labels=labels) if is_suited else network
+
+
+def _with_ultralytics_notes(network: Network, text: str) -> Network:
+    """They are the entries of its ONNX files, as JSON or in older files a Python literal."""
+    try:
+        notes = json.loads(text) if text[1:].lstrip().startswith('"') else ast.literal_eval(text)
+        notes["names"] = (
+            list(names.values()) if isinstance(names := notes["names"], dict) else names
+        )
+        entries = {key: str(value) for key, value in notes.items()}
+    except (MemoryError, SyntaxError, *MALFORMED):
+        return network
+    known = with_head_and_labels(network, entries)
+    # Only its newer exporter, which keeps the channels first, leaves final boxes in pixels.
+    if known.family and (known.family.name != "final" or with_channels_first(network.graph)):
+        return replace(known, family=replace(known.family, name=known.family.name + IN_SHARES))
+    return known

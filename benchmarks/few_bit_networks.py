@@ -71,8 +71,34 @@ class Network(popcnn.Builder):
         return add_operation(self, f"{type(operation).__name__.lower()}{self.count}", operation, x)
 
 
-def cifar10_vgg(widths: Widths) -> popcnn.Model:
-    b = Network(widths)
+class FloatTwin(popcnn.Builder):
+    """The same layers in float32, for other engines to quantise."""
+
+    def levels(self, x: Tensor, bits: int = 0) -> Tensor:
+        return x if bits else self.relu(x)
+
+    def normed(
+        self, x: Tensor, filters: int, size: int | None = 3, stride: int = 1, int8: bool = False
+    ) -> Tensor:
+        shape = (filters, x.shape[0], size, size) if size else (filters, math.prod(x.shape))
+        weights = np.random.default_rng(shape).normal(0, math.sqrt(2 / math.prod(shape[1:])), shape)
+        if size is None:
+            return self.dense(x, weights, np.full(filters, 0.01))
+        return self.conv(x, weights, np.full(filters, 0.01), stride=stride, padding=size // 2)
+
+
+def resnet18_3x3(widths: Widths | None) -> popcnn.Model:
+    """Its sixteen 3x3 layers in a row. A small 1x1 layer leads in, and a pool leads out."""
+    b = Network(widths) if widths else FloatTwin()
+    x = b.levels(b.normed(b.levels(b.input((3, 56, 56)), bits=8), 64, 1, int8=True))
+    for channels, side in RESNET18_LAYERS:
+        for _ in range(4):
+            x = b.levels(b.normed(x, channels, stride=x.shape[1] // side))
+    return b.build(b.normed(b.max_pool(x, x.shape[1]), 10, None, int8=True))
+
+
+def cifar10_vgg(widths: Widths | None) -> popcnn.Model:
+    b = Network(widths) if widths else FloatTwin()
     x = b.levels(b.normed(b.levels(b.input((3, 32, 32)), bits=8), 128, int8=True))
     x = b.max_pool(b.levels(b.normed(x, 128)), 2)
     for filters in (256, 512):

@@ -14,6 +14,7 @@ import numpy as np
 import pytest
 
 import popcnn
+from benchmarks import cortex_m
 from popcnn.graph.network import Network
 from popcnn.runtime.model import network_of
 
@@ -52,6 +53,17 @@ class Machine:
         return popcnn.Engine(network_of(model), _Backend(self, folder))
 
 
+@dataclass(frozen=True)
+class Board(Machine):
+    """QEMU's Cortex-M4, with the example's start-up code. The program's bytes go through files."""
+
+    def execute(self, folder, given):
+        (folder / "given").write_bytes(given)
+        command = [*self.emulator, "-kernel", "program"]
+        subprocess.run(command, stdin=subprocess.DEVNULL, cwd=folder, timeout=300, check=True)
+        return (folder / "sent").read_bytes()
+
+
 def _arm(target, triple, *emulator):
     return Machine(target, ("clang", f"--target={triple}", *FREESTANDING), emulator)
 
@@ -64,6 +76,9 @@ MACHINES = {
         _arm("aarch64", "aarch64-linux-gnu", "qemu-aarch64", "-cpu", "cortex-a53"),
         _arm("aarch64-dotprod", "aarch64-linux-gnu", "qemu-aarch64", "-cpu", "cortex-a76"),
         _arm("armv7", "armv7-linux-gnueabihf", "qemu-arm", "-cpu", "cortex-a8"),
+        Board(
+            "cortex-m4", (*cortex_m.LINK, "-Wl,--defsym=ram_bytes=4M"), cortex_m.QEMU, "cortex_m.c"
+        ),
     )
 }
 

@@ -16,7 +16,7 @@ from popcnn.files import require_folder_for, require_replaceable
 if TYPE_CHECKING:
     from popcnn.runtime.model import Model
 
-_EXPORTED = ("target", "flash_bytes", "ram_bytes", "workspace_bytes")
+_EXPORTED = ("target", "flash_bytes", "ram_bytes", "workspace_bytes", "stack_bytes")
 _REPORTED = ("inputs", "int8_layers", "float_layers", "compared", "error", "agreement")
 
 Int8 = Annotated[bool, option("--int8", None, "Turn float layers and shortcuts into int8.")]
@@ -128,10 +128,11 @@ def _export_object(model: Model, path: Path, target: str) -> tuple[dict[str, obj
     result = model.export(path, target)
     record = {"path": str(path), "bytes": path.stat().st_size, "header": str(result.header)}
     record |= {key: getattr(result, key) for key in _EXPORTED}
+    stack = "" if result.stack_bytes is None else f", {result.stack_bytes:,} the stack,"
     return record, [
         f"wrote {path} and {result.header}, for {result.summary.device}",
         f"flash: {result.flash_bytes:,} bytes of code and weights",
-        f"RAM: {result.ram_bytes:,} bytes, of which {result.workspace_bytes:,} are the workspace "
-        f"and the rest inputs and outputs",
+        f"RAM: {result.ram_bytes:,} bytes, of which {result.workspace_bytes:,} are the workspace"
+        f"{stack} and the rest inputs and outputs",
         *(f"{stage.name}: {stage.note}" for stage in result.summary.stages if stage.note),
     ]

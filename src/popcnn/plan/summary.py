@@ -100,7 +100,7 @@ def _precision(conv: Convolution | None) -> str:
         return formats_of(conv)
     input, weights = conv.kernel.input, conv.kernel.weights
     # The field calls uint8 by int8 "int8".
-    return f"{(weights if weights == INT8 else input).name} x {weights.name}"
+    return f"{(INT8 if (input, weights) == (UINT8, INT8) else input).name} x {weights.name}"
 
 
 def _steps(stage: Stage) -> tuple[str, ...]:

@@ -35,7 +35,8 @@ class Export:
     target: str
     flash_bytes: int  # code and weights
     workspace_bytes: int
-    ram_bytes: int  # the workspace, the inputs and the outputs, but not the stack
+    stack_bytes: int | None  # counted only for a microcontroller
+    ram_bytes: int  # those two, the inputs and the outputs
     summary: Summary
 
 
@@ -52,10 +53,11 @@ def export_object(network: Network, path: Path, target: str) -> Export:
     require_replaceable([path, header], [], overwrite=True)
     with compiling(), reporting_memory("compile the model"):
         code = compile_object(network, name, platform)
-    text = write_header(network, name, platform.needs, code.workspace_bytes)
+    text = write_header(network, name, platform.needs, code.workspace_bytes, code.stack_bytes)
     with reporting_failure(path):
         _write_together({path: code.content, header: text.encode()})
-    sizes = code.flash_bytes, code.workspace_bytes, code.workspace_bytes + code.array_bytes
+    ram = code.workspace_bytes + (code.stack_bytes or 0) + code.array_bytes
+    sizes = code.flash_bytes, code.workspace_bytes, code.stack_bytes, ram
     return Export(path, header, target, *sizes, code.summary)
 
 

@@ -255,12 +255,18 @@ class Value:
         """Fused where the CPU can, so not for an epilogue that must round twice."""
         return self.apply("fmuladd", factor, addend)
 
-    def load(self, type: Type, volatile: bool = False) -> Value:
+    def load(self, type: Type, volatile: bool = False, alignment: int = 1) -> Value:
         """LLVM neither merges nor reorders volatile loads. Doing so can spill accumulators."""
-        return self.code.emit(type, f"load {'volatile ' * volatile}{type}, {self}, align 1")
+        address = self._aligned(type, alignment)
+        return self.code.emit(type, f"load {'volatile ' * volatile}{type}, {address}")
 
-    def store(self, value: Value) -> None:
-        self.code.emit(VOID, f"store {value}, {self}, align 1")
+    def store(self, value: Value, alignment: int = 1) -> None:
+        self.code.emit(VOID, f"store {value}, {self._aligned(value.type, alignment)}")
+
+    def _aligned(self, type: Type, alignment: int) -> str:
+        """Floats always are aligned. A 32-bit Arm must know it to load one into its FPU."""
+        is_needed = type.is_float and self.code.index == I32
+        return f"{self}, align {F32.size if is_needed else alignment}"
 
     def prefetch(self, level: int = 2) -> None:
         """Asks for this line in a level of the cache. Any address will do: it never faults."""
@@ -328,6 +334,7 @@ class Function:
     def __init__(self, *parameters: Type, returns: Type = VOID, index: Type = I64) -> None:
         self.index = index
         self.scalar_floats = False  # whether arithmetic and comparisons take one lane at a time
+        self.widest_float = F64  # that the CPU has instructions for
         self.parameters = [Value(self, type, f"%a{i}") for i, type in enumerate(parameters)]
         self.intrinsics: dict[str, str] = {}  # with their declarations
         self.returns = returns
@@ -393,12 +400,13 @@ class Function:
     def loop(self, start: Index, stop: Index, step: Index = 1) -> Iterator[Index]:
         """As `range`. A loop that is known to run once is written as straight code."""
         known = isinstance(start, int) and isinstance(stop, int) and isinstance(step, int)
-        if known and len(range(start, stop, step)) == 1:  # type: ignore[arg-type]
+        passes = len(range(start, stop, step)) if known else None  # type: ignore[arg-type]
+        if passes == 1:
             yield start
             return
         counter = self.variable(self.narrow(start))
         end, stride = (x if isinstance(x, int) else self.narrow(x) for x in (stop, step))
-        with self.when(counter.get() < end), self.repeat() as again:
+        with self.when(bool(passes) or counter.get() < end), self.repeat() as again:
             index = counter.get()
             yield index.to(self.value(start, I64).type)
             counter.set(index + stride)

@@ -11,6 +11,7 @@ from dataclasses import dataclass
 from popcnn.backends.cpu.ir import (
     BF16,
     F32,
+    F64,
     I8,
     I16,
     I32,
@@ -48,6 +49,9 @@ INSTRUCTION_SETS = {
         InstructionSet("amx", 64, 32, _AMX, has_lookup=True, has_tiles=True),
     )
 }
+
+# Only for exports. Its vectors are its 32-bit registers.
+CORTEX_M4 = InstructionSet("cortex-m4", 4, 14, frozenset({"dsp"}))
 
 # For each operation: (CPU feature, bytes in a vector, intrinsic), widest first.
 _Intrinsics = tuple[tuple[str, int, str], ...]
@@ -97,6 +101,7 @@ class Target:
     absent: frozenset[str] = frozenset()  # a virtual machine can hide what `cpu` implies
     uses_bf16: bool = False  # whether float32 products may round their operands to bfloat16
     index: Type = I64  # an integer as wide as a pointer
+    widest_float: Type = F64  # that it has instructions for
     scalar_floats: bool = False  # whether epilogues avoid the vector unit's float arithmetic
 
     @property
@@ -156,6 +161,12 @@ class Target:
     def has_signed_dot_product(self) -> bool:
         """Arm's takes signed input, and x86's unsigned."""
         return self.isa.name == "neon"
+
+    def function(self, *parameters: Type, returns: Type = VOID) -> Function:
+        """One whose arithmetic keeps to what this CPU has."""
+        code = Function(*parameters, returns=returns, index=self.index)
+        code.scalar_floats, code.widest_float = self.scalar_floats, self.widest_float
+        return code
 
     def look_up(self, table: Value, indices: Value) -> Value:
         """`table[index]` for each byte. The table has 64 bytes; or 16, and NO_ENTRY is an index."""

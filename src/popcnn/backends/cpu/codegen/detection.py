@@ -85,7 +85,7 @@ class BoxFinder:
 
     def _find_boxes(self) -> Function:
         pointers = [POINTER] * (len(self.network.graph.outputs) + 1)
-        code = Function(*pointers, F32, F32, POINTER, I32, returns=I32, index=self.target.index)
+        code = self.target.function(*pointers, F32, F32, POINTER, I32, returns=I32)
         *outputs, heap, threshold, iou, boxes, capacity = code.parameters
         count, kept = code.variable(0), code.variable(0)
 
@@ -161,7 +161,7 @@ class BoxFinder:
 
     def _next_class(self) -> Function:
         """Moves a candidate on to its best class after the current one. Tells if that passes."""
-        code = Function(POINTER, F32, returns=I1, index=self.target.index)
+        code = self.target.function(POINTER, F32, returns=I1)
         found, threshold = Record(code.parameters[0]), code.parameters[1]
         last_class, last = found[_Candidate.CLASS], found.address(_Candidate.SCORE).load(F32)
         scores, step = found.pointer(_Candidate.SCORES), self.tables[0].scores.field_step
@@ -183,7 +183,7 @@ class BoxFinder:
 
     def _is_suppressed(self) -> Function:
         """Whether one of the first `kept` rows suppresses the row after them."""
-        code = Function(POINTER, I64, F32, returns=I1, index=self.target.index)
+        code = self.target.function(POINTER, I64, F32, returns=I1)
         boxes, kept, iou = code.parameters
         rules, (height, width) = self.network.rules, self._extent
         margins = _corners(code, (0, 0, rules.inclusive / width, rules.inclusive / height))

@@ -61,7 +61,9 @@ def identifier(stem: str) -> str:
     return f"net_{name}" if name[0].isdigit() else name
 
 
-def write_header(network: Network, name: str, needs: str, workspace_bytes: int) -> str:
+def write_header(
+    network: Network, name: str, needs: str, workspace_bytes: int, stack_bytes: int | None
+) -> str:
     prefix, (inputs, outputs) = name.upper(), _arrays(network)
     parameters = [f"const {x.type} *{x.parameter}" for x in inputs]
     results = [f"{x.type} *{x.parameter}" for x in outputs]
@@ -75,6 +77,7 @@ def write_header(network: Network, name: str, needs: str, workspace_bytes: int) 
         )
         + "\n"
         + _defines(prefix, WORKSPACE_BYTES=workspace_bytes, WORKSPACE_ALIGNMENT=ALIGNMENT),
+        *_stack(prefix, stack_bytes),
         *_pixels(network, prefix),
         _comment(
             "Each array is dense, with the last axis of its SHAPE changing fastest. SIZE is its "
@@ -121,6 +124,11 @@ def _describe(array: _Array, prefix: str) -> str:
     meaning = f"(q - {port.zero}) * {port.scale:.9g}" if port.scale else "q"
     note = f"Where the source model has the {port.dtype} q, this has the {array.type} {meaning}."
     return f"{_comment(note)}\n{sizes}"
+
+
+def _stack(prefix: str, size: int | None) -> Iterator[str]:
+    if size is not None:
+        yield _comment("The most stack a call uses.") + "\n" + _defines(prefix, STACK_BYTES=size)
 
 
 def _pixels(network: Network, prefix: str) -> Iterator[str]:

@@ -20,6 +20,7 @@ from popcnn.backends.cpu.codegen.compiler import StageCode
 from popcnn.backends.cpu.codegen.detection import BoxFinder
 from popcnn.backends.cpu.codegen.platforms import Platform
 from popcnn.backends.cpu.codegen.schedule import make_schedule
+from popcnn.backends.cpu.codegen.stack import FIXED_FRAMES, deepest_stack
 from popcnn.backends.cpu.codegen.workspace import Block, output_blocks, place_blocks, tensor_blocks
 from popcnn.backends.cpu.ir import F32, I8, I32, POINTER, VOID, Function, Module, Value
 from popcnn.backends.cpu.memory import ALIGNMENT, Place
@@ -49,6 +50,7 @@ class ObjectFile:
     flash_bytes: int  # code and constants
     workspace_bytes: int
     array_bytes: int  # the caller's inputs and outputs
+    stack_bytes: int | None  # on bare metal
     summary: Summary
 
 
@@ -57,7 +59,7 @@ def compile_object(network: Network, name: str, platform: Platform) -> ObjectFil
     plan, target = _plan(network.pixel_graph or network.graph, platform)
     schedule = make_schedule(plan)
     is_windows = "windows" in target.triple
-    module = Module(_ON_WINDOWS * is_windows)
+    module = Module(_ON_WINDOWS * is_windows + FIXED_FRAMES * platform.is_bare_metal)
     written = compiler.write_stages(module, plan, schedule, target, threads=1, group=1)
 
     stages, tensors = list(written.values()), tensor_blocks(plan, schedule)
@@ -82,13 +84,14 @@ def compile_object(network: Network, name: str, platform: Platform) -> ObjectFil
         module.add(verb, function)
         module.add(f"{name}_{verb}", _entry(verb, function, is_windows))
 
-    content = _object_code(module, platform, {f"{name}_{verb}" for verb in entries})
+    content, stack = _object_code(module, platform, {f"{name}_{verb}" for verb in entries})
     choices = [written[number].choice for number in sorted(written)]
     return ObjectFile(
         weights.fill(content),
         _flash_bytes(content),
         max(size, ALIGNMENT),  # C has no empty arrays
         sum(place.layout.size for place in schedule.arrays),
+        stack,
         summarize(plan, platform.needs, choices),
     )
 
@@ -150,7 +153,7 @@ def _run(
     constants: Mapping[int, int],
 ) -> Function:
     """Each step has its stage, the blocks of its tensors, and that of its scratch."""
-    code = Function(*[POINTER] * (arrays + 1), index=target.index)
+    code = target.function(*[POINTER] * (arrays + 1))
     *given, workspace = code.parameters
 
     def address(operand: Array | Place, tensors: Mapping[Place, Block]) -> Value:
@@ -209,7 +212,10 @@ def _stack(code: Function, size: int) -> Value:
         return code.emit(POINTER, f"alloca [{size} x i8], align {POINTER.size}")
 
 
-def _object_code(module: Module, platform: Platform, public: Collection[str]) -> bytes:
+def _object_code(
+    module: Module, platform: Platform, public: Collection[str]
+) -> tuple[bytes, int | None]:
+    """It also gives the size of the stack, on bare metal."""
     target = platform.target
     machine = llvm.Target.from_triple(target.triple).create_target_machine(
         cpu=target.cpu,
@@ -222,7 +228,13 @@ def _object_code(module: Module, platform: Platform, public: Collection[str]) ->
         for function in parsed.functions:
             if not function.is_declaration and function.name not in public:
                 function.linkage = "internal"
-        return bytes(machine.emit_object(parsed))
+        if not platform.is_bare_metal:
+            return bytes(machine.emit_object(parsed)), None
+        with parsed.clone() as copy:  # the code generator changes its module
+            stack = deepest_stack(machine.emit_assembly(copy))
+        # Bare-metal GCC writes no such section, and its linker warns if only some objects have one.
+        before, _, after = bytes(machine.emit_object(parsed)).rpartition(b".note.GNU-stack")
+        return before + b".none.GNU-stack" + after, stack
 
 
 def _flash_bytes(content: bytes) -> int:

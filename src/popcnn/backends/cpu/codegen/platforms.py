@@ -4,8 +4,8 @@ from __future__ import annotations
 
 from dataclasses import dataclass, replace
 
-from popcnn.backends.cpu.ir import I32
-from popcnn.backends.cpu.target import INSTRUCTION_SETS, InstructionSet, Target
+from popcnn.backends.cpu.ir import F32, I32
+from popcnn.backends.cpu.target import CORTEX_M4, INSTRUCTION_SETS, InstructionSet, Target
 from popcnn.errors import InputError
 
 NATIVE = "native"
@@ -16,6 +16,7 @@ class Platform:
     target: Target
     needs: str  # for the header: what runs the code
     relocation: str = "pic"  # LLVM's model. This one suits programs and shared libraries alike
+    is_bare_metal: bool = False  # then the stack is counted, as part of the RAM
     flushes_subnormals: bool = False  # whether its vectors take them for 0, unlike its scalars
 
 
@@ -39,6 +40,13 @@ _ARMV7 = Target(
 )
 
 
+def _cortex_m4(environment: str, float_abi: str) -> Platform:
+    triple = f"thumbv7em-unknown-none-{environment}"
+    target = Target(CORTEX_M4, triple, "cortex-m4", CORTEX_M4.needs, index=I32, widest_float=F32)
+    needs = f"a Cortex-M4 with its FPU, and -mfloat-abi={float_abi}"
+    return Platform(target, needs, "static", is_bare_metal=True)
+
+
 def _for_windows(target: Target) -> Target:
     """Any Windows linker takes MinGW's objects. MSVC's would need the C library's `_fltused`."""
     return replace(target, triple=f"{target.triple.partition('-')[0]}-w64-windows-gnu")
@@ -52,6 +60,8 @@ PLATFORMS = {
     "armv7": Platform(
         _ARMV7, "Linux with the hard-float ABI, on Armv7-A with NEON", flushes_subnormals=True
     ),
+    "cortex-m4": _cortex_m4("eabihf", "hard"),
+    "cortex-m4-softfp": _cortex_m4("eabi", "softfp"),
     "x86-64-v3-macos": Platform(
         replace(_X86_V3, triple="x86_64-apple-macos11"), "macOS, on x86-64 with AVX2"
     ),

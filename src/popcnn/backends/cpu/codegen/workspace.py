@@ -11,6 +11,7 @@ offset ^   +---------+
 
 from __future__ import annotations
 
+from collections import Counter
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 
@@ -18,6 +19,8 @@ from popcnn.backends.cpu.codegen.schedule import Schedule
 from popcnn.backends.cpu.memory import ALIGNMENT, Owner, Place
 from popcnn.backends.rounding import round_up
 from popcnn.plan.stage import Plan
+
+_ATTEMPTS = 16
 
 
 @dataclass(eq=False)
@@ -66,9 +69,28 @@ def output_blocks(plan: Plan, schedule: Schedule, last: int) -> list[Block]:
 
 
 def place_blocks(blocks: Iterable[Block]) -> int:
-    """Largest first, each at the lowest offset that is free for its steps. It gives the size."""
+    """Sets their offsets, and gives the workspace's size.
+
+    The largest go first. A block that ends above what the fullest step needs then goes earlier.
+    """
+    urgency = {block: block.size for block in blocks}
+    totals: Counter[int] = Counter()
+    for block in urgency:
+        totals.update(dict.fromkeys(range(block.first, block.last + 1), block.end - block.offset))
+    least, tried = max(totals.values()), {}
+    for _ in range(_ATTEMPTS):
+        order = sorted(urgency, key=lambda block: -urgency[block])
+        tried[_place_in_order(order)] = order
+        if least in tried:
+            break
+        urgency |= {block: urgency[block] + block.size for block in order if block.end > least}
+    return _place_in_order(tried[min(tried)])
+
+
+def _place_in_order(blocks: Iterable[Block]) -> int:
+    """Each at the lowest offset that is free for its steps."""
     placed: list[Block] = []
-    for block in sorted(dict.fromkeys(blocks), key=lambda block: -block.size):
+    for block in blocks:
         rivals = (x for x in placed if x.first <= block.last and block.first <= x.last)
         block.offset = 0
         for rival in sorted(rivals, key=lambda rival: rival.offset):

@@ -38,19 +38,10 @@ _CACHED_WEIGHTS = 256 * 1024
 _PREFETCH_DISTANCE = 4096
 
 
-class BinaryConv(ConvWriter, ABC):
-    """With groups, each block of channels lies in one group, whose input alone is gathered."""
+class RawSumConv(ConvWriter, ABC):
+    """The start of an epilogue on raw sums."""
 
-    patch: Patch
     raw_offsets: Array  # for each channel, what `raw` leaves out of the raw sum
-
-    def gather(self, group: Index) -> None:
-        """Brings the tile's input into scratch."""
-        self.patch.gather(group)
-
-    @abstractmethod
-    def multiply(self, block: Index, channels: int) -> None:
-        """Sums the first `channels` channels of a block for every pixel of the tile."""
 
     @abstractmethod
     def raw(self, row: Index, column: Index, channel: int, lanes: int) -> Value:
@@ -61,18 +52,7 @@ class BinaryConv(ConvWriter, ABC):
         self._latest_border: tuple[Pixel, Index] | None = None
         with self.code.at_entry():
             self._corner = self.tiling.first_pixel(self.scope.tile)
-        if self.conv.groups == 1:
-            self.gather(0)
-
-    def write_block(self, index: Index, channels: int) -> None:
-        if self.conv.groups > 1:
-            block = self.code.value(index, I64)
-            in_group = self.stage.domain.channels // (self.conv.groups * self.block)
-            is_new_group = block.equals(self.scope.first_block) | (block % in_group).equals(0)
-            with self.code.when(is_new_group):
-                self.gather(block // in_group)
-        self.multiply(index, channels)
-        super().write_block(index, channels)
+        super().prepare()
 
     def source(self, pixel: Pixel, word: Word) -> dict[str, Value]:
         """The convolution's result, or the threshold on it if nothing else needs the sums."""
@@ -98,6 +78,52 @@ class BinaryConv(ConvWriter, ABC):
         totals = word.table("totals", lambda: weight_totals(conv) - 2 * offsets, type, border)
         return {conv.name: raw.to(type) + raw.to(type) - totals}
 
+    def _border(self, pixel: Pixel) -> Index:
+        """Where a pixel's border class starts in a table, in elements. Its words share it."""
+        if self._latest_border is None or self._latest_border[0] is not pixel:
+            self._latest_border = pixel, self._along(0, pixel.y) + self._along(1, pixel.x)
+        return self._latest_border[1]
+
+    def _along(self, axis: int, position: Index) -> Index:
+        classes, domain = self._classes[axis], self.stage.domain
+        if classes.count == 1:
+            return 0
+        step = round_up(domain.channels, self.scope.word) * (1 if axis else self._classes[1].count)
+        if domain.extent[axis] > _LONGEST_TABLE:
+            past = maximum(position - classes.last_inner, 0)
+            return (minimum(position, classes.first_inner) + past) * step
+        starts = np.array(list(map(classes.class_of, range(domain.extent[axis]))))
+        return self.scope.constant_item(f"borders {axis}", starts * step, position)
+
+
+class BinaryConv(RawSumConv):
+    """With groups, each block of channels lies in one group, whose input alone is gathered."""
+
+    patch: Patch
+
+    def gather(self, group: Index) -> None:
+        """Brings the tile's input into scratch."""
+        self.patch.gather(group)
+
+    @abstractmethod
+    def multiply(self, block: Index, channels: int) -> None:
+        """Sums the first `channels` channels of a block for every pixel of the tile."""
+
+    def prepare(self) -> None:
+        super().prepare()
+        if self.conv.groups == 1:
+            self.gather(0)
+
+    def write_block(self, index: Index, channels: int) -> None:
+        if self.conv.groups > 1:
+            block = self.code.value(index, I64)
+            in_group = self.stage.domain.channels // (self.conv.groups * self.block)
+            is_new_group = block.equals(self.scope.first_block) | (block % in_group).equals(0)
+            with self.code.when(is_new_group):
+                self.gather(block // in_group)
+        self.multiply(index, channels)
+        super().write_block(index, channels)
+
     def block_in_a_group(self, most: int) -> int:
         """The most whole words of channels that divide a group's filters."""
         filters = self.stage.domain.channels // self.conv.groups
@@ -110,23 +136,6 @@ class BinaryConv(ConvWriter, ABC):
         pixels = max(divide_up(work, self.scope.tasks), _LEAST_SUMS_BYTES // pitch)
         pixels = min(pixels, _MOST_SUMS_BYTES // pitch)
         return choose_tiling(self.stage, self.scope.most_images, pixels, multiplied)
-
-    def _border(self, pixel: Pixel) -> Index:
-        """Where a pixel's border class starts in a table, in elements. Its words share it."""
-        if self._latest_border is None or self._latest_border[0] is not pixel:
-            self._latest_border = pixel, self._along(0, pixel.y) + self._along(1, pixel.x)
-        return self._latest_border[1]
-
-    def _along(self, axis: int, position: Index) -> Index:
-        classes, domain = self._classes[axis], self.stage.domain
-        if classes.count == 1:
-            return 0
-        step = round_up(domain.channels, WORD) * (1 if axis else self._classes[1].count)
-        if domain.extent[axis] > _LONGEST_TABLE:
-            past = maximum(position - classes.last_inner, 0)
-            return (minimum(position, classes.first_inner) + past) * step
-        starts = np.array(list(map(classes.class_of, range(domain.extent[axis]))))
-        return self.scope.constant_item(f"borders {axis}", starts * step, position)
 
 
 class BroadcastConv(BinaryConv):

@@ -177,7 +177,8 @@ class _Resample(Standalone[ops.Resample]):
         def mix(lane: Index) -> Value:
             return self._mix(word.channel + lane, partial(access.read_one, self.operand, pixel))
 
-        start = self.scope.constant_item("starts", self._starts_of_words(), word.channel // WORD)
+        number = word.channel // self.scope.word
+        start = self.scope.constant_item("starts", self._starts_of_words(), number)
         with code.when(start.equals(_SCATTERED)):
             result.set(self.lane_by_lane(word, F32, mix).load(F32 * word.count).resize(word.lanes))
         with code.when(start.equals(OUTSIDE)):
@@ -213,11 +214,12 @@ class _Resample(Standalone[ops.Resample]):
 
     def _starts_of_words(self) -> Array:
         """For each word of results, the first position that it copies, OUTSIDE or _SCATTERED."""
-        firsts = np.arange(0, len(self.operation.positions), WORD)
+        size = self.scope.word
+        firsts = np.arange(0, len(self.operation.positions), size)
         if self.operation.weights is not None or self.operation.positions.shape[1] > 1:
             return np.full_like(firsts, _SCATTERED)
         positions = self.operation.positions[:, 0]
-        starts, (word, lane) = positions[firsts], np.divmod(np.arange(len(positions)), WORD)
+        starts, (word, lane) = positions[firsts], np.divmod(np.arange(len(positions)), size)
         in_order = positions == np.where(starts[word] == OUTSIDE, OUTSIDE, starts[word] + lane)
         return np.where(np.logical_and.reduceat(in_order, firsts), starts, _SCATTERED)
 

@@ -13,7 +13,9 @@ from dataclasses import dataclass
 from functools import reduce
 from typing import Any
 
-from popcnn.backends.cpu.ir import F32, F64, I32, I64, Operand, Value
+import numpy as np
+
+from popcnn.backends.cpu.ir import F32, F64, I32, I64, Operand, Value, integer
 from popcnn.backends.cpu.kernels.scope import Word, as_floats
 from popcnn.backends.cpu.memory import number_type
 from popcnn.graph import expressions
@@ -32,11 +34,9 @@ _TERMS = 7  # of Taylor's series: for |r| <= ln(2) / 2, the next is below 1e-8
 _UNDERFLOWS, _OVERFLOWS = -87.3, 89.0
 _SATURATES = 20.0  # exp(-20) is lost beside 1
 _WIDE_ROUNDER, _WIDE_LIMIT = 1.5 * 2**52, 200.0  # float32 ends well inside exp(+-200)
-_SQRT_HALF_BITS = 0x3FE6A09E667F3BCD  # as a float64
+_SMALLEST_NORMAL, _LIFT = 2.0**-126, 24  # in float32; 2**_LIFT makes any subnormal normal
 
-# 1 / (2 pi) in pieces of 28 bits, whose products with a float32 are exact in float64.
-_TURN_BITS = 0x28BE60DB9391054A7F09D5F47D4D377036D8A5664F10E4107
-_TURN_PIECES = [(_TURN_BITS >> 196 - end & 2**28 - 1) / 2**end for end in range(28, 197, 28)]
+_TURN_BITS = 0x28BE60DB9391054A7F09D5F47D4D377036D8A5664F10E4107  # 2**196 / (2 pi)
 
 # `erf(x) = tanh(x p(x**2))`. This minimax fit of `p` is right to 1e-7; past it, erf rounds to 1.
 _ERF_FIT_END = 4.0
@@ -106,9 +106,9 @@ def _rescale(operation: ops.Rescale, step: Step) -> Value:
     x = (x + word.integers(operation.biases, total)).signed_shift(shift).to(shifted)
     least, most = (end >> shift for end in operation.reach(step.source))
     if least < operation.low:
-        x = x.maximum(operation.low)
+        x = x.apply("smax", operation.low)
     if most > operation.high:
-        x = x.minimum(operation.high)
+        x = x.apply("smin", operation.high)
     return x.to(number_type(step.result))
 
 
@@ -143,6 +143,8 @@ def exp(x: Value) -> Value:
 
 def _wide_exp(x: Value) -> Value:
     """Of float64, to 1e-12, for a result that is then rounded to float32."""
+    if x.type.bits == F32.bits:
+        return exp(x)
     x = _clip(x, -_WIDE_LIMIT, _WIDE_LIMIT)
     rounded = x * (1 / math.log(2)) + _WIDE_ROUNDER
     r = x - (rounded - _WIDE_ROUNDER) * math.log(2)
@@ -151,12 +153,17 @@ def _wide_exp(x: Value) -> Value:
 
 
 def _wide_log(x: Value) -> Value:
-    """The logarithm of float32 as float64, to 1e-12. Subnormal numbers are normal there."""
-    wide = x.to(F64)
-    bits = wide.as_lanes(I64)
-    exponent = (bits - _SQRT_HALF_BITS).signed_shift(52)
-    near_one = (bits - (exponent << 52)).view(wide.type)
-    result = _log1p(near_one - 1.0) + exponent.to(I32).to(F64) * math.log(2)
+    """The logarithm of float32, in the widest float. In float64 it is right to 1e-12."""
+    element, wide = x.code.widest_float, x.to(x.code.widest_float)
+    words, places = integer(element.bits), np.finfo(element.dtype).nmant
+    bits = wide.as_lanes(words)
+    if element == F32:
+        lifted = (x * 2.0**_LIFT).as_lanes(I32) - (_LIFT << places)
+        bits = (x < _SMALLEST_NORMAL).choose(lifted, bits)
+    sqrt_half = int(np.array(math.sqrt(0.5), element.dtype).view(words.dtype))
+    exponent = (bits - sqrt_half).signed_shift(places)
+    near_one = (bits - (exponent << places)).view(wide.type)
+    result = _log1p(near_one - 1.0) + exponent.to(I32).to(element) * math.log(2)
     result = (x < math.inf).choose(result, wide)
     return (x >= 0.0).choose(x.differs(0.0).choose(result, -math.inf), math.nan)
 
@@ -180,19 +187,32 @@ def _erf(x: Value) -> Value:
 
 def _sine(x: Value, shift: float = 0.0) -> Value:
     """Of `x` plus `shift` turns. Whole turns are dropped exactly, however large `x` is."""
-    wide = x.to(F64)
-    fractions = (_fraction(wide * piece) for piece in _TURN_PIECES)
-    turns = _fraction(reduce(operator.add, fractions) + shift)
+    turns = _fraction(reduce(operator.add, map(_fraction, _in_turns(x))) + shift)
     size = abs(turns)
     angle = size.minimum(0.5 - size).apply("copysign", turns) * math.tau
     series = [(-1) ** term / math.factorial(2 * term + 1) for term in range(_TERMS)]
     return (angle * _polynomial(angle * angle, series)).to(F32)
 
 
+def _in_turns(x: Value) -> list[Value]:
+    """Terms that add up to `x / (2 pi)`: its exact products with pieces of that factor's bits."""
+
+    def pieces(bits: int, count: int) -> list[float]:
+        ends = range(bits, bits * count + 1, bits)
+        return [(_TURN_BITS >> 196 - end & 2**bits - 1) / 2**end for end in ends]
+
+    if x.code.widest_float == F64:
+        wide = x.to(F64)
+        return [wide * piece for piece in pieces(28, 7)]
+    products = {piece: x * piece for piece in pieces(24, 6)}
+    return [*products.values(), *(x.apply("fma", piece, -y) for piece, y in products.items())]
+
+
 def _fraction(x: Value) -> Value:
-    """A float64 less its nearest integer."""
-    rounder = x.code.value(2.0**52, x.type).apply("copysign", x)
-    return x - (abs(x) < 2.0**52).choose(x + rounder - rounder, x)
+    """A float less its nearest integer."""
+    all_whole = 2.0 ** np.finfo(x.type.dtype).nmant
+    rounder = x.code.value(all_whole, x.type).apply("copysign", x)
+    return x - (abs(x) < all_whole).choose(x + rounder - rounder, x)
 
 
 def _log1p(x: Value) -> Value:
@@ -235,9 +255,9 @@ def _sign(x: Value) -> Value:
 
 
 def _power(x: Value, y: Value) -> Value:
-    """As C's `pow`. In float64, since the exponential magnifies the logarithm's error."""
+    """As C's `pow`. In the widest float, since the exponential magnifies the logarithm's error."""
     size, half = abs(x), y * 0.5
-    result = _wide_exp(_wide_log(size) * y.to(F64)).to(F32)
+    result = _wide_exp(_wide_log(size) * y.to(x.code.widest_float)).to(F32)
     result = (size.equals(1.0) & y.equals(y)).choose(size, result)
     is_whole = _round(y).equals(y)
     result = (is_whole & _round(half).differs(half)).choose(result.apply("copysign", x), result)

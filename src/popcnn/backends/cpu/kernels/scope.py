@@ -6,7 +6,7 @@ from collections.abc import Callable, Hashable, Mapping
 from dataclasses import dataclass, replace
 
 from popcnn.backends.cpu import ir, memory
-from popcnn.backends.cpu.ir import F32, I1, I32, I64, POINTER, Function, Index, Type, Value
+from popcnn.backends.cpu.ir import F32, I1, I32, I64, POINTER, Index, Type, Value
 from popcnn.backends.cpu.memory import WORD, Haloed, Owner, Packed, Place, Placement, number_type
 from popcnn.backends.cpu.target import Target
 from popcnn.backends.rounding import pad_last, round_up
@@ -29,9 +29,10 @@ class Scope:
     def __init__(self, target: Target, threads: int, most_images: int) -> None:
         self.target, self.most_images = target, most_images  # in a tile
         self.threads = threads
+        # The channels of a word. Without vectors, LLVM writes an epilogue once for each of them.
+        self.word = WORD if target.isa.vector_bytes > I32.size else memory.LEAST_LANES
         self.tasks = 2 * max(threads, _FEW_THREADS)  # into which one image's stage should split
-        self.code = Function(*[POINTER] * 3, *[I64] * 5, index=target.index)
-        self.code.scalar_floats = target.scalar_floats
+        self.code = target.function(*[POINTER] * 3, *[I64] * 5)
         self._table, self._arrays, self._scratch, *counts = self.code.parameters
         self._image, images, self.tile, self.first_block, self.end_block = counts
         self.images: Index = images if most_images > 1 else 1
@@ -121,7 +122,8 @@ class Word:
 
     def table(self, key: object, make: Callable[[], Array], type: Type, row: Index = 0) -> Value:
         """These channels of a constant whose last axis is the channel. `row` is in elements."""
-        table = self.scope.constant(key, lambda: pad_last(make().astype(type.dtype), WORD))
+        scope = self.scope
+        table = scope.constant(key, lambda: pad_last(make().astype(type.dtype), scope.word))
         start = table + (row + self.first) * type.size
         return (start + self.offset * type.size).load(type * self.lanes)
 
@@ -194,7 +196,7 @@ class Access:
             return self.read(name, pixel, word)
         value = code.variable(0, number_type(tensor) * word.lanes)
         left = code.value(tensor.channels - word.channel, I64)
-        for count in sorted({word.count, min(tensor.channels % WORD, word.count)} - {0}):
+        for count in sorted({word.count, min(tensor.channels % self.scope.word, word.count)} - {0}):
             with code.when(left >= count if count == word.count else left.equals(count)):
                 value.set(self.read(name, pixel, replace(word, count=count)).resize(word.lanes))
         return value.get()

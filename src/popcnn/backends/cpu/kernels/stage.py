@@ -29,6 +29,7 @@ from popcnn.graph.monotone import never_falls
 from popcnn.graph.tensor import BINARY, FLOAT32, LARGEST_INTEGER, TensorType
 from popcnn.plan.stage import Stage
 
+_BLOCK = 64  # channels
 _TILE_PIXELS = 256  # for a stage with no convolution
 
 
@@ -36,13 +37,13 @@ class StageWriter:
     """Writes a stage's function, which computes some blocks of channels of one tile."""
 
     name = "elementwise"  # in the summary
-    block = 64  # channels
     shares_blocks = True  # whether several threads may take the blocks of one tile
     pools_first = False  # whether a maximum may be taken of what `source` gives
 
     def __init__(self, access: Access) -> None:
         self.access, self.stage = access, access.stage
         self.scope, self.code = access.scope, access.scope.code
+        self.block = _BLOCK if self.scope.word == WORD else self.scope.word  # channels
         self.slow_notes: list[str] = []  # why it is slower than it could be, for the summary
 
     @functools.cached_property

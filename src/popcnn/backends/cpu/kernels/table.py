@@ -13,7 +13,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from popcnn.backends.cpu.kernels import amx
+from popcnn.backends.cpu.kernels import amx, columns, dsp
 from popcnn.backends.cpu.kernels import microkernels as micro
 from popcnn.backends.cpu.kernels.binary import BroadcastConv, ColourConv
 from popcnn.backends.cpu.kernels.convolution import CpuKernel
@@ -24,7 +24,7 @@ from popcnn.backends.cpu.kernels.scope import Access
 from popcnn.backends.cpu.kernels.stage import StageWriter
 from popcnn.backends.cpu.kernels.winograd import WinogradConv, best_transform, steps_by_method
 from popcnn.backends.cpu.memory import WORD
-from popcnn.backends.cpu.target import Target
+from popcnn.backends.cpu.target import CORTEX_M4, Target
 from popcnn.backends.rounding import round_up
 from popcnn.graph.tensor import BINARY, FLOAT32, INT8, UINT8, Array
 from popcnn.plan.convolutions import Convolution
@@ -64,9 +64,10 @@ class Row(NamedTuple):
 
 def kernels_for(target: Target) -> list[CpuKernel]:
     """The table, as `make_plan` takes it."""
+    table = CORTEX_M4_TABLE if target.isa == CORTEX_M4 else TABLE
     return [
         formats(partial(accepts, target), microkernel=microkernel(target), writer=writer)
-        for formats, microkernel, writer, accepts in TABLE
+        for formats, microkernel, writer, accepts in table
     ]
 
 
@@ -230,4 +231,22 @@ TABLE = (
     Row(_GATHERED_FLOAT, micro.FloatFma, WinogradConv, _float_winograd_pays),
     Row(_GATHERED_FLOAT, micro.Bf16Pairs, DirectConv, _bf16_pays),
     Row(_FLOAT, micro.FloatFma, DirectConv),
+)
+
+# These rows keep integer weights at their own width, whatever the input.
+_BYTES = partial(CpuKernel, UINT8, INT8, sums_once=True)
+_FLOATS = [
+    partial(CpuKernel, FLOAT32, weights, takes_pixels=True, sums_once=True)
+    for weights in (BINARY, INT8, FLOAT32)
+]
+CORTEX_M4_TABLE = (
+    Row(_BINARY, dsp.CarrySave, columns.BitColumnConv, lambda _, conv: conv.groups == 1),
+    Row(_PIXELS_BY_BINARY, dsp.DualMultiply, columns.PixelColumnConv, lambda _, x: x.groups == 1),
+    Row(_BYTES, dsp.HalfMultiply, columns.DepthwiseLineConv, lambda _, conv: conv.is_depthwise),
+    Row(_BYTES, dsp.DualMultiply, columns.ByteColumnConv),
+    *(
+        Row(formats, dsp.ScalarFloat, columns.DepthwiseLineConv, lambda _, x: x.is_depthwise)
+        for formats in _FLOATS
+    ),
+    *(Row(formats, dsp.ScalarFloat, columns.FloatColumnConv) for formats in _FLOATS),
 )

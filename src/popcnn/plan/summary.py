@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from popcnn.graph import operations as ops
-from popcnn.graph.tensor import FLOAT32, INT8
+from popcnn.graph.tensor import FLOAT32, INT8, UINT8
 from popcnn.graph.weights import Weights
 from popcnn.plan.convolutions import Convolution
 from popcnn.plan.notes import formats_of, why_wider

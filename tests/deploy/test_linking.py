@@ -22,6 +22,7 @@ from popcnn.graph.network import Network
 from popcnn.runtime.model import network_of
 from tests.deploy.machines import STRICT, require_tools
 from tests.support.detectors import toy_detector
+from tests.support.few_bits import mixed_layers
 
 LABELS = ['"); exit(1); /*', "*/", "a\\", "??/", "two\nlines", "é1", "猫", "%s", "", "\x01" + "7"]
 
@@ -101,6 +102,13 @@ def test_objects_for_macos_and_windows_link_with_no_library(target, demo, tmp_pa
         flags += ["-platform_version", "macos", "11", "11", "-fatal_warnings", "-o", "both"]
     run(tmp_path, "lld", "-flavor", *flags, "a.o", "b.o")
     assert all(name.encode() in (tmp_path / "both").read_bytes() for name in names)
+
+
+def test_an_export_has_the_engines_kernels(tmp_path):
+    model = mixed_layers("2", "2").model
+    summaries = model.export(tmp_path / "net.o").summary, model.compile("cpu", 1).summary()
+    exported, compiled = ([stage.kernel for stage in each.stages] for each in summaries)
+    assert exported == compiled
 
 
 def test_the_header_says_how_to_prepare_an_image(tmp_path):

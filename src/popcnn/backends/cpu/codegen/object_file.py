@@ -23,6 +23,8 @@ from popcnn.backends.cpu.codegen.schedule import make_schedule
 from popcnn.backends.cpu.codegen.stack import FIXED_FRAMES, deepest_stack
 from popcnn.backends.cpu.codegen.workspace import Block, output_blocks, place_blocks, tensor_blocks
 from popcnn.backends.cpu.ir import F32, I8, I32, POINTER, VOID, Function, Module, Value
+from popcnn.backends.cpu.kernels.convolution import kernel_of
+from popcnn.backends.cpu.kernels.microkernels import SextetLookup
 from popcnn.backends.cpu.memory import ALIGNMENT, Place
 from popcnn.backends.cpu.target import Target
 from popcnn.graph import operations as ops
@@ -100,7 +102,8 @@ def _plan(graph: Graph, platform: Platform) -> tuple[Plan, Target]:
     """The engine's plan, on the platform's target as adjusted to this network."""
     target = platform.target
     plan = compiler.plan_for(graph, target)
-    if target.can_look_up_64_bytes and sum(x.macs for x in plan.stages) < _MACS_TO_REPAY_TABLES:
+    microkernels = {type(kernel_of(x.conv).microkernel) for x in plan.stages if x.conv}
+    if SextetLookup in microkernels and sum(x.macs for x in plan.stages) < _MACS_TO_REPAY_TABLES:
         target = replace(target, features=target.features - {"avx512vbmi"})
     if platform.flushes_subnormals and _is_decided_by_subnormals(plan):
         target = replace(target, scalar_floats=True)

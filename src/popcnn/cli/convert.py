@@ -29,8 +29,7 @@ MaxNoise = Annotated[
     option("--max-noise", "SHARE", "Keep float32 where a layer's own noise is more than this."),
 ]
 TargetName = Annotated[
-    str | None,
-    option("--target", "NAME", "An object file's CPU, such as aarch64. By default, this one."),
+    str | None, option("--target", "NAME", "An object file's CPU, if not this one: aarch64, say.")
 ]
 Exact = Annotated[
     bool, option("--exact", None, "Write int8 layers bit for bit, not in the faster QDQ form.")

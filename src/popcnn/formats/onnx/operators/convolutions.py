@@ -6,6 +6,7 @@ rearranged to suit them, or become `Resample` tables.
 
 from __future__ import annotations
 
+import itertools
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
@@ -34,6 +35,9 @@ from popcnn.graph.operations.movement import OUTSIDE
 from popcnn.graph.tensor import Array
 from popcnn.graph.weights import Weights
 from popcnn.graph.window import Window
+
+_MOST_SEPARATE_PHASES = 16
+_MOST_LEVELS = 256
 
 # Windows
 
@@ -139,26 +143,54 @@ def _convolve_transposed(call: Call) -> Value:
     spreads = declared_sweeps(call, filters.shape[2:])
     grouped = filters.reshape(groups, -1, *filters.shape[1:]).swapaxes(1, 2)
     filters = grouped.reshape(-1, *grouped.shape[2:])
-    channels, rank, sweeps, lengths = len(filters), len(spreads), [], []
-    for axis, spread in enumerate(spreads):
-        cropped, length = _transposed_extent(call, axis, spread)
-        taps, sweep = _phases(spread, cropped, length)
-        count = filters.size // spread.size * taps.size
-        limits.TENSOR_VALUES.require(count, "with a filter for each phase of its stride, it")
-        padded = np.insert(filters, spread.size, 0, axis=2 + axis)
-        phased = np.moveaxis(padded.take(taps, axis=2 + axis), 2 + axis, 1)
-        filters = phased.reshape(-1, *phased.shape[2:])
-        sweeps.append(sweep)
-        lengths.append(length)
-    strides, counts = [s.stride for s in spreads], [s.count for s in sweeps]
-    bias = np.repeat(call.constant(2, np.zeros(channels)), math.prod(strides))
-    y = _convolved(x, filters, bias, sweeps, groups)
+    channels, rank, strides = len(filters), len(spreads), [s.stride for s in spreads]
+    extents = [_transposed_extent(call, axis, spread) for axis, spread in enumerate(spreads)]
+    phases = [_phases(spread, *extent) for spread, extent in zip(spreads, extents, strict=True)]
+    counts, bias = [sweep.count for _, sweep in phases], call.constant(2, np.zeros(channels))
+
+    # If the phases' windows differ, one convolution holds zeros. Those would widen binary weights,
+    # and swell any quantised ones. Floats are faster as one, by Winograd's method.
+    apart = [
+        [_own_taps(row, sweep, s.size) for row in taps]
+        for (taps, sweep), s in zip(phases, spreads, strict=True)
+    ]
+    differ = any(len({sweep for _, sweep in axis}) > 1 for axis in apart)
+    is_quantized = len(np.unique(filters[0])) <= min(_MOST_LEVELS, filters[0].size // 2)
+    is_apart = differ and is_quantized and math.prod(strides) <= _MOST_SEPARATE_PHASES
+    parts = itertools.product(*apart) if is_apart else [phases]
+    y = apply("Concat", *(_phase_convolved(x, filters, bias, p, groups) for p in parts), axis=1)
+    if is_apart:
+        y = y.reshape((x.shape[0], math.prod(strides), channels, *counts))
+        y = y.transpose((0, 2, 1, *range(3, y.ndim)))
     y = y.reshape((x.shape[0], channels, *strides, *counts))
     y = y.transpose((0, 1, *(at for axis in range(rank) for at in (2 + rank + axis, 2 + axis))))
     y = y.reshape((x.shape[0], channels, *np.multiply(strides, counts)))
-    for axis, length in enumerate(lengths):
+    for axis, (_, length) in enumerate(extents):
         y = y.pick(2 + axis, range(length))
     return y
+
+
+def _phase_convolved(
+    x: Variable, filters: Array, bias: Array, phases: Sequence[tuple[Array, Sweep]], groups: int
+) -> Variable:
+    """Each filter becomes one for each of these phases."""
+    for axis, (taps, _) in enumerate(phases, 2):
+        count = filters.size // filters.shape[axis] * taps.size
+        limits.TENSOR_VALUES.require(count, "with a filter for each phase of its stride, it")
+        padded = np.insert(filters, filters.shape[axis], 0, axis=axis)
+        phased = np.moveaxis(padded.take(taps, axis=axis), axis, 1)
+        filters = phased.reshape(-1, *phased.shape[2:])
+    biases = np.repeat(bias, len(filters) // len(bias))
+    return _convolved(x, filters, biases, [sweep for _, sweep in phases], groups)
+
+
+def _own_taps(taps: Array, sweep: Sweep, none: int) -> tuple[Array, Sweep]:
+    """One phase, less the taps at its ends that have no weight, as far as the padding allows."""
+    has_weight = taps != none
+    first = min(int(has_weight.argmax()), sweep.before)
+    last = min(int(has_weight[::-1].argmax()), sweep.after)
+    size, before, after = sweep.size - first - last, sweep.before - first, sweep.after - last
+    return taps[None, first : first + size], Sweep(sweep.length, size, before=before, after=after)
 
 
 def _transposed_extent(call: Call, axis: int, spread: Sweep) -> tuple[int, int]:

@@ -23,10 +23,12 @@ from torch import Tensor, nn
 
 from popcnn.errors import InputError, ModelError, how_to_install
 from popcnn.nn.comparing import require_same_answers
+from popcnn.nn.converted import is_converted, on_floats
 from popcnn.nn.rewrites import DryRun, Traceable, tensors_in
 from popcnn.runtime.model import Model, model_from_onnx
 
 _WRAPPERS = (nn.DataParallel, nn.parallel.DistributedDataParallel)
+_GIVE_A_BATCH = "Give it a batch, as you would a call"
 
 
 def from_torch(module: nn.Module, example: Any, *, zero_sign: int | None = None) -> Model:
@@ -48,6 +50,9 @@ def from_torch(module: nn.Module, example: Any, *, zero_sign: int | None = None)
     with torch.random.fork_rng(gpus), torch.no_grad(), torch.autocast(device.type, enabled=False):
         with explaining(f"{name} cannot be copied", "Make copy.deepcopy work on it"):
             traced, eager = _private_copy(module), _private_copy(module)
+        if is_converted(eager):
+            with _quietly(), explaining(f"{name} fails on the example", _GIVE_A_BATCH):
+                traced, eager = on_floats(traced, examples), on_floats(eager, examples)
         exported = _trace_to_onnx(traced, eager, examples, name)
         layers = _name_after_modules(exported.model.graph)
         proto = exported.model_proto
@@ -85,8 +90,8 @@ def _trace_to_onnx(
         return tuple(x.clone() for x in examples)
 
     with _quietly():
-        given, remedy = inputs(), "Give it a batch, as you would a call"
-        with explaining(f"{name} fails on the example", remedy), DryRun(given) as dry_run:
+        given = inputs()
+        with explaining(f"{name} fails on the example", _GIVE_A_BATCH), DryRun(given) as dry_run:
             expected = tensors_in(eager(*given))
         if not expected:
             raise ModelError(f"{name} must return a tensor, or a tuple, list or dict of tensors")

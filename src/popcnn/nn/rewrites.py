@@ -24,7 +24,7 @@ Notes = defaultdict[Hashable, deque[Any]]  # for each call site, what its calls 
 _DATA: Any = Tensor.data
 _READ_ONE_ARGUMENT = (Tensor.to, Tensor.type_as, Tensor.expand_as, Tensor.view_as)
 _WRITE_ONE_ARGUMENT = (Tensor.__setitem__, _DATA.__set__)
-_READS = (
+READS = (
     Tensor.__bool__,
     Tensor.__float__,
     Tensor.__index__,
@@ -88,7 +88,7 @@ class DryRun(TensorMode):
         written = tensors_in(args[0] if func in _WRITE_ONE_ARGUMENT else result)
         if written and self._is_variable(args[0] if func in _READ_ONE_ARGUMENT else (args, kwargs)):
             self._variables |= {address(y): y.untyped_storage() for y in written}
-        if func in _READS:
+        if func in READS:
             self._has_read_a_variable |= self._is_variable((args, kwargs))
             if not self._has_read_a_variable:
                 self.notes[_call_site(func)].append(result)
@@ -145,12 +145,13 @@ class _PlainOperations(TensorMode):
             return args[0].detach()
         if func is Tensor.__setitem__ and _fills_a_mask(*args):
             return args[0].masked_fill_(*args[1:])
-        if func in _READS and (noted := self._notes[_call_site(func)]):
+        if func in READS and (noted := self._notes[_call_site(func)]):
             return noted.popleft()
         if func in PROBED_REWRITES and (noted := self._notes[_call_site(func)]):
             _, rewrite = PROBED_REWRITES[func]
             return rewrite(noted.popleft(), *args, **kwargs)
-        return REWRITES.get(func, func)(*args, **kwargs)
+        name = ".".join(str(func).split(".")[:2])  # without its overload
+        return REWRITES.get(func, _BY_NAME.get(name, func))(*args, **kwargs)
 
 
 def _call_site(func: Callable[..., Any]) -> Hashable:
@@ -317,6 +318,31 @@ def _fake_quantize_channels(
     )
 
 
+def _levels(input: Tensor, scale: Any, zero: Any, low: int, high: int, *_: Any) -> Tensor:
+    """The exporter ignores the limits. The levels stay floats, for `_values` to read."""
+    levels: Tensor = ((input * (1.0 / scale)).round() + zero).clamp(low, high)
+    return levels.float()
+
+
+def _values(input: Tensor, scale: Any, zero: Any, *_: Any, **__: Any) -> Tensor:
+    values: Tensor = (input.float() - zero) * scale
+    return values.float()
+
+
+def _by_channel(
+    rewrite: _Function,
+    input: Tensor,
+    scales: Tensor,
+    zeros: Tensor | None,
+    axis: int,
+    *rest: Any,
+    **options: Any,
+) -> Any:
+    along = [-1] + [1] * (input.dim() - 1 - axis % input.dim())
+    zero = 0 if zeros is None else zeros.reshape(along).float()
+    return rewrite(input, scales.reshape(along), zero, *rest, **options)
+
+
 def _probe_fused_quantizer(
     input: Tensor, observer_on: Tensor, fake_quant_on: Tensor, *_: Any
 ) -> bool:
@@ -360,6 +386,13 @@ REWRITES: Mapping[_Function, _Function] = {
     Tensor.split: _split,
     torch.fake_quantize_per_tensor_affine: _fake_quantize,
     torch.fake_quantize_per_channel_affine: _fake_quantize_channels,
+}
+# These exist only once `torch.ao` or `torchao` has defined them.
+_BY_NAME: Mapping[str, _Function] = {
+    "quantized_decomposed.quantize_per_tensor": _levels,
+    "quantized_decomposed.dequantize_per_tensor": _values,
+    "quantized_decomposed.quantize_per_channel": partial(_by_channel, _levels),
+    "quantized_decomposed.dequantize_per_channel": partial(_by_channel, _values),
 }
 # A probe runs on real tensors. Its result is the rewrite's first argument.
 PROBED_REWRITES: Mapping[_Function, tuple[_Function, _Function]] = {

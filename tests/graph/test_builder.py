@@ -30,6 +30,13 @@ def test_layers_are_numbered_by_kind_and_know_their_shapes():
         (lambda b, x: b.binary_dense(x, np.ones((2, 5))), "take 5 values.*has 192"),
         (lambda b, x: b.binary_dense(x, [[1], [1, 2]]), "not an array"),
         (lambda b, x: b.binary_dense(x, "weights.npy"), "real numbers"),
+        (lambda b, x: b.integer_conv(x, FILTERS / 2), "whole numbers from -128 to 127.*0.5"),
+        (lambda b, x: b.integer_conv(x, FILTERS * 128), "whole numbers from -128 to 127.*128"),
+        (lambda b, x: b.integer_conv(x, FILTERS[:0]), "empty"),
+        (lambda b, x: b.integer_conv(b.quantize(x, high=3), FILTERS, zero=4), "0 to 3, not 4"),
+        (lambda b, x: b.quantize(x, high=256), "highest level is from 1 to 255"),
+        (lambda b, x: b.multi_threshold(x, range(16)), "1 to 15 rows of thresholds"),
+        (lambda b, x: b.multi_threshold(x, np.ones((2, 3))), "3 float32 thresholds"),
         (lambda b, x: b.sign(x, [1, 2]), "3 float32 thresholds"),
         (lambda b, x: b.sign(x, [0, np.nan, 0]), "nan at channel 1"),
         (lambda b, x: b.sign(b.sign(x)), "its input is bits"),
@@ -105,3 +112,21 @@ def test_a_model_keeps_its_own_copy_of_the_parameters():
     model = b.build(b.affine(b.binary_dense(b.input((2,)), weights), scales))
     weights[:], scales[:] = -1, 5
     assert model.compile("reference")(np.float32([[1, 2]])).item() == 3
+
+
+def test_few_bit_layers_compute_what_their_docs_say():
+    random, b = np.random.default_rng(0), Builder()
+    filters, matrix = random.integers(-1, 2, (5, 6, 1, 1)), random.integers(-8, 8, (2, 80))
+    thresholds = np.sort(random.integers(-6, 6, (5, 3)))
+    levels = b.quantize(b.input((3, 4, 4)), 2, zero=4, high=7)
+    sums = b.integer_conv(b.concatenate(levels, levels), filters, zero=4)
+    model = b.build(b.integer_dense(b.multi_threshold(sums, thresholds), matrix, zero=1))
+    precisions = [stage.precision for stage in model.compile("reference").summary().stages]
+    assert precisions == ["-", "uint3 x ternary", "uint2 x int4"]
+
+    x = random.standard_normal((2, 3, 4, 4), np.float32)
+    sums = np.einsum(
+        "nchw,fc->nfhw", np.tile(np.rint(2 * x).clip(-4, 3), (2, 1, 1)), filters[..., 0, 0]
+    )
+    counts = (sums[..., None] >= thresholds[:, None, None]).sum(-1)
+    np.testing.assert_array_equal(model.compile("cpu")(x), (counts - 1).reshape(2, -1) @ matrix.T)

@@ -2,9 +2,14 @@ import numpy as np
 import pytest
 
 import popcnn
+from popcnn.errors import ModelError
+from popcnn.graph import operations as ops
+from popcnn.graph.file import network_bytes, network_from_bytes
 from popcnn.graph.tensor import BINARY, INT8, TERNARY, Format
 from popcnn.graph.weights import Weights
+from popcnn.runtime.model import network_of
 from tests.support.few_bits import FEW_BIT_CASES
+from tests.support.number_cases import NumberSketch
 
 
 @pytest.mark.parametrize(
@@ -54,3 +59,31 @@ def test_a_few_bit_model_is_saved_whole(name, tmp_path):
     (x,) = case.inputs(2)[0]
     loaded = popcnn.load(tmp_path / "m.popcnn").compile("reference")
     np.testing.assert_equal(loaded(x), case.model.compile("reference")(x))
+
+
+@pytest.mark.parametrize("gap", [1, 2, 3])
+def test_a_code_stores_each_filter_from_its_own_least_value(gap):
+    digits = np.random.default_rng(0).integers(0, 4, (3, 64))
+    rows = (digits * gap + [[-100], [1], [90]]).astype(np.int16)
+    weights = Weights.coded(INT8, (3, 1, 1, 64), rows)
+    np.testing.assert_array_equal(weights.values()[:, 0, 0], rows.astype(np.int8), strict=True)
+    assert gap == 3 or weights.nbytes == 3 * 64 // 4 + 3 * 8
+
+
+def test_a_code_must_give_values_of_its_format():
+    weights = Weights.coded(INT8, (1, 1, 1, 2), np.int16([[100, 200]]))
+    with pytest.raises(ModelError, match="not all of their Format"):
+        weights.values()
+
+
+def test_equal_weights_take_no_bytes_but_a_file_cannot_claim_any_number():
+    def reloaded(depth):
+        ones = Weights.coded(INT8, (2, 1, 1, depth), np.ones((2, depth), np.int16))
+        assert ones.nbytes == 2 * 8
+        b = NumberSketch()
+        model = b.build(b.raw(ops.Conv(ones, None), b.input((depth,))))
+        return network_from_bytes(network_bytes(network_of(model)))
+
+    assert reloaded(100).graph.nodes[0].operation.weights.values().sum() == 200
+    with pytest.raises(ModelError, match=r"past the limit of .* weights"):
+        reloaded(2**20)

@@ -95,6 +95,18 @@ def signs(weights: Array) -> Weights:
     return Weights.of(weights if weights.dtype == np.bool_ else weights >= 0)
 
 
+def whole(weights: Array) -> Weights:
+    """In the narrowest format that holds them."""
+    with np.errstate(invalid="ignore"):
+        values = weights.astype(np.int8)
+    if (bad := weights[values != weights]).size:
+        raise ModelError(
+            f"its weights must be whole numbers from -128 to 127, but one is {bad[0]}. "
+            f"Divide them by their step, and round them"
+        )
+    return Weights.narrowest(values) if values.size else Weights.of(values)
+
+
 def _with_axes(weights: ArrayLike, *axes: str) -> Array:
     array = numbers(weights)
     if array.ndim != len(axes):

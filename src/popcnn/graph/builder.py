@@ -8,6 +8,7 @@ from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 
+import numpy as np
 from numpy.typing import ArrayLike
 
 from popcnn.errors import ModelError, naming
@@ -81,6 +82,36 @@ class GraphBuilder:
             filters = arguments.dense_filters(weights, self._types[x.name])
             return add(ops.Conv(arguments.signs(filters), None))
 
+    def integer_conv(
+        self,
+        x: Tensor,
+        weights: ArrayLike,
+        *,
+        zero: int = 0,
+        stride: Size = 1,
+        padding: Size = 0,
+        dilation: Size = 1,
+        groups: int = 1,
+        name: str | None = None,
+    ) -> Tensor:
+        """Convolves `x - zero` with whole `weights`, which are stored at their own width.
+
+        Levels and bits give exact integer sums, and floats floats. The padding adds nothing.
+        """
+        with self._layer(name, "conv", x) as add:
+            filters = arguments.filters(weights)
+            window = arguments.window(filters.shape[1:3], stride, padding, dilation)
+            groups, zero = arguments.integer(groups, "groups"), self._zero_point(x, zero)
+            return add(ops.Conv(arguments.whole(filters), window, groups, zero=zero))
+
+    def integer_dense(
+        self, x: Tensor, weights: ArrayLike, *, zero: int = 0, name: str | None = None
+    ) -> Tensor:
+        """Multiplies `x - zero` by whole `weights`, (out, in). A map is in C, H, W order."""
+        with self._layer(name, "dense", x) as add:
+            filters = arguments.dense_filters(weights, self._types[x.name])
+            return add(ops.Conv(arguments.whole(filters), None, zero=self._zero_point(x, zero)))
+
     def conv(
         self,
         x: Tensor,
@@ -139,6 +170,31 @@ class GraphBuilder:
         """+1 where `x >= threshold`, else -1. There is one threshold, or one a channel."""
         with self._layer(name, "sign", x) as add:
             return add(ops.Threshold(arguments.per_channel(threshold, x.shape[0])))
+
+    def quantize(
+        self,
+        x: Tensor,
+        factor: float = 1.0,
+        *,
+        zero: int = 0,
+        high: int = 255,
+        name: str | None = None,
+    ) -> Tensor:
+        """The levels `clip(round(x * factor) + zero, 0, high)`. Ties go to even."""
+        with self._layer(name, "quantize", x, on_floats=True) as add:
+            high = arguments.integer(high, "high")
+            return add(ops.Quantize(arguments.real(factor, "factor"), _level(zero, high), high))
+
+    def multi_threshold(
+        self, x: Tensor, thresholds: ArrayLike, *, name: str | None = None
+    ) -> Tensor:
+        """The level is how many `thresholds` `x` reaches. They are (n,) or (channels, n)."""
+        name = self._name(name, "thresholds")
+        with self._layer(None, f"{name}.count", x) as add:
+            table = np.atleast_2d(arguments.floats(thresholds)).T
+            table = table.repeat(x.shape[0], axis=-1) if table.shape[-1] == 1 else table
+            count = add(ops.MultiThreshold(np.ascontiguousarray(table)))
+        return self.quantize(count, high=len(table), name=name)
 
     def affine(
         self, x: Tensor, scale: ArrayLike = 1.0, bias: ArrayLike = 0.0, *, name: str | None = None
@@ -239,25 +295,25 @@ class GraphBuilder:
 
     def concatenate(self, *tensors: Tensor, name: str | None = None) -> Tensor:
         """Joins tensors along their channels."""
-        with self._layer(name, "concatenate", *tensors, on_floats=True) as add:
+        with self._moving(name, "concatenate", *tensors) as add:
             if not tensors:
                 raise ModelError("it needs at least one tensor to join")
             return add(ops.Concatenate())
 
     def slice(self, x: Tensor, start: int, stop: int, *, name: str | None = None) -> Tensor:
         """Channels `start` up to, but not including, `stop`."""
-        with self._layer(name, "slice", x, on_floats=True) as add:
+        with self._moving(name, "slice", x) as add:
             start, stop = arguments.integer(start, "start"), arguments.integer(stop, "stop")
             return add(ops.Slice(start, stop))
 
     def upsample(self, x: Tensor, factor: Size = 2, *, name: str | None = None) -> Tensor:
         """Repeats each pixel `factor` times down and across."""
-        with self._layer(name, "upsample", x, on_floats=True) as add:
+        with self._moving(name, "upsample", x) as add:
             return add(ops.Upsample(arguments.pair(factor, "factor")))
 
     def reshape(self, x: Tensor, shape: Size, *, name: str | None = None) -> Tensor:
         """The same values, in C, H, W order, as another shape."""
-        with self._layer(name, "reshape", x, on_floats=True) as add:
+        with self._moving(name, "reshape", x) as add:
             lengths = arguments.integers(shape, "shape")
             if math.prod(lengths) != math.prod(x.shape):
                 raise ModelError(f"a tensor of shape {x.shape} cannot take the shape {lengths}")
@@ -265,14 +321,14 @@ class GraphBuilder:
 
     def space_to_depth(self, x: Tensor, stride: int = 2, *, name: str | None = None) -> Tensor:
         """Moves each block of pixels into channels, in the order (row, column, channel)."""
-        with self._layer(name, "space_to_depth", x, on_floats=True) as add:
+        with self._moving(name, "space_to_depth", x) as add:
             step, (channels, height, width) = _blocks(self._types[x.name], stride)
             view = (channels // step**2, height, step, width, step)
             return add(ops.Rearrange.transposing(view, (2, 4, 0, 1, 3), (channels, height, width)))
 
     def reorg(self, x: Tensor, stride: int = 2, *, name: str | None = None) -> Tensor:
         """YOLOv2's passthrough layer. It has `space_to_depth`'s shape, but Darknet's own order."""
-        with self._layer(name, "reorg", x, on_floats=True) as add:
+        with self._moving(name, "reorg", x) as add:
             step, shape = _blocks(self._types[x.name], stride)
             channels, height, width = x.shape
             if channels % step**2:
@@ -334,6 +390,17 @@ class GraphBuilder:
         with self._layer(None, f"{x.name}.floats", x) as add:
             return add(ops.AsFloat())
 
+    def _zero_point(self, x: Tensor, zero: int) -> int:
+        format = self._types[x.name].format
+        return _level(zero, format.high if format.is_unsigned else 0)
+
+    def _moving(
+        self, name: str | None, stem: str, *operands: Tensor
+    ) -> contextlib.AbstractContextManager[Callable[[ops.Operation], Tensor]]:
+        """For a layer that only moves values. Levels stay levels, and all else becomes floats."""
+        levels = all(self._owns(x) and self._types[x.name].format.is_unsigned for x in operands)
+        return self._layer(name, stem, *operands, on_floats=not levels)
+
     def _tensor(self, name: str) -> Tensor:
         return self._tensors.setdefault(name, Tensor(name, self._types[name].shape))
 
@@ -369,6 +436,12 @@ def build_graph(builder: GraphBuilder, *outputs: Tensor) -> Graph:
 def _float_conv(filters: Array, bias: ArrayLike, window: Window | None, groups: int) -> ops.Conv:
     weights = Weights.of(arguments.floats(filters))
     return ops.Conv(weights, window, groups, arguments.per_channel(bias, len(filters)))
+
+
+def _level(zero: int, high: int) -> int:
+    if not 0 <= (zero := arguments.integer(zero, "zero")) <= high:
+        raise ModelError(f"its zero point must be one of the levels, 0 to {high}, not {zero}")
+    return zero
 
 
 def _pool_window(size: Size, stride: Size | None, padding: Size) -> Window:

@@ -32,7 +32,7 @@ class Code:
     def __post_init__(self) -> None:
         tables = self.offsets, self.steps
         if not 1 <= self.count <= 256 or any(
-            (x.dtype, x.shape) != (np.float32, (self.steps.size or 1,)) for x in tables
+            x.dtype != np.float32 or x.shape != (self.steps.size or 1,) for x in tables
         ):
             raise ModelError("the code of its weights is malformed")
 

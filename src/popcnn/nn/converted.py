@@ -202,7 +202,7 @@ _QUANTIZED: Mapping[str, _Function] = {
     "hardswish": lambda x, *_: functional.hardswish(x),
     "sigmoid": lambda x, *_: torch.sigmoid(x),
     "softmax": lambda x, dim, *_: torch.softmax(x, dim),
-    "elu": lambda x, scale, zero, alpha=1.0: functional.elu(x, alpha),
+    "elu": lambda x, scale, zero, *alpha: functional.elu(x, *alpha),
     "leaky_relu": lambda x, slope, *_: functional.leaky_relu(x, slope),
     "prelu": lambda x, slopes, *_: functional.prelu(x, slopes),
 }

@@ -262,12 +262,22 @@ def _not_worth_it(graph: Graph) -> dict[str, str]:
         each = macs[name] / graph.types[source].size
         if name in in_gates and graph.types[name].extent == (1, 1):
             reasons[name] = "it computes a gate, whose error would reach every pixel of a channel"
+        elif _is_constant(graph, source):
+            reasons[name] = "its input is a constant"
         elif each < _MACS_TO_REPAY_A_STAGE and _costs_a_stage(graph, source):
             reasons[name] = (
                 f"its input would need a stage of its own to become bytes, for {each:.3g} MACs "
                 f"a value"
             )
     return reasons
+
+
+def _is_constant(graph: Graph, name: str) -> bool:
+    """As is the map of ones from which recognition computes a layer's border."""
+    node = graph.producers.get(name)
+    if node and isinstance(node.operation, ops.Slice):
+        return _is_constant(graph, node.operands[0])
+    return bool(node and isinstance(node.operation, ops.Affine) and not node.operation.scale.any())
 
 
 def _shortcuts(graph: Graph) -> dict[str, str]:

@@ -10,6 +10,7 @@ import numpy as np
 from popcnn.graph import operations as ops
 from popcnn.graph.tensor import INT8, UINT8, Array
 from popcnn.graph.weights import Weights
+from popcnn.transforms.recognize.grids import through_zero
 from popcnn.transforms.tables import along_inputs, per_channel, sums_of_constant
 
 _LEAST_RANGE = 1e-18  # so that a product of two steps stays a float32
@@ -175,7 +176,14 @@ class RoundedFilters:
         scaled = filters * along_inputs(filters, shares, conv.groups)
         largest = np.maximum(np.abs(scaled).max((1, 2, 3), keepdims=True), _LEAST_RANGE)
         self._steps = largest.reshape(-1).astype(np.float64) * grid.step.max() / INT8.high
-        scaled *= INT8.high / largest
+        is_coded = conv.weights.code and (conv.window is None or conv.window.always_overlaps)
+        own = through_zero(scaled.reshape(len(scaled), -1)) if is_coded else None
+        self._store = Weights.of
+        if own and not own.centres.any():  # they were quantised already, and stay as they are
+            self._steps, self._store = own.steps * grid.step.max(), Weights.narrowest
+            scaled = own.integers.reshape(scaled.shape).astype(np.float32)
+        else:
+            scaled *= INT8.high / largest
         self.weights = np.rint(scaled).astype(np.int8)
         # The rest is in levels of the weights, and summed over the taps.
         self._squares = np.einsum("ohwi,ohwi->o", scaled, scaled)
@@ -191,7 +199,7 @@ class RoundedFilters:
         shift += loss * self.weights.sum((1, 2, 3))
         bias = conv.bias + shift * self._steps
         return (
-            ops.Conv(Weights.of(self.weights), conv.window, conv.groups, zero=grid.zero),
+            ops.Conv(self._store(self.weights), conv.window, conv.groups, zero=grid.zero),
             ops.Affine(self._steps.astype(np.float32), bias.astype(np.float32)),
         )
 

@@ -36,6 +36,10 @@ def _activation(g, x):
             ),
             lambda: g.add(g.at_least(x, thresholds[0]), g.above(x, thresholds[1])),
             lambda: g.where(g.above(x, thresholds[0]), low, high),
+            lambda: g.subtract(g.above(x, thresholds[0]), g.constant("less", x, thresholds[1])),
+            lambda: g.add(g.constant("less", x, thresholds[0]), g.constant("less_equal", x, 1)),
+            lambda: g.where(g.above(g.activation("abs", x), 1), g.activation("sign", x), 0),
+            lambda: g.affine(g.quantize(x, step, low, high), 1, 0.125),
             lambda: g.constant("equal", x, thresholds[0]),
             lambda: g.where(g.above(x, 2), 2, x),
         ],
@@ -68,12 +72,12 @@ def _conv(g, x):
     channels, *extent = g.types[x].shape
     return g.conv(
         x,
-        4,
+        8,
         size=_pick(g, [1, 3]) if min(extent) > 3 else 1,
         pad=_pick(g, [0, 1]),
         groups=_pick(g, [1, 1, 2]) if channels % 2 == 0 else 1,
-        weights=_pick(g, ["binary", "binary", (-1, 1), (-7, 7)]),
-        scale=_pick(g, [1, 0.25, [0.5, 0, -1, 0.125]]),
+        weights=_pick(g, ["binary", "binary", (-1, 1), (-7, 7), (-2, 1), (0, 1), (1, 4)]),
+        scale=_pick(g, [1, 0.25, [0.5, 0, -1, 0.125] * 2]),
         bias=_pick(g, [0, 0.5]),
     )
 

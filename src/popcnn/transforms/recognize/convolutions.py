@@ -107,12 +107,12 @@ def lower_on_levels(
 
     # Other terms come first, so that the layer's own stage adds them and goes on.
     terms, whole_term = [], None
-    if (grid.centres % 1).any() or not _fits_int8(grid.centres, weights.fan_in):
-        totals = add_conv("centres", _stored(np.ones_like(grid.integers), layer, source))
-        terms.append(rewriter.add(f"{name}.shifts", ops.Affine(shifts, 0 * shifts), totals))
-    elif grid.centres.any():
+    if grid.centres.any() and weights.format == INT8 and _are_int8(grid.centres, weights.fan_in):
         centres = np.broadcast_to(grid.centres.astype(np.int16)[:, None], grid.integers.shape)
         whole_term = add_conv("centres", Weights.coded(INT8, filters.shape, centres))
+    elif grid.centres.any():
+        totals = add_conv("centres", _stored(np.ones_like(grid.integers), layer, source))
+        terms.append(rewriter.add(f"{name}.shifts", ops.Affine(shifts, 0 * shifts), totals))
     if needs_border:
         terms.append(_add_border(rewriter, name, conv, levels.name, border))
     add = ops.Add(len(filters))
@@ -164,10 +164,12 @@ def _stored(rows: Array, layer: ops.Conv, source: Format) -> Weights | None:
     return coded if coded.nbytes < weights.nbytes else weights
 
 
-def _fits_int8(centres: Array, fan_in: int) -> bool:
+def _are_int8(centres: Array, fan_in: int) -> bool:
     """Whether filters of these weights are int8, and their sums can join another layer's."""
     largest = np.abs(centres).max()
-    return bool(largest <= INT8.high and largest * fan_in * UINT8.high <= 2**29)
+    return not (centres % 1).any() and bool(
+        largest <= INT8.high and largest * fan_in * UINT8.high <= 2**29
+    )
 
 
 def _tap_sums(filters: Array, values: Array, groups: int) -> Array:

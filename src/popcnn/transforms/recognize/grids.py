@@ -104,7 +104,7 @@ def _least_counts(shares: Array, most: int) -> Array | None:
     """
     counts = np.arange(1, most + 1, dtype=np.float32)
     sample = shares[:, :: -(-shares.shape[1] // _SAMPLE), None]
-    possible = (_misfit(sample, counts) <= 0).all(axis=1)
+    possible = np.asarray((_misfit(sample, counts) <= 0).all(axis=1))
     chosen, unsettled = np.ones((len(shares), 1), np.float32), np.arange(len(shares))
     while len(unsettled):
         if not possible[unsettled].any(axis=1).all():
@@ -137,7 +137,18 @@ def code_float_weights(rewriter: Rewriter, node: Node) -> None:
     for block in _BLOCKS:
         if not grid and shape[-1] % block == 0:
             grid = with_any_centre(rows.reshape(-1, block), _MOST_BLOCK_STEPS)
-    if grid:
-        coded = Weights.coded(FLOAT32, shape, grid.integers, grid.steps, grid.centres)
-        if coded.nbytes < conv.weights.nbytes and np.isfinite(coded.values()).all():
-            rewriter.define(node.name, replace(conv, weights=coded), *node.operands)
+    if not grid:
+        return
+    coded = Weights.coded(FLOAT32, shape, grid.integers, grid.steps, grid.centres)
+    if coded.nbytes < conv.weights.nbytes and _is_faithful(coded, rows, grid):
+        rewriter.define(node.name, replace(conv, weights=coded), *node.operands)
+
+
+def _is_faithful(coded: Weights, rows: Array, grid: Grid) -> bool:
+    """A float input may be huge where a weight is tiny, so no weight may be rounded away."""
+    values = coded.values().reshape(rows.shape)
+    if np.allclose(values, rows, rtol=2 * _STEP_ERROR, atol=0):
+        return True
+    # Around a centre, a level near 0 is less exact than that. It will do if no two became one.
+    before, after = (np.diff(np.sort(x.reshape(grid.integers.shape))) > 0 for x in (rows, values))
+    return bool(grid.centres.any() and np.isfinite(values).all() and (before == after).all())

@@ -159,6 +159,7 @@ def _convolve_transposed(call: Call) -> Value:
     is_apart = differ and is_quantized and math.prod(strides) <= _MOST_SEPARATE_PHASES
     parts = itertools.product(*apart) if is_apart else [phases]
     y = apply("Concat", *(_phase_convolved(x, filters, bias, p, groups) for p in parts), axis=1)
+    assert isinstance(y, Variable)
     if is_apart:
         y = y.reshape((x.shape[0], math.prod(strides), channels, *counts))
         y = y.transpose((0, 2, 1, *range(3, y.ndim)))

@@ -11,6 +11,7 @@ from dataclasses import replace
 from typing import Any, TypeVar
 
 import numpy as np
+from onnx import helper
 
 from popcnn.errors import ModelError
 from popcnn.formats.onnx.budget import require_table_size
@@ -41,7 +42,7 @@ _LAYOUTS = {2: "NC", 3: "NWC", 4: "NCHW"}  # by rank, where a node names none
 @operator("QuantizeLinear", domains=_BOTH)
 def _quantize(call: Call) -> Value:
     wanted, zero = call.attribute("output_dtype", 0), call.optional(2)
-    dtype = zero.dtype if zero is not None else number_type(wanted) if wanted else _UINT8
+    dtype = zero.dtype if zero is not None else _named_type(wanted) if wanted else _UINT8
     steps = apply("Div", retyped(call.value(0)), _along_axis(call, 1))
     return _saturated(steps, _along_axis(call, 2), dtype)
 
@@ -152,6 +153,11 @@ def _concatenate(call: Call) -> Value:
 def _where(call: Call) -> Value:
     chosen = apply("Where", call.value(0), _dequantized(call, 1), _dequantized(call, 4))
     return _requantized(call, chosen, 7, 1)
+
+
+def _named_type(code: int) -> np.dtype[Any]:
+    """It may have 4 or 2 bits, which NumPy's own types lack."""
+    return np.dtype(helper.tensor_dtype_to_np_dtype(code))
 
 
 def _scale(call: Call, index: int) -> Array:

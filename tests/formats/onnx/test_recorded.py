@@ -10,14 +10,14 @@ from popcnn.runtime.model import network_of
 from tests.formats.onnx.graphs import stages_of
 from tests.support import assert_close
 
-BINARY, INT8 = "bits x bits", "int8 x int8"
+BINARY, TERNARY, INT8 = "bits x bits", "uint2 x ternary", "int8 x int8"
 PRECISIONS = {
     "qonnx/TFC_1W1A.onnx": [BINARY] * 4,
-    "qonnx/TFC_2W2A.onnx": [INT8] * 4,
+    "qonnx/TFC_2W2A.onnx": [TERNARY] * 4,
     "qonnx/finn_tfc_w1a1.onnx": [BINARY] * 4,
-    "qonnx/espcn_nn_resize_quant.onnx": [INT8] * 4,
+    "qonnx/espcn_nn_resize_quant.onnx": [INT8, "uint4 x int4", "uint4 x int4", INT8],
     "bnn-pynq/cnvW1A1.onnx.gz": [INT8] + [BINARY] * 8,
-    "bnn-pynq/cnvW2A2.onnx.gz": [INT8] * 9,
+    "bnn-pynq/cnvW2A2.onnx.gz": [INT8] + [TERNARY] * 8,
     "onnx/mnist-8.int8-qdq.onnx": [INT8] * 3,
     "onnx/mnist-8.int8-qlinear.onnx": [INT8] * 3,
 }
@@ -37,7 +37,8 @@ def load(shared, name, device):
     engine = popcnn.load(shared / "data" / name).compile(device)
     stages = engine.summary().stages
     if device != "reference":  # which runs no passes
-        assert [stage.precision for stage in stages if stage.macs] == PRECISIONS[name]
+        for stage, wanted in zip((x for x in stages if x.macs), PRECISIONS[name], strict=True):
+            assert stage.precision == wanted or f"{wanted} is widened to int8" in stage.note
         others = 2 if "finn" in name else 1  # the input's stage, and TopK's
         assert len(stages) == len(PRECISIONS[name]) + others
     with np.load(shared / "data" / f"{name.partition('.onnx')[0]}.expected.npz") as file:

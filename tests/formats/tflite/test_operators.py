@@ -1,6 +1,8 @@
 """Each operator beside LiteRT's reference kernel: floats to rounding, and bytes to one step."""
 
+import re
 import struct
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -40,6 +42,12 @@ def test_every_operator_has_a_case():
     tested = {names[code.builtinCode] for model in models for code in model.operatorCodes}
     builtin = {kind for domain, kind in OPERATORS if domain == "tflite" and kind.isupper()}
     assert builtin - tested == {"QUANTIZE", "DEQUANTIZE"}  # which every quantised file has
+
+
+def test_the_docs_list_every_operator():
+    page = (Path(__file__).parents[3] / "docs/tflite.md").read_text()
+    listed = set(re.findall(r"`(\w+)`", page[page.index("| Kind |") :]))
+    assert listed == {kind for domain, kind in OPERATORS if domain == "tflite"}
 
 
 @pytest.mark.parametrize("form", ["int8", "uint8"])

@@ -9,6 +9,7 @@ import pytest
 
 import popcnn
 from popcnn.formats.onnx.operators import OPERATORS
+from popcnn.formats.tflite.operators import DOMAIN
 from tests.support import tflite_files as files
 from tests.support.tflite_cases import CASES, EVERY_FORM, PAIRS, content_of
 from tests.support.tflite_files import OpResolverType
@@ -40,14 +41,14 @@ def test_every_operator_has_a_case():
     }
     models = (files.unpacked(content_of(case, "float32")) for case in CASES)
     tested = {names[code.builtinCode] for model in models for code in model.operatorCodes}
-    builtin = {kind for domain, kind in OPERATORS if domain == "tflite" and kind.isupper()}
+    builtin = {kind for domain, kind in OPERATORS if domain == DOMAIN and kind.isupper()}
     assert builtin - tested == {"QUANTIZE", "DEQUANTIZE"}  # which every quantised file has
 
 
 def test_the_docs_list_every_operator():
     page = (Path(__file__).parents[3] / "docs/tflite.md").read_text()
     listed = set(re.findall(r"`(\w+)`", page[page.index("| Kind |") :]))
-    assert listed == {kind for domain, kind in OPERATORS if domain == "tflite"}
+    assert listed == {kind for domain, kind in OPERATORS if domain == DOMAIN}
 
 
 @pytest.mark.parametrize("form", ["int8", "uint8"])

@@ -77,8 +77,9 @@ def _division(opcode: str) -> Callable[[Value, Operand], Value]:
     def divide(x: Value, other: Operand) -> Value:
         if x.type.lanes and x.type.bits > x.code.index.bits:
             return _long_division(x, other)[opcode == "urem"]
-        narrowed = x.code.narrow(x).binary(opcode, x.code.narrow(x.code.value(other, x.type)))
-        return narrowed.to(x.type, signed=False)
+        # A number stays a literal, since only then is LLVM sure to divide without a library.
+        divisor = x.code.narrow(other) if isinstance(other, Value) else other
+        return x.code.narrow(x).binary(opcode, divisor).to(x.type, signed=False)
 
     return divide
 

@@ -102,6 +102,12 @@ def test_weights_keep_their_width_in_flash(weights, bits, tmp_path):
     assert 0 < model.export(tmp_path / "net.o", "cortex-m4").flash_bytes - 32768 * bits < 2048
 
 
+def test_a_large_pool_keeps_no_map_of_sums(tmp_path):
+    b = FewBitSketch("1", "1")
+    model = b.finish(b.max_pool(b.sign(b.sums(b.input((3, 32, 32)), 64)), 32))
+    assert model.export(tmp_path / "net.o", "cortex-m4").workspace_bytes < 32 * 32 * 8 + 2048
+
+
 STACK_MAIN = """
 #include "net.h"
 void send(const void *bytes, unsigned size);

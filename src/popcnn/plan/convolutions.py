@@ -44,6 +44,8 @@ class Kernel:
     # Whether it computes each sum once. It can then take in a max pool of any size, and its
     # results may overwrite a shortcut.
     sums_once: bool = False
+    # Whether a large pool had better wait for a stage of its own, since its sums would fill memory.
+    saves_memory: bool = False
     # Whether it takes only operands of a few bits, which it multiplies at their own widths.
     is_few_bit: bool = False
     # Whether it is so cheap that the overlapping windows of a pool had better compute it again.

@@ -24,7 +24,7 @@ import numpy as np
 from popcnn.backends.cpu.ir import F32, I8, I16, I32, Index, Type, Value, Variable, minimum
 from popcnn.backends.cpu.kernels import dsp
 from popcnn.backends.cpu.kernels.binary import RawSumConv
-from popcnn.backends.cpu.kernels.blocking import choose_tiling
+from popcnn.backends.cpu.kernels.blocking import choose_tiling, pack_panels
 from popcnn.backends.cpu.kernels.convolution import ConvWriter
 from popcnn.backends.cpu.kernels.dsp import CarrySave, Digits, load_word
 from popcnn.backends.cpu.kernels.scope import Access, Pixel, Word
@@ -214,7 +214,7 @@ class DepthwiseLineConv(ScalarConv):
         code, conv, micro, count = self.code, self.conv, self.micro, self._CHANNELS
         (height, width), channels = conv.window.size, self.stage.domain.channels
         taps = next(n for n in (height * width, width, 1) if n <= _UNROLLED_TAPS)
-        order = [0, 1, 2, 3] if micro.element.is_float else [0, 2, 1, 3]
+        order = [0, 1, 2, 3] if micro.element.is_float else [0, 2, 1, 3]  # as `_inputs` has
         by_tap = pad_last(conv.filters.reshape(channels, -1).T, count)
         panels = by_tap.reshape(len(by_tap), -1, count)[..., order].swapaxes(0, 1)
         packed = self.packed(panels.reshape(len(panels), -1, taps * count))
@@ -230,10 +230,8 @@ class DepthwiseLineConv(ScalarConv):
                 with _advancing(packed, (inputs, taps * tap_size), weights) as (x, w):
                     for tap in range(taps):
                         for index, value in enumerate(self._inputs(x + tap * tap_size)):
-                            total, weight = (
-                                totals[order[index]],
-                                self.weight(w, tap * count + index),
-                            )
+                            total = totals[order[index]]
+                            weight = self.weight(w, tap * count + index)
                             total.set(micro.step(total.get(), value, weight))
                 sums = self.sums + pixel * self.pitch + first * I32.size
                 for index, total in enumerate(totals):
@@ -263,11 +261,11 @@ class ColumnConv(ScalarConv):
 
     @abstractmethod
     def entries(self) -> Array:
-        """The weights as (filters, pieces, ...), in the order of the words that `widen` gives."""
+        """The weights as (filters, steps, entry), in the order of the words that `widen` gives."""
 
     @abstractmethod
     def pack(self, passes: Array) -> Array:
-        """From (..., steps, filters of a panel, entry) to (..., words)."""
+        """From (groups, panels, passes, steps, filters, entry) to words for the last three axes."""
 
     @abstractmethod
     def widen(self, piece: Value) -> list[Value]:
@@ -280,22 +278,17 @@ class ColumnConv(ScalarConv):
     def prepare(self) -> None:
         code, groups, strip = self.code, self.conv.groups, self.strip
         entries = self.entries()
-        self._steps = self._steps_in_a_pass(entries.shape[1])
-        by_step = pad_last(entries.swapaxes(1, 2), self._steps).swapaxes(1, 2)
-        by_filter = np.moveaxis(by_step.reshape(groups, self.filters, *by_step.shape[1:]), 1, -1)
-        shape = (
-            groups,
-            -1,
-            self._steps,
-            entries.shape[2],
-            divide_up(self.filters, self.panel),
-            self.panel,
-        )
-        passes = pad_last(by_filter, self.panel).reshape(shape).transpose(0, 4, 1, 2, 5, 3)
-        packed = self.pack(passes)
-        self.pieces = by_step.shape[1] // self.piece_steps
+        filters, steps, entry = entries.shape
+        self._steps = self._steps_in_a_pass(steps)
+        steps = round_up(steps, self._steps)
+        rows = pad_last(entries.reshape(filters, -1), steps * entry)
+        panels = pack_panels(rows, self.panel, groups)
+        passes = panels.reshape(*panels.shape[:2], -1, self._steps, entry, self.panel)
+        packed = self.pack(passes.swapaxes(-1, -2))
+
+        self.pieces = steps // self.piece_steps
         self._step_size = strip * self.step_words * I32.size
-        self._columns = self.scope.scratch(by_step.shape[1] * self._step_size)
+        self._columns = self.scope.scratch(steps * self._step_size)
         line = Line(self, groups, self.pieces * self.piece)
 
         with code.loop(0, math.prod(self.tiling.extent), strip) as first:

@@ -7,7 +7,7 @@ asks for that, so binary weights that no binary row takes run on the int8 or flo
 from __future__ import annotations
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from functools import partial
 from typing import NamedTuple
 
@@ -64,7 +64,7 @@ class Row(NamedTuple):
 
 def kernels_for(target: Target) -> list[CpuKernel]:
     """The table, as `make_plan` takes it."""
-    table = CORTEX_M4_TABLE if target.isa == CORTEX_M4 else TABLE
+    table = _cortex_m4_rows() if target.isa == CORTEX_M4 else TABLE
     return [
         formats(partial(accepts, target), microkernel=microkernel(target), writer=writer)
         for formats, microkernel, writer, accepts in table
@@ -233,20 +233,17 @@ TABLE = (
     Row(_FLOAT, micro.FloatFma, DirectConv),
 )
 
-# These rows keep integer weights at their own width, whatever the input.
-_BYTES = partial(CpuKernel, UINT8, INT8, sums_once=True)
-_FLOATS = [
-    partial(CpuKernel, FLOAT32, weights, takes_pixels=True, sums_once=True)
-    for weights in (BINARY, INT8, FLOAT32)
-]
-CORTEX_M4_TABLE = (
-    Row(_BINARY, dsp.CarrySave, columns.BitColumnConv, lambda _, conv: conv.groups == 1),
-    Row(_PIXELS_BY_BINARY, dsp.DualMultiply, columns.PixelColumnConv, lambda _, x: x.groups == 1),
-    Row(_BYTES, dsp.HalfMultiply, columns.DepthwiseLineConv, lambda _, conv: conv.is_depthwise),
-    Row(_BYTES, dsp.DualMultiply, columns.ByteColumnConv),
-    *(
-        Row(formats, dsp.ScalarFloat, columns.DepthwiseLineConv, lambda _, x: x.is_depthwise)
-        for formats in _FLOATS
-    ),
-    *(Row(formats, dsp.ScalarFloat, columns.FloatColumnConv) for formats in _FLOATS),
-)
+
+def _cortex_m4_rows() -> Iterator[Row]:
+    """They keep integer weights at their own width, whatever the input."""
+    kernel = partial(CpuKernel, sums_once=True, saves_memory=True)
+    bits, levels = partial(kernel, BINARY, BINARY), partial(kernel, UINT8, INT8)
+    pixels = partial(kernel, UINT8, BINARY, takes_pixels=True)
+    yield Row(bits, dsp.CarrySave, columns.BitColumnConv, lambda _, conv: conv.groups == 1)
+    yield Row(pixels, dsp.DualMultiply, columns.PixelColumnConv, lambda _, conv: conv.groups == 1)
+    yield Row(levels, dsp.HalfMultiply, columns.DepthwiseLineConv, lambda _, x: x.is_depthwise)
+    yield Row(levels, dsp.DualMultiply, columns.ByteColumnConv)
+    for weights in (BINARY, INT8, FLOAT32):
+        floats = partial(kernel, FLOAT32, weights, takes_pixels=True)
+        yield Row(floats, dsp.ScalarFloat, columns.DepthwiseLineConv, lambda _, x: x.is_depthwise)
+        yield Row(floats, dsp.ScalarFloat, columns.FloatColumnConv)

@@ -333,8 +333,8 @@ class ColumnConv(ScalarConv):
     def _steps_in_a_pass(self, steps: int) -> int:
         """The cheapest, counting half a step for the loop. Passes use up their words of weights."""
         in_a_word = self.digits.pairs * 2 // self.micro.macs // self.panel if self.digits else 1
-        unit: int = max(self.piece_steps, in_a_word)
-        counts = [*range(unit, max(self.most_steps, unit) + 1, unit)]
+        unit = max(self.piece_steps, in_a_word)
+        counts: list[int] = [*range(unit, max(self.most_steps, unit) + 1, unit)]
         counts += [steps] * (steps < counts[-1])
         return min(counts, key=lambda count: divide_up(steps, count) * (2 * count + 1))
 

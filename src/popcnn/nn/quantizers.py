@@ -132,7 +132,9 @@ class _Rounding(torch.autograd.Function):
         ctx.save_for_backward(scaled, levels)
         ctx.range, ctx.step_shape = (quantizer.low, quantizer.high), step.shape
         ctx.is_kernel, ctx.is_sign = isinstance(quantizer, KernelQuantizer), quantizer.is_sign
-        return (levels * step).to(x.dtype)
+        rounded = levels * step
+        # After a `to` that changes nothing, PyTorch 2.11's compiler gives gradients of 0.
+        return rounded if rounded.dtype == x.dtype else rounded.to(x.dtype)
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, Tensor, None]:

@@ -26,6 +26,8 @@ from popcnn.graph.window import Window
 
 # Sums of this many pixels, or fewer, convert to float32 exactly.
 MAX_PIXEL_FAN_IN = 2**24 // 255
+# The inputs of the kernels that can take such a tensor. Other integers go as floats.
+_WIDENINGS = {BINARY: (BINARY, UINT8, FLOAT32), UINT8: (UINT8,)}
 
 
 @dataclass(frozen=True, eq=False)
@@ -121,6 +123,8 @@ def widen_inputs(graph: Graph, kernels: Sequence[Kernel]) -> Graph:
             conv = _with_kernel(graph, node, node.operation, kernels)
             if conv.normalize is None and conv.kernel.input != _held_as(conv.source_type.format):
                 steps = _widened(node.operation, conv.kernel.input)
+                if conv.kernel.input == FLOAT32 and conv.source_type.format == BINARY:
+                    steps.append(ops.Truncate(graph.types[node.name].bound))
                 rewriter.define_chain(node.name, steps, conv.source)
     return rewriter.finish()
 
@@ -137,7 +141,7 @@ def _with_kernel(graph: Graph, node: Node, op: ops.Conv, kernels: Sequence[Kerne
     (source,), before = node.operands, graph.producers.get(node.operands[0])
     tensor = graph.types[source]
     window = op.window or Window(tensor.extent)
-    widenings = {BINARY: (BINARY, UINT8), UINT8: (UINT8,)}.get(_held_as(tensor.format), (FLOAT32,))
+    widenings = _WIDENINGS.get(_held_as(tensor.format), (FLOAT32,))
     for kernel in (kernel for kernel in kernels if kernel.weights.holds(op.weights.format)):
         conv = Convolution(node.name, source, tensor, kernel, op.weights, window, op.groups)
         conv = replace(conv, zero=op.zero, pad_value=op.pad_value)

@@ -68,6 +68,15 @@ def test_lookup_on_random_shapes(seed, guards, always_lookup, monkeypatch):
     assert all(kernel.endswith("weight lookup") for kernel in kernels)
 
 
+@pytest.mark.parametrize("number", range(2))
+def test_a_pooled_layer_gives_a_shortcut_and_levels(number, guards, monkeypatch):
+    b = FewBitSketch("1", "3")
+    sums = b.sums(b.levels(b.input((20, 9, 12))), 70)
+    x = b.relu(b.affine(sums, np.linspace(0.01, 0.1, 70)))
+    pooled = (b.max_pool(each, 2, ceil_mode=True) for each in (x, b.levels(x)))
+    check(Case(b.build(*pooled)), number, monkeypatch)
+
+
 def summary_of(weights, activations, channels, filters, size):
     b = FewBitSketch(weights, activations)
     x = b.layer(b.levels(b.input((channels, 14, 14))), filters, size)

@@ -118,7 +118,7 @@ class StageWriter:
             self.access.store(pooled, window, word)
 
     def _pool_then_evaluate(self, window: Pixel, words: list[Word]) -> None:
-        stage, (pool,), sums = self.stage, self.stage.pools, self.stage.values[0]
+        stage, sums = self.stage, self.stage.values[0]
         # A quantizer turns NaN into its lowest level, which never wins.
         skips_nan = any(isinstance(node.operation, ops.Quantize) for node in stage.epilogue)
         maxima = [_Maximum(word, stage.domain, skips_nan) for word in words]
@@ -127,7 +127,7 @@ class StageWriter:
                 most.add(self.source(pixel, word)[sums])
         for word, most in zip(words, maxima, strict=True):
             values = self._evaluate(window, word, {sums: most.result(cells)})
-            self.access.store({pool.name: values[pool.operands[0]]}, window, word)
+            self.access.store({p.name: values[p.operands[0]] for p in stage.pools}, window, word)
 
     @contextmanager
     def _pool_windows(self, axis: int) -> Iterator[Index]:
@@ -163,14 +163,14 @@ class StageWriter:
 def _commutes_with_maximum(stage: Stage) -> bool:
     """Whether a max pool of the sums gives the same bits, so that the epilogue need run once.
 
-    It does where only the pool is stored, after a chain of steps that never fall.
+    It does where only pools are stored, after steps that never fall. Of float sums there may be
+    only one, since a quantizer's pool would skip the NaN that another keeps.
     """
-    chain = zip(stage.values, stage.nodes, strict=False)
     return (
-        len(stage.pools) == 1
-        and isinstance(stage.pools[0].operation, ops.MaxPool)
-        and all(store.value == stage.pools[0].name for store in stage.stores)
-        and all(node.operands == (before,) for before, node in chain)
+        (len(stage.pools) == 1 or (bool(stage.pools) and stage.domain.format.is_integer))
+        and all(isinstance(pool.operation, ops.MaxPool) for pool in stage.pools)
+        and all(store.value in stage.pooled_values for store in stage.stores)
+        and not stage.loads
         and all(never_falls(node.operation) for node in stage.epilogue)
     )
 

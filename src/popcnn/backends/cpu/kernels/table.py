@@ -136,6 +136,12 @@ def _is_one_pixel(conv: Convolution) -> bool:
     return conv.window.output_extent(conv.source_type.extent) == (1, 1)
 
 
+def _is_binary_depthwise(target: Target, conv: Convolution) -> bool:
+    """Its sums are made of floats either way, and floats need no conversion from bytes."""
+    is_binary = conv.source_type.format == conv.weights.format == BINARY
+    return conv.is_depthwise and is_binary and not conv.pad_value
+
+
 def _is_exact_depthwise(target: Target, conv: Convolution) -> bool:
     """Whether float32 holds every sum of a depthwise int8 convolution."""
     return conv.is_depthwise and conv.largest_sum <= _LARGEST_EXACT_FLOAT
@@ -218,6 +224,7 @@ TABLE = (
     Row(_PIXELS_BY_BINARY, micro.PixelPairs, BroadcastConv, lambda _, conv: conv.is_plain),
     Row(_FLOAT_BY_BINARY, micro.FloatLookup, ColourConv, _float_tables_pay),
     Row(_FLOAT_BY_BINARY, micro.FloatBinaryFma, BroadcastConv, lambda _, conv: conv.is_plain),
+    Row(_FLOAT, micro.DepthwiseFma, DepthwiseConv, _is_binary_depthwise),
     Row(_INT8, micro.DepthwiseFma, DepthwiseConv, _is_exact_depthwise),
     Row(_INT8_TILES, amx.Int8Tiles, amx.AmxConv, _int8_tiles_pay),
     Row(_FEW_BITS, micro.OneBitLookup, FewBitConv, partial(_sum_tables_pay, micro.OneBitLookup)),

@@ -83,7 +83,7 @@ def lower_on_levels(
         scaled, factor = filters * along_inputs(filters, scale, conv.groups).astype(np.float32), 1
     if not (grid := _grid_of(scaled, source, is_deep)):
         return None
-    if source == BINARY and (np.abs(grid.integers) != 1).any():
+    if source == BINARY and not grid.is_binary:
         unsigned = _as_unsigned(rewriter, name, levels, pads_with_middle=is_padded and not padding)
         return lower_on_levels(rewriter, name, conv, unsigned, fill)
 
@@ -95,7 +95,7 @@ def lower_on_levels(
     scaling = ops.Affine(steps.astype(np.float32), bias.astype(np.float32))
     shifts = (steps * grid.centres).astype(np.float32)
     border = _tap_sums(filters, excess, conv.groups) if needs_border else np.zeros(1)
-    weights = _stored(grid.integers, layer, source)
+    weights = _stored(grid, layer, source)
     if not (
         weights and all(np.isfinite(x).all() for x in (*vars(scaling).values(), shifts, border))
     ):
@@ -111,7 +111,8 @@ def lower_on_levels(
         centres = np.broadcast_to(grid.centres.astype(np.int16)[:, None], grid.integers.shape)
         whole_term = add_conv("centres", Weights.coded(INT8, filters.shape, centres))
     elif grid.centres.any():
-        totals = add_conv("centres", _stored(np.ones_like(grid.integers), layer, source))
+        ones = replace(grid, integers=np.ones_like(grid.integers))
+        totals = add_conv("centres", _stored(ones, layer, source))
         terms.append(rewriter.add(f"{name}.shifts", ops.Affine(shifts, 0 * shifts), totals))
     if needs_border:
         terms.append(_add_border(rewriter, name, conv, levels.name, border))
@@ -149,10 +150,12 @@ def _grid_of(filters: Array, source: Format, is_deep: bool) -> grids.Grid | None
     )
 
 
-def _stored(rows: Array, layer: ops.Conv, source: Format) -> Weights | None:
+def _stored(grid: grids.Grid, layer: ops.Conv, source: Format) -> Weights | None:
     """Integer filters in their narrowest form, unless no kernel could hold their sums."""
-    filters = rows.reshape(layer.weights.shape)
-    weights = Weights.narrowest(filters.astype(np.int8))
+    rows, filters = grid.integers, grid.integers.reshape(layer.weights.shape)
+    weights = (
+        Weights.of(filters > 0) if grid.is_binary else Weights.narrowest(filters.astype(np.int8))
+    )
     reach = max(source.high - layer.zero, layer.zero - source.low)
     is_exact = reach * weights.largest_total() <= EXACT_IN_FLOAT32
     if not (is_exact or (source != BINARY and int8_sums_fit(filters))):
@@ -160,7 +163,9 @@ def _stored(rows: Array, layer: ops.Conv, source: Format) -> Weights | None:
     overlaps = layer.window is None or layer.window.always_overlaps
     if weights.format == BINARY and not (is_exact and overlaps):
         weights = Weights.of(weights.values())
-    coded = Weights.coded(weights.format, weights.shape, rows)
+    if weights.format == BINARY and np.ptp(rows[0]):
+        return weights
+    coded = Weights.coded(weights.format, weights.shape, rows.astype(np.int16))
     return coded if coded.nbytes < weights.nbytes else weights
 
 

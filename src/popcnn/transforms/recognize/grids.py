@@ -7,6 +7,7 @@ gets the coarsest grid that holds its weights, to within their rounding.
 from __future__ import annotations
 
 from dataclasses import dataclass, replace
+from functools import cached_property
 
 import numpy as np
 
@@ -31,9 +32,13 @@ _MOST_BLOCK_STEPS = 15
 class Grid:
     """The weights of row `r` are `(integers[r] + centres[r]) * steps[r]`."""
 
-    integers: Array  # int16
+    integers: Array
     steps: Array  # float64
     centres: Array  # float64
+
+    @cached_property
+    def is_binary(self) -> bool:
+        return bool((np.abs(self.integers) == 1).all())
 
 
 def plus_or_minus(rows: Array) -> Grid | None:
@@ -44,7 +49,7 @@ def plus_or_minus(rows: Array) -> Grid | None:
             return None
     sample = np.sort(np.abs(rows[:, :_SAMPLE]), axis=1)
     steps = sample[:, sample.shape[1] // 2].astype(np.float64)
-    return Grid(np.where(rows >= 0, np.int16(1), np.int16(-1)), steps, np.zeros(len(rows)))
+    return Grid(2 * (rows >= 0).view(np.int8) - 1, steps, np.zeros(len(rows)))
 
 
 def through_zero(rows: Array) -> Grid | None:

@@ -21,6 +21,7 @@ from popcnn.runtime.model import network_of
 HERE = Path(__file__).parent
 STRICT = ("-Wall", "-Wextra", "-Werror", "-pedantic")
 FREESTANDING = ("-ffreestanding", "-nostdlib", "-static", "-fuse-ld=lld")
+WASM_COMPILER = ("clang", "--target=wasm32", "-ffreestanding", "-nostdlib")
 
 
 def require_tools(*tools):
@@ -79,6 +80,7 @@ MACHINES = {
         Board(
             "cortex-m4", (*cortex_m.LINK, "-Wl,--defsym=ram_bytes=4M"), cortex_m.QEMU, "cortex_m.c"
         ),
+        Machine("wasm32", WASM_COMPILER, ("node", str(HERE / "wasm.mjs")), "wasm.c"),
     )
 }
 

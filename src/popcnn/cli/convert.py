@@ -90,27 +90,27 @@ def convert(
 @takes_model()
 def export(
     flags: ModelFlags,
-    output: Annotated[Path, typer.Argument(help="The .o or .onnx file to write.", readable=False)],
+    output: Annotated[Path, typer.Argument(help="The .o, .wasm or .onnx file.", readable=False)],
     target: TargetName = None,
     exact: Exact = False,
     overwrite: options.Overwrite = False,
     json: options.Json = False,
 ) -> None:
-    """Write a model as an object file and a C header, or as plain ONNX."""
-    options.require_suffix(output, (".onnx", ".o", ".obj"), "OUTPUT")
+    """Write a model as an object file and a C header, as WebAssembly, or as plain ONNX."""
+    options.require_suffix(output, (".onnx", ".o", ".obj", ".wasm"), "OUTPUT")
     is_onnx = output.suffix.lower() == ".onnx"
     if is_onnx and target is not None:
         raise typer.BadParameter("--target is for object files, such as net.o")
     if exact and not is_onnx:
         raise typer.BadParameter("--exact is for ONNX files. An object file is always exact")
     require_folder_for(output)
-    headers = [] if is_onnx else [output.with_suffix(".h")]
+    headers = [output.with_suffix(".h")] if output.suffix.lower() in (".o", ".obj") else []
     require_replaceable([output, *headers], flags.files(), overwrite)
     model = flags.open()
     if is_onnx:
         print_result(json, *_export_onnx(model, output, exact))
     else:
-        print_result(json, *_export_object(model, output, "native" if target is None else target))
+        print_result(json, *_export_object(model, output, target))
 
 
 def _export_onnx(model: Model, path: Path, exact: bool) -> tuple[dict[str, object], list[str]]:
@@ -123,13 +123,16 @@ def _export_onnx(model: Model, path: Path, exact: bool) -> tuple[dict[str, objec
     return record, [f"wrote {path} ({size:,} bytes, opset {opset})"]
 
 
-def _export_object(model: Model, path: Path, target: str) -> tuple[dict[str, object], list[str]]:
+def _export_object(
+    model: Model, path: Path, target: str | None
+) -> tuple[dict[str, object], list[str]]:
     result = model.export(path, target)
-    record = {"path": str(path), "bytes": path.stat().st_size, "header": str(result.header)}
+    header = result.header and str(result.header)
+    record = {"path": str(path), "bytes": path.stat().st_size, "header": header}
     record |= {key: getattr(result, key) for key in _EXPORTED}
     stack = "" if result.stack_bytes is None else f", {result.stack_bytes:,} the stack,"
     return record, [
-        f"wrote {path} and {result.header}, for {result.summary.device}",
+        f"wrote {path}{f' and {header}' if header else ''}, for {result.summary.device}",
         f"flash: {result.flash_bytes:,} bytes of code and weights",
         f"RAM: {result.ram_bytes:,} bytes, of which {result.workspace_bytes:,} are the workspace"
         f"{stack} and the rest inputs and outputs",

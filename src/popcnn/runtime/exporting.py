@@ -1,4 +1,4 @@
-"""Writes a network as an object file and its C header, for programs without Python."""
+"""Writes a network as an object file and its C header, or as a WebAssembly module."""
 
 from __future__ import annotations
 
@@ -8,7 +8,8 @@ from pathlib import Path
 
 from popcnn.backends.cpu.codegen.header import identifier, write_header
 from popcnn.backends.cpu.codegen.object_file import compile_object
-from popcnn.backends.cpu.codegen.platforms import NATIVE, native_platform, platform_named
+from popcnn.backends.cpu.codegen.platforms import NATIVE, WASM, native_platform, platform_named
+from popcnn.backends.cpu.codegen.wasm_module import standalone_module
 from popcnn.backends.cpu.runtime.host import host_target
 from popcnn.backends.forking import compiling
 from popcnn.errors import InputError
@@ -23,7 +24,7 @@ from popcnn.graph.network import Network
 from popcnn.limits import reporting_memory
 from popcnn.plan.summary import Summary
 
-SUFFIXES = (".o", ".obj")
+SUFFIXES = (".o", ".obj", ".wasm")
 
 
 @dataclass(frozen=True)
@@ -31,7 +32,7 @@ class Export:
     """What `Model.export` wrote, and what a program needs in order to run it."""
 
     path: Path
-    header: Path
+    header: Path | None  # a WebAssembly module describes itself
     target: str
     flash_bytes: int  # code and weights
     workspace_bytes: int
@@ -40,22 +41,26 @@ class Export:
     summary: Summary
 
 
-def export_object(network: Network, path: Path, target: str) -> Export:
+def export_object(network: Network, path: Path, target: str | None) -> Export:
     if path.suffix.lower() not in SUFFIXES:
-        raise InputError(f"cannot write {path}: an object file ends in {' or '.join(SUFFIXES)}")
-    name, header, target = (
-        identifier(path.stem),
-        path.with_suffix(".h"),
-        str(target).strip().lower(),
-    )
+        raise InputError(f"cannot write {path}: an export ends in {' or '.join(SUFFIXES)}")
+    is_module = path.suffix.lower() == ".wasm"
+    target = (WASM if is_module else NATIVE) if target is None else str(target).strip().lower()
     platform = native_platform(host_target()) if target == NATIVE else platform_named(target)
+    if is_module and target != WASM:
+        raise InputError(f"cannot write {path} for {target}: name an object file, such as net.o")
+    name, header = ("net", None) if is_module else (identifier(path.stem), path.with_suffix(".h"))
     require_folder_for(path)
-    require_replaceable([path, header], [], overwrite=True)
+    require_replaceable([path, header] if header else [path], [], overwrite=True)
     with compiling(), reporting_memory("compile the model"):
         code = compile_object(network, name, platform)
-    text = write_header(network, name, platform.needs, code.workspace_bytes, code.stack_bytes)
+    if header:
+        text = write_header(network, name, platform.needs, code.workspace_bytes, code.stack_bytes)
+        contents = {path: code.content, header: text.encode()}
+    else:
+        contents = {path: standalone_module(network, code)}
     with reporting_failure(path):
-        _write_together({path: code.content, header: text.encode()})
+        _write_together(contents)
     ram = code.workspace_bytes + (code.stack_bytes or 0) + code.array_bytes
     sizes = code.flash_bytes, code.workspace_bytes, code.stack_bytes, ram
     return Export(path, header, target, *sizes, code.summary)

@@ -113,10 +113,11 @@ class Model:
         """Writes a `.popcnn` file. If that fails, an earlier file at `path` stays as it was."""
         write_network(self._network, Path(path))
 
-    def export(self, path: str | os.PathLike[str], target: str = "native") -> Export:
+    def export(self, path: str | os.PathLike[str], target: str | None = None) -> Export:
         """Writes an object file such as `net.o`, and `net.h` beside it, for C and C++ programs.
 
-        `target` is "native", which is this CPU, or a name such as "x86-64-v3" or "aarch64".
+        `target` is a name such as "x86-64-v3" or "aarch64". The default, "native", is this CPU.
+        A path such as `net.wasm` gets a WebAssembly module, which a page can load.
         """
         from popcnn.runtime.exporting import export_object
 

@@ -339,6 +339,7 @@ class Function:
         self.parameters = [Value(self, type, f"%a{i}") for i, type in enumerate(parameters)]
         self.intrinsics: dict[str, str] = {}  # with their declarations
         self.returns = returns
+        self.attributes = "#0"  # which stands for its module's
         self._entry: list[str] = []
         self._body: list[str] = []
         self._lines = self._body
@@ -442,9 +443,9 @@ class Function:
         self._end_block(f"ret {'void' if result is None else result}", self._fresh())
 
     def text(self, name: str) -> str:
-        head = f"define {self.returns} @{name}({', '.join(map(str, self.parameters))}) #0 {{"
+        head = f"define {self.returns} @{name}({', '.join(map(str, self.parameters))})"
         last = "  ret void" if self.returns is VOID else "  unreachable"
-        return "\n".join([head, *self._entry, *self._body, last, "}"])
+        return "\n".join([f"{head} {self.attributes} {{", *self._entry, *self._body, last, "}"])
 
     def _end_block(self, last: str, next_label: str) -> None:
         self._lines += [f"  {last}", f"{next_label}:"]

@@ -52,6 +52,8 @@ INSTRUCTION_SETS = {
 
 # Only for exports. Its vectors are its 32-bit registers.
 CORTEX_M4 = InstructionSet("cortex-m4", 4, 14, frozenset({"dsp"}))
+# Only for exports. V8 maps its vectors to x86's 16 registers, of which it keeps one for itself.
+SIMD128 = InstructionSet("simd128", 16, 16, frozenset({"simd128"}), has_lookup=True)
 
 # For each operation: (CPU feature, bytes in a vector, intrinsic), widest first.
 _Intrinsics = tuple[tuple[str, int, str], ...]
@@ -61,6 +63,7 @@ _LOOK_UP = (
     ("avx2", 32, "llvm.x86.avx2.pshuf.b"),
     ("ssse3", 16, "llvm.x86.ssse3.pshuf.b.128"),
     ("neon", 16, "llvm.aarch64.neon.tbl1.v16i8"),
+    ("simd128", 16, "llvm.wasm.swizzle"),
 )
 _MULTIPLY_BYTE_PAIRS = (
     ("avx512bw", 64, "llvm.x86.avx512.pmaddubs.w.512"),
@@ -75,6 +78,7 @@ _MULTIPLY_SHORT_PAIRS = (
     ("avx512bw", 64, "llvm.x86.avx512.pmaddw.d.512"),
     ("avx2", 32, "llvm.x86.avx2.pmadd.wd"),
     ("sse2", 16, "llvm.x86.sse2.pmadd.wd"),
+    ("simd128", 16, "llvm.wasm.dot"),
 )
 _DOT_PRODUCT = (
     ("avx512vnni", 64, "llvm.x86.avx512.vpdpbusd.512"),
@@ -107,6 +111,10 @@ class Target:
     @property
     def is_native(self) -> bool:
         return self.isa.needs <= self.features
+
+    @property
+    def is_wasm(self) -> bool:
+        return self.isa == SIMD128
 
     @property
     def counts_words(self) -> bool:

@@ -35,7 +35,7 @@ _INTERPOLATIONS = {
 }
 
 
-class _Array(NamedTuple):
+class Parameter(NamedTuple):
     """An input or an output."""
 
     parameter: str
@@ -64,7 +64,7 @@ def identifier(stem: str) -> str:
 def write_header(
     network: Network, name: str, needs: str, workspace_bytes: int, stack_bytes: int | None
 ) -> str:
-    prefix, (inputs, outputs) = name.upper(), _arrays(network)
+    prefix, (inputs, outputs) = name.upper(), parameters_of(network)
     parameters = [f"const {x.type} *{x.parameter}" for x in inputs]
     results = [f"{x.type} *{x.parameter}" for x in outputs]
     paragraphs = [
@@ -95,16 +95,17 @@ def write_header(
     return "\n\n".join(paragraphs)
 
 
-def _arrays(network: Network) -> tuple[list[_Array], list[_Array]]:
+def parameters_of(network: Network) -> tuple[list[Parameter], list[Parameter]]:
+    """The inputs, and the outputs."""
     graph, interface = network.graph, network.declared_interface
 
-    def each(stem: str, names: Sequence[str], ports: Sequence[Port]) -> list[_Array]:
+    def each(stem: str, names: Sequence[str], ports: Sequence[Port]) -> list[Parameter]:
         arrays = []
         for number, (name, port) in enumerate(zip(names, ports, strict=True)):
             parameter = f"{stem}{number}" if len(names) > 1 else stem
             shape = port.shape[interface.has_batch and port.shape[:1] == (1,) :]
             tensor = graph.types[name]
-            arrays.append(_Array(parameter, parameter.upper(), name, tensor, shape, port))
+            arrays.append(Parameter(parameter, parameter.upper(), name, tensor, shape, port))
         return arrays
 
     inputs = each("input", list(graph.inputs), interface.inputs)
@@ -115,7 +116,7 @@ def _arrays(network: Network) -> tuple[list[_Array], list[_Array]]:
     return inputs, each("output", graph.outputs, interface.outputs)
 
 
-def _describe(array: _Array, prefix: str) -> str:
+def _describe(array: Parameter, prefix: str) -> str:
     shape = "{" + ", ".join(map(str, array.shape or (1,))) + "}"
     name = _string(array.layer)
     sizes = _defines(f"{prefix}_{array.macro}", NAME=name, SHAPE=shape, SIZE=array.tensor.size)

@@ -84,7 +84,10 @@ def compile_object(network: Network, name: str, platform: Platform) -> ObjectFil
         module.add("touch_stack", _touch_stack())
     for verb, function in entries.items():
         module.add(verb, function)
-        module.add(f"{name}_{verb}", _entry(verb, function, is_windows))
+        entry = _entry(verb, function, is_windows)
+        if target.is_wasm:
+            entry.attributes += f' "wasm-export-name"="{name}_{verb}"'
+        module.add(f"{name}_{verb}", entry)
 
     content, stack = _object_code(module, platform, {f"{name}_{verb}" for verb in entries})
     choices = [written[number].choice for number in sorted(written)]

@@ -5,10 +5,10 @@ from __future__ import annotations
 from dataclasses import dataclass, replace
 
 from popcnn.backends.cpu.ir import F32, I32
-from popcnn.backends.cpu.target import CORTEX_M4, INSTRUCTION_SETS, InstructionSet, Target
+from popcnn.backends.cpu.target import CORTEX_M4, INSTRUCTION_SETS, SIMD128, InstructionSet, Target
 from popcnn.errors import InputError
 
-NATIVE = "native"
+NATIVE, WASM = "native", "wasm32"
 
 
 @dataclass(frozen=True)
@@ -38,6 +38,9 @@ _ARMV7 = Target(
     frozenset({"vfp3", "use-misched"}),
     index=I32,
 )
+# Every engine that has SIMD has these. LLVM's default adds features that older linkers reject.
+_WASM_FEATURES = SIMD128.needs | {"sign-ext", "nontrapping-fptoint"}
+_WASM = Target(SIMD128, "wasm32-unknown-unknown", "mvp", _WASM_FEATURES, index=I32)
 
 
 def _cortex_m4(environment: str, float_abi: str) -> Platform:
@@ -62,6 +65,7 @@ PLATFORMS = {
     ),
     "cortex-m4": _cortex_m4("eabihf", "hard"),
     "cortex-m4-softfp": _cortex_m4("eabi", "softfp"),
+    WASM: Platform(_WASM, "WebAssembly with SIMD", "static"),
     "x86-64-v3-macos": Platform(
         replace(_X86_V3, triple="x86_64-apple-macos11"), "macOS, on x86-64 with AVX2"
     ),

@@ -1,0 +1,101 @@
+"""WebAssembly exports beside onnxruntime-web, in one Node process and on one thread each.
+
+    npm install --prefix build onnxruntime-web
+    python -m benchmarks.wasm FLOAT.onnx [MODEL ...] [--out build] [--seconds 12]
+
+ONNX Runtime runs the float32 file, and what its own quantizer makes of it in four forms. popcnn
+runs that file, the unsigned QDQ form, and each MODEL: a file, or a seeded binary network's name.
+Each output is checked: popcnn's against its engine, and ONNX Runtime's against float32.
+"""
+
+from __future__ import annotations
+
+import argparse
+import functools
+import itertools
+import json
+import logging
+import subprocess
+from pathlib import Path
+from types import SimpleNamespace
+
+import numpy as np
+import onnx
+from onnxruntime import quantization as q
+
+import popcnn
+from benchmarks.cpu_peers.model_files import kept
+from benchmarks.cpu_peers.timing import SECONDS, print_table
+from benchmarks.networks import NAMES, named_network
+
+_FORMS = (q.QuantFormat.QDQ, q.QuantFormat.QOperator), (q.QuantType.QUInt8, q.QuantType.QInt8)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(
+        description=__doc__, formatter_class=argparse.RawTextHelpFormatter
+    )
+    parser.add_argument("source", type=Path)
+    parser.add_argument("models", nargs="*", default=["imagenet-resnet18"])
+    parser.add_argument("--out", type=Path, default=Path("build"))
+    parser.add_argument("--seconds", type=float, default=SECONDS)
+    options = parser.parse_args()
+    folder = options.out / "wasm" / options.source.stem
+    folder.mkdir(parents=True, exist_ok=True)
+
+    floats = popcnn.load(options.source)
+    x, peers = random_input(floats), {"float32": options.source}
+    for form, type in itertools.product(*_FORMS):
+        write = functools.partial(quantize, options.source, x, form, type)
+        peers[f"{form} {type}"] = kept(folder / f"{form}-{type}.onnx", write)
+    ours = {"float32": floats, "QDQ QUInt8": popcnn.load(peers["QDQ QUInt8"])}
+    for name in options.models:
+        ours[Path(name).name] = named_network(name).model if name in NAMES else popcnn.load(name)
+
+    jobs, expected, exact = {}, {}, floats.compile("cpu", 1)(x)
+    for name, path in peers.items():
+        jobs[f"ORT, {name}"] = job(path, x, folder / "x.bin")
+    for name, model in ours.items():
+        given, path = random_input(model), model.export(folder / f"{name}.wasm").path
+        jobs[f"popcnn, {name}"] = job(path, given, path.with_suffix(".bin"))
+        expected[f"popcnn, {name}"] = model.compile("cpu", 1)(given)
+    task = {"packages": str(options.out.absolute()), "models": jobs, "seconds": options.seconds}
+    command = ["node", Path(__file__).with_suffix(".mjs"), json.dumps(task)]
+    results = json.loads(subprocess.check_output(command))
+
+    for name, result in results.items():
+        if (y := expected.get(name)) is not None:
+            np.testing.assert_allclose(result["output"], y.ravel(), 0, 1e-4 * abs(y).max())
+        elif (likeness := np.corrcoef(result["output"], exact.ravel())[0, 1]) < 0.9:
+            print(f"{name} correlates with float32 by only {likeness:.2f}")
+    best = min(result["ms"] for name, result in results.items() if name not in expected)
+    rows = {
+        name: {"ms": r["ms"], "ORT's best / this": best / r["ms"]} for name, r in results.items()
+    }
+    print_table(rows, "{:.3g}")
+
+
+def random_input(model: popcnn.Model) -> np.ndarray:
+    random, ((channels, *extent),) = np.random.default_rng(0), model.input_shapes
+    if model.preprocessing:
+        return random.integers(0, 256, (1, *extent, channels), np.uint8)
+    return random.standard_normal((1, channels, *extent), np.float32)
+
+
+def quantize(
+    source: Path, x: np.ndarray, form: q.QuantFormat, type: q.QuantType, path: Path
+) -> None:
+    logging.getLogger().setLevel(logging.ERROR)
+    q.quant_pre_process(source, path, skip_symbolic_shape=True)
+    feeds = iter([{onnx.load(path).graph.input[0].name: x}])
+    reader = SimpleNamespace(get_next=lambda: next(feeds, None))
+    q.quantize_static(path, path, reader, form, per_channel=True, activation_type=type)
+
+
+def job(path: Path, x: np.ndarray, input: Path) -> dict[str, object]:
+    x.tofile(input)
+    return {"path": str(path), "input": str(input), "shape": x.shape}
+
+
+if __name__ == "__main__":
+    main()

@@ -88,6 +88,8 @@ inline u32 spread_sign_bits(u32 low, u32 high) {
   return 255 * ((low >> 15 & 1) | low >> 31 << 8 | (high >> 15 & 1) << 16 | high >> 31 << 24);
 }
 
+inline u32 select_bits(u32 mask, u32 a, u32 b) { return (mask & a) | (~mask & b); }
+
 inline u32 widen_bytes(u32 word, bool high) {
   return uint16_t(int8_t(word >> 16 * high)) | u32(int8_t(word >> 16 * high + 8)) << 16;
 }
@@ -101,6 +103,7 @@ inline int max_over_warp(int x) {
 }
 
 inline float max_or_nan(float a, float b) { return a > b || a != a ? a : b; }
+inline float min_or_nan(float a, float b) { return a < b || a != a ? a : b; }
 // The compiler's own conversion is a slow call on a CPU without half precision.
 inline float fp16_to_float(unsigned short bits) {
   if ((bits & 0x7C00) == 0x7C00) return __builtin_bit_cast(_Float16, bits);

@@ -8,7 +8,7 @@ A100 = Target(80, 108, 166_912, Path.MMA)
 
 
 def launch_plan_of(graph, target=H100, forced=None):
-    return LaunchPlan(plan_for_gpu(graph), target, forced)
+    return LaunchPlan(plan_for_gpu(graph, target), target, forced)
 
 
 def sliced_shortcuts(extent):

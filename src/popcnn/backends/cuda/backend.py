@@ -47,7 +47,7 @@ class CudaBackend:
 
     @compiling()
     def compile(self, graph: Graph) -> CudaProgram:
-        return CudaProgram(self.gpu, self._target, plan_for_gpu(graph))
+        return CudaProgram(self.gpu, self._target, plan_for_gpu(graph, self._target))
 
     def call_on_gpu(
         self,

@@ -1,8 +1,9 @@
 """Convolutions with binary weights, on bits, pixels or floats, as kernels/binary.cuh runs them.
 
-Filters are [block][column][lane of the quad][4 words]. A filter is first laid out like the window
-that it meets (see `Haloed`), and cut into blocks of 16 words. A sum does not care about order, so
-within a block each lane takes the words that it can load `unit` at a time:
+Filters are [block][plane][column][lane of the quad][4 words]; only those of few_bits.py have more
+than one plane. A filter is first laid out like the window that it meets (see `Haloed`), and cut
+into blocks of 16 words. A sum does not care about order, so within a block each lane takes the
+words that it can load `unit` at a time:
 
     word of the block    0 1 2 3 4 5 6 7 8 9 a b c d e f
     lane, for unit 4     0 0 0 0 1 1 1 1 2 2 2 2 3 3 3 3
@@ -35,7 +36,14 @@ from popcnn.backends.cuda.codegen.layouts import (
     Layout,
     Place,
 )
-from popcnn.backends.cuda.codegen.source import Constants, Formula, instantiate, narrowed, slides
+from popcnn.backends.cuda.codegen.source import (
+    Constants,
+    Formula,
+    instantiate,
+    literal_or_table,
+    narrowed,
+    slides,
+)
 from popcnn.backends.cuda.codegen.target import (
     LOAD_LATENCY,
     MEMORY_BYTES_PER_CYCLE,
@@ -54,6 +62,7 @@ STEP_WORDS = 8  # of a window, in one matrix instruction
 _BLOCK_WORDS = 16
 _BFLOAT16_ONE, _BFLOAT16_MINUS_ONE = np.uint16(0x3F80), np.uint16(0xBF80)
 _MAX_REACH_IN_PAIRS = 2**15 - 2  # `raw - level` must fit 16 signed bits
+_MOST_UNROLLED = 144  # matrix instructions of a window's planes
 _WARPGROUP_SETUP = 1700
 _CACHE_BYTES_PER_CYCLE = 40  # from L2 to one multiprocessor
 
@@ -94,9 +103,9 @@ def describe(
     conv: Convolution, weights: Array, source: Place, shape: Shape, constants: Constants
 ) -> tuple[str, Work]:
     if isinstance(source.layout, Gathered):
-        operand, terms, emit = source.layout.format, 1, _gathering
+        operand, planes, terms, emit = source.layout.format, source.layout.planes, 1, _gathering
     else:
-        operand, terms, emit = FLOAT32, 3, _splitting
+        operand, planes, terms, emit = FLOAT32, 1, 3, _splitting
     cuda_type, steps = (
         emit(conv, weights, source, shape, constants),
         window_steps(conv, source.layout),
@@ -105,7 +114,13 @@ def describe(
     is_halved = shape.taps == 4 and (height, width) == (2 * shape.extent[0], 2 * shape.extent[1])
     can_pair = is_halved or (shape.taps == 1 and height % 2 == 0)
     return cuda_type, BinaryWork(
-        **vars(shape), operand=operand, steps=steps, terms=terms, can_pair=can_pair
+        **vars(shape),
+        operand=operand,
+        steps=steps,
+        terms=terms,
+        planes=planes,
+        weight_planes=conv.weights.format.bits,
+        can_pair=can_pair,
     )
 
 
@@ -114,7 +129,7 @@ def _splitting(
 ) -> str:
     loads = pad_last(weights.swapaxes(2, 3), 4).reshape(len(weights), -1)
     by_lane = pad_last(loads, 32).reshape(len(weights), -1, 8, 4).swapaxes(2, 3)
-    filters = _filters(by_lane, 4, shape, constants)
+    filters = _filters(by_lane, BINARY, 4, shape, constants)
     return instantiate("SplittingConv", source, *slides(conv.window), filters)
 
 
@@ -144,21 +159,23 @@ def _gathering(
         tap_words,
         shape.channels // conv.groups,
         unit,
-        _filters(taps, unit, shape, constants),
+        _filters(taps, conv.weights.format, unit, shape, constants),
     )
 
 
-def _filters(weights: Array, unit: int, shape: Shape, constants: Constants) -> str:
-    words = np.ascontiguousarray(weights).reshape(len(weights), -1).view(np.uint32)
-    packed = _pack(words, unit, shape.padded_channels)
-    return instantiate("BinaryFilters", constants.add(packed), shape.padded_channels)
+def _filters(weights: Array, format: Format, unit: int, shape: Shape, constants: Constants) -> str:
+    """`weights` has all the filters of one plane, and then those of the next."""
+    words = np.ascontiguousarray(weights).reshape(format.bits, shape.channels, -1).view(np.uint32)
+    offset = constants.add(_pack(words, unit, shape.padded_channels))
+    levels = instantiate("WeightFormat", format.low, format.step, format.bits)
+    return instantiate("BinaryFilters", offset, shape.padded_channels, levels)
 
 
 def _pack(words: Array, unit: int, columns: int) -> Array:
-    """From a row of words for each filter to the order in this module's diagrams."""
-    filters, count = words.shape
-    words = np.pad(words, [(0, columns - filters), (0, -count % _BLOCK_WORDS)])
-    by_lane = words.reshape(len(words), -1, 4 // unit, 4, unit).transpose(1, 0, 3, 2, 4)
+    """From a row of words for each plane and filter to the order in this module's diagrams."""
+    planes, filters, count = words.shape
+    words = np.pad(words, [(0, 0), (0, columns - filters), (0, -count % _BLOCK_WORDS)])
+    by_lane = words.reshape(planes * columns, -1, 4 // unit, 4, unit).transpose(1, 0, 3, 2, 4)
     return by_lane.reshape(len(by_lane), -1, 4, 4, 2, _BLOCK_WORDS).swapaxes(2, 3)
 
 
@@ -181,8 +198,13 @@ def binary_sums_as_floats(conv: Convolution) -> Formula | None:
     is_dense = conv.window.output_extent(conv.source_type.extent) == (1, 1)
     if is_dense or 2 * raw_sums.raw_reach(conv) >= 2**22:
         return None
-    offsets = (-1.5 * 2**23 - raw_sums.weight_totals(conv)).astype(np.float32)
-    return Formula("binary_sums_as_floats(raw, {})", [offsets])
+    return as_floats(2, raw_sums.weight_totals(conv))
+
+
+def as_floats(scale: int, totals: Array) -> Formula:
+    """`scale * raw - totals`, where both terms are below 2**22."""
+    offsets = (-1.5 * 2**23 - totals).astype(np.float32)
+    return Formula(f"sums_as_floats<{scale}>(raw, {{}})", [literal_or_table(offsets)])
 
 
 def pixel_sums(conv: Convolution) -> Formula:
@@ -208,49 +230,67 @@ class BinaryWork(Work):
     operand: Format
     steps: int  # of a filter
     terms: int  # matrix instructions for each step
+    planes: int  # of the input
+    weight_planes: int
     can_pair: bool  # whether its map and its pool suit `Pairs` in tiles.cuh
 
     @property
     def paired(self) -> bool:
         """Pooling bits after a short window, a thread does better to visit all four taps itself."""
-        is_light = self.operand == BINARY and self.steps < 9 and not self.held_bytes
+        is_light = self.operand == BINARY and self.products < 9 and not self.held_bytes
         return self.can_pair and not (is_light and self.taps > 1)
 
     @property
     def blocks(self) -> int:
         return divide_up(self.steps, 2)
 
+    @property
+    def products(self) -> int:
+        """The matrix instructions for a window, if each takes all the planes of the weights."""
+        return self.steps * self.terms * self.planes
+
     def ceiling(self, measured: Mapping[Format, float]) -> float:
-        return measured[self.operand]
+        return measured[self.operand] / (self.planes * self.weight_planes)
 
     def choose_tile(self, schedule: Schedule) -> Tile:
         if schedule is Schedule.THROUGHPUT:
             return self._warpgroup_tile() or self._wide_warp_tile()
         # The smallest tile, with a long window shared among warps that would otherwise idle.
-        threads = THREADS if schedule is Schedule.SINGLE else 2 * THREADS
+        is_light = self.planes * self.weight_planes <= 2
+        threads = 2 * THREADS if is_light and schedule is Schedule.LATENCY else THREADS
+        most = min(self._deepest(threads, 16, 32), 3)
         candidates = [
-            WarpTile(self, threads, 16, 32, even_share(divide_up(self.blocks, split), 3), split)
+            WarpTile(self, threads, 16, 32, even_share(divide_up(self.blocks, split), most), split)
             for split in (1, 2, 4, 8)
             if split <= self.blocks
         ]
         return min(candidates, key=lambda tile: tile.busy_cycles(1, self.target.multiprocessors))
 
+    def _deepest(self, threads: int, rows: int, width: int) -> int:
+        """How many blocks of a warp's operands fit its registers, beside its sums."""
+        rows, columns = rows * self.planes, width * self.weight_planes
+        left = min(REGISTERS // threads, 255) - rows * columns // 32 - 36
+        return max(left // ((rows + columns) // 2), 1)
+
     def _warpgroup_tile(self) -> WarpgroupTile | None:
         target = self.target
-        if target.path is not Path.WGMMA:
+        if target.path is not Path.WGMMA or (self.planes > 1 and self.products > _MOST_UNROLLED):
             return None
         candidates = []
         # Over a very long window, the compiler runs out of registers for deep batches of loads.
-        depths: tuple[int, ...] = (5, 3, 2) if self.blocks <= 10 else (3, 2)
+        blocks = self.blocks * self.planes
+        depths: tuple[int, ...] = (5, 3, 2) if blocks <= 10 else (3, 2)
+        spare = 16 if self.planes > 1 and blocks > 10 else 0
         if self.terms > 1:
             depths = (2, 1) if self.blocks <= 10 else (1,)
-        for width, most in itertools.product((128, 64, 32), depths):
-            tile = WarpgroupTile(self, 128, 64, width, even_share(self.blocks, most))
+        widths = [width for width in (128, 64, 32) if width * self.weight_planes <= 128]
+        for width, most in itertools.product(widths, depths):
+            tile = WarpgroupTile(self, 128, 64, width, even_share(blocks, most))
             # Windows and tables take turns in the same registers; addresses take about 32.
-            passing = max(8 * tile.depth * self.terms, width * self.table_bytes // 16)
+            passing = max(8 * tile.depth * self.terms + spare, width * self.table_bytes // 16)
             registers = tile.columns // 2 + passing + width * self.held_bytes // 8 + 32
             registers += self.steps if self.operand == UINT8 else 0  # each lane's offsets
-            most_that_pay = 4 if self.held_bytes else 6 if self.blocks == 1 else 5
+            most_that_pay = 4 if self.held_bytes else 6 if blocks == 1 else 5
             warpgroups = min(REGISTERS // 128 // registers, most_that_pay)
             if warpgroups >= 3 and width <= self.band and tile.shared_bytes <= target.shared_bytes:
                 candidates.append(replace(tile, threads=128 * warpgroups))
@@ -269,9 +309,12 @@ class BinaryWork(Work):
 
     def _wide_warp_tile(self) -> WarpTile:
         width = 32 if min(self.channels, self.band) <= 32 or self.held_bytes > 4 else 64
-        depth = min(self.blocks, 2 if self.terms == 1 else 1)
-        threads = 384 if depth == 1 else 256
-        return WarpTile(self, threads, rows=32, width=width, depth=depth, split=1)
+        # Planes take the place of rows and columns, up to 128 sums for a thread.
+        rows = 32 if self.planes <= 2 and self.planes * self.weight_planes <= 4 else 16
+        width = width if rows * self.planes * width * self.weight_planes <= 32 * 128 else 32
+        depth = min(self.blocks, 2 if self.terms == 1 else 1, self._deepest(256, rows, width))
+        threads = 384 if depth == 1 and self.planes * self.weight_planes == 1 else 256
+        return WarpTile(self, threads, rows, width, depth, split=1)
 
 
 @dataclass(frozen=True)
@@ -283,7 +326,7 @@ class WarpgroupTile(MatrixTile):
     @property
     def columns(self) -> int:
         """Bits take 16 more, which count each window's set bits."""
-        return self.width + (16 if self.work.operand == BINARY else 0)
+        return self.width * self.work.weight_planes + (16 if self.work.operand == BINARY else 0)
 
     @property
     def shared_bytes(self) -> int:
@@ -292,8 +335,8 @@ class WarpgroupTile(MatrixTile):
     @property
     def issue_cycles(self) -> float:
         """For one tile, when other warpgroups hide its waits: products, epilogue and addresses."""
-        products = self.work.steps * self.work.terms
-        return products * max(self.columns / 2, 40) + 1.5 * self.width + 100
+        doubling = (self.work.planes - 1) * self.columns / 2
+        return self.work.products * max(self.columns / 2, 40) + doubling + 1.5 * self.width + 100
 
     def emit(self, step: str) -> str:
         function = "paired_conv" if self.work.paired else "warpgroup_conv"
@@ -308,7 +351,8 @@ class WarpgroupTile(MatrixTile):
 
     def busy_cycles(self, batch: int, blocks: int) -> float:
         tiles = self.rounds(batch, blocks) * (1 if self.work.paired else self.work.taps)
-        alone = divide_up(self.work.blocks, self.depth) * LOAD_LATENCY + self.issue_cycles
+        passes = divide_up(self.work.blocks * self.work.planes, self.depth)
+        alone = passes * LOAD_LATENCY + self.issue_cycles
         return max(tiles * self.issue_cycles, divide_up(tiles, self.threads // 128) * alone)
 
     def cycles(self, batch: int, blocks: int) -> float:
@@ -344,7 +388,9 @@ class WarpTile(MatrixTile):
         tasks = self.rounds(batch, blocks)
         passes = divide_up(divide_up(work.blocks, self.split), self.depth)
         alone = passes * LOAD_LATENCY + 300 + (100 + 20 * self.split if self.split > 1 else 0)
-        loads = work.blocks * (self.rows + self.width)  # 64 bytes each, at 64 bytes a cycle
+        alone += 100 * (work.planes * work.weight_planes - 1)
+        # 64 bytes each, at 64 bytes a cycle.
+        loads = work.blocks * (self.rows * work.planes + self.width * work.weight_planes)
         issue = (100 * self.split + self.rows * self.width / 4) / 2
         return work.taps * (divide_up(tasks, teams) * alone + tasks * (loads + issue))
 
@@ -360,5 +406,5 @@ class WarpTile(MatrixTile):
         if schedule is not Schedule.THROUGHPUT:
             reason = "POPCNN_CUDA_SCHEDULE asks for small tiles"
         elif path is Path.WGMMA:
-            reason = "not on wgmma: its filters exceed shared memory, or its epilogue the registers"
+            reason = "not on wgmma: its filters exceed shared memory, or its code the registers"
         return KernelChoice(f"{instruction} {shape}", reason)

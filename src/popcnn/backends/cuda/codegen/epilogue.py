@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 
 from popcnn.backends.cuda.codegen.layouts import Gathered, Planes, Ring
+from popcnn.backends.cuda.codegen.level_lines import Lines, fit_lines
 from popcnn.backends.cuda.codegen.placement import Placement
 from popcnn.backends.cuda.codegen.source import (
     Constants,
@@ -87,14 +88,21 @@ class Epilogue:
         self._lines: dict[str, list[str]] = defaultdict(list)  # of each method
         self._variables: dict[str, str] = {}
         self._pairs: dict[str, str] = {}  # the values that are at hand as int16, two to a register
+        self._planes: dict[str, str] = {}  # and those that are at hand as bit planes
         self._computing, self._fetching = "apply", "fetch_tables"
 
         for name in stage.loads:
             self._load(name)
         if (conv := stage.conv) and not (kernel_of(conv).threshold and stage.direct_threshold):
             self._sums(conv)
+        lines = fit_lines(stage, plan.types)
+        folded = {name for each in lines.values() for name in each.steps}
         for node in stage.epilogue:
-            if self._adds_pairs(node) and self._pairs.keys() >= set(node.operands):
+            if node.name in lines:
+                self._levels_on_lines(node.name, lines[node.name])
+            elif node.name in folded:
+                continue
+            elif self._adds_pairs(node) and self._pairs.keys() >= set(node.operands):
                 self._define_pairs(node.name, self._step(node, self._pairs))
             else:
                 step = self._packed_threshold(node) or self._step(node, self._variables)
@@ -113,17 +121,33 @@ class Epilogue:
 
     def _sums(self, conv: Convolution) -> None:
         """In the form that their users want."""
-        kernel, stage = kernel_of(conv), self._stage
-        users = [node for node in stage.nodes if conv.name in node.operands]
-        only_as_floats = all(store.value != conv.name for store in stage.stores) and all(
-            isinstance(node.operation, operations.AsFloat | operations.Affine) for node in users
-        )
+        kernel = kernel_of(conv)
+        users = [node for node in self._stage.nodes if conv.name in node.operands]
         if any(map(self._adds_pairs, users)) and (formula := kernel.sums_in_pairs(conv)):
             self._define_pairs(conv.name, self._formula(formula))
-        elif only_as_floats and (formula := kernel.sums_as_floats(conv)):
+        elif self._only_as_floats(conv.name) and (formula := kernel.sums_as_floats(conv)):
             self._define(conv.name, self._formula(formula))
         else:
             self._define(conv.name, self._formula(kernel.sums(conv)))
+
+    def _only_as_floats(self, name: str) -> bool:
+        """Whether all its users would first convert these integers."""
+        users = (node.operation for node in self._stage.nodes if name in node.operands)
+        return all(store.value != name for store in self._stage.stores) and all(
+            isinstance(user, operations.AsFloat | operations.Elementwise) for user in users
+        )
+
+    def _levels_on_lines(self, name: str, lines: Lines) -> None:
+        bits, on_top = self._types[name].format.bits, f"t{len(self._variables)}"
+        tables = (self._argument(literal_or_table(x)) for x in (lines.slopes, lines.offsets))
+        operands = ", ".join([self._variables[lines.source], *tables])
+        self._lines["apply"].append(f"const auto {on_top} = on_lines<{lines.limit}>({operands});")
+        self._planes[name] = f"to_planes<{bits}, true>({on_top})"
+        self._define(name, f"top_bits<{bits}>({on_top})")
+
+    def _as_planes(self, name: str) -> str:
+        bits = self._types[name].format.bits
+        return self._planes.get(name, f"to_planes<{bits}>({self._variables[name]})")
 
     def _adds_pairs(self, node: Node) -> bool:
         """Whether it is an addition that 16 bits can hold."""
@@ -156,6 +180,8 @@ class Epilogue:
                 levels = narrowed(raw_sums.integer_levels(threshold, operand))
                 return f"threshold({x}, {self._table(levels)})"
             case operations.Add(channels):
+                if self._types[node.name].format == FLOAT32 != operand.format:
+                    x = f"as_float({x})"
                 return f"add<{channels}, {operand.channels}>(at, {x}, {others[0]})"
             case operations.Truncate(bound):
                 return f"truncate<{bound}, {int(self._bound(node.operands[0]) > bound)}>({x})"
@@ -207,7 +233,7 @@ class Epilogue:
     def _load(self, name: str) -> None:
         place = self._placement.tensors[name]
         dtype = None if isinstance(place.layout, Gathered) else place.layout.dtype
-        member = self._held(dtype)
+        member = self._held_bits(name) if dtype is None else self._held(dtype)
         is_gate = self._types[name].extent != self._stage.domain.extent
         site = "Site{at.image, 0, 0, at.channel}" if is_gate else "at"
         load = f"{place}::load(call, {site}, {member});"
@@ -218,19 +244,25 @@ class Epilogue:
             self._lines["take_tensors"].append(f"{member} = other.{member};")
         if isinstance(place.layout, Planes) and not is_gate:
             self._lines["prefetch_tensors"].append(f"{place}::prefetch<V>(call, at);")
-        self._define(name, f"widen({member})")
+        as_floats = name in self._planes and self._only_as_floats(name)
+        self._define(name, f"{'as_float' if as_floats else 'widen'}({member})")
         if dtype in (np.int8, np.int16):
             self._pairs[name] = member if dtype == np.int16 else f"in_pairs({member})"
 
     def _pool(self, node: Node) -> None:
         tensor = self._types[node.name]
         dtype = np.promote_types(tensor.narrowest_dtype, np.int16)
+        operand = self._variables[node.operands[0]]
+        stores = (store for store in self._stage.stores if store.value == node.name)
         if isinstance(node.operation, operations.IntegerMean):
             self.held_bytes += 8
             best = self._member("Fragment<long long, V>")
+        elif tensor.format == BINARY:
+            best = self._held_bits(node.name)
+        elif any(map(self._placement.stores_planes, stores)):
+            best, operand = self._held_bits(node.name), self._as_planes(node.operands[0])
         else:
-            best = self._held(None if tensor.format == BINARY else dtype)
-        operand = self._variables[node.operands[0]]
+            best = self._held(dtype)
         self._lines["merge"].append(f"const auto their_{best} = fetched(other.{best}, fetch);")
         if isinstance(pool := node.operation, operations.MeanPool | operations.IntegerMean):
             self._lines["apply"].append(f"add_up(first_tap, at.repeated, {best}, {operand});")
@@ -244,10 +276,16 @@ class Epilogue:
             self._lines["merge"].append(f"if (wanted) pool(false, {best}, their_{best});")
             self._define(node.name, f"widen({best})", "finish")
 
-    def _held(self, dtype: np.dtype[Any] | None) -> str:
-        """A member for values of this type, or for bits."""
-        self.held_bytes += 0 if dtype is None else dtype.itemsize
-        return self._member("Bits<V>" if dtype is None else f"Stored<{c_type(dtype)}, V>")
+    def _held(self, dtype: np.dtype[Any]) -> str:
+        self.held_bytes += dtype.itemsize
+        return self._member(f"Stored<{c_type(dtype)}, V>")
+
+    def _held_bits(self, name: str) -> str:
+        """A member for bits or bit planes, which take too few registers to count."""
+        if (format := self._types[name].format) == BINARY:
+            return self._member("Bits<V>")
+        self._planes[name] = self._member(f"BitPlanes<V, {format.bits}>")
+        return self._planes[name]
 
     def _formula(self, formula: Formula) -> str:
         return formula.template.format(*map(self._argument, formula.arguments))
@@ -293,6 +331,8 @@ class Epilogue:
                 layout = self._placement.destination(store).layout
                 holds_pairs = isinstance(layout, Planes | Ring) and layout.dtype == np.int16
                 forms = self._pairs if holds_pairs and not store.part else {}
+                if self._placement.stores_planes(store):
+                    forms = {name: self._as_planes(name)}
                 lines.append(f"{place}::store(call, at, {forms.get(name, variable)});")
 
 

@@ -14,6 +14,7 @@ import itertools
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 
+from popcnn.backends.cuda.codegen import few_bits
 from popcnn.backends.cuda.codegen.binary import STEP_WORDS
 from popcnn.backends.cuda.codegen.chains import Chain
 from popcnn.backends.cuda.codegen.layouts import OPERANDS
@@ -21,7 +22,7 @@ from popcnn.backends.cuda.codegen.placement import Segment, place_tensors
 from popcnn.backends.cuda.codegen.source import Constants, with_headers
 from popcnn.backends.cuda.codegen.stem import Stem, find_stems
 from popcnn.backends.cuda.codegen.steps import Step, make_steps
-from popcnn.backends.cuda.codegen.table import KERNELS
+from popcnn.backends.cuda.codegen.table import KERNELS, kernels_for
 from popcnn.backends.cuda.codegen.target import Path, Target
 from popcnn.backends.cuda.codegen.tiles import THREADS, Schedule, Tile
 from popcnn.backends.rounding import divide_up, even_share
@@ -79,8 +80,13 @@ class _Merged:
     steps: Sequence[Step]  # as it runs them
 
 
-def plan_for_gpu(graph: Graph) -> Plan:
-    return make_plan(optimize(graph), KERNELS, after_pools=True)
+def plan_for_gpu(graph: Graph, target: Target) -> Plan:
+    """A first plan shows which tensors of a few bits had better be bytes than bit planes."""
+    graph = optimize(graph)
+    plan = make_plan(graph, kernels_for(target), after_pools=True)
+    if as_bytes := few_bits.kept_as_bytes(plan):
+        plan = make_plan(graph, kernels_for(target, as_bytes), after_pools=True)
+    return plan
 
 
 class LaunchPlan:
@@ -139,7 +145,10 @@ class LaunchPlan:
         choices = {step.stage: tile.choice(schedule) for step, tile in pairs}
         for merged in self._merged if schedule is Schedule.THROUGHPUT else ():
             choices.update(zip(merged.kernel.stages, merged.kernel.choices(), strict=True))
-        return [*choices.values()]
+        return [
+            few_bits.explained(choice, stage, self.target)
+            for stage, choice in zip(self.plan.stages, choices.values(), strict=True)
+        ]
 
     def write_units(self, schedule: Schedule) -> list[str]:
         """A schedule's translation units: the headers, a struct for each step, and the kernels."""

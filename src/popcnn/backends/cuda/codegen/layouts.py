@@ -48,6 +48,8 @@ class Haloed:
 
         byte             0   1   2   3   4   5   6   7
         first channel    0  32   8  40  16  48  24  56
+
+    Levels of a few bits are a map of bits for each of their `planes`: [image][plane][row]...
     """
 
     format: Format
@@ -56,6 +58,7 @@ class Haloed:
     before: Pair
     after: Pair
     most_interleaved: int = 4  # words; a grouped reader's share of a pixel must be whole groups
+    level_bits: int = 0  # if its bits are the planes of levels, and not signs
 
     @classmethod
     def serving(cls, format: Format, tensor: TensorType, readers: Sequence[Convolution]) -> Haloed:
@@ -64,7 +67,12 @@ class Haloed:
             left, right = round_up(left, 4), round_up(right, 4)
         shares = (tensor.channels // reader.groups // 32 for reader in readers if reader.groups > 1)
         sides = (top, left), (bottom, right)
-        return cls(format, tensor.channels, tensor.extent, *sides, math.gcd(4, *shares))
+        bits = tensor.format.bits if format == BINARY and tensor.format.is_unsigned else 0
+        return cls(format, tensor.channels, tensor.extent, *sides, math.gcd(4, *shares), bits)
+
+    @property
+    def planes(self) -> int:
+        return max(self.level_bits, 1)
 
     @property
     def pixel_words(self) -> int:
@@ -90,11 +98,11 @@ class Haloed:
 
     @property
     def image_bytes(self) -> int:
-        return self.padded_extent[0] * self.padded_extent[1] * self.pixel_words * 4
+        return self.planes * math.prod(self.padded_extent) * self.pixel_words * 4
 
     def emit(self, slot: int) -> str:
-        shape = (self.channels, self.pixel_words, *self.padded_extent)
-        return instantiate("Haloed", slot, *shape, *self.before, self.interleaved_words)
+        shape = (self.channels, self.pixel_words, *self.padded_extent, *self.before)
+        return instantiate("Haloed", slot, *shape, self.interleaved_words, self.planes)
 
 
 @dataclass(frozen=True)
@@ -111,7 +119,7 @@ class ImageWords:
     channels: int
     extent: Pair
     format = UINT8
-    pixel_words = 1
+    pixel_words = planes = 1
 
     @staticmethod
     def can_serve(conv: Convolution) -> bool:

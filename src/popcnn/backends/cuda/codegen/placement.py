@@ -72,6 +72,11 @@ class Placement:
     def destination(self, store: Store) -> Place:
         return self.tensors[store.name] if store.output is None else self.outputs[store.output]
 
+    def stores_planes(self, store: Store) -> bool:
+        """Whether it writes a whole value of a few bits as bit planes."""
+        layout = self.destination(store).layout
+        return isinstance(layout, Haloed) and layout.level_bits > 0 and not store.part
+
     def emit_destination(self, store: Store) -> str:
         whole, part = self.destination(store), store.part
         if part is None:
@@ -140,9 +145,9 @@ def _layouts(plan: Plan, target: Target) -> dict[Key, Layout]:
         if conv and not in_place and (format := kernel_of(conv).staged_as):
             layouts[stage] = Haloed.serving(format, conv.source_type, [conv])
         for name in (store.name for store in stage.stores if store.output is None):
-            tensor = plan.types[name]
-            if tensor.format == BINARY:
-                layouts[name] = Haloed.serving(BINARY, tensor, plan.convs_of(name))
+            tensor, readers = plan.types[name], plan.convs_of(name)
+            if tensor.format == BINARY or any(reader.kernel.is_few_bit for reader in readers):
+                layouts[name] = Haloed.serving(BINARY, tensor, readers)
             else:
                 dtype = tensor.narrowest_dtype
                 dtype = dtype if name in positions else target.stored(dtype)

@@ -67,6 +67,7 @@ def make_steps(
         members = [
             f"using Domain = {f'SharingColumns<{domain}>' if shape.shares_columns else domain};",
             f"static constexpr bool BACKWARDS = {int(backwards)};",
+            f"static constexpr bool STORES_PLANES = {int(shape.stores_planes)};",
             *members,
         ]
         yield Step(index, members, work, placement.caller_slots(placement.touched(stage)))
@@ -84,6 +85,7 @@ def _shape(stage: Stage, placement: Placement, target: Target) -> Shape:
         band=band if groups > 1 else WIDEST_TILE,
         taps=own_taps or rows * columns,
         shares_columns=own_taps > 0,
+        stores_planes=any(map(placement.stores_planes, stage.stores)),
         traffic_bytes=sum(place.layout.image_bytes for place in placement.touched(stage)),
     )
 

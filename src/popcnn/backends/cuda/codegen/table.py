@@ -8,13 +8,14 @@ in kernels/ and a module beside this one that describes a convolution to that he
 from __future__ import annotations
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Container
 from dataclasses import dataclass
 from functools import partial
 
-from popcnn.backends.cuda.codegen import binary, depthwise, float_int8
+from popcnn.backends.cuda.codegen import binary, depthwise, few_bits, float_int8
 from popcnn.backends.cuda.codegen.layouts import ImageWords, Place
 from popcnn.backends.cuda.codegen.source import Constants, Formula
+from popcnn.backends.cuda.codegen.target import Target
 from popcnn.backends.cuda.codegen.tiles import Shape, Work
 from popcnn.graph.operations import Threshold
 from popcnn.graph.tensor import BINARY, FLOAT32, INT8, UINT8, Array, Format
@@ -109,6 +110,27 @@ KERNELS = (
         sums=float_int8.float_sums,
     ),
 )
+
+
+def kernels_for(target: Target, as_bytes: Container[str] = ()) -> tuple[CudaKernel, ...]:
+    """The table, behind a row for few bits. That row leaves alone the tensors in `as_bytes`."""
+
+    def accepts(conv: Convolution) -> bool:
+        is_free = conv.is_few_bit and conv.source not in as_bytes
+        return is_free and not few_bits.why_unfit(conv, target)
+
+    on_planes = _binary(
+        input=UINT8,
+        weights=INT8,
+        is_few_bit=True,
+        sums_once=False,  # or one thread would visit every tap of a global pool
+        accepts=accepts,
+        encode=few_bits.weight_planes,
+        sums=float_int8.int8_sums,
+        sums_as_floats=few_bits.sums_as_floats,
+        macs_per_cycle=4000,
+    )
+    return on_planes, *KERNELS
 
 
 def kernel_of(conv: Convolution) -> CudaKernel:

@@ -43,6 +43,7 @@ class Shape:
     shares_columns: bool = False  # of the pool, with its neighbour: see `SharingColumns`
     held_bytes: int = 0  # that the epilogue keeps in registers for each value, across the main loop
     table_bytes: int = 0  # that it loads for each value
+    stores_planes: bool = False  # whether it writes a few bits as bit planes
     traffic_bytes: int = 0
 
     @property

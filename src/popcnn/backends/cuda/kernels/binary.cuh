@@ -1,12 +1,26 @@
 // Convolutions with binary weights, on bits, pixels or floats. codegen/binary.py packs the filters
 // and picks a tile for `warp_conv`, `warpgroup_conv` or `paired_conv`.
+//
+// Inputs and weights of a few bits are several planes of bits: see codegen/few_bits.py.
 
-template <u32 OFFSET, u32 CHANNELS>
-struct BinaryFilters {
-  // This lane's four words of a block, for one group of eight columns.
+// A weight is LOW, plus STEP times the number that its bits in the planes spell.
+template <int LOW_, int STEP_, int PLANES>
+struct WeightFormat {
+  static constexpr int LOW = LOW_, STEP = STEP_, WEIGHT_PLANES = PLANES;
+};
+using Signs = WeightFormat<-1, 2, 1>;
+
+template <u32 OFFSET, u32 CHANNELS, class Format_>
+struct BinaryFilters : Format_ {
+  using Format = Format_;
+
+  // This lane's four words of a block, for one group of eight columns. A tile has GROUPS in each plane.
+  template <u32 GROUPS>
   static INLINE void filter(u32 (&words)[4], const Call& call, u32 first_channel, u32 group, u32 block) {
     const char* mine = call.pointers[0] + OFFSET + (first_channel * 64 + threadIdx.x % 32 * 16);
-    load_words<4, Load::CONSTANT>(words, mine + (block * CHANNELS + 8 * group) * 64);
+    const u32 plane = Format::WEIGHT_PLANES == 1 ? 0 : group / GROUPS;
+    const u32 column = (block * Format::WEIGHT_PLANES + plane) * CHANNELS + 8 * (group - plane * GROUPS);
+    load_words<4, Load::CONSTANT>(words, mine + column * 64);
   }
 };
 
@@ -16,7 +30,7 @@ template <Operand KIND_, class Source, class Y, class X, u32 TAP_WORDS, u32 GROU
           class Filters>
 struct BinaryConv : Filters {
   static constexpr Operand KIND = KIND_;
-  static constexpr u32 GATHERED = 4, TERMS = 1;
+  static constexpr u32 GATHERED = 4, TERMS = 1, PLANES = Source::PLANES;
   static constexpr bool GROUPED = TAP_WORDS < Source::PIXEL_WORDS;
   // A run is words that are neighbours in memory: a row of the window, or else one tap.
   static constexpr u32 ROW_RUNS = GROUPED || X::DILATION > 1 ? X::SIZE : 1, RUN = X::SIZE / ROW_RUNS * TAP_WORDS;
@@ -35,7 +49,7 @@ struct BinaryConv : Filters {
   }
 
   // This lane's four words of a block. Past the window's end, and outside an image, they are zero.
-  static INLINE void gather(u32 (&words)[4], Window window, u32 block) {
+  static INLINE void gather(u32 (&words)[4], Window window, u32 block, u32 plane) {
     UNROLL for (u32 i = 0; i < 4; i += UNIT) {
       const u32 first = 16 * block + 4 * i, last = first + 3 * UNIT, mine = first + threadIdx.x % 4 * UNIT;
       // Most loads lie in one run for the whole quad, and then their offset is a constant.
@@ -45,7 +59,7 @@ struct BinaryConv : Filters {
                                            run % ROW_RUNS * X::DILATION * Source::PIXEL_WORDS - run * RUN;
       UNROLL for (u32 j = 0; j < UNIT; ++j) words[i + j] = 0;
       if ((last < WORDS || mine < WORDS) && Source::holds(window.y + run, window.x + mine - run * RUN))
-        load_words<UNIT>(words + i, window.start + int(4 * (first + gaps)));
+        load_words<UNIT>(words + i, window.start + int(4 * (first + gaps) + plane * Source::PLANE_BYTES));
     }
   }
 
@@ -68,7 +82,7 @@ struct BinaryConv : Filters {
 template <class Source, class Y, class X, class Filters>
 struct SplittingConv : Filters {
   static constexpr Operand KIND = Operand::FLOAT32;
-  static constexpr u32 GATHERED = 8, TERMS = 3;
+  static constexpr u32 GATHERED = 8, TERMS = 3, PLANES = 1;
   static constexpr u32 QUADS = (X::SIZE + 3) / 4, LOADS = Y::SIZE * Source::CHANNELS * QUADS;
   static constexpr u32 STEPS = (LOADS + 3) / 4, BLOCKS = (STEPS + 1) / 2;
 
@@ -83,7 +97,7 @@ struct SplittingConv : Filters {
   }
 
   // Past the row's end nothing is read: an infinity there would turn its zero weight into NaN.
-  static INLINE void gather(u32 (&values)[8], Window window, u32 block) {
+  static INLINE void gather(u32 (&values)[8], Window window, u32 block, u32 plane) {
     UNROLL for (u32 i = 0; i < 8; ++i) {
       const u32 load = 8 * block + i, column = load % QUADS * 4;
       const u32 channel = load / QUADS % Source::CHANNELS, row = load / QUADS / Source::CHANNELS;
@@ -127,7 +141,7 @@ struct WarpSums {
   static constexpr bool BY_XOR = BINARY && PATH == Path::XOR;
 
   u32 sums[M][N][4] = {};
-  u32 row_counts[M][4] = {};     // AND: popcount(a), from a filter of ones
+  u32 row_counts[M][4] = {};     // popcount(a): from a filter of ones for AND, and of zeros for XOR
   u32 filter_counts[N][2] = {};  // XOR: popcount(w), from a pixel of zeros
 
   INLINE void multiply(const u32 (&a)[M][4], const u32 (&b)[N][2]) {
@@ -140,6 +154,7 @@ struct WarpSums {
           UNROLL for (u32 word : b[n]) mma_8x8_xor(filter_counts[n][0], filter_counts[n][1], 0, word);
       }
       if constexpr (BY_AND) UNROLL for (int m = 0; m < M; ++m) mma_and(row_counts[m], a[m], {~0u, ~0u});
+      if constexpr (BY_XOR) UNROLL for (int m = 0; m < M; ++m) multiply_tile<true>(row_counts[m], a[m], {0, 0});
     }
   }
 
@@ -153,6 +168,25 @@ struct WarpSums {
                              : sum;
     }
     return raw;
+  }
+
+  // The same, where the rows are PLANES planes of the input in turn, and the columns those of the weights.
+  template <int PLANES, class Format>
+  INLINE auto raw(int row) const {
+    constexpr int V = 2 * N / Format::WEIGHT_PLANES;
+    Raw<V> total = {};
+    if constexpr (PLANES == 1 && IS_SAME<Format, Signs>) total = raw(row);
+    else UNROLL for (int plane = 0; plane < PLANES; ++plane) {
+      static_assert(BY_AND || BY_XOR);
+      const int m = plane * (M / PLANES) + row / 2;
+      const u32 count = row_counts[m][row % 2 * 2];
+      UNROLL for (int j = 0; j < 2 * N; ++j) {
+        const u32 sum = sums[m][j / 2][row % 2 * 2 + j % 2];
+        const u32 both = BY_AND ? sum : (filter_counts[j / 2][j % 2] + count - sum) / 2;
+        total.part[j % V] += both * (Format::STEP << plane + j / V) + (j < V ? Format::LOW * count << plane : 0);
+      }
+    }
+    return total;
   }
 
  private:
@@ -214,9 +248,9 @@ struct WarpSums {
 template <class Conv, int M, int V, int SPLIT, int DEPTH, class Ready>
 INLINE void warp_multiply(Raw<V> (&raw)[2 * M], const Call& call, const Site (&at)[2 * M], u32 first_channel,
                           u32 member, Ready ready) {
-  constexpr int N = V / 2, ROUNDS = (Conv::BLOCKS + SPLIT - 1) / SPLIT;
+  constexpr int TILES = M * Conv::PLANES, N = V / 2 * Conv::WEIGHT_PLANES, ROUNDS = (Conv::BLOCKS + SPLIT - 1) / SPLIT;
   constexpr int PASSES = (ROUNDS + DEPTH - 1) / DEPTH, UNROLLED = SPLIT == 1 && ROUNDS <= 9 ? PASSES : 1;
-  WarpSums<Conv::KIND, M, N> sums;
+  WarpSums<Conv::KIND, TILES, N> sums;
   typename Conv::Window windows[2 * M];
   UNROLL for (int row = 0; row < 2 * M; ++row) windows[row] = Conv::window(call, at[row]);
   // Or the compiler would hoist all filters out of the loop over a pool's taps, and spill them.
@@ -224,26 +258,30 @@ INLINE void warp_multiply(Raw<V> (&raw)[2 * M], const Call& call, const Site (&a
 
 #pragma unroll UNROLLED
   for (int pass = 0; pass < PASSES; ++pass) {
-    u32 pixels[DEPTH][2 * M][Conv::GATHERED], filters[DEPTH][N][4];
+    u32 pixels[DEPTH][2 * TILES][Conv::GATHERED], filters[DEPTH][N][4];
     const auto block = [&](int d) { return (pass * DEPTH + d) * SPLIT + member; };
-    UNROLL for (int i = 0; i < DEPTH * N; ++i)
-      Conv::filter(filters[i / N][i % N], call, first_channel, i % N, min(block(i / N), Conv::BLOCKS - 1));
+    UNROLL for (int i = 0; i < DEPTH * N; ++i) {
+      const u32 existing = min(block(i / N), Conv::BLOCKS - 1);
+      Conv::template filter<V / 2>(filters[i / N][i % N], call, first_channel, i % N, existing);
+    }
     if (pass == 0) ready();
-    UNROLL for (int i = 0; i < DEPTH * 2 * M; ++i)
-      Conv::gather(pixels[i / (2 * M)][i % (2 * M)], windows[i % (2 * M)], block(i / (2 * M)));
+    UNROLL for (int i = 0; i < DEPTH * 2 * TILES; ++i) {
+      const int d = i / (2 * TILES), row = i % (2 * TILES);
+      Conv::gather(pixels[d][row], windows[row % (2 * M)], block(d), row / (2 * M));
+    }
     UNROLL for (int step = 0; step < 2 * DEPTH; ++step) {
       if (UNROLLED == PASSES && SPLIT == 1 && 2 * pass * DEPTH + step >= Conv::STEPS) break;
       const int d = step / 2, word = step % 2 * 2;
-      u32 a[M][4], b[N][2];
+      u32 a[TILES][4], b[N][2];
       UNROLL for (int i = 0; i < 2 * N; ++i) b[i / 2][i % 2] = filters[d][i / 2][word + i % 2];
       UNROLL for (u32 term = 0; term < Conv::TERMS; ++term) {
-        UNROLL for (int i = 0; i < 4 * M; ++i)
+        UNROLL for (int i = 0; i < 4 * TILES; ++i)
           a[i / 4][i % 4] = Conv::operand(pixels[d][i / 4 * 2 + i % 2], word + i % 4 / 2, term);
         sums.multiply(a, b);
       }
     }
   }
-  UNROLL for (int row = 0; row < 2 * M; ++row) raw[row] = sums.raw(row);
+  UNROLL for (int row = 0; row < 2 * M; ++row) raw[row] = sums.template raw<Conv::PLANES, typename Conv::Format>(row);
   if constexpr (SPLIT > 1)
     reduce_team<Conv::KIND == Operand::FLOAT32, SPLIT>(raw, shared_memory(), threadIdx.x / 32 / SPLIT, member);
 }
@@ -291,11 +329,12 @@ INLINE void warp_conv(const Call& call, Barrier& barrier) {
 // warpgroups gathers 64 windows at a time into registers. Warpgroups overlap one another's loads,
 // products and epilogues.
 
-template <Operand KIND, int V>
+template <Operand KIND, int V, class Format = Signs>
 struct WarpgroupSums {
   // Bits take two more groups of columns, all ones, which count each window's set bits. One would
   // do, but the instruction's widths go in steps of 16.
-  static constexpr int GROUPS = V / 2 + (KIND == Operand::BINARY ? 2 : 0), STEP_BYTES = GROUPS * 256;
+  static constexpr int FILTER_GROUPS = V / 2 * Format::WEIGHT_PLANES, COUNTS = 4 * FILTER_GROUPS;
+  static constexpr int GROUPS = FILTER_GROUPS + (KIND == Operand::BINARY ? 2 : 0), STEP_BYTES = GROUPS * 256;
   u32 sums[4 * GROUPS];
 
   template <int ACCUMULATE>
@@ -310,10 +349,15 @@ struct WarpgroupSums {
     UNROLL for (u32& sum : sums) pin(sum);
   }
 
+  // Between a plane of the input and the one below it. If it left out the idle ones, wgmma would run serially.
+  INLINE void double_all() {
+    UNROLL for (u32& sum : sums) sum *= 2, pin(sum);
+  }
+
   INLINE auto raw(int row) const {
-    Raw<V, KIND == Operand::BINARY ? 2 : 1> raw;
-    UNROLL for (int j = 0; j < V; ++j) raw.part[j] = sums[j / 2 * 4 + 2 * row + j % 2];
-    if constexpr (KIND == Operand::BINARY) raw.base = -sums[2 * V + 2 * row];
+    Raw<V, KIND == Operand::BINARY ? Format::STEP : 1> raw = {};
+    UNROLL for (int j = 0; j < 2 * FILTER_GROUPS; ++j) raw.part[j % V] += sums[j / 2 * 4 + 2 * row + j % 2] << j / V;
+    if constexpr (KIND == Operand::BINARY) raw.base = Format::LOW * sums[COUNTS + 2 * row];
     return raw;
   }
 };
@@ -321,7 +365,7 @@ struct WarpgroupSums {
 // In shared memory, filters are [step][group of 8][half of the step][filter][4 lanes' words].
 template <class Conv, int THREADS, int V>
 INLINE void share_filters(uint4* to, const Call& call, u32 first_channel) {
-  using Sums = WarpgroupSums<Conv::KIND, V>;
+  using Sums = WarpgroupSums<Conv::KIND, V, typename Conv::Format>;
   constexpr u32 PIECES = Conv::BLOCKS * Sums::GROUPS, WARPS = THREADS / 32, BATCH = 8;
   u32* shared = reinterpret_cast<u32*>(to) + threadIdx.x % 32;
   _Pragma("unroll 1") for (u32 first = threadIdx.x % THREADS / 32; first < PIECES; first += BATCH * WARPS) {
@@ -329,7 +373,8 @@ INLINE void share_filters(uint4* to, const Call& call, u32 first_channel) {
     UNROLL for (u32 i = 0; i < BATCH; ++i) {
       const u32 piece = first + i * WARPS, block = piece / Sums::GROUPS, group = piece % Sums::GROUPS;
       UNROLL for (u32& word : words[i]) word = ~0u;
-      if (piece < PIECES && group < V / 2) Conv::filter(words[i], call, first_channel, group, block);
+      if (piece < PIECES && group < Sums::FILTER_GROUPS)
+        Conv::template filter<V / 2>(words[i], call, first_channel, group, block);
     }
     UNROLL for (u32 i = 0; i < BATCH; ++i) {
       const u32 piece = first + i * WARPS, block = piece / Sums::GROUPS, group = piece % Sums::GROUPS;
@@ -341,28 +386,33 @@ INLINE void share_filters(uint4* to, const Call& call, u32 first_channel) {
   publish_to_tensor_cores();
 }
 
-// DEPTH blocks of the windows are in registers at once.
+// DEPTH blocks of the windows are in registers at once. Planes follow one another, the highest first.
 template <class Conv, int DEPTH, class Sums>
 INLINE void warpgroup_multiply(Sums& sums, const Call& call, const Site (&at)[2], const uint4* shared) {
-  constexpr u32 TERMS = Conv::TERMS;
+  constexpr u32 TERMS = Conv::TERMS, BLOCKS = Conv::PLANES * Conv::BLOCKS;
   const typename Conv::Window windows[2] = {Conv::window(call, at[0]), Conv::window(call, at[1])};
   const unsigned long long filters = matrix_descriptor(shared);
-  UNROLL for (u32 first = 0; first < Conv::BLOCKS; first += DEPTH) {
+  UNROLL for (u32 first = 0; first < BLOCKS; first += DEPTH) {
+    const auto step = [&](u32 i) { return (2 * first + i) % (2 * Conv::BLOCKS); };
+    const auto exists = [&](u32 i) { return first + i / 2 < BLOCKS && step(i) < Conv::STEPS; };
     u32 a[2 * DEPTH * TERMS][4];
     UNROLL for (u32 i = 0; i < 2 * DEPTH; ++i) {
-      u32 words[Conv::GATHERED];
-      Conv::gather(words, windows[i % 2], first + i / 2);
+      u32 words[Conv::GATHERED] = {};
+      if (first + i / 2 < BLOCKS)
+        Conv::gather(words, windows[i % 2], step(i) / 2, Conv::PLANES - 1 - (first + i / 2) / Conv::BLOCKS);
       UNROLL for (u32 j = 0; j < 4; ++j)
         UNROLL for (u32 term = 0; term < TERMS; ++term)
           a[(i / 2 * 2 + j / 2) * TERMS + term][j % 2 * 2 + i % 2] = Conv::operand(words, j, term);
     }
+    const auto starts_plane = [&](u32 i) { return Conv::PLANES > 1 && first + i > 0 && exists(i) && step(i) == 0; };
+    if (starts_plane(0)) sums.double_all();
     UNROLL for (u32 i = 0; i < 8 * DEPTH * TERMS; ++i)
-      if (2 * first + i / 4 / TERMS < Conv::STEPS) pin(a[i / 4][i % 4]);
+      if (exists(i / 4 / TERMS)) pin(a[i / 4][i % 4]);
     wgmma_begin();
     UNROLL for (u32 i = 0; i < 2 * DEPTH * TERMS; ++i) {
-      const u32 step = 2 * first + i / TERMS;
+      if (i > 0 && starts_plane(i)) sums.finish(), sums.double_all(), wgmma_begin();
       if (first + i == 0) sums.template multiply<0>(a[i], filters);
-      else if (step < Conv::STEPS) sums.template multiply<1>(a[i], filters + step * Sums::STEP_BYTES / 16);
+      else if (exists(i / TERMS)) sums.template multiply<1>(a[i], filters + step(i / TERMS) * Sums::STEP_BYTES / 16);
     }
     sums.finish();
   }
@@ -398,7 +448,7 @@ INLINE void warpgroup_conv(const Call& call, Barrier& barrier) {
       if (Domain::TAPS == 1 && V * Conv::STEPS < 256 && tile + stride < tiles)
         UNROLL for (int row = 0; row < 2; ++row)
           epilogues[row].prefetch_tensors(call, Domain::site(pooled_site(tile + stride, row), tap));
-      WarpgroupSums<Conv::KIND, V> sums;
+      WarpgroupSums<Conv::KIND, V, typename Conv::Format> sums;
       warpgroup_multiply<Conv, DEPTH>(sums, call, at, shared_memory());
       UNROLL for (int row = 0; row < 2; ++row) {
         epilogues[row].fetch_tables(call, at[row]);
@@ -425,7 +475,7 @@ INLINE void paired_tile(const Call& call, const uint4* filters, u32 channel, u32
   epilogue.fetch_tensors(call, at[0]), below.fetch_tensors(call, at[1]);
   if constexpr (V * Conv::STEPS < 256)
     UNROLL for (int row = 0; row < 2; ++row) epilogue.prefetch_tensors(call, Order::site(ahead, row, channel, live));
-  WarpgroupSums<Conv::KIND, V> sums;
+  WarpgroupSums<Conv::KIND, V, typename Conv::Format> sums;
   warpgroup_multiply<Conv, DEPTH>(sums, call, at, filters);
   if constexpr (FAR) Conv::prefetch(Conv::window(call, Order::site(ahead, 0, channel, live)));
 

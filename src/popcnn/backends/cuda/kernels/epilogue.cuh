@@ -15,12 +15,12 @@ INLINE Fragment<int, V> binary_sums(const Raw<V, GAIN>& raw, const Totals& total
   FOR_CHANNELS(int, 2 * GAIN * raw.part[j] + 2 * raw.base - totals[j]);
 }
 
-// Near 1.5 * 2**23 a float's last bit is worth 1. `offsets` is that and the totals, negated.
-template <int V, int GAIN>
-INLINE Fragment<float, V> binary_sums_as_floats(const Raw<V, GAIN>& raw, const Stored<float, V>& offsets) {
-  u32 lift = 2 * raw.base + 0x4B400000;
+// `SCALE * raw - totals`. Near 1.5 * 2**23 a float's last bit is worth 1. `offsets` is that and the totals, negated.
+template <int SCALE, int V, int GAIN, class Offsets>
+INLINE Fragment<float, V> sums_as_floats(const Raw<V, GAIN>& raw, const Offsets& offsets) {
+  u32 lift = SCALE * raw.base + 0x4B400000;
   pin(lift);
-  FOR_CHANNELS(float, __uint_as_float(2 * GAIN * raw.part[j] + lift) + offsets[j]);
+  FOR_CHANNELS(float, __uint_as_float(SCALE * GAIN * raw.part[j] + lift) + offsets[j]);
 }
 
 template <int V, class Centres>
@@ -39,9 +39,9 @@ INLINE Fragment<float, V> biased_sums(const Raw<V>& raw, const Unscales& unscale
   FOR_CHANNELS(float, __fmaf_rn(__uint_as_float(raw.part[j]), unscales[j], biases[j]));
 }
 
-template <int V, class Centres>
-INLINE Fragment<int, V> int8_sums(const Raw<V>& raw, const Centres& centres) {
-  FOR_CHANNELS(int, raw.part[j] - centres[j]);
+template <int V, int GAIN, class Centres>
+INLINE Fragment<int, V> int8_sums(const Raw<V, GAIN>& raw, const Centres& centres) {
+  FOR_CHANNELS(int, GAIN * raw.part[j] + raw.base - centres[j]);
 }
 
 template <class T, int V>
@@ -95,18 +95,23 @@ INLINE auto as_float(Bits<V> x) {
   FOR_CHANNELS(float, x.word >> j & 1 ? 1.f : -1.f);
 }
 
+// Four bytes at a time: `word(j)` holds channels j to j + 3.
+template <int V, class Word>
+INLINE auto packed_bytes(Word word) {
+  Packed<unsigned char, V> result;
+  UNROLL for (int j = 0; j < V; j += 4) result.stored.words[j / 4] = word(j);
+  UNROLL for (int j = 0; j < V; ++j) result.at[j] = result.stored[j];
+  return result;
+}
+
 // Adding 1.5 * 2**23 rounds to an integer, ties to even. That must come before the zero point.
 template <int ZERO, int HIGH, int V, class Factor>
 INLINE auto quantize(const Fragment<float, V>& x, Factor factor) {
   const auto level = [&](int j) {
     const float y = ZERO ? x[j] * factor[j] + 0x1.8p23f + (ZERO - 0x1.8p23f) : x[j] * factor[j];
-    return HIGH < 255 && y > HIGH ? HIGH : y;  // NaN stays, and rounds to 0
+    return HIGH < 255 ? min_or_nan(y, HIGH) : y;
   };
-  Packed<unsigned char, V> result;
-  UNROLL for (int j = 0; j < V; j += 4)
-    result.stored.words[j / 4] = round_to_bytes(level(j), level(j + 1), level(j + 2), level(j + 3));
-  UNROLL for (int j = 0; j < V; ++j) result.at[j] = result.stored[j];
-  return result;
+  return packed_bytes<V>([&](int j) { return round_to_bytes(level(j), level(j + 1), level(j + 2), level(j + 3)); });
 }
 
 // Total holds `x * factor + bias`, though the two terms may wrap round. Shifted holds it after the shift.
@@ -172,11 +177,71 @@ INLINE auto add(Site at, Stored<short, V> x, const Stored<short, V>& shortcut) {
   return x;
 }
 
+// ---- Levels of a few bits.
+
+// Bytes up to LIMIT, whose top bits are the levels. codegen/level_lines.py fits the lines.
+template <int LIMIT, class Number, int V, class Slopes, class Offsets>
+INLINE auto on_lines(const Fragment<Number, V>& x, const Slopes& slopes, const Offsets& offsets) {
+  const auto byte = [&](int j) {
+    const float y = __fmaf_rn(x[j], slopes[j], offsets[j]);
+    return LIMIT < 255 ? fminf(y, LIMIT) : y;
+  };
+  return packed_bytes<V>([&](int j) { return round_to_bytes(byte(j), byte(j + 1), byte(j + 2), byte(j + 3)); });
+}
+
+template <int BITS, int V>
+INLINE auto top_bits(const Packed<unsigned char, V>& x) {
+  return packed_bytes<V>([&](int j) { return x.stored.words[j / 4] >> 8 - BITS & 0x01010101 * ((1 << BITS) - 1); });
+}
+
+// The planes' bits side by side, so that channel j's level starts at bit `start(j)` of `word(j)`.
+template <int PLANES>
+struct Interleaved {
+  static constexpr int WIDTH = PLANES > 2 ? 4 : PLANES;
+  static constexpr u32 MASK = (1 << PLANES) - 1, STARTS = ~0u / ((1 << WIDTH) - 1);
+  u32 words[WIDTH] = {};
+
+  INLINE Interleaved(const u32 (&planes)[PLANES]) {
+    UNROLL for (int i = 0; i < WIDTH; ++i)
+      UNROLL for (int p = 0; p < PLANES; ++p)
+        words[i] = select_bits(STARTS << p, p > i ? planes[p] << p - i : planes[p] >> i - p, words[i]);
+  }
+
+  INLINE u32 word(int j) const { return words[j % WIDTH] >> j / 8 * 8; }
+  static INLINE int start(int j) { return j % 8 / WIDTH * WIDTH; }
+};
+
+template <int V, int PLANES>
+INLINE auto widen(BitPlanes<V, PLANES> x) {
+  const Interleaved<PLANES> levels(x.words);
+  FOR_CHANNELS(int, levels.word(j) >> levels.start(j) & levels.MASK);
+}
+
+// Each level is put into a power of two, where its lowest bit is worth 1.
+template <int V, int PLANES>
+INLINE auto as_float(BitPlanes<V, PLANES> x) {
+  const Interleaved<PLANES> levels(x.words);
+  const auto level = [&](int j) {
+    const u32 power = 150 - levels.start(j) << 23;
+    return __uint_as_float(select_bits(levels.MASK << levels.start(j), levels.word(j), power)) - __uint_as_float(power);
+  };
+  FOR_CHANNELS(float, level(j));
+}
+
 // ---- What an epilogue keeps from one tap of a pool to the next.
 
 template <int V>
 INLINE void pool(bool first, Bits<V>& best, Bits<V> x) {
   best.word = first ? x.word : best.word | x.word;
+}
+
+// The highest plane in which two levels differ tells the larger.
+template <int V, int PLANES>
+INLINE void pool(bool first, BitPlanes<V, PLANES>& best, BitPlanes<V, PLANES> x) {
+  u32 larger = 0;
+  UNROLL for (int p = 0; p < PLANES; ++p) larger = select_bits(x.words[p] ^ best.words[p], x.words[p], larger);
+  UNROLL for (int p = 0; p < PLANES; ++p)
+    best.words[p] = first ? x.words[p] : select_bits(larger, x.words[p], best.words[p]);
 }
 
 // Two maxima to a register leave room for more warps.
@@ -238,3 +303,9 @@ INLINE auto fetched(const Fragment<long long, V>& x, Fetch fetch) {
 
 template <int V, class Fetch>
 INLINE Bits<V> fetched(Bits<V> x, Fetch fetch) { return {fetch(x.word)}; }
+
+template <int V, int PLANES, class Fetch>
+INLINE auto fetched(BitPlanes<V, PLANES> x, Fetch fetch) {
+  UNROLL for (u32& word : x.words) word = fetch(word);
+  return x;
+}

@@ -245,7 +245,8 @@ INLINE void float_int8_conv(const Call& call, Barrier& barrier) {
   constexpr u32 PASSES = (Conv::STEPS + PASS - 1) / PASS, CHUNKS = (PASSES * PASS + CHUNK - 1) / CHUNK;
   using Filters = SharedFilters<Conv, THREADS, V, CHUNK, CHUNKS>;
   // An int8 epilogue has three tables or more, which fit in registers only for 32 channels at a time.
-  constexpr int SLAB = Conv::SLICES == 1 ? 8 : V, PIECES = 2 * M * V / SLAB;
+  // But bit planes would then be stored a byte at a time.
+  constexpr int SLAB = Conv::SLICES == 1 && !Stage::STORES_PLANES ? 8 : V, PIECES = 2 * M * V / SLAB;
   // Neighbouring warps take the same steps, as wgmma needs. The shuffle tells the compiler so.
   const u32 member = SPLIT == 1 ? 0 : __shfl_sync(~0u, threadIdx.x / 32 / TEAMS, 0);
   const u32 team = threadIdx.x / 32 % TEAMS, lane = threadIdx.x % 32;

@@ -32,6 +32,12 @@ struct Bits {
   u32 word;
 };
 
+// Levels of a few bits: bit j of word p is bit p of channel j's level.
+template <int V, int PLANES>
+struct BitPlanes {
+  u32 words[PLANES];
+};
+
 // Raw sums as the tensor cores leave them: channel j's is `GAIN * part[j] + base`.
 template <int V, int GAIN = 1>
 struct Raw {
@@ -113,6 +119,23 @@ INLINE Stored<T, 8> stored_octet(const Stored<T, V>& values, int i) {
 template <class T, int V>
 INLINE Stored<T, 8> stored_octet(const Packed<T, V>& values, int i) { return stored_octet<T>(values.stored, i); }
 
+// From bytes that hold each level in their lowest bits, or else ON_TOP.
+template <int PLANES, bool ON_TOP = false, template <class, int> class Values, class Number, int V>
+INLINE BitPlanes<V, PLANES> to_planes(const Values<Number, V>& levels) {
+  BitPlanes<V, PLANES> planes = {};
+  UNROLL for (int i = 0; i < V / 8; ++i) {
+    const Stored<unsigned char, 8> octet = stored_octet<unsigned char>(levels, i);
+    const u32 nibbles = select_bits(0x0F0F0F0F, octet.words[0] >> 4 * ON_TOP, octet.words[1] << 4 * !ON_TOP);
+    UNROLL for (int p = 0; p < PLANES; ++p) {
+      // The product has one bit of each nibble in its top byte.
+      const int bit = ON_TOP ? 4 - PLANES + p : p;
+      const u32 gathered = (nibbles & 0x11111111 << bit) * (0x01020408 >> bit);
+      planes.words[p] = __byte_perm(planes.words[p], gathered, 0x3210 + (7 - i << 4 * i));
+    }
+  }
+  return planes;
+}
+
 enum class Load { PLAIN, CONSTANT, WHOLE_LINE };
 
 template <class T, Load HOW>
@@ -155,15 +178,16 @@ INLINE void store_words(char* to, const u32* from) {
 template <int SLOT>
 INLINE char* on_chip(u32 byte) { return reinterpret_cast<char*>(shared_memory()) + (~SLOT + byte); }
 
-template <int SLOT, int C, u32 WORDS, u32 ROWS, u32 PITCH, u32 TOP, u32 LEFT, u32 GROUP>
+template <int SLOT, int C, u32 WORDS, u32 ROWS, u32 PITCH, u32 TOP, u32 LEFT, u32 GROUP, int PLANES_>
 struct Haloed {
   static constexpr u32 CHANNELS = C, PIXEL_WORDS = WORDS, ROW_WORDS = PITCH * WORDS;
+  static constexpr u32 PLANES = PLANES_, PLANE_BYTES = ROWS * ROW_WORDS * 4;
   static constexpr bool ON_CHIP = SLOT < 0;
 
   // `y` and `x` may lie in the halo. On the chip, each image takes the place of the one before.
   static INLINE char* address(const Call& call, u32 image, u32 y, u32 x, u32 byte = 0) {
     if constexpr (ON_CHIP) return on_chip<SLOT>(((y + TOP) * PITCH + x + LEFT) * WORDS * 4 + byte);
-    else return call.pointers[SLOT] + (((image * ROWS + y + TOP) * PITCH + x + LEFT) * WORDS * 4 + byte);
+    else return call.pointers[SLOT] + (((image * PLANES * ROWS + y + TOP) * PITCH + x + LEFT) * WORDS * 4 + byte);
   }
 
   static INLINE bool holds(u32 y, u32 x) { return true; }
@@ -179,7 +203,32 @@ struct Haloed {
   }
 
   template <int V>
-  static INLINE void store(const Call& call, Site at, Bits<V> bits) {
+  static INLINE void load(const Call& call, Site at, BitPlanes<V, PLANES_>& levels) {
+    constexpr int BYTES = V / 8 < GROUP ? V / 8 : GROUP;
+    levels = {};
+    UNROLL for (int j = 0; j < V; j += 8 * BYTES) {
+      if (C % (4 * V) != 0 && at.channel_of(j) >= C) return;
+      UNROLL for (int p = 0; p < PLANES; ++p) {
+        const char* from = byte_of(call, at, at.channel_of(j)) + p * PLANE_BYTES;
+        if constexpr (BYTES == 1) levels.words[p] |= read<unsigned char, Load::PLAIN>(from) << j;
+        else if constexpr (BYTES == 2) levels.words[p] |= read<unsigned short, Load::PLAIN>(from) << j;
+        else levels.words[p] = read<u32, Load::PLAIN>(from);
+      }
+    }
+  }
+
+  template <int V>
+  static INLINE void store(const Call& call, Site at, const Fragment<int, V>& levels) {
+    store(call, at, to_planes<PLANES>(levels));
+  }
+
+  template <int V>
+  static INLINE void store(const Call& call, Site at, BitPlanes<V, PLANES_> levels) {
+    UNROLL for (int p = 0; p < PLANES; ++p) store(call, at, Bits<V>{levels.words[p]}, p);
+  }
+
+  template <int V>
+  static INLINE void store(const Call& call, Site at, Bits<V> bits, u32 plane = 0) {
     constexpr int BYTES = V / 8 < GROUP ? V / 8 : GROUP;
     constexpr bool RAGGED = C % (4 * V) != 0;
     // Convolutions count every set bit of a pixel, so those past the last channel must be clear.
@@ -188,7 +237,7 @@ struct Haloed {
         bits.word &= ~((0xFFu << max(0, min(8, C - int(at.channel_of(j)))) & 0xFF) << j);
     UNROLL for (int j = 0; j < V; j += 8 * BYTES) {
       if (!at.live || (RAGGED && at.channel_of(j) >= C)) return;
-      char* to = byte_of(call, at, at.channel_of(j));
+      char* to = byte_of(call, at, at.channel_of(j)) + plane * PLANE_BYTES;
       if constexpr (BYTES == 1) *to = bits.word >> j;
       else if constexpr (BYTES == 2) *reinterpret_cast<unsigned short*>(to) = bits.word >> j;
       else *reinterpret_cast<u32*>(to) = bits.word;
@@ -198,7 +247,7 @@ struct Haloed {
 
 template <int SLOT, u32 ROWS, u32 PITCH>
 struct ImageWords {
-  static constexpr u32 PIXEL_WORDS = 1, ROW_WORDS = PITCH;
+  static constexpr u32 PIXEL_WORDS = 1, ROW_WORDS = PITCH, PLANES = 1, PLANE_BYTES = 0;
   static constexpr bool ON_CHIP = false;
 
   // `y` and `x` may be negative.
@@ -386,7 +435,7 @@ struct PartOf {
       UNROLL for (int i = 0; i < 8; ++i) octet.at[i] = values[j + i];
       if (ALIGNED && channel - FIRST < (WHOLE_OCTETS ? COUNT : COUNT / 8 * 8))
         each_copy(at, channel, [&](Site to) { Whole::store(call, to, octet); });
-      else if (!WHOLE_OCTETS)
+      else if constexpr (!WHOLE_OCTETS)
         UNROLL for (int i = 0; i < 8; ++i) put(call, Site{at.image, at.y, at.x, channel + i, true}, octet[i]);
     }
   }

@@ -270,7 +270,8 @@ class DepthwiseConv(DirectConv):
     def _prefetch(self, strip: _Strip, panel: Panel) -> None:
         """Fetches a share of the next strip's input, from the rows that no strip above has read."""
         window, input, size = self.conv.window, self._input, self.conv.source_type.size
-        if size * F32.size < memory.UNCACHED_BYTES or max(window.stride) > _LONGEST_STRIDE:
+        is_cached = input.patch is not None or size * F32.size < memory.UNCACHED_BYTES
+        if is_cached or max(window.stride) > _LONGEST_STRIDE:
             return
         pixels = len(strip.pixels) * window.stride[1]
         share = pixels * self._reduction.pitch
@@ -293,10 +294,11 @@ class DepthwiseConv(DirectConv):
             return (weights + step * self._reduction.pitch).item(column, vector)
 
         for column in range(len(tile.rows[0])):
-            channels = F32 * min(panel.count - column * vector.lanes, vector.lanes)
+            element = self.micro.element
+            channels = element * min(panel.count - column * vector.lanes, vector.lanes)
             for (offset, name), users in sorted(uses.items()):
-                address = starts[name] + (offset + column * vector.size)
-                x = address.load(channels).resize(vector.lanes)
+                address = starts[name] + (offset + column * vector.lanes * element.size)
+                x = address.load(channels).resize(vector.lanes).to(F32, signed=False)
                 for pixel, step in users:
                     total = tile.rows[pixel][column]
                     total.set(self.micro.step(total.get(), x, weight(step, column)))

@@ -102,14 +102,28 @@ def _quantize(operation: ops.Quantize, step: Step) -> Value:
 def _rescale(operation: ops.Rescale, step: Step) -> Value:
     word, shift = step.word, operation.shift
     total, shifted = (I64 if is_wide else I32 for is_wide in operation.needs_64_bits(step.source))
-    x = step.operands[0].to(total) * word.integers(operation.factors, I32).to(total)
-    x = (x + word.integers(operation.biases, total)).signed_shift(shift).to(shifted)
+    if shift >= 32 and word.scope.target.isa.vector_bytes >= 32:
+        x = _high_words(operation, step.operands[0].to(I32), word).signed_shift(shift - 32)
+    else:
+        x = step.operands[0].to(I32).to(total) * word.integers(operation.factors, I32).to(total)
+        x = (x + word.integers(operation.biases, total)).signed_shift(shift).to(shifted)
     least, most = (end >> shift for end in operation.reach(step.source))
     if least < operation.low:
         x = x.apply("smax", operation.low)
     if most > operation.high:
         x = x.apply("smin", operation.high)
     return x.to(number_type(step.result))
+
+
+def _high_words(operation: ops.Rescale, x: Value, word: Word) -> Value:
+    """Of `x * factor + bias`. x86 multiplies a vector's even lanes into 64 bits as they lie."""
+    lanes, totals = x.type.lanes, []
+    factors, biases = word.integers(operation.factors, I32), word.integers(operation.biases, I64)
+    for odd in (0, 1):
+        a, b = ((y.as_lanes(I64) << 32 * (1 - odd)).signed_shift(32) for y in (x, factors))
+        totals.append((a * b + biases.shuffle(range(odd, lanes, 2))).as_lanes(I32))
+    picks = (lane + (lanes if lane % 2 else 1) for lane in range(lanes))
+    return totals[0].shuffle(picks, totals[1])
 
 
 _ON_INTEGERS: dict[type[ops.Operation], Callable[[Any, Step], Value]] = {

@@ -374,13 +374,25 @@ class FloatFma(DirectMicrokernel):
 
 
 class DepthwiseFma(FloatFma):
-    """A lane is one channel, of input and of output alike. It takes int8 as floats."""
+    """A lane is one channel, of input and of output alike."""
 
     name = "depthwise"
     is_depthwise = True
 
     def load_input(self, address: Value) -> Value:
         return address.load(self.vector)
+
+
+class DepthwiseByteFma(DepthwiseFma):
+    """Int8 as floats. They are converted in registers, which keeps the patch small."""
+
+    element = I8
+
+    def shift(self, zero: int) -> int:
+        return 0
+
+    def pack(self, runs: Array) -> Array:
+        return runs.astype(np.float32).reshape(len(runs), -1)
 
 
 class Bf16Pairs(DirectMicrokernel):

@@ -225,7 +225,7 @@ TABLE = (
     Row(_FLOAT_BY_BINARY, micro.FloatLookup, ColourConv, _float_tables_pay),
     Row(_FLOAT_BY_BINARY, micro.FloatBinaryFma, BroadcastConv, lambda _, conv: conv.is_plain),
     Row(_FLOAT, micro.DepthwiseFma, DepthwiseConv, _is_binary_depthwise),
-    Row(_INT8, micro.DepthwiseFma, DepthwiseConv, _is_exact_depthwise),
+    Row(_INT8, micro.DepthwiseByteFma, DepthwiseConv, _is_exact_depthwise),
     Row(_INT8_TILES, amx.Int8Tiles, amx.AmxConv, _int8_tiles_pay),
     Row(_FEW_BITS, micro.OneBitLookup, FewBitConv, partial(_sum_tables_pay, micro.OneBitLookup)),
     Row(_FEW_BITS, micro.TwoBitLookup, FewBitConv, partial(_sum_tables_pay, micro.TwoBitLookup)),

@@ -16,6 +16,8 @@ import cv2
 import numpy as np
 
 import popcnn
+from benchmarks import darknet
+from benchmarks.compare import assert_close
 from benchmarks.cpu_peers import checks, runtimes
 from benchmarks.cpu_peers.onnx_export import to_onnx
 from benchmarks.cpu_peers.options import add_shared_option, option_parser
@@ -24,7 +26,6 @@ from popcnn.graph.graph import Graph
 from popcnn.graph.operations import DecodeBoxes
 from popcnn.graph.tensor import FLOAT32
 from popcnn.runtime.model import network_of
-from tests.support import assert_close, darknet
 
 NETWORKS = ("yolo-fastest-1.1", "mobilenet-yolov2", "yolov3-tiny")
 _IN_INT8_TOO = ("yolov3-tiny",)

@@ -23,6 +23,8 @@ import torch
 from PIL import Image
 
 import popcnn
+from benchmarks import coco
+from benchmarks.darknet import MOBILENET_YOLOV2, seeded, trained
 from benchmarks.gpu_detector_peer import Peer
 from benchmarks.gpu_detector_twin import Twin
 from benchmarks.gpu_timing import gpu_milliseconds
@@ -32,8 +34,6 @@ from popcnn.graph.network import Network
 from popcnn.runtime.model import network_of
 from popcnn.tables import format_table
 from popcnn.vision import Detections, Detector
-from tests.support import coco
-from tests.support.darknet import MOBILENET_YOLOV2, seeded, trained
 
 BATCHES, PRECISIONS = (1, 64), ("float32", "fp16")
 THRESHOLD, IOU = 0.25, 0.45

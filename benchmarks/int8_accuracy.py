@@ -14,10 +14,10 @@ from pathlib import Path
 import numpy as np
 
 import popcnn
+from benchmarks import coco, darknet
 from popcnn.tables import format_table
 from popcnn.vision import Detector
 from popcnn.vision.folders import images_at
-from tests.support import coco, darknet
 
 _CLASS_NAMES = {"yolo-fastest-1.1": "coco.names", "tiny-yolov2-trial3": "voc.names"}
 _PHOTOS = "data/darknet/photos"

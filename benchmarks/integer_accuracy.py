@@ -18,11 +18,11 @@ from dataclasses import replace
 import numpy as np
 import torch
 
+from benchmarks.integer_trainers import EVERY_OPTION
 from benchmarks.integer_twin import WARM_UP_STEPS, TwinTrainer, replaying
 from popcnn import integer
 from popcnn.data import Dataset, read_dataset
 from popcnn.integer.recipe import Feed
-from tests.integer.cases import EVERY_OPTION
 
 OPTIONS = {"exact": {}, "lagging": {"exponents": "lagging"}, "every-option": EVERY_OPTION}
 TWIN = "float32"

@@ -17,11 +17,11 @@ from collections.abc import Callable
 
 import torch
 
+from benchmarks import integer_trainers
 from benchmarks.cpu_peers.timing import least_seconds, table_row
 from benchmarks.integer_memory import saved_by_popcnn, saved_by_pytorch
 from benchmarks.integer_twin import Twin, centred, replaying
 from popcnn import integer
-from tests.integer import cases
 
 MODES = ("exact", "lagging")
 _CLASSES = 10
@@ -69,7 +69,9 @@ def _trainer(
     network: integer.Network, options: argparse.Namespace, mode: str, threads: int | None = None
 ) -> integer.Trainer:
     batch, images = options.batch, _GPU_STEPS * options.batch
-    return cases.trainer(network, options.device, _ENDLESS, batch, images, threads, exponents=mode)
+    return integer_trainers.trainer(
+        network, options.device, _ENDLESS, batch, images, threads, exponents=mode
+    )
 
 
 def _checked_trainer(
@@ -77,7 +79,9 @@ def _checked_trainer(
 ) -> integer.Trainer:
     if batch := options.check_batch:
         sizes = {"steps": 2, "batch": batch, "images": 2 * batch}
-        cases.assert_matches_reference(network, options.device, threads, exponents=mode, **sizes)
+        integer_trainers.assert_matches_reference(
+            network, options.device, threads, exponents=mode, **sizes
+        )
     trainer = _trainer(network, options, mode, threads)
     trainer.train(4)
     return trainer

@@ -26,6 +26,7 @@ import numpy as np
 from elftools.elf.elffile import ELFFile
 
 import popcnn
+from benchmarks import darknet
 from benchmarks.networks import MEAN, NAMES, SCALE, named_network
 from popcnn.backends.cache import cache_folder
 from popcnn.backends.cuda.codegen.target import Path as CudaPath
@@ -35,7 +36,7 @@ from popcnn.plan.summary import summarize
 from popcnn.runtime.model import network_of
 from tests.backends.cuda.launch_plans import H100, launch_plan_of
 from tests.integer import cases as training
-from tests.support import EXACT_CASES, FLOAT_CASES, HAND_MADE, Case, darknet
+from tests.support import EXACT_CASES, FLOAT_CASES, HAND_MADE, Case
 from tests.support.random_graphs import random_graph
 from tests.support.random_networks import random_sbnn
 from tests.support.random_number_graphs import random_number_graph

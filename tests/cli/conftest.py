@@ -5,8 +5,8 @@ import numpy as np
 import pytest
 from PIL import Image
 
+from benchmarks import darknet
 from popcnn.cli import main
-from tests.support import darknet
 from tests.support.random_networks import random_seeded_network
 from tests.support.sbnn_files import write_toml, write_weights
 

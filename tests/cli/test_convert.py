@@ -10,9 +10,10 @@ import pytest
 from onnx import numpy_helper, parser, save
 
 import popcnn
+from benchmarks import darknet
 from popcnn.demo.samples import MODEL
 from popcnn.runtime.model import network_of
-from tests.support import HAND_MADE, Case, darknet
+from tests.support import HAND_MADE, Case
 
 
 def test_convert_stores_everything(popcnn_command, sbnn_network):

@@ -6,10 +6,10 @@ import pytest
 from PIL import Image
 
 import popcnn
+from benchmarks import coco
+from benchmarks.darknet import trained_files
 from popcnn.demo.samples import MODEL as CLASSIFIER
 from popcnn.vision import Detector, draw_boxes
-from tests.support import coco
-from tests.support.darknet import trained_files
 from tests.support.detectors import CLASSES, random_image, toy_detector
 
 MODEL = toy_detector()

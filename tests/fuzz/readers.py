@@ -14,6 +14,7 @@ from dataclasses import dataclass
 import numpy as np
 
 import popcnn
+from benchmarks.darknet import SeededWeights
 from popcnn.formats.darknet import build_network
 from popcnn.formats.darknet.cfg import LAYERS, SYNONYMS, read_cfg
 from popcnn.formats.darknet.layers import ACTIVATIONS
@@ -24,7 +25,6 @@ from tests.fuzz.exercise import exercise, fingerprint
 from tests.fuzz.flatbuffer import mutate_flatbuffer
 from tests.fuzz.sealed import mutate_sealed
 from tests.fuzz.text import mutate_floats, mutate_text
-from tests.support.darknet import SeededWeights
 
 # An architecture that needs more weights meets a file that is too short.
 _MOST_WEIGHTS = 2**18

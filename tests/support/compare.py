@@ -2,6 +2,7 @@ from unittest import mock
 
 import numpy as np
 
+from benchmarks.compare import assert_close
 from popcnn.backends.cpu.codegen import compiler
 from popcnn.graph.tensor import BINARY
 from popcnn.runtime.model import network_of
@@ -32,14 +33,6 @@ def assert_matches_reference(engine, model, inputs):
         for name, array in arrays:
             message = f"layer {name!r} ({graph.types[name]}) in the {how}"
             np.testing.assert_array_equal(array, expected[name], message, strict=True)
-
-
-def assert_close(array, expected, message="", tolerance=2e-6):
-    """Within a share of the tensor's largest value: float32 sums depend on their order."""
-    largest = np.abs(expected[np.isfinite(expected)]).max(initial=0)
-    np.testing.assert_allclose(
-        array, expected, 0, tolerance * largest, err_msg=message, strict=True
-    )
 
 
 def assert_close_to_reference(engine, model, inputs, tolerance=5e-6):

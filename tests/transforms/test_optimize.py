@@ -4,6 +4,7 @@ from unittest import mock
 import numpy as np
 import pytest
 
+from benchmarks import darknet
 from popcnn.graph import operations as ops
 from popcnn.graph.graph import Graph
 from popcnn.graph.tensor import BINARY
@@ -19,7 +20,7 @@ from popcnn.transforms.optimize import (
 )
 from popcnn.transforms.ranges import magnitudes
 from popcnn.transforms.thresholds import fold_into_threshold
-from tests.support import EXACT_CASES, FLOAT_CASES, Case, darknet
+from tests.support import EXACT_CASES, FLOAT_CASES, Case
 from tests.support.every_case import EVERY_CASE, graphs_and_inputs
 from tests.support.hand_made import Sketch
 from tests.support.number_cases import NumberSketch

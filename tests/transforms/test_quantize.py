@@ -5,6 +5,7 @@ import pytest
 from PIL import Image
 
 import popcnn
+from benchmarks import darknet
 from popcnn.graph import operations as ops
 from popcnn.graph.network import Network
 from popcnn.graph.tensor import BINARY, FLOAT32, UINT8
@@ -13,7 +14,7 @@ from popcnn.quantization import MAX_ERROR
 from popcnn.runtime.model import network_of
 from popcnn.transforms.optimize import optimize
 from popcnn.transforms.quantize import Statistics, rewrite, select, with_switches
-from tests.support import FLOAT_CASES, HAND_MADE, Case, darknet
+from tests.support import FLOAT_CASES, HAND_MADE, Case
 from tests.support.number_cases import NumberSketch
 
 every_device = pytest.mark.parametrize(

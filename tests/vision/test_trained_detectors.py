@@ -7,10 +7,10 @@ import numpy as np
 import pytest
 
 import popcnn
+from benchmarks import coco
+from benchmarks.darknet import TRAINED, trained
 from popcnn.runtime.model import network_of
 from popcnn.vision import Detector
-from tests.support import coco
-from tests.support.darknet import TRAINED, trained
 from tests.support.detectors import assert_same_boxes
 
 pytestmark = pytest.mark.parametrize("where", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])

@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 
 import popcnn
-from tests.support import darknet
+from benchmarks import darknet
 
 
 @pytest.fixture

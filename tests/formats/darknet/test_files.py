@@ -7,10 +7,10 @@ import numpy as np
 import pytest
 
 import popcnn
+from benchmarks import darknet
 from popcnn.formats.darknet.cfg import LAYERS
 from popcnn.formats.darknet.layers import RULES
 from popcnn.runtime.model import network_of
-from tests.support import darknet
 
 CFG = """[net]
 channels=3

@@ -8,8 +8,9 @@ import numpy as np
 import pytest
 
 import popcnn
+from benchmarks import darknet
 from popcnn.runtime.model import network_of
-from tests.support import assert_close, darknet
+from tests.support import assert_close
 
 TOLERANCE = 1e-4
 LAYER_CASES = """

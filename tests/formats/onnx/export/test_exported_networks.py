@@ -4,19 +4,12 @@ import numpy as np
 import pytest
 
 import popcnn
+from benchmarks import darknet
 from popcnn.formats.onnx.export import to_onnx
 from popcnn.formats.onnx.export.emitters import emit
 from popcnn.graph.operations import OPERATIONS
 from popcnn.runtime.model import network_of
-from tests.support import (
-    EXACT_CASES,
-    FLOAT_CASES,
-    HAND_MADE,
-    Case,
-    assert_close,
-    darknet,
-    xilinx_cnv,
-)
+from tests.support import EXACT_CASES, FLOAT_CASES, HAND_MADE, Case, assert_close, xilinx_cnv
 from tests.support.every_case import EVERY_CASE
 from tests.support.exported import run_exported, with_every_layer_as_output
 from tests.support.random_number_graphs import random_number_graph

@@ -11,12 +11,13 @@ import onnx
 import pytest
 
 import popcnn
+from benchmarks import darknet
 from popcnn.formats.onnx.export import write_onnx
 from popcnn.graph import operations as ops
 from popcnn.graph.tensor import BINARY
 from popcnn.runtime.model import network_of
 from popcnn.vision import Detector
-from tests.support import EXACT_CASES, FLOAT_CASES, HAND_MADE, Case, assert_close, darknet
+from tests.support import EXACT_CASES, FLOAT_CASES, HAND_MADE, Case, assert_close
 from tests.support.detectors import CLASSES, random_image, rows_of, toy_detector
 from tests.support.exported import (
     DECLARED,

@@ -17,7 +17,7 @@ from popcnn.formats.darknet.weights import Weights
 
 TRAINED = ("yolo-fastest-1.1", "yoloface-500k-v2", "tiny-yolov2-trial3")
 SEEDED = ("tiny-yolo_xnor", "yolov2-tiny", "yolov2", "yolov3-tiny", "yolov4-tiny")
-MOBILENET_YOLOV2 = Path(__file__).with_name("cfg") / "mobilenet-yolov2.cfg"
+MOBILENET_YOLOV2 = Path(__file__).with_name("mobilenet-yolov2.cfg")
 HEADER = struct.pack("<3iQ", 0, 2, 0, 0)
 DARKNET_EPSILON, OPENCV_EPSILON = 1e-5, 1e-6
 

@@ -105,7 +105,11 @@ def _run(head: int, steps: int, head_nanoseconds: int) -> Function:
         images = (batch - first).minimum(call[Call.ROUND])
         if head:
             whole = images - images % call[Call.THREADS]
-            _run_tasks(call, "image_task", whole, _is_worth_sharing(call, whole * head_nanoseconds))
+            shared = _is_worth_sharing(call, whole * head_nanoseconds)
+            with code.when(shared):
+                _share(call, "image_task", whole)
+            with code.when(shared ^ 1), code.loop(0, whole) as image:
+                code.call("image_task", start, image, 0)
             with code.loop(whole, images) as image, code.loop(0, head) as step:
                 code.call("run_step", start, step, image, 1)
         with code.loop(head, steps) as step:
@@ -138,13 +142,18 @@ def _run_step() -> Function:
     start, index, image, images = code.parameters
     call = Record(start)
     step = _step(call, index)
+    # Dividing it into tasks would take a tenth of a small layer's time.
+    with code.when(_is_worth_sharing(call, step[Step.NANOSECONDS] * images) ^ 1):
+        with code.loop(0, images, GROUP) as first, code.loop(0, step[Step.TILES]) as tile:
+            group = image + first, (images - first).minimum(GROUP)
+            code.call("dispatch", start, index, 0, 0, *group, tile, 0, step[Step.BLOCKS])
+        code.leave()
     tiles = step[Step.TILES] * ((images + (GROUP - 1)) // GROUP)
-    shared = _is_worth_sharing(call, step[Step.NANOSECONDS] * images)
     wanted = (call[Call.THREADS] * _TASKS_PER_THREAD + tiles - 1) // tiles
-    parts = shared.choose(wanted.minimum(step[Step.BLOCKS]), 1)
+    parts = wanted.minimum(step[Step.BLOCKS])
     call[Call.STEP], call[Call.PARTS] = index, parts
     call[Call.IMAGE], call[Call.IMAGES] = image, images
-    _run_tasks(call, "tile_task", tiles * parts, shared)
+    _share(call, "tile_task", tiles * parts)
     return code
 
 
@@ -179,13 +188,9 @@ def _dispatch(names: Sequence[str], arrays: int) -> Function:
     return code
 
 
-def _run_tasks(call: Record, task: str, count: Value, shared: Value) -> None:
-    code = count.code
-    with code.when(shared):
-        pool = call.pointer(Call.POOL)
-        code.call(call.pointer(Call.SHARE), pool, code.symbol(task), call.start, count)
-    with code.when(shared ^ 1), code.loop(0, count) as index:
-        code.call(task, call.start, index, 0)
+def _share(call: Record, task: str, count: Value) -> None:
+    code, pool = call.code, call.pointer(Call.POOL)
+    code.call(call.pointer(Call.SHARE), pool, code.symbol(task), call.start, count)
 
 
 def _leave_if_stopped(call: Record) -> None:

@@ -58,7 +58,7 @@ def assert_finds_the_same(model, detect, thresholds):
 
 @pytest.mark.parametrize(
     ("target", "power"),
-    [("native", None), ("native", 0.6), ("armv7", 0.6), ("cortex-m4", 0.6)],
+    [("native", None), ("native", 0.6), ("armv7", 0.6), ("cortex-m4", 0.6), ("wasm32", 0.6)],
     ids=str,
 )
 def test_darknet_heads(target, power, tmp_path):

@@ -133,7 +133,11 @@ class Value:
             return self
         if self.type is POINTER:
             offset = self.code.value(other, I64)
-            return self.code.compute(POINTER, f"getelementptr i8, ptr {self.name}, {offset}")
+            moved = self.code.compute(POINTER, f"getelementptr i8, ptr {self.name}, {offset}")
+            if self.code.is_wasm and isinstance(other, int) and other > 0:
+                base, earlier = self.code.offsets.get(self.name, (self, 0))
+                self.code.offsets[moved.name] = base, earlier + other
+            return moved
         return self.binary("fadd" if self.type.is_float else "add", other)
 
     def __sub__(self, other: Operand) -> Value:
@@ -206,6 +210,8 @@ class Value:
             return self
         if self.code.index != I64 and {source, result} == {I64, F32}:
             return self.to(self.code.index, signed).to(result, signed)
+        if self.code.is_wasm and result.is_float and source.bits < I32.bits:
+            return self.to(I32, signed).to(element)  # or LLVM would convert lane by lane
         if source.is_float and result.is_float:
             opcode = "fptrunc" if result.bits < source.bits else "fpext"
         elif source.is_float or result.is_float:
@@ -258,7 +264,7 @@ class Value:
 
     def load(self, type: Type, volatile: bool = False, alignment: int = 1) -> Value:
         """LLVM neither merges nor reorders volatile loads. Doing so can spill accumulators."""
-        address = self._aligned(type, alignment)
+        address = self._folded()._aligned(type, alignment)
         return self.code.emit(type, f"load {'volatile ' * volatile}{type}, {address}")
 
     def store(self, value: Value, alignment: int = 1) -> None:
@@ -268,6 +274,19 @@ class Value:
         """Floats always are aligned. A 32-bit Arm must know it to load one into its FPU."""
         is_needed = type.is_float and self.code.index == I32
         return f"{self}, align {F32.size if is_needed else alignment}"
+
+    def _folded(self) -> Value:
+        """This pointer, in a form whose constant part becomes WebAssembly's immediate offset.
+
+        LLVM needs the promise that adding it does not wrap, and forgets that if it rewrites the
+        address for a loop. It does not look through `freeze`. The promise holds for loads, whose
+        bases lie in their buffers. A store of some of a word's channels may count from before one.
+        """
+        if self.name not in self.code.offsets:
+            return self
+        base, offset = self.code.offsets[self.name]
+        frozen = self.code.compute(POINTER, f"freeze {base}")
+        return self.code.compute(POINTER, f"getelementptr nuw i8, {frozen}, i32 {offset}")
 
     def prefetch(self, level: int = 2) -> None:
         """Asks for this line in a level of the cache. Any address will do: it never faults."""
@@ -336,6 +355,8 @@ class Function:
         self.index = index
         self.scalar_floats = False  # whether arithmetic and comparisons take one lane at a time
         self.widest_float = F64  # that the CPU has instructions for
+        self.is_wasm = False
+        self.offsets: dict[str, tuple[Value, int]] = {}  # there, of pointers from their bases
         self.parameters = [Value(self, type, f"%a{i}") for i, type in enumerate(parameters)]
         self.intrinsics: dict[str, str] = {}  # with their declarations
         self.returns = returns

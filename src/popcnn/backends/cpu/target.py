@@ -21,6 +21,7 @@ from popcnn.backends.cpu.ir import (
     Type,
     Value,
     concatenate,
+    integer,
 )
 
 
@@ -33,6 +34,7 @@ class InstructionSet:
     excludes: str = ""  # a feature that this path leaves unused, with all that builds on it
     has_lookup: bool = False  # whether table lookup can beat its popcount
     has_tiles: bool = False  # AMX's registers of matrices
+    unrolls: bool = True  # whether a register tile's loop may take several steps a pass
 
 
 _AVX512 = frozenset({"avx512f", "avx512bw", "avx512vl"})
@@ -52,8 +54,9 @@ INSTRUCTION_SETS = {
 
 # Only for exports. Its vectors are its 32-bit registers.
 CORTEX_M4 = InstructionSet("cortex-m4", 4, 14, frozenset({"dsp"}))
-# Only for exports. V8 maps its vectors to x86's 16 registers, of which it keeps one for itself.
-SIMD128 = InstructionSet("simd128", 16, 16, frozenset({"simd128"}), has_lookup=True)
+# Only for exports. V8 has 15 of x86's registers, and may load all that a pass of a loop reads
+# before it multiplies. So a pass is one step, and a tile leaves room for all of that step's input.
+SIMD128 = InstructionSet("simd128", 16, 12, frozenset({"simd128"}), has_lookup=True, unrolls=False)
 
 # For each operation: (CPU feature, bytes in a vector, intrinsic), widest first.
 _Intrinsics = tuple[tuple[str, int, str], ...]
@@ -174,6 +177,7 @@ class Target:
         """One whose arithmetic keeps to what this CPU has."""
         code = Function(*parameters, returns=returns, index=self.index)
         code.scalar_floats, code.widest_float = self.scalar_floats, self.widest_float
+        code.is_wasm = self.is_wasm
         return code
 
     def look_up(self, table: Value, indices: Value) -> Value:
@@ -193,6 +197,17 @@ class Target:
     def look_up_floats(self, table: Value, indices: Value) -> Value:
         """`table[index]` for each 32-bit lane, from a table of 8 floats."""
         return self._permute(_LOOK_UP_FLOATS, table, indices)
+
+    def pack_bits(self, passed: Value) -> Value:
+        """An integer with a bit for each lane of a comparison, of which there are 8, 16 or 32."""
+        code, lanes = passed.code, passed.type.lanes
+        if not self.is_wasm:
+            return passed.view(integer(lanes))
+        masks, bits = passed.to(I16), code.value(0, I32)
+        for first in range(0, lanes, 8):
+            part = masks.shuffle(range(first, first + 8))
+            bits |= code.intrinsic("llvm.wasm.bitmask.v8i16", I32, part) << first
+        return bits.to(integer(lanes))
 
     def multiply_byte_pairs(self, unsigned: Value, signed: Value) -> Value:
         """Multiplies bytes, and adds neighbours into 16-bit lanes. Those sums must fit."""

@@ -160,7 +160,8 @@ class BroadcastConv(BinaryConv):
         origins, runs, run_steps, step_size = self._find_windows()
         self._origins = pad_last(origins, self._pixels)
         self._sums = scope.scratch(len(self._origins) * self._pitch)
-        group = max(n for n in range(1, micro.most_unrolled + 1) if run_steps % n == 0)
+        most = micro.unrolled(micro.most_unrolled)
+        group = max(n for n in range(1, most + 1) if run_steps % n == 0)
         starts = (runs[:, None] + np.arange(0, run_steps, group) * step_size).reshape(-1)
         offsets, pitch = range(0, group * step_size, step_size), self._vectors * micro.vector.size
         self._reduction = Reduction(scope, starts, offsets, pitch, micro.flush_interval)

@@ -217,7 +217,7 @@ def _candidates(
 ) -> Iterator[TileShape]:
     """`held` steps' weights are in registers at once."""
     lanes, registers = micro.vector.lanes, micro.target.isa.registers - 1 - micro.temporaries
-    for vectors in (1, 2, 3, 4, 6, 8):
+    for vectors in (1, 2, 3, 4, 6, 8) if micro.target.isa.unrolls else (2, 4):
         if vectors * lanes % LEAST_LANES:
             continue
         most = max(registers // vectors - held, 1)

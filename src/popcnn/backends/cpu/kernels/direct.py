@@ -89,7 +89,7 @@ class DirectConv(ConvWriter):
         self._input = _Input(self)
 
         offsets, entries = self._input.steps()
-        group, pitch = _steps_in_a_group(offsets), width * micro.lane.size
+        group, pitch = micro.unrolled(_steps_in_a_group(offsets)), width * micro.lane.size
         interval = len(offsets) if self._is_light else max(_CHUNK_BYTES // pitch, group)
         in_group = offsets[:group].tolist()
         self._reduction = Reduction(scope, offsets[::group], in_group, pitch, interval)

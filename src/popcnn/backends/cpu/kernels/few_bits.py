@@ -60,6 +60,7 @@ _PREFETCH_DISTANCE = 4096  # of a dense layer's weights
 
 # In vector instructions. Fitted on Zen 5, and then raised by a tenth so that int8 wins ties.
 _LOOKUP_COST, _FLUSH_COST, _TABLE_COST, _SUMS_COST = 2.5, 3, 8, 40
+_WASM_LOOKUP_COST = 4  # V8 saturates a swizzle's indices first
 
 
 class Steps:
@@ -67,6 +68,7 @@ class Steps:
 
     def __init__(self, conv: Convolution, micro: FewBitLookup) -> None:
         self._conv, self._micro = conv, micro
+        self.cells = _CELLS if micro.target.isa.unrolls else _CELLS // 2
         self.is_dense = conv.window == Window(conv.source_type.extent)
         self.taps = 1 if self.is_dense else conv.window.taps
         largest_product = (conv.weights.format.count - 1) * conv.source_type.format.high
@@ -87,10 +89,11 @@ class Steps:
         conv, vector, filters = self._conv, self._micro.vector, self._conv.weights.shape[0]
         window = Window((1, 1)) if self.is_dense else conv.window
         rows, columns = conv.window.output_extent(conv.source_type.extent)
-        strips, pixels = divide_up(columns, _CELLS), even_share(columns, _CELLS)
+        strips, pixels = divide_up(columns, self.cells), even_share(columns, self.cells)
         inputs = strips * math.prod(covered_extent(window, (rows, pixels)))
         tables = inputs * self.tables * divide_up(filters, _WIDEST_BLOCK)
-        each = self.tables * self.taps * (_LOOKUP_COST + _FLUSH_COST / self.in_a_byte) + _SUMS_COST
+        lookup = _WASM_LOOKUP_COST if self._micro.target.is_wasm else _LOOKUP_COST
+        each = self.tables * self.taps * (lookup + _FLUSH_COST / self.in_a_byte) + _SUMS_COST
         sums = rows * strips * pixels * divide_up(filters, vector.lanes)
         return sums * each + tables * _TABLE_COST
 
@@ -105,8 +108,8 @@ class FewBitConv(ConvWriter):
         super().__init__(access)
         scope, conv, domain, micro = self.scope, self.conv, self.stage.domain, self.micro
         steps = self._steps = Steps(conv, micro)
-        self._pixels = even_share(domain.extent[1], _CELLS)  # across a strip
-        most = min(_CELLS // self._pixels, _MOST_VECTORS)
+        self._pixels = even_share(domain.extent[1], steps.cells)  # across a strip
+        most = min(steps.cells // self._pixels, _MOST_VECTORS)
         self._vectors = even_share(divide_up(domain.channels, micro.vector.lanes), most)
         self._panel = self._vectors * micro.vector.lanes
         self._share_out()

@@ -53,7 +53,11 @@ class Microkernel(ABC):
         self.target = target
         self.vector = self.lane * (target.isa.vector_bytes // self.lane.size)
         self.sum_type = self.accumulator * (self.vector.size // self.accumulator.size)
-        self.accumulators = target.isa.registers - self.spare_registers
+        self.accumulators = max(target.isa.registers - self.spare_registers, 4)
+
+    def unrolled(self, steps: int) -> int:
+        """How many of so many steps a pass of a loop may take."""
+        return steps if self.target.isa.unrolls else 1
 
     def load_input(self, address: Value) -> Value:
         return address.load(self.lane).broadcast(self.vector.lanes)

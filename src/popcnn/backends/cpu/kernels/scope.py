@@ -138,7 +138,7 @@ class Word:
 
     def bits(self, passed: Value) -> Value:
         """Packs a comparison, with 0 for the lanes that hold no channel."""
-        bits = passed.view(ir.integer(self.lanes))
+        bits = self.scope.target.pack_bits(passed)
         return bits if self.count == self.lanes else bits & (1 << self.count) - 1
 
 

@@ -193,7 +193,7 @@ class WinogradConv(ConvWriter):
         self._depth = round_up(conv.source_type.channels * micro.element.size, micro.vector.size)
 
         steps, pitch = divide_up(conv.source_type.channels, micro.macs), vectors * micro.vector.size
-        group = max(n for n in range(1, _UNROLLED + 1) if steps % n == 0)
+        group = max(n for n in range(1, micro.unrolled(_UNROLLED) + 1) if steps % n == 0)
         offsets = np.arange(steps).reshape(-1, group) * micro.lane.size
         in_chunk = _CHUNK_BYTES // (self._positions * pitch) if self._is_heavy else steps
         self._reduction = Reduction(scope, offsets[:, 0], offsets[0].tolist(), pitch, in_chunk)

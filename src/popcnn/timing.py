@@ -6,14 +6,14 @@ import statistics
 import time
 from collections.abc import Callable
 
-_LEAST_CALLS = 3
+_SECONDS, _LEAST_CALLS = 0.5, 3
 
 
-def median_seconds(call: Callable[[], object], duration: float = 0.5) -> float:
-    """Repeats `call` for about `duration` seconds, after one call that warms it up."""
+def median_seconds(call: Callable[[], object]) -> float:
+    """Repeats `call` for about half a second, after one call that warms it up."""
     call()
     times: list[float] = []
-    end = time.perf_counter() + duration
+    end = time.perf_counter() + _SECONDS
     while (start := time.perf_counter()) < end or len(times) < _LEAST_CALLS:
         call()
         times.append(time.perf_counter() - start)

@@ -10,7 +10,7 @@ from popcnn import InputError
 from popcnn.backends.host_images import resize_antialiased
 from popcnn.graph.images import fitting_of
 from popcnn.runtime.model import network_of
-from popcnn.vision import images, read_picture
+from popcnn.vision import image_formats, read_picture
 from popcnn.vision.folders import find_images
 from popcnn.vision.images import upright_pixels
 
@@ -192,7 +192,9 @@ def without_heif(monkeypatch):
     monkeypatch.setitem(sys.modules, "pillow_heif", None)
     monkeypatch.setattr(Image, "OPEN", {k: v for k, v in Image.OPEN.items() if k != "HEIF"})
     for name in ("readable_formats", "_formats_by_suffix", "_image_suffixes"):
-        monkeypatch.setattr(images, name, getattr(images, name).__wrapped__)  # not cached
+        monkeypatch.setattr(
+            image_formats, name, getattr(image_formats, name).__wrapped__
+        )  # uncached
 
 
 @pytest.mark.parametrize("name", ["a.HEIC", "a.jpg"])
@@ -219,7 +221,7 @@ def test_other_files_are_not_images(tmp_path):
         (tmp_path / f"a.{suffix}").write_text("VERSION .7\n")
     Image.fromarray(RAMP).convert("1").save(tmp_path / "a.msp")
     assert list(find_images(tmp_path, pytest.fail)) == [tmp_path / "a.msp"]
-    assert not {"EPS", "IPTC", "HDF5", "WMF", "MPEG"} & set(images.readable_formats())
+    assert not {"EPS", "IPTC", "HDF5", "WMF", "MPEG"} & set(image_formats.readable_formats())
 
 
 @pytest.mark.parametrize(

@@ -198,9 +198,7 @@ def _parameters(function: Callable[..., object]) -> list[inspect.Parameter]:
     return [parameter.replace(kind=parameter.KEYWORD_ONLY) for parameter in parameters]
 
 
-def compile_model(
-    model: Model, device: str, threads: int | None, precision: str = "float32"
-) -> Engine:
+def compile_model(model: Model, device: str, threads: int | None, precision: str) -> Engine:
     with opening_device():
         return model.compile(device, threads, precision=precision)
 

@@ -72,7 +72,7 @@ def bench(
     json: options.Json = False,
 ) -> None:
     """Time a model on random input, from NumPy array to NumPy array."""
-    from popcnn.runtime.check import random_floats, random_pixels
+    from popcnn.runtime.random_inputs import random_floats, random_pixels
     from popcnn.timing import median_seconds
 
     model = flags.open()

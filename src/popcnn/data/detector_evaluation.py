@@ -5,7 +5,7 @@ from __future__ import annotations
 import os
 import re
 import warnings
-from collections import Counter, defaultdict
+from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import asdict, dataclass, replace
 from pathlib import Path
@@ -13,7 +13,7 @@ from typing import Any
 
 import numpy as np
 
-from popcnn.bulk.inputs import Chunk, chunks_of, describe_fallbacks
+from popcnn.bulk.inputs import Chunk, chunks_of
 from popcnn.bulk.job import ChunkResult, ImageBoxes, Job
 from popcnn.data.box_labels import LabelledBox, LabelledImage
 from popcnn.data.box_sets import BoxSet, open_boxes
@@ -29,7 +29,8 @@ from popcnn.runtime.model import Model, network_of
 from popcnn.tables import format_table, printable
 from popcnn.vision.arguments import Labels, labelled_network
 from popcnn.vision.folders import OnError
-from popcnn.vision.images import open_image, orientation_of
+from popcnn.vision.image_formats import open_image
+from popcnn.vision.images import orientation_of
 
 THRESHOLD = 0.001  # precision is measured out to the highest recall, which needs unsure boxes too
 _MOST_BOXES = 100  # of one class in one image, as in COCO
@@ -164,12 +165,10 @@ class DetectorEvaluation:
     def _pairs(
         self, results: Iterable[ChunkResult], progress: Progress
     ) -> Iterator[tuple[LabelledImage, ImageBoxes]]:
-        images, fallbacks = self._data.images, Counter[str]()
-        for result, numbers in with_input_numbers(results, len(images), self._on_error, progress):
+        images = self._data.images
+        numbered = with_input_numbers(results, len(images), self._on_error, self._warn, progress)
+        for result, numbers in numbered:
             yield from zip((images[n] for n in numbers), result.boxes, strict=True)
-            fallbacks += result.fallbacks
-        if fallbacks:
-            self._warn(describe_fallbacks(fallbacks))
 
 
 def _class_numbers(data: BoxSet, network: Network, warn: OnError) -> dict[str, int]:

@@ -7,7 +7,6 @@ from collections.abc import Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import replace
 from pathlib import Path
-from typing import NamedTuple
 
 import numpy as np
 
@@ -101,13 +100,6 @@ def classify(job: Job, examples: Examples) -> AbstractContextManager[Iterator[Ch
     return run_locally(job, (Chunk((examples.origin,), rows, images[rows]) for rows in parts))
 
 
-class Evaluation(NamedTuple):
-    confusion: (
-        Array  # counts of images, with a row for each true class and a column for each answer
-    )
-    top5_correct: int  # how many images have their class among the five best
-
-
 def evaluate_classifier(
     model: Model,
     examples: Examples,
@@ -115,31 +107,34 @@ def evaluate_classifier(
     on_error: OnError,
     warn: OnError,
     progress: Progress,
-) -> Evaluation:
+) -> tuple[Array, int]:
+    """The confusion matrix, with a row for each true class and a column for each answer; and how
+    many images have their class among the five best.
+    """
     classes, top5_correct = network_of(model).classes, 0
-    matrix, fallbacks = np.zeros((classes, classes), np.int64), Counter[str]()
-    for result, numbers in with_input_numbers(results, len(examples), on_error, progress):
+    matrix = np.zeros((classes, classes), np.int64)
+    for result, numbers in with_input_numbers(results, len(examples), on_error, warn, progress):
         truths = examples.classes[numbers]
         best = np.array(result.best_classes, np.int64).reshape(-1, min(classes, TOP))
         np.add.at(matrix, (truths, best[:, 0]), 1)
         top5_correct += int((best == truths[:, None]).sum())
-        fallbacks += result.fallbacks
     if not matrix.any():
         raise InputError(f"none of the images of {examples.origin} can be read")
-    if fallbacks:
-        warn(describe_fallbacks(fallbacks))
-    return Evaluation(matrix, top5_correct)
+    return matrix, top5_correct
 
 
 def with_input_numbers(
-    results: Iterable[ChunkResult], total: int, on_error: OnError, progress: Progress
+    results: Iterable[ChunkResult], total: int, on_error: OnError, warn: OnError, progress: Progress
 ) -> Iterator[tuple[ChunkResult, list[int]]]:
     """Each result, with the numbers of the inputs that could be read. It reports the others."""
-    done = 0
+    done, fallbacks = 0, Counter[str]()
     for result in results:
         for failure in result.failures:
             on_error(failure.message)
         unreadable = {failure.place for failure in result.failures}
         yield result, [done + n for n in range(result.inputs) if n not in unreadable]
         done += result.inputs
+        fallbacks += result.fallbacks
         progress(done, total)
+    if fallbacks:
+        warn(describe_fallbacks(fallbacks))

@@ -22,7 +22,7 @@ from PIL import Image
 from popcnn.data.examples import Examples, Source, in_class_order, match_names
 from popcnn.errors import InputError
 from popcnn.vision.folders import OnError, find_images
-from popcnn.vision.images import is_image, open_image
+from popcnn.vision.image_formats import is_image, open_image
 
 _Files = dict[str, list[Path]]  # by class
 

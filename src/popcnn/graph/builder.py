@@ -229,9 +229,7 @@ class GraphBuilder:
     ) -> Tensor:
         """Limits values to [low, high]. ReLU6 is `clip(x, 0, 6)`."""
         with self._layer(name, "clip", x, on_floats=True) as add:
-            low, high = arguments.real(low, "low"), arguments.real(high, "high")
-            least, most = None if low == -math.inf else low, None if high == math.inf else high
-            return add(ops.Clip(least, most))
+            return add(ops.Clip.between(arguments.real(low, "low"), arguments.real(high, "high")))
 
     def leaky_relu(self, x: Tensor, slope: ArrayLike = 0.1, *, name: str | None = None) -> Tensor:
         """`x * slope` below 0. With one slope a channel, it is PReLU."""

@@ -112,9 +112,7 @@ class Preprocessing:
                     f"{what} has {len(values)} values, but the input has {channels} "
                     f"channels. Give one value, or one a channel"
                 )
-        return Normalize(
-            np.full(channels, self.mean, np.float32), np.full(channels, self.scale, np.float32)
-        )
+        return Normalize.of(self.mean, self.scale, channels)
 
     def prepend_to(self, graph: Graph) -> Graph:
         """The graph that takes pixels. In memory they are NHWC; in the graph, NCHW like any map."""

@@ -78,10 +78,6 @@ TERNARY = Format(-1, 1)  # of weights
 _NAMES = {FLOAT32: "float32", BINARY: "bits", INT8: "int8"}
 
 
-def unsigned(high: int) -> Format:
-    return Format(0, high)
-
-
 def integers(bound: int) -> Format:
     """All that are no larger in magnitude."""
     return Format(-bound, bound)

@@ -82,8 +82,6 @@ class Weights:
             levels = np.union1d(levels, -levels if abs(levels[0]) == 1 else int(levels[0] == 0))
         step = int(np.gcd.reduce(np.diff(levels)))
         format = Format(int(levels[0]), int(levels[-1]), step)
-        if format == BINARY:
-            return cls.of(values > 0)
         return cls.packed(values, format) if _is_few_bit(format) else cls.of(values)
 
     @classmethod

@@ -23,6 +23,7 @@ from popcnn.runtime import check
 from popcnn.runtime.check import Comparison, Difference, Report
 from popcnn.runtime.engine import Engine
 from popcnn.runtime.model import Model
+from popcnn.runtime.random_inputs import in_declared_shapes
 from popcnn.runtime.source_runtimes import open_runtime
 
 # How far rounding moves an output is measured this many times, and allowed with this margin.
@@ -143,7 +144,7 @@ class SourceComparison(Comparison):
         """Among the layers that have the name and the shape of one of the source's tensors."""
         floats = self._as_floats(inputs)
         if not self._are_pixels(inputs):
-            inputs = check.in_declared_shapes(inputs, self._source.interface)
+            inputs = in_declared_shapes(inputs, self._source.interface)
         theirs, ours = self._source.run(floats, every_tensor=True), self.engine.trace(*inputs)
         tensors = dict(zip(self.network.graph.inputs, floats, strict=True)) | ours
         for name, actual in ours.items():

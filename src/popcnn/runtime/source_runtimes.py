@@ -17,11 +17,12 @@ from onnx import helper, numpy_helper
 
 from popcnn.errors import DeviceError, ModelError, how_to_install
 from popcnn.formats.onnx import read_onnx
+from popcnn.formats.onnx.file import inputs_of
 from popcnn.formats.onnx.ragged import with_spare_entries
 from popcnn.graph.interface import Interface
 from popcnn.graph.tensor import Array
-from popcnn.runtime.check import Levels
 from popcnn.runtime.model import Model, network_of
+from popcnn.runtime.random_inputs import Levels
 
 _QONNX_DOMAIN = "qonnx.custom_op.general"
 _QONNX_DOMAINS = (
@@ -65,9 +66,7 @@ class SourceRuntime(ABC):
         self.graph = graph = model.graph
         self._path, self._model = path, model
         self.interface = interface
-        constants = {tensor.name for tensor in graph.initializer}
-        constants |= {tensor.values.name for tensor in graph.sparse_initializer}
-        inputs = [source for source in graph.input if source.name not in constants]
+        inputs = inputs_of(graph)
         self.outputs = [output.name for output in graph.output]
         batches = [axis.dim_value for x in inputs for axis in x.type.tensor_type.shape.dim[:1]]
         self.batch = max([1, *batches]) if interface.has_batch else 1

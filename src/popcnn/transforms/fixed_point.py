@@ -92,9 +92,7 @@ class _Lowering:
         elif x and x.limits == _UNLIMITED and isinstance(operation, ops.Affine):
             self._forms[name] = x.scaled(operation.scale, operation.bias)
         elif x and x.limits == _UNLIMITED and isinstance(operation, ops.Clip):
-            low = -math.inf if operation.low is None else operation.low
-            high = math.inf if operation.high is None else operation.high
-            self._forms[name] = replace(x, limits=(low, high))
+            self._forms[name] = replace(x, limits=operation.limits)
 
     def _note_widening(self, node: Node, widen: ops.Normalize) -> None:
         (source,), step, zero = node.operands, float(widen.scale[0]), int(widen.mean[0])
@@ -151,8 +149,7 @@ class _Lowering:
             return
         sources = (self._bytes[name].integers for name in operands)
         moved = rewriter.add(f"{node.name}.bytes", move, *sources)
-        channels = rewriter.types[moved].channels
-        widen = ops.Normalize(per_channel(x.zero, channels), per_channel(x.scale, channels))
+        widen = ops.Normalize.of(x.zero, x.scale, rewriter.types[moved].channels)
         self._note_widening(rewriter.nodes[rewriter.define(node.name, widen, moved)], widen)
 
     def _average(self, node: Node, pool: ops.MeanPool) -> None:

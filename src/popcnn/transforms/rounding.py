@@ -11,7 +11,7 @@ from popcnn.graph import operations as ops
 from popcnn.graph.tensor import INT8, UINT8, Array
 from popcnn.graph.weights import Weights
 from popcnn.transforms.recognize.grids import through_zero
-from popcnn.transforms.tables import along_inputs, per_channel, sums_of_constant
+from popcnn.transforms.tables import along_inputs, sums_of_constant
 
 _LEAST_RANGE = 1e-18  # so that a product of two steps stays a float32
 _QUIET_CHANNEL = 1e-3  # of a layer's mean variance: a channel that varies less hardly counts
@@ -128,12 +128,12 @@ class Grid:
         return cls(np.array([step], np.float64), round(-low / step))
 
     @classmethod
-    def by_channel(cls, low: Array, high: Array) -> Grid:
+    def by_channel(cls, low: Array, high: Array, finest: float = _LEAST_RANGE / UINT8.high) -> Grid:
         """Channels share the zero point, since it pads the map: the one with the finest steps."""
         zeros = np.arange(UINT8.high + 1)[:, None]
         # Half a step past the last level still rounds to it.
         steps = np.maximum(-low / (zeros + 0.5), high / (UINT8.high + 0.5 - zeros))
-        steps = np.maximum(steps, _LEAST_RANGE / UINT8.high)
+        steps = np.maximum(steps, finest)
         zero = int(np.log(steps).sum(axis=1).argmin())
         return cls(steps[zero], zero)
 
@@ -147,7 +147,7 @@ class Grid:
         return [ops.WithConstant("multiply", factors), ops.Quantize(1.0, self.zero)]
 
     def dequantizer(self, channels: int) -> ops.Normalize:
-        return ops.Normalize(*(per_channel(x, channels) for x in (self.zero, self.step)))
+        return ops.Normalize.of(self.zero, self.step, channels)
 
     def mean_loss(self, tensor: Ranges) -> float:
         """In levels, how much rounding lowers the mean. Only small values err to one side."""

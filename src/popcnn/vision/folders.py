@@ -8,7 +8,7 @@ import os
 from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 
-from popcnn.vision.images import is_image
+from popcnn.vision.image_formats import is_image
 
 _SORTED_IN_MEMORY = 4096  # names of one folder
 

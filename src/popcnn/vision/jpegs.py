@@ -18,7 +18,8 @@ import numpy as np
 
 from popcnn.backends.rounding import divide_up
 from popcnn.graph.images import Fitting, Jpeg
-from popcnn.vision.images import open_image, orientation_of
+from popcnn.vision.image_formats import open_image
+from popcnn.vision.images import orientation_of
 
 _START, _END = b"\xff\xd8", b"\xff\xd9"
 _BASELINE_FRAME, _PROGRESSIVE_FRAME, _SCAN = 0xC0, 0xC2, 0xDA

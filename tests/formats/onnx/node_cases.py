@@ -9,10 +9,10 @@ import onnx
 from onnx import numpy_helper
 from onnx.backend.test.case.node import collect_testcases
 
-from popcnn.formats.onnx import translate
 from popcnn.formats.onnx.file import opset_of
 from popcnn.formats.onnx.operators import OPERATORS
 from popcnn.formats.onnx.ragged import with_spare_entries
+from popcnn.formats.onnx.walk import translate
 from popcnn.runtime.model import model_from_onnx
 from tests.formats.onnx.graphs import as_list
 

@@ -6,7 +6,8 @@ import pytest
 
 from popcnn import ModelError
 from popcnn.backends.reference import evaluate
-from popcnn.formats.onnx import import_onnx, translate
+from popcnn.formats.onnx import import_onnx
+from popcnn.formats.onnx.walk import translate
 from tests.formats.onnx.graphs import Sketch, runtime_outputs
 from tests.formats.onnx.test_old_forms import FORMS
 from tests.support import assert_close

@@ -247,6 +247,13 @@ def number_type(code: int) -> np.dtype[Any]:
     return dtype
 
 
+def inputs_of(graph: onnx.GraphProto) -> list[onnx.ValueInfoProto]:
+    """Older files list their constants among the inputs too."""
+    constants = {x.name for x in graph.initializer}
+    constants |= {x.values.name for x in graph.sparse_initializer}
+    return [x for x in graph.input if x.name not in constants]
+
+
 def subgraphs_of(node: onnx.NodeProto) -> list[onnx.GraphProto]:
     return [entry.g for entry in node.attribute if entry.HasField("g")]
 

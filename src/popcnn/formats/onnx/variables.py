@@ -260,6 +260,11 @@ def ancestors(tensors: Iterable[Tensor], stop_at_names: bool = False) -> list[Te
     return sorted(found, key=lambda tensor: tensor.serial)
 
 
+def name_new_tensors(result: Tensor, name: str) -> None:
+    for step, tensor in enumerate(ancestors([result], stop_at_names=True), 1):
+        tensor.name = name if tensor is result else f"{name}.{step}"
+
+
 def storable(shape: Sequence[int]) -> Shape:
     """`shape`, with as many axes as the graph's tensors may have."""
     if len(shape) <= MAX_RANK:

@@ -14,6 +14,7 @@ from tflite import ActivationFunctionType, MirrorPadMode, Padding
 from popcnn.errors import ModelError
 from popcnn.formats.onnx.broadcasting import mapped
 from popcnn.formats.onnx.operators import Call, Translate, apply, axes_of, operator
+from popcnn.formats.onnx.operators.matrices import swapped
 from popcnn.formats.onnx.operators.shapes import picked
 from popcnn.formats.onnx.variables import Value, Variable, ancestors, retyped
 from popcnn.graph.operations import Normalize, Quantize
@@ -66,8 +67,7 @@ def _rounded(call: Call, y: Value, output: int) -> Value:
     for step, tensor in enumerate(ancestors([levels.tensor], stop_at_names=True), 1):
         tensor.name = f"{name}.{step}"
     levels.tensor.name = name
-    tables = (np.full(levels.tensor.type.channels, x, np.float32) for x in (zero, scale))
-    return retyped(mapped(levels, Normalize(*tables)))
+    return retyped(mapped(levels, Normalize.of(zero, scale, levels.tensor.type.channels)))
 
 
 # Those that are one of ONNX's, with the same inputs
@@ -206,11 +206,11 @@ def _with_scales(call: Call, layer: Callable[[Value | None], Value], bias: Value
 
 @translates("BATCH_MATMUL")
 def _matmul(call: Call) -> Value:
-    def matrices(x: Value, flag: str) -> Value:
-        swapped = [*range(x.ndim - 2), x.ndim - 1, x.ndim - 2]
-        return x.transpose(swapped) if call.attribute(flag, False) else x
-
-    return apply("MatMul", *map(matrices, call.values(2), ("AdjX", "AdjY")))
+    matrices = (
+        swapped(x) if call.attribute(flag, False) else x
+        for x, flag in zip(call.values(2), ("AdjX", "AdjY"), strict=True)
+    )
+    return apply("MatMul", *matrices)
 
 
 @translates("AVERAGE_POOL_2D", "MAX_POOL_2D")

@@ -55,9 +55,9 @@ def require_integers(x: TensorType) -> None:
         raise ModelError(f"it needs integer or uint8, but its input is {x.format.name}")
 
 
-def require_byte(what: str, value: int, low: int = 0, high: int = 255) -> None:
-    if not low <= value <= high:
-        raise ModelError(f"its {what} is from {low} to {high}, not {value}")
+def require_byte(what: str, value: int, low: int = 0) -> None:
+    if not low <= value <= UINT8.high:
+        raise ModelError(f"its {what} is from {low} to {UINT8.high}, not {value}")
 
 
 def require_finite(what: str, value: float) -> None:

@@ -19,11 +19,11 @@ from popcnn.graph.operations.base import (
     require_map,
     require_per_channel,
 )
+from popcnn.graph.operations.integers import EXACT_IN_FLOAT32
 from popcnn.graph.tensor import BINARY, FLOAT32, Array, Format, TensorType, integers
 from popcnn.graph.weights import Weights
 from popcnn.graph.window import Window
 
-_FLOAT32_DIGITS = 2**24
 _WEIGHTS_AT_ONCE = 2**22  # as floats, a large dense layer's binary weights would take gigabytes
 
 
@@ -59,7 +59,7 @@ class Conv(Operation):
 
     def evaluate(self, operands: Sequence[Array], result: TensorType) -> Array:
         # Floats are summed in float64, so that the reference has no order of summation.
-        is_small = result.format.is_integer and result.bound <= _FLOAT32_DIGITS
+        is_small = result.format.is_integer and result.bound <= EXACT_IN_FLOAT32
         x: Array = operands[0].astype(np.float32 if is_small else np.float64) - self.zero
         sums = self._slide(x, self.window, result) if self.window else self._multiply_whole(x)
         return sums + along_channels(self.bias, sums) if self.bias.size else sums

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import operator
 from abc import abstractmethod
 from collections.abc import Callable, Container, Sequence
@@ -9,6 +10,7 @@ from dataclasses import dataclass
 from functools import partial, reduce
 
 import numpy as np
+from numpy.typing import ArrayLike
 
 from popcnn.errors import ModelError
 from popcnn.graph import expressions
@@ -93,6 +95,16 @@ class Clip(Elementwise):
     low: float | None
     high: float | None
 
+    @classmethod
+    def between(cls, low: float, high: float) -> Clip:
+        return cls(None if low == -math.inf else low, None if high == math.inf else high)
+
+    @property
+    def limits(self) -> tuple[float, float]:
+        """The arguments of `between`: an absent limit is infinite."""
+        low = -math.inf if self.low is None else self.low
+        return low, math.inf if self.high is None else self.high
+
     def infer(self, operands: Sequence[TensorType]) -> TensorType:
         require_format(operands[0], FLOAT32)
         limits = [limit for limit in (self.low, self.high) if limit is not None]
@@ -151,6 +163,11 @@ class Normalize(Elementwise):
 
     mean: Array
     scale: Array
+
+    @classmethod
+    def of(cls, mean: ArrayLike, scale: ArrayLike, channels: int) -> Normalize:
+        """From one value of each, or one a channel."""
+        return cls(np.full(channels, mean, np.float32), np.full(channels, scale, np.float32))
 
     @property
     def pixel_magnitude(self) -> float:

@@ -24,9 +24,9 @@ from popcnn.graph.tensor import (
     LARGEST_INTEGER,
     UINT8,
     Array,
+    Format,
     TensorType,
     integers,
-    unsigned,
 )
 
 EXACT_IN_FLOAT32 = 2**24
@@ -118,7 +118,7 @@ class Quantize(Operation):
         require_finite("factor", self.factor)
         if not np.float32(self.factor) > 0:
             raise ModelError(f"its factor must be positive, not {self.factor}")
-        return TensorType(unsigned(self.high), operands[0].shape)
+        return TensorType(Format(0, self.high), operands[0].shape)
 
     def evaluate(self, operands: Sequence[Array], result: TensorType) -> Array:
         steps = np.rint(operands[0] * np.float32(self.factor))

@@ -62,7 +62,7 @@ class Levels:
             is_plain = (scale == 1).all() and not offset.any()
             return [ops.AsFloat()] if is_plain else [ops.AsFloat(), ops.Affine(scales, offsets)]
         if scale.all():
-            return [ops.Normalize(per_channel(-offset / scale, tensor.channels), scales)]
+            return [ops.Normalize.of(-offset / scale, scale, tensor.channels)]
         return [ops.Affine(scales, offsets)]
 
     def dequantizes_exactly(self, tensor: TensorType) -> bool:
@@ -145,7 +145,7 @@ def levels_from_floats(rewriter: Rewriter, name: str, quantizer: Quantizer) -> L
     if (grid := _even_grid(quantizer)) is None:
         return None
     channels, top = rewriter.types[name].channels, len(grid) - 1
-    scaling = ops.Normalize(*(per_channel(x, channels) for x in (grid[0], top / np.ptp(grid))))
+    scaling = ops.Normalize.of(grid[0], top / np.ptp(grid), channels)
     if not np.isfinite(scaling.scale).all():
         return None
     scaled = rewriter.add(f"{name}.steps", scaling, name)

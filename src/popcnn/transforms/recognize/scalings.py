@@ -240,14 +240,10 @@ def _segments_of(run: list[ops.Operation]) -> list[_Segment]:
 
 def _clip_after(clip: ops.Clip, step: ops.Operation) -> ops.Clip | None:
     """The clip whose limits have passed through a rising step, if all channels can share one."""
-    low = -np.inf if clip.low is None else clip.low
-    high = np.inf if clip.high is None else clip.high
-    limits = tabulate(step, np.array([[low], [high]], np.float32))
+    limits = tabulate(step, np.array(clip.limits, np.float32)[:, None])
     low, high = map(float, limits[:, 0])
     overflows = low == np.inf or high == -np.inf or (low, high) == (-np.inf, np.inf)
-    if overflows or not is_uniform(limits):
-        return None
-    return ops.Clip(None if low == -np.inf else low, None if high == np.inf else high)
+    return None if overflows or not is_uniform(limits) else ops.Clip.between(low, high)
 
 
 def _terms_of(operation: ops.Operation) -> list[_Term] | None:

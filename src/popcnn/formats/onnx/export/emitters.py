@@ -15,7 +15,7 @@ import onnx
 
 from popcnn.formats.onnx.export.writer import OPSET, Value, Writer
 from popcnn.formats.onnx.operators.arithmetic import ACTIVATIONS
-from popcnn.formats.onnx.patterns import cell_constants
+from popcnn.formats.onnx.patterns.detection import cell_constants
 from popcnn.graph import expressions
 from popcnn.graph import operations as ops
 from popcnn.graph.expressions import Expression

@@ -34,7 +34,7 @@ def _scatter(op: ops.Scatter, w: Writer, x: Value, positions: Value, updates: Va
 
 @emit.register
 def _suppress(op: ops.Suppress, w: Writer, boxes: Value, scores: Value) -> Value:
-    """Ranking the kept boxes' scores gives a fixed shape. `patterns.py` reads this form back."""
+    """Ranking the kept boxes' scores gives a fixed shape. `patterns` reads this form back."""
     corners = w.node("Transpose", _by_channel(w, boxes, w.operands[0]), perm=[0, 2, 1])
     scores, lowest = _by_channel(w, scores, w.operands[1]), w.constant(-np.inf)
     scores = w.node("Where", w.compare("Equal", scores, lowest), w.constant(-LARGEST_FLOAT), scores)

@@ -22,6 +22,8 @@ from popcnn.graph.graph import Graph, Node
 from popcnn.graph.rewriter import Rewriter
 from popcnn.graph.tensor import FLOAT32, INT8, UINT8, Array, TensorType
 from popcnn.graph.weights import Weights
+from popcnn.transforms.rounding import Grid
+from popcnn.transforms.tables import is_uniform
 
 Emitter = Callable[[Writer, Value], Value]
 
@@ -94,14 +96,13 @@ def _define_layer(rewriter: Rewriter, name: str, layer: _Layer) -> dict[str, Emi
     if is_rounded or (grid := _harmless_grid(graph, name)) is None:
         return _define_conv(rewriter, name, layer)
 
-    steps, zero = grid
-    is_uniform = bool((steps == steps[0]).all())
+    steps, is_shared = grid.step, is_uniform(grid.step)
     exact = graph.unused_name(f"{name}.exact")
-    emitters = _define_conv(rewriter, exact, layer if is_uniform else layer.times(1 / steps))
-    rounding = ops.Quantize(float(1 / steps[0]) if is_uniform else 1.0, zero)
+    emitters = _define_conv(rewriter, exact, layer if is_shared else layer.times(1 / steps))
+    rounding = ops.Quantize(float(1 / steps[0]) if is_shared else 1.0, grid.zero)
     levels = rewriter.add(f"{name}.rounded", rounding, exact)
-    steps = np.full(channels, _step_of(rounding)) if is_uniform else steps
-    rewriter.define(name, _dequantizer(steps, zero), levels)
+    dequantizer = ops.Normalize.of(grid.zero, _step_of(rounding) if is_shared else steps, channels)
+    rewriter.define(name, dequantizer, levels)
     return emitters
 
 
@@ -118,7 +119,7 @@ def _define_conv(rewriter: Rewriter, name: str, layer: _Layer) -> dict[str, Emit
     rounding = producer.operation if producer else None
     step = _step_of(rounding) if isinstance(rounding, ops.Quantize) else np.float32(1)
 
-    dequantizer = _dequantizer(np.full(rewriter.types[layer.source].channels, step), conv.zero)
+    dequantizer = ops.Normalize.of(conv.zero, step, rewriter.types[layer.source].channels)
     source = rewriter.add(f"{name}.input", dequantizer, layer.source)
     floats = Weights.of((weights * (steps / step)[:, None, None, None]).astype(np.float32))
     rewriter.define(name, ops.Conv(floats, conv.window, conv.groups, bias), source)
@@ -141,8 +142,8 @@ def _channel_factors(node: Node, graph: Graph) -> Array | None:
     return op.values if isinstance(reader.operation, ops.Quantize) and op.values.min() > 0 else None
 
 
-def _harmless_grid(graph: Graph, name: str) -> tuple[Array, int] | None:
-    """Each channel's step, and a zero point, for all values that later roundings tell apart.
+def _harmless_grid(graph: Graph, name: str) -> Grid | None:
+    """With a step for each channel, for all values that later roundings tell apart.
 
     None if a float reader sees the values, or if the steps would add much noise to those.
     """
@@ -161,12 +162,8 @@ def _harmless_grid(graph: Graph, name: str) -> tuple[Array, int] | None:
             # The least that one level stands for, over any doubling of the probes.
             rises, runs = (abs(x[_PER_DOUBLING:] - x[:-_PER_DOUBLING]) for x in (levels, _PROBES))
             finest = np.minimum(finest, (runs / np.maximum(rises - 1, _LEAST_STEP)).min(axis=0))
-    zeros = np.arange(UINT8.high + 1)[:, None]
-    options = np.maximum(-low / (zeros + 0.5), high / (UINT8.high + 0.5 - zeros))
-    options = np.maximum(options, _SIZES[0])
-    zero = int(np.log(options).sum(axis=1).argmin())
-    is_fine = np.sqrt(np.mean((options[zero] / finest) ** 2)) <= _COARSEST
-    return (options[zero], zero) if is_fine else None
+    grid = Grid.by_channel(low, high, _SIZES[0])
+    return grid if np.sqrt(np.mean((grid.step / finest) ** 2)) <= _COARSEST else None
 
 
 def _levels_by_probe(graph: Graph, name: str, shortcut: int) -> list[Array] | None:
@@ -205,10 +202,6 @@ def _step_of(rounding: ops.Quantize) -> np.float32:
     return np.float32(1 / rounding.factor)
 
 
-def _dequantizer(steps: Array, zero: int) -> ops.Normalize:
-    return ops.Normalize(np.full(len(steps), zero, np.float32), steps.astype(np.float32))
-
-
 def _quantize(op: ops.Quantize, w: Writer, x: Value) -> Value:
     if op.high < UINT8.high:
         x = w.node("Min", x, w.constant((op.high - op.zero) * _step_of(op)))
@@ -217,12 +210,11 @@ def _quantize(op: ops.Quantize, w: Writer, x: Value) -> Value:
 
 
 def _dequantize(op: ops.Normalize, w: Writer, x: Value) -> Value:
-    is_uniform = (op.scale == op.scale[0]).all()
-    step = w.constant(op.scale[0] if is_uniform else 1, role="step")
-    y = w.node(
-        "DequantizeLinear", x, step, w.constant(op.mean[0], np.uint8, "zero"), dtype=step.dtype
-    )
-    return y if is_uniform else w.node("Mul", y, w.along_axis(op.scale, role="steps"))
+    is_shared = is_uniform(op.scale)
+    step = w.constant(op.scale[0] if is_shared else 1, role="step")
+    zero = w.constant(op.mean[0], np.uint8, "zero")
+    y = w.node("DequantizeLinear", x, step, zero, dtype=step.dtype)
+    return y if is_shared else w.node("Mul", y, w.along_axis(op.scale, role="steps"))
 
 
 def _dequantize_rows(op: ops.Normalize, w: Writer, x: Value) -> Value:

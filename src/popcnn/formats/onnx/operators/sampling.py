@@ -21,8 +21,8 @@ from popcnn.formats.onnx.broadcasting import (
 )
 from popcnn.formats.onnx.budget import require_constant_size, require_size
 from popcnn.formats.onnx.operators import Call, apply, operator
-from popcnn.formats.onnx.operators.convolutions import declared_sweeps
 from popcnn.formats.onnx.operators.indexing import nan_outside
+from popcnn.formats.onnx.operators.windows import declared_sweeps
 from popcnn.formats.onnx.positions import computed, gathered, scattered
 from popcnn.formats.onnx.variables import DependsOnBatch, Value, Variable, retyped
 

@@ -1,291 +1,51 @@
-"""Imports the nodes that `export` writes for a head, a suppression or a fixed-point layer.
-
-A pattern finds each group, and one node of popcnn's own domain replaces it. That node's translation
-gives back the operation that was exported.
-"""
+"""Reads back the int64 arithmetic that `export` writes for fixed-point layers."""
 
 from __future__ import annotations
 
-import itertools
-from collections.abc import Iterator, Mapping
-from dataclasses import dataclass, replace
+from collections.abc import Iterator
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
 import onnx
-from onnx import TensorProto, helper, numpy_helper
+from onnx import TensorProto
 
 from popcnn.errors import ModelError
-from popcnn.formats.onnx.file import array_of, domain_of, number_type
+from popcnn.formats.onnx.file import number_type
 from popcnn.formats.onnx.operators import Call, operator
-from popcnn.formats.onnx.operators.convolutions import require_room, sweeps_of, window_of
-from popcnn.formats.onnx.positions import as_channels
+from popcnn.formats.onnx.operators.windows import require_room, sweeps_of, window_of
+from popcnn.formats.onnx.patterns import (
+    DOMAIN,
+    FLOAT,
+    INT64,
+    Constant,
+    Matcher,
+    Pattern,
+    replacement,
+)
 from popcnn.formats.onnx.variables import MixesImages, Tensor, Value, Variable
 from popcnn.graph import operations as ops
 from popcnn.graph.graph import Graph
-from popcnn.graph.operations.heads import BOX_FIELDS
 from popcnn.graph.operations.integers import EXACT_IN_FLOAT32
-from popcnn.graph.operations.movement import OUTSIDE
-from popcnn.graph.tensor import LARGEST_FLOAT, LARGEST_INTEGER, UINT8, Array
+from popcnn.graph.tensor import LARGEST_INTEGER, UINT8, Array
 from popcnn.graph.weights import Weights
 from popcnn.graph.window import Window
-
-_DOMAIN = "popcnn"  # of the nodes that stand for groups. They exist only during an import
-_FLOAT, _INT64 = TensorProto.FLOAT, TensorProto.INT64
-# Tools that rewrite a model may spell these out.
-_DEFAULTS = {"allowzero": 0, "fmod": 0, "noop_with_empty_axes": 0, "saturate": 1}
-
-
-class Pattern:
-    """A node with exactly these attributes.
-
-    Each input is a pattern, or a name or `Constant` that is the same tensor wherever it occurs.
-    """
-
-    def __init__(self, op_type: str, *inputs: Pattern | Constant | str, **attributes: Any) -> None:
-        self.op_type, self.inputs, self.attributes = op_type, inputs, attributes
-
-
-@dataclass(frozen=True)
-class Constant:
-    """A constant of this type and, if that is given, with this many axes."""
-
-    name: str
-    data_type: int
-    rank: int | None = None
-
-
-class Matcher:
-    def __init__(self, graph: onnx.GraphProto) -> None:
-        self.producers = {
-            name: node for node in graph.node if not domain_of(node) for name in node.output
-        }
-        self._constants = {tensor.name: tensor for tensor in graph.initializer}
-        self._constants |= {
-            name: entry.t
-            for name, node in self.producers.items()
-            if node.op_type == "Constant"
-            for entry in node.attribute
-            if entry.name == "value"
-        }
-
-    def match(self, tensor: str, pattern: Pattern) -> dict[str, Any] | None:
-        """If `pattern` gives `tensor`: the tensor of each name, and the values of each constant."""
-        bound: dict[Constant | str, str] = {}
-        if not self._bind(tensor, pattern, bound):
-            return None
-        constants = {x.name: self._constants[bound[x]] for x in bound if isinstance(x, Constant)}
-        names = {x: bound[x] for x in bound if isinstance(x, str)}
-        return names | {name: array_of(stored) for name, stored in constants.items()}
-
-    def _bind(self, tensor: str, pattern: Pattern | Constant | str, bound: dict[Any, str]) -> bool:
-        if isinstance(pattern, Constant):
-            stored = self._constants.get(tensor)
-            if stored is None or stored.data_type != pattern.data_type:
-                return False
-            if pattern.rank not in (None, len(stored.dims)):
-                return False
-        if not isinstance(pattern, Pattern):
-            return bound.setdefault(pattern, tensor) == tensor
-        node = self.producers.get(tensor)
-        if not node or node.op_type != pattern.op_type or len(node.input) != len(pattern.inputs):
-            return False
-        attributes = {entry.name: helper.get_attribute_value(entry) for entry in node.attribute}
-        return _DEFAULTS | attributes == _DEFAULTS | pattern.attributes and all(
-            self._bind(name, inner, bound)
-            for name, inner in zip(node.input, pattern.inputs, strict=True)
-        )
-
-
-def _replacement(op_type: str, inputs: list[str], output: str, **attributes: Any) -> onnx.NodeProto:
-    """The node that stands for a group."""
-    for key, value in attributes.items():
-        attributes[key] = numpy_helper.from_array(value) if isinstance(value, np.ndarray) else value
-    return helper.make_node(op_type, inputs, [output], domain=_DOMAIN, layer=output, **attributes)
-
-
-def with_replacements(
-    graph: onnx.GraphProto, replacements: Mapping[str, onnx.NodeProto]
-) -> onnx.GraphProto:
-    """Each takes the place of the node that gave its tensor. Nothing then reads the rest."""
-    if not replacements:
-        return graph
-    copy = onnx.GraphProto()
-    copy.CopyFrom(graph)
-    for node in copy.node:
-        if len(node.output) == 1 and node.output[0] in replacements:
-            node.CopyFrom(replacements[node.output[0]])
-    return copy
-
-
-# A detector's heads
-
-_FIELDS = ("centre", "size", "objectness", "classes")
-_ROWS = Pattern("Reshape", Pattern("Transpose", "x", perm=[0, 2, 3, 1]), Constant("shape", _INT64))
-_SPLIT = Pattern("Split", _ROWS, Constant("lengths", _INT64), axis=4)
-_CLASS_SCORES: dict[str, Pattern | str] = {
-    "sigmoid": Pattern("Sigmoid", "classes"),
-    "softmax": Pattern("Softmax", "classes", axis=4),
-    "linear": "classes",
-}
-
-
-def box_heads(graph: onnx.GraphProto, matcher: Matcher) -> dict[str, onnx.NodeProto]:
-    """A node for each output that is decoded boxes."""
-    forms = list(itertools.product((False, True), _CLASS_SCORES))
-    heads = ((y.name, _head(matcher, y.name, *form)) for y in graph.output for form in forms)
-    return {name: head for name, head in heads if head}
-
-
-def _boxes(squared: bool, class_scores: str) -> Pattern:
-    centre, objectness = (x if squared else Pattern("Sigmoid", x) for x in _FIELDS[::2])
-    size = Pattern("Mul", "size", "size") if squared else Pattern("Exp", "size")
-    return Pattern(
-        "Concat",
-        Pattern("Add", Pattern("Mul", centre, Constant("step", _FLOAT)), Constant("cells", _FLOAT)),
-        Pattern("Mul", size, Constant("anchors", _FLOAT)),
-        objectness,
-        _CLASS_SCORES[class_scores],
-        axis=4,
-    )
-
-
-def _head(matcher: Matcher, output: str, squared: bool, class_scores: str) -> onnx.NodeProto | None:
-    """None unless every node and constant is that of a `DecodeBoxes` of this form."""
-    if not (boxes := matcher.match(output, _boxes(squared, class_scores))):
-        return None
-    fields = [boxes[field] for field in _FIELDS]
-    split = matcher.match(fields[0], _SPLIT)
-    if not split or list(matcher.producers[fields[0]].output) != fields:
-        return None
-    shape, step, cells, anchors = split["shape"], boxes["step"], boxes["cells"], boxes["anchors"]
-    if shape.shape != (5,) or shape[0] != 0 or shape[1:].min() < 1:
-        return None
-    height, width, count, row = shape[1:].tolist()
-    if (
-        row <= BOX_FIELDS
-        or split["lengths"].tolist() != [2, 2, 1, row - BOX_FIELDS]
-        or (step.shape, cells.shape, anchors.shape) != ((2,), (height, width, 1, 2), (count, 2))
-        or (scale_xy := _scale_xy(step, cells)) is None
-    ):
-        return None
-    return _replacement(
-        "DecodeBoxes",
-        [split["x"]],
-        output,
-        shape=[count * row, height, width],
-        anchors=anchors / np.float32(4 if squared else 1),
-        class_scores=class_scores,
-        scale_xy=np.array(scale_xy),  # an attribute's float has 32 bits
-        squared=squared,
-    )
-
-
-def _scale_xy(step: Array, cells: Array) -> float | None:
-    """The shortest decimal that gives these constants, or else a value within their rounding."""
-    height, width = cells.shape[:2]
-    estimate = float(step[0]) * int(width)
-    candidates = [(round(estimate, digits), 0.0) for digits in range(9)] + [(estimate, 2e-7)]
-    for scale_xy, slack in candidates:
-        pairs = zip(cell_constants(height, width, scale_xy), (step, cells), strict=True)
-        if all(np.allclose(ours, stored, slack, slack) for ours, stored in pairs):
-            return scale_xy
-    return None
-
-
-@operator("DecodeBoxes", domains=[_DOMAIN])
-def _decode_boxes(call: Call) -> Variable:
-    x, shape = call.variable(), tuple(call.attribute("shape"))
-    if x.shape[1:] != shape:
-        raise ModelError(f"it decodes the boxes of a map of shape {shape}, not {x.shape[1:]}")
-    if x.shape[0] != x.tensor.batch:
-        raise MixesImages
-    decode = ops.DecodeBoxes(
-        call.attribute("anchors"),
-        call.attribute("class_scores"),
-        float(call.attribute("scale_xy")),
-        bool(call.attribute("squared")),
-    )
-    boxes = x.stored_as(shape).then(decode)
-    return Variable.of(boxes, (x.shape[0], *boxes.shape))
-
-
-def cell_constants(height: int, width: int, scale_xy: float) -> tuple[Array, Array]:
-    """A box's centre is its place within its cell times the first, plus the second."""
-    grid = np.array([width, height])
-    cells = np.stack(np.meshgrid(np.arange(width), np.arange(height)), axis=-1)[:, :, None]
-    corners = (cells - (scale_xy - 1) / 2) / grid
-    return (scale_xy / grid).astype(np.float32), corners.astype(np.float32)
-
-
-# Suppression, with a fixed number of results
-
-_LOWEST, _COUNT = Constant("lowest", _FLOAT, rank=0), Constant("count", _INT64, rank=1)
-_SCORES = Pattern(
-    "Where", Pattern("Equal", "scores", _LOWEST), Constant("least", _FLOAT, rank=0), "scores"
-)
-_CORNERS = Pattern("Transpose", "boxes", perm=[0, 2, 1])
-_KEPT_ROWS = Pattern(
-    "NonMaxSuppression", _CORNERS, _SCORES, _COUNT, Constant("overlap", _FLOAT, rank=0), _LOWEST
-)
-_NO_SCORES = Pattern("Expand", _LOWEST, Pattern("Shape", _SCORES))
-_KEPT = Pattern("ScatterND", _NO_SCORES, _KEPT_ROWS, Pattern("GatherND", _SCORES, _KEPT_ROWS))
-_POSITIONS = Pattern(
-    "Where",
-    Pattern("Greater", "values", _LOWEST),
-    Pattern("Cast", "numbers", to=_FLOAT),
-    Constant("outside", _FLOAT, rank=0),
-)
-
-
-def suppressions(matcher: Matcher) -> dict[str, onnx.NodeProto]:
-    """A node for each exported `Suppress`."""
-    nodes = {}
-    for name in matcher.producers:
-        if not (ends := matcher.match(name, _POSITIONS)):
-            continue
-        found = matcher.match(ends["values"], Pattern("TopK", _KEPT, _COUNT, axis=2))
-        if (
-            found
-            and list(matcher.producers[ends["values"]].output) == [ends["values"], ends["numbers"]]
-            and ends["lowest"] == found["lowest"] == -np.inf
-            and (ends["outside"], found["least"]) == (OUTSIDE, -LARGEST_FLOAT)
-        ):
-            settings = {"count": found["count"], "overlap": found["overlap"]}
-            nodes[name] = _replacement(
-                "Suppress", [found["boxes"], found["scores"]], name, **settings
-            )
-    return nodes
-
-
-@operator("Suppress", domains=[_DOMAIN])
-def _suppress(call: Call) -> Variable:
-    boxes, scores = call.variable(0), call.variable(1)
-    if scores.shape[0] != scores.tensor.batch:
-        raise MixesImages
-    suppress = ops.Suppress(call.attribute("count").item(), call.attribute("overlap").item())
-    ranked = as_channels(scores)
-    kept = as_channels(boxes, ranked).then(suppress, ranked)
-    return Variable.of(kept, (scores.shape[0], *kept.shape))
-
-
-# Fixed-point layers: the int64 arithmetic of a model from integer training
 
 _REMEDY = "If the file was edited after `popcnn export`, export the model again"
 # These also have translations that keep integers as integers.
 _ON_INTEGERS = ("Add", "Cast", "ConvInteger", "MatMulInteger", "MaxPool")
 _GIVE_INTEGERS = ("ConvInteger", "MatMulInteger", "QuantizeLinear")
 
-_WIDENED = Pattern("Cast", "x", to=_INT64)
+_WIDENED = Pattern("Cast", "x", to=INT64)
 _TO_INT32 = Pattern("Cast", "x", to=TensorProto.INT32)
 _TO_UINT8 = Pattern("Cast", "x", to=TensorProto.UINT8)
 _QUANTIZED = Pattern(
     "QuantizeLinear",
-    Pattern("Mul", "x", Constant("factor", _FLOAT, rank=0)),
-    Constant("scale", _FLOAT, rank=0),
+    Pattern("Mul", "x", Constant("factor", FLOAT, rank=0)),
+    Constant("scale", FLOAT, rank=0),
     Constant("zero", TensorProto.UINT8, rank=0),
 )
-_SCALAR, _TABLE = Constant("values", _INT64, rank=0), Constant("values", _INT64)
+_SCALAR, _TABLE = Constant("values", INT64, rank=0), Constant("values", INT64)
 # A rescaling's steps, from last to first. Any of them may be absent.
 _STEPS = {
     "high": Pattern("Where", Pattern("Greater", "x", _SCALAR), _SCALAR, "x"),
@@ -296,10 +56,10 @@ _STEPS = {
 }
 _SCALARS = {"high", "low", "divisor"}
 # The sums of a pool's windows: down the rows, and then across the columns.
-_TAPS_DOWN = Pattern("Gather", _WIDENED, Constant("rows", _INT64, rank=2), axis=2)
-_ROW_SUMS = Pattern("ReduceSum", _TAPS_DOWN, Constant("down", _INT64), keepdims=0)
-_TAPS_ACROSS = Pattern("Gather", _ROW_SUMS, Constant("columns", _INT64, rank=2), axis=3)
-_SUMS = Pattern("ReduceSum", _TAPS_ACROSS, Constant("across", _INT64), keepdims=0)
+_TAPS_DOWN = Pattern("Gather", _WIDENED, Constant("rows", INT64, rank=2), axis=2)
+_ROW_SUMS = Pattern("ReduceSum", _TAPS_DOWN, Constant("down", INT64), keepdims=0)
+_TAPS_ACROSS = Pattern("Gather", _ROW_SUMS, Constant("columns", INT64, rank=2), axis=3)
+_SUMS = Pattern("ReduceSum", _TAPS_ACROSS, Constant("across", INT64), keepdims=0)
 
 
 def fixed_point_layers(graph: onnx.GraphProto, matcher: Matcher) -> dict[str, onnx.NodeProto]:
@@ -323,12 +83,12 @@ def _rescales_quantised_values(matcher: Matcher, node: onnx.NodeProto) -> bool:
 def _single(matcher: Matcher, name: str) -> Iterator[onnx.NodeProto]:
     node = matcher.producers[name]
     if node.op_type in _ON_INTEGERS:
-        twin = _replacement(node.op_type, list(node.input), name)
+        twin = replacement(node.op_type, list(node.input), name)
         twin.attribute.extend(node.attribute)
         yield twin
     elif (found := matcher.match(name, _QUANTIZED)) and found["scale"] == 1 and found["factor"] > 0:
         factor, zero = float(found["factor"]), int(found["zero"])
-        yield _replacement("Quantize", [found["x"]], name, factor=factor, zero=zero)
+        yield replacement("Quantize", [found["x"]], name, factor=factor, zero=zero)
 
 
 def _int64_group(matcher: Matcher, name: str) -> Iterator[onnx.NodeProto]:
@@ -341,10 +101,10 @@ def _int64_group(matcher: Matcher, name: str) -> Iterator[onnx.NodeProto]:
         if found := matcher.match(x, pattern):
             x, steps[step] = found["x"], found["values"]
     if widened := matcher.match(x, _WIDENED):
-        yield _replacement("Rescale", [widened["x"]], name, gives_uint8=bool(as_uint8), **steps)
+        yield replacement("Rescale", [widened["x"]], name, gives_uint8=bool(as_uint8), **steps)
     elif (sums := matcher.match(x, _SUMS)) and _is_mean(sums, steps):
         windows = {"rows": sums["rows"], "columns": sums["columns"]}
-        yield _replacement("IntegerMean", [sums["x"]], name, gives_uint8=bool(as_uint8), **windows)
+        yield replacement("IntegerMean", [sums["x"]], name, gives_uint8=bool(as_uint8), **windows)
 
 
 def _is_mean(sums: dict[str, Any], steps: dict[str, Array]) -> bool:
@@ -370,14 +130,14 @@ def require_exact(graph: Graph) -> None:
 # reads that operation's input, and an `AsFloat` that nothing reads never enters the graph.
 
 
-@operator("Quantize", domains=[_DOMAIN])
+@operator("Quantize", domains=[DOMAIN])
 def _quantize(call: Call) -> Value:
     x = call.variable().in_order()
     quantize = ops.Quantize(call.attribute("factor"), call.attribute("zero"))
     return _result(call, x.tensor.then(quantize), x.shape, np.uint8)
 
 
-@operator("Rescale", domains=[_DOMAIN])
+@operator("Rescale", domains=[DOMAIN])
 def _rescale(call: Call) -> Value:
     x, gives_uint8 = call.variable(), bool(call.attribute("gives_uint8"))
     source, divisor = _as_integers(x), int(call.attribute("divisor", 1))
@@ -398,7 +158,7 @@ def _rescale(call: Call) -> Value:
     return _result(call, result, x.shape, np.uint8 if gives_uint8 else np.int32)
 
 
-@operator("IntegerMean", domains=[_DOMAIN])
+@operator("IntegerMean", domains=[DOMAIN])
 def _mean(call: Call) -> Value:
     x, gives_uint8 = call.variable(), call.attribute("gives_uint8")
     source = _as_integers(x)
@@ -410,7 +170,7 @@ def _mean(call: Call) -> Value:
     return _result(call, means, (x.shape[0], *means.shape), np.uint8 if gives_uint8 else np.int32)
 
 
-@operator("ConvInteger", domains=[_DOMAIN])
+@operator("ConvInteger", domains=[DOMAIN])
 def _convolve(call: Call) -> Value:
     x, filters = call.value(0), _int8_weights(call)
     if not isinstance(x, Variable) or filters is None or not x.ndim == filters.ndim == 4:
@@ -423,7 +183,7 @@ def _convolve(call: Call) -> Value:
     return _result(call, sums, (x.shape[0], *sums.shape), np.int32)
 
 
-@operator("MatMulInteger", domains=[_DOMAIN])
+@operator("MatMulInteger", domains=[DOMAIN])
 def _multiply(call: Call) -> Value:
     x, matrix = call.value(0), _int8_weights(call)
     if not isinstance(x, Variable) or matrix is None or not x.ndim == matrix.ndim == 2:
@@ -437,7 +197,7 @@ def _multiply(call: Call) -> Value:
     return _result(call, sums, (x.shape[0], *sums.shape), np.int32)
 
 
-@operator("MaxPool", domains=[_DOMAIN])
+@operator("MaxPool", domains=[DOMAIN])
 def _max_pool(call: Call) -> Value:
     y = _plain(call)
     if not isinstance(y, Variable) or not isinstance(pool := y.tensor.operation, ops.MaxPool):
@@ -446,7 +206,7 @@ def _max_pool(call: Call) -> Value:
     return _result(call, source.then(pool), y.shape, y.dtype) if source else y
 
 
-@operator("Add", domains=[_DOMAIN])
+@operator("Add", domains=[DOMAIN])
 def _add(call: Call) -> Value:
     x, y = call.value(0), call.value(1)
     first, second = _integers_of(x), _integers_of(y)
@@ -457,7 +217,7 @@ def _add(call: Call) -> Value:
     return _plain(call)
 
 
-@operator("Cast", domains=[_DOMAIN])
+@operator("Cast", domains=[DOMAIN])
 def _cast(call: Call) -> Value:
     x, dtype = call.value(0), number_type(call.attribute("to"))
     if not isinstance(x, Variable) or not (source := _integers_of(x)):

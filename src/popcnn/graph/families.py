@@ -64,7 +64,7 @@ RULES = {
     "nanodet": Rules(_NANODET, iou=0.6, clipped=True),
     "nanodet_plus": Rules(_NANODET_PLUS, iou=0.6, clipped=True),
 }
-# Ultralytics' TFLite files give coordinates as shares of the input's size, not in pixels.
+# Exports for TFLite usually give coordinates as shares of the input's size, not in pixels.
 IN_SHARES = "_in_shares"
 RULES |= {name + IN_SHARES: RULES[name] for name in ("yolov5", "yolov8", "final")}
 
@@ -106,8 +106,9 @@ def family_of(head: str, graph: Graph) -> Family:
             f"a head is one of {', '.join(HEADS)}, not {head!r}. For YOLO11 use yolov8; "
             f"for YOLOv10 and 26, final"
         )
+    graph = with_channels_first(graph) or graph
     if family := _suited(name, graph):
-        return family
+        return replace(family, name=name + IN_SHARES) if _is_in_shares(family, graph) else family
     shapes = ", ".join(str(graph.types[output].shape) for output in graph.outputs)
     inputs = ", ".join(str(source.shape) for source in graph.inputs.values())
     others = " or ".join(suited_heads(graph))
@@ -176,6 +177,22 @@ def _nanodet(graph: Graph) -> Family:
     return Family("nanodet_plus" if is_plus else "nanodet", classes)
 
 
+def _is_in_shares(family: Family, graph: Graph) -> bool:
+    """If the last convolutions give 0, boxes lie on their cells, which span the input."""
+    if family.name + IN_SHARES not in RULES:
+        return False
+    (table,), tail = family.tables(graph), _tail(graph)
+    values = {}
+    for name in filter(tail.__contains__, graph.types):
+        node, result = graph.producers.get(name), graph.types[name]
+        values[name] = array = np.zeros((1, *result.shape), result.format.dtype)
+        if node and not isinstance(node.operation, ops.Conv):
+            with np.errstate(all="ignore"):
+                array[...] = node.operation.evaluate([values[x] for x in node.operands], result)
+    columns = table.position.of([values[graph.outputs[0]]], table.boxes)[:, 0]
+    return bool(-0.5 < columns.min() < 0.3 and 0.7 < columns.max() < 1.5)
+
+
 def _sigmoids(graph: Graph, output: int) -> Array:
     """For each value of an output, whether it is a sigmoid's result."""
     name, shape = graph.outputs[output], _shape(graph, output)
@@ -196,10 +213,14 @@ def _leading(marks: Array) -> int:
 
 
 def _last_steps(graph: Graph) -> list[ops.Operation]:
-    """Those between the last convolutions and the first output."""
-    others = tuple(kind for kind in ops.OPERATIONS if kind is not ops.Conv)
-    tail = ancestors(graph.producers, graph.outputs[:1], through=others)
+    tail = _tail(graph)
     return [node.operation for node in graph.nodes if node.name in tail]
+
+
+def _tail(graph: Graph) -> set[str]:
+    """The tensors from the last convolutions to the first output."""
+    others = tuple(kind for kind in ops.OPERATIONS if kind is not ops.Conv)
+    return ancestors(graph.producers, graph.outputs[:1], through=others)
 
 
 def _is(operation: ops.Operation, function: str) -> bool:

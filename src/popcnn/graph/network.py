@@ -8,7 +8,7 @@ from dataclasses import dataclass, field, replace
 from popcnn import limits
 from popcnn.errors import ModelError
 from popcnn.graph.box_tables import BoxTable
-from popcnn.graph.families import IN_SHARES, Family, Rules, family_of, head_advice, suited_heads
+from popcnn.graph.families import Family, Rules, family_of, head_advice, suited_heads
 from popcnn.graph.graph import Graph, Node
 from popcnn.graph.interface import Interface
 from popcnn.graph.operations import Conv, Pool, Resample, Scatter, Suppress, TopK, is_conv
@@ -69,8 +69,6 @@ class Network:
         if self.decoded_outputs:
             raise ModelError("the model decodes its own boxes, so it takes no head")
         family, network = family_of(head, self.graph), self
-        if self.family and self.family.name == family.name + IN_SHARES:
-            return self
         if not self.preprocessing and (settings := family.rules.preprocessing):
             (source,) = (with_channels_first(self.graph) or self.graph).inputs.values()
             is_bgr = settings.bgr and source.channels == 3

@@ -120,23 +120,27 @@ def test_labels_come_from_the_appended_archive(lines, tmp_path):
     assert popcnn.load(path).labels == (("a", "b c", "d", "e") if "e" in lines else None)
 
 
-@pytest.mark.parametrize("write", [json.dumps, repr])
-def test_ultralytics_boxes_are_shares_of_the_input(write, tmp_path):
+@pytest.mark.parametrize(("write", "unit"), [(json.dumps, 1), (repr, 32), (None, 1), (None, 32)])
+def test_boxes_are_shares_of_the_input_or_pixels(write, unit, tmp_path):
     """One box of the 21 has a score, and it lies at (0.25, 0.5) with a size of (0.25, 0.5)."""
     s, rows = Sketch(), np.full((1, 6, 21), -20.0)
     rows[0, :4], rows[0, 5, 3] = [[0.25], [0.5], [0.25], [0.5]], 20
+    rows[0, 0, 4:] = np.linspace(0.125, 0.875, 17)
+    rows[0, :4] *= unit
     x = s.add("RESHAPE", s.conv(s.input(32, 32, 3), (126, 32, 32, 3), 1, files.VALID), [1, 6, 21])
-    x = s.add("ADD", s.add("MUL", x, [1e-9], options="Mul"), rows, options="Add")
+    x = s.add("ADD", s.add("MUL", s.add("TANH", x), [1e-9], options="Mul"), rows, options="Add")
     boxes, scores = s.add(
         "SPLIT_V", x, [4, 2], np.array(1), options="SplitV", numSplits=2, outputs=2
     )
     y = s.add("CONCATENATION", boxes, s.add("LOGISTIC", scores), options="Concatenation", axis=1)
     (path := tmp_path / "net.tflite").write_bytes(s.file(y))
-    with zipfile.ZipFile(path, "a") as archive:
-        archive.writestr(
-            "notes", write({"stride": 32, "task": "detect", "names": {0: "a", 1: "b"}})
-        )
-    popcnn.load(path).with_head("yolov8").save(tmp_path / "net.popcnn")
+    if write:
+        with zipfile.ZipFile(path, "a") as archive:
+            notes = {"stride": 32, "task": "detect", "names": {0: "a", 1: "b"}}
+            archive.writestr("notes", write(notes))
+    model = popcnn.load(path)
+    model = model if write else model.with_head("yolov8").with_labels(["a", "b"])
+    model.save(tmp_path / "net.popcnn")
     detector = Detector(popcnn.load(tmp_path / "net.popcnn"), device="reference")
     (found,) = detector(np.zeros((64, 64, 3), np.uint8))
     assert (found.label, found.box) == ("b", pytest.approx((8, 16, 24, 48), abs=1e-3))

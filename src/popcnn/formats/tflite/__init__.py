@@ -24,7 +24,6 @@ from popcnn.formats.onnx import InputShape, import_onnx
 from popcnn.formats.onnx.ultralytics import with_head_and_labels
 from popcnn.formats.tflite import detection  # noqa: F401 (it adds to the operators)
 from popcnn.formats.tflite.file import Declared, read_flatbuffer
-from popcnn.graph.families import IN_SHARES
 from popcnn.graph.file import MALFORMED
 from popcnn.graph.interface import Port
 from popcnn.graph.network import Network
@@ -86,8 +85,4 @@ def _with_ultralytics_notes(network: Network, text: str) -> Network:
         entries = {key: str(value) for key, value in notes.items()}
     except (MemoryError, SyntaxError, *MALFORMED):
         return network
-    known = with_head_and_labels(network, entries)
-    # Only its newer exporter, which keeps the channels first, leaves final boxes in pixels.
-    if known.family and (known.family.name != "final" or with_channels_first(network.graph)):
-        return replace(known, family=replace(known.family, name=known.family.name + IN_SHARES))
-    return known
+    return with_head_and_labels(network, entries)

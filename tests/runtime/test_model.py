@@ -40,6 +40,15 @@ def test_bad_settings(model, change, message):
         change(model)
 
 
+@pytest.mark.parametrize("name", ["net.onnx", "net.ONNX.gz", "net.tflite", "net.o", "net.wasm"])
+def test_save_refuses_the_name_of_another_format(model, name, tmp_path):
+    with pytest.raises(ModelError, match=r"end the name in \.popcnn"):
+        model.save(tmp_path / name)
+    assert not list(tmp_path.iterdir())
+    model.save(tmp_path / "net.bin")
+    assert popcnn.load(tmp_path / "net.bin").output_shapes == model.output_shapes
+
+
 @pytest.mark.parametrize(
     ("options", "error", "message"),
     [

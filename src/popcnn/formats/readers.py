@@ -19,6 +19,7 @@ from popcnn.graph.network import Network
 
 _ONNX = (".onnx", ".onnx.gz")
 _TFLITE = (".tflite", ".lite")
+OTHER_ENDINGS = (*_ONNX, *_TFLITE, ".cfg", ".toml", ".weights")  # any other is popcnn's own
 # For an option: the endings of the files that take it, and what is said of any other file
 _ONLY_FOR = {
     "zero_sign": (_ONNX, "has its own rule for the sign of 0. A zero sign is for ONNX"),

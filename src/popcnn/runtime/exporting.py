@@ -43,7 +43,10 @@ class Export:
 
 def export_object(network: Network, path: Path, target: str | None) -> Export:
     if path.suffix.lower() not in SUFFIXES:
-        raise InputError(f"cannot write {path}: an export ends in {' or '.join(SUFFIXES)}")
+        raise InputError(
+            f"cannot write {path}: an export ends in {' or '.join(SUFFIXES)}. model.save writes "
+            f".popcnn files, and the command popcnn export also .onnx"
+        )
     is_module = path.suffix.lower() == ".wasm"
     target = (WASM if is_module else NATIVE) if target is None else str(target).strip().lower()
     platform = native_platform(host_target()) if target == NATIVE else platform_named(target)

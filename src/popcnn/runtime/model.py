@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING
 from numpy.typing import ArrayLike
 
 from popcnn.errors import ModelError, naming
+from popcnn.formats.readers import OTHER_ENDINGS
 from popcnn.graph.builder import GraphBuilder, Tensor, build_graph
 from popcnn.graph.file import network_bytes, network_from_bytes, write_network
 from popcnn.graph.network import Network
@@ -22,6 +23,9 @@ if TYPE_CHECKING:
     from onnx import ModelProto
 
     from popcnn.runtime.exporting import Export
+
+# `load` or a linker would take such a file for another kind.
+_OTHER_FORMATS = (*OTHER_ENDINGS, ".o", ".obj", ".wasm")
 
 
 def model_from_onnx(
@@ -111,6 +115,11 @@ class Model:
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Writes a `.popcnn` file. If that fails, an earlier file at `path` stays as it was."""
+        if Path(path).name.lower().endswith(_OTHER_FORMATS):
+            raise ModelError(
+                f"cannot save {path}: save writes popcnn's own format, so end the name in .popcnn. "
+                f"model.export writes .o and .wasm files, and the command popcnn export also .onnx"
+            )
         write_network(self._network, Path(path))
 
     def export(self, path: str | os.PathLike[str], target: str | None = None) -> Export:

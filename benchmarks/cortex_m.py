@@ -3,8 +3,8 @@
     python -m benchmarks.cortex_m [MODEL ...]
 
 With no models, it runs two CIFAR-10 networks with seeded weights, each at several precisions.
-MLPerf Tiny's image models get their preprocessing. Each export is linked with the RAM that it says
-it needs, plus 640 bytes, and its scores are checked against the reference.
+Each export is linked with the RAM that it says it needs, plus 640 bytes, and its scores are checked
+against the reference.
 
 QEMU does not model time. With `-icount`, its clock counts instructions, which are not cycles.
 """
@@ -16,13 +16,13 @@ import math
 import subprocess
 import tempfile
 from collections.abc import Callable, Iterator
-from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
 
 import popcnn
 from benchmarks.few_bit_networks import WIDTHS, Network
+from popcnn.backends.cpu.codegen.header import parameters_of
 from popcnn.graph.builder import Tensor
 from popcnn.runtime.exporting import Export
 from popcnn.runtime.model import network_of
@@ -37,7 +37,6 @@ LINK = (
 QEMU = ("qemu-system-arm", "-machine", "mps2-an386", "-nographic", "-semihosting")
 _INSTRUCTIONS_A_TICK = 40  # one takes 1 ns, and the board's timer runs at 25 MHz
 _OWN_BYTES = 512 + 128  # the program's own stack, and alignment
-_PIXEL_SCALES = {"pretrainedResnet": 1.0, "vww_96": 1 / 255}  # MLPerf Tiny's, by the file's name
 
 
 def main() -> None:
@@ -47,7 +46,7 @@ def main() -> None:
     parser.add_argument("models", nargs="*", type=Path)
     paths = parser.parse_args().models
     rows = [("model", "MACs", "flash", "RAM", "stack", "instructions", "a MAC")]
-    for name, model in [(path.stem, load(path)) for path in paths] or seeded_models():
+    for name, model in [(path.stem, popcnn.load(path)) for path in paths] or seeded_models():
         with tempfile.TemporaryDirectory() as folder:
             export, instructions = measure(model, Path(folder))
         macs = export.summary.macs
@@ -56,32 +55,25 @@ def main() -> None:
     print(format_table(rows, "<>>>>>>"))
 
 
-def load(path: Path) -> popcnn.Model:
-    """An export takes and gives real numbers, whatever types the file declares."""
-    model = popcnn.Model(replace(network_of(popcnn.load(path)), interface=None))
-    scales = [scale for stem, scale in _PIXEL_SCALES.items() if path.name.startswith(stem)]
-    return model.with_preprocessing(scale=scales[0]) if scales else model
-
-
 def measure(model: popcnn.Model, folder: Path) -> tuple[Export, int]:
     """Its export, and the instructions of one run."""
     export, random = model.export(folder / "net.o", "cortex-m4"), np.random.default_rng(0)
-    (shape,) = model.input_shapes
-    if model.preprocessing:
-        x, type = random.integers(0, 256, (1, *shape[1:], shape[0]), np.uint8), "uint8_t"
-    else:
-        x, type = random.standard_normal((1, *shape), np.float32), "float"
+    (source,), (result,) = parameters_of(network_of(model))
+    x = random.integers(0, 256, (1, *source.shape)).astype(source.dtype)
     x.tofile(folder / "input")
 
-    flags = f"-DINPUT_TYPE={type}", f"-Wl,--defsym=ram_bytes={export.ram_bytes + _OWN_BYTES}"
+    flags = [f"-DINPUT_TYPE={source.type}", f"-DOUTPUT_TYPE={result.type}"]
+    flags += [f"-Wl,--defsym=ram_bytes={export.ram_bytes + _OWN_BYTES}"]
     link = [*LINK, *flags, Path(__file__).with_suffix(".c"), "net.o", "-o", "program"]
     for command in (link, [*QEMU, "-icount", "shift=0", "-kernel", "program"]):
         subprocess.run(command, stdin=subprocess.DEVNULL, cwd=folder, check=True)
 
-    output, expected = np.fromfile(folder / "output", np.uint32), model.compile("reference")(x)
-    tolerance = 1e-5 * abs(expected).max()
-    np.testing.assert_allclose(output[1:].view(expected.dtype), expected.ravel(), atol=tolerance)
-    return export, int(output[0]) * _INSTRUCTIONS_A_TICK
+    output, expected = np.fromfile(folder / "output", np.uint8), model.compile("reference")(x)
+    if result.port and result.port.dtype != result.dtype:  # the export gives real values
+        expected = result.port.to_floats(expected)
+    tolerance = 1e-5 * abs(expected.astype(float)).max()
+    np.testing.assert_allclose(output[4:].view(result.dtype), expected.ravel(), atol=tolerance)
+    return export, int(output[:4].view(np.uint32)[0]) * _INSTRUCTIONS_A_TICK
 
 
 def seeded_models() -> Iterator[tuple[str, popcnn.Model]]:

@@ -1,6 +1,6 @@
 // Runs a module that `popcnn export MODEL net.wasm` wrote, in a browser or in Node.
 
-const ARRAYS = { uint8: Uint8Array, int32: Int32Array, float32: Float32Array };
+const ARRAYS = { int8: Int8Array, uint8: Uint8Array, int32: Int32Array, float32: Float32Array };
 const BOX_BYTES = 24;
 
 /** `bytes` are the file's content. `inputs` and `outputs` are views of the module's memory. */

@@ -134,7 +134,8 @@ def test_the_header_gives_the_meaning_of_a_quantised_input(tmp_path):
         .export(tmp_path / "a.o")
         .header.read_text()
     )
-    assert "has the int8 q, this has the float (q - 3) * 0.5." in text
+    assert "#define A_INPUT_SCALE 5.00000000e-01f\n#define A_INPUT_ZERO_POINT (3)" in text
+    assert "a_run(const int8_t *input, float *output, " in text
     assert "#define A_INPUT_SHAPE {2, 3}" in text
 
 

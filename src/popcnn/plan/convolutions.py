@@ -147,8 +147,12 @@ def _with_kernel(graph: Graph, node: Node, op: ops.Conv, kernels: Sequence[Kerne
         conv = replace(conv, zero=op.zero, pad_value=op.pad_value)
         if kernel.weights == FLOAT32:
             conv = replace(conv, bias=np.resize(op.bias, op.weights.shape[0]))  # or zeros
-        if kernel.takes_pixels and before and graph.is_pixels(pixels := before.operands[0]):
-            assert isinstance(before.operation, ops.Normalize)
+        if (
+            kernel.takes_pixels
+            and before
+            and isinstance(before.operation, ops.Normalize)
+            and graph.is_pixels(pixels := before.operands[0])
+        ):
             conv = replace(
                 conv, source=pixels, source_type=graph.types[pixels], normalize=before.operation
             )

@@ -136,7 +136,7 @@ class CompiledNetwork:
             self.box_program = backend.for_images(variant, self.fitting(), heads)
         elif use == "images" and not self.fitting().is_antialiased:
             self.image_program()
-        elif self._byte_graph and not network.pixel_graph:
+        elif self._byte_graph:
             _ = self._byte_call
         else:
             self.variant(network.pixel_graph is not None, self.outputs)
@@ -145,7 +145,7 @@ class CompiledNetwork:
     def _byte_call(self) -> ByteCall:
         assert self._byte_graph
         variant = self._compile(self._byte_graph, self._byte_graph.outputs)
-        return byte_call(variant.program, self.network.declared_interface)
+        return byte_call(variant.program, self._byte_graph, self.network.declared_interface)
 
     def run(self, inputs: Sequence[Any], out: Any, stream: Any) -> Sequence[Any]:
         """A caller's arrays, which have the shapes and types that the source model declares."""

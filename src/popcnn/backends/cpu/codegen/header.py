@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import re
 import textwrap
 from collections.abc import Iterator, Sequence
@@ -12,9 +13,8 @@ from popcnn.errors import InputError
 from popcnn.graph.interface import Port
 from popcnn.graph.network import Network
 from popcnn.graph.preprocessing import Preprocessing
-from popcnn.graph.tensor import TensorType
+from popcnn.transforms.byte_ports import has_byte_ports
 
-_C_TYPES = {"float32": "float", "int32": "int32_t", "uint8": "uint8_t"}
 _WIDTH = 100
 
 _BARS = "Scale it to fit inside that size, keeping its proportions"
@@ -41,13 +41,17 @@ class Parameter(NamedTuple):
     parameter: str
     macro: str
     layer: str
-    tensor: TensorType
+    dtype: str
     shape: tuple[int, ...]  # in memory
     port: Port | None  # as the source model declares it. Pixels have none
 
     @property
     def type(self) -> str:
-        return _C_TYPES[self.tensor.format.dtype.name]
+        return "float" if self.dtype == "float32" else f"{self.dtype}_t"
+
+    @property
+    def size(self) -> int:
+        return math.prod(self.shape)
 
 
 def identifier(stem: str) -> str:
@@ -97,31 +101,34 @@ def write_header(
 
 def parameters_of(network: Network) -> tuple[list[Parameter], list[Parameter]]:
     """The inputs, and the outputs."""
-    graph, interface = network.graph, network.declared_interface
+    graph, interface, has_bytes = network.graph, network.declared_interface, has_byte_ports(network)
 
     def each(stem: str, names: Sequence[str], ports: Sequence[Port]) -> list[Parameter]:
         arrays = []
         for number, (name, port) in enumerate(zip(names, ports, strict=True)):
             parameter = f"{stem}{number}" if len(names) > 1 else stem
             shape = port.shape[interface.has_batch and port.shape[:1] == (1,) :]
-            tensor = graph.types[name]
-            arrays.append(Parameter(parameter, parameter.upper(), name, tensor, shape, port))
+            dtype = port.dtype if has_bytes and port.scale else graph.types[name].format.dtype.name
+            arrays.append(Parameter(parameter, parameter.upper(), name, dtype, shape, port))
         return arrays
 
     inputs = each("input", list(graph.inputs), interface.inputs)
     if network.pixel_graph:
         (pixels,) = network.pixel_graph.inputs.values()
         shape = (*pixels.extent, pixels.channels)
-        inputs = [inputs[0]._replace(parameter="pixels", tensor=pixels, shape=shape, port=None)]
+        inputs = [inputs[0]._replace(parameter="pixels", dtype="uint8", shape=shape, port=None)]
     return inputs, each("output", graph.outputs, interface.outputs)
 
 
 def _describe(array: Parameter, prefix: str) -> str:
     shape = "{" + ", ".join(map(str, array.shape or (1,))) + "}"
-    name = _string(array.layer)
-    sizes = _defines(f"{prefix}_{array.macro}", NAME=name, SHAPE=shape, SIZE=array.tensor.size)
-    if (port := array.port) is None or port.dtype == array.tensor.format.dtype.name:
+    stem = f"{prefix}_{array.macro}"
+    sizes = _defines(stem, NAME=_string(array.layer), SHAPE=shape, SIZE=array.size)
+    if (port := array.port) is None or (port.dtype == array.dtype and not port.scale):
         return sizes
+    if port.dtype == array.dtype:
+        grid = _defines(stem, SCALE=f"{port.scale:.8e}f", ZERO_POINT=f"({port.zero})")
+        return f"{_comment('A value q stands for (q - ZERO_POINT) * SCALE.')}\n{sizes}\n{grid}"
     meaning = f"(q - {port.zero}) * {port.scale:.9g}" if port.scale else "q"
     note = f"Where the source model has the {port.dtype} q, this has the {array.type} {meaning}."
     return f"{_comment(note)}\n{sizes}"
@@ -135,8 +142,8 @@ def _stack(prefix: str, size: int | None) -> Iterator[str]:
 def _pixels(network: Network, prefix: str) -> Iterator[str]:
     if (settings := network.preprocessing) is None:
         yield _comment(
-            "The model has no preprocessing, so scale and order its input as in training. Note "
-            "the SHAPE: an image is usually {channels, height, width}."
+            "The model has no preprocessing, so scale and order its input as in training. The "
+            "SHAPE shows whether an image has its channels first or last."
         )
         return
     (source,) = network.graph.inputs.values()

@@ -21,7 +21,13 @@ from popcnn.backends.cpu.codegen.detection import BoxFinder
 from popcnn.backends.cpu.codegen.platforms import Platform
 from popcnn.backends.cpu.codegen.schedule import make_schedule
 from popcnn.backends.cpu.codegen.stack import FIXED_FRAMES, deepest_stack
-from popcnn.backends.cpu.codegen.workspace import Block, output_blocks, place_blocks, tensor_blocks
+from popcnn.backends.cpu.codegen.workspace import (
+    Block,
+    input_block,
+    output_blocks,
+    place_blocks,
+    tensor_blocks,
+)
 from popcnn.backends.cpu.ir import F32, I8, I32, POINTER, VOID, Function, Module, Value
 from popcnn.backends.cpu.kernels.convolution import kernel_of
 from popcnn.backends.cpu.kernels.microkernels import SextetLookup
@@ -33,6 +39,7 @@ from popcnn.graph.network import Network
 from popcnn.graph.tensor import FLOAT32, Array
 from popcnn.plan.stage import Plan
 from popcnn.plan.summary import Summary, summarize
+from popcnn.transforms.byte_ports import has_byte_ports, takes_flipped_image, with_byte_ports
 
 # The six-bit lookup brings 256 kB of tables. With less work, it saves a microsecond at most.
 _MACS_TO_REPAY_TABLES = 8_000_000
@@ -58,7 +65,9 @@ class ObjectFile:
 
 def compile_object(network: Network, name: str, platform: Platform) -> ObjectFile:
     """Its functions start with `name`. It takes pixels if the network has preprocessing."""
-    plan, target = _plan(network.pixel_graph or network.graph, platform)
+    has_bytes = has_byte_ports(network)
+    graph = with_byte_ports(network) if has_bytes else network.graph
+    plan, target = _plan(network.pixel_graph or graph, platform)
     schedule = make_schedule(plan)
     is_windows = "windows" in target.triple
     module = Module(_ON_WINDOWS * is_windows + FIXED_FRAMES * platform.is_bare_metal)
@@ -71,12 +80,15 @@ def compile_object(network: Network, name: str, platform: Platform) -> ObjectFil
     if finder:
         last = len(stages)
         for_boxes = [*output_blocks(plan, schedule, last), Block(finder.scratch_size, last, last)]
-    size = place_blocks([*scratches, *for_boxes, *(x for step in tensors for x in step.values())])
+    flips = has_bytes and takes_flipped_image(graph, network.declared_interface)
+    flipped = [input_block(plan, schedule)] if flips else []
+    blocks = *scratches, *for_boxes, *flipped, *(x for step in tensors for x in step.values())
+    size = place_blocks(blocks)
 
     steps = list(zip(stages, tensors, scratches, strict=True))
     weights = _Weights(stages)
     weights.add_to(module)
-    entries = {"run": _run(target, len(schedule.arrays), steps, weights.offsets)}
+    entries = {"run": _run(target, len(schedule.arrays), steps, weights.offsets, *flipped)}
     if finder:
         finder.add_to(module)
         entries["detect"] = _detect(len(plan.inputs), for_boxes)
@@ -157,10 +169,15 @@ def _run(
     arrays: int,
     steps: Sequence[tuple[StageCode, Mapping[Place, Block], Block]],
     constants: Mapping[int, int],
+    flipped: Block | None = None,
 ) -> Function:
     """Each step has its stage, the blocks of its tensors, and that of its scratch."""
     code = target.function(*[POINTER] * (arrays + 1))
     *given, workspace = code.parameters
+    if flipped:  # an int8 image, which the kernels read as uint8
+        signed, given[0] = given[0], workspace + flipped.offset
+        for at, count in code.pieces(flipped.size, 16):
+            (given[0] + at).store((signed + at).load(I8 * count) ^ -128)
 
     def address(operand: Array | Place, tensors: Mapping[Place, Block]) -> Value:
         if isinstance(operand, Place):

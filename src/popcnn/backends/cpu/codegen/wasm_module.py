@@ -16,6 +16,8 @@ from dataclasses import asdict
 from enum import IntEnum
 from typing import Any
 
+import numpy as np
+
 from popcnn.backends.cpu.codegen.header import Parameter, parameters_of
 from popcnn.backends.cpu.codegen.object_file import ObjectFile
 from popcnn.backends.cpu.memory import ALIGNMENT
@@ -62,11 +64,10 @@ def _describe(network: Network, start: int, workspace_bytes: int) -> tuple[dict[
         return address
 
     def array(x: Parameter) -> dict[str, Any]:
-        dtype, size = x.tensor.format.dtype, x.tensor.size
-        entry = {"name": x.layer, "type": dtype.name, "shape": x.shape, "size": size}
-        if x.port and x.port.scale and x.port.dtype != dtype.name:
+        entry = {"name": x.layer, "type": x.dtype, "shape": x.shape, "size": x.size}
+        if x.port and x.port.scale:
             entry |= {"scale": float(x.port.scale), "zero": int(x.port.zero)}
-        return entry | {"address": reserve(size * dtype.itemsize)}
+        return entry | {"address": reserve(x.size * np.dtype(x.dtype).itemsize)}
 
     inputs, outputs = (list(map(array, arrays)) for arrays in parameters_of(network))
     boxes = None

@@ -61,6 +61,17 @@ def tensor_blocks(plan: Plan, schedule: Schedule) -> list[Mapping[Place, Block]]
     return steps
 
 
+def input_block(plan: Plan, schedule: Schedule) -> Block:
+    """For a copy of the first input, which lives until its last reader has run."""
+    name = next(iter(plan.inputs))
+    last = max(
+        step + (number in schedule.chained)
+        for step, number in enumerate(schedule.order)
+        if name in plan.stages[number].reads
+    )
+    return Block(schedule.arrays[0].layout.size, 0, last)
+
+
 def output_blocks(plan: Plan, schedule: Schedule, last: int) -> list[Block]:
     """For outputs that the caller does not hold. Each lives from its first store to step `last`."""
     stages = [plan.stages[number] for number in schedule.order]

@@ -183,6 +183,15 @@ def test_stochastic_rounding_is_unbiased(generator):
     assert abs(rounded.mean(1) - values / 1024).max() < 4 * 0.5 * 2**-5 / count**0.5
 
 
+@pytest.mark.parametrize("bits", [4, 8, 12])
+def test_the_lfsr_has_no_bias_that_would_add_up_over_steps(bits):
+    """The register alone rounds these up by 0.0015 to 0.003."""
+    x = Fixed(np.repeat([-3, 2**bits * 3 // 4 + 15], 255), bits)
+    steps = [draws.lfsr_draws(draws.key(0, step, 1), x.q.size) for step in range(2000)]
+    mean = np.mean([requantise(x, exponent=0, draws=drawn).q for drawn in steps], 0)
+    assert abs((mean - x.q / 2**bits).reshape(2, -1).mean(1)).max() < 0.0002
+
+
 def passed_through(network, batch):
     """A step that has run, and the twin after the same batch's backward pass."""
     random, wiring = np.random.default_rng(0), Wiring(network.layers)

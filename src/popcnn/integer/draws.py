@@ -38,4 +38,6 @@ def counter_draws(key: int, count: int) -> Array:
 
 
 def lfsr_draws(key: int, count: int) -> Array:
-    return LFSR_STATES[(key + np.arange(count)) % LFSR_PERIOD].astype(np.int64) << 24
+    """The register is never 0, so alone it rounds up too often. The key makes each draw uniform."""
+    states = LFSR_STATES[(key + np.arange(count)) % LFSR_PERIOD].astype(np.int64)
+    return ((states << 24) + key) % 2**32

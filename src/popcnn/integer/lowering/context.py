@@ -125,7 +125,7 @@ class Context(Recorder):
             row = (values.PIXEL + domain.first_pixel) * domain.channels
         if self.recipe.generator == "lfsr":
             start = key % draws.LFSR_PERIOD + row
-            return self._lfsr.gather((start + values.CHANNEL) % draws.LFSR_PERIOD) << 24
+            return (self._lfsr.gather((start + values.CHANNEL) % draws.LFSR_PERIOD) << 24) + key
         return mix(key + row * draws.GOLDEN + values.CHANNEL * draws.GOLDEN)
 
 

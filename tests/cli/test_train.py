@@ -2,12 +2,16 @@ import json
 import os
 import subprocess
 import sys
+from dataclasses import replace
+from functools import partial
+from pathlib import Path
 from unittest import mock
 
 import pytest
 import torch
 
 import popcnn
+from popcnn.nn import training
 from popcnn.nn.training import TorchTrainer
 from popcnn.training.checkpoint import Checkpoint
 from tests.support.datasets import write_npz
@@ -52,22 +56,36 @@ def test_an_interrupted_run_is_kept_and_resumed(popcnn_command, tmp_path, monkey
 
 
 def test_a_run_learns_from_an_earlier_one_and_resumes_with_its_own_network(
-    popcnn_command, tmp_path
+    popcnn_command, tmp_path, monkeypatch
 ):
     common = ("train", "--data", "a.npz", "--batch", "16", "--json", "--test-every", "4")
-    first = popcnn_command(*common, "--out", "t.popcnn", "--net", "mnist-mlp", "--epochs", "9")
-    assert [epoch["epoch"] for epoch in records(first.out)[:-1]] == [4, 8, 9]
+    monkeypatch.setattr(TorchTrainer, "finish", mock.Mock(side_effect=KeyboardInterrupt))  # is slow
+    first = popcnn_command(*common, "--out", "t.popcnn", "--net", "resnet11-w32", "--epochs", "9")
+    assert [epoch["epoch"] for epoch in records(first.out)] == [4, 8, 9]
 
     command = (*common, "--out", "s.popcnn", "--cutmix", "--teacher", "t.popcnn", "--epochs")
-    with mock.patch.object(TorchTrainer, "finish", side_effect=KeyboardInterrupt):
-        popcnn_command(*command, "3", "--net", "resnet11-w40", "--bits", "Ternary, 4")
-        *_, last = records(popcnn_command(*command, "12", "--resume").out)
+    popcnn_command(*command, "3", "--net", "resnet11-w40", "--bits", "Ternary, 4")
+    *_, last = records(popcnn_command(*command, "12", "--resume").out)
     settings = Checkpoint.read(tmp_path / "s.checkpoint").settings
     assert (settings["net"], settings["bits"], last["accuracy"]) == ("resnet11-w40", "ternary,4", 1)
 
     untaught = popcnn_command(*common, "--out", "s.popcnn", "--cutmix", "--resume")
     assert "teacher checksum" in untaught.err
     assert "other data" in popcnn_command(*command, "13", "--resume", "--input-shape", "1,5,5").err
+
+
+def test_a_released_run_resumes_with_its_own_network_and_optimiser(popcnn_command, monkeypatch):
+    monkeypatch.setattr(TorchTrainer, "finish", mock.Mock(side_effect=KeyboardInterrupt))
+    with monkeypatch.context() as patch:
+        patch.setattr(training, "Recipe", partial(training.Recipe, optimizer="adam"))
+        popcnn_command(*TRAIN, "--net", "reactnet-tiny", "--epochs", "1")
+    saved = Checkpoint.read(path := Path("runs/m.checkpoint"))
+    added = ("bits", "cutmix", "optimizer", "teacher_checksum")
+    replace(saved, settings={k: v for k, v in saved.settings.items() if k not in added}).write(path)
+
+    popcnn_command(*TRAIN, "--resume", "--epochs", "2")
+    resumed = Checkpoint.read(path)
+    assert (resumed.step, resumed.settings) == (6, saved.settings)
 
 
 def test_two_workers_train_one_model(popcnn_command, tmp_path):

@@ -11,7 +11,7 @@ from popcnn.nn import BinaryConv2d, BinaryLinear, QuantConv2d, zoo
 
 # These are only wider or longer than reactnet-tiny and cifar10-vgg.
 ENLARGED = ("reactnet-small", "imagenet-vgg16")
-BINARY = [name for name in zoo.NAMES if not name.startswith("resnet11")]
+BINARY = [name for name in zoo.NAMES if not name.startswith("resnet")]
 # After this many distinct blocks, a network's blocks differ from earlier ones only in width.
 DISTINCT_BLOCKS = {"reactnet-tiny": 2, "reactnet-a": 6, "bireal18": 3, "quicknet": 3}
 DISTINCT_BLOCKS["reactnet-pooled"] = 2
@@ -47,10 +47,11 @@ def test_a_network_runs_on_binary_kernels_and_matches_pytorch(name, monkeypatch)
     assert np.sum(errors > 1e-4) <= 1
 
 
-def test_bits_reach_all_layers_but_the_first_and_the_last():
-    module = zoo.build("resnet11-w32", 3, (1, 5, 6), bits="ternary,3")
+@pytest.mark.parametrize(("name", "count"), [("resnet11-w32", 9), ("resnet13-w64", 11)])
+def test_bits_reach_all_layers_but_the_first_and_the_last(name, count):
+    module = zoo.build(name, 3, (1, 5, 6), bits="ternary,3")
     layers = [x for x in module.modules() if isinstance(x, torch.nn.Conv2d | torch.nn.Linear)]
-    assert [type(x) for x in layers] == [torch.nn.Conv2d, *[QuantConv2d] * 9, torch.nn.Linear]
+    assert [type(x) for x in layers] == [torch.nn.Conv2d, *[QuantConv2d] * count, torch.nn.Linear]
     quantizers = [(x.kernel_quantizer, x.input_quantizer) for x in layers[1:-1]]
     assert {(w.low, w.high, a.low, a.high) for w, a in quantizers} == {(-1, 1, 0, 7)}
 

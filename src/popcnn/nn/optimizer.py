@@ -31,14 +31,16 @@ class Optimizer:
         self, network: nn.Module, adam_rate: float, muon_rate: float = 0.0, decay: float = 0.0
     ) -> None:
         self._network, self._adam_rate, self._muon_rate = network, adam_rate, muon_rate
-        self._learnt = {name: p for name, p in network.named_parameters() if p.requires_grad}
+        self._learnt: dict[str, Tensor] = {
+            name: p for name, p in network.named_parameters() if p.requires_grad
+        }
         device = next(iter(self._learnt.values())).device
         self._share, self._rate = torch.ones((), device=device), torch.ones((), device=device)
         self._precision = torch.bfloat16 if has_fast_bfloat16(device) else torch.float32
         self.set_rate(1)
 
         layers = [m for m in network.modules() if isinstance(m, nn.Conv2d | nn.Linear)]
-        decays = {
+        decays: dict[Tensor, float] = {
             layer.weight: 0 if isinstance(layer, BinaryConv2d | BinaryLinear) else decay
             for layer in layers
         }
@@ -114,7 +116,7 @@ def orthogonalized(matrices: Tensor, precision: torch.dtype = torch.float32) -> 
         return orthogonalized(matrices.mT, precision).mT
     a, b, c = _NEWTON_SCHULZ
     norms = torch.linalg.vector_norm(matrices, dim=(1, 2), keepdim=True)
-    x = (matrices / norms.clamp(min=1e-20)).to(precision)
+    x: Tensor = (matrices / norms.clamp(min=1e-20)).to(precision)
     for _ in range(_ITERATIONS):
         gram = x @ x.mT
         x = torch.baddbmm(x, torch.baddbmm(gram, gram, gram, beta=b, alpha=c), x, beta=a)

@@ -127,8 +127,8 @@ def _compiled(module: nn.Module) -> Callable[[Tensor], Tensor]:
                 raise
             reason = str(error).strip().partition("\n")[0]
             warnings.warn(f"torch.compile failed, so training is slower: {reason}", stacklevel=1)
-            function = module
-            return function(x)
+        function = module
+        return call(x)
 
     return call
 
@@ -139,7 +139,7 @@ def draw_boxes(random: np.random.Generator, count: int, height: int, width: int)
     reach = np.sqrt(random.random((count, 1))) * (random.random((count, 1)) < _MIXED_SHARE)
     centres = random.random((count, 2))
     edges = np.stack([centres - reach / 2, centres + reach / 2], axis=2).clip(0, 1)
-    return np.rint(edges * sizes[:, None]).astype(np.int64).reshape(count, 4)
+    return np.asarray(np.rint(edges * sizes[:, None]), np.int64).reshape(count, 4)
 
 
 def cutmix(inputs: Tensor, classes: Tensor, boxes: Tensor, count: int) -> tuple[Tensor, Tensor]:

@@ -48,7 +48,9 @@ def build(
     if bits is None:
         return module
     if any(isinstance(layer, BinaryConv2d | BinaryLinear) for layer in module.modules()):
-        raise ModelError(f"{name} is binary, so it takes no bits. A resnet11 takes any")
+        raise ModelError(
+            f"{name} is binary, so it takes no bits. A resnet11 or a resnet13 takes any"
+        )
     return quantized(module, bits, torch.randn(_FITTED_IMAGES, *shape))
 
 
@@ -96,23 +98,39 @@ def halving_max_pool() -> nn.Module:
     return nn.MaxPool2d(2, ceil_mode=True)
 
 
-# A float network for images of about 32x32. Its layers are all 3x3 with a stride of 1, which the
+# Float networks for images of about 32x32. Their layers are all 3x3 with a stride of 1, which the
 # low-bit kernels run best.
 
-_RESNET11_STEM = 32
+_RESNET_STEM = 32
 
 
 def resnet11(width: int, input_shape: _Shape, classes: int) -> nn.Module:
-    widths = [_RESNET11_STEM, width, 2 * width, 4 * width]
+    def block(channels: int) -> nn.Module:
+        return Residual(nn.Sequential(*(_convolution(channels, channels) for _ in range(2))))
+
+    return _resnet(width, block, input_shape[0], classes)
+
+
+def resnet13(width: int, input_shape: _Shape, classes: int) -> nn.Module:
+    """Each convolution has its own shortcut. The middle group has four."""
+
+    def block(channels: int) -> nn.Module:
+        depth = 4 if channels == 2 * width else 2
+        return nn.Sequential(*(Residual(_convolution(channels, channels)) for _ in range(depth)))
+
+    return _resnet(width, block, input_shape[0], classes)
+
+
+def _resnet(
+    width: int, block: Callable[[int], nn.Module], channels: int, classes: int
+) -> nn.Module:
+    widths = [_RESNET_STEM, width, 2 * width, 4 * width]
     groups = [
-        chain(
-            down=_convolution(inputs, outputs, pool=halving_max_pool()),
-            block=Residual(nn.Sequential(*(_convolution(outputs, outputs) for _ in range(2)))),
-        )
+        chain(down=_convolution(inputs, outputs, pool=halving_max_pool()), block=block(outputs))
         for inputs, outputs in pairwise(widths)
     ]
     return chain(
-        stem=_convolution(input_shape[0], widths[0]),
+        stem=_convolution(channels, widths[0]),
         groups=nn.Sequential(*groups),
         head=classifier(widths[-1], classes),
     )
@@ -127,6 +145,7 @@ def _convolution(inputs: int, outputs: int, **pool: nn.Module) -> nn.Module:
 # the first is binary.
 
 _REACTNET_WIDTHS = [32, 64, 128, 128, 256, 256, *[512] * 6, 1024, 1024]
+_POOLED_WIDTHS = [64, *[128] * 3, *[256] * 3, 512, 512]
 
 
 class ReActBlock(nn.Module):
@@ -193,8 +212,9 @@ def _blur() -> Tensor:
     return torch.outer(taps, taps)
 
 
-def pooled_reactnet(widths: Sequence[int], input_shape: _Shape, classes: int) -> nn.Module:
-    return _reactnet(input_shape[0], 1, [PooledBlock(*pair) for pair in pairwise(widths)], classes)
+def pooled_reactnet(input_shape: _Shape, classes: int) -> nn.Module:
+    blocks = [PooledBlock(*pair) for pair in pairwise(_POOLED_WIDTHS)]
+    return _reactnet(input_shape[0], 1, blocks, classes)
 
 
 def _reactnet(channels: int, stride: int, blocks: Sequence[ReActBlock], classes: int) -> nn.Module:
@@ -386,8 +406,9 @@ _IMAGENET, _CIFAR = ((3, 224, 224), 1000), ((3, 32, 32), 10)
 _NETWORKS: Mapping[str, _Entry] = {
     "reactnet-tiny": (partial(small_reactnet, 32), *_CIFAR),
     "reactnet-small": (partial(small_reactnet, 64), *_CIFAR),
-    "reactnet-pooled": (partial(pooled_reactnet, (64, *[128] * 4, *[256] * 4)), *_CIFAR),
+    "reactnet-pooled": (pooled_reactnet, *_CIFAR),
     **{f"resnet11-w{width}": (partial(resnet11, width), *_CIFAR) for width in (32, 40, 64, 128)},
+    "resnet13-w64": (partial(resnet13, 64), *_CIFAR),
     "reactnet-a": (reactnet_a, *_IMAGENET),
     "bireal18": (bireal18, *_IMAGENET),
     "quicknet": (quicknet, *_IMAGENET),

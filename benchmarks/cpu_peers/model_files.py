@@ -33,7 +33,7 @@ def kept(path: Path, write: Callable[[Path], object]) -> Path:
 @dataclass(frozen=True)
 class ModelFiles:
     source: Path  # the other forms are kept beside it
-    x: np.ndarray  # a batch of one, on which int8 is calibrated
+    x: np.ndarray  # images on which int8 is calibrated
 
     def qdq(self) -> Path:
         """From ONNX Runtime's quantizer. Unsigned activations suit x86's multiplications."""
@@ -43,7 +43,8 @@ class ModelFiles:
 
             logging.getLogger().setLevel(logging.ERROR)
             q.quant_pre_process(self.source, path, skip_symbolic_shape=True)
-            feeds = iter([{onnx.load(path).graph.input[0].name: self.x}])
+            name = onnx.load(path).graph.input[0].name
+            feeds = ({name: x} for x in self.x[:, None])
             reader = SimpleNamespace(get_next=lambda: next(feeds, None))
             q.quantize_static(
                 path, path, reader, per_channel=True, activation_type=q.QuantType.QUInt8
@@ -59,7 +60,9 @@ class ModelFiles:
 
             nncf.set_log_level(logging.ERROR)
             model = ov.Core().read_model(self.source)
-            model = nncf.quantize(model, nncf.Dataset([self.x]), subset_size=1)
+            model = nncf.quantize(
+                model, nncf.Dataset(list(self.x[:, None])), subset_size=len(self.x)
+            )
             ov.save_model(model, path, compress_to_fp16=False)
 
         return self._kept("nncf.xml", write)
@@ -69,7 +72,7 @@ class ModelFiles:
             outputs = [port.name for port in onnx.load(self.source).graph.output]
             body = path.with_name("body.onnx")
             onnx.utils.extract_model(self.source, body, [self._ncnn_start()], outputs)
-            ncnn_files.convert(body, self.ncnn_input(), path)
+            ncnn_files.convert(body, self.ncnn_input()[:1], path)
 
         return self._kept("ncnn.param", write)
 
@@ -86,7 +89,8 @@ class ModelFiles:
             model = onnx.load(self.source)
             del model.graph.output[:]
             model.graph.output.add().name = self._ncnn_start()
-            np.save(path, runtimes.onnx_runtime_call(model.SerializeToString(), self.x, 1)())
+            start = model.SerializeToString()
+            np.save(path, [runtimes.onnx_runtime_call(start, x, 1)()[0] for x in self.x[:, None]])
 
         return np.load(self._kept("ncnn-input.npy", write))
 

@@ -57,7 +57,8 @@ def quantize(source: Path, x: np.ndarray, param: Path) -> None:
     It only adds scales for the ranges on `x`, since ncnn rounds float weights as it loads them.
     """
     head, lines, layers = _read(source)
-    scales = {name: _scale(blob) for name, blob in _blobs(source, x).items()}
+    blobs = [_blobs(source, image) for image in x[:, None]]
+    scales = {name: _scale(np.stack([each[name] for each in blobs])) for name in blobs[0]}
     readers = {name: layer for layer in layers for name in layer.inputs}  # a blob has one
 
     def is_convolved(blob: str) -> bool:

@@ -31,7 +31,7 @@ if _IS_LIMITED:
     os.environ["OV_CPU_MAX_ISA"] = os.environ.setdefault("ONEDNN_MAX_CPU_ISA", _limit)
 
 _NCNN_FLOAT32 = dict.fromkeys(("use_fp16_storage", "use_fp16_packed", "use_fp16_arithmetic"), False)
-_NCNN_INT8 = {"use_winograd_convolution": not _TARGET.has_dot_product}  # it loses to VNNI
+NCNN_INT8 = {"use_winograd_convolution": not _TARGET.has_dot_product}  # it loses to VNNI
 
 
 def available(kinds: Collection[str]) -> list[str]:
@@ -61,7 +61,7 @@ def checked_calls(
         ("int8", "OpenVINO QDQ"): lambda: openvino(files.qdq(), "f32"),
         ("int8", "OpenVINO NNCF"): lambda: openvino(files.nncf(), "f32"),
         ("int8", "OpenVINO NNCF bf16"): lambda: openvino(files.nncf(), None),
-        ("int8", "ncnn"): lambda: ncnn(files.ncnn_int8(), **_NCNN_INT8),
+        ("int8", "ncnn"): lambda: ncnn(files.ncnn_int8(), **NCNN_INT8),
     }
     calls = {}
     for (kind, name), make_call in peers.items():

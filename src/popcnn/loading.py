@@ -21,7 +21,7 @@ from popcnn.limits import reporting_memory
 from popcnn.runtime.model import Model, recognized
 from popcnn.runtime.onnx_cache import cached_import, installation_of
 
-_TIMM = "timm:"
+_TIMM, _ZOO = "timm:", "zoo:"
 
 
 def load(
@@ -36,6 +36,7 @@ def load(
     """Reads `.popcnn`, ONNX or TFLite; or, with `weights`, a Darknet `.cfg` or an SBNN network.
 
     "timm:NAME" downloads one of timm's pretrained models, with its preprocessing and labels.
+    "zoo:NAME" is one of the trained models in this package.
 
     `input_shape=(C, H, W)` replaces the size of ONNX, timm or a cfg, and `(H, W, C)` that of
     TFLite. For ONNX it may also map inputs' names to their shapes.
@@ -52,8 +53,10 @@ def load(
         shape = integers(input_shape, "input_shape")
     options = Options(weights, shape, pad_value, zero_sign, progress, by_name)
     with reporting_memory(f"load {name}"):
-        if _is_timm(name):
+        if _is_named(name, _TIMM):
             network = _timm_network(name, options)
+        elif _is_named(name, _ZOO):
+            network = _zoo_network(name, options)
         elif is_onnx(path := Path(name)) or is_tflite(path):
             settings = replace(options, progress=None)
             network = cached_import(path, settings, lambda: _lowered(name, options))
@@ -73,8 +76,22 @@ def _lowered(name: str, options: Options) -> Network:
     return recognized(network, name, options.zero_sign)
 
 
-def _is_timm(source: str) -> bool:
-    return source.lower().startswith(_TIMM) and not os.path.isfile(source)  # noqa: PTH113
+def trained_models() -> dict[str, Path]:
+    """The files in this package, by the names that `load` takes."""
+    files = sorted(Path(__file__).with_name("trained").glob("*.popcnn"))
+    return {_ZOO + file.stem: file for file in files}
+
+
+def _is_named(source: str, prefix: str) -> bool:
+    return source.lower().startswith(prefix) and not os.path.isfile(source)  # noqa: PTH113
+
+
+def _zoo_network(source: str, options: Options) -> Network:
+    require_suited_options(source, options)
+    files = trained_models()
+    if source.lower() not in files:
+        raise errors.ModelError(f"there is no {source}. The trained models are {', '.join(files)}")
+    return read_model(str(files[source.lower()]), options)
 
 
 def _timm_network(source: str, options: Options) -> Network:

@@ -24,7 +24,12 @@ from popcnn import integer
 from popcnn.data import Dataset, read_dataset
 from popcnn.integer.recipe import Feed
 
-OPTIONS = {"exact": {}, "lagging": {"exponents": "lagging"}, "every-option": EVERY_OPTION}
+OPTIONS = {
+    "exact": {},
+    "lagging": {"exponents": "lagging"},
+    "lfsr": {"generator": "lfsr"},
+    "every-option": EVERY_OPTION,
+}
 TWIN = "float32"
 _EXPORT_BATCH = 500
 _REPORT_SECONDS = 10

@@ -7,8 +7,6 @@ from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 
-import numpy as np
-
 from popcnn import errors
 from popcnn.backends import cache
 from popcnn.errors import naming
@@ -18,8 +16,8 @@ from popcnn.graph.arguments import integers
 from popcnn.graph.file import network_bytes, network_from_bytes
 from popcnn.graph.network import Network
 from popcnn.limits import reporting_memory
+from popcnn.runtime.import_cache import cached_import, installation_of
 from popcnn.runtime.model import Model, recognized
-from popcnn.runtime.onnx_cache import cached_import, installation_of
 
 _TIMM, _ZOO = "timm:", "zoo:"
 
@@ -101,8 +99,9 @@ def _timm_network(source: str, options: Options) -> Network:
         errors.require_extra("timm", package, source)
     name, shape = source[len(_TIMM) :], options.input_shape
     key = cache.versioned_key(_TIMM, name, shape, installation_of("timm"))
-    if key and (entry := cache.read_data(key, lambda size: np.empty(size, np.uint8))):
-        return network_from_bytes(bytes(entry))
+    if key and (entry := cache.read_data(key)):
+        _, (content,) = entry
+        return network_from_bytes(bytes(content))
 
     from popcnn.nn.timm_models import import_timm_model
 
@@ -110,5 +109,5 @@ def _timm_network(source: str, options: Options) -> Network:
     with naming(source):
         network = import_timm_model(name, shape)
     if key and errors.model_warnings == warnings:  # every load must repeat a warning
-        cache.write_data(key, [network_bytes(network)])
+        cache.write_data(key, None, [network_bytes(network)])
     return network

@@ -55,14 +55,20 @@ def folder(tmp_path, monkeypatch):
 
 
 def write(number, size=1000):
-    cache.write_data(key := cache.key_of(number), [bytes([number]) * size])
+    cache.write_data(key := cache.key_of(number), None, [bytes([number]) * size])
     for path in cache.cache_folder().glob(f"{key}*"):
         os.utime(path, (number, number))
 
 
 def read(number):
-    content = cache.read_data(cache.key_of(number), lambda size: np.empty(size, np.uint8))
-    return content and bytes(content)
+    entry = cache.read_data(cache.key_of(number))
+    return entry and b"".join(entry[1])
+
+
+def test_an_entry_gives_back_its_header_and_its_pieces(folder):
+    pieces = [b"abc", b"", bytes(range(64)), b"z"]
+    cache.write_data(key := cache.key_of(0), {"steps": [1, 2]}, pieces)
+    assert cache.read_data(key) == ({"steps": [1, 2]}, pieces)
 
 
 def test_the_entries_used_longest_ago_make_room(folder):

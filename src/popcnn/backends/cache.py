@@ -1,7 +1,8 @@
 """Compiled code on disk. A cache that is damaged or cannot be written only costs a recompile.
 
-    KEY.bin     the code of one source                          | SHA-256 | code   |
-    KEY.data    a model's weights, such as in a whole program   | content | CRC-32 |
+    KEY.bin     the code of one source     | SHA-256 | code |
+    KEY.data    a model's weights, as in   | length | JSON | piece 0 | piece 1 | .. | CRC-32 |
+                a network or a program
 
 Either check covers the key too. Entries are written by rename, and read into private memory, so
 nothing that happens to a file later can reach the code that runs.
@@ -25,6 +26,7 @@ from typing import Any
 import numpy as np
 import platformdirs
 
+from popcnn.backends.rounding import round_up
 from popcnn.files import write_atomically
 from popcnn.graph.tensor import Array
 from popcnn.source_digest import source_digest
@@ -35,7 +37,8 @@ _BYTES_BETWEEN_TRIMS = 2**22  # on average: a trim lists the whole folder
 # The folder may be one that the user keeps other files in.
 _OWN_NAMES = re.compile(r"[0-9a-f]{64}\.(bin|data)|\.popcnn-[0-9a-f]{16}\.tmp")
 _DIGEST_BYTES = hashlib.sha256().digest_size
-_CRC_BYTES = 4
+_CRC_BYTES, _LENGTH_BYTES = 4, 8
+_ALIGNMENT = 64  # of each piece, so that packed weights are used where they were read to
 
 
 def cache_folder() -> Path:
@@ -90,8 +93,10 @@ def compile_cached(
     return code
 
 
-def read_data(key: str, allocate: Callable[[int], Array]) -> memoryview | None:
-    """What `write_data` was given, joined, in the bytes that `allocate` gives."""
+def read_data(
+    key: str, allocate: Callable[[int], Array] = lambda size: np.empty(size, np.uint8)
+) -> tuple[Any, list[memoryview]] | None:
+    """The header and the pieces that `write_data` was given. These lie in what `allocate` gives."""
     path = cache_folder() / f"{key}.data"
     with contextlib.suppress(OSError), path.open("rb") as file:
         size = os.fstat(file.fileno()).st_size
@@ -99,14 +104,27 @@ def read_data(key: str, allocate: Callable[[int], Array]) -> memoryview | None:
             content = entry[:-_CRC_BYTES]
             if entry[-_CRC_BYTES:] == _crc(key, [content]):
                 _mark_used(path)
-                return content
+                return _header_and_pieces(content)
     return None
 
 
-def write_data(key: str, pieces: Sequence[bytes | memoryview]) -> None:
-    """Each piece is a flat run of bytes."""
+def write_data(key: str, header: object, pieces: Sequence[bytes | memoryview]) -> None:
+    """The header is anything that JSON holds, and each piece is a flat run of bytes."""
+    text = json.dumps([header, list(map(len, pieces))]).encode()
+    pieces = [len(text).to_bytes(_LENGTH_BYTES, "little") + text, *pieces]
+    padded = [part for piece in pieces for part in (piece, bytes(-len(piece) % _ALIGNMENT))]
     if source_digest():  # again, since modules may have been imported after the key was made
-        _write(cache_folder() / f"{key}.data", [*pieces, _crc(key, pieces)])
+        _write(cache_folder() / f"{key}.data", [*padded, _crc(key, padded)])
+
+
+def _header_and_pieces(content: memoryview) -> tuple[Any, list[memoryview]]:
+    end = _LENGTH_BYTES + int.from_bytes(content[:_LENGTH_BYTES], "little")
+    header, lengths = json.loads(bytes(content[_LENGTH_BYTES:end]))
+    pieces = []
+    for length in lengths:
+        start = round_up(end, _ALIGNMENT)
+        pieces.append(content[start : (end := start + length)])
+    return header, pieces
 
 
 def _digest(key: str, code: bytes) -> bytes:

@@ -1,25 +1,18 @@
-"""All that a program needs in order to run, as plain data, and its entry in the cache.
-
-    | length | JSON | object 0 | object 1 | .. | constant 0 | constant 1 | .. |
-
-Each piece starts on a cache line, so constants are used where they were read to.
-"""
+"""All that a program needs in order to run, as plain data, and its entry in the cache."""
 
 from __future__ import annotations
 
-import json
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from popcnn.backends import cache
 from popcnn.backends.cpu import memory
 from popcnn.backends.cpu.codegen import compiler
-from popcnn.backends.cpu.memory import ALIGNMENT, Owner, Place
+from popcnn.backends.cpu.memory import Owner, Place
 from popcnn.backends.cpu.target import Target
-from popcnn.backends.rounding import round_up
 from popcnn.graph.graph import Graph
 from popcnn.graph.tensor import Array
 
@@ -80,41 +73,25 @@ def cached_executable(
     key = cache.versioned_key(graph, target, threads, compiler.settings(target))
     if key is None or cache.dump_folder():
         return generate()
-    if (content := cache.read_data(key, memory.allocate)) is not None:
-        return _decode(content)
+    if entry := cache.read_data(key, memory.allocate):
+        return _decode(*entry)
     executable = generate()
-    cache.write_data(key, _encode(executable))
+    cache.write_data(key, *_encode(executable))
     return executable
 
 
-def _encode(executable: Executable) -> list[bytes | memoryview]:
-    constants = [x.reshape(-1).view(np.uint8).data for x in executable.constants]
-    pieces: list[bytes | memoryview] = [*executable.objects, *constants]
-    header = json.dumps(
-        {
-            "lengths": list(map(len, pieces)),
-            "objects": len(executable.objects),
-            "buffers": executable.buffers,
-            "steps": executable.steps,
-            "scratch_size": executable.scratch_size,
-            "arrays": executable.arrays,
-        }
-    ).encode()
-    pieces.insert(0, len(header).to_bytes(8, "little") + header)
-    return [part for piece in pieces for part in (piece, bytes(-len(piece) % ALIGNMENT))]
+def _encode(x: Executable) -> tuple[object, list[bytes | memoryview]]:
+    constants = [array.reshape(-1).view(np.uint8).data for array in x.constants]
+    return [len(x.objects), x.buffers, x.steps, x.scratch_size, x.arrays], [*x.objects, *constants]
 
 
-def _decode(content: memoryview) -> Executable:
-    end = 8 + int.from_bytes(content[:8], "little")
-    fields, pieces = json.loads(bytes(content[8:end])), []
-    for length in fields["lengths"]:
-        start = round_up(end, ALIGNMENT)
-        pieces.append(content[start : (end := start + length)])
+def _decode(header: Any, pieces: Sequence[memoryview]) -> Executable:
+    objects, buffers, steps, scratch_size, arrays = header
     return Executable(
-        [bytes(piece) for piece in pieces[: fields["objects"]]],
-        [np.frombuffer(piece, np.uint8) for piece in pieces[fields["objects"] :]],
-        [Buffer(*buffer) for buffer in fields["buffers"]],
-        [Step(*step) for step in fields["steps"]],
-        fields["scratch_size"],
-        fields["arrays"],
+        [bytes(piece) for piece in pieces[:objects]],
+        [np.frombuffer(piece, np.uint8) for piece in pieces[objects:]],
+        [Buffer(*buffer) for buffer in buffers],
+        [Step(*step) for step in steps],
+        scratch_size,
+        arrays,
     )

@@ -11,7 +11,7 @@ import pytest
 import popcnn
 from popcnn import loading
 from popcnn.backends import cache
-from popcnn.runtime import onnx_cache
+from popcnn.runtime import import_cache
 from tests.formats.onnx.graphs import Sketch
 
 X = np.float32([[1, 2, 3]])
@@ -23,7 +23,7 @@ def imports(tmp_path, monkeypatch):
     names, read_model = [], loading.read_model
     monkeypatch.setenv("POPCNN_CACHE", str(tmp_path / "cache"))
     monkeypatch.setattr(cache, "source_digest", lambda: "unchanged")
-    monkeypatch.setattr(onnx_cache, "_CLOCK_LAG_NANOSECONDS", 0)
+    monkeypatch.setattr(import_cache, "_CLOCK_LAG_NANOSECONDS", 0)
     monkeypatch.setattr(loading, "read_model", lambda *a: names.append(a[0]) or read_model(*a))
     return names
 

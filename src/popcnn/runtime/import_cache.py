@@ -1,6 +1,6 @@
 """ONNX and TFLite files' networks in the cache, since an import is the longest part of a start.
 
-| length | JSON: where its external data was, and the digests | a `.popcnn` file |
+An entry is a `.popcnn` file. Its header has the places and digests of any external data.
 """
 
 from __future__ import annotations
@@ -8,12 +8,10 @@ from __future__ import annotations
 import contextlib
 import hashlib
 import importlib.util
-import json
 import time
 from collections.abc import Callable
 from pathlib import Path
 
-import numpy as np
 from safetensors import SafetensorError
 
 from popcnn import errors
@@ -24,7 +22,6 @@ from popcnn.graph.network import Network
 from popcnn.source_digest import has_changed
 
 _CLOCK_LAG_NANOSECONDS = 50_000_000  # a file's time is that of the system's last tick
-_LENGTH_BYTES = 8
 _PIECE_BYTES = 2**20
 
 
@@ -58,17 +55,15 @@ def installation_of(package: str) -> tuple[str, int] | None:
 
 
 def _read(key: str, path: Path) -> Network | None:
-    entry = cache.read_data(key, lambda size: np.empty(size, np.uint8))
-    if entry is None:
+    if not (entry := cache.read_data(key)):
         return None
-    start = _LENGTH_BYTES + int.from_bytes(entry[:_LENGTH_BYTES], "little")
-    places, digests = json.loads(bytes(entry[_LENGTH_BYTES:start]))
+    (places, digests), (content,) = entry
     # These come first, so that no file is opened but those that the importer has accepted.
     if any(str((path.parent / name).resolve()) != place for name, place in places.items()):
         return None
     if any(_digest(Path(place)) != digest for place, digest in digests.items()):
         return None
-    return network_from_bytes(bytes(entry[start:]))
+    return network_from_bytes(bytes(content))
 
 
 def _write(key: str, path: Path, network: Network, started: int) -> None:
@@ -78,9 +73,8 @@ def _write(key: str, path: Path, network: Network, started: int) -> None:
     digests = {str(file): _digest(file) for file in set(files.values())}
     # A file that has changed may not have had its digest when it was imported.
     if all(digests.values()) and not any(has_changed(x, started) for x in (path, *files.values())):
-        header = json.dumps([files, digests], default=str).encode()
-        length = len(header).to_bytes(_LENGTH_BYTES, "little")
-        cache.write_data(key, [length, header, network_bytes(network)])
+        places = {name: str(file) for name, file in files.items()}
+        cache.write_data(key, [places, digests], [network_bytes(network)])
 
 
 def _digest(path: Path) -> str | None:

@@ -22,7 +22,7 @@ import numpy as np
 
 import popcnn
 from benchmarks.few_bit_networks import WIDTHS, Network
-from popcnn.backends.cpu.codegen.header import parameters_of
+from popcnn.backends.cpu.export.header import parameters_of
 from popcnn.graph.builder import Tensor
 from popcnn.runtime.exporting import Export
 from popcnn.runtime.model import network_of

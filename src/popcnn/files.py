@@ -13,17 +13,20 @@ from popcnn.errors import InputError, PopcnnError, naming
 
 
 def write_atomically(path: Path, *pieces: bytes | memoryview, sync: bool = True) -> None:
-    """A reader sees all of it or none; with `sync`, after a power cut too.
+    """A reader sees all of it or none; with `sync`, after a power cut too."""
+    with replacing(path) as temporary, temporary.open("xb") as file:
+        file.writelines(pieces)
+        if sync:
+            file.flush()
+            os.fsync(file.fileno())
 
-    A kill may leave the temporary file behind.
-    """
+
+@contextmanager
+def replacing(path: Path) -> Iterator[Path]:
+    """Gives a file to write, which replaces `path` if no error occurs. A kill may leave it."""
     temporary = temporary_beside(path)
     try:
-        with temporary.open("xb") as file:
-            file.writelines(pieces)
-            if sync:
-                file.flush()
-                os.fsync(file.fileno())
+        yield temporary
         temporary.replace(path)
     finally:
         temporary.unlink(missing_ok=True)

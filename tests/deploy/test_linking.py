@@ -13,7 +13,7 @@ from PIL import Image
 
 import popcnn
 from popcnn.backends.cpu import memory
-from popcnn.backends.cpu.codegen.platforms import PLATFORMS
+from popcnn.backends.cpu.export.platforms import PLATFORMS
 from popcnn.backends.cpu.runtime.host import host_target
 from popcnn.demo.samples import MODEL, read_samples
 from popcnn.errors import InputError

@@ -2,22 +2,22 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from contextlib import ExitStack
 from dataclasses import dataclass
 from pathlib import Path
 
-from popcnn.backends.cpu.codegen.header import identifier, write_header
-from popcnn.backends.cpu.codegen.object_file import compile_object
-from popcnn.backends.cpu.codegen.platforms import NATIVE, WASM, native_platform, platform_named
-from popcnn.backends.cpu.codegen.wasm_module import standalone_module
+from popcnn.backends.cpu.export.header import identifier, write_header
+from popcnn.backends.cpu.export.object_file import compile_object
+from popcnn.backends.cpu.export.platforms import NATIVE, WASM, native_platform, platform_named
+from popcnn.backends.cpu.export.wasm_module import standalone_module
 from popcnn.backends.cpu.runtime.host import host_target
 from popcnn.backends.forking import compiling
 from popcnn.errors import InputError
 from popcnn.files import (
+    replacing,
     reporting_failure,
     require_folder_for,
     require_replaceable,
-    temporary_beside,
     write_atomically,
 )
 from popcnn.graph.network import Network
@@ -62,21 +62,10 @@ def export_object(network: Network, path: Path, target: str | None) -> Export:
         contents = {path: code.content, header: text.encode()}
     else:
         contents = {path: standalone_module(network, code)}
-    with reporting_failure(path):
-        _write_together(contents)
+    # No file is replaced until all are whole: an old header would give a wrong workspace.
+    with reporting_failure(path), ExitStack() as replacements:
+        for file, content in contents.items():
+            write_atomically(replacements.enter_context(replacing(file)), content)
     ram = code.workspace_bytes + (code.stack_bytes or 0) + code.array_bytes
     sizes = code.flash_bytes, code.workspace_bytes, code.stack_bytes, ram
     return Export(path, header, target, *sizes, code.summary)
-
-
-def _write_together(contents: Mapping[Path, bytes]) -> None:
-    """No file is replaced until all are whole: an old header would give a wrong workspace."""
-    temporaries = {path: temporary_beside(path) for path in contents}
-    try:
-        for path, temporary in temporaries.items():
-            write_atomically(temporary, contents[path])
-        for path, temporary in temporaries.items():
-            temporary.replace(path)
-    finally:
-        for temporary in temporaries.values():
-            temporary.unlink(missing_ok=True)

@@ -3,7 +3,7 @@ from itertools import combinations
 import numpy as np
 import pytest
 
-from popcnn.backends.cpu.codegen.workspace import Block, place_blocks
+from popcnn.backends.cpu.export.workspace import Block, place_blocks
 
 
 def test_a_chain_needs_only_its_largest_pair():

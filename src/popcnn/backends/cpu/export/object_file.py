@@ -17,11 +17,11 @@ import llvmlite.binding as llvm
 
 from popcnn.backends.cpu.codegen import compiler
 from popcnn.backends.cpu.codegen.compiler import StageCode
-from popcnn.backends.cpu.codegen.detection import BoxFinder
-from popcnn.backends.cpu.codegen.platforms import Platform
 from popcnn.backends.cpu.codegen.schedule import make_schedule
-from popcnn.backends.cpu.codegen.stack import FIXED_FRAMES, deepest_stack
-from popcnn.backends.cpu.codegen.workspace import (
+from popcnn.backends.cpu.export.detection import BoxFinder
+from popcnn.backends.cpu.export.platforms import Platform
+from popcnn.backends.cpu.export.stack import FIXED_FRAMES, deepest_stack
+from popcnn.backends.cpu.export.workspace import (
     Block,
     input_block,
     output_blocks,

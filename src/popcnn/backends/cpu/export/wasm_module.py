@@ -18,8 +18,8 @@ from typing import Any
 
 import numpy as np
 
-from popcnn.backends.cpu.codegen.header import Parameter, parameters_of
-from popcnn.backends.cpu.codegen.object_file import ObjectFile
+from popcnn.backends.cpu.export.header import Parameter, parameters_of
+from popcnn.backends.cpu.export.object_file import ObjectFile
 from popcnn.backends.cpu.memory import ALIGNMENT
 from popcnn.backends.rounding import divide_up, round_up
 from popcnn.graph.network import Network

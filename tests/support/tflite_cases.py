@@ -66,6 +66,19 @@ def rows_of_maxima(s, x):
     return s.add("CAST", s.add("FLOOR_DIV", best, np.array(6), dtype=np.int32))
 
 
+def best_places(s, x):
+    """As YOLOv10 ends."""
+    flat = s.add("RESHAPE", s.add("MUL", x, s.weights(*SHAPE), options="Mul"), [1, 168])
+    scores, places = s.add("TOPK_V2", flat, np.array(5), outputs=2, dtype=[np.float32, np.int32])
+    return [scores, s.add("FLOOR_MOD", places, np.array(4), dtype=np.int32)]
+
+
+def dilated_by_phases(s, x):
+    phases = s.add("SPACE_TO_BATCH_ND", x, [2, 3], [[2, 3], [3, 3]])
+    y = s.conv(phases, (5, 3, 3, 4), 1, VALID)
+    return s.add("BATCH_TO_SPACE_ND", y, [2, 3], [[0, 1], [0, 0]])
+
+
 EVERY_FORM = {
     "conv": lambda s, x: s.conv(x, (5, 3, 2, 4), (2, 1), SAME, RELU6),
     "conv, valid and dilated": lambda s, x: s.conv(x, (5, 3, 3, 4), 1, VALID, dilation=2),
@@ -77,6 +90,7 @@ EVERY_FORM = {
     "dense on rows": lambda s, x: s.dense(x, 5, 24),
 }
 QUANTIZED = {
+    "conv, dilated by phases": dilated_by_phases,
     "transposed, same": transposed((14, 12), (3, 3), 2, SAME),
     "transposed, same and odd": transposed((13, 11), (4, 4), 2, SAME),
     "transposed, valid": transposed((20, 18), (2, 3), 3, VALID),
@@ -156,6 +170,8 @@ FLOATS = {
     "gather points": plain("GATHER_ND", [[0, 2, 1], [0, 6, 5]]),
     "shape": flattened_by_its_shape,
     "integers": rows_of_maxima,
+    "top": best_places,
+    "floor mod": plain("FLOOR_MOD", [0.5, -1, 2, 0.25]),
 }
 CASES = EVERY_FORM | QUANTIZED | FLOATS
 FORMS = {

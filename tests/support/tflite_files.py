@@ -20,7 +20,8 @@ _FIXED_RANGES = {"LOGISTIC": 0, "SOFTMAX": 0, "TANH": -1, "L2_NORMALIZATION": -1
 _KEEP_THEIR_GRID = """
     AVERAGE_POOL_2D MAX_POOL_2D RESHAPE SQUEEZE EXPAND_DIMS TRANSPOSE PAD MIRROR_PAD SLICE SPLIT
     SPLIT_V STRIDED_SLICE UNPACK PACK CONCATENATION GATHER RESIZE_BILINEAR RESIZE_NEAREST_NEIGHBOR
-    DEPTH_TO_SPACE SPACE_TO_DEPTH REDUCE_MAX REDUCE_MIN MAXIMUM MINIMUM TILE
+    DEPTH_TO_SPACE SPACE_TO_DEPTH REDUCE_MAX REDUCE_MIN MAXIMUM MINIMUM TILE SPACE_TO_BATCH_ND
+    BATCH_TO_SPACE_ND
 """.split()  # noqa: SIM905
 
 
@@ -48,7 +49,7 @@ class Sketch:
         self._codes[-1].version += kind == "BROADCAST_TO"  # LiteRT has no first version of it
         self._kinds.append(kind)
         operands = [x if isinstance(x, int) else self._constant(x) for x in inputs]
-        results = [self._tensor((), dtype) for _ in range(outputs)]
+        results = [self._tensor((), x) for x in np.broadcast_to(np.array(dtype, object), outputs)]
         operator = schema.OperatorT(len(self._codes) - 1, operands, results)
         if options:
             operator.builtinOptionsType = getattr(schema.BuiltinOptions, f"{options}Options")

@@ -104,7 +104,8 @@ def test_ssds_last_operator_gives_literts_boxes(settings, tmp_path):
 
 
 @pytest.mark.parametrize(
-    "case", ["reshape", "transpose", "max pool", "mean", "split", "tile", "pad"]
+    "case",
+    ["reshape", "transpose", "max pool", "mean", "split", "tile", "pad", "conv, dilated by phases"],
 )
 def test_the_cpu_runs_any_first_layer_on_the_callers_bytes(case, tmp_path):
     content = content_of(case, "int8")

@@ -99,6 +99,7 @@ _FORMULAS: dict[str, Callable[..., Value]] = {
     "RSQRT": lambda x: apply("Reciprocal", apply("Sqrt", x)),
     "SQUARED_DIFFERENCE": lambda x, y: apply("Pow", apply("Sub", x, y), 2),
     "FLOOR_DIV": lambda x, y: retyped(apply("Floor", apply("Div", *map(retyped, (x, y)))), x.dtype),
+    "FLOOR_MOD": lambda x, y: apply("Sub", x, apply("Mul", _FORMULAS["FLOOR_DIV"](x, y), y)),
 }
 
 
@@ -151,6 +152,14 @@ def _typed(call: Call) -> Value:
         kind = "ArgMax" if call.op_type == "ARG_MAX" else "ArgMin"
         y = apply(kind, y, axis=call.constant(1).item(), keepdims=0)
     return apply("Cast", y, to=call.attribute("to"))
+
+
+@translates("TOPK_V2")
+def _top(call: Call) -> list[Value]:
+    values, places = Call(
+        "TopK", (call.value(0), call.constant(1).reshape(1)), {}, call.opset
+    ).results()
+    return [values, apply("Cast", places, to=TensorProto.INT32)]
 
 
 # Layers with weights, and pools
@@ -262,6 +271,26 @@ def _transpose(call: Call) -> Value:
 def _blocks(call: Call) -> Value:
     kind = "DepthToSpace" if call.op_type == "DEPTH_TO_SPACE" else "SpaceToDepth"
     return _on_nchw(kind, call.value(0), blocksize=call.attribute("BlockSize"))
+
+
+@translates("SPACE_TO_BATCH_ND", "BATCH_TO_SPACE_ND")
+def _phases(call: Call) -> Value:
+    """The pair around a dilated convolution. Each phase of a map becomes an item of the batch."""
+    x, blocks, margins = call.value(0), call.constant(1).tolist(), call.constant(2).tolist()
+    for axis in range(1, len(blocks) + 1)[:: -1 if call.op_type == "SPACE_TO_BATCH_ND" else 1]:
+        block, (before, after) = blocks[axis - 1], margins[axis - 1]
+        others = [*range(1, axis + 1)], [*range(axis + 2, x.ndim + 1)]
+        if call.op_type == "SPACE_TO_BATCH_ND":
+            x = apply("Pad", x, [before, after], None, [axis])
+            x = x.reshape((*x.shape[:axis], x.shape[axis] // block, block, *x.shape[axis + 1 :]))
+            x = x.transpose([axis + 1, 0, *others[0], *others[1]])
+            x = x.reshape((block * x.shape[1], *x.shape[2:]))
+        else:
+            x = x.reshape((block, x.shape[0] // block, *x.shape[1:]))
+            x = x.transpose([*others[0], axis + 1, 0, *others[1]])
+            x = x.reshape((*x.shape[:axis], x.shape[axis] * block, *x.shape[axis + 2 :]))
+            x = picked(x, axis, range(before, x.shape[axis] - after))
+    return x
 
 
 @translates("CONCATENATION", "PACK")

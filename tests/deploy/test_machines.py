@@ -9,6 +9,7 @@ from tests.support import (
     EXACT_CASES,
     FLOAT_CASES,
     HAND_MADE,
+    Case,
     assert_close,
     assert_matches_reference,
     random_sbnn,
@@ -70,4 +71,18 @@ def test_64_bit_means_with_32_bit_pointers(tmp_path):
     for output, expected in results(
         EXACT_CASES["fixed_point_blocks"](), MACHINES["armv7"], tmp_path
     ):
+        np.testing.assert_array_equal(output, expected, strict=True)
+
+
+@pytest.mark.parametrize("filters", [48, 96])
+def test_lookup_of_16_filters_with_a_narrower_shortcut(filters, tmp_path):
+    """Only WebAssembly's vectors of filters are shorter than a word of the epilogue."""
+    b, random = popcnn.Builder(), np.random.default_rng(filters)
+    x = b.sign(b.input((24, 5, 7)))
+    shortcut, sums = (
+        b.binary_conv(x, random.choice([-1, 1], (count, 24, 3, 3)), padding=1)
+        for count in (filters * 2 // 3, filters)
+    )
+    case = Case(b.build(b.add(sums, shortcut), shortcut))
+    for output, expected in results(case, MACHINES["wasm32"], tmp_path):
         np.testing.assert_array_equal(output, expected, strict=True)

@@ -31,7 +31,7 @@ from popcnn.backends.cpu.kernels.blocking import pack_panels
 from popcnn.backends.cpu.kernels.convolution import Chunk, Patch, Reduction, WindowSums
 from popcnn.backends.cpu.kernels.microkernels import NibbleLookup, run_taps
 from popcnn.backends.cpu.kernels.scope import Access
-from popcnn.backends.cpu.memory import ALIGNMENT, aligned_copy
+from popcnn.backends.cpu.memory import ALIGNMENT, WORD, aligned_copy
 from popcnn.backends.cpu.target import NO_ENTRY
 from popcnn.backends.rounding import divide_up, even_share, pad_last, round_up
 from popcnn.graph.tensor import Array
@@ -58,6 +58,8 @@ class LookupConv(BinaryConv):
         lanes = micro.vector.lanes
         most, cells = self.register_tile()
         self.block = even_share(divide_up(domain.channels, lanes), most) * lanes
+        if self.block < domain.channels:  # the next block must start a word
+            self.block = round_up(self.block, WORD)
         if conv.groups > 1:
             self.block = self.block_in_a_group(most * lanes)
         vectors = divide_up(self.block, lanes)

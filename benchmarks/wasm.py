@@ -3,32 +3,29 @@
     npm install --prefix build onnxruntime-web
     python -m benchmarks.wasm FLOAT.onnx [MODEL ...] [--out build] [--seconds 12]
 
-ONNX Runtime runs the float32 file, and what its own quantizer makes of it in four forms. popcnn
-runs that file, the unsigned QDQ form, and each MODEL: a file, or a seeded binary network's name.
+ONNX Runtime runs the float32 file, and what its own quantizer makes of it in six forms. popcnn
+runs that file, the usual QDQ form, and each MODEL: a file, or a seeded binary network's name.
 Each output is checked: popcnn's against its engine, and ONNX Runtime's against float32.
 """
 
 from __future__ import annotations
 
 import argparse
-import functools
 import itertools
 import json
-import logging
+import shutil
 import subprocess
 from pathlib import Path
-from types import SimpleNamespace
 
 import numpy as np
-import onnx
-from onnxruntime import quantization as q
 
 import popcnn
-from benchmarks.cpu_peers.model_files import kept
+from benchmarks.cpu_peers.model_files import ModelFiles
 from benchmarks.cpu_peers.timing import SECONDS, print_table
 from benchmarks.networks import NAMES, named_network
 
-_FORMS = (q.QuantFormat.QDQ, q.QuantFormat.QOperator), (q.QuantType.QUInt8, q.QuantType.QInt8)
+_FORMATS = "QDQ", "QOperator"
+_TYPES = ("QUInt8", "QInt8"), ("QUInt8", "QUInt8"), ("QInt8", "QInt8")  # of activations and weights
 
 
 def main() -> None:
@@ -45,10 +42,10 @@ def main() -> None:
 
     floats = popcnn.load(options.source)
     x, peers = random_input(floats), {"float32": options.source}
-    for form, type in itertools.product(*_FORMS):
-        write = functools.partial(quantize, options.source, x, form, type)
-        peers[f"{form} {type}"] = kept(folder / f"{form}-{type}.onnx", write)
-    ours = {"float32": floats, "QDQ QUInt8": popcnn.load(peers["QDQ QUInt8"])}
+    files = ModelFiles(Path(shutil.copy(options.source, folder)), x)
+    for form, types in itertools.product(_FORMATS, _TYPES):
+        peers[" ".join((form, *types))] = files.quantized(form, *types)
+    ours = {"float32": floats, "QDQ QUInt8 QInt8": popcnn.load(files.qdq())}
     for name in options.models:
         ours[Path(name).name] = named_network(name).model if name in NAMES else popcnn.load(name)
 
@@ -80,16 +77,6 @@ def random_input(model: popcnn.Model) -> np.ndarray:
     if model.preprocessing:
         return random.integers(0, 256, (1, *extent, channels), np.uint8)
     return random.standard_normal((1, channels, *extent), np.float32)
-
-
-def quantize(
-    source: Path, x: np.ndarray, form: q.QuantFormat, type: q.QuantType, path: Path
-) -> None:
-    logging.getLogger().setLevel(logging.ERROR)
-    q.quant_pre_process(source, path, skip_symbolic_shape=True)
-    feeds = iter([{onnx.load(path).graph.input[0].name: x}])
-    reader = SimpleNamespace(get_next=lambda: next(feeds, None))
-    q.quantize_static(path, path, reader, form, per_channel=True, activation_type=type)
 
 
 def job(path: Path, x: np.ndarray, input: Path) -> dict[str, object]:

@@ -36,7 +36,11 @@ class ModelFiles:
     x: np.ndarray  # images on which int8 is calibrated
 
     def qdq(self) -> Path:
-        """From ONNX Runtime's quantizer. Unsigned activations suit x86's multiplications."""
+        """Unsigned activations suit x86's multiplications."""
+        return self.quantized("QDQ", "QUInt8", "QInt8")
+
+    def quantized(self, form: str, activations: str, weights: str) -> Path:
+        """From ONNX Runtime's quantizer, by its names for a format and two types."""
 
         def write(path: Path) -> None:
             from onnxruntime import quantization as q
@@ -46,11 +50,12 @@ class ModelFiles:
             name = onnx.load(path).graph.input[0].name
             feeds = ({name: x} for x in self.x[:, None])
             reader = SimpleNamespace(get_next=lambda: next(feeds, None))
+            x, w, style = q.QuantType[activations], q.QuantType[weights], q.QuantFormat[form]
             q.quantize_static(
-                path, path, reader, per_channel=True, activation_type=q.QuantType.QUInt8
+                path, path, reader, style, per_channel=True, activation_type=x, weight_type=w
             )
 
-        return self._kept("qdq.onnx", write)
+        return self._kept(f"{form}-{activations}-{weights}.onnx", write)
 
     def nncf(self) -> Path:
         """From OpenVINO's quantizer."""

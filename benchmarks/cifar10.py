@@ -160,10 +160,12 @@ def _draw_chart(seconds: dict[Entry, float], path: Path) -> None:
             label = runtime if is_ours else f"{runtime}, int8"
             style = {"color": colour, "marker": marker, "linestyle": "" if is_ours else "-"}
             axes.plot(*zip(*points, strict=True), label=label, **style)
-            for x, point in zip(own, points, strict=True) if is_ours else ():
-                offset = {"xytext": (-7, 0), "textcoords": "offset points"}
+            for number, x in enumerate(own if is_ours else ()):
+                # Above and below by turns, since two models may be level.
+                offset = {"xytext": (-5, 8 if number % 2 else -8), "textcoords": "offset points"}
                 text = x.name.rpartition("-")[2]
-                axes.annotate(text, point, ha="right", va="center", color=colour, **offset)
+                axes.annotate(text, points[number], ha="right", va="center", color=colour, **offset)
+        axes.margins(y=0.1)
         axes.set(xlabel=title, xlim=(0, None))
         axes.grid(alpha=0.3)
         axes.spines[["top", "right"]].set_visible(False)

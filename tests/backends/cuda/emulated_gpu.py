@@ -54,6 +54,9 @@ class EmulatedGpu:
     def new_stream(self, owner):
         return cuda.CUstream(7)
 
+    def new_event(self, owner, flags):
+        return None
+
     def allocate_pinned(self, owner, size):
         self._memory.append(np.zeros(size + 16, np.uint8))
         return self._memory[-1][-self._memory[-1].ctypes.data % 16 :][:size]
@@ -156,6 +159,9 @@ def emulate_driver(patch):
         "cuLaunchKernelEx": launch,
         "cuMemcpyHtoDAsync": copy,
         "cuMemcpyDtoHAsync": copy,
+        "cuEventRecord": lambda event, stream: None,
+        "cuEventSynchronize": lambda event: None,
+        "cuStreamWaitEvent": lambda stream, event, flags: None,
         "cuPointerGetAttributes": lambda count, names, address: [0] * count,
         "cuStreamIsCapturing": lambda stream: NOT_CAPTURING,
         "cuStreamSynchronize": lambda stream: None,

@@ -2,6 +2,7 @@
 
 import ctypes
 import functools
+import re
 import subprocess
 import tempfile
 from pathlib import Path
@@ -19,6 +20,7 @@ COMPILER = (
 )
 # For kernels, optimisation would take longer than their short runs repay.
 FOR_KERNELS = "-O0"
+STEPS = re.compile(r"struct (Step|Merged)\d.*", re.DOTALL)  # all that follows a unit's headers
 
 
 def run_compiler(*arguments, source=None):
@@ -57,7 +59,7 @@ class Emulation:
         head = prelude(launch_plan.target, launch_plan.placement.slots)
         units = []
         for schedule in schedules:
-            text = "".join(unit.removeprefix(head) for unit in launch_plan.write_units(schedule))
+            text = "".join(STEPS.search(unit)[0] for unit in launch_plan.write_units(schedule))
             text = text.replace("KERNEL(", f"KERNEL({schedule.value}_")
             units.append(f"namespace {schedule.value} {{ {text} }}")
         self._library = compile_library("\n".join([head, *units]), launch_plan.target.capability)

@@ -85,7 +85,7 @@ def fork_with_a_mock_gpu():
         assert not mock.mock_calls
 
     gpu.cuda = mock = MagicMock()
-    gpu.checked = lambda result: MagicMock()
+    gpu.checked = gpu.name_of = lambda _: MagicMock()
     device = gpu.Gpu(0)
     device.finish_releases()
     driver._started_in.add(os.getpid())

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import ctypes
+import importlib.util
 import os
 import sys
 from typing import Any
@@ -10,7 +11,7 @@ from typing import Any
 from popcnn.backends.forking import compiling
 from popcnn.errors import DeviceError, how_to_install
 
-_CUDA_VERSION, _OLDEST_CAPABILITY = 13, (7, 5)
+_CUDA_VERSION, _OLDEST_CAPABILITY = 13, 75
 _INSTALL_DRIVER = "Install NVIDIA's driver, version 580 or later"
 _started_in: set[int] = set()  # this process or an ancestor, once it has found a usable GPU
 
@@ -56,7 +57,6 @@ def require_gpu(index: int) -> int:
         )
     _require_packages()
     from cuda.bindings import driver
-    from cuda.core import Device
 
     (status,) = driver.cuInit(0)
     if status.name == "CUDA_ERROR_NOT_INITIALIZED":  # another library started it in the parent
@@ -72,10 +72,30 @@ def require_gpu(index: int) -> int:
     count = int(checked(driver.cuDeviceGetCount()))
     if index >= count:
         raise DeviceError(f"there is no cuda:{index}: this machine has {count} NVIDIA GPU(s)")
-    if (device := Device(index)).compute_capability < _OLDEST_CAPABILITY:
-        raise DeviceError(f"{device.name} is older than Turing, which CUDA 13 needs. Use the cpu")
+    if capability_of(device := checked(driver.cuDeviceGet(index))) < _OLDEST_CAPABILITY:
+        name = name_of(device)
+        raise DeviceError(f"{name} is older than Turing, which CUDA 13 needs. Use the cpu")
     _started_in.add(os.getpid())
     return count
+
+
+def name_of(device: Any) -> str:
+    from cuda.bindings import driver
+
+    return str(checked(driver.cuDeviceGetName(256, device)).split(b"\0")[0].decode())
+
+
+def attribute_of(device: Any, name: str) -> int:
+    from cuda.bindings import driver
+
+    which = getattr(driver.CUdevice_attribute, f"CU_DEVICE_ATTRIBUTE_{name}")
+    return int(checked(driver.cuDeviceGetAttribute(which, device)))
+
+
+def capability_of(device: Any) -> int:
+    """90 for compute capability 9.0."""
+    major, minor = (attribute_of(device, f"COMPUTE_CAPABILITY_{x}") for x in ("MAJOR", "MINOR"))
+    return 10 * major + minor
 
 
 def has_visible_driver() -> bool:
@@ -96,8 +116,9 @@ def _require_packages() -> None:
 
         if not bindings.__version__.startswith(f"{_CUDA_VERSION}."):
             raise ImportError(f"cuda-bindings is version {bindings.__version__}")
+        if not importlib.util.find_spec("cuda.core"):  # which is imported for the first GPU array
+            raise ImportError("cuda-core is missing")
         from cuda.bindings import nvrtc
-        from cuda.core import Device  # noqa: F401
 
         nvrtc.nvrtcVersion()  # which loads its library
     except (ImportError, RuntimeError) as error:

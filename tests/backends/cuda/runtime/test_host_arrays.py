@@ -2,6 +2,7 @@
 
 import functools
 import itertools
+import threading
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
@@ -59,9 +60,9 @@ def test_ctrl_c_leaves_the_engine_whole(engine, monkeypatch):
 @on_both
 def test_a_thread_that_outlives_the_main_one_copies_by_itself(engine, monkeypatch):
     def refuse(*arguments):
-        raise RuntimeError("cannot schedule new futures after interpreter shutdown")
+        raise RuntimeError("can't create new thread at interpreter shutdown")
 
-    monkeypatch.setattr(ThreadPoolExecutor, "submit", refuse)
+    monkeypatch.setattr(threading.Thread, "start", refuse)
     assert is_right(engine(X), X)
 
 

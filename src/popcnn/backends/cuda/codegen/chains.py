@@ -73,6 +73,7 @@ class Chain:
     shared_bytes: int
     pairs: int  # of an image
     pair_cycles: float
+    headers = ("binary", "chain")
 
     @property
     def threads(self) -> int:

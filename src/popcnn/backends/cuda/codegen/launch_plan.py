@@ -22,9 +22,9 @@ from popcnn.backends.cuda.codegen.placement import Segment, place_tensors
 from popcnn.backends.cuda.codegen.source import Constants, with_headers
 from popcnn.backends.cuda.codegen.stem import Stem, find_stems
 from popcnn.backends.cuda.codegen.steps import Step, make_steps
-from popcnn.backends.cuda.codegen.table import KERNELS, kernels_for
+from popcnn.backends.cuda.codegen.table import KERNELS, kernel_of, kernels_for
 from popcnn.backends.cuda.codegen.target import Path, Target
-from popcnn.backends.cuda.codegen.tiles import THREADS, Schedule, Tile
+from popcnn.backends.cuda.codegen.tiles import THREADS, Schedule, ThreadWork, Tile
 from popcnn.backends.rounding import divide_up, even_share
 from popcnn.errors import ModelError
 from popcnn.graph.graph import Graph
@@ -40,16 +40,9 @@ MAX_SLOTS = 4000
 # Kernels in a translation unit. Units compile on all cores, but NVRTC parses only one at a time, so
 # the small tiles, which compile faster, share theirs.
 _UNIT_STEPS = {Schedule.THROUGHPUT: 1, Schedule.LATENCY: 4}
-_HEADERS = (
-    "layouts",
-    "epilogue",
-    "tiles",
-    "elementwise",
-    "indexing",
-    *(row.header for row in KERNELS),
-    "chain",
-    "stem",
-)
+_COMMON_HEADERS = ("layouts", "epilogue", "tiles")
+_THREAD_HEADERS = ("elementwise", "indexing")
+_ALL_HEADERS = (*_THREAD_HEADERS, *(row.header for row in KERNELS), *Chain.headers, *Stem.headers)
 # Cycles between one step and the next, as measured on an H100.
 _GRID_BARRIER = 2000
 _OVERLAPPED_KERNELS = 1300
@@ -150,14 +143,22 @@ class LaunchPlan:
             for stage, choice in zip(self.plan.stages, choices.values(), strict=True)
         ]
 
+    def sources(self) -> dict[tuple[str, int], str]:
+        """By the module and the unit that a launch names. Those slowest to compile come last."""
+        units = {(s.value, i): x for s in self.schedules for i, x in enumerate(self.write_units(s))}
+        merged = [self._merged_launch(each, 1) for each in self._merged]
+        last = {(launch.module, launch.unit) for launch in merged}
+        return {name: units[name] for name in sorted(units, key=last.__contains__)}
+
     def write_units(self, schedule: Schedule) -> list[str]:
         """A schedule's translation units: the headers, a struct for each step, and the kernels."""
-        tiles, head = self.tiles(schedule), prelude(self.target, self.placement.slots)
+        tiles = self.tiles(schedule)
         structs = [_block(f"struct Step{i}", s.members) + ";" for i, s in enumerate(self.steps)]
         runs = [f"{tile.emit(f'Step{i}')}(call, barrier);" for i, tile in enumerate(tiles)]
         if schedule is Schedule.SINGLE:
             steps = "\n  barrier.arrive();\n  ".join(runs)
             lines = ["GridBarrier barrier(call);", steps, "barrier.wait();"]
+            head = self._head(self.steps)
             return [head + "".join(structs) + _block(f"KERNEL(network, {THREADS})", lines)]
         kernels = [
             _block(f"KERNEL(step{i}, {tile.resident_threads})", ["KernelBoundary barrier;", run])
@@ -165,10 +166,20 @@ class LaunchPlan:
         ]
         each = _UNIT_STEPS[schedule]
         units = (slice(at, at + each) for at in range(0, len(tiles), each))
-        sources = [head + "".join(structs[unit] + kernels[unit]) for unit in units]
+        sources = [self._head(self.steps[at]) + "".join(structs[at] + kernels[at]) for at in units]
         if schedule is Schedule.THROUGHPUT:
-            sources += [head + _write_merged(merged) for merged in self._merged]
+            for merged in self._merged:
+                head = prelude(self.target, self.placement.slots, merged.kernel.headers)
+                sources.append(head + _write_merged(merged))
         return sources
+
+    def _head(self, steps: Sequence[Step]) -> str:
+        """Only the headers that these steps need, since units wait for their turn to be parsed."""
+        headers: list[str] = []
+        for step in steps:
+            conv = None if isinstance(step.work, ThreadWork) else self.plan.stages[step.stage].conv
+            headers += [kernel_of(conv).header] if conv else _THREAD_HEADERS
+        return prelude(self.target, self.placement.slots, headers)
 
     def launches(self, batch: int) -> list[Launch]:
         """The fastest way to run a batch: one launch, or one for each step and slice."""
@@ -244,9 +255,9 @@ class LaunchPlan:
         return together <= sum(self._best_schedule(i, batch)[1] for i in range(len(tiles)))
 
 
-def prelude(target: Target, slots: int) -> str:
+def prelude(target: Target, slots: int, headers: Sequence[str] = _ALL_HEADERS) -> str:
     settings = {"POINTERS": slots, "PATH_NUMBER": list(Path).index(target.path)}
-    return with_headers([*dict.fromkeys(_HEADERS)], settings)
+    return with_headers([*dict.fromkeys([*_COMMON_HEADERS, *headers])], settings)
 
 
 def ceiling_kernels(target: Target) -> tuple[str, dict[Format, tuple[Launch, float]]]:

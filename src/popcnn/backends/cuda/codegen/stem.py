@@ -46,6 +46,7 @@ class Stem:
     width: int
     products: int  # matrix instructions for a line of sums
     threads = 128 * _WARPGROUPS
+    headers = ("float_int8", "stem")
 
     @property
     def shared_bytes(self) -> int:

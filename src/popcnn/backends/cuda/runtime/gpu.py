@@ -17,7 +17,7 @@ import numpy as np
 from cuda.bindings import driver as cuda
 
 from popcnn.backends.cuda.codegen.target import Path, Target, best_path, possible_paths
-from popcnn.backends.cuda.driver import ForkError, checked
+from popcnn.backends.cuda.driver import ForkError, attribute_of, capability_of, checked, name_of
 from popcnn.backends.forking import in_forked_child
 from popcnn.errors import DeviceError
 from popcnn.graph.tensor import Array
@@ -33,7 +33,7 @@ class Gpu:
         self._device = checked(cuda.cuDeviceGet(index))
         self._context = checked(cuda.cuDevicePrimaryCtxRetain(self._device))
         self._context_address = int(self._context)
-        self.name: str = checked(cuda.cuDeviceGetName(256, self._device)).split(b"\0")[0].decode()
+        self.name = name_of(self._device)
         self._releases: queue.SimpleQueue[Callable[[], object]] = queue.SimpleQueue()
         threading.Thread(target=self._serve_releases, name="popcnn-release", daemon=True).start()
         atexit.register(self.finish_releases)  # the driver must not shut down during one
@@ -52,17 +52,13 @@ class Gpu:
         return not self._is_inherited and int(cuda.cuCtxGetCurrent()[1]) == self._context_address
 
     def target(self) -> Target:
-        def attribute(name: str) -> int:
-            which = getattr(cuda.CUdevice_attribute, f"CU_DEVICE_ATTRIBUTE_{name}")
-            return int(checked(cuda.cuDeviceGetAttribute(which, self._device)))
-
-        major, minor = attribute("COMPUTE_CAPABILITY_MAJOR"), attribute("COMPUTE_CAPABILITY_MINOR")
+        capability = capability_of(self._device)
         return Target(
-            capability=10 * major + minor,
-            multiprocessors=attribute("MULTIPROCESSOR_COUNT"),
-            shared_bytes=attribute("MAX_SHARED_MEMORY_PER_BLOCK_OPTIN"),
-            cache_bytes=attribute("L2_CACHE_SIZE"),
-            path=choose_path(10 * major + minor, self.name),
+            capability=capability,
+            multiprocessors=attribute_of(self._device, "MULTIPROCESSOR_COUNT"),
+            shared_bytes=attribute_of(self._device, "MAX_SHARED_MEMORY_PER_BLOCK_OPTIN"),
+            cache_bytes=attribute_of(self._device, "L2_CACHE_SIZE"),
+            path=choose_path(capability, self.name),
         )
 
     def free_bytes(self) -> int:
@@ -84,6 +80,9 @@ class Gpu:
     def new_stream(self, owner: object) -> Any:
         flags = cuda.CUstream_flags.CU_STREAM_NON_BLOCKING
         return self.own(owner, checked(cuda.cuStreamCreate(flags)), cuda.cuStreamDestroy)
+
+    def new_event(self, owner: object, flags: int = 0) -> Any:
+        return self.own(owner, checked(cuda.cuEventCreate(flags)), cuda.cuEventDestroy)
 
     def allocate(self, owner: object, size: int, content: bytearray | None = None) -> int:
         """The address of new memory, which holds `content` or zeros."""
@@ -118,6 +117,14 @@ class Buffers:
     def __init__(self, gpu: Gpu, sizes: Sequence[int], capacity: int) -> None:
         self.capacity = capacity
         self.addresses = [gpu.allocate(self, size * capacity) for size in sizes]
+
+
+class StagedBuffers(Buffers):
+    """The same, each with pinned memory of its size."""
+
+    def __init__(self, gpu: Gpu, sizes: Sequence[int], capacity: int) -> None:
+        super().__init__(gpu, sizes, capacity)
+        self.pinned = [gpu.allocate_pinned(self, size * capacity) for size in sizes]
 
 
 def next_power_of_two(count: int) -> int:

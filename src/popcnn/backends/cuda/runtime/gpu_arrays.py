@@ -9,8 +9,8 @@ from collections.abc import Hashable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
-from cuda.core.utils import StridedMemoryView
 
+from popcnn.backends.forking import compiling
 from popcnn.errors import InputError
 from popcnn.graph.images import check_image_type
 
@@ -25,6 +25,12 @@ Located = tuple[list[int], Hashable]
 class Library:
     """One that has the array API and no current stream, such as JAX."""
 
+    @compiling()
+    def __init__(self) -> None:
+        from cuda.core.utils import StridedMemoryView  # slow to import, and NumPy needs none
+
+        self._from_dlpack = StridedMemoryView.from_dlpack
+
     def current_stream(self, like: Any) -> int | None:
         return None
 
@@ -34,7 +40,7 @@ class Library:
 
     def view(self, array: Any, stream: int = 0) -> Any:
         """The library makes `stream` wait for the work that gives this array."""
-        return StridedMemoryView.from_dlpack(array, stream or _LEGACY_STREAM)
+        return self._from_dlpack(array, stream or _LEGACY_STREAM)
 
     def locate(self, arrays: Sequence[Any], stream: int) -> Located:
         """The arrays' addresses, and all else about them that a call must check."""
@@ -54,6 +60,7 @@ class Library:
 
 class _Torch(Library):
     def __init__(self) -> None:
+        super().__init__()
         self._torch = torch = sys.modules["torch"]
         self._dtypes = {np.dtype(t): getattr(torch, t) for t in ("uint8", "int32", "float32")}
 
@@ -69,7 +76,7 @@ class _Torch(Library):
         return cuda.stream(cuda.ExternalStream(stream, like.device))  # type: ignore[no-any-return]
 
     def view(self, array: Any, stream: int = 0) -> Any:
-        return StridedMemoryView.from_dlpack(array.detach(), _NO_ORDERING)
+        return self._from_dlpack(array.detach(), _NO_ORDERING)
 
     def locate(self, arrays: Sequence[Any], stream: int) -> Located:
         # Quicker than views, which matters beside a small network's time.
@@ -97,7 +104,7 @@ class _CuPy(Library):
             yield
 
     def view(self, array: Any, stream: int = 0) -> Any:
-        return StridedMemoryView.from_dlpack(array, _NO_ORDERING)
+        return self._from_dlpack(array, _NO_ORDERING)
 
     def empty(self, like: Any, shape: tuple[int, ...], dtype: np.dtype[Any]) -> Any:
         with like.device:

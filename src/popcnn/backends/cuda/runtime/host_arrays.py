@@ -1,6 +1,6 @@
 """NumPy arrays through the GPU in chunks, so that copies, transfers and the network overlap.
 
-    array -> pinned memory -> a lane: upload, network, download -> pinned memory -> array
+    array -> pinned memory -> upload -> a lane: network, download -> pinned memory -> array
 
 The bus reads only pinned memory, and one core fills that far more slowly than the bus empties it.
 So helper threads copy each chunk in slices, a few chunks ahead. Only the caller's thread talks to
@@ -9,27 +9,32 @@ the driver. An array that is pinned already goes to the bus as it is.
 
 from __future__ import annotations
 
-import contextlib
+import collections
+import itertools
+import math
+import queue
 import threading
+import weakref
 from collections.abc import Callable, Sequence
-from concurrent.futures import Future, ThreadPoolExecutor, wait
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 from cuda.bindings import driver as cuda
 
 from popcnn.backends.cores import default_threads
 from popcnn.backends.cuda.driver import checked
-from popcnn.backends.cuda.runtime.gpu import Buffers, Gpu
+from popcnn.backends.cuda.runtime.gpu import Gpu, StagedBuffers
 from popcnn.backends.rounding import divide_up
 from popcnn.graph.tensor import Array
 
-CHUNK_BYTES = 12 * 2**20  # large enough to hide a launch, and small enough that the first is quick
-_SLICE_BYTES = 3 * 2**20  # large enough to be worth waking a thread
+CHUNK_BYTES = 12 * 2**20  # large enough to hide a launch
+_TAPER = (0.65, 0.5, 0.4)  # the last chunks are smaller, since nothing overlaps the last network
+_SLICE_BYTES = 2**20  # large enough to be worth waking a thread
+_LEAST_SLICES = 4  # a smaller copy does not wait for helpers, which decoders may keep off the cores
 _SMALL_BYTES = 2**18  # an array that takes little longer to copy than to ask whether it is pinned
-_THREADS = 12
-_LANES = 2  # so that one's network runs during the other's transfers
-_AHEAD = 5  # chunks that are being copied
+_THREADS = 8
+_LANES = 2  # so that one's network runs during the other's download
+_COPYING, _LAUNCHED = 3, 5  # chunks at a time
 
 Enqueue = Callable[[Sequence[int], int, int], None]  # takes pointers, a batch size and a stream
 
@@ -40,78 +45,71 @@ class HostArrays:
     def __init__(self, gpu: Gpu, sizes: Sequence[int]) -> None:
         self._gpu, self._sizes = gpu, sizes
         self._images = max(CHUNK_BYTES // sum(sizes), 1)  # in a chunk
-        self._helpers = ThreadPoolExecutor(min(default_threads(), _THREADS), "popcnn-copy")
-        self._lanes: list[_Lane] = []
-        self._pinned: list[list[Array]] = []  # for each chunk that is under way
+        self._streams: list[int] = []  # one for uploads, then the lanes
+        self._rooms: list[_Room] = []
+        self._copier = _Copier()
         self._lock = threading.Lock()
 
     def run(self, enqueue: Enqueue, inputs: Sequence[Array], outputs: Sequence[Array]) -> None:
         with self._gpu, self._lock:  # a forked child must fail before it waits
+            while len(self._streams) <= _LANES:
+                self._streams.append(int(self._gpu.new_stream(self)))
             arrays = [(array, _is_pinned(array)) for array in (*inputs, *outputs)]
-            chunks: list[_Chunk] = []  # those that are under way. The first `running` are launched
-            running, turns = 0, divide_up(len(inputs[0]), self._images)
+            spans = _spans(len(inputs[0]), self._images)
+            copying, launched = collections.deque[_Chunk](), collections.deque[_Chunk]()
             try:
-                for turn in range(turns):
-                    chunks.append(self._start_copies(turn, arrays, len(inputs)))
-                    ahead = _AHEAD - 1 if chunks[-1].copies and turn + 1 < turns else 0
-                    while len(chunks) - running > ahead:
-                        if running == _LANES:
-                            self._finish(chunks[0])
-                            del chunks[0]
-                            running -= 1
-                        chunks[running].launch(enqueue)
-                        running += 1
-                for chunk in chunks:
-                    self._finish(chunk)
+                for turn, span in enumerate(spans):
+                    copying.append(self._start_copies(turn, span, arrays, len(inputs)))
+                    ahead = _COPYING - 1 if copying[-1].copies and turn + 1 < len(spans) else 0
+                    while len(copying) > ahead:
+                        if len(launched) == _LAUNCHED:
+                            launched[0].finish(self._copier)
+                            launched.popleft()
+                        lane = copying[0].lane
+                        copying[0].launch(enqueue, self._streams[0] if spans[1:] else lane)
+                        launched.append(copying.popleft())
+                for chunk in launched:
+                    chunk.finish(self._copier)
             except BaseException:  # nothing may touch these arrays, or the pinned ones, later
-                wait([copy for chunk in chunks for copy in chunk.copies])
-                for lane in self._lanes:
-                    cuda.cuStreamSynchronize(lane.stream)
+                for chunk in (*copying, *launched):
+                    chunk.await_copies()
+                for stream in self._streams:
+                    cuda.cuStreamSynchronize(stream)
                 raise
 
-    def _start_copies(self, turn: int, arrays: list[tuple[Array, bool]], inputs: int) -> _Chunk:
+    def _start_copies(
+        self, turn: int, span: range, arrays: list[tuple[Array, bool]], inputs: int
+    ) -> _Chunk:
         """`arrays` has the inputs, then the outputs, and says which are pinned."""
-        gpu, most = self._gpu, self._images
-        if turn == len(self._lanes) < _LANES:
-            self._lanes.append(_Lane(gpu, self._sizes, most))
-        if turn == len(self._pinned) < _AHEAD + _LANES:
-            self._pinned.append([gpu.allocate_pinned(self, size * most) for size in self._sizes])
-        lane, rooms = self._lanes[turn % _LANES], self._pinned[turn % (_AHEAD + _LANES)]
-        transfers, copies = [], []
-        for (array, is_pinned), room, address in zip(arrays, rooms, lane.addresses, strict=True):
-            rows = array[turn * most : (turn + 1) * most]
-            own = rows.reshape(-1).view(np.uint8)
-            transfers.append((own, own if is_pinned else room[: len(own)], address))
-        for own, pinned, _ in transfers[:inputs]:
-            copies += self._copy(pinned, own)
-        return _Chunk(len(rows), lane, transfers[:inputs], transfers[inputs:], copies)
-
-    def _finish(self, chunk: _Chunk) -> None:
-        checked(cuda.cuStreamSynchronize(chunk.lane.stream))
-        for own, pinned, _ in chunk.downloads:
-            chunk.copies.extend(self._copy(own, pinned))
-        for copy in chunk.copies:
-            copy.result()
-
-    def _copy(self, destination: Array, source: Array) -> list[Future[None]]:
-        """Gives the slices that are not yet copied."""
-        if destination is source:
-            return []
-        if (count := round(len(source) / _SLICE_BYTES)) > 1:
-            size = divide_up(len(source), count)
-            slices = [slice(start, start + size) for start in range(0, len(source), size)]
-            with contextlib.suppress(RuntimeError):  # after the main thread, a pool takes no work
-                return [self._helpers.submit(np.copyto, destination[x], source[x]) for x in slices]
-        destination[:] = source
-        return []
+        if turn == len(self._rooms) < _COPYING + _LAUNCHED:
+            self._rooms.append(_Room(self._gpu, self._sizes, self._images))
+        room, transfers = self._rooms[turn % (_COPYING + _LAUNCHED)], []
+        for (array, is_pinned), spare, at in zip(arrays, room.pinned, room.addresses, strict=True):
+            own = array[span.start : span.stop].reshape(-1).view(np.uint8)
+            transfers.append((own, own if is_pinned else spare[: len(own)], at))
+        copies = [x for own, to, _ in transfers[:inputs] for x in self._copier.copy(to, own)]
+        lane = self._streams[1 + turn % _LANES]
+        return _Chunk(len(span), room, lane, transfers[:inputs], transfers[inputs:], copies)
 
 
-class _Lane(Buffers):
-    """A stream, and room on the GPU for a chunk."""
+def _spans(batch: int, most: int) -> list[range]:
+    """Each chunk's images. The first takes what is left over."""
+    if batch <= most:
+        return [range(batch)]
+    sizes = itertools.chain((math.ceil(most * x) for x in _TAPER[::-1]), itertools.repeat(most))
+    spans = []
+    while batch:
+        spans.append(range(max(batch - next(sizes), 0), batch))
+        batch = spans[-1].start
+    return spans[::-1]
+
+
+class _Room(StagedBuffers):
+    """For a chunk, on the GPU and in pinned memory."""
 
     def __init__(self, gpu: Gpu, sizes: Sequence[int], capacity: int) -> None:
         super().__init__(gpu, sizes, capacity)
-        self.stream = gpu.new_stream(self)
+        self.event = gpu.new_event(self, cuda.CUevent_flags.CU_EVENT_DISABLE_TIMING)
 
 
 # An array's bytes in a chunk; where the bus reads or writes them; and their address on the GPU.
@@ -120,20 +118,73 @@ _Transfer = tuple[Array, Array, int]
 
 class _Chunk(NamedTuple):
     images: int
-    lane: _Lane
+    room: _Room
+    lane: int
     uploads: list[_Transfer]
     downloads: list[_Transfer]
-    copies: list[Future[None]]  # that helpers make
+    copies: list[threading.Lock]  # that helpers make
 
-    def launch(self, enqueue: Enqueue) -> None:
-        stream = self.lane.stream
-        for copy in self.copies:
-            copy.result()
+    def launch(self, enqueue: Enqueue, upload_stream: int) -> None:
+        self.await_copies()
         for _, pinned, address in self.uploads:
-            checked(cuda.cuMemcpyHtoDAsync(address, pinned, len(pinned), stream))
-        enqueue(self.lane.addresses, self.images, int(stream))
+            checked(cuda.cuMemcpyHtoDAsync(address, pinned, len(pinned), upload_stream))
+        if upload_stream != self.lane:
+            checked(cuda.cuEventRecord(self.room.event, upload_stream))
+            checked(cuda.cuStreamWaitEvent(self.lane, self.room.event, 0))
+        enqueue(self.room.addresses, self.images, self.lane)
         for _, pinned, address in self.downloads:
-            checked(cuda.cuMemcpyDtoHAsync(pinned, address, len(pinned), stream))
+            checked(cuda.cuMemcpyDtoHAsync(pinned, address, len(pinned), self.lane))
+        checked(cuda.cuEventRecord(self.room.event, self.lane))
+
+    def finish(self, copier: _Copier) -> None:
+        checked(cuda.cuEventSynchronize(self.room.event))
+        for own, pinned, _ in self.downloads:
+            self.copies.extend(copier.copy(own, pinned))
+        self.await_copies()
+
+    def await_copies(self) -> None:
+        for lock in self.copies:
+            with lock:
+                pass
+
+
+class _Copier:
+    """Helper threads on a bare queue: futures would cost the caller too much for small slices."""
+
+    def __init__(self) -> None:
+        self._jobs: queue.SimpleQueue[Any] = queue.SimpleQueue()
+        self._threads, self._wanted = 0, min(default_threads(), _THREADS)
+
+    def copy(self, destination: Array, source: Array) -> list[threading.Lock]:
+        """Gives a lock for each slice that is not yet copied, which opens when it is."""
+        if destination is source:
+            return []
+        if (count := round(len(source) / _SLICE_BYTES)) < _LEAST_SLICES or not self._has_threads():
+            destination[:] = source
+            return []
+        size, locks = divide_up(len(source), count), []
+        for start in range(0, len(source), size):
+            locks.append(lock := threading.Lock())
+            lock.acquire()
+            self._jobs.put((destination[start : start + size], source[start : start + size], lock))
+        return locks
+
+    def _has_threads(self) -> bool:
+        while self._threads < self._wanted:
+            try:
+                threading.Thread(None, _help, "popcnn-copy", [self._jobs], daemon=True).start()
+            except RuntimeError:  # the interpreter is shutting down
+                break
+            weakref.finalize(self, self._jobs.put, None).atexit = False
+            self._threads += 1
+        return self._threads > 0
+
+
+def _help(jobs: queue.SimpleQueue[Any]) -> None:
+    for destination, source, lock in iter(jobs.get, None):
+        np.copyto(destination, source)
+        del destination, source  # an idle thread must not keep the caller's array
+        lock.release()
 
 
 def _is_pinned(array: Array) -> bool:

@@ -38,12 +38,7 @@ class CudaProgram:
         self.launch_plan = launch_plan = LaunchPlan(plan, target, forced_schedule())
         self.choices = launch_plan.choices()
         self.caller_bytes = launch_plan.placement.caller_bytes
-        sources = {
-            (schedule.value, unit): source
-            for schedule in launch_plan.schedules
-            for unit, source in enumerate(launch_plan.write_units(schedule))
-        }
-        self._kernels = Kernels(gpu, target, sources)
+        self._kernels = Kernels(gpu, target, launch_plan.sources())
         with gpu, beside_capture():
             self.constants = gpu.allocate(self, len(launch_plan.constants), launch_plan.constants)
             budget = min(WORKSPACE_BYTES, gpu.free_bytes() // 4)
@@ -161,10 +156,7 @@ def _time_launch(kernels: Kernels, launch: Launch, arguments: Arguments) -> floa
     """Median seconds, from a graph of repeats, so that the host's time stays out."""
     graph = GraphLaunch(kernels, [launch] * _TIMED_REPEATS, arguments)
     stream = kernels.gpu.new_stream(graph)
-    events = [
-        kernels.gpu.own(graph, checked(cuda.cuEventCreate(0)), cuda.cuEventDestroy)
-        for _ in range(8)
-    ]
+    events = [kernels.gpu.new_event(graph) for _ in range(8)]
     for event in events:
         graph.enqueue(arguments.callers, stream)
         checked(cuda.cuEventRecord(event, stream))

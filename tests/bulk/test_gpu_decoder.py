@@ -113,18 +113,31 @@ def test_a_corrupt_file_gets_the_same_row_and_spoils_no_other(both):
 
 
 def test_a_result_does_not_depend_on_its_batch(both, monkeypatch):
-    """Nor on neighbours whose scans lack a piece, which neither decoder notices."""
     save_echo()
     sizes = [(1, 1), (2, 3), (8, 8), (17, 300), (333, 9), (200, 200)]
-    files = {f"{n}-whole": jpegs.encoded(jpegs.photo(*size)) for n, size in enumerate(sizes)}
-    whole = files["5-whole"]
-    write(files | {"1-short": whole[:1500] + whole[-2:], "3-hole": whole[:1500] + whole[3000:]})
+    write(files := {str(n): jpegs.encoded(jpegs.photo(*size)) for n, size in enumerate(sizes)})
     together = by_name(both("run", "photos", "--json")[0])
-    assert len(together) == 8
     monkeypatch.setattr("popcnn.bulk.inputs.BATCH_BYTES", 1)
     backwards = [f"photos/{name}.jpg" for name in reversed(files)]
     alone = by_name(both("run", *backwards, "--json")[0])
     assert [name for name in files if alone[name] != together[name]] == []
+
+
+def test_a_scan_that_lacks_a_piece_holds_no_other_images_pixels(both):
+    """nvJPEG would give no error, and leave the rest of the image as an earlier one had it."""
+    save_echo()
+    whole, restarts = (jpegs.encoded(jpegs.photo(200, 200), restart_marker_rows=n) for n in (0, 1))
+    marker = restarts.index(b"\xff\xd3")
+    damaged = {
+        "2-short": whole[:1500] + whole[-2:],
+        "3-hole": whole[:1500] + whole[3000:],
+        "4-short-interval": restarts[: marker - 200] + restarts[marker:],
+    }
+    earlier = {f"1-{n}": jpegs.encoded(jpegs.photo(200, 200, n + 1)) for n in range(6)}
+    write(earlier | damaged)
+    gpu, pillow = both("run", "photos", "--json")
+    assert gpu.err.endswith("3 image(s) in place of the GPU: 3 unusual or damaged\n")
+    assert [name for name in damaged if by_name(gpu)[name] != by_name(pillow)[name]] == []
 
 
 @pytest.mark.parametrize("device", ["emulated"], indirect=True)

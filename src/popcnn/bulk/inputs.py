@@ -15,7 +15,7 @@ import tempfile
 import warnings
 import weakref
 from collections import Counter
-from collections.abc import Callable, Container, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -268,10 +268,10 @@ class Reader:
         self.largest_batch = min(factor * _BATCH_VALUES // values + 1, most)
         self.chunk_bytes = factor * _CHUNK_BYTES
 
-    def read(self, chunk: Chunk, refused: Container[str] = ()) -> Iterable[Batch]:
-        """`refused` has the paths of JPEGs that the GPU could not decode after all."""
+    def read(self, chunk: Chunk, refused: Mapping[str, str] | None = None) -> Iterable[Batch]:
+        """`refused` has the paths of JPEGs that the GPU could not decode after all, and why."""
         if chunk.rows is None:
-            return self._read_images(chunk.paths, refused)
+            return self._read_images(chunk.paths, refused or {})
         if chunk.pixels is not None:
             return [Batch(chunk.origins(), self._fit_pixels(chunk.pixels))]
         (path,), rows = chunk.paths, chunk.rows
@@ -292,7 +292,7 @@ class Reader:
         batch = array[None] if self._is_single(array) else np.atleast_1d(array)
         return f"{array.dtype} of shape {array.shape}", batch
 
-    def _read_images(self, paths: Sequence[str], refused: Container[str]) -> Iterator[Batch]:
+    def _read_images(self, paths: Sequence[str], refused: Mapping[str, str]) -> Iterator[Batch]:
         # A model that takes no images is one error, not one a file.
         fitting = fitting_of(network_of(self._model))
         while paths:
@@ -300,7 +300,9 @@ class Reader:
             paths = paths[len(batch.origins) + len(batch.failures) :]
             yield batch
 
-    def _read_batch(self, paths: Sequence[str], fitting: Fitting, refused: Container[str]) -> Batch:
+    def _read_batch(
+        self, paths: Sequence[str], fitting: Fitting, refused: Mapping[str, str]
+    ) -> Batch:
         """From the first of `paths` on, until it is full."""
         batch, images, size = Batch(), list[Array | Jpeg](), 0
         with warnings.catch_warnings():
@@ -320,12 +322,11 @@ class Reader:
         return batch
 
     def _read_image(
-        self, path: str, fitting: Fitting, refused: Container[str], fallbacks: Counter[str]
+        self, path: str, fitting: Fitting, refused: Mapping[str, str], fallbacks: Counter[str]
     ) -> Array | Jpeg:
         if not self.keeps_jpegs:
             return self._decode(path, fitting)
-        reason = "refused by nvJPEG"
-        if path not in refused:
+        if (reason := refused.get(path)) is None:
             try:
                 return read_jpeg(path, fitting)
             except UnsuitableError as error:

@@ -61,7 +61,7 @@ class Job:
 
     def __call__(self, chunk: Chunk, predict: Predict | None = None) -> ChunkResult:
         """`predict` stands in for this process's own runner."""
-        refused: set[str] = set()
+        refused: dict[str, str] = {}
         while True:
             result = ChunkResult()
             try:

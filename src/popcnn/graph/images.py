@@ -31,6 +31,17 @@ _REMEMBERED_SIZES = 1024
 _BATCH_VALUES = 2**26  # of the input; more images run in parts
 
 
+class Scan(NamedTuple):
+    """What a JPEG's coded data must hold. Places count bytes of its content."""
+
+    start: int
+    luma_blocks: int  # of a minimum coded unit. A block of each other component follows them
+    unit_blocks: int
+    interval_blocks: int  # before each restart marker
+    last_blocks: int  # before the end
+    tables: Sequence[int]  # the places of three components' DC and AC Huffman tables
+
+
 @dataclass(slots=True)
 class Jpeg:
     """An image that a GPU is to decode. `shape` and `nbytes` are those of its upright pixels."""
@@ -39,6 +50,7 @@ class Jpeg:
     content: Array
     shape: tuple[int, int, int]
     orientation: int  # as in EXIF: 1 is stored upright, and from 5 on, rows are stored as columns
+    scan: Scan
     ndim: ClassVar[int] = 3
     dtype: ClassVar[np.dtype[Any]] = np.dtype(np.uint8)
 
@@ -52,7 +64,7 @@ class Jpeg:
 
 
 class RefusedJpegsError(Exception):
-    """Its argument is the set of paths that a GPU's decoder could not take. Nothing has run."""
+    """Its argument maps the paths that a GPU's decoder could not take to why. Nothing has run."""
 
 
 @dataclass(slots=True)

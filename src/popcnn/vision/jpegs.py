@@ -1,8 +1,8 @@
 """Which files a GPU may decode: whole baseline JPEGs, in grey or YCbCr.
 
 nvJPEG reports no damage in a scan, and has crashed on damaged metadata. So it gets only the tables
-and the scan of a file whose header Pillow accepts, and whose scan has all its markers. Every other
-file goes to Pillow, which decodes it or says what is wrong with it.
+and the scan of a file whose header Pillow accepts, and whose scan has all its markers; the GPU then
+checks the scan's codes. Every other file goes to Pillow, which decodes it or says what is wrong.
 
 The format is that of ITU-T T.81, annex B.
 """
@@ -17,7 +17,7 @@ from collections.abc import Iterator
 import numpy as np
 
 from popcnn.backends.rounding import divide_up
-from popcnn.graph.images import Fitting, Jpeg
+from popcnn.graph.images import Fitting, Jpeg, Scan
 from popcnn.vision.image_formats import open_image
 from popcnn.vision.images import orientation_of
 
@@ -54,10 +54,11 @@ def read_jpeg(path: str, fitting: Fitting) -> Jpeg:
     orientation = _orientation(header + _END, path)
     size = (height, width) if orientation < 5 else (width, height)
     tables = [segment for segment in segments if segment[1] not in _METADATA]
-    scan = _scan(content, scan_at, _restarts(tables, height, width, sampling=frame[11]))
-    stripped = b"".join([_START, *tables, scan, _END])
+    scan, restarts = _describe_scan(tables, frame)
+    stripped = b"".join([_START, *tables, _coded_data(content, scan_at, restarts), _END])
     fitting.require_resize(size, path)
-    return Jpeg(path, np.frombuffer(stripped, np.uint8), (*size, fitting.channels), orientation)
+    shape = (*size, fitting.channels)
+    return Jpeg(path, np.frombuffer(stripped, np.uint8), shape, orientation, scan)
 
 
 def _content(path: str) -> bytes:
@@ -116,14 +117,30 @@ def _orientation(header: bytes, path: str) -> int:
     return orientation_of(image)
 
 
-def _restarts(tables: list[bytes], height: int, width: int, sampling: int) -> int:
-    """How many restart markers the scan must have. An interval counts minimum coded units."""
-    intervals = [int.from_bytes(x[4:], "big") for x in tables if x[1] == _RESTART_INTERVAL]
-    units = divide_up(height, 8 * (sampling % 16)) * divide_up(width, 8 * (sampling // 16))
-    return (units - 1) // intervals[-1] if intervals and intervals[-1] else 0
+def _describe_scan(tables: list[bytes], frame: bytes) -> tuple[Scan, int]:
+    """And how many restart markers it must have. An interval counts minimum coded units."""
+    height, width, components = struct.unpack_from(">2HB", frame, 5)
+    across, down = divmod(frame[11], 16)
+    units = divide_up(height, 8 * down) * divide_up(width, 8 * across)
+    start, interval, places = len(_START), units, {}
+    for segment in tables:
+        if segment[1] == _RESTART_INTERVAL:
+            interval = int.from_bytes(segment[4:], "big") or units
+        at = 4
+        # Each Huffman table is its class and number, a count for each length, and the symbols.
+        while segment[1] == _HUFFMAN_TABLES and at + 17 <= len(segment):
+            places[divmod(segment[at], 16)] = start + at + 1
+            at += 17 + sum(segment[at + 1 : at + 17])
+        start += len(segment)
+    used = [x for numbers in tables[-1][6:-3:2] for x in enumerate(divmod(numbers, 16))]
+    if not places.keys() >= set(used):  # Pillow has tables of its own for those
+        raise UnsuitableError(_UNUSUAL)
+    restarts, each = (units - 1) // interval, across * down + components - 1
+    blocks = (across * down, each, interval * each, (units - restarts * interval) * each)
+    return Scan(start, *blocks, [places[x] for x in used] * (3 // components)), restarts
 
 
-def _scan(content: bytes, start: int, restarts: int) -> memoryview:
+def _coded_data(content: bytes, start: int, restarts: int) -> memoryview:
     """Inside it, 0xFF is followed by 0 or by the next restart marker."""
     data = np.frombuffer(content, np.uint8, offset=start)
     places = np.flatnonzero(data[:-1] == 0xFF)

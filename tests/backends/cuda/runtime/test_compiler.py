@@ -10,6 +10,7 @@ from popcnn.backends.cuda.codegen.tiles import Schedule
 from popcnn.backends.cuda.runtime.boxes import boxes_source
 from popcnn.backends.cuda.runtime.compiler import compile_cubin
 from popcnn.backends.cuda.runtime.images import resize_source
+from popcnn.backends.cuda.runtime.nvjpeg import scans_source
 from popcnn.graph.boxes import without_decoding
 from popcnn.graph.images import fitting_of
 from popcnn.runtime.model import network_of
@@ -70,6 +71,7 @@ def test_the_kernels_for_images_and_boxes_compile(capability, capfd, tmp_path):
         resize_source(antialiased, to_pixels=True),
         boxes_source(without_decoding(network)[1]),
         boxes_source(network_of(yolox).tables),
+        scans_source(),
     ):
         assert compile_cubin(source, target).startswith(ELF)
     assert capfd.readouterr() == ("", "")
@@ -84,3 +86,8 @@ def test_the_dump_holds_the_source(tmp_path, monkeypatch):
     source = resize_source(fitting_of(network_of(toy_detector())))
     compile_cubin(source, H100)
     assert [path.read_text() for path in tmp_path.glob("*.cu")] == [source]
+
+
+def test_an_error_has_the_compilers_words():
+    with pytest.raises(popcnn.DeviceError, match='identifier "missing" is undefined'):
+        compile_cubin("constexpr int a = missing;", H100)

@@ -183,7 +183,8 @@ class CudaImages:
                 source = array.ctypes.data
                 checked(cuda.cuMemcpyHtoDAsync(address, source, array.nbytes, lane.stream))
         if jpegs:
-            lane.decoder = lane.decoder or JpegDecoder(self._gpu, self._fitting.channels)
+            if lane.decoder is None:
+                lane.decoder = JpegDecoder(self._gpu, self._program.target, self._fitting.channels)
             try:
                 lane.decoder.decode(list(jpegs.values()), list(jpegs), lane.stream)
             except RefusedJpegsError:  # which leaves no work unfinished

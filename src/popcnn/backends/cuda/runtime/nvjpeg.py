@@ -1,26 +1,40 @@
-"""JPEGs to pixels on the GPU, through NVIDIA's nvJPEG. The constants are those of nvjpeg.h."""
+"""JPEGs to pixels on the GPU, through NVIDIA's nvJPEG. The constants are those of nvjpeg.h.
+
+nvJPEG stops at damage in a scan with no error, and the rest of the image is then whatever its own
+buffers held: an earlier image. So kernels/scans.cuh checks each scan while nvJPEG decodes it.
+"""
 
 from __future__ import annotations
 
 import ctypes
 import functools
+import itertools
 from collections.abc import Sequence
 from ctypes import byref, c_size_t, c_void_p
 
+import numpy as np
 from cuda import pathfinder
 from cuda.bindings import driver as cuda
 
+from popcnn.backends.cuda.codegen.launch_plan import Launch
+from popcnn.backends.cuda.codegen.source import with_headers
+from popcnn.backends.cuda.codegen.target import Target
 from popcnn.backends.cuda.driver import checked
-from popcnn.backends.cuda.runtime.gpu import Gpu
+from popcnn.backends.cuda.runtime.gpu import Gpu, StagedBuffers, next_power_of_two
+from popcnn.backends.cuda.runtime.launching import Arguments, DirectLaunches, Kernels
 from popcnn.backends.forking import compiling
+from popcnn.backends.rounding import round_up
 from popcnn.errors import DeviceError, how_to_install
 from popcnn.graph.images import Jpeg, RefusedJpegsError
+from popcnn.graph.tensor import Array
 
 _GPU_HYBRID, _HARDWARE = 2, 3
 BACKENDS = (_HARDWARE, _GPU_HYBRID)  # the GPU's JPEG engines if it has any, and else CUDA kernels
 _FLAGS = 1 << 5  # NVJPEG_FLAGS_UPSAMPLING_WITH_INTERPOLATION, as Pillow treats chroma
 _OUTPUT_FORMATS = {1: 2, 3: 5}  # by channels: NVJPEG_OUTPUT_Y and NVJPEG_OUTPUT_RGBI
 _ALLOCATOR_FAILURE = 5
+_SCAN_SETTINGS = {"THREADS": 512, "LEAST_SHARE": 64, "SHARED_BYTES": 8192}
+_SCAN_WORDS = 13  # of a `Scan` in scans.cuh
 
 
 class _Destination(ctypes.Structure):
@@ -32,7 +46,8 @@ class _Destination(ctypes.Structure):
 class JpegDecoder:
     """It serves one thread at a time, in which the GPU's context is current."""
 
-    def __init__(self, gpu: Gpu, channels: int) -> None:
+    def __init__(self, gpu: Gpu, target: Target, channels: int) -> None:
+        self._checker = _ScanChecker(gpu, target)
         self._library, (self._handle, backend) = load_nvjpeg(), open_nvjpeg(gpu, BACKENDS)
         self._channels, self._has_engines = channels, backend == _HARDWARE
         self._batch = 0  # the size that the state is initialised for
@@ -41,14 +56,16 @@ class JpegDecoder:
 
     def decode(self, jpegs: Sequence[Jpeg], addresses: Sequence[int], stream: int) -> None:
         """Queues the pixels as they are stored, not upright. Wait for `stream` between calls."""
-        if self._has_engines and self._enqueue(jpegs, addresses, stream):
-            return
-        refused = set()
+        self._checker.start(jpegs)
+        refused = {}
         # A batch has only one status. And without engines, a batch is slower than its images.
-        for jpeg, address in zip(jpegs, addresses, strict=True):
-            checked(cuda.cuStreamSynchronize(stream))
-            if not self._enqueue([jpeg], [address], stream):
-                refused.add(jpeg.path)
+        if not (self._has_engines and self._enqueue(jpegs, addresses, stream)):
+            for jpeg, address in zip(jpegs, addresses, strict=True):
+                checked(cuda.cuStreamSynchronize(stream))
+                if not self._enqueue([jpeg], [address], stream):
+                    refused[jpeg.path] = "refused by nvJPEG"
+        for jpeg in itertools.compress(jpegs, self._checker.finish()):
+            refused[jpeg.path] = "unusual or damaged"
         if refused:
             checked(cuda.cuStreamSynchronize(stream))
             raise RefusedJpegsError(refused)
@@ -73,6 +90,47 @@ class JpegDecoder:
         if status == _ALLOCATOR_FAILURE:
             _require(status)
         return not status
+
+
+class _ScanChecker:
+    """Launches scans.cuh, on a stream of its own."""
+
+    def __init__(self, gpu: Gpu, target: Target) -> None:
+        self._kernels, self._stream = _scan_kernels(gpu, target), gpu.new_stream(self)
+        self._room: StagedBuffers | None = None
+
+    def start(self, jpegs: Sequence[Jpeg]) -> None:
+        count, sizes = len(jpegs), (round_up(len(jpeg.content), 4) for jpeg in jpegs)
+        *places, size = itertools.accumulate(sizes, initial=8 * _SCAN_WORDS * count)
+        if self._room is None or self._room.capacity < size:
+            self._room = None  # so that it is freed before more is taken
+            self._room = StagedBuffers(self._kernels.gpu, [1], next_power_of_two(size))
+        (pinned,), (address,) = self._room.pinned, self._room.addresses
+        scans = pinned[: places[0]].view(np.int64).reshape(count, _SCAN_WORDS)
+        for scan, place, jpeg in zip(scans, places, jpegs, strict=True):
+            scan[:] = (place, len(jpeg.content), *jpeg.scan[:-1], *jpeg.scan.tables)
+            pinned[place : place + len(jpeg.content)] = jpeg.content
+        checked(cuda.cuMemcpyHtoDAsync(address, pinned, size, self._stream))
+        shape = (count, _SCAN_SETTINGS["THREADS"], _SCAN_SETTINGS["SHARED_BYTES"])
+        arguments = Arguments([address, pinned.ctypes.data])  # the answers overwrite that copy
+        launch = Launch("scans", "check_scans", *shape)
+        DirectLaunches(self._kernels, [launch], arguments).enqueue((), self._stream)
+
+    def finish(self) -> Array:
+        """Waits. The result starts with a byte for each image, which is set if it is damaged."""
+        assert self._room is not None
+        checked(cuda.cuStreamSynchronize(self._stream))
+        return self._room.pinned[0]
+
+
+def scans_source() -> str:
+    return with_headers(["scans"], _SCAN_SETTINGS)
+
+
+@compiling()
+@functools.cache
+def _scan_kernels(gpu: Gpu, target: Target) -> Kernels:
+    return Kernels(gpu, target, {("scans", 0): scans_source()})
 
 
 @functools.cache

@@ -8,7 +8,11 @@ import pytest
 
 import popcnn
 from popcnn.backends.cuda.runtime.gpu import open_gpu
+from popcnn.backends.cuda.runtime.nvjpeg import JpegDecoder
+from popcnn.vision import Detector
 from tests.support.cases import Case
+from tests.support.detectors import toy_detector
+from tests.support.processes import in_fresh_process
 
 pytestmark = pytest.mark.gpu
 BATCH = 3000
@@ -140,12 +144,19 @@ def test_cupy_arrays(engine, pixels, expected):
             np.testing.assert_array_equal(y.get(), expected[::2])
 
 
-def test_jax_arrays(engine, pixels, expected, monkeypatch):
-    monkeypatch.setenv("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
-    jax = pytest.importorskip("jax")
-    y = engine(jax.numpy.asarray(pixels))
+def call_with_jax(model, pixels):
+    import jax
+
+    y = model.compile("cuda")(jax.numpy.asarray(pixels))
     assert isinstance(y, jax.Array)
-    np.testing.assert_array_equal(y, expected)
+    return np.asarray(y)
+
+
+def test_jax_arrays(model, pixels, expected, monkeypatch):
+    """A thread of JAX's polls its streams from then on, and would break other tests' captures."""
+    monkeypatch.setenv("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
+    pytest.importorskip("jax")
+    np.testing.assert_array_equal(in_fresh_process(call_with_jax, model, pixels), expected)
 
 
 def test_unsuitable_arrays_are_named(engine, model, torch, x):
@@ -178,19 +189,34 @@ def test_profile_sets_stages_against_the_ceiling(engine, pixels):
     assert all(stage.seconds > 0 and stage.share_of_ceiling > 0 for stage in stages)
 
 
-def test_dropping_an_engine_leaves_a_capture_whole(model, torch, x, pixels, expected):
-    kept, dropped = model.compile("cuda"), model.compile("cuda")
-    dropped(x), dropped(pixels)
-    gc.collect()  # so that the engine is all that is dropped in the capture
+def test_dropping_an_engine_leaves_a_capture_whole(model, torch, x, pixels, expected, monkeypatch):
+    """Every kind of the driver's and nvJPEG's objects is released during the capture."""
+
+    def own(owner, handle, release):
+        return real_own(owner, handle, lambda x: (release(x), released.add(release.__name__)))
+
+    gpu, kept, released = open_gpu(0), model.compile("cuda"), set()
+    real_own = gpu.own
+    monkeypatch.setattr(gpu, "own", own)
+    engine, detector = model.compile("cuda"), Detector(toy_detector(), device="cuda")
+    engine(x), engine(pixels), detector(pixels[0]), detector(x[:2])
+    with gpu:
+        cycle = [engine, detector, JpegDecoder(gpu, gpu.target(), 3)]
+    cycle.append(cycle)
+    gpu.finish_releases()
+    released.clear()
     graph = torch.cuda.CUDAGraph()
     with torch.cuda.graph(graph):
         y = kept(x)
-        del dropped
+        del engine, detector, cycle
         gc.collect()
-        open_gpu(0).finish_releases()
+        gpu.finish_releases()
         doubled = 2 * y
     graph.replay()
     assert equal(doubled, 2 * expected)
+    destroyed = ("cuEvent", "cuGraph", "cuGraphExec", "cuStream", "nvjpegJpegState")
+    freed = {"cuMemFree", "cuMemFreeHost", "cuModuleUnload"}
+    assert released == freed | {f"{kind}Destroy" for kind in destroyed}
 
 
 def test_dropping_an_engine_neither_waits_nor_harms_its_queued_work(model, torch, x, expected):

@@ -50,6 +50,8 @@ class Kernel:
     saves_memory: bool = False
     # Whether it takes only operands of a few bits, which it multiplies at their own widths.
     is_few_bit: bool = False
+    # Whether integer sums that a later stage adds had better wait as they are, and be scaled there.
+    narrows_sums: bool = False
     # Whether it is so cheap that the overlapping windows of a pool had better compute it again.
     recomputes: Callable[[Convolution], bool] = lambda _: False
     # Whether it computes the max pool before it as it reads.

@@ -67,7 +67,7 @@ class _Fuser:
             self._ready_at[name] = max(self._ready_at[part.value] for part in parts)
         elif isinstance(node.operation, _STANDALONE):
             self._ready_at[name] = self._start(Stage(types[name], standalone=node))
-        elif _widens_for_its_readers(self._graph, node):
+        elif self._widens(node) and _readers_take_it_in(self._graph, node):
             self._deferred[name] = node
         elif self._after_pools and (number := self._pooling_stage(node)) is not None:
             stage, self._ready_at[name] = self.stages[number], number
@@ -78,6 +78,17 @@ class _Fuser:
     def _start(self, stage: Stage) -> int:
         self.stages.append(stage)
         return len(self.stages) - 1
+
+    def _widens(self, node: Node) -> bool:
+        """Whether its operand takes less memory than its result."""
+        graph, name = self._graph, node.operands[0]
+        if isinstance(node.operation, ops.Affine) and (conv := self._convs.get(name)):
+            return conv.kernel.narrows_sums and graph.types[name].narrowest_dtype.itemsize < 4
+        return (
+            isinstance(node.operation, ops.Normalize | ops.Rescale)
+            and graph.types[name].format.is_unsigned
+            and not graph.is_pixels(name)
+        )
 
     def _pooling_stage(self, node: Node) -> int | None:
         """The stage whose pooled values are all that an element-wise node reads."""
@@ -107,8 +118,8 @@ class _Fuser:
         return number
 
 
-def _widens_for_its_readers(graph: Graph, node: Node) -> bool:
-    """Such a node runs in each reader's stage, so that a shortcut or a gated map waits as uint8."""
+def _readers_take_it_in(graph: Graph, node: Node) -> bool:
+    """It can then run in each reader's stage, so that a shortcut or a gated map waits narrow."""
 
     def takes_it_in(reader: Node) -> bool:
         combines = isinstance(reader.operation, ops.Add | ops.Combine)
@@ -116,13 +127,7 @@ def _widens_for_its_readers(graph: Graph, node: Node) -> bool:
         averages = isinstance(reader.operation, ops.MeanPool | ops.IntegerMean)
         return (combines and keeps_shape) or averages
 
-    return (
-        isinstance(node.operation, ops.Normalize | ops.Rescale)
-        and graph.types[node.operands[0]].format.is_unsigned
-        and not graph.is_pixels(node.operands[0])
-        and node.name not in graph.outputs
-        and all(map(takes_it_in, graph.readers[node.name]))
-    )
+    return node.name not in graph.outputs and all(map(takes_it_in, graph.readers[node.name]))
 
 
 def _can_join(graph: Graph, stage: Stage, node: Node) -> bool:

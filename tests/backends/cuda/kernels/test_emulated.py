@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 
 from popcnn.backends.cuda.codegen import placement
+from popcnn.backends.cuda.codegen.layouts import Planes
 from popcnn.backends.cuda.codegen.target import Path, Target
 from popcnn.backends.cuda.codegen.tiles import Schedule
 from popcnn.backends.reference import evaluate
@@ -13,6 +14,7 @@ from popcnn.runtime.model import network_of
 from tests.backends.cuda.emulation import Emulation
 from tests.backends.cuda.launch_plans import launch_plan_of, sliced_shortcuts
 from tests.support import EXACT_CASES, FLOAT_CASES, HAND_MADE, Case, assert_close
+from tests.support.hand_made import Sketch
 from tests.support.number_cases import NumberSketch
 from tests.support.random_networks import random_sbnn
 
@@ -124,3 +126,22 @@ def test_a_wide_int8_tile_stops_at_the_last_channel(channels):
     outputs = [np.zeros_like(array) for array in expected]
     Emulation(launch_plan, [Schedule.THROUGHPUT]).run(Schedule.THROUGHPUT, inputs, outputs)
     np.testing.assert_equal(outputs, expected)
+
+
+def test_scaled_sums_wait_for_a_later_stage_as_integers():
+    b = Sketch()
+    x = b.stem()
+    early = b.mixed_affine(b.conv(x, 40))
+    total = b.add(early, b.mixed_affine(b.conv(x, 40, size=1)))
+    case = Case(b.finish(b.add(b.mixed_affine(b.conv(b.sign(total), 40)), early)))
+    places = launch_plan_of(network_of(case.model).pixel_graph).placement.tensors.values()
+    assert [x.layout.dtype for x in places if isinstance(x.layout, Planes)] == [np.int16]
+    check(case, Path.WGMMA, pixels=True, schedules=[Schedule.THROUGHPUT])
+
+
+@pytest.mark.parametrize("extent", [(4, 6), (7, 7), (3, 5), (1, 11)])
+def test_a_thread_takes_several_pixels_of_a_gated_map(extent):
+    b = NumberSketch()
+    x = b.relu(b.input((44, *extent)))
+    case = Case(b.build(b.multiply(x, b.sigmoid(b.mean_pool(x, extent)))))
+    check(case, Path.WGMMA, pixels=False, schedules=[Schedule.THROUGHPUT], tolerance=3e-6)

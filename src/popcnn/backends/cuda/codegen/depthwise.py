@@ -87,7 +87,8 @@ class DepthwiseWork(Work):
         if schedule is Schedule.THROUGHPUT and shares_most:
             return DepthwiseTile(self, 128, even_share(self.extent[0], 4), each=2, blocks_each=4)
         if schedule is Schedule.THROUGHPUT:
-            return DepthwiseTile(self, 128, strip=2 if shares_rows else 1)
+            each = 4 if self.pools_its_source else 1
+            return DepthwiseTile(self, 128, strip=2 if shares_rows else 1, each=each)
         if shares_most and self.pixels * self.channels > _FILLS_A_GPU:
             return DepthwiseTile(self, 128, strip=3, blocks_each=4)
         return DepthwiseTile(self, 64, strip=1, blocks_each=8)

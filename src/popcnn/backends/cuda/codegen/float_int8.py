@@ -244,8 +244,13 @@ class FloatInt8Work(Work):
                 tile = FloatInt8Tile(self, threads, all_rows, width, depth, rows, split, on_wgmma)
                 smallest = (width, rows, depth) == (32, 16, 1) and threads <= 256
                 fits = smallest or tile.registers <= min(REGISTERS // threads, 255)
-                if fits and (chunk := tile.largest_chunk()):
+                if fits and self._suits(rows, width) and (chunk := tile.largest_chunk()):
                     yield replace(tile, chunk=chunk)
+
+    def _suits(self, warp_rows: int, width: int) -> bool:
+        """Where an int8 epilogue outweighs the products, more warps on wgmma measure faster."""
+        is_int8_on_hopper = self.slices == 1 and self.target.path is Path.WGMMA
+        return not (is_int8_on_hopper and warp_rows > 16 and (self.steps == 1 or width > 32))
 
 
 @dataclass(frozen=True)

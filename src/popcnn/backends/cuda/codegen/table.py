@@ -9,7 +9,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Container
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 
 from popcnn.backends.cuda.codegen import binary, depthwise, few_bits, float_int8
@@ -71,6 +71,7 @@ KERNELS = (
         sums_in_pairs=binary.binary_sums_in_pairs,
         sums_as_floats=binary.binary_sums_as_floats,
         threshold=binary.raw_threshold,
+        narrows_sums=True,
         macs_per_cycle=12_000,
     ),
     _binary_on_pixels(accepts=ImageWords.can_serve, reads_image_words=True),
@@ -130,6 +131,8 @@ def kernels_for(target: Target, as_bytes: Container[str] = ()) -> tuple[CudaKern
         sums_as_floats=few_bits.sums_as_floats,
         macs_per_cycle=4000,
     )
+    if target.fp16:  # which is as narrow as the sums
+        return on_planes, *(replace(row, narrows_sums=False) for row in KERNELS)
     return on_planes, *KERNELS
 
 

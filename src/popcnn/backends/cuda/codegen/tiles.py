@@ -21,6 +21,7 @@ from popcnn.plan.summary import KernelChoice
 
 THREADS = 256  # of a block: always in a single launch, and elsewhere unless a tile has its own
 WIDEST_TILE = 128  # Filters and tables are padded to it, so that no tile reads past them.
+_MOST_HELD_BYTES = 40  # for each of a thread's channels
 
 
 class Schedule(Enum):
@@ -150,7 +151,11 @@ class ThreadWork(Work):
         throughput = schedule is Schedule.THROUGHPUT
         each_member = 16 if throughput and self.items >= 4096 else 9 if self.taps > 1 else 2
         team = min(2 ** (divide_up(self.shared_values, each_member) - 1).bit_length(), 32)
-        return ThreadTile(self, THREADS, 4 if throughput and self.shared_values == 1 else 1, team)
+        each = 4 if throughput and self.shared_values == 1 else 1
+        if each > 1 and self.held_bytes:  # an epilogue, whose pixels are in registers at once
+            fitting = (n for n in (4, 5, 3, 7, 2) if n * self.held_bytes <= _MOST_HELD_BYTES)
+            each = next((n for n in fitting if self.pixels % n == 0), 1)
+        return ThreadTile(self, THREADS, each, team)
 
 
 @dataclass(frozen=True)

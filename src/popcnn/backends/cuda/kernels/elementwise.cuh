@@ -1,36 +1,47 @@
 // The steps that have no convolution: epilogues alone, staging copies and data movement.
 
 // A stage that is only an epilogue and a pool. A thread takes eight channels of a pixel, and TEAM
-// neighbouring threads share out a large pool's taps.
+// neighbouring threads share out a large pool's taps. With no pool, it takes them in ITEMS pixels of a map,
+// which share their tables and gates.
 template <class Stage, int THREADS, int EACH, int TEAM, class Barrier>
 INLINE void elementwise(const Call& call, Barrier& barrier) {
   using Domain = typename Stage::Domain;
   constexpr u32 OCTETS = (Domain::CHANNELS + 7) / 8, LANES = OCTETS < 4 ? OCTETS : 4, PLANES = (OCTETS + 3) / 4;
-  constexpr u32 PIXELS = Domain::PIXELS, ROUNDS = (Domain::TAPS + TEAM - 1) / TEAM;
-  constexpr int ITEMS_UNROLLED = Domain::TAPS > 1 ? 1 : EACH, TAPS_UNROLLED = ROUNDS <= 9 ? ROUNDS : 4;
+  constexpr u32 ROUNDS = (Domain::TAPS + TEAM - 1) / TEAM;
+  constexpr int ITEMS = Domain::TAPS > 1 || Domain::PIXELS % EACH ? 1 : EACH;
+  constexpr u32 PIXELS = Domain::PIXELS / ITEMS, WIDTH = Domain::X::POOLED;
+  constexpr int TAPS_UNROLLED = ROUNDS < 14 ? ROUNDS : 14;  // a large pool has few threads, so each needs many loads
   const u32 member = threadIdx.x % TEAM, items = call.batch * PLANES * PIXELS * LANES;
   const u32 end = TEAM == 1 ? items : (items * TEAM + 31) / 32 * 32 / TEAM;  // whole warps shuffle
   barrier.wait();
-#pragma unroll ITEMS_UNROLLED
-  for (u32 i = (blockIdx.x * THREADS + threadIdx.x) / TEAM; i < end; i += gridDim.x * (THREADS / TEAM)) {
-    const u32 plane = i / LANES / PIXELS, octet = plane % PLANES * 4 + i % LANES;
-    Site pooled = Domain::pooled_site(call, plane / PLANES * PIXELS + i / LANES % PIXELS, min(octet, OCTETS - 1) * 8);
-    pooled.live &= octet < OCTETS;
-    typename Stage::template Epilogue<8> epilogue;
+  _Pragma("unroll 1") for (u32 i = (blockIdx.x * THREADS + threadIdx.x) / TEAM; i < end; i += gridDim.x * (THREADS / TEAM)) {
+    const u32 plane = min(i, items - 1) / LANES / PIXELS, octet = plane % PLANES * 4 + i % LANES;
+    Site pooled[ITEMS];
+    UNROLL for (int n = 0; n < ITEMS; ++n) {
+      const u32 pixel = i / LANES % PIXELS + n * PIXELS;
+      pooled[n] = {plane / PLANES, pixel / WIDTH, pixel % WIDTH, octet % OCTETS * 8, i < items && octet < OCTETS};
+    }
+    typename Stage::template Epilogue<8> epilogues[ITEMS];
 #pragma unroll TAPS_UNROLLED
     for (u32 round = 0; round < ROUNDS; ++round) {
       const u32 tap = round * TEAM + member;
-      Site at = Domain::site(pooled, min(tap, Domain::TAPS - 1));
-      at.repeated |= tap >= Domain::TAPS;
-      at.live &= !at.repeated;
-      epilogue.fetch_tensors(call, at);
-      epilogue.fetch_tables(call, at);
-      epilogue.apply(call, at, round == 0, 0);
+      Site at[ITEMS];
+      // No load can pass a store, and one item's loads are too few bytes to keep the memory busy.
+      UNROLL for (int n = 0; n < ITEMS; ++n) {
+        at[n] = Domain::site(pooled[n], min(tap, Domain::TAPS - 1));
+        at[n].repeated |= tap >= Domain::TAPS;
+        at[n].live &= !at[n].repeated;
+        epilogues[n].fetch_tensors(call, at[n]);
+      }
+      UNROLL for (int n = 0; n < ITEMS; ++n)
+        epilogues[n].fetch_tables(call, at[n]), epilogues[n].apply(call, at[n], round == 0, 0);
     }
-    UNROLL for (int mask = 1; mask < TEAM; mask *= 2)
-      epilogue.merge(epilogue, [&](u32 word) { return __shfl_xor_sync(~0u, word, mask); }, true);
-    pooled.live &= member == 0;
-    epilogue.finish(call, pooled);
+    UNROLL for (int n = 0; n < ITEMS; ++n) {
+      UNROLL for (int mask = 1; mask < TEAM; mask *= 2)
+        epilogues[n].merge(epilogues[n], [&](u32 word) { return __shfl_xor_sync(~0u, word, mask); }, true);
+      pooled[n].live &= member == 0;
+      epilogues[n].finish(call, pooled[n]);
+    }
   }
 }
 

@@ -282,11 +282,12 @@ struct Planes {
 
   template <int V>
   static INLINE void load(const Call& call, Site at, Stored<T, V>& values) {
+    constexpr Load HOW = H * W > 1 ? Load::WHOLE_LINE : Load::PLAIN;  // so that pixels can share a gate's
     values = {};
     UNROLL for (int i = 0; i < V / 8 * PIECES; ++i) {
       const u32 octet = at.channel / 8 + i / PIECES * 4;
       if (octet < OCTETS)
-        load_words<PIECE_WORDS, Load::WHOLE_LINE>(values.words + i * PIECE_WORDS, address(call, at, octet, i % PIECES));
+        load_words<PIECE_WORDS, HOW>(values.words + i * PIECE_WORDS, address(call, at, octet, i % PIECES));
     }
   }
 

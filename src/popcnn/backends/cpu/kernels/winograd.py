@@ -29,7 +29,7 @@ from typing import NamedTuple
 import numpy as np
 from numpy.polynomial.polynomial import polyfromroots
 
-from popcnn.backends.cpu.ir import Index, Type, Value
+from popcnn.backends.cpu.ir import I8, Index, Type, Value
 from popcnn.backends.cpu.kernels.blocking import Panel, Panels, Tiling, choose_tiling, pack_panels
 from popcnn.backends.cpu.kernels.convolution import Chunk, ConvertingPatch, ConvWriter, Reduction
 from popcnn.backends.cpu.kernels.microkernels import DirectMicrokernel, RegisterTile
@@ -119,11 +119,11 @@ class Transform:
         """Whether sums up to `bound` survive. An odd factor divides out even after wrapping."""
         return bound * _power_of_two_in(self.multiple**2) < 2**31
 
-    def divided(self, results: Value) -> Value:
+    def divided(self, results: Value, sign: int) -> Value:
         if not self.is_integer:
             return results
         even = _power_of_two_in(self.multiple**2)
-        inverse = pow(self.multiple**2 // even, -1, 2**32)
+        inverse = pow(sign * self.multiple**2 // even, -1, 2**32)
         return (results * inverse).signed_shift(even.bit_length() - 1)
 
 
@@ -182,6 +182,12 @@ class WinogradConv(ConvWriter):
         self._transform, self._positions = transform, transform.span**2
         self._is_heavy = _is_heavy(conv, micro, transform)
         self.name += f" winograd {transform.size}x{transform.size}"
+
+        # Heavy int8 weights stay bytes. -128 cannot be negated in one, so the results are.
+        has_bytes = self._is_heavy and transform.is_integer
+        self._stored = I8 if has_bytes else micro.element
+        self._sign = -1 if has_bytes and micro.subtracts else 1
+        self._growth = micro.element.size // self._stored.size
 
         vectors = min(_VECTORS, divide_up(filters, micro.vector.lanes))
         self._panels = Panels(vectors * micro.vector.lanes, 1, filters)
@@ -259,30 +265,34 @@ class WinogradConv(ConvWriter):
         """Heavy ones as (panels, steps, taps, width), and light ones as (panels, positions, ..)."""
         filters, g = self.conv.filters, self._transform.g.astype(np.float32)
         taps = filters.reshape(len(filters), _TAPS**2, -1)
-        if self._is_heavy:
-            by_tap = self.micro.pack(taps).reshape(len(filters), _TAPS**2, -1)
-            entries = by_tap.swapaxes(1, 2).reshape(len(filters), -1)
-        else:
-            entries = self.micro.pack(np.kron(g, g) @ taps)
-        return pack_panels(entries, self._panels.width)
+        if not self._is_heavy:
+            return pack_panels(self.micro.pack(np.kron(g, g) @ taps), self._panels.width)
+        by_tap = self.micro.pack(taps).reshape(len(filters), _TAPS**2, -1)
+        panels = pack_panels(by_tap.swapaxes(1, 2).reshape(len(filters), -1), self._panels.width)
+        values = np.ascontiguousarray(panels).view(self.micro.element.dtype)
+        return (values * self._sign).astype(self._stored.dtype)
 
     def _taps_of(self, panel: Panel, group: Index) -> Value:
         """Where a group's heavy weights start."""
         number = panel.number * self._reduction.groups + group
-        return self._weights + number * (_TAPS**2 * self._reduction.group_size)
+        return self._weights + number * (_TAPS**2 * self._reduction.group_size // self._growth)
 
     def _transform_filters(self, panel: Panel, chunk: Chunk) -> None:
-        code, pitch, vector = self.code, self._reduction.pitch, self._vector
+        code, pitch = self.code, self._reduction.pitch // self._growth
+        vector, size = self._stored * self._vector.lanes, self.micro.lane.size // self._growth
         taps, coming = self._taps_of(panel, chunk.first), self._taps_of(panel, chunk.end)
         with (
             code.loop(0, (chunk.end - chunk.first) * len(self._reduction.offsets)) as step,
-            code.loop(0, panel.count * self.micro.lane.size, vector.size) as at,
+            code.loop(0, panel.count * size, vector.size) as at,
         ):
             for tap in range(_EARLY_TAPS):
                 (coming + (step * pitch + at) * _EARLY_TAPS + tap * vector.size).prefetch()
             source = _Grid(taps + (step * (_TAPS**2 * pitch) + at), _TAPS, _TAPS * pitch, pitch)
-            target = self._chunk_weights.grid(step, at)
-            source.transform(vector, self._transform.of_filters, target.store)
+            target = self._chunk_weights.grid(step, at * self._growth)
+            source.transform(vector, self._of_filters, target.store)
+
+    def _of_filters(self, taps: Sequence[Value]) -> list[Value]:
+        return self._transform.of_filters([tap.to(self.micro.element) for tap in taps])
 
     def _strips(self) -> Iterator[_Strip]:
         """Of nearly equal lengths. It yields inside the loops that it writes."""
@@ -299,8 +309,9 @@ class WinogradConv(ConvWriter):
         # Its steps fetch a share of the next chunk's taps, or of the next position's weights.
         if self._is_heavy:
             weights = self._chunk_weights.row(position, 0) + chunk.first * -size
-            early = (chunk.end - chunk.first) * (_EARLY_TAPS * size)
-            coming = self._taps_of(panel, chunk.end) + early, (_TAPS**2 - _EARLY_TAPS) * size
+            tap = size // self._growth
+            early = (chunk.end - chunk.first) * (_EARLY_TAPS * tap)
+            coming = self._taps_of(panel, chunk.end) + early, (_TAPS**2 - _EARLY_TAPS) * tap
             share = position * strip.total + strip.number, self._positions * strip.total
         else:
             number = panel.number * self._positions + position
@@ -334,7 +345,7 @@ class WinogradConv(ConvWriter):
             self._products.grid(square, at).transform(
                 type,
                 transform.of_products,
-                lambda y, x, value: target.store(y, x, transform.divided(value)),
+                lambda y, x, value: target.store(y, x, transform.divided(value, self._sign)),
             )
 
     def _corner(self, square: Index) -> tuple[Index, Index]:

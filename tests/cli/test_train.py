@@ -42,7 +42,7 @@ def test_an_interrupted_run_is_kept_and_resumed(popcnn_command, tmp_path, monkey
     assert (other.status, "from another network" in other.err) == (1, True)
 
     other = popcnn_command(*command, "--resume", "--integer", "--net", "mlp")
-    assert (other.status, "from a run without --integer" in other.err) == (1, True)
+    assert (other.status, "Resume it without --integer" in other.err) == (1, True)
 
     result = popcnn_command(*command, "--resume", "--plot", "curves.png")
     assert (tmp_path / "curves.png").read_bytes().startswith(b"\x89PNG")

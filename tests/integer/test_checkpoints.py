@@ -76,7 +76,7 @@ def test_another_runs_checkpoint_is_refused(changes, message):
 
 
 def test_a_checkpoint_of_binary_training_is_refused():
-    with pytest.raises(ModelError, match="from a run without --integer"):
+    with pytest.raises(ModelError, match="Resume it without --integer"):
         make_trainer().resume(BINARY)
 
 

@@ -76,7 +76,7 @@ class Checkpoint:
         if self.kind != kind:
             flag = "without" if kind == "integer" else "with"
             raise ModelError(
-                f"{path} is from a run {flag} --integer. Resume it {flag} that flag. {START_AGAIN}"
+                f"{path} is from another kind of run. Resume it {flag} --integer. {START_AGAIN}"
             )
         for name, value in json.loads(json.dumps(settings)).items():
             if (saved := self.settings.get(name)) != value:

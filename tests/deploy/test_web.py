@@ -16,6 +16,7 @@ import pytest
 from PIL import ExifTags, Image
 
 import popcnn
+from popcnn.backends.cpu.export import wasm_module
 from popcnn.demo.samples import MODEL, read_samples
 from popcnn.errors import InputError
 from popcnn.vision import Classifier, Detections, Detector
@@ -71,7 +72,10 @@ def test_a_module_detects(tmp_path):
     assert_same_boxes(Detections(np.array([[*box.values()] for box in boxes]), None), expected)
 
 
-def test_a_module_is_for_one_target(tmp_path):
+def test_refusals(tmp_path, monkeypatch):
+    monkeypatch.setattr(wasm_module, "_MOST_BYTES", 60_000)
+    with pytest.raises(InputError, match="a WebAssembly module may have 60,000"):
+        toy_detector().export(tmp_path / "net.wasm")
     with pytest.raises(InputError, match=r"net\.wasm for armv7: name an object file"):
         toy_detector().export(tmp_path / "net.wasm", "armv7")
     assert not list(tmp_path.iterdir())

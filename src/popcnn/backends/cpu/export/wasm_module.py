@@ -22,10 +22,12 @@ from popcnn.backends.cpu.export.header import Parameter, parameters_of
 from popcnn.backends.cpu.export.object_file import ObjectFile
 from popcnn.backends.cpu.memory import ALIGNMENT
 from popcnn.backends.rounding import divide_up, round_up
+from popcnn.errors import InputError
 from popcnn.graph.network import Network
 
 _PREAMBLE = b"\0asm\1\0\0\0"
 _PAGE = _STACK_BYTES = 65536
+_MOST_BYTES = 2**31  # of memory. Addresses pass through JavaScript as signed numbers
 _BOXES, _BOX_BYTES = 1000, 24
 
 # The binary format's codes.
@@ -43,6 +45,11 @@ def standalone_module(network: Network, code: ObjectFile) -> bytes:
     sections = dict(_sections(code.content))
     stack_top = round_up(len(sections.get(_Section.DATA, b"")) + _STACK_BYTES, ALIGNMENT)
     description, size = _describe(network, stack_top, code.workspace_bytes)
+    if size > _MOST_BYTES:
+        raise InputError(
+            f"the model needs {size:,} bytes of memory, and a WebAssembly module may have "
+            f"{_MOST_BYTES:,}. Use a smaller input or model"
+        )
     count, *exports = sections[_Section.EXPORT]
     sections |= {
         _Section.CUSTOM: _sized(b"popcnn") + json.dumps(description).encode(),

@@ -12,7 +12,7 @@ const ONE = 2 ** 22; // Pillow's weights are whole multiples of its inverse
 
 /** From opaque RGBA, as in an `ImageData`, to the pixels that the model takes. */
 export function fit(image, { preprocessing, inputs }) {
-  if (!preprocessing) throw new Error("the model takes no images. Export it with --mean and --scale");
+  if (!preprocessing) throw new Error("the model takes floats. Export it with --scale");
   const { resize, interpolation, crop_fraction: fraction } = preprocessing;
   const [height, width, channels] = inputs[0].shape;
   if (channels !== 1 && channels !== 3) throw new Error("only grey and RGB models are supported");
@@ -32,8 +32,12 @@ export function fit(image, { preprocessing, inputs }) {
 function colours(rgba, channels) {
   const pixels = new Uint8Array((rgba.length / 4) * channels);
   for (let from = 0, to = 0; from < rgba.length; from += 4) {
-    if (channels === 3) for (let colour = 0; colour < 3; colour++) pixels[to++] = rgba[from + colour];
-    else pixels[to++] = (19595 * rgba[from] + 38470 * rgba[from + 1] + 7471 * rgba[from + 2] + 32768) >> 16;
+    if (channels === 3) {
+      for (let colour = 0; colour < 3; colour++) pixels[to++] = rgba[from + colour];
+    } else {
+      const grey = 19595 * rgba[from] + 38470 * rgba[from + 1] + 7471 * rgba[from + 2];
+      pixels[to++] = Math.round(grey / 65536);
+    }
   }
   return pixels;
 }
@@ -75,8 +79,9 @@ function resample(values, length, wanted, stride, { start, step }, { radius, wei
     const weights = raw.map((share) => Math.round((share / total) * ONE));
     for (let line = 0; line < lines; line++) {
       for (let offset = 0; offset < stride; offset++) {
-        let [sum, at] = [0, (line * length + first) * stride + offset];
-        for (let tap = 0; tap < weights.length; tap++) sum += weights[tap] * values[at + tap * stride];
+        const at = (line * length + first) * stride + offset;
+        let sum = 0;
+        for (let n = 0; n < weights.length; n++) sum += weights[n] * values[at + n * stride];
         result[(line * wanted + position) * stride + offset] = Math.round(sum / ONE);
       }
     }

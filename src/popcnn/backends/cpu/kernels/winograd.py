@@ -269,8 +269,8 @@ class WinogradConv(ConvWriter):
             return pack_panels(self.micro.pack(np.kron(g, g) @ taps), self._panels.width)
         by_tap = self.micro.pack(taps).reshape(len(filters), _TAPS**2, -1)
         panels = pack_panels(by_tap.swapaxes(1, 2).reshape(len(filters), -1), self._panels.width)
-        values = np.ascontiguousarray(panels).view(self.micro.element.dtype)
-        return (values * self._sign).astype(self._stored.dtype)
+        values: Array = np.ascontiguousarray(panels).view(self.micro.element.dtype) * self._sign
+        return values.astype(self._stored.dtype)
 
     def _taps_of(self, panel: Panel, group: Index) -> Value:
         """Where a group's heavy weights start."""

@@ -79,8 +79,8 @@ def _describe(network: Network, start: int, workspace_bytes: int) -> tuple[dict[
     inputs, outputs = (list(map(array, arrays)) for arrays in parameters_of(network))
     boxes = None
     if network.heads:
-        boxes = {"address": reserve(_BOXES * _BOX_BYTES), "capacity": _BOXES}
-        boxes |= {"iou": network.rules.iou}
+        address = reserve(_BOXES * _BOX_BYTES)
+        boxes = {"address": address, "capacity": _BOXES, "iou": network.rules.iou}
     description = {
         "inputs": inputs,
         "outputs": outputs,

@@ -80,6 +80,9 @@ def test_wrong_widths_are_refused():
             QuantLinear(2, 2, weight_bit_width=bit_width)
     with pytest.raises(ValueError, match="not both"):
         QuantLinear(2, 2, weight_bit_width=1, kernel_quantizer=Sign())
+    for options in ({"kernel_quantizer": "ste_sign"}, {"input_quantizer": Sign}):
+        with pytest.raises(TypeError, match=r"a module, such as Sign\(\)"):
+            QuantLinear(2, 2, **options)
 
 
 def test_from_torch_gives_what_they_compute():

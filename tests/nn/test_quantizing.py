@@ -51,3 +51,23 @@ def test_eight_bits_stay_near_the_float_network_at_any_scale():
     assert 0 < (low(x) - module(x)).norm() < 0.02 * module(x).norm()
     with pytest.raises(ModelError, match=r"\['stem'\]"):
         quantized(module, {"stem": 4}, x)
+
+
+class Reusing(nn.Module):
+    """It calls one layer twice, and changes a tensor in place between two readers."""
+
+    def __init__(self):
+        super().__init__()
+        self.first, self.second, self.twice = (nn.Linear(16, 16) for _ in range(3))
+
+    def forward(self, x):
+        x = x.relu()
+        y = self.first(x) + self.second(x.sub_(1))
+        return self.twice(self.twice(y).relu())
+
+
+def test_a_quantizer_suits_every_input_of_its_layer():
+    torch.manual_seed(0)
+    module, x = Reusing(), torch.randn(64, 16)
+    wanted = module(x)
+    assert (quantized(module, 8, x, keep=[])(x) - wanted).std() < 0.05 * wanted.std()

@@ -109,7 +109,7 @@ class _QuantLayer(nn.Module):
     """What `QuantConv2d` and `QuantLinear` add to their float layers."""
 
     weight: Tensor
-    bias: Tensor | None
+    bias: Any  # or None. `Conv2d` and `Linear` declare it differently
 
     def __init__(
         self,
@@ -122,6 +122,9 @@ class _QuantLayer(nn.Module):
         super().__init__(*arguments, **options)
         if weight_bit_width is not None and kernel_quantizer is not None:
             raise ValueError("give a weight_bit_width or a kernel_quantizer, not both")
+        for quantizer in (kernel_quantizer, input_quantizer):
+            if not isinstance(quantizer, nn.Module | None):
+                raise TypeError(f"a quantizer is a module, such as Sign(), not {quantizer!r}")
         if kernel_quantizer is None:
             bit_width = 8 if weight_bit_width is None else weight_bit_width
             kernel_quantizer = KernelQuantizer(bit_width, len(self.weight))

@@ -71,19 +71,24 @@ def quantized(
 def _convert(module: nn.Module, widths: dict[nn.Module, Bits], example: Tensor) -> None:
     """In the order of a call, in the module's own mode. Its buffers stay as they are."""
     # Layers that read one tensor at one width share a quantizer, so the engine stores it once.
-    shared: dict[tuple[Tensor, BitWidth], QuantIdentity] = {}
+    shared: dict[tuple[Tensor, BitWidth, bool], QuantIdentity] = {}
+    seen: dict[nn.Module, tuple[Tensor, bool]] = {}
 
     def add_quantizers(layer: nn.Module, inputs: tuple[Tensor, ...]) -> None:
         x, bits = inputs[0], widths[layer]
-        if (x, bits.activations) not in shared:
-            quantizer = QuantIdentity(bits.activations, signed=bool(x.min() < 0)).to(x.device)
-            quantizer.fit(x)
-            shared[x, bits.activations] = quantizer
+        signed = bool(x.min() < 0)
+        if layer in seen:  # its one quantizer must suit all its calls
+            earlier, was_signed = seen[layer]
+            x, signed = torch.cat([earlier.flatten(), x.flatten()]), signed or was_signed
+        seen[layer] = x, signed
+        if (key := (x, bits.activations, signed)) not in shared:
+            shared[key] = QuantIdentity(bits.activations, signed=signed).to(x.device)
+            shared[key].fit(x)
         weight = layer.get_parameter("weight")
         kernel_quantizer = KernelQuantizer(bits.weights, len(weight)).to(weight.device)
         kernel_quantizer.fit(weight)
         layer.add_module("kernel_quantizer", kernel_quantizer.train(layer.training))
-        layer.add_module("input_quantizer", shared[x, bits.activations].train(layer.training))
+        layer.add_module("input_quantizer", shared[key].train(layer.training))
 
     hooks = [layer.register_forward_pre_hook(add_quantizers) for layer in widths]
     with torch.no_grad():

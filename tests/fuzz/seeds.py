@@ -1,5 +1,6 @@
 """Small, sound files of each format, which between them hold every operation and key."""
 
+import itertools
 import re
 from pathlib import Path
 
@@ -7,12 +8,15 @@ import numpy as np
 
 from popcnn.graph.file import network_bytes
 from popcnn.graph.graph import Graph, Node
-from popcnn.graph.interface import Interface
+from popcnn.graph.interface import Interface, Port
 from popcnn.graph.network import Network
-from popcnn.graph.operations import Normalize
-from popcnn.graph.tensor import FLOAT32, TensorType
+from popcnn.graph.operations import Conv, Normalize
+from popcnn.graph.tensor import FLOAT32, INT8, TERNARY, TensorType
+from popcnn.graph.weights import Weights
+from popcnn.graph.window import Window
 from popcnn.runtime.model import network_of
 from tests.support import EXACT_CASES, FLOAT_CASES, HAND_MADE, tflite_cases, tflite_files
+from tests.support.few_bits import WEIGHTS, FewBitSketch
 
 _TESTS = Path(__file__).parents[1]
 _LONGEST_PIECE, _LARGEST_SEED = 8, 20_000
@@ -79,7 +83,26 @@ def model_files():
             if key not in seeds and (piece := _piece(network, node)):
                 content = network_bytes(piece)
                 seeds |= {key: content} if len(content) <= _LARGEST_SEED else {}
-    return [*seeds.values(), network_bytes(_normalizing())]
+    return [*seeds.values(), *map(network_bytes, (_normalizing(), *few_bits()))]
+
+
+def few_bits():
+    """Each packing of weights, plain and with a code, and a model that declares bytes."""
+    for weights, activations in zip(WEIGHTS, itertools.cycle(["2", "3signed", "1", "4"])):
+        b = FewBitSketch(weights, activations)
+        x = b.max_pool(b.layer(b.levels(b.input((9, 4, 5))), 17), 2)
+        yield network_of(b.build(b.sums(x, 3, None)))
+    for format, step, count in [(FLOAT32, 0.3, 5), (INT8, 3, 4), (INT8, 1, 1), (TERNARY, 1, 2)]:
+        b = FewBitSketch("8", "3")
+        rows = b.random.integers(0, count, (5, 8), np.int16)
+        bias = np.zeros(5 * (format == FLOAT32), np.float32)
+        conv = Conv(Weights.coded(format, (5, 1, 1, 8), rows, step, -1), Window((1, 1)), 1, bias)
+        x = b.input((8, 3, 2))
+        yield network_of(b.build(b.raw(conv, x if format == FLOAT32 else b.levels(x))))
+    ports = (Port((1, 8, 3, 2), "int8", 0.02, -3),), (Port((1, 30), "uint8", 0.5, 9),)
+    b = FewBitSketch("4", "8")
+    graph = network_of(b.build(b.scaled(b.sums(b.levels(b.input((8, 3, 2))), 5)))).graph
+    yield Network(graph, interface=Interface(*ports))
 
 
 def _piece(network, last):

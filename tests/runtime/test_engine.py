@@ -6,6 +6,7 @@ import pytest
 import popcnn
 from popcnn import InputError
 from popcnn.graph.interface import Interface, Port
+from popcnn.graph.network import Network
 from popcnn.runtime.model import network_of
 from tests.support import HAND_MADE, Case
 from tests.support.hand_made import Sketch
@@ -139,3 +140,12 @@ def test_a_model_without_a_batch_gives_its_declared_shape_on_every_call():
     model = popcnn.Model(replace(network, interface=Interface(ports, ports, has_batch=False)))
     engine, x = model.compile("reference"), np.ones((1, 4), np.float32)
     assert [engine(x).shape, engine(x).shape] == [(1, 4), (1, 4)]
+
+
+@pytest.mark.parametrize("device", ["reference", "cpu"])
+def test_a_declared_byte_saturates(device):
+    b = popcnn.Builder()
+    graph = network_of(b.build(b.affine(b.input((3,)), [1e9, 1, -1e9], [0, 0, 0]))).graph
+    ports = (Port((1, 3), "int8", 0.5, 1),)
+    engine = popcnn.Model(Network(graph, interface=Interface(ports, ports))).compile(device, 1)
+    assert engine(np.full((1, 3), 7, np.int8)).tolist() == [[127, 7, -128]]

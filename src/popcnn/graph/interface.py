@@ -60,10 +60,10 @@ class Port:
         return floats
 
     def from_graph(self, y: Array) -> Array:
-        """A quantised output's floats are on its grid already."""
-        return (np.rint(y / self.scale) + self.zero if self.scale else y).astype(
-            self.dtype, copy=False
-        )
+        if self.scale:
+            levels = _BYTES[self.dtype]
+            y = np.fmin(np.fmax(np.rint(y / self.scale) + self.zero, levels[0]), levels[-1])
+        return y.astype(self.dtype, copy=False)
 
 
 @dataclass(frozen=True)

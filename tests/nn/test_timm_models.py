@@ -1,6 +1,5 @@
 """`timm:NAME`. One model is really downloaded; all else has a stand-in for the hub."""
 
-import importlib
 import json
 import subprocess
 import sys
@@ -17,6 +16,7 @@ from PIL import Image
 import popcnn
 from popcnn import ModelError, PopcnnError
 from popcnn.vision import Classifier, read_picture
+from tests.support.pretrained import import_timm
 
 RESNET = "resnet18.a1_in1k"
 BARE_COMMAND = """
@@ -31,14 +31,7 @@ finally:
 
 @pytest.fixture(scope="module", autouse=True)
 def timm():
-    try:
-        return importlib.import_module("timm")
-    except RuntimeError:
-        # torchvision's build for CUDA cannot load its operators beside PyTorch's for the CPU, and
-        # then fails to import for want of these two. No classifier uses them.
-        for name in ("nms", "qnms"):
-            torch.library.define(f"torchvision::{name}", "(Tensor a, Tensor b, float c) -> Tensor")
-        return importlib.import_module("timm")
+    return import_timm()
 
 
 @pytest.fixture

@@ -1,4 +1,4 @@
-"""`popcnn train`: its flags and its printing. The run itself is `popcnn.training.loop`."""
+"""`popcnn train`: its flags and its printing. The runs are in `training` and `nn.finetuning`."""
 
 from __future__ import annotations
 
@@ -28,13 +28,20 @@ Net = Annotated[
     option(
         "--net",
         "NAME",
-        "A network of popcnn.nn.zoo; by default, a resnet11 with --bits 1,3. With --integer: mlp, "
-        "lenet, resnet8 or, by default, resnet20.",
+        "timm:NAME, to fine-tune pretrained weights, or a network of popcnn.nn.zoo; by default, a "
+        "resnet11 with --bits 1,3. With --integer: mlp, lenet, resnet8 or, by default, resnet20.",
     ),
 ]
 Bits = Annotated[
     str | None,
     option("--bits", "W,A", "Widths of weights and activations: 1 to 4, 8 or ternary."),
+]
+MaxDrop = Annotated[
+    float | None,
+    option("--max-drop", "POINTS", "With timm: the fastest bits that lose at most this accuracy."),
+]
+DistillEpochs = Annotated[
+    int | None, option("--distill-epochs", "N", "With timm: passes for a low-bit copy.", min=1)
 ]
 Teacher = Annotated[
     Path | None,
@@ -45,14 +52,14 @@ TestEvery = Annotated[
     int, option("--test-every", "N", "Test and save after every N epochs.", min=1)
 ]
 Epochs = Annotated[
-    int | None, option("--epochs", "N", "Passes over the data; by default, 20.", min=1)
+    int | None, option("--epochs", "N", "Passes over the data; from scratch, 20 by default.", min=1)
 ]
 Steps = Annotated[int | None, option("--steps", "N", "Batches, in place of --epochs.", min=1)]
 Batch = Annotated[
-    int | None, option("--batch", "N", "Images a step, over all workers; by default, 128.", min=2)
+    int | None, option("--batch", "N", "Images a step, over all workers; from scratch, 128.", min=2)
 ]
 LearningRate = Annotated[
-    float | None, option("--learning-rate", "RATE", "At its peak; by default, 0.005.")
+    float | None, option("--learning-rate", "RATE", "At its peak; from scratch, 0.005 by default.")
 ]
 Shift = Annotated[
     int | None,
@@ -102,7 +109,9 @@ def train(
     integer: Integer = False,
     net: Net = None,
     bits: Bits = None,
+    max_drop: MaxDrop = None,
     epochs: Epochs = None,
+    distill_epochs: DistillEpochs = None,
     steps: Steps = None,
     batch: Batch = None,
     learning_rate: LearningRate = None,
@@ -127,10 +136,11 @@ def train(
     generator: Generator = None,
     weights: Weights = None,
 ) -> None:
-    """Train a low-bit, binary or int8 classifier into a .popcnn file."""
+    """Fine-tune or train a low-bit, binary or int8 classifier into a .popcnn file."""
     from popcnn.integer import network, trainer
     from popcnn.training import loop
     from popcnn.training.report import Report
+    from popcnn.training.workers import device_of, this_worker
 
     integer_flags = {
         ("--rate-divisor", "rate"): rate,
@@ -151,6 +161,19 @@ def train(
     for flag, value in {"--bits": bits, "--cutmix": cutmix, "--teacher": teacher}.items():
         if integer and value:
             raise typer.BadParameter(f"{flag} is not for integer training. Leave out one of them")
+    is_pretrained = not integer and (net or "").lower().startswith("timm:")
+    _require_suited_flags(
+        is_pretrained,
+        of_tuning={"--max-drop": max_drop, "--distill-epochs": distill_epochs},
+        of_scratch={
+            "--steps": steps,
+            "--shift": shift,
+            "--cutmix": cutmix or None,
+            "--teacher": teacher,
+            "--test-every": test_every if test_every > 1 else None,
+            "--plot": plot,
+        },
+    )
     if learning_rate is not None and not 0 < learning_rate < math.inf:
         raise typer.BadParameter("it must be above 0", param_hint="--learning-rate")
     if epochs and steps:
@@ -192,6 +215,20 @@ def train(
         plot=plot,
         test_every=test_every,
     )
+    warn, progress = terminal.report_warning, terminal.progress_bar
+    if json:
+        report = Report(record=_print_record, warn=warn, progress=progress)
+    else:
+        report = Report(say=_print_line, warn=warn, progress=progress)
+    if is_pretrained:
+        require_extra("timm", "timm", f"--net {net}")
+        from popcnn.nn.finetuning.command import Tuning, finetune_files
+
+        tuning = Tuning(bits, max_drop, epochs, distill_epochs, batch, learning_rate)
+        with options.opening_device():
+            training_device = device_of(this_worker(), device)
+        finetune_files(run, tuning, training_device, report)
+        return
     with options.opening_device():
         if integer:
             choices = {field: value for (_, field), value in given.items()}
@@ -199,12 +236,21 @@ def train(
         else:
             peak = learning_rate or _USUAL_LEARNING_RATE
             method = training.scratch_method(run, peak, bits, cutmix, teacher)
-    warn, progress = terminal.report_warning, terminal.progress_bar
-    if json:
-        report = Report(record=_print_record, warn=warn, progress=progress)
-    else:
-        report = Report(say=_print_line, warn=warn, progress=progress)
     loop.train(run, method, report)
+
+
+def _require_suited_flags(
+    is_pretrained: bool, of_tuning: Mapping[str, object], of_scratch: Mapping[str, object]
+) -> None:
+    """Each mapping has the values of the flags that only that kind of run takes."""
+    remedy = (
+        "training from scratch. Leave it out"
+        if is_pretrained
+        else "fine-tuning. Add --net timm:NAME, without --integer"
+    )
+    for flag, value in (of_scratch if is_pretrained else of_tuning).items():
+        if value is not None:
+            raise typer.BadParameter(f"{flag} is for {remedy}")
 
 
 def _print_line(line: str) -> None:

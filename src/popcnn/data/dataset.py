@@ -90,6 +90,7 @@ class Origins(NamedTuple):
     test: str
     unused: Sequence[str]  # folders of images
     is_numbered: bool  # whether the files number the classes, which folders do not
+    is_held_out: bool  # whether the test set was taken from the training set
 
 
 @reporting_memory("hold the data set", "Use fewer images, or a smaller input shape")
@@ -102,6 +103,27 @@ def load_dataset(
     progress: Progress | None,
 ) -> tuple[Dataset, Origins]:
     """`read_dataset`, and where its two splits came from."""
+    train, test, names, origins = open_splits(path, labels, on_error)
+    if input_shape is not None:
+        shape = tuple(input_shape)
+    elif isinstance(images := train.images, np.ndarray):
+        shape = (images.shape[3], *images.shape[1:3])
+    else:
+        held_out = test.images if origins.is_held_out else []
+        shape = common_shape([*images, *held_out], tuple(largest_size))
+    if len(shape) != 3 or min(shape) < 1 or shape[0] > MAX_CHANNELS:
+        raise InputError(
+            f"the input shape is 1 to {MAX_CHANNELS} channels, a height and a width, not {shape}"
+        )
+    fitting = Fitting(Preprocessing.from_arguments(resize=RESIZE), TensorType(FLOAT32, shape))
+    splits = [_fitted(part, fitting, on_error, progress) for part in (train, test)]
+    return in_order(Dataset(splits[0], splits[1], names), labels or names), origins
+
+
+def open_splits(
+    path: Path, labels: Sequence[str] | None, on_error: OnError
+) -> tuple[Examples, Examples, tuple[str, ...], Origins]:
+    """The training and the test set, not yet decoded, and the names of their class numbers."""
     try:
         source = open_source(path, on_error, labels or ()).numbered_for(len(labels or ()))
     except InputError:
@@ -114,21 +136,9 @@ def load_dataset(
     if source.train is None:
         raise InputError(f"{path} has only a test set. Add the training images and labels")
     names = _class_names(source, source.train, labels)
-    if input_shape is not None:
-        shape = tuple(input_shape)
-    elif isinstance(images := source.train.images, np.ndarray):
-        shape = (images.shape[3], *images.shape[1:3])
-    else:
-        shape = common_shape(images, tuple(largest_size))
-    if len(shape) != 3 or min(shape) < 1 or shape[0] > MAX_CHANNELS:
-        raise InputError(
-            f"the input shape is 1 to {MAX_CHANNELS} channels, a height and a width, not {shape}"
-        )
-    fitting = Fitting(Preprocessing.from_arguments(resize=RESIZE), TensorType(FLOAT32, shape))
-    parts = source.train.hold_out() if source.test is None else (source.train, source.test)
-    train, test = (_fitted(part, fitting, on_error, progress) for part in parts)
-    data = in_order(Dataset(train, test, names), labels or names)
-    return data, Origins(parts[0].origin, parts[1].origin, source.unused, source.is_numbered)
+    train, test = source.train.hold_out() if source.test is None else (source.train, source.test)
+    origins = Origins(train.origin, test.origin, source.unused, source.is_numbered, not source.test)
+    return train, test, names, origins
 
 
 @reporting_memory("hold the data set", "Use fewer or smaller images")

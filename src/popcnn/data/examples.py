@@ -84,7 +84,7 @@ class Examples:
         unreadable = 0
         for image, number in zip(self.images, self.classes.tolist(), strict=True):
             try:
-                pixels = _pixels(image, fitting)
+                pixels = decoded(image, fitting)
             except InputError as error:
                 on_error(str(error))
                 unreadable += 1
@@ -101,7 +101,8 @@ class Examples:
             )
 
 
-def _pixels(image: Array | Path, fitting: Fitting) -> Array:
+def decoded(image: Array | Path, fitting: Fitting) -> Array:
+    """With the model's channels, but perhaps not yet at its size."""
     channels = fitting.channels
     if not isinstance(image, Path):
         suits = image.shape[2] == channels

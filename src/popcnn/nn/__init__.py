@@ -11,6 +11,7 @@ except ModuleNotFoundError as error:
 
 from popcnn.nn import zoo
 from popcnn.nn.binarizing import binarize
+from popcnn.nn.finetuning import FineTuned, finetune
 from popcnn.nn.layers import (
     BinaryConv2d,
     BinaryLinear,
@@ -28,6 +29,7 @@ from popcnn.nn.sequential import to_model
 __all__ = [
     "BinaryConv2d",
     "BinaryLinear",
+    "FineTuned",
     "KernelQuantizer",
     "QuantConv2d",
     "QuantIdentity",
@@ -38,6 +40,7 @@ __all__ = [
     "Sign",
     "binarize",
     "clip_weights",
+    "finetune",
     "quantized",
     "to_model",
     "zoo",

@@ -14,11 +14,13 @@ from typing import Any
 
 import numpy as np
 import torch
+from torch import nn
 
 from popcnn import limits
 from popcnn.errors import ModelError
 from popcnn.graph.network import Network
 from popcnn.graph.preprocessing import Preprocessing
+from popcnn.graph.tensor import Array
 from popcnn.nn.exporting import explaining, from_torch
 from popcnn.runtime.model import network_of
 
@@ -28,30 +30,62 @@ _INTERPOLATIONS = {"bilinear": "antialiased", "bicubic": "bicubic"}
 
 
 def import_timm_model(name: str, input_shape: tuple[int, ...] | None) -> Network:
-    remedy = "Install a torchvision that was built for your torch: see pytorch.org/get-started"
-    with explaining("timm is installed, but cannot be imported", remedy):
-        timm = importlib.import_module("timm")
-
-    name = _registered_name(name, timm.list_pretrained())
-    settings = timm.models.get_pretrained_cfg(name)
-    preprocessing, shape = _preprocessing(settings), _input_shape(settings, input_shape)
-    # Most architectures take any size. Those with position embeddings must be told it.
-    is_resized = settings.fixed_input_size and shape != settings.input_size
-    size: dict[str, Any] = {"img_size": shape[1:]} if is_resized else {}
-    path = _download(settings.hf_hub_id)
-    remedy = "Check the input shape. If the file is damaged, delete the model from that cache"
-    # A new module draws random weights, which must not move the caller's generator.
-    with explaining(f"timm cannot load {path}", remedy), torch.random.fork_rng([]):
-        weights = {"file": path, "custom_load": False}
-        module = timm.create_model(name, pretrained=True, pretrained_cfg_overlay=weights, **size)
-
-    network = network_of(from_torch(module, torch.zeros(1, *shape)))
-    network = network.with_preprocessing(preprocessing)
-    if subset := timm.data.infer_imagenet_subset({"num_classes": network.classes}):
-        classes = timm.data.ImageNetInfo(subset)
+    pretrained = Pretrained(name)
+    preprocessing, shape = _preprocessing(pretrained.settings), pretrained.input_shape(input_shape)
+    network = network_of(from_torch(pretrained.module(shape), torch.zeros(1, *shape)))
+    network, data = network.with_preprocessing(preprocessing), pretrained.timm.data
+    if subset := data.infer_imagenet_subset({"num_classes": network.classes}):
+        classes = data.ImageNetInfo(subset)
         labels, synsets = tuple(classes.label_descriptions()), tuple(classes.label_names())
         return replace(network, labels=labels, synsets=synsets)
     return network
+
+
+class Pretrained:
+    """One of timm's models. Nothing is downloaded until its module is asked for."""
+
+    def __init__(self, name: str) -> None:
+        remedy = "Install a torchvision that was built for your torch: see pytorch.org/get-started"
+        with explaining("timm is installed, but cannot be imported", remedy):
+            self.timm = importlib.import_module("timm")
+        self.name = _registered_name(name, self.timm.list_pretrained())
+        self.settings = self.timm.models.get_pretrained_cfg(self.name)
+
+    def input_shape(self, given: tuple[int, ...] | None) -> tuple[int, ...]:
+        own: tuple[int, ...] = self.settings.input_size
+        if given is None:
+            return own
+        if len(given) != 3 or given[0] != own[0] or min(given) < 1:
+            raise ModelError(
+                f"an input shape is {own[0]} channels, a height and a width, not {given}"
+            )
+        limits.LIVE_VALUES.require(math.prod(given), "its input")
+        return given
+
+    def module(self, input_shape: tuple[int, ...], classes: int | None = None) -> nn.Module:
+        """With `classes`, it has a new classifier, which starts at 0."""
+        # Most architectures take any size. Those with position embeddings must be told it.
+        is_resized = self.settings.fixed_input_size and input_shape != self.settings.input_size
+        size: dict[str, Any] = {"img_size": input_shape[1:]} if is_resized else {}
+        path = _download(self.settings.hf_hub_id)
+        remedy = "Check the input shape. If the file is damaged, delete the model from that cache"
+        # A new module draws random weights, which must not move the caller's generator.
+        with explaining(f"timm cannot load {path}", remedy), torch.random.fork_rng([]):
+            weights = {"file": path, "custom_load": False}
+            module = self.timm.create_model(
+                self.name, pretrained=True, pretrained_cfg_overlay=weights, **size
+            )
+            if classes:
+                module.reset_classifier(classes)
+                layers = [x for x in module.modules() if isinstance(x, nn.Linear | nn.Conv2d)]
+                for parameter in layers[-1].parameters():
+                    nn.init.zeros_(parameter)
+        return module  # type: ignore[no-any-return]
+
+
+def mean_and_scale(settings: Any) -> tuple[Array, Array]:
+    """For pixels from 0 to 255."""
+    return 255 * np.array(settings.mean), 1 / (255 * np.array(settings.std))
 
 
 def _registered_name(name: str, pretrained: list[str]) -> str:
@@ -79,20 +113,9 @@ def _preprocessing(settings: Any) -> Preprocessing:
             f"{settings.crop_pct}, {settings.interpolation}). Choose another model, or use "
             f"popcnn.from_torch and give it the floats from timm's transform"
         )
-    mean, deviation = 255 * np.array(settings.mean), 255 * np.array(settings.std)
     return Preprocessing.from_arguments(
-        mean, 1 / deviation, resize, interpolation, crop_fraction=settings.crop_pct
+        *mean_and_scale(settings), resize, interpolation, crop_fraction=settings.crop_pct
     )
-
-
-def _input_shape(settings: Any, given: tuple[int, ...] | None) -> tuple[int, ...]:
-    own: tuple[int, ...] = settings.input_size
-    if given is None:
-        return own
-    if len(given) != 3 or given[0] != own[0] or min(given) < 1:
-        raise ModelError(f"an input shape is {own[0]} channels, a height and a width, not {given}")
-    limits.LIVE_VALUES.require(math.prod(given), "its input")
-    return given
 
 
 def _download(repository: str | None) -> str:

@@ -51,11 +51,11 @@ _SHORT_TABLE = 16  # bytes
 _BYTE, _SHORT = 255, 65535  # the most that they hold
 
 _CELLS, _MOST_VECTORS = 8, 4  # of a register tile: its pixels times its vectors, and the latter
-_LONGEST_GROUP, _MOST_TAPS = 9, 49  # steps that are unrolled, and a window's, which always are
+_LONGEST_GROUP, _MOST_TAPS = 18, 49  # steps that are unrolled, and a window's, which always are
 _LONGEST_CHUNK = 32  # tables of a pixel
-_WIDEST_BLOCK = 256  # filters. Each block makes the tables again
+_WIDEST_BLOCK = 512  # filters. Each block makes the tables again
 _LEAST_PIXELS = 64  # in a tile
-_RING_BYTES, _SUMS_BYTES = 32 * 1024, 128 * 1024
+_RING_BYTES, _SUMS_BYTES = 28 * 1024, 256 * 1024
 _PREFETCH_DISTANCE = 4096  # of a dense layer's weights
 
 # In vector instructions. Fitted on Zen 5, and then raised by a tenth so that int8 wins ties.
@@ -75,8 +75,14 @@ class Steps:
         self.largest_entry = micro.macs * largest_product
         fitting, depth = max(_BYTE // self.largest_entry, 1), conv.fan_in // self.taps
         tables = divide_up(depth, micro.macs)
+
+        def cost(unrolled: int) -> float:
+            steps = unrolled * self.taps
+            each = steps * _LOOKUP_COST + divide_up(steps, fitting) * _FLUSH_COST
+            return divide_up(tables, unrolled) * each
+
         # A group of steps is every tap of so many tables.
-        self.unrolled = even_share(tables, max(min(fitting, _LONGEST_GROUP) // self.taps, 1))
+        self.unrolled = min(range(1, max(_LONGEST_GROUP // self.taps, 1) + 1), key=cost)
         self.tables = round_up(tables, self.unrolled)  # of a pixel
         self.in_a_byte = even_share(self.unrolled * self.taps, fitting)  # entries, with no carry
 

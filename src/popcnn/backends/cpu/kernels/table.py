@@ -26,6 +26,7 @@ from popcnn.backends.cpu.kernels.winograd import WinogradConv, best_transform, s
 from popcnn.backends.cpu.memory import WORD
 from popcnn.backends.cpu.target import CORTEX_M4, Target
 from popcnn.backends.rounding import round_up
+from popcnn.graph.operations.integers import EXACT_IN_FLOAT32
 from popcnn.graph.tensor import BINARY, FLOAT32, INT8, UINT8, Array
 from popcnn.plan.convolutions import Convolution
 
@@ -35,7 +36,6 @@ _USES_TO_BEAT_VPOPCNT = 256  # likewise, for a table of nibbles
 # For tables of six bits: the taps that meet each input pixel, those that can be unrolled, and
 # the filters that fill enough of a vector.
 _LEAST_WIDE_TAPS, _MOST_WIDE_TAPS, _LEAST_WIDE_FILTERS = 4, 25, 49
-_LARGEST_EXACT_FLOAT = 2**24
 _LOW_BITS = 8
 _LOAD_COST = 10  # in vector instructions, to bring a vector of weights into the first cache
 # What AMX must beat: roughly the MACs a cycle of the vector kernels, on Intel's two vector ports.
@@ -144,7 +144,7 @@ def _is_binary_depthwise(target: Target, conv: Convolution) -> bool:
 
 def _is_exact_depthwise(target: Target, conv: Convolution) -> bool:
     """Whether float32 holds every sum of a depthwise int8 convolution."""
-    return conv.is_depthwise and conv.largest_sum <= _LARGEST_EXACT_FLOAT
+    return conv.is_depthwise and conv.largest_sum <= EXACT_IN_FLOAT32
 
 
 def _sum_tables_pay(kind: type[micro.FewBitLookup], target: Target, conv: Convolution) -> bool:

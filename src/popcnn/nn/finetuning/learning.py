@@ -118,8 +118,8 @@ class Learning:
     ) -> nn.Module:
         """The layers of `start` whose widths stay are kept, and the others are fitted to it."""
         source, earlier = start or (teacher, {})
-        floats, state = copy.deepcopy(teacher), source.state_dict()
-        floats.load_state_dict(state, strict=False)
+        floats = copy.deepcopy(teacher).requires_grad_()
+        floats.load_state_dict(source.state_dict(), strict=False)
         pixels = _FITTED_PIXELS * (2 if self.device.type == "cuda" else 1)
         count = min(pixels // self.sample(1)[0, 0].numel() + 1, 4 * count_images(self.loader))
         images = self.sample(count, repeats=True)

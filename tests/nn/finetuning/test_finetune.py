@@ -117,7 +117,7 @@ def test_harm_follows_the_widths_and_the_effect_on_the_scores():
     loud, faint = tradeoff.harms
     assert 0 < loud[0] < loud[1] < loud[2] < loud[4] < loud[6]
     assert faint[1:] == pytest.approx(loud[1:] / 100**2, rel=0.5)
-    assert tradeoff.costs[0, :2] == pytest.approx([0.25 + 0.05 / 2, 0.125 + 0.05 / 4])
+    assert tradeoff.costs[1, :2] == pytest.approx([0.25 + 0.05 / 2, 0.125 + 0.05 / 4])
     assert tradeoff.plan(0.49) == {"faint": (1, 4)}
     assert tradeoff.plan(1) == {"loud": (1, 4), "faint": (1, 4)}
 
@@ -128,7 +128,7 @@ class Timed:
     input_shapes = ((1,),)
 
     def __init__(self, seconds):
-        names = ("loud.conv2d", "loudest", "faint", "pool")
+        names = ("loud.conv2d", "loudest", "faint.clamp", "faint.conv2d")
         self.stages = [SimpleNamespace(name=name, seconds=seconds) for name in names]
 
     def compile(self, *_):
@@ -178,3 +178,12 @@ def test_the_search_ends_at_the_fastest_model_within_the_budget(
     assert (tried, len(result.bits), result.model) == (trials, narrowed, narrowed or "int8")
     assert lines[-1].startswith(said)
     assert ("low-bit" in result.measurements) == bool(narrowed)
+
+
+@pytest.mark.parametrize(("activation", "low"), [(nn.Hardswish(), -1), (nn.Tanh(), -4)])
+def test_an_input_gets_negative_levels_as_far_as_it_needs_them(activation, low):
+    teacher, images = nn.Sequential(activation, nn.Linear(8, 4)), 2 * torch.randn(200, 8) - 0.2
+    student = quantized(teacher, {"1": "8,3"}, images)
+    fit_layers(student, teacher, ["1"], images)
+    levels, _ = student[1].input_quantizer.levels(torch.linspace(-9, 9, 999))
+    assert levels.unique().tolist() == list(range(low, low + 8))

@@ -115,7 +115,8 @@ def _unexplained(exact: Tensor, rounded: Tensor) -> Tensor:
 def _times(models: Sequence[Model], layers: Sequence[str]) -> Array:
     """Each layer's time in each model, for one image on one core, as a share of the first's.
 
-    A quantized layer's stage is named after it, since no batch norm folds into its weights.
+    A quantized layer's stage is named after it, since no batch norm folds into its weights. So may
+    an earlier one be, which ends in the layer's input quantizer.
     """
     engines = [model.compile("cpu", 1) for model in models]
     image = np.zeros((1, *models[0].input_shapes[0]), np.float32)
@@ -125,7 +126,7 @@ def _times(models: Sequence[Model], layers: Sequence[str]) -> Array:
     for column, profiles in enumerate(zip(*rounds, strict=True)):
         for repeats in zip(*profiles, strict=True):
             seconds, stage = min(x.seconds for x in repeats), f"{repeats[0].name}."
-            times[[stage.startswith(f"{name}.") for name in layers], column] += seconds
+            times[[stage.startswith(f"{name}.") for name in layers], column] = seconds
             totals[column] += seconds
     # A layer that some model runs in another's stage cannot be compared.
     return np.asarray(times * times.all(axis=1, keepdims=True) / totals[0])

@@ -10,7 +10,7 @@ import copy
 import math
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -125,8 +125,9 @@ class Learning:
         images = self.sample(count, repeats=True)
         student = quantized(floats, bits, images[:8])
         changed = [name for name in bits if bits[name] != earlier.get(name)]
+        copies: dict[int, Any] = {}  # so that a shared quantizer stays shared
         for name in bits.keys() - changed:
-            student.get_submodule(name).load_state_dict(source.get_submodule(name).state_dict())
+            student.set_submodule(name, copy.deepcopy(source.get_submodule(name), copies))
         fit_layers(student, source, changed, mixed(augmented(images, flip=True)))
         return student
 

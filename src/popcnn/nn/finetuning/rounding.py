@@ -47,6 +47,7 @@ def fit_layers(student: nn.Module, teacher: nn.Module, names: Collection[str], x
 
 
 def _fit_layer(layer: Any, x: Tensor, y: Tensor) -> None:
+    _shift_levels(layer.input_quantizer, x)
     layer.input_quantizer.fit(x)
     weight, quantizer = layer.weight, layer.kernel_quantizer
     if getattr(layer, "groups", 1) > 1 or weight[0].numel() > _MOST_FAN_IN:
@@ -65,6 +66,15 @@ def _fit_layer(layer: Any, x: Tensor, y: Tensor) -> None:
     scaled, steps = _rounded(quantizer, covariance, x.T @ y + damping * weight.flatten(1).T)
     weight.copy_((scaled * steps).T.reshape(weight.shape))
     quantizer.log_step += (steps / quantizer.step(weight).flatten()).log()
+
+
+def _shift_levels(quantizer: Quantizer, x: Tensor) -> None:
+    """After a SiLU or the like, few values are negative, so few levels should be."""
+    if quantizer.signed and not quantizer.is_sign:
+        below, above = (float(part.square().sum().sqrt()) for part in (x.clamp(max=0), x.relu()))
+        span = quantizer.high - quantizer.low
+        quantizer.low = -min(round(span * below / (below + above + 1e-30)), span - 1)
+        quantizer.high = quantizer.low + span
 
 
 def _rounded(quantizer: Quantizer, covariance: Tensor, products: Tensor) -> tuple[Tensor, Tensor]:

@@ -9,7 +9,7 @@ from popcnn import PopcnnError
 from popcnn.nn import finetune, quantized
 from popcnn.nn.finetuning import budget, stages
 from popcnn.nn.finetuning.augmentation import augmented, mixed
-from popcnn.nn.finetuning.learning import Student
+from popcnn.nn.finetuning.learning import Learning, Student
 from popcnn.nn.finetuning.results import Measurement
 from popcnn.nn.finetuning.rounding import fit_layers
 from popcnn.nn.quantizing import Bits
@@ -187,3 +187,15 @@ def test_an_input_gets_negative_levels_as_far_as_it_needs_them(activation, low):
     fit_layers(student, teacher, ["1"], images)
     levels, _ = student[1].input_quantizer.levels(torch.linspace(-9, 9, 999))
     assert levels.unique().tolist() == list(range(low, low + 8))
+
+
+def test_a_later_copy_starts_from_an_earlier_one(monkeypatch):
+    monkeypatch.setattr(Learning, "_run", lambda *_: None)
+    learning, teacher = Learning(stripes(32), torch.device("cpu"), Report()), network().eval()
+    first = learning.distill(teacher, {"1.0": Bits(1, 4)})
+    first.module[0][1].bias.data += 1
+    second = learning.distill(teacher, {"1.0": Bits(1, 4), "2.0": Bits(8, 8)}, first)
+    images, _ = next(iter(learning.loader))
+    assert second.module[1][0] is not first.module[1][0]
+    assert torch.equal(second.module[:2](images), first.module[:2](images))
+    torch.testing.assert_close(second.module(images), first.module(images), atol=0.005, rtol=0)

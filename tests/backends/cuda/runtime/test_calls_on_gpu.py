@@ -197,7 +197,7 @@ def test_dropping_an_engine_leaves_a_capture_whole(model, torch, x, pixels, expe
 
     gpu, kept, released = open_gpu(0), model.compile("cuda"), set()
     real_own = gpu.own
-    monkeypatch.setattr(gpu, "own", own)
+    monkeypatch.setitem(vars(gpu), "own", own)  # `setattr` would leave the method on the instance
     engine, detector = model.compile("cuda"), Detector(toy_detector(), device="cuda")
     engine(x), engine(pixels), detector(pixels[0]), detector(x[:2])
     with gpu:

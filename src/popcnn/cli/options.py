@@ -58,8 +58,8 @@ class ModelFlags:
         str,
         typer.Argument(
             metavar="MODEL",
-            help="A .popcnn, .onnx or .tflite file, or timm:NAME; or, with --weights, a Darknet "
-            ".cfg, SBNN .toml or name.",
+            help="A .popcnn, .onnx or .tflite file, timm:NAME or zoo:NAME; or, with --weights, "
+            "a Darknet .cfg, SBNN .toml or name.",
         ),
     ]
     weights: Annotated[

@@ -113,7 +113,7 @@ def _find(source: str) -> Path:
         is_folder = os.path.isdir(path)  # noqa: PTH112
         fault = f"{source} is a folder" if is_folder else f"there is no file {source}"
         raise ModelError(
-            f"{fault}. A model is a .popcnn, .onnx or .tflite file, timm:NAME, "
+            f"{fault}. A model is a .popcnn, .onnx or .tflite file, timm:NAME, zoo:NAME, "
             f"a Darknet .cfg file, an SBNN .toml file, or one of {', '.join(NAMED_NETWORKS)}"
         )
     if path.suffix.lower() == ".weights":

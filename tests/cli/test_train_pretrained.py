@@ -14,7 +14,8 @@ from popcnn.data.examples import Examples
 from popcnn.graph.images import Fitting
 from popcnn.graph.preprocessing import Preprocessing
 from popcnn.graph.tensor import FLOAT32, TensorType
-from popcnn.nn.finetuning import batches
+from popcnn.nn.finetuning import batches, command
+from popcnn.nn.finetuning.results import FineTuned, Measurement
 from popcnn.training.report import Report
 from tests.support.pretrained import import_timm
 
@@ -89,3 +90,11 @@ def test_a_set_that_streams_from_disk_gives_the_same_batches(train, tmp_path, mo
     assert passes[0][1] == [0, 1, 3, 4, 5, 6] and passes == passes[:1] * 4 and len(warnings) == 2
     files[0].unlink()
     assert next(iter(pixels))[1].tolist() == [1]
+
+
+@pytest.mark.parametrize(("accuracy", "warned"), [(0.89, []), (0.885, ["it loses 1.5 points"])])
+def test_a_test_drop_past_the_budget_is_reported(accuracy, warned):
+    rows = {"float": 0.9, "int8": 0.5, "low-bit": accuracy}
+    result = FineTuned(None, None, {}, {name: Measurement(x, 1, 1) for name, x in rows.items()})
+    command._report_excess(result, 1, Report(warn=(warnings := []).append))
+    assert [line.partition(" on ")[0] for line in warnings] == warned

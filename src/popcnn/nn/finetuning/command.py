@@ -115,6 +115,8 @@ def finetune_files(options: Options, tuning: Tuning, device: torch.device, repor
         result = deployment.at(bits) if drop is None else deployment.within(drop)
     result.model.save(options.out)
     _report_result(result, options.out, summary, report)
+    if tuning.max_drop is not None:
+        _report_excess(result, tuning.max_drop, report)
 
 
 def _open(
@@ -195,3 +197,12 @@ def _report_result(result: FineTuned, path: Path, summary: DataSummary, report: 
             "data": summary.record(),
         }
     )
+
+
+def _report_excess(result: FineTuned, max_drop: float, report: Report) -> None:
+    full, *_, written = (x.accuracy or 0 for x in result.measurements.values())
+    if (drop := round(100 * (full - written), 2)) > max_drop:
+        report.warn(
+            f"it loses {drop} points on the test set, which is more than the budget. The widths "
+            f"were chosen on the validation set. Lower --max-drop, or raise --distill-epochs"
+        )

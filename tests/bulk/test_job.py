@@ -98,7 +98,8 @@ def test_a_stopped_run_ends_cleanly(start, gate, event):
             image.close()
         else:
             for worker in workers:
-                worker.kill()
+                with contextlib.suppress(psutil.NoSuchProcess):  # the run ends the others itself
+                    worker.kill()
         assert process.wait(30) == (130 if event == "ctrl-c" else 1)
     assert all(map(is_gone, workers))
     said = [line.split(" while ")[0] for line in process.stderr.read().splitlines() if line]

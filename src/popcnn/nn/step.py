@@ -55,15 +55,20 @@ class Step:
             with torch.no_grad():
                 taught = None if self._teacher is None else self._teacher(inputs).float()
             scores = self._network(inputs).float()
-        if taught is None:
-            loss = nn.functional.cross_entropy(scores, targets, label_smoothing=_LABEL_SMOOTHING)
-        else:
-            ours, theirs = ((x / _TEMPERATURE).log_softmax(1) for x in (scores, taught))
-            divergence = nn.functional.kl_div(ours, theirs, reduction="batchmean", log_target=True)
-            loss = divergence * _TEMPERATURE**2
+        loss = label_loss(scores, targets) if taught is None else distillation_loss(scores, taught)
         torch.autograd.backward(loss)
         self._optimizer.step()
         return loss.detach()
+
+
+def label_loss(scores: Tensor, targets: Tensor) -> Tensor:
+    return nn.functional.cross_entropy(scores, targets, label_smoothing=_LABEL_SMOOTHING)
+
+
+def distillation_loss(scores: Tensor, taught: Tensor) -> Tensor:
+    ours, theirs = ((x / _TEMPERATURE).log_softmax(1) for x in (scores, taught))
+    divergence = nn.functional.kl_div(ours, theirs, reduction="batchmean", log_target=True)
+    return divergence * _TEMPERATURE**2
 
 
 class Graphed:

@@ -24,13 +24,11 @@ from popcnn.nn.finetuning.rounding import fit_layers
 from popcnn.nn.optimizer import Optimizer
 from popcnn.nn.quantizing import Bits, quantized
 from popcnn.nn.rewrites import tensors_in
-from popcnn.nn.step import Graphed, mixed_precision
+from popcnn.nn.step import Graphed, distillation_loss, label_loss, mixed_precision
 from popcnn.training.report import Report
 
 _TUNING_RATE = 0.004
 _WARM_UP_SHARE = 0.05
-_LABEL_SMOOTHING = 0.1
-_TEMPERATURE = 2.0
 _FEATURE_WEIGHT = 16.0  # of the blocks' mean relative error, beside the scores' divergence
 _FITTED_PIXELS = 2**22  # of the images on which the first weights are fitted; twice that on a GPU
 _LINES = 10  # the most that a stage prints
@@ -62,7 +60,7 @@ class Learning:
             images = augmented(images, self.flip) if self.augment else images
             with self._mixed_precision():
                 scores = module(images).float()
-            return functional.cross_entropy(scores, classes, label_smoothing=_LABEL_SMOOTHING)
+            return label_loss(scores, classes)
 
         most, images = (30, 500_000) if self.device.type == "cuda" else (6, 30_000)
         module.train()
@@ -89,16 +87,15 @@ class Learning:
             images = mixed(augmented(images, flip=True))
             with self._mixed_precision():
                 with torch.no_grad(), _outputs_of(teacher, names) as targets:
-                    taught = teacher(images).float() / _TEMPERATURE
+                    taught = teacher(images).float()
                 with _outputs_of(student, names) as features:
-                    scores = student(images).float() / _TEMPERATURE
-            ours, theirs = scores.log_softmax(1), taught.log_softmax(1)
-            loss = functional.kl_div(ours, theirs, reduction="batchmean", log_target=True)
+                    scores = student(images).float()
+            loss = distillation_loss(scores, taught)
             errors = [
                 functional.mse_loss(x, y).float() / (y.var().float() + 1e-12)
                 for x, y in zip(features, targets, strict=True)
             ]
-            return _TEMPERATURE**2 * loss + _FEATURE_WEIGHT * torch.stack(errors).mean()
+            return loss + _FEATURE_WEIGHT * torch.stack(errors).mean()
 
         images = (200_000 if on_gpu else 1_000) * (8 if is_narrow else 1)
         self._run("low-bit", self.distill_epochs or self._epochs_for(images), loss_of, optimizer)

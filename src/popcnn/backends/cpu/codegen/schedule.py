@@ -13,6 +13,7 @@ from __future__ import annotations
 
 import math
 from collections import Counter
+from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import pairwise
 
@@ -36,6 +37,7 @@ class Schedule(Placement):
     head: tuple[int, ...]  # numbers of stages
     tail: tuple[int, ...]
     chained: frozenset[int]  # stages that run inside the next one's kernel
+    touched: Sequence[Sequence[str]]  # by stage, the tensors that its kernel reads or stores
 
     @property
     def order(self) -> tuple[int, ...]:
@@ -84,7 +86,7 @@ def make_schedule(plan: Plan) -> Schedule:
         Place(Owner.CALLER, number, caller_layout(plan.types[name]))
         for number, name in enumerate(plan.outputs, len(plan.inputs))
     )
-    return Schedule(tensors, outputs, tuple(head), tuple(tail), chained)
+    return Schedule(tensors, outputs, tuple(head), tuple(tail), chained, touched)
 
 
 def _layout(plan: Plan, name: str) -> Layout:

@@ -73,7 +73,7 @@ def compile_object(network: Network, name: str, platform: Platform) -> ObjectFil
     module = Module(_ON_WINDOWS * is_windows + FIXED_FRAMES * platform.is_bare_metal)
     written = compiler.write_stages(module, plan, schedule, target, threads=1, group=1)
 
-    stages, tensors = list(written.values()), tensor_blocks(plan, schedule)
+    stages, tensors = list(written.values()), tensor_blocks(schedule)
     scratches = [Block(stage.scratch_size, step, step) for step, stage in enumerate(stages)]
     finder = BoxFinder(network, target) if network.heads else None
     for_boxes = []  # the outputs, and then the finder's scratch

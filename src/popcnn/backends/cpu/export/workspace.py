@@ -35,13 +35,9 @@ class Block:
         return self.offset + round_up(self.size, ALIGNMENT)
 
 
-def tensor_blocks(plan: Plan, schedule: Schedule) -> list[Mapping[Place, Block]]:
+def tensor_blocks(schedule: Schedule) -> list[Mapping[Place, Block]]:
     """For each step, the blocks of the tensors that it touches."""
-    touched: list[list[str]] = []
-    for number in schedule.order:
-        stage = plan.stages[number]
-        names = [*stage.reads, *(store.name for store in stage.stores if store.output is None)]
-        touched.append(names + touched[-1] if number - 1 in schedule.chained else names)
+    touched = [schedule.touched[number] for number in schedule.order]
     last_step = {name: step for step, names in enumerate(touched) for name in names}
 
     # The schedule gives a buffer to two tensors at once only if one is to overwrite the other.

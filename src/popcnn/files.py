@@ -11,6 +11,9 @@ from pathlib import Path
 
 from popcnn.errors import InputError, PopcnnError, naming
 
+OBJECT_SUFFIXES = (".o", ".obj")
+EXPORT_SUFFIXES = (*OBJECT_SUFFIXES, ".wasm")  # of compiled models
+
 
 def write_atomically(path: Path, *pieces: bytes | memoryview, sync: bool = True) -> None:
     """A reader sees all of it or none; with `sync`, after a power cut too."""

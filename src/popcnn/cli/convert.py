@@ -11,7 +11,7 @@ import typer
 from popcnn.cli import options
 from popcnn.cli.options import ModelFlags, option, takes_model
 from popcnn.cli.terminal import print_result, progress_bar, report_error
-from popcnn.files import require_folder_for, require_replaceable
+from popcnn.files import EXPORT_SUFFIXES, OBJECT_SUFFIXES, require_folder_for, require_replaceable
 
 if TYPE_CHECKING:
     from popcnn.runtime.model import Model
@@ -97,14 +97,14 @@ def export(
     json: options.Json = False,
 ) -> None:
     """Write a model as an object file and a C header, as WebAssembly, or as plain ONNX."""
-    options.require_suffix(output, (".onnx", ".o", ".obj", ".wasm"), "OUTPUT")
+    options.require_suffix(output, (".onnx", *EXPORT_SUFFIXES), "OUTPUT")
     is_onnx = output.suffix.lower() == ".onnx"
     if is_onnx and target is not None:
         raise typer.BadParameter("--target is for object files, such as net.o")
     if exact and not is_onnx:
         raise typer.BadParameter("--exact is for ONNX files. An object file is always exact")
     require_folder_for(output)
-    headers = [output.with_suffix(".h")] if output.suffix.lower() in (".o", ".obj") else []
+    headers = [output.with_suffix(".h")] if output.suffix.lower() in OBJECT_SUFFIXES else []
     require_replaceable([output, *headers], flags.files(), overwrite)
     model = flags.open()
     if is_onnx:

@@ -14,6 +14,7 @@ from popcnn.backends.cpu.runtime.host import host_target
 from popcnn.backends.forking import compiling
 from popcnn.errors import InputError
 from popcnn.files import (
+    EXPORT_SUFFIXES,
     replacing,
     reporting_failure,
     require_folder_for,
@@ -23,8 +24,6 @@ from popcnn.files import (
 from popcnn.graph.network import Network
 from popcnn.limits import reporting_memory
 from popcnn.plan.summary import Summary
-
-SUFFIXES = (".o", ".obj", ".wasm")
 
 
 @dataclass(frozen=True)
@@ -42,10 +41,10 @@ class Export:
 
 
 def export_object(network: Network, path: Path, target: str | None) -> Export:
-    if path.suffix.lower() not in SUFFIXES:
+    if path.suffix.lower() not in EXPORT_SUFFIXES:
         raise InputError(
-            f"cannot write {path}: an export ends in {' or '.join(SUFFIXES)}. model.save writes "
-            f".popcnn files, and the command popcnn export also .onnx"
+            f"cannot write {path}: an export ends in {' or '.join(EXPORT_SUFFIXES)}. "
+            f"model.save writes .popcnn files, and the command popcnn export also .onnx"
         )
     is_module = path.suffix.lower() == ".wasm"
     target = (WASM if is_module else NATIVE) if target is None else str(target).strip().lower()

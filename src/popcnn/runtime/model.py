@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING
 from numpy.typing import ArrayLike
 
 from popcnn.errors import ModelError, naming
+from popcnn.files import EXPORT_SUFFIXES
 from popcnn.formats.readers import OTHER_ENDINGS
 from popcnn.graph.builder import GraphBuilder, Tensor, build_graph
 from popcnn.graph.file import network_bytes, network_from_bytes, write_network
@@ -25,7 +26,7 @@ if TYPE_CHECKING:
     from popcnn.runtime.exporting import Export
 
 # `load` or a linker would take such a file for another kind.
-_OTHER_FORMATS = (*OTHER_ENDINGS, ".o", ".obj", ".wasm")
+_OTHER_FORMATS = (*OTHER_ENDINGS, *EXPORT_SUFFIXES)
 
 
 def model_from_onnx(

@@ -63,6 +63,10 @@ class Format:
         """The type of the arrays in which a caller passes or receives such values."""
         return np.dtype(np.uint8 if self.is_unsigned else np.int32 if self.is_int32 else np.float32)
 
+    def distance_from(self, zero: int) -> int:
+        """The largest, of any of its values."""
+        return max(self.high - zero, zero - self.low)
+
     def holds(self, other: Format) -> bool:
         if not (self.is_integer and other.is_integer):
             return not self.is_integer

@@ -99,8 +99,7 @@ class Convolution:
     @cached_property
     def largest_sum(self) -> int:
         """In magnitude, for unsigned input."""
-        reach = max(self.zero, self.source_type.format.high - self.zero)
-        return int(reach * self.weights.largest_total())
+        return int(self.source_type.format.distance_from(self.zero) * self.weights.largest_total())
 
     @property
     def is_few_bit(self) -> bool:

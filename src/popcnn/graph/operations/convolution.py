@@ -48,7 +48,7 @@ class Conv(Operation):
         self._require_formats(x)
         shape = self._result_shape(x)
         if x.format == BINARY or x.format.is_unsigned:
-            reach = max(x.format.high - self.zero, self.zero - x.format.low)
+            reach = x.format.distance_from(self.zero)
             return TensorType(integers(reach * int(self.weights.largest_total())), shape)
         sums = TensorType(FLOAT32, shape)
         if self.weights.format == FLOAT32:

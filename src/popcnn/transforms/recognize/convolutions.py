@@ -156,8 +156,7 @@ def _stored(grid: grids.Grid, layer: ops.Conv, source: Format) -> Weights | None
     weights = (
         Weights.of(filters > 0) if grid.is_binary else Weights.narrowest(filters.astype(np.int8))
     )
-    reach = max(source.high - layer.zero, layer.zero - source.low)
-    is_exact = reach * weights.largest_total() <= EXACT_IN_FLOAT32
+    is_exact = source.distance_from(layer.zero) * weights.largest_total() <= EXACT_IN_FLOAT32
     if not (is_exact or (source != BINARY and int8_sums_fit(filters))):
         return None
     overlaps = layer.window is None or layer.window.always_overlaps

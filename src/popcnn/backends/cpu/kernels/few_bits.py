@@ -188,8 +188,9 @@ class FewBitConv(ConvWriter):
         inputs = self._input_sums.in_window(pixel.y, pixel.x, pixel.image).broadcast(word.lanes)
         sums = found.get() * conv.weights.format.step + inputs * conv.weights.format.low
         if conv.zero:
-            totals = conv.filters.sum((1, 2, 3), np.int64)
-            sums -= word.table("zeros", lambda: conv.zero * totals, type)
+            sums -= word.table(
+                "zeros", lambda: conv.zero * conv.filters.sum((1, 2, 3), np.int64), type
+            )
         return {conv.name: sums}
 
     def _share_out(self) -> None:

@@ -16,7 +16,6 @@ from popcnn.graph.network import Network
 from popcnn.graph.preprocessing import with_channels_first
 from popcnn.graph.rewriter import Rewriter
 from popcnn.graph.tensor import UINT8, TensorType
-from popcnn.transforms.tables import per_channel
 
 
 def has_byte_ports(network: Network) -> bool:
@@ -92,7 +91,7 @@ def _rounding(port: Port) -> ops.Quantize:
 
 
 def _widening(port: Port, channels: int) -> ops.Normalize:
-    return ops.Normalize(per_channel(port.byte_zero, channels), per_channel(port.scale, channels))
+    return ops.Normalize.of(port.byte_zero, port.scale, channels)
 
 
 def _flipped(rewriter: Rewriter, name: str) -> str:

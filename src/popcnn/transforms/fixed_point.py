@@ -30,7 +30,6 @@ from popcnn.graph.weights import Weights
 from popcnn.transforms.recognize.convolutions import absorb_pads
 from popcnn.transforms.tables import collapsed, is_uniform, per_channel
 
-_MOVES = (ops.Rearrange, ops.Slice, ops.Concatenate, ops.Upsample, ops.MaxPool)
 _FACTOR_BITS, _TOTAL_BITS = 30, 60  # of a `Rescale` of sums
 _LONGEST_SHIFT = 52  # which leaves a byte's range within `_TOTAL_BITS`
 _SHORTCUT_BITS = 21  # as in XNNPACK: two bytes times such factors add up in 32 bits
@@ -81,7 +80,7 @@ class _Lowering:
             self._convolve(node, operation)
         elif isinstance(operation, ops.Normalize):
             self._note_widening(node, operation)
-        elif isinstance(operation, _MOVES):
+        elif isinstance(operation, ops.DATA_MOVEMENT):
             self._move(node)
         elif isinstance(operation, ops.MeanPool):
             self._average(node, operation)

@@ -23,12 +23,13 @@ from popcnn.backends.cpu.export.object_file import ObjectFile
 from popcnn.backends.cpu.memory import ALIGNMENT
 from popcnn.backends.rounding import divide_up, round_up
 from popcnn.errors import InputError
+from popcnn.graph.boxes import ROW
 from popcnn.graph.network import Network
 
 _PREAMBLE = b"\0asm\1\0\0\0"
 _PAGE = _STACK_BYTES = 65536
 _MOST_BYTES = 2**31  # of memory. Addresses pass through JavaScript as signed numbers
-_BOXES, _BOX_BYTES = 1000, 24
+_BOXES, _BOX_BYTES = 1000, 4 * ROW
 
 # The binary format's codes.
 _MUTABLE_I32, _I32_CONST, _END = b"\x7f\x01", b"\x41", b"\x0b"

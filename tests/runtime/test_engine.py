@@ -149,3 +149,15 @@ def test_a_declared_byte_saturates(device):
     ports = (Port((1, 3), "int8", 0.5, 1),)
     engine = popcnn.Model(Network(graph, interface=Interface(ports, ports))).compile(device, 1)
     assert engine(np.full((1, 3), 7, np.int8)).tolist() == [[127, 7, -128]]
+
+
+@pytest.mark.parametrize("dtype", [np.int8, np.float32])
+def test_repeated_calls_of_several_batch_sizes_give_new_arrays(dtype):
+    b = popcnn.Builder()
+    graph = network_of(b.build(b.affine(b.input((3,)), [1, 2, 3], [0, 0, 0]))).graph
+    ports = (Port((1, 3), "int8", 1.0, 0),)
+    engine = popcnn.Model(Network(graph, interface=Interface(ports, ports))).compile("cpu", 1)
+    batches = [1, 2, 1, 0, 2]
+    results = [engine(np.full((batch, 3), x, dtype)) for x, batch in enumerate(batches)]
+    for x, (batch, y) in enumerate(zip(batches, results, strict=True)):
+        assert (y.dtype, y.tolist()) == (np.int8, [[x, 2 * x, 3 * x]] * batch)

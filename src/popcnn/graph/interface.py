@@ -44,6 +44,10 @@ class Port:
         """The zero point, as the graph's unsigned bytes have it."""
         return self.zero - _BYTES[self.dtype].start
 
+    def takes(self, x: Array) -> bool:
+        """Whether it is a batch of just this type and shape."""
+        return bool(x.dtype == self.dtype) and x.shape[1:] == self.shape[1:]
+
     def to_floats(self, x: Array) -> Array:
         """From the integers or truths that it declares. Floats are the graph's own values."""
         if "float" in self.dtype or x.dtype.kind not in "biu":

@@ -13,6 +13,7 @@ from popcnn.graph.graph import Graph
 from popcnn.graph.tensor import Array
 
 Shape = tuple[int, ...]
+Form = tuple[Shape, np.dtype[Any]]  # of an array
 
 _DLPACK_GPU_MEMORY = (2, 13)  # kDLCUDA, kDLCUDAManaged
 
@@ -24,9 +25,13 @@ class Signature:
         self._pixels = graph.is_pixels(self._names[0])
         self._shapes = [(*x.extent, x.channels) if self._pixels else x.shape for x in sources]
         self.input_dtype = sources[0].format.dtype
-        self.outputs: list[tuple[Shape, np.dtype[Any]]] = [
+        self.outputs: list[Form] = [
             (graph.types[name].shape, graph.types[name].format.dtype) for name in graph.outputs
         ]
+
+    def takes(self, x: Array) -> bool:
+        """Whether it is a batch of the only input, with no conversion."""
+        return len(self._shapes) == 1 and x.dtype == self.input_dtype and self._fits(0, x.shape)
 
     def check_input_type(self, dtype: np.dtype[Any]) -> None:
         """Floats of any width can be converted; nothing else is."""
@@ -41,9 +46,8 @@ class Signature:
         if len(inputs) != len(self._shapes):
             raise InputError(f"the model takes {len(self._shapes)} input(s), not {len(inputs)}")
         for index, array in enumerate(inputs):
-            shape, wanted = array.shape, self._shapes[index]
-            # Grey images may leave out their one channel.
-            if shape[1:] != wanted and not (self._pixels and (*shape[1:], 1) == wanted):
+            shape = array.shape
+            if not self._fits(index, shape):
                 raise self._wrong_shape(index, shape)
             if shape[0] != inputs[0].shape[0]:
                 raise InputError(
@@ -52,17 +56,25 @@ class Signature:
         batch: int = inputs[0].shape[0]
         return batch
 
+    def output_forms(self, batch: int) -> list[Form]:
+        return [((batch, *shape), dtype) for shape, dtype in self.outputs]
+
     def new_outputs(self, batch: int) -> list[Array]:
-        return [np.empty((batch, *shape), dtype) for shape, dtype in self.outputs]
+        return [np.empty(shape, dtype) for shape, dtype in self.output_forms(batch)]
 
     def check_outputs(self, outputs: Sequence[Any], batch: int) -> None:
-        _require_forms(outputs, [((batch, *shape), dtype) for shape, dtype in self.outputs])
+        _require_forms(outputs, self.output_forms(batch))
+
+    def _fits(self, index: int, shape: Shape) -> bool:
+        """Grey images may leave out their one channel."""
+        wanted = self._shapes[index]
+        return shape[1:] == wanted or (self._pixels and (*shape[1:], 1) == wanted)
 
     def _wrong_shape(self, index: int, shape: Shape) -> InputError:
         wanted = self._shapes[index]
         what = "uint8 pixels" if self._pixels else f"input {self._names[index]!r}"
         remedy = ""
-        if shape == wanted or (self._pixels and (*shape, 1) == wanted):
+        if self._fits(index, (1, *shape)):
             remedy = ". For one image, add a batch axis: x[None]"
         elif sorted(shape[1:]) == sorted(wanted):
             remedy = ". Transpose it: float inputs are NCHW, and uint8 pixels are NHWC"
@@ -88,7 +100,7 @@ def copy_into(out: Sequence[Any], results: Sequence[Array]) -> None:
         array[...] = result
 
 
-def _require_forms(out: Sequence[Any], forms: Sequence[tuple[Shape, np.dtype[Any]]]) -> None:
+def _require_forms(out: Sequence[Any], forms: Sequence[Form]) -> None:
     if len(out) != len(forms):
         raise InputError(f"out needs {len(forms)} array(s), not {len(out)}")
     for array, (shape, dtype) in zip(out, forms, strict=True):

@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Iterable, Sequence
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from typing import Any, Literal
 
 import numpy as np
@@ -20,6 +20,7 @@ from popcnn.backends.interface import (
     CachingBackend,
     GpuBackend,
     ImageProgram,
+    Program,
     Request,
     Variant,
     gpu_array_error,
@@ -29,8 +30,10 @@ from popcnn.graph.boxes import without_decoding
 from popcnn.graph.file import network_bytes, network_from_bytes
 from popcnn.graph.graph import Graph
 from popcnn.graph.images import Images, fitting_of
+from popcnn.graph.interface import Interface
 from popcnn.graph.network import Network
 from popcnn.graph.signature import (
+    Form,
     Signature,
     copy_into,
     host_input,
@@ -40,19 +43,20 @@ from popcnn.graph.signature import (
 from popcnn.graph.tensor import Array
 from popcnn.limits import reporting_memory
 from popcnn.plan.summary import StageProfile, Summary, profile_stages, summarize
-from popcnn.runtime.byte_calls import ByteCall, byte_call, byte_graph
 from popcnn.runtime.devices import open_backend
+from popcnn.transforms.byte_ports import has_byte_ports, takes_flipped_image, with_byte_ports
 
 Use = Literal["arrays", "images", "boxes"]
 
 _UINT8 = np.dtype(np.uint8)
+_TOP_BIT = np.array(-128, np.int8)
 
 
 class Engine:
     """A model compiled for a device, from `Model.compile`. Several threads may call it at once."""
 
-    def __init__(self, network: Network, backend: Backend, for_images: bool = False) -> None:
-        self._compiled = CompiledNetwork(network, backend, "images" if for_images else "arrays")
+    def __init__(self, network: Network, backend: Backend) -> None:
+        self._compiled = CompiledNetwork(network, backend, "arrays")
 
     def __call__(self, *inputs: Any, out: Any = None, stream: Any = None) -> Any:
         """Runs a batch of any size. Several outputs come back as a tuple.
@@ -108,6 +112,16 @@ class Engine:
         return f"<popcnn.Engine on {self._compiled.backend.description}>"
 
 
+@dataclass(frozen=True)
+class _DirectCall:
+    """How to run a contiguous array of one shape and type, which needs no check or conversion."""
+
+    program: Program
+    outputs: list[Form]
+    interface: Interface | None = None  # if the outputs are not yet as the model declares them
+    flips_input: bool = False  # from int8 to the program's unsigned bytes
+
+
 class CompiledNetwork:
     """A network on a back end, and the programs that have been compiled for it so far.
 
@@ -122,13 +136,11 @@ class CompiledNetwork:
         self._use, self._interface = use, network.interface
         self._gpu = backend if isinstance(backend, GpuBackend) else None
         self._variants: dict[tuple[bool, tuple[str, ...]], Variant] = {}
-        self._checked: dict[tuple[np.dtype[Any], tuple[int, ...]], Variant] = {}
+        self._direct_calls: dict[Form, _DirectCall] = {}
         self._image_program: ImageProgram | None = None
         self.box_program: ImageProgram | None = None  # from images to boxes, for a `Detector`
-        self._byte_graph = byte_graph(network) if isinstance(backend, CachingBackend) else None
-        port = network.declared_interface.inputs[0]
-        self._byte_type = np.dtype(port.dtype) if self._byte_graph else None
-        self._byte_shape = port.shape[1:]
+        self._byte_program: Program | None = None  # on a quantised model's own int8 or uint8
+        self._flips_bytes = False
 
         if use == "boxes":
             graph, heads = without_decoding(network)
@@ -136,41 +148,53 @@ class CompiledNetwork:
             self.box_program = backend.for_images(variant, self.fitting(), heads)
         elif use == "images" and not self.fitting().is_antialiased:
             self.image_program()
-        elif self._byte_graph:
-            _ = self._byte_call
+        elif isinstance(backend, CachingBackend) and _takes_and_gives_bytes(network):
+            graph = with_byte_ports(network)
+            self._byte_program = self._compile(graph, graph.outputs).program
+            self._flips_bytes = takes_flipped_image(graph, network.declared_interface)
         else:
             self.variant(network.pixel_graph is not None, self.outputs)
 
-    @functools.cached_property
-    def _byte_call(self) -> ByteCall:
-        assert self._byte_graph
-        variant = self._compile(self._byte_graph, self._byte_graph.outputs)
-        return byte_call(variant.program, self._byte_graph, self.network.declared_interface)
-
     def run(self, inputs: Sequence[Any], out: Any, stream: Any) -> Sequence[Any]:
         """A caller's arrays, which have the shapes and types that the source model declares."""
+        x = inputs[0] if len(inputs) == 1 else None
+        if out is not None or type(x) is not np.ndarray or not x.flags.carray:
+            return self._check_and_run(inputs, out, stream)
+
+        # The checks cost as much as a small layer, so they are made once for a shape and type.
+        call = self._direct_calls.get((x.shape, x.dtype)) or self._new_direct_call(x)
+        if call is None:
+            return self._check_and_run(inputs, out, stream)
+        outputs = []
+        try:
+            for shape, dtype in call.outputs:  # a comprehension would cost one more call
+                outputs.append(np.empty(shape, dtype))
+            if call.flips_input:
+                inputs = (x ^ _TOP_BIT,)
+        except MemoryError:
+            raise _no_memory_for_outputs(len(x)) from None
+        call.program.run(inputs, outputs)
+        return call.interface.as_declared(outputs, False) if call.interface else outputs
+
+    def _new_direct_call(self, x: Array) -> _DirectCall | None:
+        """None if no program takes the array as it is."""
         interface = self._interface
+        if not (x.ndim and x.size) or (interface and not interface.has_batch):
+            return None
+        if self._byte_program and interface and interface.inputs[0].takes(x):
+            outputs = [((len(x), *y.shape[1:]), np.dtype(y.dtype)) for y in interface.outputs]
+            call = _DirectCall(self._byte_program, outputs, flips_input=self._flips_bytes)
+        else:
+            is_pixels = x.dtype == _UINT8 and self.network.pixel_graph is not None
+            variant = self.variant(is_pixels, self.outputs)
+            if not variant.signature.takes(x):
+                return None
+            call = _DirectCall(variant.program, variant.signature.output_forms(len(x)), interface)
+        self._direct_calls[x.shape, x.dtype] = call
+        return call
 
-        # The checks cost as much as a small layer. An array like one that passed them skips them.
-        if out is None and len(inputs) == 1:
-            x = inputs[0]
-            if type(x) is np.ndarray and x.flags.carray and x.size:
-                shape = x.shape
-                if x.dtype is self._byte_type and shape[1:] == self._byte_shape:
-                    try:
-                        return self._byte_call(x)
-                    except MemoryError:
-                        raise _no_memory_for_outputs(len(x)) from None
-                if (variant := self._checked.get((x.dtype, shape[1:]))) is not None:
-                    outputs = []  # as `new_outputs` makes them, without the cost of its call
-                    try:
-                        for output_shape, dtype in variant.signature.outputs:
-                            outputs.append(np.empty(shape[:1] + output_shape, dtype))
-                    except MemoryError:
-                        raise _no_memory_for_outputs(len(x)) from None
-                    variant.program.run(inputs, outputs)
-                    return outputs if interface is None else interface.as_declared(outputs, False)
-
+    def _check_and_run(self, inputs: Sequence[Any], out: Any, stream: Any) -> Sequence[Any]:
+        interface = self._interface
         given = out if out is None or isinstance(out, (tuple, list)) else (out,)
         if interface is None:  # the graph's own shapes and types are the declared ones
             return self.run_graph(inputs, self.outputs, given, stream)
@@ -208,10 +232,6 @@ class CompiledNetwork:
         for array in arrays:
             variant.signature.check_input_type(array.dtype)
         batch = variant.signature.batch_of(arrays)
-        # Without a batch, the first axis has a meaning too, which `run`'s shortcut would ignore.
-        has_batch = self._interface is None or self._interface.has_batch
-        if len(arrays) == 1 and names is self.outputs and has_batch:
-            self._checked[arrays[0].dtype, arrays[0].shape[1:]] = variant
         if out is None:
             try:
                 return variant, arrays, variant.signature.new_outputs(batch)
@@ -295,6 +315,15 @@ def graph_inputs(network: Network, inputs: Sequence[Any]) -> Sequence[Any]:
             return inputs
         inputs = network.interface.as_floats(inputs)
     return network.interface.for_graph(inputs, network.graph)
+
+
+def _takes_and_gives_bytes(network: Network) -> bool:
+    """Whether it has a batch and one input, and that and all outputs are quantised."""
+    interface = network.interface
+    if not (interface and interface.has_batch and len(interface.inputs) == 1):
+        return False
+    are_bytes = all(x.scale and x.shape[:1] == (1,) for x in interface.inputs + interface.outputs)
+    return are_bytes and has_byte_ports(network)
 
 
 def _no_memory_for_outputs(batch: int) -> OutOfMemoryError:

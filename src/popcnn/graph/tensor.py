@@ -16,6 +16,7 @@ Array = NDArray[Any]
 
 MAX_ELEMENTS = limits.TENSOR_VALUES.most
 MAX_RANK = 6
+FEW_BITS = 4  # the widest operand of a few-bit layer
 LARGEST_INTEGER = 2**31 - 1
 LARGEST_FLOAT = float(np.finfo(np.float32).max)
 
@@ -46,6 +47,10 @@ class Format:
         return self not in _NAMES and not self.is_unsigned
 
     @property
+    def is_few_bit(self) -> bool:
+        return self.is_integer and self.bits <= FEW_BITS
+
+    @property
     def count(self) -> int:
         """How many integers there are."""
         return (self.high - self.low) // self.step + 1
@@ -62,6 +67,15 @@ class Format:
     def dtype(self) -> np.dtype[Any]:
         """The type of the arrays in which a caller passes or receives such values."""
         return np.dtype(np.uint8 if self.is_unsigned else np.int32 if self.is_int32 else np.float32)
+
+    def digits_of(self, weights: Array) -> Array:
+        """`(weights - low) // step` as uint8. The subtraction wraps, so it needs no wider type."""
+        distances = weights.astype(np.int8, copy=False) - np.int8(self.low)
+        return distances.view(np.uint8) // self.step
+
+    def weights_of(self, digits: Array) -> Array:
+        """The inverse of `digits_of`, as int8."""
+        return (digits * self.step).view(np.int8) + self.low
 
     def distance_from(self, zero: int) -> int:
         """The largest, of any of its values."""

@@ -36,6 +36,18 @@ class Code:
         ):
             raise ModelError("the code of its weights is malformed")
 
+    def weights_of(self, digits: Array, format: Format) -> Array:
+        """As float32, or as int8 if the format is of integers."""
+        rows = digits.reshape(len(self.steps), -1)
+        with np.errstate(all="ignore"):
+            values: Array = (rows + self.offsets[:, None]) * self.steps[:, None]
+            if not format.is_integer:
+                return values
+            levels = (values - format.low) / format.step
+            if not (np.rint(levels).clip(0, format.count - 1) == levels).all():
+                raise ModelError(f"its weights are not all of their {format}")
+        return values.astype(np.int8)
+
 
 @dataclass(frozen=True, eq=False)
 class Weights:
@@ -53,7 +65,7 @@ class Weights:
 
     def __post_init__(self) -> None:
         limits.DECLARED_AXES.require(len(self.shape), "the shape of its weights")
-        if not (self.format in _FORMATS.values() or _is_few_bit(self.format)):
+        if not (self.format in _FORMATS.values() or _can_pack(self.format)):
             raise ModelError(f"its weights are of the unknown {self.format}. Upgrade popcnn")
         if min(self.shape, default=0) < 1:
             raise ModelError(f"weights of shape {self.shape} are empty")
@@ -82,15 +94,14 @@ class Weights:
             levels = np.union1d(levels, -levels if abs(levels[0]) == 1 else int(levels[0] == 0))
         step = int(np.gcd.reduce(np.diff(levels)))
         format = Format(int(levels[0]), int(levels[-1]), step)
-        return cls.packed(values, format) if _is_few_bit(format) else cls.of(values)
+        return cls.packed(values, format) if _can_pack(format) else cls.of(values)
 
     @classmethod
     def packed(cls, values: Array, format: Format) -> Weights:
         """From integers that are levels of an integer format."""
         if format in _FORMATS.values():
             return cls.of(values > 0 if format == BINARY else values.astype(np.int8))
-        digits = (values.astype(np.int16) - format.low) // format.step
-        return cls(format, values.shape, _as_words(digits, format.count))
+        return cls(format, values.shape, _as_words(format.digits_of(values), format.count))
 
     @classmethod
     def coded(
@@ -133,12 +144,10 @@ class Weights:
 
     def values(self) -> Array:
         """As float32 or int8. The array may be shared, so it must not be changed."""
-        if self.code:
+        if self._holds_digits:
             return self._decoded
-        if self.format in (FLOAT32, INT8):
-            return self.data
         if self.format != BINARY:
-            return self._unpacked
+            return self.data
         values = self.positive().view(np.int8)
         values += values
         values -= 1
@@ -170,35 +179,27 @@ class Weights:
             return np.packbits(self.positive(), axis=-1, bitorder="little")
         return self.data.reshape(*self.shape[:-1], -1)
 
-    def _storage(self) -> tuple[np.dtype[Any], tuple[int, ...]]:
-        if self.format in (FLOAT32, INT8) and not self.code:
-            return np.dtype(self.format.name), self.shape
-        if self.format == BINARY and not self.code:
-            return np.dtype(np.uint8), (-(-self.size // 8),)
-        count = (self.code or self.format).count
-        return np.dtype(np.uint64), (-(-self.size // len(_place_values(count))) * (count > 1),)
+    @property
+    def _holds_digits(self) -> bool:
+        return self.code is not None or self.format not in _FORMATS.values()
 
-    @cached_property
-    def _unpacked(self) -> Array:
-        digits = _as_digits(self.data, self.format.count, self.size).view(np.int8)
-        step = np.int16(self.format.step).astype(np.int8)
-        return (digits * step + self.format.low).reshape(self.shape)  # wraps into range
+    def _storage(self) -> tuple[np.dtype[Any], tuple[int, ...]]:
+        if self._holds_digits:
+            count = (self.code or self.format).count
+            return np.dtype(np.uint64), (-(-self.size // len(_place_values(count))) * (count > 1),)
+        if self.format == BINARY:
+            return np.dtype(np.uint8), (-(-self.size // 8),)
+        return np.dtype(self.format.name), self.shape
 
     @cached_property
     def _decoded(self) -> Array:
-        code, format = self.code, self.format
-        assert code
-        digits = _as_digits(self.data, code.count, self.size).reshape(len(code.steps), -1)
-        with np.errstate(all="ignore"):
-            values: Array = (digits + code.offsets[:, None]) * code.steps[:, None]
-            if format.is_integer:
-                levels = (values - format.low) / format.step
-                if not (np.rint(levels).clip(0, format.count - 1) == levels).all():
-                    raise ModelError(f"its weights are not all of their {format}")
-        return values.astype(np.int8 if format.is_integer else np.float32).reshape(self.shape)
+        digits = _as_digits(self.data, (self.code or self.format).count, self.size)
+        if self.code:
+            return self.code.weights_of(digits, self.format).reshape(self.shape)
+        return self.format.weights_of(digits).reshape(self.shape)
 
 
-def _is_few_bit(format: Format) -> bool:
+def _can_pack(format: Format) -> bool:
     fits = (
         format.is_integer and INT8.holds(format) and (format.high - format.low) % format.step == 0
     )

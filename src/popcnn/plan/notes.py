@@ -8,7 +8,7 @@ import numpy as np
 
 from popcnn.graph import operations as ops
 from popcnn.graph.graph import Node
-from popcnn.graph.tensor import BINARY, FLOAT32, UINT8
+from popcnn.graph.tensor import BINARY, FEW_BITS, FLOAT32, UINT8
 from popcnn.graph.weights import Weights
 from popcnn.plan.convolutions import MAX_PIXEL_FAN_IN, Convolution
 from popcnn.plan.stage import Plan
@@ -18,7 +18,7 @@ _KEEP_LEVELS = (
     *(ops.Affine, ops.AsFloat, ops.Clip, ops.Normalize, ops.Quantize),
     *(ops.MaxPool, ops.Rearrange, ops.Resample),
 )
-_FEW_LEVELS = 16
+_FEW_LEVELS = 2**FEW_BITS
 _FILTERS_SEEN = 8
 _REPEATS = 4  # of each value in a filter, on average, before it looks quantised
 
@@ -73,14 +73,13 @@ def _why_not_few_bit(plan: Plan, conv: Convolution, steps: list[Node]) -> str:
     if count := _uneven_values(weights):
         return f"its weights have {count} values a filter, but they are unevenly spaced"
     if weights.format != FLOAT32 and source.is_unsigned:
-        if source.count <= _FEW_LEVELS:
+        if source.is_few_bit:
             return f"its weights need {weights.format.bits} bits"
-        has_few = weights.format.count <= _FEW_LEVELS
-        return f"its input has {source.bits} bits" if has_few else ""
+        return f"its input has {source.bits} bits" if weights.format.is_few_bit else ""
     is_quantized = any(_quantizes(node.operation) for node in steps)
     if weights.format == FLOAT32 and not weights.code:
         formats = (plan.types[node.name].format for node in steps)
-        is_few_bit = any(x.is_unsigned and x.count <= _FEW_LEVELS for x in formats)
+        is_few_bit = any(x.is_unsigned and x.is_few_bit for x in formats)
         return "its weights are not quantised" if is_few_bit else ""
     levels = f"its weights have {(weights.code or weights.format).count} levels"
     if weights.code and len(weights.code.steps) > weights.shape[0]:

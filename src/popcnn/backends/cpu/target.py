@@ -35,6 +35,7 @@ class InstructionSet:
     has_lookup: bool = False  # whether table lookup can beat its popcount
     has_tiles: bool = False  # AMX's registers of matrices
     unrolls: bool = True  # whether a register tile's loop may take several steps a pass
+    has_vpadd: bool = False  # 32-bit Arm's sum of neighbouring lanes
 
 
 _AVX512 = frozenset({"avx512f", "avx512bw", "avx512vl"})
@@ -228,7 +229,7 @@ class Target:
         """Multiplies the signed halves of 32-bit lanes, and adds each lane's two products."""
         if name := self._intrinsic(_MULTIPLY_SHORT_PAIRS, x.type.size):
             return x.code.intrinsic(name, x.type, x.as_lanes(I16), w.as_lanes(I16))
-        if self.isa.name == "armv7":  # which takes lanes apart only in place, and so with copies
+        if self.isa.has_vpadd:  # such a CPU takes lanes apart only in place, and so with copies
             products = x.as_lanes(I16).to(I32) * w.as_lanes(I16).to(I32)
             a, b, c, d = (products.shuffle((lane, lane + 1)) for lane in range(0, 8, 2))
             add = functools.partial(x.code.intrinsic, "llvm.arm.neon.vpadd.v2i32", a.type)

@@ -32,7 +32,7 @@ _APPLE = replace(_AARCH64_DOT, triple="arm64-apple-macos11", cpu="apple-m1")
 # LLVM's armv7 has NEON. The feature's name is left out, since it selects AArch64's intrinsics.
 # Without its machine scheduler, or with tiles that fill all 16 registers, it spills accumulators.
 _ARMV7 = Target(
-    InstructionSet("armv7", 16, 12),
+    InstructionSet("armv7", 16, 12, has_vpadd=True),
     "armv7-unknown-linux-gnueabihf",
     "generic",
     frozenset({"vfp3", "use-misched"}),

@@ -48,7 +48,6 @@ from popcnn.backends.cpu.kernels.tile_registers import (
     TileRegisters,
     tile_registers,
 )
-from popcnn.backends.cpu.memory import number_type
 from popcnn.backends.rounding import divide_up, even_share, pad_last, round_up
 from popcnn.graph.tensor import BINARY, Array
 from popcnn.graph.window import Pair, Window
@@ -244,7 +243,7 @@ class AmxConv(_AmxWriter):
             sums -= word.table(
                 "centres", lambda: conv.zero * conv.filters.sum((1, 2, 3), np.int64), I32
             )
-        return {conv.name: sums.to(number_type(self.stage.domain))}
+        return {conv.name: sums}
 
 
 class AmxPixelConv(_AmxWriter, BinaryConv):

@@ -28,7 +28,6 @@ from popcnn.backends.cpu.kernels.blocking import choose_tiling, pack_panels
 from popcnn.backends.cpu.kernels.convolution import ConvWriter
 from popcnn.backends.cpu.kernels.dsp import CarrySave, Digits, load_word
 from popcnn.backends.cpu.kernels.scope import Access, Pixel, Word
-from popcnn.backends.cpu.memory import number_type
 from popcnn.backends.rounding import divide_up, even_share, pad_last, round_up
 from popcnn.graph.tensor import Array
 from popcnn.graph.window import Pair
@@ -168,7 +167,7 @@ class ScalarConv(ConvWriter, ABC):
         sums = self.load_sums(pixel.y - top, pixel.x - left, word.lanes)
         if self.conv.bias is not None and self.conv.bias.any():
             sums += word.floats(self.conv.bias)
-        return {self.conv.name: sums.to(number_type(self.stage.domain))}
+        return {self.conv.name: sums}
 
     def write_block(self, index: Index, channels: int) -> None:
         self._first = index * self.block
@@ -354,18 +353,18 @@ class ByteColumnConv(ColumnConv):
         return self.digits.pack(passes.reshape(*passes.shape[:3], -1, 2))
 
     def prepare(self) -> None:
-        self._offsets = self.scope.scratch(self.strip * I32.size * bool(self.digits.low))
+        self._offsets = self.scope.scratch(self.strip * I32.size * bool(self.digits.format.low))
         super().prepare()
 
     def fill_column(self, line: Value, pixel: Index) -> None:
         self._total = self.code.variable(-self.conv.zero * self.pieces * self.piece, I32)
         super().fill_column(line, pixel)
-        if self.digits.low:
-            self._offsets.set_item(pixel, self._total.get() * self.digits.low)
+        if self.digits.format.low:
+            self._offsets.set_item(pixel, self._total.get() * self.digits.format.low)
 
     def widen(self, piece: Value) -> list[Value]:
         word = piece.load(I32)
-        if self.digits.low:
+        if self.digits.format.low:
             self._total.set(dsp.add_bytes(self._total.get(), word))
         return dsp.widen_bytes(word, self.conv.zero)
 
@@ -375,8 +374,8 @@ class ByteColumnConv(ColumnConv):
         return [load_word(inputs, pixel) for pixel in range(self.strip)], entries
 
     def finished(self, total: Value, pixel: int) -> Value:
-        total *= self.digits.step
-        return total + load_word(self._offsets, pixel) if self.digits.low else total
+        total *= self.digits.format.step
+        return total + load_word(self._offsets, pixel) if self.digits.format.low else total
 
 
 class FloatColumnConv(ColumnConv):

@@ -19,7 +19,7 @@ import numpy as np
 from popcnn.backends.cpu.ir import F32, I16, I32, Value
 from popcnn.backends.cpu.kernels.microkernels import Microkernel
 from popcnn.backends.rounding import pad_last
-from popcnn.graph.tensor import Array, Format
+from popcnn.graph.tensor import UINT8, Array, Format
 
 _Words = TypeVar("_Words", Array, Value)
 
@@ -104,7 +104,7 @@ def add_bytes(total: Value, word: Value) -> Value:
 
 @dataclass(frozen=True)
 class Digits:
-    """Integer weights in 1, 2, 4 or 8 bits. A weight is `low + step * digit`.
+    """Integer weights in 1, 2, 4 or 8 bits. A weight is `low + step * digit`, by its format.
 
     Digits go in pairs, one in each half of a word, so that a shift and a mask give both:
 
@@ -113,14 +113,13 @@ class Digits:
     """
 
     bits: int
-    low: int = 0
-    step: int = 1
+    format: Format
 
     @classmethod
     def of(cls, format: Format) -> Digits:
-        """Those of 8 bits are the signed weights themselves."""
+        """Those of 8 bits are the signed weights' own bytes."""
         bits = 1 << (format.bits - 1).bit_length()
-        return cls(bits) if bits == 8 else cls(bits, format.low, format.step)
+        return cls(bits, UINT8 if bits == 8 else format)
 
     @property
     def pairs(self) -> int:
@@ -129,7 +128,7 @@ class Digits:
 
     def pack(self, weights: Array) -> Array:
         """From (..., pairs, 2) to (..., words)."""
-        digits = (weights.astype(np.int16) - self.low) // self.step & 2**self.bits - 1
+        digits = self.format.digits_of(weights) & 2**self.bits - 1  # padding may be no level
         fields = pad_last(digits.astype(np.uint16).swapaxes(-1, -2), self.pairs)
         fields = fields.reshape(*fields.shape[:-1], -1, self.pairs)
         places = np.arange(0, I16.bits, self.bits, dtype=np.uint16)
@@ -146,10 +145,10 @@ class Digits:
 
     def weights(self, words: Value, pair: int) -> list[Value]:
         """A pair of them, as two 16-bit numbers."""
-        scaled = self.digits(words, pair) * self.step
-        if not self.low:
+        scaled = self.digits(words, pair) * self.format.step
+        if not self.format.low:
             return halves(scaled)
-        lows = words.code.value((self.low & 0xFFFF) * _BOTH_HALVES, I32)
+        lows = words.code.value((self.format.low & 0xFFFF) * _BOTH_HALVES, I32)
         return halves(_instruction("sadd16", scaled, lows))
 
 

@@ -28,7 +28,6 @@ from popcnn.transforms.tables import is_uniform
 Emitter = Callable[[Writer, Value], Value]
 
 _LOW_BIT_WEIGHT = 64  # a layer with no weight this large was trained on few bits, and stays exact
-_FEW_BITS = 4  # a level of so few is too large for a rounded bias to move, so the model stays exact
 _LARGEST_BIAS = 2**30  # in steps of the sums
 _LEAST_STEP = 1e-30
 _COARSEST = 3  # an added rounding's step, as a multiple of that of the rounding which follows
@@ -40,7 +39,8 @@ _PROBES = np.concatenate([-_SIZES[::-1], _SIZES])[:, None]
 
 def as_qdq(graph: Graph) -> tuple[Graph, Mapping[str, Emitter]]:
     """The graph with float convolutions between roundings, and what writes those nodes."""
-    if any(x.format.is_unsigned and x.format.bits <= _FEW_BITS for x in graph.types.values()):
+    # A level of a few bits is too large for a rounded bias to move, so such a model stays exact.
+    if any(x.format.is_unsigned and x.format.is_few_bit for x in graph.types.values()):
         return graph, {}
     rewriter = Rewriter(graph)
     layers: dict[str, Emitter] = {}

@@ -136,44 +136,44 @@ def train(
     generator: Generator = None,
     weights: Weights = None,
 ) -> None:
-    """Fine-tune or train a low-bit, binary or int8 classifier into a .popcnn file."""
+    """Fine-tune or train a low-bit, binary or int8 classifier."""
     from popcnn.integer import network, trainer
     from popcnn.training import loop
     from popcnn.training.report import Report
     from popcnn.training.workers import device_of, this_worker
 
-    integer_flags = {
-        ("--rate-divisor", "rate"): rate,
-        ("--momentum-percent", "momentum"): momentum,
-        ("--decay-divisor", "decay"): decay,
-        ("--exponents", "exponents"): exponents,
-        ("--generator", "generator"): generator,
-        ("--weight-type", "weights"): weights,
-    }
-    given = {names: value for names, value in integer_flags.items() if value is not None}
-    if not integer and (given or net in network.NAMES):
-        flag = next(iter(given))[0] if given else f"--net {net}"
-        raise typer.BadParameter(f"{flag} is for integer training. Add --integer")
-    if integer and learning_rate is not None:
-        raise typer.BadParameter(
-            "--learning-rate is not for --integer, where --rate-divisor 10 means 0.1"
-        )
-    for flag, value in {"--bits": bits, "--cutmix": cutmix, "--teacher": teacher}.items():
-        if integer and value:
-            raise typer.BadParameter(f"{flag} is not for integer training. Leave out one of them")
     is_pretrained = not integer and (net or "").lower().startswith("timm:")
-    _require_suited_flags(
-        is_pretrained,
-        of_tuning={"--max-drop": max_drop, "--distill-epochs": distill_epochs},
-        of_scratch={
+    if integer:
+        _refuse(
+            {"--learning-rate": learning_rate},
+            "not for --integer, where --rate-divisor 10 means 0.1",
+        )
+        float_flags = {"--bits": bits, "--cutmix": cutmix, "--teacher": teacher}
+        _refuse(float_flags, "not for integer training. Leave out one of them")
+    else:
+        integer_flags = {
+            "--rate-divisor": rate,
+            "--momentum-percent": momentum,
+            "--decay-divisor": decay,
+            "--exponents": exponents,
+            "--generator": generator,
+            "--weight-type": weights,
+            f"--net {net}": net in network.NAMES,
+        }
+        _refuse(integer_flags, "for integer training. Add --integer")
+    if is_pretrained:
+        scratch_flags = {
             "--steps": steps,
             "--shift": shift,
-            "--cutmix": cutmix or None,
+            "--cutmix": cutmix,
             "--teacher": teacher,
-            "--test-every": test_every if test_every > 1 else None,
+            "--test-every": test_every > 1,
             "--plot": plot,
-        },
-    )
+        }
+        _refuse(scratch_flags, "for training from scratch. Leave it out")
+    else:
+        tuning_flags = {"--max-drop": max_drop, "--distill-epochs": distill_epochs}
+        _refuse(tuning_flags, "for fine-tuning. Add --net timm:NAME, without --integer")
     if learning_rate is not None and not 0 < learning_rate < math.inf:
         raise typer.BadParameter("it must be above 0", param_hint="--learning-rate")
     if epochs and steps:
@@ -231,26 +231,27 @@ def train(
         return
     with options.opening_device():
         if integer:
-            choices = {field: value for (_, field), value in given.items()}
-            method = trainer.integer_method(run, choices)
+            choices = {
+                "rate": rate,
+                "momentum": momentum,
+                "decay": decay,
+                "exponents": exponents,
+                "generator": generator,
+                "weights": weights,
+            }
+            given = {name: value for name, value in choices.items() if value is not None}
+            method = trainer.integer_method(run, given)
         else:
             peak = learning_rate or _USUAL_LEARNING_RATE
             method = training.scratch_method(run, peak, bits, cutmix, teacher)
     loop.train(run, method, report)
 
 
-def _require_suited_flags(
-    is_pretrained: bool, of_tuning: Mapping[str, object], of_scratch: Mapping[str, object]
-) -> None:
-    """Each mapping has the values of the flags that only that kind of run takes."""
-    remedy = (
-        "training from scratch. Leave it out"
-        if is_pretrained
-        else "fine-tuning. Add --net timm:NAME, without --integer"
-    )
-    for flag, value in (of_scratch if is_pretrained else of_tuning).items():
-        if value is not None:
-            raise typer.BadParameter(f"{flag} is for {remedy}")
+def _refuse(flags: Mapping[str, object], reason: str) -> None:
+    """A flag that was not given has the value None or False."""
+    for flag, value in flags.items():
+        if value is not None and value is not False:
+            raise typer.BadParameter(f"{flag} is {reason}")
 
 
 def _print_line(line: str) -> None:

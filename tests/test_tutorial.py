@@ -26,5 +26,6 @@ def test_the_tutorial_runs_as_it_is_written(tmp_path, monkeypatch, capsys):
     assert float(re.search(r"^accuracy ([\d.]+)%", out, re.M)[1]) == float(in_table) >= 85
     assert out.count("int8 x int8") == 20
     assert "sneaker/0.png: sneaker" in out
+    assert "trouser/0.png: trouser" in out
     assert "trouser" in out.splitlines()
     assert (tmp_path / "clothes.onnx").stat().st_size

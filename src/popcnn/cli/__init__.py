@@ -74,7 +74,7 @@ def _top(
         bool, typer.Option("--version", callback=_print_version, help="Show the version and exit.")
     ] = False,
 ) -> None:
-    """Runs binary convolutional networks exactly, and fast, on CPUs and NVIDIA GPUs."""
+    """Trains and runs low-bit convolutional networks on CPUs and NVIDIA GPUs."""
 
 
 def main() -> None:

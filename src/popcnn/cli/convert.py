@@ -96,7 +96,7 @@ def export(
     overwrite: options.Overwrite = False,
     json: options.Json = False,
 ) -> None:
-    """Write a model as an object file and a C header, as WebAssembly, or as plain ONNX."""
+    """Write a model for C programs, for web pages, or as plain ONNX."""
     options.require_suffix(output, (".onnx", *EXPORT_SUFFIXES), "OUTPUT")
     is_onnx = output.suffix.lower() == ".onnx"
     if is_onnx and target is not None:

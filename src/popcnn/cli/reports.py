@@ -171,7 +171,7 @@ def evaluate(
     decoder: Decoder = "pillow",
     json: options.Json = False,
 ) -> None:
-    """Give a classifier's accuracy and confusion matrix, or a detector's mAP."""
+    """Give a classifier's accuracy and confusions, or a detector's mAP."""
     from popcnn.bulk.job import Job
     from popcnn.runtime.model import network_of
 

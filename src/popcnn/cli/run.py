@@ -81,7 +81,7 @@ def run(
     overwrite: options.Overwrite = False,
     ray: Ray = None,
 ) -> None:
-    """Classify images, arrays or the frames of videos, or find the objects in them."""
+    """Classify images, arrays or videos, or find the objects in them."""
     from popcnn.bulk.inputs import ErrorCount
     from popcnn.bulk.job import Job
     from popcnn.bulk.predictor import is_detector

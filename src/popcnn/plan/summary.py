@@ -134,7 +134,7 @@ def _note(plan: Plan, stage: Stage) -> str:
     if stage.conv:
         return why_wider(plan, stage.conv)
     reads_inputs = set(stage.loads) <= set(plan.inputs)
-    return "" if stage.standalone or reads_inputs else "not fused with a product"
+    return "" if stage.standalone or reads_inputs else "not fused with a convolution"
 
 
 @dataclass(frozen=True)

@@ -69,7 +69,7 @@ def test_any_number_of_channels_is_exact_with_no_norm_and_bits_stay_packed_betwe
 @pytest.mark.parametrize(("declared", "batch"), [(1, 5), ("N", 1), ("N", 9)])
 def test_a_small_lenet_runs_binary_at_any_batch_size(declared, batch, device):
     stages = check(lenet(declared), device, batch=batch)
-    assert [stage.precision for stage in stages] == ["float32 x float32", *[BINARY] * 3]
+    assert precisions(stages) == ["float32 x float32", *[BINARY] * 3]
 
 
 def test_a_cpu_without_avx2_gives_the_same_answers(monkeypatch):

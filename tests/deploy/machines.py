@@ -49,6 +49,24 @@ class Machine:
         command = [*self.emulator, folder / "program"]
         return subprocess.check_output(command, input=given, cwd=folder, timeout=300)
 
+    def run(self, folder, inputs, outputs):
+        """Links `net.o`, calls it for each image of the inputs, and fills the outputs."""
+        arrays = {f"a{number}": x for number, x in enumerate((*inputs, *outputs))}
+        declared = [f"static {_C_TYPES[x.dtype.name]} {a}[{x[0].size}];" for a, x in arrays.items()]
+        names, batch = list(arrays), len(inputs[0])
+        call = [
+            *(f"receive({a}, sizeof {a});" for a in names[: len(inputs)]),
+            f"net_run({', '.join(names)}, memory + MARGIN);",
+            *(f"send({a}, sizeof {a});" for a in names[len(inputs) :]),
+        ]
+        self.link(folder, _MAIN.format(arrays="\n".join(declared), call="\n".join(call)))
+        given = [np.uint32(batch), *(x[image] for image in range(batch) for x in inputs)]
+        sent = self.execute(folder, b"".join(x.tobytes() for x in given))
+        results = np.frombuffer(sent, [("", y.dtype, y.shape[1:]) for y in outputs])
+        assert len(results) == batch
+        for y, field in zip(outputs, results.dtype.names, strict=True):
+            y[...] = results[field]
+
     def engine(self, model, folder):
         """An engine whose calls and traces are exported, linked and run here."""
         return popcnn.Engine(network_of(model), _Backend(self, folder))
@@ -84,7 +102,7 @@ MACHINES = {
     )
 }
 
-MAIN = """
+_MAIN = """
 #include "net.h"
 void receive(void *bytes, unsigned size);
 void send(const void *bytes, unsigned size);
@@ -105,7 +123,7 @@ int main(void) {{
     return 0;
 }}
 """
-_C_TYPES = {"float32": "float", "int32": "int32_t", "uint8": "uint8_t"}
+_C_TYPES = {"float32": "float", "int32": "int32_t", "int8": "int8_t", "uint8": "uint8_t"}
 
 
 class _Backend:
@@ -123,20 +141,5 @@ class _Program:
         self._machine, self._folder, self._graph = machine, folder, graph
 
     def run(self, inputs, outputs):
-        machine, folder, batch = self._machine, self._folder, len(inputs[0])
-        popcnn.Model(Network(self._graph)).export(folder / "net.o", machine.target)
-        arrays = {f"a{number}": x for number, x in enumerate((*inputs, *outputs))}
-        declared = [f"static {_C_TYPES[x.dtype.name]} {a}[{x[0].size}];" for a, x in arrays.items()]
-        names = list(arrays)
-        call = [
-            *(f"receive({a}, sizeof {a});" for a in names[: len(inputs)]),
-            f"net_run({', '.join(names)}, memory + MARGIN);",
-            *(f"send({a}, sizeof {a});" for a in names[len(inputs) :]),
-        ]
-        machine.link(folder, MAIN.format(arrays="\n".join(declared), call="\n".join(call)))
-        given = [np.uint32(batch), *(x[image] for image in range(batch) for x in inputs)]
-        sent = machine.execute(folder, b"".join(x.tobytes() for x in given))
-        results = np.frombuffer(sent, [("", y.dtype, y.shape[1:]) for y in outputs])
-        assert len(results) == batch
-        for y, field in zip(outputs, results.dtype.names, strict=True):
-            y[...] = results[field]
+        popcnn.Model(Network(self._graph)).export(self._folder / "net.o", self._machine.target)
+        self._machine.run(self._folder, inputs, outputs)

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import popcnn
-from tests.deploy.machines import MACHINES, MAIN
+from tests.deploy.machines import MACHINES
 from tests.support import tflite_files as files
 
 
@@ -41,18 +41,12 @@ def test_its_arrays_are_the_files(make, form, target, tmp_path):
     outputs = outputs if isinstance(outputs, tuple) else (outputs,)
     export = model.export(tmp_path / "net.o", target)
 
-    arrays = {f"a{number}": x for number, x in enumerate((*inputs, *outputs))}
-    declared, names = [f"static {form}_t {a}[{x.size}];" for a, x in arrays.items()], list(arrays)
-    call = [
-        *(f"receive({a}, sizeof {a});" for a in names[: len(inputs)]),
-        f"net_run({', '.join(names)}, memory + MARGIN);",
-        *(f"send({a}, sizeof {a});" for a in names[len(inputs) :]),
-    ]
-    machine.link(tmp_path, MAIN.format(arrays="\n".join(declared), call="\n".join(call)))
-    sent = machine.execute(tmp_path, b"".join(x.tobytes() for x in (np.uint32(1), *inputs)))
-    assert sent == b"".join(y.tobytes() for y in outputs)
+    found = [np.zeros_like(y) for y in outputs]
+    machine.run(tmp_path, inputs, found)
+    assert {x.dtype.name for x in (*inputs, *found)} == {form}
+    np.testing.assert_equal(found, list(outputs))
     own = export.ram_bytes - export.workspace_bytes - (export.stack_bytes or 0)
-    assert own == sum(x.size for x in arrays.values())
+    assert own == sum(x.size for x in (*inputs, *outputs))
 
 
 def test_with_preprocessing_it_gives_real_values(tmp_path):

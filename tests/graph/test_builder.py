@@ -2,6 +2,7 @@ import numpy as np
 import pytest
 
 from popcnn import Builder, ModelError
+from tests.support import precisions
 
 FILTERS = np.ones((4, 3, 3, 3))
 
@@ -121,8 +122,7 @@ def test_few_bit_layers_compute_what_their_docs_say():
     levels = b.quantize(b.input((3, 4, 4)), 2, zero=4, high=7)
     sums = b.integer_conv(b.concatenate(levels, levels), filters, zero=4)
     model = b.build(b.integer_dense(b.multi_threshold(sums, thresholds), matrix, zero=1))
-    precisions = [stage.precision for stage in model.compile("reference").summary().stages]
-    assert precisions == ["-", "uint3 x ternary", "uint2 x int4"]
+    assert precisions(model) == ["uint3 x ternary", "uint2 x int4"]
 
     x = random.standard_normal((2, 3, 4, 4), np.float32)
     sums = np.einsum(

@@ -9,6 +9,7 @@ from torch.ao.quantization import quantize_fx
 from torch.nn import functional
 
 import popcnn
+from tests.support import precisions
 
 pytestmark = pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore::UserWarning:torch")
 FILTER = (1, 2, 3)
@@ -79,10 +80,6 @@ class HandWritten(nn.Module):
     def forward(self, x):
         layers = HAND_WRITTEN.values()
         return [functional.conv2d(f(x), g(self.weight), padding=1) for f, g, _ in layers]
-
-
-def precisions(model):
-    return [x.precision for x in model.compile("reference").summary().stages if x.macs]
 
 
 def test_hand_written_quantizers():

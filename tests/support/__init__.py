@@ -7,7 +7,12 @@ for inputs in case.inputs(batch=3):        # floats, then pixels if the model ta
 """
 
 from tests.support.cases import Case
-from tests.support.compare import assert_close, assert_close_to_reference, assert_matches_reference
+from tests.support.compare import (
+    assert_close,
+    assert_close_to_reference,
+    assert_matches_reference,
+    precisions,
+)
 from tests.support.hand_made import HAND_MADE
 from tests.support.number_cases import EXACT_CASES, FLOAT_CASES
 from tests.support.random_graphs import random_graph
@@ -24,6 +29,7 @@ __all__ = [
     "assert_close",
     "assert_close_to_reference",
     "assert_matches_reference",
+    "precisions",
     "random_graph",
     "random_sbnn",
     "six_network",

@@ -8,6 +8,11 @@ from popcnn.graph.tensor import BINARY
 from popcnn.runtime.model import network_of
 
 
+def precisions(model):
+    """The own formats of its convolutions and dense layers, as a summary names them."""
+    return [stage.precision for stage in model.compile("reference").summary().stages if stage.macs]
+
+
 def _trace(engine, inputs, layers=None):
     """LLVM takes a third of the time without its optimiser, which plain calls still go through."""
     with mock.patch.object(compiler, "OPTIMIZATION_LEVEL", 0):

@@ -10,7 +10,7 @@ from torch.nn import functional
 
 from popcnn.formats.darknet.layers import ACTIVATIONS
 from popcnn.vision import read_picture
-from tests.support import assert_close
+from tests.support import assert_close, precisions
 from tests.support.detectors import random_image
 
 CONV = "[convolutional] activation=linear"
@@ -138,7 +138,7 @@ def test_xnor_takes_zero_as_negative_and_pads_as_asked(load_text, pad_value):
     signs = np.pad(np.where(x > 0, 1, -1), [(0,), (0,), (1,), (1,)], constant_values=fill)
     filters = np.where(weights > 0, 1, -1) * np.abs(weights).mean((1, 2, 3), keepdims=True)
     assert_close(run(model, x), convolve(signs.astype("f"), filters.astype("f"), bias))
-    assert "bits x bits" in [s.precision for s in model.compile("reference").summary().stages]
+    assert "bits x bits" in precisions(model)
 
 
 @pytest.mark.parametrize(("after", "activated"), [("", False), ("[route] layers=0", True)])

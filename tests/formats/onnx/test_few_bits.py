@@ -7,6 +7,7 @@ import pytest
 
 import popcnn
 from tests.formats.onnx.graphs import Sketch, assert_as_runtime, imported
+from tests.support import precisions
 
 
 def stages(model):
@@ -59,7 +60,7 @@ def test_qdq_of_four_and_two_bits(name):
         filters = s.DequantizeLinear(weights, 9 * steps(s, 6), axis=0)
         x = s.Conv(quantized(s, x, dtype, 1), filters, s.normal(6), pads=[1] * 4)
     model = assert_as_runtime(newest(s, x), s.normal(1, 6, 6, 5), device="cpu")
-    assert [stage.precision for stage in stages(model)] == [f"uint{bits} x int{bits}"] * 2
+    assert precisions(model) == [f"uint{bits} x int{bits}"] * 2
     assert stages(model)[0].steps == ("conv3x3", "affine", "quantize")
 
 
@@ -68,7 +69,7 @@ def test_a_quantizer_may_name_its_type_in_place_of_a_zero_point():
     whole = s.QuantizeLinear(s.input(1, 9), 0.1, output_dtype=onnx.TensorProto.INT4)
     y = s.MatMul(s.DequantizeLinear(whole, 0.1), signs(s, 9, 3))
     model = assert_as_runtime(newest(s, y), s.normal(1, 9))
-    assert [stage.precision for stage in stages(model)] == ["uint4 x bits"]
+    assert precisions(model) == ["uint4 x bits"]
 
 
 def test_calibration_keeps_weights_that_are_quantised_already(tmp_path):
@@ -76,7 +77,7 @@ def test_calibration_keeps_weights_that_are_quantised_already(tmp_path):
     filters = s.DequantizeLinear(levels(s, ml_dtypes.int4, 16, 64, 3, 3), steps(s, 16), axis=0)
     model, x = imported(newest(s, s.Conv(s.input(1, 64, 5, 5), filters))), s.normal(8, 64, 5, 5)
     int8 = popcnn.quantize(model, x, device="reference").model
-    assert [stage.precision for stage in stages(int8)] == ["int8 x int8"]
+    assert precisions(int8) == ["int8 x int8"]
     assert saved_bits(int8, tmp_path, 16 * 576, 16) <= 4
     found, wanted = (each.compile("reference")(x) for each in (int8, model))
     assert np.linalg.norm(found - wanted) < 0.015 * np.linalg.norm(wanted)
@@ -94,7 +95,7 @@ def test_weights_are_saved_at_their_own_width(name, has_zeros, source, tmp_path)
     normalized = s.Mul(s.Conv(x, filters, pads=[1] * 4), s.normal(16, 1, 1))
     model = assert_as_runtime(newest(s, normalized), s.normal(1, 64, 3, 3))
     assert saved_bits(model, tmp_path, 16 * 576, 16 + 8) <= 1.02 * int(name[-1])
-    assert all(("float" in stage.precision) == (source == "floats") for stage in stages(model))
+    assert all(("float" in each) == (source == "floats") for each in precisions(model))
 
 
 def test_tiny_float_weights_beside_a_large_one_are_not_taken_for_zeros():
@@ -123,7 +124,7 @@ def test_transposed_binary_convolutions_are_binary(size, stride, pad, extra, gro
     x = sign(s, s.input(1, 128, 4, 5))
     y = s.ConvTranspose(x, weights, s.normal(6 * groups), group=groups, **geometry)
     model = assert_as_runtime(s.model(y), s.normal(1, 128, 4, 5), device="cpu")
-    assert {stage.precision for stage in stages(model)} == {"bits x bits"}
+    assert set(precisions(model)) == {"bits x bits"}
     assert saved_bits(model, tmp_path, weights.size, 6 * groups * stride**2 + 20) <= 1
 
 
@@ -177,4 +178,4 @@ def test_cnv_of_two_bits_is_small(shared, tmp_path):
     model = popcnn.load(shared / "data/bnn-pynq/cnvW2A2.onnx.gz")
     model.save(tmp_path / "cnv.popcnn")
     assert (tmp_path / "cnv.popcnn").stat().st_size < 350_000
-    assert [stage.precision for stage in stages(model)[1:]] == ["uint2 x ternary"] * 8
+    assert precisions(model)[1:] == ["uint2 x ternary"] * 8

@@ -8,14 +8,10 @@ from popcnn.formats.onnx.export import write_onnx
 from popcnn.graph.network import Network
 from popcnn.runtime.model import network_of
 from popcnn.transforms.recognize import recognize
-from tests.support import Case, assert_close
+from tests.support import Case, assert_close, precisions
 from tests.support.exported import run_file
 from tests.support.few_bits import FEW_BIT_CASES
 from tests.transforms.recognize.plain import Plain
-
-
-def layers(model):
-    return [x.precision for x in model.compile("reference").summary().stages if x.macs]
 
 
 def round_trip(model, exact, path, tolerance=0.0):
@@ -41,13 +37,13 @@ def round_trip(model, exact, path, tolerance=0.0):
 )
 def test_layers_of_each_width(widths, exact, tmp_path):
     model = FEW_BIT_CASES[f"mixed_layers-{widths}"]().model
-    assert layers(round_trip(model, exact, tmp_path / "net.onnx")) == layers(model)
+    assert precisions(round_trip(model, exact, tmp_path / "net.onnx")) == precisions(model)
 
 
 @pytest.mark.parametrize("weights", ["t", "8"])
 def test_weights_on_bits_and_on_floats_and_counted_thresholds(weights, tmp_path):
     model = FEW_BIT_CASES[f"other_inputs-w{weights}"]().model
-    assert layers(round_trip(model, False, tmp_path / "net.onnx")) == layers(model)
+    assert precisions(round_trip(model, False, tmp_path / "net.onnx")) == precisions(model)
 
 
 @pytest.mark.parametrize("exact", [False, True])
@@ -57,8 +53,8 @@ def test_weights_with_centres_and_padding_between_the_levels(exact, tmp_path):
     zero_point = g.conv(g.quantize("x", 0.25, 0, 7), 4, weights=(0, 255))
     model = popcnn.Model(Network(recognize(g.graph(two_values, zero_point))))
     again = round_trip(model, exact, tmp_path / "net.onnx")
-    assert layers(again).count("bits x bits") == layers(model).count("bits x bits") == 2
-    assert len(layers(again)) == len(layers(model)) == 5
+    assert precisions(again).count("bits x bits") == precisions(model).count("bits x bits") == 2
+    assert len(precisions(again)) == len(precisions(model)) == 5
 
 
 def test_a_quantizer_of_seven_bits_saturates_in_the_qdq_form(tmp_path):

@@ -26,7 +26,8 @@ def engine(device, monkeypatch):
     if device == "emulated":
         emulate_gpu(monkeypatch)
     monkeypatch.setattr("popcnn.backends.cuda.runtime.host_arrays.CHUNK_BYTES", 3 * 3 * 4 * VALUES)
-    monkeypatch.setattr("popcnn.backends.cuda.runtime.host_arrays._SLICE_BYTES", 2500)
+    monkeypatch.setattr("popcnn.backends.cuda.runtime.host_arrays._LARGE_BYTES", 20_000)
+    monkeypatch.setattr("popcnn.backends.cpu.runtime.copier._SLICE_BYTES", 2500)
     b = popcnn.Builder()
     x = b.input((VALUES,))
     return b.build(b.relu(x), b.affine(x, 2)).compile(device)
@@ -72,10 +73,10 @@ def test_only_arrays_that_are_wholly_pinned_are_not_copied(engine, monkeypatch):
     def moves_directly(x, out):
         ends.clear()
         assert is_right(engine(x, out=out), x)
-        return [any(np.shares_memory(array, end) for end in ends) for array in (x, *out)]
+        return [array.ctypes.data in ends for array in (x, *out)]
 
     def copy(real, *arguments):
-        ends.extend(x for x in arguments if isinstance(x, np.ndarray))
+        ends.extend(arguments[:2])
         return real(*arguments)
 
     ends, gpu = [], open_gpu(0)

@@ -84,7 +84,7 @@ def weight_planes(conv: Convolution) -> Array:
     format = conv.weights.format
     if format == BINARY:
         return conv.weights.tap_bytes()
-    numbers = (conv.filters - np.int8(format.low)).view(np.uint8) // format.step
+    numbers = format.digits_of(conv.filters)
     planes = (numbers & 1 << plane for plane in range(format.bits))
     return np.concatenate([np.packbits(bits, axis=-1, bitorder="little") for bits in planes])
 

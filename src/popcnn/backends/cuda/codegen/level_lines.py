@@ -27,8 +27,6 @@ from popcnn.graph.operations.integers import EXACT_IN_FLOAT32
 from popcnn.graph.tensor import FLOAT32, Array, TensorType
 from popcnn.plan.stage import Stage
 
-_MOST_BITS = 4
-
 
 @dataclass(frozen=True, eq=False)
 class Lines:
@@ -48,7 +46,7 @@ def fit_lines(stage: Stage, types: Mapping[str, TensorType]) -> dict[str, Lines]
     inner = {node.name: node for node in stage.epilogue if uses[node.name] == 1}
     found = {}
     for node in stage.epilogue:
-        if isinstance(node.operation, ops.Quantize) and types[node.name].format.bits <= _MOST_BITS:
+        if isinstance(node.operation, ops.Quantize) and types[node.name].format.is_few_bit:
             steps = [node]
             while (before := inner.get(steps[0].operands[0])) and _is_monotone(before.operation):
                 steps.insert(0, before)

@@ -43,11 +43,11 @@ class Kernel:
     # Whether it reads pixels in place of their normalisation. With uint8 input it takes only
     # those, and applies the mean and the scale to their sums.
     takes_pixels: bool = False
-    # Whether it computes each sum once. It can then take in a max pool of any size, and its
-    # results may overwrite a shortcut.
+    # Whether it computes each sum once. Its results may then overwrite a shortcut, and it can take
+    # in a max pool of any size.
     sums_once: bool = False
-    # Whether a large pool had better wait for a stage of its own, since its sums would fill memory.
-    saves_memory: bool = False
+    # Whether a large max pool had better be a stage of its own all the same.
+    leaves_large_pools: bool = False
     # Whether it takes only operands of a few bits, which it multiplies at their own widths.
     is_few_bit: bool = False
     # Whether integer sums that a later stage adds had better wait as they are, and be scaled there.

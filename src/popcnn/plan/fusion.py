@@ -145,7 +145,7 @@ def _can_join(graph: Graph, stage: Stage, node: Node) -> bool:
         is_small = window.taps <= MAX_FUSED_TAPS and overlap <= _MAX_RECOMPUTING
         pays = is_small and conv is not None and conv.kernel.recomputes(conv)
         return pays and _is_only_use(graph, stage, node)
-    holds_sums = not conv or (conv.kernel.sums_once and not conv.kernel.saves_memory)
+    holds_sums = not conv or (conv.kernel.sums_once and not conv.kernel.leaves_large_pools)
     takes_any_size = isinstance(node.operation, ops.MaxPool) and holds_sums
     if window.taps > MAX_FUSED_TAPS and not takes_any_size:
         return False

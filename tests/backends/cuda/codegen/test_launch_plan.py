@@ -6,8 +6,10 @@ import pytest
 import popcnn
 from benchmarks.networks import named_network
 from popcnn.backends.cuda.codegen.target import Path
+from popcnn.backends.cuda.codegen.tiles import Schedule
 from popcnn.runtime.model import network_of
 from tests.backends.cuda.launch_plans import A100, H100, launch_plan_of, sliced_shortcuts
+from tests.support.hand_made import Sketch
 
 
 @pytest.fixture(scope="module")
@@ -63,6 +65,15 @@ def test_shortcuts_stay_on_the_chip_once_the_batch_fills_the_gpu(resnet):
     assert chained >= 2 and len(launch_plan.launches(1024)) == len(launch_plan.steps) - chained
     assert len(launch_plan.launches(16)) == len(launch_plan.steps)
     assert not launch_plan_of(network_of(named_network("cifar10-vgg").model).graph).placement.chains
+
+
+@pytest.mark.parametrize(("size", "taps"), [(4, [1, 16]), (56, [1, 1, 56 * 56])])
+def test_threads_share_out_a_large_max_pool_in_a_stage_of_its_own(size, taps):
+    b = Sketch()
+    model = b.finish(b.max_pool(b.conv(b.stem(64, (56, 56)), 64), size))
+    launch_plan = launch_plan_of(network_of(model).pixel_graph)
+    assert [step.work.taps for step in launch_plan.steps[1:]] == taps
+    assert size == 4 or launch_plan.tiles(Schedule.THROUGHPUT)[-1].team == 32
 
 
 def test_a_stage_off_wgmma_says_why():

@@ -243,7 +243,7 @@ TABLE = (
 
 def _cortex_m4_rows() -> Iterator[Row]:
     """They keep integer weights at their own width, whatever the input."""
-    kernel = partial(CpuKernel, sums_once=True, saves_memory=True)
+    kernel = partial(CpuKernel, sums_once=True, leaves_large_pools=True)  # to save memory
     bits, levels = partial(kernel, BINARY, BINARY), partial(kernel, UINT8, INT8)
     pixels = partial(kernel, UINT8, BINARY, takes_pixels=True)
     yield Row(bits, dsp.CarrySave, columns.BitColumnConv, lambda _, conv: conv.groups == 1)

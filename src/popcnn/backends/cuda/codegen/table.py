@@ -48,7 +48,12 @@ class CudaKernel(Kernel):
 
 
 _binary = partial(
-    CudaKernel, weights=BINARY, header="binary", describe=binary.describe, sums_once=True
+    CudaKernel,
+    weights=BINARY,
+    header="binary",
+    describe=binary.describe,
+    sums_once=True,
+    leaves_large_pools=True,  # or one thread would visit every tap of a global pool
 )
 _binary_on_pixels = partial(
     _binary,
@@ -124,7 +129,6 @@ def kernels_for(target: Target, as_bytes: Container[str] = ()) -> tuple[CudaKern
         input=UINT8,
         weights=INT8,
         is_few_bit=True,
-        sums_once=False,  # or one thread would visit every tap of a global pool
         accepts=accepts,
         encode=few_bits.weight_planes,
         sums=float_int8.int8_sums,

@@ -6,8 +6,9 @@ import contextlib
 import importlib.util
 import re
 import warnings
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
+_MOST_LISTED = 5
 model_warnings = 0  # how many `warn_about_model` has given
 
 
@@ -38,6 +39,12 @@ def naming(place: object) -> Iterator[None]:
         yield
     except ModelError as error:
         raise ModelError(f"{place}: {error}") from None
+
+
+def listed(items: Sequence[str]) -> str:
+    """For a message: the first few, and how many more there are."""
+    shown, more = ", ".join(items[:_MOST_LISTED]), len(items) - _MOST_LISTED
+    return f"{shown} and {more} more" if more > 0 else shown
 
 
 def warn_about_model(message: str) -> None:

@@ -55,16 +55,17 @@ def load(
             network = _timm_network(name, options)
         elif _is_named(name, _ZOO):
             network = _zoo_network(name, options)
-        elif is_onnx(path := Path(name)) or is_tflite(path):
+        elif is_onnx(Path(name)) or is_tflite(Path(name)):
             settings = replace(options, progress=None)
-            network = cached_import(path, settings, lambda: _lowered(name, options))
+            network = cached_import(Path(name), settings, lambda: _import(name, options))
         else:
             network = read_model(name, options)
+        # `replace` checks the whole network again, so it is left out where it would change nothing.
         return Model(network if network.from_file else replace(network, from_file=True))
 
 
-def _lowered(name: str, options: Options) -> Network:
-    """These formats are imported as floats, in which their narrow layers are then found."""
+def _import(name: str, options: Options) -> Network:
+    """ONNX and TFLite are imported as floats, in which their low-bit layers are then found."""
     network = read_model(name, options)
     if is_tflite(Path(name)):
         from popcnn.transforms.fixed_point import to_fixed_point

@@ -10,7 +10,7 @@ from torch.nn import functional
 
 import popcnn
 from popcnn.graph import operations as ops
-from popcnn.graph.tensor import BINARY, FLOAT32, UINT8, TensorType, integers
+from popcnn.graph.tensor import BINARY, FLOAT32, UINT8, Format, TensorType
 from popcnn.graph.weights import Weights
 from popcnn.graph.window import Window
 from tests.support import assert_close
@@ -235,7 +235,7 @@ def test_a_mean_of_integers_rounds_ties_up():
 
 def test_a_threshold_takes_30_bits():
     with pytest.raises(popcnn.ModelError, match=r"past the limit of 2\*\*30"):
-        ops.Threshold(np.zeros(1, "f")).infer([TensorType(integers(2**30), (1,))])
+        ops.Threshold(np.zeros(1, "f")).infer([TensorType(Format.symmetric(2**30), (1,))])
 
 
 HEAVY = np.full((2, 200, 200, 2), 127, np.int8)

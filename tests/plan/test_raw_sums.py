@@ -3,7 +3,7 @@ import pytest
 
 import popcnn
 from popcnn.graph.operations import Conv, Threshold
-from popcnn.graph.tensor import FLOAT32, TensorType, integers
+from popcnn.graph.tensor import FLOAT32, Format, TensorType
 from popcnn.plan import raw_sums
 from popcnn.plan.fusion import make_plan
 from popcnn.plan.raw_sums import border_classes
@@ -44,7 +44,7 @@ def test_tables_turn_raw_sums_into_the_references_values(index, options):
 
 def test_integer_levels_give_the_same_bits():
     threshold = Threshold(np.float32([-np.inf, -300.5, -0.5, 0, 0.5, 300, 300.5, 1e30, np.inf]))
-    levels = raw_sums.integer_levels(threshold, TensorType(integers(300), (9,)))
+    levels = raw_sums.integer_levels(threshold, TensorType(Format.symmetric(300), (9,)))
     x = np.arange(-300, 301)[:, None]
     np.testing.assert_array_equal(x >= levels, x >= threshold.levels)
 

@@ -4,7 +4,7 @@ import pytest
 from popcnn.graph import operations as ops
 from popcnn.graph.weights import Weights
 from popcnn.transforms.rounding import (
-    Grid,
+    ByteGrid,
     Moments,
     Ranges,
     RoundedFilters,
@@ -33,7 +33,7 @@ def test_statistics_do_not_depend_on_the_batches():
 
 def test_a_range_is_clipped_only_where_that_lowers_the_error():
     def error(x, low, high):
-        grid = Grid.covering(low, high)
+        grid = ByteGrid.covering(low, high)
         levels = np.rint(x / grid.step).clip(-grid.zero, 255 - grid.zero)
         return np.square(levels * grid.step - x).mean()
 
@@ -59,7 +59,9 @@ def test_headroom_covers_what_a_left_out_image_would_have_needed(runner_up, high
 
 
 def test_the_bias_takes_back_what_rounded_weights_shift():
-    rounded = RoundedFilters(dense([[1, *[0.003] * 99]]), Grid.covering(0, 8))  # these round to 0
+    rounded = RoundedFilters(
+        dense([[1, *[0.003] * 99]]), ByteGrid.covering(0, 8)
+    )  # these round to 0
     _, scaling = rounded.operations(Moments().including(np.full((3, 100), 2.0)))
     np.testing.assert_allclose(scaling.bias, 99 * 0.003 * 2, rtol=1e-5)
 
@@ -68,7 +70,11 @@ def test_the_bias_takes_back_what_rounded_weights_shift():
 def test_the_estimate_of_noise_is_near_the_noise(by_channel):
     random = np.random.default_rng(0)
     weights, x = random.normal(size=(24, 64)), random.normal(size=(2000, 64)) * np.arange(1, 65)
-    grid = Grid.by_channel(x.min(0), x.max(0)) if by_channel else Grid.covering(x.min(), x.max())
+    grid = (
+        ByteGrid.by_channel(x.min(0), x.max(0))
+        if by_channel
+        else ByteGrid.covering(x.min(), x.max())
+    )
     exact, rounded = x @ weights.T, RoundedFilters(dense(weights), grid)
     source, result = Moments().including(x), Moments().including(exact)
     _, scaling = rounded.operations(source)

@@ -58,14 +58,14 @@ def read_model(source: str, options: Options) -> Network:
         from popcnn.formats.onnx import import_onnx, read_onnx
         from popcnn.formats.onnx.file import exported_shape
 
-        with _naming_foreign(path):
+        with _explaining_other_kinds(path):
             proto = read_onnx(path)
         shape = exported_shape(proto) if shape is None else shape
         return import_onnx(proto, source, options.shapes_by_name or shape)
     if is_tflite(path):
         from popcnn.formats.tflite import read_tflite
 
-        with _naming_foreign(path):
+        with _explaining_other_kinds(path):
             return read_tflite(path, source, shape)
     if name.endswith(".toml"):
         from popcnn.formats.sbnn import read_sbnn
@@ -77,7 +77,7 @@ def read_model(source: str, options: Options) -> Network:
             )
         network = read_sbnn(path, weights, options.progress)
     else:
-        with _naming_foreign(path):
+        with _explaining_other_kinds(path):
             network = read_network(path)
 
     shapes = [x.shape for x in network.graph.inputs.values()]
@@ -126,7 +126,7 @@ def _find(source: str) -> Path:
 
 # Files that people mistake for a model, known by how they begin, and what to do with each
 _HEAD_BYTES = 256
-_FOREIGN = (
+_OTHER_KINDS = (
     (
         rb"PK\x03\x04.*/(data\.pkl|data/|code/|archive_format)|\x80\x02\x8a\x0a",
         "a PyTorch file, which popcnn does not unpickle. Load it into its module, and give that to "
@@ -149,7 +149,7 @@ _TFLITE_HEAD = rb".{4}TFL3"
 
 
 @contextlib.contextmanager
-def _naming_foreign(path: Path) -> Iterator[None]:
+def _explaining_other_kinds(path: Path) -> Iterator[None]:
     """Says what a file is, where its reader would call a sound file of another kind damaged."""
     try:
         yield
@@ -157,7 +157,7 @@ def _naming_foreign(path: Path) -> Iterator[None]:
         head = b""
         with contextlib.suppress(OSError), path.open("rb") as file:
             head = file.read(_HEAD_BYTES)
-        kinds = [kind for start, kind in _FOREIGN if re.match(start, head, re.DOTALL)]
+        kinds = [kind for start, kind in _OTHER_KINDS if re.match(start, head, re.DOTALL)]
         if re.match(_ONNX_HEAD, head) and not is_onnx(path):
             kinds = ["an ONNX model by its content. Give it a name that ends in .onnx"]
         if re.match(_TFLITE_HEAD, head, re.DOTALL) and not is_tflite(path):

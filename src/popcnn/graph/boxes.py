@@ -13,7 +13,7 @@ import numpy as np
 
 from popcnn.errors import InputError
 from popcnn.graph.box_tables import BoxTable
-from popcnn.graph.graph import Graph, Node
+from popcnn.graph.graph import Graph, Node, unused_name
 from popcnn.graph.network import Network
 from popcnn.graph.operations import Affine, DecodeBoxes
 from popcnn.graph.operations.heads import BOX_FIELDS
@@ -74,7 +74,7 @@ def without_decoding(network: Network) -> tuple[Graph, Sequence[Head]]:
         (name,), raw = node.operands, graph.types[node.operands[0]]
         if name in graph.inputs:  # an output must be a layer
             ones = np.ones(raw.channels, np.float32)
-            copy = Node(graph.unused_name(name), Affine(ones, 0 * ones), (name,))
+            copy = Node(unused_name(name, graph.types), Affine(ones, 0 * ones), (name,))
             graph, name = replace(graph, nodes=(*graph.nodes, copy)), copy.name
         outputs.append(name)
         heads.append(AnchorHead(node.operation, raw))

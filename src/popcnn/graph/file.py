@@ -80,12 +80,12 @@ def network_from_bytes(content: bytes) -> Network:
     """The inverse of `network_bytes`. Files go through `read_network`, which explains faults."""
     start = LENGTH_BYTES
     header = json.loads(content[start : start + int.from_bytes(content[:start], "little")])
-    return _unsealed(header["__metadata__"], safetensors.numpy.load(content))
+    return _decode_file(header["__metadata__"], safetensors.numpy.load(content))
 
 
 def read_network(path: Path) -> Network:
     try:
-        return _unsealed(*read_safetensors(path))
+        return _decode_file(*read_safetensors(path))
     except ModelError as error:
         raise ModelError(f"{path}: {error}") from None
     except OSError as error:
@@ -100,7 +100,7 @@ def read_network(path: Path) -> Network:
         ) from None
 
 
-def _unsealed(metadata: Mapping[str, str], arrays: dict[str, Array]) -> Network:
+def _decode_file(metadata: Mapping[str, str], arrays: dict[str, Array]) -> Network:
     if _METADATA_KEY not in metadata:
         raise ModelError("it is a safetensors file, but popcnn did not write it")
     document = json.loads(metadata[_METADATA_KEY])

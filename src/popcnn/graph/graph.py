@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Container, Mapping
 from dataclasses import dataclass, field
 from functools import cached_property
 
@@ -74,7 +74,9 @@ class Graph:
         readers = self.readers[name]
         return readers[0] if len(readers) == 1 and name not in self.outputs else None
 
-    def unused_name(self, wanted: str) -> str:
-        while wanted in self.types:
-            wanted += "'"
-        return wanted
+
+def unused_name(wanted: str, taken: Container[str]) -> str:
+    """`wanted`, with primes if that is taken."""
+    while wanted in taken:
+        wanted += "'"
+    return wanted

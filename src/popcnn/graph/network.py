@@ -56,7 +56,7 @@ class Network:
         return self.interface or Interface.implied_by(self.graph)
 
     def with_preprocessing(self, preprocessing: Preprocessing) -> Network:
-        """Images become (C, H, W), so a network that takes (H, W, C) is turned to suit."""
+        """Images become (C, H, W), so a network that takes (H, W, C) loses its first transpose."""
         if (graph := with_channels_first(self.graph)) is None:
             return replace(self, preprocessing=preprocessing)
         if interface := self.interface:

@@ -11,7 +11,7 @@ from numpy.typing import ArrayLike
 
 from popcnn.errors import ModelError
 from popcnn.graph.arguments import real
-from popcnn.graph.graph import Graph, Node
+from popcnn.graph.graph import Graph, Node, unused_name
 from popcnn.graph.operations import Conv, Normalize, Rearrange
 from popcnn.graph.rewriter import Rewriter
 from popcnn.graph.tensor import LARGEST_FLOAT, UINT8, TensorType
@@ -118,7 +118,7 @@ class Preprocessing:
         """The graph that takes pixels. In memory they are NHWC; in the graph, NCHW like any map."""
         normalize = self.normalize(list(graph.inputs.values()))
         ((name, floats),) = graph.inputs.items()
-        pixels = graph.unused_name("pixels")
+        pixels = unused_name("pixels", graph.types)
         inputs = {pixels: TensorType(UINT8, floats.shape)}
         nodes = (_reading_rgb(graph, name) if self.bgr else graph).nodes
         return Graph(inputs, (Node(name, normalize, (pixels,)), *nodes), graph.outputs)
@@ -146,7 +146,7 @@ def _floats(values: ArrayLike, what: str) -> tuple[float, ...]:
         raise ModelError(f"{what} is one number, or one a channel, not {values!r}") from None
 
 
-def inputs_turned_late(graph: Graph) -> frozenset[str]:
+def inputs_transposed_late(graph: Graph) -> frozenset[str]:
     """The inputs whose channels are put first only after other steps, pads or slices."""
     origins = {name: name for name in graph.inputs}
     late = set()

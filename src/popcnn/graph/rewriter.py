@@ -20,7 +20,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import replace
 
 from popcnn.errors import naming
-from popcnn.graph.graph import Graph, Node
+from popcnn.graph.graph import Graph, Node, unused_name
 from popcnn.graph.operations import AsFloat, Operation
 from popcnn.graph.tensor import TensorType
 
@@ -64,9 +64,7 @@ class Rewriter:
 
     def add(self, wanted: str, operation: Operation, *operands: str) -> str:
         """A new tensor. Its name is `wanted`, with primes if that is taken."""
-        while wanted in self.types:
-            wanted += "'"
-        return self.define(wanted, operation, *operands)
+        return self.define(unused_name(wanted, self.types), operation, *operands)
 
     def define_chain(self, name: str, operations: Sequence[Operation], source: str) -> None:
         """Computes `name` from `source`, through new tensors `name.0`, `name.1` and so on."""

@@ -32,6 +32,11 @@ class Format:
     high: int
     step: int = 1
 
+    @classmethod
+    def symmetric(cls, bound: int) -> Format:
+        """All the integers that are no larger in magnitude."""
+        return cls(-bound, bound)
+
     @property
     def is_integer(self) -> bool:
         return self.step > 0
@@ -94,11 +99,6 @@ UINT8 = Format(0, 255)  # pixels too
 INT8 = Format(-128, 127)  # of weights
 TERNARY = Format(-1, 1)  # of weights
 _NAMES = {FLOAT32: "float32", BINARY: "bits", INT8: "int8"}
-
-
-def integers(bound: int) -> Format:
-    """All that are no larger in magnitude."""
-    return Format(-bound, bound)
 
 
 @dataclass(frozen=True)

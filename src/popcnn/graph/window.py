@@ -44,12 +44,6 @@ class Window:
                     f"padding is at least 0 and less than {MAX_REACH:,}, not {padding}"
                 )
 
-    def require_plain(self) -> None:
-        """For pools."""
-        if self.dilation != (1, 1):
-            raise ModelError(f"only filters can be dilated, not a pool by {self.dilation}")
-        self.require_overlap()
-
     def require_overlap(self) -> None:
         """For pools and binary filters."""
         if not self.always_overlaps:

@@ -15,7 +15,7 @@ Key = TypeVar("Key", bound=Hashable)
 
 def halo(convs: Iterable[Convolution]) -> tuple[Pair, Pair]:
     """The padding before and after a map that serves all these readers."""
-    sides = [(*p.window.pad_before, *p.window.pad_after) for p in convs]
+    sides = [(*conv.window.pad_before, *conv.window.pad_after) for conv in convs]
     top, left, bottom, right = map(max, zip((0, 0, 0, 0), *sides, strict=True))
     return (top, left), (bottom, right)
 

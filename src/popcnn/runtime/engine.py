@@ -149,7 +149,7 @@ class CompiledNetwork:
         elif use == "images" and not self.fitting().is_antialiased:
             self.image_program()
         elif isinstance(backend, CachingBackend) and _takes_and_gives_bytes(network):
-            graph = with_byte_ports(network)
+            graph = with_byte_ports(network)  # only the CPU, the caching back end, runs this
             self._byte_program = self._compile(graph, graph.outputs).program
             self._flips_bytes = takes_flipped_image(graph, network.declared_interface)
         else:

@@ -28,16 +28,16 @@ def has_byte_ports(network: Network) -> bool:
 def with_byte_ports(network: Network) -> Graph:
     """Its caller must heed `takes_flipped_image`."""
     interface = network.declared_interface
-    turned = with_channels_first(network.graph) if interface.inputs[0].scale else None
-    rewriter = Rewriter(turned or network.graph)
+    channels_first = with_channels_first(network.graph) if interface.inputs[0].scale else None
+    rewriter = Rewriter(channels_first or network.graph)
     for (name, floats), port in zip(
         rewriter.original.inputs.items(), interface.inputs, strict=True
     ):
         if port.scale:
             # A map of bytes lies with its channels last, as a file's images do.
-            shape = floats.shape if turned else (floats.size,)
+            shape = floats.shape if channels_first else (floats.size,)
             rewriter.define_input(name, TensorType(UINT8, shape))
-            flips = port.dtype == "int8" and not turned
+            flips = port.dtype == "int8" and not channels_first
             _read_bytes(rewriter, name, _flipped(rewriter, name) if flips else name, port)
     for _ in rewriter.visit():
         pass

@@ -1,7 +1,7 @@
 """Post-training quantisation: turns float layers into int8. It changes the answers slightly.
 
 `popcnn.quantization` runs the float model and gathers `Statistics`. From those, `select` chooses a
-`Grid` for each tensor and rounds the filters, and `rewrite` writes the graph.
+`ByteGrid` for each tensor and rounds the filters, and `rewrite` writes the graph.
 `with_switches` writes the graph on which each layer's effect is measured.
 """
 
@@ -15,7 +15,7 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from popcnn.graph import operations as ops
-from popcnn.graph.graph import Graph, Node
+from popcnn.graph.graph import Graph, Node, unused_name
 from popcnn.graph.rewriter import Rewriter, ancestors
 from popcnn.graph.tensor import FLOAT32, Array, TensorType
 from popcnn.graph.weights import Weights
@@ -23,7 +23,7 @@ from popcnn.graph.window import MAX_FUSED_TAPS
 from popcnn.plan.fusion import make_plan
 from popcnn.transforms.ranges import int8_sums_fit
 from popcnn.transforms.rounding import (
-    Grid,
+    ByteGrid,
     Moments,
     Ranges,
     RoundedFilters,
@@ -47,7 +47,7 @@ class Selection:
     convolutions: Mapping[str, RoundedFilters]  # those that become int8
     reasons: Mapping[str, str]  # for those that stay float
     widened: Mapping[str, str]  # for an addition, a gate or a mean: the operand that waits as uint8
-    grids: Mapping[str, Grid]  # for each tensor that is needed as uint8
+    grids: Mapping[str, ByteGrid]  # for each tensor that is needed as uint8
 
     @property
     def layers(self) -> list[str]:
@@ -95,7 +95,7 @@ def select(graph: Graph, statistics: Statistics, excluded: Mapping[str, str]) ->
     floats = {x for name, x in (sources | widened).items() if name in reasons}
     widened = {name: x for name, x in widened.items() if x not in floats}
 
-    grids: dict[str, Grid] = {}
+    grids: dict[str, ByteGrid] = {}
     filters: dict[str, RoundedFilters] = {}
     read, moments = {*readers, *widened.values()}, statistics.moments
     for group in _groups(graph, read):
@@ -178,7 +178,7 @@ def with_switches(graph: Graph, selection: Selection, statistics: Statistics) ->
 
     So one compiled program runs any choice of layers.
     """
-    layers, switches = selection.layers, graph.unused_name("switches")
+    layers, switches = selection.layers, unused_name("switches", graph.types)
     inputs = {**graph.inputs, switches: TensorType(FLOAT32, (len(layers),))}
     rewriter, numbers = (
         Rewriter(replace(graph, inputs=inputs)),
@@ -225,7 +225,7 @@ def _int8_operations(
     return selection.convolutions[name].operations(statistics.moments[source], loss)
 
 
-def _add_levels(rewriter: Rewriter, name: str, grid: Grid, floats: str) -> str:
+def _add_levels(rewriter: Rewriter, name: str, grid: ByteGrid, floats: str) -> str:
     *scalings, rounding = grid.quantizer()
     for scaling in scalings:
         floats = rewriter.add(f"{name}.steps", scaling, floats)
@@ -360,21 +360,21 @@ def _groups(graph: Graph, read: Iterable[str]) -> list[list[str]]:
 
 def _grid_options(
     graph: Graph, group: Sequence[str], read: Collection[str], statistics: Statistics
-) -> list[dict[str, Grid]]:
+) -> list[dict[str, ByteGrid]]:
     """One step for the whole group; and, if its channels stay apart, a step for each.
 
     They cover the values that are read, and not those that a pool drops before.
     """
     seen = {name: statistics.ranges[name] for name in group if name in read}
     whole = clipped_range(list(seen.values()))
-    options = [dict.fromkeys(group, Grid.covering(*whole))]
+    options = [dict.fromkeys(group, ByteGrid.covering(*whole))]
     if numbers := _channel_numbers(graph, group):
         channels = Ranges(*np.zeros((3, 1 + max(x.max() for x in numbers.values()))))
         for name, tensor in seen.items():
             np.minimum.at(channels.low, numbers[name], tensor.low)
             np.maximum.at(channels.high, numbers[name], tensor.high)
             np.maximum.at(channels.runner_up, numbers[name], tensor.runner_up)
-        grid = Grid.by_channel(*with_headroom(channels, whole))
+        grid = ByteGrid.by_channel(*with_headroom(channels, whole))
         options.append({name: grid.of_channels(numbers[name]) for name in group})
     return options
 

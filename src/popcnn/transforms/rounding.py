@@ -116,19 +116,21 @@ def with_headroom(channels: Ranges, whole: tuple[float, float]) -> tuple[Array, 
 
 
 @dataclass(frozen=True, eq=False)
-class Grid:
+class ByteGrid:
     """The uint8 level `q` stands for `(q - zero) * step`."""
 
     step: Array  # one, or one a channel
     zero: int
 
     @classmethod
-    def covering(cls, low: float, high: float) -> Grid:
+    def covering(cls, low: float, high: float) -> ByteGrid:
         step = max(high - low, _LEAST_RANGE) / UINT8.high
         return cls(np.array([step], np.float64), round(-low / step))
 
     @classmethod
-    def by_channel(cls, low: Array, high: Array, finest: float = _LEAST_RANGE / UINT8.high) -> Grid:
+    def by_channel(
+        cls, low: Array, high: Array, finest: float = _LEAST_RANGE / UINT8.high
+    ) -> ByteGrid:
         """Channels share the zero point, since it pads the map: the one with the finest steps."""
         zeros = np.arange(UINT8.high + 1)[:, None]
         # Half a step past the last level still rounds to it.
@@ -137,8 +139,8 @@ class Grid:
         zero = int(np.log(steps).sum(axis=1).argmin())
         return cls(steps[zero], zero)
 
-    def of_channels(self, numbers: Array) -> Grid:
-        return self if len(self.step) == 1 else Grid(self.step[numbers], self.zero)
+    def of_channels(self, numbers: Array) -> ByteGrid:
+        return self if len(self.step) == 1 else ByteGrid(self.step[numbers], self.zero)
 
     def quantizer(self) -> list[ops.Operation]:
         if len(self.step) == 1:
@@ -169,7 +171,7 @@ class RoundedFilters:
     The filters take in the input's steps before they are rounded, so those may differ by channel.
     """
 
-    def __init__(self, conv: ops.Conv, grid: Grid) -> None:
+    def __init__(self, conv: ops.Conv, grid: ByteGrid) -> None:
         self._conv, self._grid = conv, grid
         filters = conv.weights.values()
         shares = (grid.step / grid.step.max()).astype(np.float32)

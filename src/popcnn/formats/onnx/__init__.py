@@ -20,7 +20,7 @@ from typing import Any
 import numpy as np
 import onnx
 
-from popcnn.errors import ModelError, naming, warn_about_model
+from popcnn.errors import ModelError, listed, naming, warn_about_model
 from popcnn.formats.onnx import file, patterns
 from popcnn.formats.onnx.broadcasting import combine
 from popcnn.formats.onnx.budget import new_budget, require_size
@@ -37,13 +37,13 @@ from popcnn.formats.onnx.variables import (
     name_new_tensors,
     storable,
 )
-from popcnn.formats.onnx.walk import listed_names, translate
+from popcnn.formats.onnx.walk import translate
 from popcnn.graph.file import MALFORMED
-from popcnn.graph.graph import Graph, Node
+from popcnn.graph.graph import Graph, Node, unused_name
 from popcnn.graph.interface import Interface, Port
 from popcnn.graph.network import Network
 from popcnn.graph.operations import AsFloat, Operation, Truncate
-from popcnn.graph.preprocessing import inputs_turned_late
+from popcnn.graph.preprocessing import inputs_transposed_late
 from popcnn.graph.tensor import FLOAT32, TensorType
 from popcnn.graph.weights import Weights
 
@@ -98,9 +98,8 @@ def _shapes_by_name(given: InputShape | None, names: Sequence[str]) -> Mapping[s
     if not isinstance(given, Mapping):
         return {} if given is None else {names[0]: given}
     if unknown := [name for name in given if name not in names]:
-        raise ModelError(
-            f"a shape is given for {unknown[0]!r}, but its inputs are {listed_names(names)}"
-        )
+        inputs = listed([repr(name) for name in names])
+        raise ModelError(f"a shape is given for {unknown[0]!r}, but its inputs are {inputs}")
     return given
 
 
@@ -232,7 +231,7 @@ def _network(
     if batch and not channels_last:
         # Arithmetic and padding on an NHWC input fuse into a convolution only after the transpose.
         maps = {x.name for x in inputs if len(x.shape) == 4}
-        if late := inputs_turned_late(result) & maps:
+        if late := inputs_transposed_late(result) & maps:
             return _network(graph, inputs, opset, batch, late)
     interface = Interface(tuple(takes), tuple(gives), has_batch=bool(batch))
     return Network(result, interface=None if interface.is_implied_by(result) else interface)
@@ -266,11 +265,8 @@ def _build_graph(inputs: Mapping[str, Tensor], outputs: Sequence[tuple[str, Tens
     wanted = [*inputs.items(), *outputs, *((str(x.name), x) for x in tensors)]
     for name, tensor in wanted:
         if tensor not in names:
-            unique = name
-            while unique in taken:
-                unique += "'"
-            names[tensor] = unique
-            taken.add(unique)
+            names[tensor] = unused_name(name, taken)
+            taken.add(names[tensor])
     nodes = tuple(
         Node(names[x], x.operation, tuple(names[operand] for operand in x.operands))
         for x in tensors

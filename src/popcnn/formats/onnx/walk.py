@@ -7,7 +7,7 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 import numpy as np
 import onnx
 
-from popcnn.errors import ModelError
+from popcnn.errors import ModelError, listed
 from popcnn.formats.onnx import file
 from popcnn.formats.onnx.budget import budget
 from popcnn.formats.onnx.constants import can_evaluate
@@ -36,7 +36,6 @@ from popcnn.formats.onnx.ragged import RaggedValues
 from popcnn.formats.onnx.variables import MixesImages, Value, Variable, name_new_tensors
 from popcnn.graph.file import MALFORMED
 
-_MOST_NAMES_SHOWN = 5
 _ROUNDINGS = ("Floor", "Ceil", "Round")  # some exporters apply them to integers, which is harmless
 
 
@@ -161,17 +160,12 @@ def _require_supported(nodes: Sequence[onnx.NodeProto], variables: Iterable[str]
         if not (is_known or (is_constant and not key[0] and can_evaluate(str(node.op_type)))):
             missing.setdefault(".".join(map(str, filter(None, key))), []).append(name_of(node))
     if missing:
-        listed = "; ".join(f"{op_type} ({_some(names)})" for op_type, names in missing.items())
+        found = "; ".join(f"{op_type} ({_nodes(names)})" for op_type, names in missing.items())
         raise ModelError(
-            f"popcnn does not run these operators: {listed}. Export the model without those "
+            f"popcnn does not run these operators: {found}. Export the model without those "
             f"layers, or cut it before them with onnx.utils.extract_model"
         )
 
 
-def _some(names: Sequence[str]) -> str:
-    return f"node{'s' * (len(names) > 1)} {listed_names(names)}"
-
-
-def listed_names(names: Sequence[str]) -> str:
-    shown, more = ", ".join(map(repr, names[:_MOST_NAMES_SHOWN])), len(names) - _MOST_NAMES_SHOWN
-    return shown + (f" and {more} more" if more > 0 else "")
+def _nodes(names: Sequence[str]) -> str:
+    return f"node{'s' * (len(names) > 1)} {listed([repr(name) for name in names])}"

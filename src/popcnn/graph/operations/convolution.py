@@ -20,7 +20,7 @@ from popcnn.graph.operations.base import (
     require_per_channel,
 )
 from popcnn.graph.operations.integers import EXACT_IN_FLOAT32
-from popcnn.graph.tensor import BINARY, FLOAT32, Array, Format, TensorType, integers
+from popcnn.graph.tensor import BINARY, FLOAT32, Array, Format, TensorType
 from popcnn.graph.weights import Weights
 from popcnn.graph.window import Window
 
@@ -49,7 +49,7 @@ class Conv(Operation):
         shape = self._result_shape(x)
         if x.format == BINARY or x.format.is_unsigned:
             reach = x.format.distance_from(self.zero)
-            return TensorType(integers(reach * int(self.weights.largest_total())), shape)
+            return TensorType(Format.symmetric(reach * int(self.weights.largest_total())), shape)
         sums = TensorType(FLOAT32, shape)
         if self.weights.format == FLOAT32:
             require_per_channel("biases", self.bias, sums)

@@ -26,7 +26,6 @@ from popcnn.graph.tensor import (
     Array,
     Format,
     TensorType,
-    integers,
 )
 
 EXACT_IN_FLOAT32 = 2**24
@@ -75,7 +74,7 @@ class Add(Operation):
                 f"to one that has {x.channels}"
             )
         if x.format.is_int32 and shortcut.format.is_int32:
-            return TensorType(integers(x.bound + shortcut.bound), x.shape)
+            return TensorType(Format.symmetric(x.bound + shortcut.bound), x.shape)
         return TensorType(FLOAT32, x.shape)
 
     def evaluate(self, operands: Sequence[Array], result: TensorType) -> Array:
@@ -96,7 +95,7 @@ class Truncate(Operation):
             raise ModelError(f"only floats can be truncated, and its input is {x.format.name}")
         if not 0 <= self.bound <= EXACT_IN_FLOAT32:
             raise ModelError(f"its bound is from 0 to {EXACT_IN_FLOAT32:,}, not {self.bound}")
-        return TensorType(integers(self.bound), x.shape)
+        return TensorType(Format.symmetric(self.bound), x.shape)
 
     def evaluate(self, operands: Sequence[Array], result: TensorType) -> Array:
         truncated: Array = np.trunc(np.nan_to_num(operands[0]))
@@ -168,7 +167,7 @@ class Rescale(Operation):
         if self.gives_bytes:
             return TensorType(UINT8, x.shape)
         ends = (self.finish(end) for end in self.reach(x))
-        return TensorType(integers(max(map(abs, ends))), x.shape)
+        return TensorType(Format.symmetric(max(map(abs, ends))), x.shape)
 
     def evaluate(self, operands: Sequence[Array], result: TensorType) -> Array:
         x: Array = operands[0].astype(np.int64)

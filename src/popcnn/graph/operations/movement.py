@@ -16,7 +16,7 @@ from popcnn.graph.operations.base import (
     require_format,
     require_map,
 )
-from popcnn.graph.tensor import FLOAT32, MAX_ELEMENTS, Array, TensorType, integers
+from popcnn.graph.tensor import FLOAT32, MAX_ELEMENTS, Array, Format, TensorType
 from popcnn.graph.window import Pair
 
 OUTSIDE = -1  # a position of a Resample
@@ -203,7 +203,11 @@ class TopK(Operation):
         if not 1 <= self.count <= x.channels:
             raise ModelError(f"it takes the {self.count} largest of {x.channels} values")
         shape = (self.count, *x.shape[1:])
-        return TensorType(integers(x.channels), shape) if self.numbers else replace(x, shape=shape)
+        return (
+            TensorType(Format.symmetric(x.channels), shape)
+            if self.numbers
+            else replace(x, shape=shape)
+        )
 
     def evaluate(self, operands: Sequence[Array], result: TensorType) -> Array:
         (x,) = operands

@@ -25,7 +25,9 @@ class Pool(Operation):
     def infer(self, operands: Sequence[TensorType]) -> TensorType:
         (x,) = operands
         require_map(x)
-        self.window.require_plain()
+        if self.window.dilation != (1, 1):
+            raise ModelError(f"only filters can be dilated, not a pool by {self.window.dilation}")
+        self.window.require_overlap()
         return replace(x, shape=(x.channels, *self.window.output_extent(x.extent)))
 
     def _reduce(self, x: Array, result: TensorType, reduction: Callable[..., Array]) -> Array:

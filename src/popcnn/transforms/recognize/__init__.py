@@ -34,7 +34,7 @@ from dataclasses import replace
 
 import numpy as np
 
-from popcnn.errors import ModelError, warn_about_model
+from popcnn.errors import ModelError, listed, warn_about_model
 from popcnn.graph import operations as ops
 from popcnn.graph.graph import Graph, Node
 from popcnn.graph.rewriter import Rewriter
@@ -56,7 +56,6 @@ from popcnn.transforms.tables import collapsed, tabulate
 from popcnn.transforms.thresholds import quantize_before_pools
 
 _ROUNDINGS = ("round", "floor", "ceil")
-_MOST_NAMED = 4  # layers, in a warning
 
 
 def recognize(graph: Graph, zero_sign: int | None = None) -> Graph:
@@ -209,9 +208,8 @@ class _Lowering:
 
 def _warn_of_zeros(signs: dict[str, str]) -> None:
     named = [f"{conv!r} (after {sign!r})" for conv, sign in signs.items()]
-    more = f" and {len(named) - _MOST_NAMED} more" if len(named) > _MOST_NAMED else ""
     warn_about_model(
         f"a Sign that can give 0, which one bit cannot hold, keeps these layers on wider kernels: "
-        f"{', '.join(named[:_MOST_NAMED])}{more}. Their answers are exact. To run them binary, "
+        f"{listed(named)}. Their answers are exact. To run them binary, "
         f"say what the sign of 0 is with zero_sign=+1 or zero_sign=-1 (--zero-sign)"
     )

@@ -18,11 +18,11 @@ import numpy as np
 from popcnn.formats.onnx.export.emitters import filter_geometry, onnx_filters
 from popcnn.formats.onnx.export.writer import Value, Writer
 from popcnn.graph import operations as ops
-from popcnn.graph.graph import Graph, Node
+from popcnn.graph.graph import Graph, Node, unused_name
 from popcnn.graph.rewriter import Rewriter
 from popcnn.graph.tensor import FLOAT32, INT8, UINT8, Array, TensorType
 from popcnn.graph.weights import Weights
-from popcnn.transforms.rounding import Grid
+from popcnn.transforms.rounding import ByteGrid
 from popcnn.transforms.tables import is_uniform
 
 Emitter = Callable[[Writer, Value], Value]
@@ -97,7 +97,7 @@ def _define_layer(rewriter: Rewriter, name: str, layer: _Layer) -> dict[str, Emi
         return _define_conv(rewriter, name, layer)
 
     steps, is_shared = grid.step, is_uniform(grid.step)
-    exact = graph.unused_name(f"{name}.exact")
+    exact = unused_name(f"{name}.exact", graph.types)
     emitters = _define_conv(rewriter, exact, layer if is_shared else layer.times(1 / steps))
     rounding = ops.Quantize(float(1 / steps[0]) if is_shared else 1.0, grid.zero)
     levels = rewriter.add(f"{name}.rounded", rounding, exact)
@@ -142,7 +142,7 @@ def _channel_factors(node: Node, graph: Graph) -> Array | None:
     return op.values if isinstance(reader.operation, ops.Quantize) and op.values.min() > 0 else None
 
 
-def _harmless_grid(graph: Graph, name: str) -> Grid | None:
+def _harmless_grid(graph: Graph, name: str) -> ByteGrid | None:
     """With a step for each channel, for all values that later roundings tell apart.
 
     None if a float reader sees the values, or if the steps would add much noise to those.
@@ -162,7 +162,7 @@ def _harmless_grid(graph: Graph, name: str) -> Grid | None:
             # The least that one level stands for, over any doubling of the probes.
             rises, runs = (abs(x[_PER_DOUBLING:] - x[:-_PER_DOUBLING]) for x in (levels, _PROBES))
             finest = np.minimum(finest, (runs / np.maximum(rises - 1, _LEAST_STEP)).min(axis=0))
-    grid = Grid.by_channel(low, high, _SIZES[0])
+    grid = ByteGrid.by_channel(low, high, _SIZES[0])
     return grid if np.sqrt(np.mean((grid.step / finest) ** 2)) <= _COARSEST else None
 
 

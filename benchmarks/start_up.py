@@ -4,7 +4,7 @@
 
 With models, it times each from the start of a process to its first answer on the CPU, beside ONNX
 Runtime. popcnn starts from the ONNX file, and from the `.popcnn` file made of it. ONNX Runtime
-starts from the ONNX file, and from the optimised model that it has saved. `benchmarks.cpu_networks`
+starts from the ONNX file, and from the optimised model that it has saved. `benchmarks.cpu.networks`
 writes ONNX files of real networks.
 """
 

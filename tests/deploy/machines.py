@@ -14,7 +14,7 @@ import numpy as np
 import pytest
 
 import popcnn
-from benchmarks import cortex_m
+from benchmarks.deploy import cortex_m
 from popcnn.graph.network import Network
 from popcnn.runtime.model import network_of
 

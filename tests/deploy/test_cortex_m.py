@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 import popcnn
-from benchmarks import cortex_m
+from benchmarks.deploy import cortex_m
 from popcnn.demo.samples import MODEL, read_samples
 from popcnn.graph import operations as ops
 from popcnn.graph.tensor import BINARY, TERNARY, Format

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from benchmarks.integer_trainers import EVERY_OPTION, assert_matches_reference, trainer  # noqa: F401
+from benchmarks.integer.trainers import EVERY_OPTION, assert_matches_reference, trainer  # noqa: F401
 from popcnn import integer
 
 

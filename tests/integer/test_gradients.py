@@ -8,7 +8,7 @@ import pytest
 import torch
 from torch.nn import functional
 
-from benchmarks.integer_twin import Twin, centred
+from benchmarks.integer.twin import Twin, centred
 from popcnn import integer
 from popcnn.graph.window import Window
 from popcnn.integer import draws

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 import torch
 
-from benchmarks.integer_twin import TwinTrainer
+from benchmarks.integer.twin import TwinTrainer
 from popcnn.integer import Recipe
 from popcnn.integer import reference as formulas
 from popcnn.integer.numbers import INT32

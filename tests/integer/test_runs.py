@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 
-from benchmarks.integer_memory import saved_by_popcnn, saved_by_pytorch
+from benchmarks.integer.memory import saved_by_popcnn, saved_by_pytorch
 from popcnn import integer
 from tests.integer import cases
 from tests.integer.interpreter import Interpreter

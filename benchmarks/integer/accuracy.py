@@ -1,6 +1,6 @@
 """The test accuracy of integer training, beside its float32 twin's on the same schedule.
 
-    python -m benchmarks.integer_accuracy --data DIR [--net resnet20] [--epochs 30] [--seeds 1 2 3]
+    python -m benchmarks.integer.accuracy --data DIR [--net resnet20] [--epochs 30] [--seeds 1 2 3]
 
 Runs of one seed share their initial weights, batches and augmentation. Each integer run's exported
 model is checked against its trainer's predictions.
@@ -18,8 +18,8 @@ from dataclasses import replace
 import numpy as np
 import torch
 
-from benchmarks.integer_trainers import EVERY_OPTION
-from benchmarks.integer_twin import WARM_UP_STEPS, TwinTrainer, replaying
+from benchmarks.integer.trainers import EVERY_OPTION
+from benchmarks.integer.twin import WARM_UP_STEPS, TwinTrainer, replaying
 from popcnn import integer
 from popcnn.data import Dataset, read_dataset
 from popcnn.integer.recipe import Feed

@@ -1,6 +1,6 @@
 """Imported networks on the CPU beside their float32 forms in ONNX Runtime and OpenVINO.
 
-    python -m benchmarks.cpu_modern [NETWORK ...] [--threads 1 2] [--batches 1 4]
+    python -m benchmarks.cpu.modern [NETWORK ...] [--threads 1 2] [--batches 1 4]
 
 Results are checked before they are timed. The ONNX files come from the folder that --shared or
 POPCNN_SHARED names.

@@ -1,7 +1,7 @@
 // The timing of wasm.py: node wasm.mjs JOB. It prints each model's least time and its output.
 import { readFileSync } from "node:fs";
 import { createRequire } from "node:module";
-import { load } from "../examples/web/popcnn.mjs";
+import { load } from "../../examples/web/popcnn.mjs";
 
 const TURN_MS = 100;
 const WARM_CALLS = 5; // V8 optimises a function only after it has run for a while

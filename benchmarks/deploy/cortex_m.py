@@ -1,6 +1,6 @@
 """Flash, RAM and instructions a run on a Cortex-M4, under QEMU.
 
-    python -m benchmarks.cortex_m [MODEL ...]
+    python -m benchmarks.deploy.cortex_m [MODEL ...]
 
 With no models, it runs two CIFAR-10 networks with seeded weights, each at several precisions.
 Each export is linked with the RAM that it says it needs, plus 640 bytes, and its scores are checked
@@ -28,7 +28,7 @@ from popcnn.runtime.exporting import Export
 from popcnn.runtime.model import network_of
 from popcnn.tables import format_table
 
-EXAMPLE = Path(__file__).parents[1] / "examples" / "cortex-m"
+EXAMPLE = Path(__file__).parents[2] / "examples" / "cortex-m"
 LINK = (
     *("clang", "--target=thumbv7em-none-eabihf", "-mcpu=cortex-m4", "-ffreestanding", "-nostdlib"),
     *("-fuse-ld=lld", f"-Wl,-T,{EXAMPLE / 'board.ld'}", "-Wl,--defsym=flash_bytes=4M"),

@@ -1,6 +1,6 @@
 """An exported object file beside the engine, on one thread; and the start of the C example.
 
-    python -m benchmarks.export [MODEL ...] [--seconds 3]
+    python -m benchmarks.deploy.native [MODEL ...] [--seconds 3]
 
 A model is a file, `timm:NAME`, "demo", or one of the seeded binary networks. It needs gcc. The
 export is timed in a C loop. The engine is timed both an image a call, and in a batch of 16, where
@@ -26,7 +26,7 @@ from benchmarks.networks import NAMES, named_network
 from popcnn.backends.cpu import memory
 from popcnn.demo.samples import MODEL, read_samples
 
-_EXAMPLE = Path(__file__).parents[1] / "examples" / "c" / "classify.c"
+_EXAMPLE = Path(__file__).parents[2] / "examples" / "c" / "classify.c"
 _CALLER = """
 void net_run({parameters});
 void repeat(int count, void **arrays) {{ while (count--) net_run({arguments}); }}

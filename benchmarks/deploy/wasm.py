@@ -1,7 +1,7 @@
 """WebAssembly exports beside onnxruntime-web, in one Node process and on one thread each.
 
     npm install --prefix build onnxruntime-web
-    python -m benchmarks.wasm FLOAT.onnx [MODEL ...] [--out build] [--seconds 12]
+    python -m benchmarks.deploy.wasm FLOAT.onnx [MODEL ...] [--out build] [--seconds 12]
 
 ONNX Runtime runs the float32 file, and what its own quantizer makes of it in six forms. popcnn
 runs that file, the usual QDQ form, and each MODEL: a file, or a seeded binary network's name.

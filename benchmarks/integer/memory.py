@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import torch
 
-from benchmarks.integer_twin import Twin
+from benchmarks.integer.twin import Twin
 from popcnn.integer import Network, Trainer
 from popcnn.integer.lowering.context import Mode
 from popcnn.integer.program.values import Region

@@ -1,6 +1,6 @@
 """Darknet's detectors on the CPU beside OpenCV, ONNX Runtime and OpenVINO.
 
-    python -m benchmarks.cpu_detectors [NETWORK ...] [--threads 1 2] [--batches 1 4]
+    python -m benchmarks.cpu.detectors [NETWORK ...] [--threads 1 2] [--batches 1 4]
 
 Results are checked before they are timed. The cfg files and weights come from the folder that
 --shared or POPCNN_SHARED names. Peers stop before a detector's heads; popcnn decodes them too.

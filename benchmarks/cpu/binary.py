@@ -1,7 +1,8 @@
 """Binary networks on the CPU beside their twins in ONNX Runtime, OpenVINO and ncnn.
 
-    python -m benchmarks.cpu [NETWORK ...] [--kinds binary int8] [--threads 1 2] [--batches 1 16]
-    python -m benchmarks.cpu --scaling | --layers
+    python -m benchmarks.cpu.binary [NETWORK ...] [--kinds binary int8] [--threads 1 2]
+        [--batches 1 16]
+    python -m benchmarks.cpu.binary --scaling | --layers
 
 Results are checked before they are timed. POPCNN_ISA=avx2 times an AVX-512 CPU as AVX2, against
 the peers that can be limited to it. Add ONEDNN_MAX_CPU_ISA=AVX2 to take VNNI from all of them.

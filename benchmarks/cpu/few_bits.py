@@ -1,6 +1,6 @@
 """Few-bit networks on the CPU, beside the same networks as int8 in popcnn and in its peers.
 
-    python -m benchmarks.cpu_few_bits [NETWORK ...] [--threads 1 2] [--layers]
+    python -m benchmarks.cpu.few_bits [NETWORK ...] [--threads 1 2] [--layers]
 
 Results are checked before they are timed. POPCNN_ISA=avx2 times an AVX-512 CPU as AVX2.
 """

@@ -1,7 +1,7 @@
 """A step of integer training beside PyTorch's best, and the activations that each saves.
 
-    python -m benchmarks.integer_speed --device cpu [--threads 1 2]
-    python -m benchmarks.integer_speed --device cuda [--compile]
+    python -m benchmarks.integer.speed --device cpu [--threads 1 2]
+    python -m benchmarks.integer.speed --device cuda [--compile]
 
 The peer is float32 on the CPU, and bf16 autocast in a CUDA graph on a GPU. It is handed a ready
 batch, while popcnn's times include choosing, moving and mirroring the images.
@@ -17,10 +17,10 @@ from collections.abc import Callable
 
 import torch
 
-from benchmarks import integer_trainers
 from benchmarks.cpu_peers.timing import least_seconds, table_row
-from benchmarks.integer_memory import saved_by_popcnn, saved_by_pytorch
-from benchmarks.integer_twin import Twin, centred, replaying
+from benchmarks.integer import trainers as integer_trainers
+from benchmarks.integer.memory import saved_by_popcnn, saved_by_pytorch
+from benchmarks.integer.twin import Twin, centred, replaying
 from popcnn import integer
 
 MODES = ("exact", "lagging")

@@ -1,0 +1,1 @@
+"""Exports: native, for the Cortex-M4, and as WebAssembly."""

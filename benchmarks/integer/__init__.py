@@ -1,0 +1,1 @@
+"""Integer training, beside its float32 twin in PyTorch."""

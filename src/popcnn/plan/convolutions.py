@@ -103,9 +103,9 @@ class Convolution:
 
     @property
     def is_few_bit(self) -> bool:
-        """Whether its input is unsigned, and both it and the weights are of 4 bits or fewer."""
+        """Whether its input is unsigned, and both it and the weights are of a few bits."""
         input, weights = self.source_type.format, self.weights.format
-        return input.is_unsigned and weights.is_integer and max(input.bits, weights.bits) <= 4
+        return input.is_unsigned and input.is_few_bit and weights.is_few_bit
 
     @property
     def is_plain(self) -> bool:
@@ -122,10 +122,9 @@ def widen_inputs(graph: Graph, kernels: Sequence[Kernel]) -> Graph:
     for node in rewriter.visit():
         if isinstance(node.operation, ops.Conv):
             conv = _with_kernel(graph, node, node.operation, kernels)
-            if conv.normalize is None and conv.kernel.input != _held_as(conv.source_type.format):
-                steps = _widened(node.operation, conv.kernel.input)
-                if conv.kernel.input == FLOAT32 and conv.source_type.format == BINARY:
-                    steps.append(ops.Truncate(graph.types[node.name].bound))
+            given, wanted = conv.source_type.format, conv.kernel.input
+            if conv.normalize is None and wanted != _held_as(given):
+                steps = _widened(node.operation, given, wanted)
                 rewriter.define_chain(node.name, steps, conv.source)
     return rewriter.finish()
 
@@ -139,33 +138,39 @@ def convolutions_in(graph: Graph, kernels: Sequence[Kernel]) -> dict[str, Convol
 
 
 def _with_kernel(graph: Graph, node: Node, op: ops.Conv, kernels: Sequence[Kernel]) -> Convolution:
-    (source,), before = node.operands, graph.producers.get(node.operands[0])
+    (source,) = node.operands
     tensor = graph.types[source]
     window = op.window or Window(tensor.extent)
-    widenings = _WIDENINGS.get(_held_as(tensor.format), (FLOAT32,))
-    for kernel in (kernel for kernel in kernels if kernel.weights.holds(op.weights.format)):
+    for kernel in kernels:
+        if not kernel.weights.holds(op.weights.format):
+            continue
         conv = Convolution(node.name, source, tensor, kernel, op.weights, window, op.groups)
         conv = replace(conv, zero=op.zero, pad_value=op.pad_value)
         if kernel.weights == FLOAT32:
             conv = replace(conv, bias=np.resize(op.bias, op.weights.shape[0]))  # or zeros
-        if (
-            kernel.takes_pixels
-            and before
-            and isinstance(before.operation, ops.Normalize)
-            and graph.is_pixels(pixels := before.operands[0])
-        ):
-            conv = replace(
-                conv, source=pixels, source_type=graph.types[pixels], normalize=before.operation
-            )
-        if kernel.takes_pixels and kernel.input == UINT8:
-            takes_input = conv.normalize is not None and _can_sum_pixels(
-                conv.normalize, conv.fan_in
-            )
-        else:
-            takes_input = kernel.input in widenings
-        if takes_input and kernel.accepts(conv):
+        if kernel.takes_pixels:
+            conv = _reading_pixels(graph, conv)
+        if _takes_input(conv) and kernel.accepts(conv):
             return conv
     raise AssertionError("a table of kernels must end with int8 and float32")
+
+
+def _reading_pixels(graph: Graph, conv: Convolution) -> Convolution:
+    """If its source is normalised pixels, it reads the pixels themselves."""
+    match graph.producers.get(conv.source):
+        case Node(_, ops.Normalize() as normalize, (pixels,)) if graph.is_pixels(pixels):
+            return replace(
+                conv, source=pixels, source_type=graph.types[pixels], normalize=normalize
+            )
+    return conv
+
+
+def _takes_input(conv: Convolution) -> bool:
+    """Whether its kernel can take its input, as that is or widened."""
+    if conv.kernel.takes_pixels and conv.kernel.input == UINT8:
+        return conv.normalize is not None and _can_sum_pixels(conv.normalize, conv.fan_in)
+    given = FLOAT32 if conv.normalize else _held_as(conv.source_type.format)
+    return conv.kernel.input in _WIDENINGS.get(given, (FLOAT32,))
 
 
 def _held_as(format: Format) -> Format:
@@ -179,16 +184,19 @@ def _can_sum_pixels(normalize: ops.Normalize, fan_in: int) -> bool:
     return bool(one_scale and is_finite and fan_in <= MAX_PIXEL_FAN_IN)
 
 
-def _widened(conv: ops.Conv, format: Format) -> list[ops.Operation]:
-    if format == FLOAT32:
+def _widened(conv: ops.Conv, given: Format, wanted: Format) -> list[ops.Operation]:
+    """Steps with the same results, in which the convolution's input has the `wanted` format."""
+    if given != BINARY:
         return [ops.AsFloat(), conv]
+    to_integers = ops.Truncate(int(conv.weights.largest_total()))
+    if wanted == FLOAT32:
+        return [ops.AsFloat(), conv, to_integers]
     # Bits become 0 and 2. The padding is the zero point, so that is `1 + pad_value`.
     on_uint8 = replace(conv, zero=1 + conv.pad_value, pad_value=0)
     steps = [ops.AsFloat(), ops.Quantize(1.0, 1, high=2), on_uint8]
     if conv.pad_value:
         totals = conv.pad_value * conv.weights.values().sum(axis=(1, 2, 3), dtype=np.float32)
-        bound = int(conv.weights.largest_total())
-        steps += [ops.Affine(np.ones_like(totals), totals), ops.Truncate(bound)]
+        steps += [ops.Affine(np.ones_like(totals), totals), to_integers]
     return steps
 
 

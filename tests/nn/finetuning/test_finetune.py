@@ -1,16 +1,17 @@
 from types import SimpleNamespace
 
+import numpy as np
 import pytest
 import torch
 from torch import nn
 from torch.utils.data import DataLoader, TensorDataset
 
-from popcnn import PopcnnError
+from popcnn import Builder, PopcnnError
 from popcnn.nn import finetune, quantized
 from popcnn.nn.finetuning import budget, stages
 from popcnn.nn.finetuning.augmentation import augmented, mixed
 from popcnn.nn.finetuning.learning import Learning, Student
-from popcnn.nn.finetuning.results import Measurement
+from popcnn.nn.finetuning.results import SHIFTS, Measurement, hits
 from popcnn.nn.finetuning.rounding import fit_layers
 from popcnn.nn.quantizing import Bits
 from popcnn.training.report import Report
@@ -138,8 +139,14 @@ class Timed:
 @pytest.mark.parametrize(
     ("harmless", "low_bit_time", "trials", "narrowed", "said"),
     [
-        (5, 0.5, [4, 6, 5], 5, "5 layers at 1,4: validation accuracy 89.00%"),
-        (8, 1.0, [4, 6, 7, 8], 8, "8 layers at 1,4: validation accuracy 89.00%"),
+        (
+            5,
+            0.5,
+            [4, 6, 5],
+            5,
+            "5 layers at 1,4: validation accuracy 99.30%, a drop of 0.70 +- 0.26",
+        ),
+        (8, 1.0, [4, 6, 7, 8], 8, "8 layers at 1,4: validation accuracy 99.30%"),
         (0, 0.5, [4, 2, 1], 0, "no low-bit model is within the budget, so the result is int8"),
         (8, 1.2, [4, 6, 7, 8], 0, "no model within the budget beats int8 on this CPU, so the"),
     ],
@@ -147,7 +154,10 @@ class Timed:
 def test_the_search_ends_at_the_fastest_model_within_the_budget(
     monkeypatch, harmless, low_bit_time, trials, narrowed, said
 ):
-    """A model stands as its count of narrow layers, and loses over a point past `harmless`."""
+    """A model stands as its count of narrow layers, and loses 0.7 points, or 0.8 past `harmless`.
+
+    The second is within one standard error of the budget.
+    """
     lines, tried = [], []
 
     def distill(teacher, plan, start):
@@ -155,9 +165,10 @@ def test_the_search_ends_at_the_fastest_model_within_the_budget(
         tried.append(len(plan))
         return Student(len(plan), plan)
 
-    def accuracy(model, loader, threads):
-        assert loader == "validation"
-        return 0.9 if model in ("float", "int8") else 0.89 if model <= harmless else 0.8899
+    def hits(model, loader, threads, shifts):
+        assert (loader, len(shifts)) == ("validation", 5)
+        mistakes = 0 if model in ("float", "int8") else 7 if model <= harmless else 8
+        return 1.0 * (np.arange(1000) >= mistakes)
 
     def measure(models, *_):
         costs = {"float": (40, 4), "int8": (10, 1), "low-bit": (2, low_bit_time)}
@@ -166,7 +177,7 @@ def test_the_search_ends_at_the_fastest_model_within_the_budget(
     def plan(share):
         return {str(n): Bits(1, 4) for n in range(round(8 * share))}
 
-    monkeypatch.setattr(stages, "accuracy", accuracy)
+    monkeypatch.setattr(stages, "hits", hits)
     monkeypatch.setattr(stages, "measure", measure)
     monkeypatch.setattr(stages, "narrowable_layers", lambda *_: "01234567")
     monkeypatch.setattr(stages.Tradeoff, "measure", lambda *_: SimpleNamespace(plan=plan))
@@ -178,6 +189,22 @@ def test_the_search_ends_at_the_fastest_model_within_the_budget(
     assert (tried, len(result.bits), result.model) == (trials, narrowed, narrowed or "int8")
     assert lines[-1].startswith(said)
     assert ("low-bit" in result.measurements) == bool(narrowed)
+
+
+@pytest.mark.parametrize("as_pixels", [False, True])
+def test_a_validation_image_is_scored_at_five_shifts(as_pixels):
+    """The class is 1 where pixel (8, 16) is lit. Shifts move one row and two columns."""
+    b = Builder()
+    weights = np.zeros((2, 1, 16, 32), np.float32)
+    weights[1, 0, 8, 16] = 1
+    scores = b.dense(b.input((1, 16, 32)), weights.reshape(2, -1))
+    model = b.build(scores).with_preprocessing(mean=0, scale=1)
+    images = torch.zeros(4, 1, 16, 32)
+    images[0] = images[1, 0, 8, 16] = images[2, 0, [7, 9], [18, 14]] = images[3, 0, 9, 17] = 1
+    images = images.permute(0, 2, 3, 1).byte() if as_pixels else images
+    loader = [(x, torch.ones(len(x))) for x in images.split(3)]
+    assert hits(model, loader, 1).tolist() == [1, 1, 0, 0]
+    assert hits(model, loader, 1, SHIFTS).tolist() == [1, 0.2, 0.4, 0]
 
 
 @pytest.mark.parametrize(("activation", "low"), [(nn.Hardswish(), -1), (nn.Tanh(), -4)])

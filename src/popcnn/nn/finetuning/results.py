@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import math
 import tempfile
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
@@ -13,6 +14,8 @@ import numpy as np
 from torch import nn
 
 from popcnn.graph.file import read_network
+from popcnn.graph.tensor import Array
+from popcnn.graph.window import Pair
 from popcnn.nn.quantizing import Bits
 from popcnn.runtime.model import Model
 from popcnn.tables import format_table
@@ -20,6 +23,10 @@ from popcnn.timing import median_seconds
 
 _TIMING_ROUNDS = 2
 _EQUAL_TIMES = 1.05
+_UNMOVED = ((0, 0),)
+# A shift changes which values round up, so a mean over shifts has less of that noise.
+SHIFTS = (*_UNMOVED, (-1, -1), (-1, 1), (1, -1), (1, 1))
+_SHIFT_SHARE = 1 / 16  # of an image's side
 
 
 @dataclass(frozen=True)
@@ -36,6 +43,24 @@ class Measurement:
         return _EQUAL_TIMES * self.seconds < other.seconds or (
             is_as_fast and self.bytes < other.bytes
         )
+
+
+@dataclass(frozen=True)
+class Drop:
+    """The accuracy that a model loses against another on the same images, in points."""
+
+    mean: float
+    standard_error: float
+
+    @classmethod
+    def between(cls, before: Array, after: Array) -> Drop:
+        """From each model's `hits`."""
+        losses = 100 * (before - after)
+        return cls(float(losses.mean()), float(losses.std()) / math.sqrt(len(losses)))
+
+    def is_within(self, points: float) -> bool:
+        """With a margin, since a search would otherwise stop at a model that was lucky."""
+        return self.mean + self.standard_error <= points + 1e-9
 
 
 @dataclass(frozen=True)
@@ -69,13 +94,28 @@ def measure(
     times = np.min([[median_seconds(call) for call in calls] for _ in range(_TIMING_ROUNDS)], 0)
     return {
         name: Measurement(
-            None if test is None else accuracy(model, test, threads), sizes[name], time
+            None if test is None else float(hits(model, test, threads).mean()), sizes[name], time
         )
         for (name, model), time in zip(saved.items(), times.tolist(), strict=True)
     }
 
 
-def accuracy(model: Model, loader: Iterable[Any], threads: int | None) -> float:
-    engine = model.compile("cpu", threads)
-    hits = [engine(x.cpu().numpy()).argmax(1) == classes.cpu().numpy() for x, classes in loader]
-    return float(np.concatenate(hits).mean())
+def hits(
+    model: Model, loader: Iterable[Any], threads: int | None, shifts: Sequence[Pair] = _UNMOVED
+) -> Array:
+    """For each image, the share of its shifted copies that the model labels correctly."""
+    engine, shares = model.compile("cpu", threads), []
+    for batch in loader:
+        images, classes = (x.cpu().numpy() for x in batch)
+        answers = [engine(_shifted(images, shift)).argmax(1) for shift in shifts]
+        shares.append(np.equal(answers, classes).mean(axis=0))
+    return np.concatenate(shares)
+
+
+def _shifted(images: Array, shift: Pair) -> Array:
+    """Pixels have their channels last, and floats first. The edge fills the gap."""
+    for axis, direction in enumerate(shift, 1 if images.dtype == np.uint8 else 2):
+        side = images.shape[axis]
+        places = np.arange(side) + direction * round(side * _SHIFT_SHARE)
+        images = images.take(places, axis, mode="clip")
+    return images

@@ -5,17 +5,18 @@ from __future__ import annotations
 import copy
 from collections import Counter
 from collections.abc import Callable
-from dataclasses import dataclass, replace
+from dataclasses import asdict, dataclass, replace
 from functools import cached_property
 
 import torch
 from torch import Tensor, nn
 
+from popcnn.graph.tensor import Array
 from popcnn.nn.exporting import from_torch
 from popcnn.nn.finetuning.batches import Loader
 from popcnn.nn.finetuning.budget import INT8, Plan, Tradeoff, narrowable_layers
 from popcnn.nn.finetuning.learning import Learning
-from popcnn.nn.finetuning.results import FineTuned, accuracy, measure
+from popcnn.nn.finetuning.results import SHIFTS, Drop, FineTuned, hits, measure
 from popcnn.nn.quantizing import Bits
 from popcnn.quantization import Calibration
 from popcnn.runtime.model import Model
@@ -46,10 +47,9 @@ class Deployment:
 
     def within(self, max_drop: float) -> FineTuned:
         """The fastest model that loses at most that many points of the validation accuracy."""
-        say, full = self.learning.report.say, self._validated("float", self._float)
-        least = full - max_drop / 100 - 1e-9
-        is_int8_enough = self._validated("int8", self._int8) >= least
-        result = self._result(*self._search(least))
+        say = self.learning.report.say
+        is_int8_enough = self._validated("int8", self._int8).mean <= max_drop
+        result = self._result(*self._search(max_drop))
         if not result.bits:
             beyond = "" if is_int8_enough else ", which is itself beyond it"
             say(f"no low-bit model is within the budget, so the result is int8{beyond}")
@@ -61,7 +61,7 @@ class Deployment:
             return replace(result, model=self._int8, bits={}, measurements=kept)
         return result
 
-    def _search(self, least: float) -> tuple[Plan, Model | None]:
+    def _search(self, max_drop: float) -> tuple[Plan, Model | None]:
         """Bisects the time saved. Each trial lowers the bits of the last one that passed."""
         layers = narrowable_layers(self.teacher, self._images)
         self.learning.report.say(f"measuring the harm and the time of {len(layers)} layers' widths")
@@ -77,7 +77,7 @@ class Deployment:
                 tried.append(plan)
                 student = self.learning.distill(self.teacher, plan, start)
                 model = self._converted(student.module)
-                if self._validated(describe(plan), model) >= least:
+                if self._validated(describe(plan), model).is_within(max_drop):
                     best, start = (plan, model), student
             passed, failed = (share, failed) if plan == best[0] else (passed, share)
         return best
@@ -90,12 +90,23 @@ class Deployment:
         measured = measure(models, image[:1].cpu().numpy(), self.test, self.threads)
         return FineTuned(low_bit or self._int8, self.teacher, plan, measured)
 
-    def _validated(self, title: str, model: Model) -> float:
+    def _validated(self, title: str, model: Model) -> Drop:
+        found, report = self._hits(model), self.learning.report
+        accuracy, drop = float(found.mean()), Drop.between(self._float_hits, found)
+        report.say(
+            f"{title}: validation accuracy {accuracy:.2%}, "
+            f"a drop of {drop.mean:.2f} +- {drop.standard_error:.2f} points"
+        )
+        report.record({"trial": title, "validation_accuracy": accuracy, "drop": asdict(drop)})
+        return drop
+
+    def _hits(self, model: Model) -> Array:
         assert self.validation is not None
-        share = accuracy(model, self.validation, self.threads)
-        self.learning.report.say(f"{title}: validation accuracy {share:.2%}")
-        self.learning.report.record({"trial": title, "validation_accuracy": share})
-        return share
+        return hits(model, self.validation, self.threads, SHIFTS)
+
+    @cached_property
+    def _float_hits(self) -> Array:
+        return self._hits(self._float)
 
     @cached_property
     def _images(self) -> Tensor:

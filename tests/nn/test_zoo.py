@@ -11,10 +11,10 @@ from popcnn.nn import BinaryConv2d, BinaryLinear, QuantConv2d, zoo
 
 # These are only wider or longer than reactnet-tiny and cifar10-vgg.
 ENLARGED = ("reactnet-small", "imagenet-vgg16")
-BINARY = [name for name in zoo.NAMES if not name.startswith("resnet")]
+BINARY = [name for name in zoo.NAMES if "binary" in name or not name.startswith("resnet")]
 # After this many distinct blocks, a network's blocks differ from earlier ones only in width.
 DISTINCT_BLOCKS = {"reactnet-tiny": 2, "reactnet-a": 6, "bireal18": 3, "quicknet": 3}
-DISTINCT_BLOCKS["reactnet-pooled"] = 2
+DISTINCT_BLOCKS["resnet13-binary"] = 3
 
 
 def shortened(name, input_shape, build=zoo.build):
@@ -47,7 +47,7 @@ def test_a_network_runs_on_binary_kernels_and_matches_pytorch(name, monkeypatch)
     assert np.sum(errors > 1e-4) <= 1
 
 
-@pytest.mark.parametrize(("name", "count"), [("resnet11-w32", 9), ("resnet13-w64", 11)])
+@pytest.mark.parametrize(("name", "count"), [("resnet11-w32", 9), ("resnet13", 11)])
 def test_bits_reach_all_layers_but_the_first_and_the_last(name, count):
     module = zoo.build(name, 3, (1, 5, 6), bits="ternary,3")
     layers = [x for x in module.modules() if isinstance(x, torch.nn.Conv2d | torch.nn.Linear)]
@@ -79,7 +79,7 @@ def test_sbnns_networks_have_the_shapes_of_their_files(name):
 
 
 @pytest.mark.parametrize(
-    "name", ["quicknet", "bireal18", "reactnet-a", "reactnet-pooled", "cifar10-resnet14"]
+    "name", ["quicknet", "bireal18", "reactnet-a", "resnet13-binary", "cifar10-resnet14"]
 )
 def test_gradients_reach_every_parameter(name):
     module = zoo.build(name, 3, (1, 5, 6))

@@ -18,7 +18,7 @@ from popcnn.graph.arguments import integers
 from popcnn.graph.window import Window
 from popcnn.nn.layers import BinaryConv2d, BinaryLinear, RPReLU, RSign, Sign
 from popcnn.nn.quantizing import BitsLike, quantized
-from popcnn.nn.signs import polynomial, with_gradient_of
+from popcnn.nn.signs import with_gradient_of
 
 __all__ = ["NAMES", "build", "default_input_shape"]
 
@@ -48,9 +48,7 @@ def build(
     if bits is None:
         return module
     if any(isinstance(layer, BinaryConv2d | BinaryLinear) for layer in module.modules()):
-        raise ModelError(
-            f"{name} is binary, so it takes no bits. A resnet11 or a resnet13 takes any"
-        )
+        raise ModelError(f"{name} is binary, so it takes no bits. A resnet11 or resnet13 takes any")
     return quantized(module, bits, torch.randn(_FITTED_IMAGES, *shape))
 
 
@@ -98,42 +96,48 @@ def halving_max_pool() -> nn.Module:
     return nn.MaxPool2d(2, ceil_mode=True)
 
 
-# Float networks for images of about 32x32. Their layers are all 3x3 with a stride of 1, which the
+# Networks for images of about 32x32. Their layers are all 3x3 with a stride of 1, which the
 # low-bit kernels run best.
 
 _RESNET_STEM = 32
+# Layers with shortcuts of their own, by their channels. Lookups are slow with few filters, and
+# layers of many take most of the bytes.
+_RESNET13_DEPTHS = {64: 1, 128: 5, 256: 2}
+# In standard deviations of a channel. A third would take the widest layers past a megabyte.
+_THRESHOLDS, _WIDEST_THRESHOLDS = (-0.6, 0.2, 1.0), (-0.3, 0.7)
 
 
 def resnet11(width: int, input_shape: _Shape, classes: int) -> nn.Module:
     def block(channels: int) -> nn.Module:
         return Residual(nn.Sequential(*(_convolution(channels, channels) for _ in range(2))))
 
-    return _resnet(width, block, input_shape[0], classes)
-
-
-def resnet13(width: int, input_shape: _Shape, classes: int) -> nn.Module:
-    """Each convolution has its own shortcut. The middle group has four."""
-
-    def block(channels: int) -> nn.Module:
-        depth = 4 if channels == 2 * width else 2
-        return nn.Sequential(*(Residual(_convolution(channels, channels)) for _ in range(depth)))
-
-    return _resnet(width, block, input_shape[0], classes)
-
-
-def _resnet(
-    width: int, block: Callable[[int], nn.Module], channels: int, classes: int
-) -> nn.Module:
     widths = [_RESNET_STEM, width, 2 * width, 4 * width]
     groups = [
         chain(down=_convolution(inputs, outputs, pool=halving_max_pool()), block=block(outputs))
         for inputs, outputs in pairwise(widths)
     ]
     return chain(
-        stem=_convolution(channels, widths[0]),
+        stem=_convolution(input_shape[0], widths[0]),
         groups=nn.Sequential(*groups),
         head=classifier(widths[-1], classes),
     )
+
+
+def resnet13(input_shape: _Shape, classes: int) -> nn.Module:
+    return _resnet13(_convolution(input_shape[0], _RESNET_STEM), _convolution, classes)
+
+
+def binary_resnet13(input_shape: _Shape, classes: int) -> nn.Module:
+    stem = nn.Conv2d(input_shape[0], _RESNET_STEM, 3, padding=1, bias=False)
+    return _resnet13(stem, _binary_convolution, classes)
+
+
+def _resnet13(stem: nn.Module, layer: Callable[..., nn.Module], classes: int) -> nn.Module:
+    blocks = []
+    for inputs, outputs in pairwise([_RESNET_STEM, *_RESNET13_DEPTHS]):
+        blocks.append(layer(inputs, outputs, pool=halving_max_pool()))
+        blocks += [Residual(layer(outputs, outputs)) for _ in range(_RESNET13_DEPTHS[outputs])]
+    return chain(stem=stem, blocks=nn.Sequential(*blocks), head=classifier(outputs, classes))
 
 
 def _convolution(inputs: int, outputs: int, **pool: nn.Module) -> nn.Module:
@@ -141,11 +145,36 @@ def _convolution(inputs: int, outputs: int, **pool: nn.Module) -> nn.Module:
     return chain(conv=conv, **pool, norm=nn.BatchNorm2d(outputs), relu=nn.ReLU())
 
 
+def _binary_convolution(inputs: int, outputs: int, **pool: nn.Module) -> nn.Module:
+    thresholds = _WIDEST_THRESHOLDS if inputs == max(_RESNET13_DEPTHS) else _THRESHOLDS
+    conv = BinaryConv2d(len(thresholds) * inputs, outputs, 3, padding=1, bias=False)
+    signs = ThermometerCode(inputs, thresholds)
+    return chain(signs=signs, conv=conv, **pool, norm=nn.BatchNorm2d(outputs), relu=nn.ReLU())
+
+
+class ThermometerCode(nn.Module):
+    """A binary copy of the normalised channels for each threshold, which each channel learns.
+
+    For the same products, several signs of a channel gain more accuracy than more channels do.
+    """
+
+    def __init__(self, channels: int, thresholds: Sequence[float]) -> None:
+        super().__init__()
+        self.norm = nn.BatchNorm2d(channels, affine=False)
+        signs = [RSign(channels) for _ in thresholds]
+        for sign, threshold in zip(signs, thresholds, strict=True):
+            nn.init.constant_(sign.threshold, threshold)
+        self.signs = nn.ModuleList(signs)
+
+    def forward(self, x: Tensor) -> Tensor:
+        normalized = self.norm(x)
+        return torch.cat([sign(normalized) for sign in self.signs], dim=1)
+
+
 # ReActNet-A (Liu et al., ECCV 2020), and small networks of the same blocks. Every convolution but
 # the first is binary.
 
 _REACTNET_WIDTHS = [32, 64, 128, 128, 256, 256, *[512] * 6, 1024, 1024]
-_POOLED_WIDTHS = [64, *[128] * 3, *[256] * 3, 512, 512]
 
 
 class ReActBlock(nn.Module):
@@ -153,11 +182,11 @@ class ReActBlock(nn.Module):
 
     def __init__(self, inputs: int, outputs: int, kernel: int, stride: int, scaled: bool) -> None:
         super().__init__()
-        self.sign: nn.Module = RSign(inputs)
+        self.sign = RSign(inputs)
         self.conv = BinaryConv2d(
             inputs, outputs, kernel, stride, kernel // 2, bias=False, scaled=scaled
         )
-        self.norm: nn.Module = nn.BatchNorm2d(outputs)
+        self.norm = nn.BatchNorm2d(outputs)
         self.pool = halving_pool() if stride == 2 else nn.Identity()
         self.activation = RPReLU(outputs)
         self.doubles = outputs == 2 * inputs
@@ -184,36 +213,6 @@ def small_reactnet(width: int, input_shape: _Shape, classes: int) -> nn.Module:
     widths = [width, *[2 * width] * 3, *[4 * width] * 3]
     # Before a batch norm a scale changes nothing that the network can learn, and it costs time.
     blocks = [ReActBlock(a, b, 3, stride=b // a, scaled=False) for a, b in pairwise(widths)]
-    return _reactnet(input_shape[0], 1, blocks, classes)
-
-
-class PooledBlock(ReActBlock):
-    """It normalises before the sign. Where it doubles the channels, a max pool halves the map.
-
-    The shortcut then has a depthwise convolution, which starts as a blur.
-    """
-
-    def __init__(self, inputs: int, outputs: int) -> None:
-        super().__init__(inputs, outputs, 3, stride=1, scaled=False)
-        norm = nn.BatchNorm2d(inputs, affine=False)
-        self.sign = chain(norm=norm, sign=RSign(inputs, wide_polynomial))
-        if self.doubles:
-            self.norm = chain(pool=halving_max_pool(), norm=self.norm)
-            self.pool = nn.Conv2d(inputs, inputs, 3, 2, padding=1, groups=inputs, bias=False)
-            self.pool.weight.detach().copy_(_blur())
-
-
-def wide_polynomial(x: Tensor) -> Tensor:
-    return polynomial(x / 1.5)
-
-
-def _blur() -> Tensor:
-    taps = torch.tensor([0.25, 0.5, 0.25])
-    return torch.outer(taps, taps)
-
-
-def pooled_reactnet(input_shape: _Shape, classes: int) -> nn.Module:
-    blocks = [PooledBlock(*pair) for pair in pairwise(_POOLED_WIDTHS)]
     return _reactnet(input_shape[0], 1, blocks, classes)
 
 
@@ -280,7 +279,8 @@ class BlurPool(nn.Module):
     def __init__(self, channels: int) -> None:
         super().__init__()
         self.blur = HalvingConv(channels, channels, groups=channels).requires_grad_(False)
-        self.blur.weight.copy_(_blur())
+        taps = torch.tensor([0.25, 0.5, 0.25])
+        self.blur.weight.copy_(torch.outer(taps, taps))
 
     def forward(self, x: Tensor) -> Tensor:
         window = [min(length, 2) for length in x.shape[-2:]]  # small images get down to a pixel
@@ -406,9 +406,9 @@ _IMAGENET, _CIFAR = ((3, 224, 224), 1000), ((3, 32, 32), 10)
 _NETWORKS: Mapping[str, _Entry] = {
     "reactnet-tiny": (partial(small_reactnet, 32), *_CIFAR),
     "reactnet-small": (partial(small_reactnet, 64), *_CIFAR),
-    "reactnet-pooled": (pooled_reactnet, *_CIFAR),
     **{f"resnet11-w{width}": (partial(resnet11, width), *_CIFAR) for width in (32, 40, 64, 128)},
-    "resnet13-w64": (partial(resnet13, 64), *_CIFAR),
+    "resnet13": (resnet13, *_CIFAR),
+    "resnet13-binary": (binary_resnet13, *_CIFAR),
     "reactnet-a": (reactnet_a, *_IMAGENET),
     "bireal18": (bireal18, *_IMAGENET),
     "quicknet": (quicknet, *_IMAGENET),

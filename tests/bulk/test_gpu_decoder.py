@@ -1,8 +1,10 @@
 """`--decoder gpu` against `--decoder pillow`, through a network that gives back its input."""
 
 import csv
+import ctypes
 import json
 from pathlib import Path
+from unittest.mock import Mock
 
 import numpy as np
 import pytest
@@ -150,6 +152,16 @@ def test_a_file_that_nvjpeg_refuses_goes_to_pillow(both):
     assert np.abs(found - expected).max() <= 1
     np.testing.assert_array_equal(found[1::3], expected[1::3])
     assert gpu.err.endswith("3 image(s) in place of the GPU: 3 refused by nvJPEG\n")
+
+
+@pytest.mark.parametrize("device", ["emulated"], indirect=True)
+def test_a_workers_files_reach_the_check_in_one_copy(both, monkeypatch):
+    spy = Mock(wraps=ctypes)
+    monkeypatch.setattr(nvjpeg, "ctypes", spy)
+    save_echo()
+    write({n: jpegs.encoded(jpegs.photo(20 + n, 30, n)) for n in range(15)})
+    gpu, _ = both("run", "photos", "--json")
+    assert (gpu.status, gpu.err, spy.memmove.call_count) == (0, "", 3)
 
 
 @pytest.mark.parametrize("interpolation", ["half_pixel", "antialiased"])

@@ -28,6 +28,7 @@ from popcnn.vision.videos import Frame
 
 _CHUNKS_TO_SHARE = 4  # for each core; with fewer, too many would be idle at the end
 _GPU_BATCHES = 4  # at once: enough to keep a GPU busy, and each has buffers of its own
+_GPU_QUEUES = 32  # with CUDA's usual 8, those batches' streams share queues and wait for each other
 
 Predict = Callable[[Inputs], Predictions]
 
@@ -126,6 +127,8 @@ def run_locally(job: Job, chunks: Iterator[Chunk]) -> Iterator[Iterator[ChunkRes
     A worker on each core decodes and encodes. On a CPU with enough to do, it runs the model too.
     Otherwise it has this process run it.
     """
+    if job.decoder == "gpu":  # CUDA reads this as it starts
+        os.environ.setdefault("CUDA_DEVICE_MAX_CONNECTIONS", str(_GPU_QUEUES))
     kind = choose_device(job.device, job.threads).kind
     if not (on_gpu := kind == "cuda"):
         job = replace(job, device=kind)  # or "auto" would warn of an unusable GPU again

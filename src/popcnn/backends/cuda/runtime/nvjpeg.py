@@ -9,10 +9,10 @@ from __future__ import annotations
 import ctypes
 import functools
 import itertools
+import struct
 from collections.abc import Sequence
 from ctypes import byref, c_size_t, c_void_p
 
-import numpy as np
 from cuda import pathfinder
 from cuda.bindings import driver as cuda
 
@@ -21,7 +21,7 @@ from popcnn.backends.cuda.codegen.source import with_headers
 from popcnn.backends.cuda.codegen.target import Target
 from popcnn.backends.cuda.driver import checked
 from popcnn.backends.cuda.runtime.gpu import Gpu, StagedBuffers, next_power_of_two
-from popcnn.backends.cuda.runtime.launching import Arguments, DirectLaunches, Kernels
+from popcnn.backends.cuda.runtime.launching import Arguments, Kernels, configure
 from popcnn.backends.forking import compiling
 from popcnn.backends.rounding import round_up
 from popcnn.errors import DeviceError, how_to_install
@@ -34,7 +34,8 @@ _FLAGS = 1 << 5  # NVJPEG_FLAGS_UPSAMPLING_WITH_INTERPOLATION, as Pillow treats 
 _OUTPUT_FORMATS = {1: 2, 3: 5}  # by channels: NVJPEG_OUTPUT_Y and NVJPEG_OUTPUT_RGBI
 _ALLOCATOR_FAILURE = 5
 _SCAN_SETTINGS = {"THREADS": 512, "LEAST_SHARE": 64, "SHARED_BYTES": 8192}
-_SCAN_WORDS = 13  # of a `Scan` in scans.cuh
+_SCAN = struct.Struct("<13q")  # as in scans.cuh
+_ALIGNMENT = 64  # of each file, as in the memory that a worker of `bulk` sends them in
 
 
 class _Destination(ctypes.Structure):
@@ -97,30 +98,44 @@ class _ScanChecker:
 
     def __init__(self, gpu: Gpu, target: Target) -> None:
         self._kernels, self._stream = _scan_kernels(gpu, target), gpu.new_stream(self)
+        shape = (1, _SCAN_SETTINGS["THREADS"], _SCAN_SETTINGS["SHARED_BYTES"])
+        launch = Launch("scans", "check_scans", *shape)
+        self._function, self._config = self._kernels.function(launch), configure(launch)
+        self._config.hStream = self._stream
         self._room: StagedBuffers | None = None
 
     def start(self, jpegs: Sequence[Jpeg]) -> None:
-        count, sizes = len(jpegs), (round_up(len(jpeg.content), 4) for jpeg in jpegs)
-        *places, size = itertools.accumulate(sizes, initial=8 * _SCAN_WORDS * count)
+        count, sizes = len(jpegs), (round_up(len(jpeg.content), _ALIGNMENT) for jpeg in jpegs)
+        *places, size = itertools.accumulate(sizes, initial=_SCAN.size * count)
         if self._room is None or self._room.capacity < size:
             self._room = None  # so that it is freed before more is taken
             self._room = StagedBuffers(self._kernels.gpu, [1], next_power_of_two(size))
         (pinned,), (address,) = self._room.pinned, self._room.addresses
-        scans = pinned[: places[0]].view(np.int64).reshape(count, _SCAN_WORDS)
-        for scan, place, jpeg in zip(scans, places, jpegs, strict=True):
-            scan[:] = (place, len(jpeg.content), *jpeg.scan[:-1], *jpeg.scan.tables)
-            pinned[place : place + len(jpeg.content)] = jpeg.content
+        for number, (place, jpeg) in enumerate(zip(places, jpegs, strict=True)):
+            scan = (place, len(jpeg.content), *jpeg.scan[:-1], *jpeg.scan.tables)
+            _SCAN.pack_into(pinned.data, number * _SCAN.size, *scan)
+        _gather([jpeg.content for jpeg in jpegs], places, pinned.ctypes.data)
         checked(cuda.cuMemcpyHtoDAsync(address, pinned, size, self._stream))
-        shape = (count, _SCAN_SETTINGS["THREADS"], _SCAN_SETTINGS["SHARED_BYTES"])
         arguments = Arguments([address, pinned.ctypes.data])  # the answers overwrite that copy
-        launch = Launch("scans", "check_scans", *shape)
-        DirectLaunches(self._kernels, [launch], arguments).enqueue((), self._stream)
+        self._config.gridDimX = count
+        checked(cuda.cuLaunchKernelEx(self._config, self._function, arguments.address, 0))
 
     def finish(self) -> Array:
         """Waits. The result starts with a byte for each image, which is set if it is damaged."""
         assert self._room is not None
         checked(cuda.cuStreamSynchronize(self._stream))
         return self._room.pinned[0]
+
+
+def _gather(contents: Sequence[Array], places: Sequence[int], destination: int) -> None:
+    """Contents that already lie as far apart as their places take one copy, with the gaps.
+
+    After each copy a thread waits for the GIL, and for a file that takes longer than the copy.
+    """
+    pieces = [(x.ctypes.data - at, at, at + len(x)) for x, at in zip(contents, places, strict=True)]
+    for source, neighbours in itertools.groupby(pieces, lambda piece: piece[0]):
+        _, starts, stops = zip(*neighbours, strict=True)
+        ctypes.memmove(destination + starts[0], source + starts[0], stops[-1] - starts[0])
 
 
 def scans_source() -> str:

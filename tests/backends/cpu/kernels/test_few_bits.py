@@ -68,6 +68,19 @@ def test_lookup_on_random_shapes(seed, guards, always_lookup, monkeypatch):
     assert all(kernel.endswith("weight lookup") for kernel in kernels)
 
 
+@pytest.mark.parametrize("seed", range(int(os.environ.get("POPCNN_TEST_SEEDS", 15))))
+def test_lookup_on_small_maps_that_are_mostly_padding(seed, guards, always_lookup, monkeypatch):
+    random = np.random.default_rng(seed)
+    b = FewBitSketch(random.choice(["1", "t"]), random.choice(["2", "3", "4"]), seed)
+    extent = random.integers(1, (17, 9)).tolist()
+    size, stride, dilation = (random.integers(1, most, 2) for most in (4, 3, 3))
+    padding = ((size - 1) * dilation + 1) // 2
+    window = {"stride": stride.tolist(), "padding": padding.tolist(), "dilation": dilation.tolist()}
+    x = b.levels(b.input((int(random.choice([5, 64, 230])), *extent)))
+    x = b.sums(x, int(random.choice([31, 64, 290])), size.tolist(), **window)
+    check(Case(b.build(b.max_pool(x, 2, ceil_mode=True) if seed % 2 else x)), seed, monkeypatch)
+
+
 @pytest.mark.parametrize("number", range(2))
 def test_a_pooled_layer_gives_a_shortcut_and_levels(number, guards, monkeypatch):
     b = FewBitSketch("1", "3")

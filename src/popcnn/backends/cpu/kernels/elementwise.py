@@ -63,6 +63,10 @@ def compute(operation: ops.Operation, step: Step) -> Value:
     def constant(value: Array | float) -> Value:
         if isinstance(value, float):
             return step.word.scope.code.value(value, F32 * step.word.lanes)
+        # An `Affine` with one term has an identity for the other, which LLVM then leaves out.
+        for identity in (1.0, -0.0):
+            if (value == identity).all() and (np.signbit(value) == np.signbit(identity)).all():
+                return constant(identity)
         return step.word.floats(value)
 
     operands = [x.to(F32) for x in step.operands]

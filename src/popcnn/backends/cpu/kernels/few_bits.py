@@ -14,13 +14,20 @@ for the input, whose padding is its zero point, a window's sum is then
 
 Tables are several times the size of their input, so they are made just before they are used. A
 *strip* of a few columns goes down the tile, and a ring holds the tables of the rows under it.
+
+Much of a small map's windows is padding: a third, for 3x3 on 4x4. Where that is 0, so are its
+tables, and they are neither made nor looked up.
 """
 
 from __future__ import annotations
 
+import collections
 import functools
 import itertools
 import math
+from bisect import bisect_left, bisect_right
+from collections.abc import Sequence
+from typing import NamedTuple
 
 import numpy as np
 
@@ -46,6 +53,7 @@ from popcnn.backends.rounding import divide_up, even_share, pad_last, round_up
 from popcnn.graph.tensor import Array
 from popcnn.graph.window import Pair, Window
 from popcnn.plan.convolutions import Convolution
+from popcnn.plan.raw_sums import border_classes
 
 _SHORT_TABLE = 16  # bytes
 _BYTE, _SHORT = 255, 65535  # the most that they hold
@@ -55,6 +63,7 @@ _LONGEST_GROUP, _MOST_TAPS = 18, 49  # steps that are unrolled, and a window's, 
 _LONGEST_CHUNK = 32  # tables of a pixel
 _WIDEST_BLOCK = 512  # filters. Each block makes the tables again
 _LEAST_PIXELS = 64  # in a tile
+_SMALL_MAP_ROWS, _MOST_BANDS = 16, 3  # each band has code of its own
 _RING_BYTES, _SUMS_BYTES = 28 * 1024, 256 * 1024
 _PREFETCH_DISTANCE = 4096  # of a dense layer's weights
 
@@ -104,6 +113,14 @@ class Steps:
         return sums * each + tables * _TABLE_COST
 
 
+class _Band(NamedTuple):
+    """Rows of the output, and the rows of the window that are looked up for them."""
+
+    first: int
+    stop: int
+    taps: Sequence[int]
+
+
 class FewBitConv(ConvWriter):
     """A register tile is one row of a strip by some vectors of filters."""
 
@@ -126,6 +143,12 @@ class FewBitConv(ConvWriter):
         self._patch.padding = conv.zero
         self._window = Window((1, 1)) if steps.is_dense else self._patch.window
         self._columns = covered_extent(self._window, (1, self._pixels))[1]  # of a strip's input
+        skips_padding = conv.zero == 0 and conv.window.is_padded and micro.target.isa.unrolls
+        self._bands = self._cut_into_bands(skips_padding)
+        self._used_columns = range(self._columns)
+        if skips_padding and self._pixels == domain.extent[1] == self.tiling.extent[1]:
+            left = self._window.pad_before[1]
+            self._used_columns = self._used_columns[left : left + conv.source_type.extent[1]]
 
         ring = self._window.span[0] * self._columns * micro.table.size  # for one table a pixel
         in_a_short = _SHORT // (steps.largest_entry * steps.taps)
@@ -138,7 +161,7 @@ class FewBitConv(ConvWriter):
         self._short_tables = scope.scratch(self._columns * self._short_pitch)
 
         format = conv.weights.format
-        digits = ((conv.filters.astype(np.int16) - format.low) // format.step).astype(np.uint8)
+        digits = format.digits_of(conv.filters)
         largest = int(digits.sum((1, 2, 3), np.int64).max()) * conv.source_type.format.high
         # So many chunks add up in 16 bits. Each such span has sums of its own.
         self._span = self._chunks if largest <= _SHORT else in_a_short // self._chunk
@@ -155,6 +178,7 @@ class FewBitConv(ConvWriter):
         code, patch, window = self.code, self._patch, self._window
         (rows, columns), (down, across), span = self._extent, window.stride, window.span[0]
         filter_size = self._chunk * window.taps  # in a chunk
+        first_row, _ = self.tiling.first_pixel(self.scope.tile)
         with (
             code.loop(0, self._chunks) as chunk,
             code.loop(0, self.scope.images) as image,
@@ -163,17 +187,23 @@ class FewBitConv(ConvWriter):
         ):
             start = patch.start + (image * patch.size + row * patch.row_size)
             start += column * (across * patch.pixel_size) + chunk * (self._chunk * self.micro.macs)
-            self._make_tables(start, row)
+            source_row = code.value(first_row * down - window.pad_before[0] + row, I64)
+            is_inside = (source_row >= 0) & (source_row < self.conv.source_type.extent[0])
+            with code.when(len(self._bands) == 1 or is_inside):
+                self._make_tables(start, row)
             top = code.value(row - (span - 1), I64)
-            with (
-                code.when((top >= 0) & (top % down).equals(0)),
-                code.loop(0, channels, self._panel) as first,
-            ):
-                before = (index * self._chunks + chunk) * self.block + first
-                sums = self._sums_of(chunk // self._span, Pixel(image, top // down, column))
-                self._register_tile(
-                    chunk, top, self._weights + before * filter_size, sums + first * I16.size
-                )
+            ends_window, y = (top >= 0) & (top % down).equals(0), top // down
+            for band in self._bands:
+                with (
+                    code.when(
+                        ends_window & (y + first_row >= band.first) & (y + first_row < band.stop)
+                    ),
+                    code.loop(0, channels, self._panel) as first,
+                ):
+                    before = (index * self._chunks + chunk) * self.block + first
+                    panel = self._weights + before * filter_size
+                    sums = self._sums_of(chunk // self._span, Pixel(image, y, column))
+                    self._register_tile(chunk, top, band, panel, sums + first * I16.size)
         super().write_block(index, channels)
 
     def source(self, pixel: Pixel, word: Word) -> dict[str, Value]:
@@ -207,6 +237,17 @@ class FewBitConv(ConvWriter):
             return extent[0] * round_up(extent[1], self._pixels)
 
         self.tiling = choose_tiling(self.stage, scope.most_images, most, multiplied)
+
+    def _cut_into_bands(self, skips_padding: bool) -> list[_Band]:
+        """If there is only one, it has all the taps."""
+        rows, classes = self.stage.domain.extent[0], border_classes(self.conv)[0]
+        if not (skips_padding and rows <= _SMALL_MAP_ROWS and 1 < classes.count <= _MOST_BANDS):
+            return [_Band(0, rows, range(self._window.size[0]))]
+        numbers = [classes.class_of(row) for row in range(rows)]
+        return [
+            _Band(bisect_left(numbers, n), bisect_right(numbers, n), np.flatnonzero(taps).tolist())
+            for n, taps in enumerate(classes.inside)
+        ]
 
     def _sums_of(self, span: Index, pixel: Pixel) -> Value:
         """The pixel counts from the tile's corner."""
@@ -243,7 +284,8 @@ class FewBitConv(ConvWriter):
         code, micro, table = self.code, self.micro, self.micro.table
         tables, pitch = self._ring_row(row), self._chunk * table.size
         is_long, together = table.size > _SHORT_TABLE, micro.vector.size // _SHORT_TABLE
-        with code.loop(0, self._columns) as pixel:
+        columns = self._used_columns
+        with code.loop(columns.start, columns.stop) as pixel:
             values = start + pixel * self._patch.pixel_size
             target = self._short_tables + pixel * self._short_pitch
             for first in range(0, self._chunk, together):
@@ -256,40 +298,47 @@ class FewBitConv(ConvWriter):
         if not is_long:
             return
         high_half = code.vector(I8, (index >> 3 for index in range(table.size)))
-        with code.loop(0, self._columns) as pixel:
+        with code.loop(columns.start, columns.stop) as pixel:
             for number in range(self._chunk):
                 short = self._short_tables + pixel * self._short_pitch + number * _SHORT_TABLE
                 low, high = (short.item(half).broadcast(8).view(table) for half in (0, 1))
                 high = micro.target.look_up(high.resize(_SHORT_TABLE), high_half)
                 (tables + pixel * pitch).set_item(number, low + high)
 
-    def _register_tile(self, chunk: Index, top: Index, panel: Value, sums: Value) -> None:
+    def _register_tile(
+        self, chunk: Index, top: Index, band: _Band, panel: Value, sums: Value
+    ) -> None:
         code, micro, window, steps = self.code, self.micro, self._window, self._steps
         cells = itertools.product(range(self._pixels), range(self._vectors))
         places = {(x, v): x * self._pitch + v * 2 * micro.vector.size for x, v in cells}
         zeros = self.scope.constant("no sums", lambda: np.zeros(self._pixels * self._pitch, "u1"))
         earlier = code.value(chunk % self._span, I64).equals(0).choose(zeros, sums)
         counters = {cell: _Counters(earlier + at, micro.vector) for cell, at in places.items()}
-        rows = [self._ring_row(top + row) for row in range(0, window.span[0], window.dilation[0])]
+        rows = {tap: self._ring_row(top + tap * window.dilation[0]) for tap in band.taps}
         end = minimum(steps.tables - chunk * self._chunk, self._chunk)
         with code.loop(0, end, steps.unrolled) as first:
             weights = panel + first * (window.taps * self._panel)
-            self._look_up([row + first * micro.table.size for row in rows], weights, counters)
+            tables = {tap: row + first * micro.table.size for tap, row in rows.items()}
+            self._look_up(tables, weights, counters)
             if steps.is_dense:
                 for line in range(0, steps.unrolled * self._panel, ALIGNMENT):
                     (weights + (_PREFETCH_DISTANCE + line)).prefetch()
         for cell, at in places.items():
             counters[cell].store(sums + at)
 
-    def _look_up(self, rows: list[Value], weights: Value, counters: dict[Pair, _Counters]) -> None:
+    def _look_up(
+        self, rows: dict[int, Value], weights: Value, counters: dict[Pair, _Counters]
+    ) -> None:
         """Writes a group of steps. Neighbouring pixels share tables, so it goes table by table."""
         micro, steps, (height, width) = self.micro, self._steps, self._window.size
         stride, dilation = self._window.stride[1], self._window.dilation[1]
         uses = sorted(
             (number, row, x * stride + tap * dilation, tap, (x, vector))
-            for number, row, tap in np.ndindex(steps.unrolled, height, width)
+            for number, row, tap in itertools.product(range(steps.unrolled), rows, range(width))
             for x, vector in counters
+            if x * stride + tap * dilation in self._used_columns
         )
+        left = collections.Counter(cell for *_, cell in uses)
         table = functools.cache(lambda row, number: rows[row].item(number, micro.table))
         weight = functools.cache(lambda number: weights.item(number, micro.vector))
         in_bytes: dict[Pair, Value] = {}
@@ -299,9 +348,10 @@ class FewBitConv(ConvWriter):
             found = micro.target.look_up(table(row, column * self._chunk + number), indices)
             if cell in in_bytes:
                 # Nothing carries. LLVM would reorder adds of one width until registers ran out.
-                lane = I8 if step % 2 else I32
+                lane = I8 if left[cell] % 2 else I32
                 found = in_bytes.pop(cell).as_lanes(lane) + found.as_lanes(lane)
-            if (step + 1) % steps.in_a_byte and step + 1 < steps.unrolled * steps.taps:
+            left[cell] -= 1
+            if left[cell] % steps.in_a_byte:
                 in_bytes[cell] = found
             else:
                 counters[cell].add(found)

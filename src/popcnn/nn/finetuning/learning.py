@@ -98,7 +98,8 @@ class Learning:
             return loss + _FEATURE_WEIGHT * torch.stack(errors).mean()
 
         images = (200_000 if on_gpu else 1_000) * (8 if is_narrow else 1)
-        self._run("low-bit", self.distill_epochs or self._epochs_for(images), loss_of, optimizer)
+        epochs = self.distill_epochs or self._epochs_for(images)
+        self._run("distillation", epochs, loss_of, optimizer)
         return Student(student.eval(), bits)
 
     def sample(self, count: int, repeats: bool = False) -> Tensor:

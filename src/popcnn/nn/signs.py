@@ -14,7 +14,8 @@ Estimator = Callable[[Tensor], Tensor]
 
 
 def clipped(x: Tensor) -> Tensor:
-    return x.clamp(-1, 1)
+    """Its slope is 1 at +-1 too, where clipped weights lie. From PyTorch 2.14, clamp's is 0."""
+    return torch.where(x.abs() <= 1, x, x.detach().sign())
 
 
 def identity(x: Tensor) -> Tensor:

@@ -90,6 +90,18 @@ def test_gradients_reach_every_parameter(name):
     assert next(module.parameters()).grad.any()
 
 
+@pytest.mark.parametrize(("name", "bits"), [("resnet13", "1,3"), ("resnet13-binary", None)])
+def test_compiling_keeps_the_gradients(name, bits):
+    """PyTorch 2.11's compiler gave 0 for a custom function that ended in a needless `to`."""
+    module, x = zoo.build(name, bits=bits).blocks[0], torch.randn(4, 32, 6, 6)
+    eager, compiled = (
+        torch.autograd.grad(run(x).square().sum(), list(module.parameters()))
+        for run in (module, torch.compile(module, backend="aot_eager", fullgraph=True))
+    )
+    assert all(gradient.any() for gradient in eager)
+    torch.testing.assert_close(compiled, eager)
+
+
 @pytest.mark.parametrize(
     ("arguments", "message"),
     [(["resnet"], "bireal18"), (["quicknet", 0], "one class"), (["quicknet", 2, (8, 8)], "height")],

@@ -118,6 +118,11 @@ inline u32 round_to_bytes(float a, float b, float c, float d) {
   return byte(a) | byte(b) << 8 | byte(c) << 16 | byte(d) << 24;
 }
 
+inline u32 truncate_to_bytes(float a, float b, float c, float d) {
+  const auto byte = [](float x) { return u32(uint8_t(std::clamp(__float2int_rz(x), -128, 127))); };
+  return byte(a) | byte(b) << 8 | byte(c) << 16 | byte(d) << 24;
+}
+
 inline u32 pack_fp16(float low, float high) {
   const auto bits = [](float x) { return u32(__builtin_bit_cast(uint16_t, _Float16(x))); };
   return bits(low) | bits(high) << 16;

@@ -241,6 +241,14 @@ class BinaryWork(Work):
         return self.can_pair and not (is_light and self.taps > 1)
 
     @property
+    def ahead(self) -> str:
+        """See `Ahead` in binary.cuh. A long window would leave the epilogue too few registers."""
+        if self.terms > 1:
+            return "TO_L2"
+        is_short = self.planes == self.weight_planes == 1 and self.steps <= 9
+        return "TO_REGISTERS" if is_short else "NOWHERE"
+
+    @property
     def blocks(self) -> int:
         return divide_up(self.steps, 2)
 
@@ -302,6 +310,8 @@ class BinaryWork(Work):
         memory = self.traffic_bytes / MEMORY_BYTES_PER_CYCLE
         if waiting := [t for t in candidates if t.width > 32 and 1.5 * busy(t) < memory]:
             best = max(waiting, key=lambda tile: tile.threads)
+            if self.paired and self.ahead == "TO_REGISTERS":
+                best = replace(best, depth=self.blocks)  # or the rest would wait behind a shortcut
             # With four-byte shortcuts, two warpgroups saturate the memory, and more are slower.
             saturates = self.held_bytes == 4 and self.taps == 1 and 2.5 * busy(best) < memory
             return replace(best, threads=2 * 128) if saturates else best
@@ -339,8 +349,10 @@ class WarpgroupTile(MatrixTile):
         return self.work.products * max(self.columns / 2, 40) + doubling + 1.5 * self.width + 100
 
     def emit(self, step: str) -> str:
-        function = "paired_conv" if self.work.paired else "warpgroup_conv"
-        return instantiate(function, step, self.threads, self.width // 4, self.depth)
+        shape = (step, self.threads, self.width // 4, self.depth)
+        if self.work.paired:
+            return instantiate("paired_conv", *shape, f"Ahead::{self.work.ahead}")
+        return instantiate("warpgroup_conv", *shape)
 
     def grid(self, batch: int) -> int:
         room = max(self.work.target.multiprocessors // self.groups, 1)
@@ -357,7 +369,7 @@ class WarpgroupTile(MatrixTile):
 
     def cycles(self, batch: int, blocks: int) -> float:
         setup = _WARPGROUP_SETUP + self.shared_bytes / _CACHE_BYTES_PER_CYCLE
-        return setup + super().cycles(batch, blocks)
+        return max(setup + self.busy_cycles(batch, blocks), super().cycles(batch, blocks))
 
     def choice(self, schedule: Schedule) -> KernelChoice:
         return KernelChoice(f"wgmma {OPERANDS[self.work.operand].label} 64x{self.width}")

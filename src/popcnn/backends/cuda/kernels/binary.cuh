@@ -386,24 +386,40 @@ INLINE void share_filters(uint4* to, const Call& call, u32 first_channel) {
   publish_to_tensor_cores();
 }
 
-// DEPTH blocks of the windows are in registers at once. Planes follow one another, the highest first.
+// A thread's two windows, DEPTH blocks of them at a time. Planes follow one another, the highest first.
+template <class Conv, int DEPTH>
+struct WindowsInRegisters {
+  static constexpr u32 BLOCKS = Conv::PLANES * Conv::BLOCKS;
+  typename Conv::Window windows[2];
+  u32 a[2 * DEPTH * Conv::TERMS][4];  // as the instructions want them
+
+  INLINE void start(const Call& call, Site first, Site second) {
+    windows[0] = Conv::window(call, first), windows[1] = Conv::window(call, second);
+    gather(0);
+  }
+
+  INLINE void gather(u32 first) {
+    UNROLL for (u32 i = 0; i < 2 * DEPTH; ++i) {
+      const u32 block = first + i / 2;
+      u32 words[Conv::GATHERED] = {};
+      if (block < BLOCKS) Conv::gather(words, windows[i % 2], block % Conv::BLOCKS, Conv::PLANES - 1 - block / Conv::BLOCKS);
+      UNROLL for (u32 j = 0; j < 4; ++j)
+        UNROLL for (u32 term = 0; term < Conv::TERMS; ++term)
+          a[(i / 2 * 2 + j / 2) * Conv::TERMS + term][j % 2 * 2 + i % 2] = Conv::operand(words, j, term);
+    }
+  }
+};
+
+// The windows have been started.
 template <class Conv, int DEPTH, class Sums>
-INLINE void warpgroup_multiply(Sums& sums, const Call& call, const Site (&at)[2], const uint4* shared) {
+INLINE void warpgroup_multiply(Sums& sums, WindowsInRegisters<Conv, DEPTH>& windows, const uint4* shared) {
   constexpr u32 TERMS = Conv::TERMS, BLOCKS = Conv::PLANES * Conv::BLOCKS;
-  const typename Conv::Window windows[2] = {Conv::window(call, at[0]), Conv::window(call, at[1])};
   const unsigned long long filters = matrix_descriptor(shared);
   UNROLL for (u32 first = 0; first < BLOCKS; first += DEPTH) {
     const auto step = [&](u32 i) { return (2 * first + i) % (2 * Conv::BLOCKS); };
     const auto exists = [&](u32 i) { return first + i / 2 < BLOCKS && step(i) < Conv::STEPS; };
-    u32 a[2 * DEPTH * TERMS][4];
-    UNROLL for (u32 i = 0; i < 2 * DEPTH; ++i) {
-      u32 words[Conv::GATHERED] = {};
-      if (first + i / 2 < BLOCKS)
-        Conv::gather(words, windows[i % 2], step(i) / 2, Conv::PLANES - 1 - (first + i / 2) / Conv::BLOCKS);
-      UNROLL for (u32 j = 0; j < 4; ++j)
-        UNROLL for (u32 term = 0; term < TERMS; ++term)
-          a[(i / 2 * 2 + j / 2) * TERMS + term][j % 2 * 2 + i % 2] = Conv::operand(words, j, term);
-    }
+    if (first) windows.gather(first);
+    auto& a = windows.a;
     const auto starts_plane = [&](u32 i) { return Conv::PLANES > 1 && first + i > 0 && exists(i) && step(i) == 0; };
     if (starts_plane(0)) sums.double_all();
     UNROLL for (u32 i = 0; i < 8 * DEPTH * TERMS; ++i)
@@ -449,7 +465,9 @@ INLINE void warpgroup_conv(const Call& call, Barrier& barrier) {
         UNROLL for (int row = 0; row < 2; ++row)
           epilogues[row].prefetch_tensors(call, Domain::site(pooled_site(tile + stride, row), tap));
       WarpgroupSums<Conv::KIND, V, typename Conv::Format> sums;
-      warpgroup_multiply<Conv, DEPTH>(sums, call, at, shared_memory());
+      WindowsInRegisters<Conv, DEPTH> windows;
+      windows.start(call, at[0], at[1]);
+      warpgroup_multiply(sums, windows, shared_memory());
       UNROLL for (int row = 0; row < 2; ++row) {
         epilogues[row].fetch_tables(call, at[row]);
         epilogues[row].apply(call, at[row], tap == 0, sums.raw(row));
@@ -464,20 +482,27 @@ INLINE void warpgroup_conv(const Call& call, Barrier& barrier) {
 // The pair of a thread's quad in a tile.
 INLINE u32 own_pair(u32 tile) { return 32 * tile + threadIdx.x % 128 / 4; }
 
-// `ahead` is a pair of the warpgroup's next tile. Its windows are prefetched if they are FAR: not in L2.
-template <class Stage, int V, int DEPTH, bool FAR>
-INLINE void paired_tile(const Call& call, const uint4* filters, u32 channel, u32 pair, bool live, u32 ahead) {
+// How far the windows of a warpgroup's next tile are brought while this one's epilogue runs.
+enum class Ahead { NOWHERE, TO_L2, TO_REGISTERS };
+
+// `ahead` is a pair of that tile.
+template <class Stage, int V, Ahead AHEAD, class Windows>
+INLINE void paired_tile(const Call& call, Windows& windows, const uint4* filters, u32 channel, u32 pair, bool live,
+                        u32 ahead) {
   using Domain = typename Stage::Domain;
   using Conv = typename Stage::Conv;
   using Order = Pairs<Domain>;
   const Site at[2] = {Order::site(pair, 0, channel, live), Order::site(pair, 1, channel, live)};
   typename Stage::template Epilogue<V> epilogue, below;
   epilogue.fetch_tensors(call, at[0]), below.fetch_tensors(call, at[1]);
-  if constexpr (V * Conv::STEPS < 256)
-    UNROLL for (int row = 0; row < 2; ++row) epilogue.prefetch_tensors(call, Order::site(ahead, row, channel, live));
+  const auto next = [&](u32 row) { return Order::site(ahead, row, channel, live); };
+  if constexpr (V * Conv::STEPS < 256 || AHEAD == Ahead::TO_REGISTERS)
+    UNROLL for (u32 row = 0; row < 2; ++row) epilogue.prefetch_tensors(call, next(row));
   WarpgroupSums<Conv::KIND, V, typename Conv::Format> sums;
-  warpgroup_multiply<Conv, DEPTH>(sums, call, at, filters);
-  if constexpr (FAR) Conv::prefetch(Conv::window(call, Order::site(ahead, 0, channel, live)));
+  if constexpr (AHEAD != Ahead::TO_REGISTERS) windows.start(call, at[0], at[1]);
+  warpgroup_multiply(sums, windows, filters);
+  if constexpr (AHEAD == Ahead::TO_REGISTERS) windows.start(call, next(0), next(1));
+  if constexpr (AHEAD == Ahead::TO_L2) Conv::prefetch(Conv::window(call, next(0)));
 
   epilogue.fetch_tables(call, at[0]);
   epilogue.apply(call, at[0], true, sums.raw(0));
@@ -493,7 +518,7 @@ INLINE void paired_tile(const Call& call, const uint4* filters, u32 channel, u32
   }
 }
 
-template <class Stage, int THREADS, int V, int DEPTH, class Barrier>
+template <class Stage, int THREADS, int V, int DEPTH, Ahead AHEAD, class Barrier>
 INLINE void paired_conv(const Call& call, Barrier& barrier) {
   constexpr u32 GROUPS = (Stage::Domain::CHANNELS + 4 * V - 1) / (4 * V);
   const u32 first_channel = blockIdx.x % GROUPS * 4 * V, blocks = gridDim.x / GROUPS;
@@ -503,11 +528,16 @@ INLINE void paired_conv(const Call& call, Barrier& barrier) {
   __syncthreads();
   barrier.wait();
 
+  using Order = Pairs<typename Stage::Domain>;
   const auto pair = [&](u32 tile) { return own_pair(Stage::BACKWARDS ? tiles - 1 - tile : tile); };
-  _Pragma("unroll 1") for (u32 tile = warpgroup * blocks + blockIdx.x / GROUPS; tile < tiles; tile += stride)
-    paired_tile<Stage, V, DEPTH, (Stage::Conv::TERMS > 1)>(
-        call, shared_memory(), first_channel + threadIdx.x % 4 * 8, min(pair(tile), pairs - 1), pair(tile) < pairs,
-        min(pair(tile + stride), pairs - 1));
+  const auto existing = [&](u32 tile) { return min(pair(tile), pairs - 1); };
+  const u32 channel = first_channel + threadIdx.x % 4 * 8, first = warpgroup * blocks + blockIdx.x / GROUPS;
+  WindowsInRegisters<typename Stage::Conv, DEPTH> windows;
+  if constexpr (AHEAD == Ahead::TO_REGISTERS)
+    windows.start(call, Order::site(existing(first), 0, channel, true), Order::site(existing(first), 1, channel, true));
+  _Pragma("unroll 1") for (u32 tile = first; tile < tiles; tile += stride)
+    paired_tile<Stage, V, AHEAD>(call, windows, shared_memory(), channel, existing(tile), pair(tile) < pairs,
+                                 existing(tile + stride));
 }
 
 // ---- The matrix instruction alone, with no loads and no epilogue: the most that a stage could reach.

@@ -19,8 +19,9 @@ struct Link {
   static INLINE void run(const Call& call, u32 group, u32 tile, u32 first, u32 count, u32 stride) {
     if (32 * tile + 32 <= LAG || 32 * tile >= count + LAG) return;
     const u32 pair = own_pair(tile) - LAG;
-    paired_tile<Stage, V, DEPTH, true>(call, filters(group), group * 4 * V + threadIdx.x % 4 * 8,
-                                       first + min(pair, count - 1), pair < count, first + min(pair + stride, count - 1));
+    WindowsInRegisters<Conv, DEPTH> windows;
+    paired_tile<Stage, V, Ahead::TO_L2>(call, windows, filters(group), group * 4 * V + threadIdx.x % 4 * 8,
+                                        first + min(pair, count - 1), pair < count, first + min(pair + stride, count - 1));
   }
 };
 

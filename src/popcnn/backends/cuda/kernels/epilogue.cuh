@@ -79,12 +79,6 @@ INLINE auto add(Site at, const Fragment<A, V>& x, const Fragment<B, V>& shortcut
   FOR_CHANNELS(decltype(A() + B()), takes(j) ? x[j] + shortcut[j] : x[j]);
 }
 
-// The conversion saturates, and turns NaN into 0.
-template <int BOUND, bool CAN_SATURATE, int V>
-INLINE auto truncate(const Fragment<float, V>& x) {
-  FOR_CHANNELS(int, CAN_SATURATE ? max(-BOUND, min(BOUND, __float2int_rz(x[j]))) : __float2int_rz(x[j]));
-}
-
 template <class T, int V>
 INLINE auto as_float(const Fragment<T, V>& x) {
   FOR_CHANNELS(float, x[j]);
@@ -96,12 +90,22 @@ INLINE auto as_float(Bits<V> x) {
 }
 
 // Four bytes at a time: `word(j)` holds channels j to j + 3.
-template <int V, class Word>
+template <int V, class Byte = unsigned char, class Word>
 INLINE auto packed_bytes(Word word) {
-  Packed<unsigned char, V> result;
+  Packed<Byte, V> result;
   UNROLL for (int j = 0; j < V; j += 4) result.stored.words[j / 4] = word(j);
   UNROLL for (int j = 0; j < V; ++j) result.at[j] = result.stored[j];
   return result;
+}
+
+// The conversion saturates, and turns NaN into 0.
+template <int BOUND, bool CAN_SATURATE, int V>
+INLINE auto truncate(const Fragment<float, V>& x) {
+  if constexpr (BOUND < 128 && !CAN_SATURATE) {
+    return packed_bytes<V, signed char>([&](int j) { return truncate_to_bytes(x[j], x[j + 1], x[j + 2], x[j + 3]); });
+  } else {
+    FOR_CHANNELS(int, CAN_SATURATE ? max(-BOUND, min(BOUND, __float2int_rz(x[j]))) : __float2int_rz(x[j]));
+  }
 }
 
 // Adding 1.5 * 2**23 rounds to an integer, ties to even. That must come before the zero point.

@@ -84,15 +84,18 @@ INLINE float fast_divide(float a, float b) {
   return a * b;
 }
 
-// To the nearest, with ties to even. It saturates, and NaN gives 0.
-INLINE u32 round_to_bytes(float a, float b, float c, float d) {
-  u32 bytes;
-  asm("{.reg .s32 a, b, c, d; .reg .b32 upper;"
-      " cvt.rni.s32.f32 c, %3; cvt.rni.s32.f32 d, %4; cvt.pack.sat.u8.s32.b32 upper, d, c, 0;"
-      " cvt.rni.s32.f32 a, %1; cvt.rni.s32.f32 b, %2; cvt.pack.sat.u8.s32.b32 %0, b, a, upper;}"
-      : "=r"(bytes) : "f"(a), "f"(b), "f"(c), "f"(d));
-  return bytes;
-}
+// They saturate, and NaN gives 0.
+#define TO_BYTES(NAME, CONVERT, PACK)                                     \
+  INLINE u32 NAME(float a, float b, float c, float d) {                   \
+    u32 bytes;                                                            \
+    asm("{.reg .s32 a, b, c, d; .reg .b32 upper;"                         \
+        CONVERT " c, %3;" CONVERT " d, %4;" PACK " upper, d, c, 0;"       \
+        CONVERT " a, %1;" CONVERT " b, %2;" PACK " %0, b, a, upper;}"     \
+        : "=r"(bytes) : "f"(a), "f"(b), "f"(c), "f"(d));                  \
+    return bytes;                                                         \
+  }
+TO_BYTES(round_to_bytes, "cvt.rni.s32.f32", "cvt.pack.sat.u8.s32.b32")     // unsigned, with ties to even
+TO_BYTES(truncate_to_bytes, "cvt.rzi.s32.f32", "cvt.pack.sat.s8.s32.b32")  // signed, toward zero
 
 INLINE u32 pack_fp16(float low, float high) {
   u32 pair;

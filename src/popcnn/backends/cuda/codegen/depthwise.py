@@ -79,16 +79,17 @@ class DepthwiseWork(Work):
             return DepthwiseTile(self, THREADS, strip=1)
         window = self.window
         overlaps = window.dilation[0] == 1 and window.stride[0] < window.size[0]
-        shares_rows = overlaps and self.taps == 1 and not self.pools_its_source
-        shares_most = shares_rows and window.stride[0] == 1
+        shares_rows = overlaps and self.taps == 1
+        shares_most = shares_rows and window.stride[0] == 1 and not self.pools_its_source
+        if schedule is Schedule.THROUGHPUT and shares_rows and self.pools_its_source:
+            return DepthwiseTile(self, 128, even_share(self.extent[0], 7))
         if schedule is Schedule.THROUGHPUT and shares_rows and self.value_bytes == 1:
             strip = even_share(self.extent[0], 7 if shares_most and window.size[0] <= 5 else 4)
             return DepthwiseTile(self, 128, strip, each=2, blocks_each=4)
         if schedule is Schedule.THROUGHPUT and shares_most:
             return DepthwiseTile(self, 128, even_share(self.extent[0], 4), each=2, blocks_each=4)
         if schedule is Schedule.THROUGHPUT:
-            each = 4 if self.pools_its_source else 1
-            return DepthwiseTile(self, 128, strip=2 if shares_rows else 1, each=each)
+            return DepthwiseTile(self, 128, strip=2 if shares_rows else 1)
         if shares_most and self.pixels * self.channels > _FILLS_A_GPU:
             return DepthwiseTile(self, 128, strip=3, blocks_each=4)
         return DepthwiseTile(self, 64, strip=1, blocks_each=8)

@@ -9,19 +9,21 @@ struct MaxPooled {
   static constexpr u32 CHANNELS = Source::CHANNELS, HEIGHT = H, WIDTH = W;
 
   static INLINE void load_octet(const Call& call, Site at, Stored<float, 8>& best) {
+    Stored<float, 8> across;
     UNROLL for (u32 tap = 0; tap < Y::SIZE * X::SIZE; ++tap) {
       const u32 y = min(max(int(at.y + tap / X::SIZE - Y::PAD), 0), int(Source::HEIGHT) - 1);
       const u32 x = min(max(int(at.x + tap % X::SIZE - X::PAD), 0), int(Source::WIDTH) - 1);
       Stored<typename Source::Type, 8> values;
       Source::load_octet(call, Site{at.image, y, x, at.channel}, values);
-      pool(tap == 0, best, widen(values));
+      pool(tap % X::SIZE == 0, across, widen(values));
+      if ((tap + 1) % X::SIZE == 0) pool(tap < X::SIZE, best, widen(across));
     }
   }
 };
 
-template <class Source> constexpr bool LOADS_ANYWHERE = false;
+template <class Source> constexpr bool IS_POOLED = false;
 template <class Source, u32 H, u32 W, class Y, class X>
-constexpr bool LOADS_ANYWHERE<MaxPooled<Source, H, W, Y, X>> = true;
+constexpr bool IS_POOLED<MaxPooled<Source, H, W, Y, X>> = true;
 
 // Loads one window's octets of bytes, by their row and column from its corner.
 template <class Source>
@@ -70,6 +72,7 @@ struct DepthwiseConv : Window {
   using Y = typename Window::Y;
   using X = typename Window::X;
   using Values = Stored<typename Window::Source::Type, 8>;
+  using Taps = Table<FILTERS, 32>;  // with a row for each word of each 32 channels
   static constexpr bool INT8 = Values::PER_WORD == 4;
   static constexpr u32 ROW_WORDS = INT8 ? (X::SIZE + 3) / 4 : X::SIZE, VECTORS = Y::SIZE * ROW_WORDS * 8;
 
@@ -87,6 +90,7 @@ struct DepthwiseConv : Window {
     UNROLL for (Raw<8>& sums : raw) sums = {};
     const Site corner = Window::tap(Window::corner(at), 0, 0, at.channel);
     if constexpr (INT8) multiply_bytes<0>(raw, {call, corner}, corner);
+    else if constexpr (IS_POOLED<typename Window::Source>) multiply_maxima(raw, call, corner);
     else multiply_floats(raw, call, corner);
   }
 
@@ -98,6 +102,11 @@ struct DepthwiseConv : Window {
     return weights;
   }
 
+  static INLINE void add_products(Raw<8>& sums, const Values& x, const Stored<u32, 8>& weights) {
+    UNROLL for (int j = 0; j < 8; ++j)
+      sums.part[j] = __float_as_uint(__fmaf_rn(x[j], __uint_as_float(weights.words[j]), __uint_as_float(sums.part[j])));
+  }
+
   template <int STRIP>
   static INLINE void multiply_floats(Raw<8> (&raw)[STRIP], const Call& call, Site corner) {
     constexpr u32 LINES = (STRIP - 1) * Y::STRIDE + Y::SIZE;
@@ -107,21 +116,27 @@ struct DepthwiseConv : Window {
       Values lines[LINES] = {};
       UNROLL for (u32 line = 0; line < LINES; ++line) {
         const Site tap = Window::tap(corner, line, column, corner.channel);
-        if constexpr (LOADS_ANYWHERE<typename Window::Source>) {
-          Window::Source::load_octet(call, tap, lines[line]);
-          if (!Window::holds(tap)) lines[line] = {};
-        } else if (Window::holds(tap)) {
-          Window::Source::load_octet(call, tap, lines[line]);
-        }
+        if (Window::holds(tap)) Window::Source::load_octet(call, tap, lines[line]);
       }
       UNROLL for (u32 row = 0; row < Y::SIZE; ++row) {
         const auto weights = weights_at(row, column, corner.channel);
-        UNROLL for (int i = 0; i < 8 * STRIP; ++i) {
-          const float x = lines[i / 8 * Y::STRIDE + row][i % 8], weight = __uint_as_float(weights.words[i % 8]);
-          u32& sum = raw[i / 8].part[i % 8];
-          sum = __float_as_uint(__fmaf_rn(x, weight, __uint_as_float(sum)));
-        }
+        UNROLL for (int i = 0; i < STRIP; ++i) add_products(raw[i], lines[i * Y::STRIDE + row], weights);
       }
+    }
+  }
+
+  // Line by line, since each shares half of its loads and maxima with the one before.
+  template <int STRIP>
+  static INLINE void multiply_maxima(Raw<8> (&raw)[STRIP], const Call& call, Site corner) {
+    UNROLL for (u32 i = 0; i < ((STRIP - 1) * Y::STRIDE + Y::SIZE) * X::SIZE; ++i) {
+      const u32 line = i / X::SIZE, column = i % X::SIZE;
+      const Site tap = Window::tap(corner, line, column, corner.channel);
+      Values maxima;
+      Window::Source::load_octet(call, tap, maxima);
+      if (!Window::holds(tap)) maxima = {};
+      UNROLL for (u32 pixel = 0; pixel < STRIP; ++pixel)
+        if (const u32 row = line - pixel * Y::STRIDE; row < Y::SIZE)
+          add_products(raw[pixel], maxima, weights_at(row, column, corner.channel));
     }
   }
 

@@ -61,10 +61,10 @@ def test_only_stages_that_wait_on_memory_take_a_large_batch_in_slices(resnet):
 
 def test_shortcuts_stay_on_the_chip_once_the_batch_fills_the_gpu(resnet):
     launch_plan = launch_plan_of(resnet)
-    chained = sum(len(chain.stages) - 1 for chain in launch_plan.placement.chains)
+    chained = sum(len(chain.stages) - 1 for chain in launch_plan.placement.merged)
     assert chained >= 2 and len(launch_plan.launches(1024)) == len(launch_plan.steps) - chained
     assert len(launch_plan.launches(16)) == len(launch_plan.steps)
-    assert not launch_plan_of(network_of(named_network("cifar10-vgg").model).graph).placement.chains
+    assert not launch_plan_of(network_of(named_network("cifar10-vgg").model).graph).placement.merged
 
 
 @pytest.mark.parametrize(("size", "taps"), [(4, [1, 16]), (56, [1, 1, 56 * 56])])
@@ -74,6 +74,11 @@ def test_threads_share_out_a_large_max_pool_in_a_stage_of_its_own(size, taps):
     launch_plan = launch_plan_of(network_of(model).pixel_graph)
     assert [step.work.taps for step in launch_plan.steps[1:]] == taps
     assert size == 4 or launch_plan.tiles(Schedule.THROUGHPUT)[-1].team == 32
+
+
+def test_a_stage_that_waits_on_memory_keeps_its_large_tile():
+    launch_plan = launch_plan_of(network_of(named_network("cifar10-resnet14").model).graph)
+    assert {launch.module for launch in launch_plan.launches(1024)[1:-1]} == {"throughput"}
 
 
 def test_a_stage_off_wgmma_says_why():

@@ -74,7 +74,7 @@ def test_emulated_chains_match_the_reference(sketch, pixels, stages):
     network = network_of(case.model)
     graph = network.pixel_graph if pixels else network.graph
     launch_plan, outputs, expected = emulate(graph, case.inputs(batch=3)[pixels])
-    assert [len(chain.stages) for chain in launch_plan.placement.chains] == [stages]
+    assert [len(chain.stages) for chain in launch_plan.placement.merged] == [stages]
     np.testing.assert_equal(outputs, expected)
 
 

@@ -30,7 +30,7 @@ from popcnn.backends.cuda.codegen.layouts import (
     Planes,
     Ring,
 )
-from popcnn.backends.cuda.codegen.source import instantiate
+from popcnn.backends.cuda.codegen.source import Constants, instantiate
 from popcnn.backends.cuda.codegen.table import kernel_of
 from popcnn.backends.cuda.codegen.target import MEMORY_BYTES_PER_CYCLE, REGISTERS, Path, Target
 from popcnn.backends.rounding import divide_up, even_share, round_up
@@ -79,7 +79,7 @@ class Chain:
     def threads(self) -> int:
         return 128 * self.teams * self.groups
 
-    def emit(self, steps: Sequence[str]) -> str:
+    def emit(self, steps: Sequence[str], tensors: Mapping[str, Place], constants: Constants) -> str:
         links = (
             instantiate("Link", step, link.lag, link.filters, self.width // 4, link.depth)
             for step, link in zip(steps, self.links, strict=True)

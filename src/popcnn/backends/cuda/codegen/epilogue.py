@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from popcnn.backends.cuda.codegen.layouts import Gathered, Planes, Ring
+from popcnn.backends.cuda.codegen.layouts import Gathered, InRegisters, Planes, Ring
 from popcnn.backends.cuda.codegen.level_lines import Lines, fit_lines
 from popcnn.backends.cuda.codegen.placement import Placement
 from popcnn.backends.cuda.codegen.source import (
@@ -29,7 +29,7 @@ from popcnn.graph.graph import Node
 from popcnn.graph.tensor import BINARY, FLOAT32, Array, TensorType
 from popcnn.plan import raw_sums
 from popcnn.plan.convolutions import Convolution
-from popcnn.plan.stage import Plan, Stage
+from popcnn.plan.stage import Plan, Stage, Store
 
 # The methods of the struct, in the order in which a kernel calls them.
 _METHODS = {
@@ -325,15 +325,19 @@ class Epilogue:
         lines = self._lines[method or self._computing]
         variable = self._variables[name] = f"v{len(self._variables)}"
         lines.append(f"const auto {variable} = {expression};")
-        for store in self._stage.stores:
-            if store.value == name:
-                place = self._placement.emit_destination(store)
-                layout = self._placement.destination(store).layout
-                holds_pairs = isinstance(layout, Planes | Ring) and layout.dtype == np.int16
-                forms = self._pairs if holds_pairs and not store.part else {}
-                if self._placement.stores_planes(store):
-                    forms = {name: self._as_planes(name)}
-                lines.append(f"{place}::store(call, at, {forms.get(name, variable)});")
+        lines += [self._store(store) for store in self._stage.stores if store.value == name]
+
+    def _store(self, store: Store) -> str:
+        name, layout = store.value, self._placement.destination(store).layout
+        value = self._variables[name]
+        if isinstance(layout, InRegisters):
+            self._members.append("Fragment<float, V> result;")
+            return f"result = {value};"
+        if self._placement.stores_planes(store):
+            value = self._as_planes(name)
+        elif isinstance(layout, Planes | Ring) and layout.dtype == np.int16 and not store.part:
+            value = self._pairs.get(name, value)
+        return f"{self._placement.emit_destination(store)}::store(call, at, {value});"
 
 
 def _mean(pool: operations.MeanPool | operations.IntegerMean, total: str) -> str:

@@ -26,7 +26,14 @@ from typing import Any
 
 import numpy as np
 
-from popcnn.backends.cuda.codegen.layouts import Haloed, Layout, Place, Planes, sliding_window
+from popcnn.backends.cuda.codegen.layouts import (
+    Haloed,
+    InRegisters,
+    Layout,
+    Place,
+    Planes,
+    sliding_window,
+)
 from popcnn.backends.cuda.codegen.source import (
     Constants,
     Formula,
@@ -157,6 +164,8 @@ class _Gathering:
     def choose(cls, conv: Convolution, source: Layout, band: int) -> _Gathering:
         if isinstance(source, Haloed):
             return cls.in_units(conv, 4, band)
+        if isinstance(source, InRegisters):
+            return cls.in_units(conv, source.lane_channels, band)
         singles = cls.in_units(conv, 1, band)
         if not isinstance(source, Planes):
             return singles

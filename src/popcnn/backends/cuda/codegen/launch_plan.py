@@ -13,14 +13,14 @@ import functools
 import itertools
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
+from typing import get_args
 
 from popcnn.backends.cuda.codegen import few_bits
 from popcnn.backends.cuda.codegen.binary import STEP_WORDS
 from popcnn.backends.cuda.codegen.chains import Chain
 from popcnn.backends.cuda.codegen.layouts import OPERANDS
-from popcnn.backends.cuda.codegen.placement import Segment, place_tensors
+from popcnn.backends.cuda.codegen.placement import Merged, Segment, place_tensors
 from popcnn.backends.cuda.codegen.source import Constants, with_headers
-from popcnn.backends.cuda.codegen.stem import Stem, find_stems
 from popcnn.backends.cuda.codegen.steps import Step, make_steps
 from popcnn.backends.cuda.codegen.table import KERNELS, kernel_of, kernels_for
 from popcnn.backends.cuda.codegen.target import Path, Target
@@ -42,7 +42,11 @@ MAX_SLOTS = 4000
 _UNIT_STEPS = {Schedule.THROUGHPUT: 1, Schedule.LATENCY: 4}
 _COMMON_HEADERS = ("layouts", "epilogue", "tiles")
 _THREAD_HEADERS = ("elementwise", "indexing")
-_ALL_HEADERS = (*_THREAD_HEADERS, *(row.header for row in KERNELS), *Chain.headers, *Stem.headers)
+_ALL_HEADERS = (
+    *_THREAD_HEADERS,
+    *(row.header for row in KERNELS),
+    *(header for kind in get_args(Merged) for header in kind.headers),
+)
 # Cycles between one step and the next, as measured on an H100.
 _GRID_BARRIER = 2000
 _OVERLAPPED_KERNELS = 1300
@@ -66,11 +70,9 @@ class Launch:
 
 @dataclass(frozen=True, eq=False)
 class _Merged:
-    """One kernel that takes the place of several steps at a large batch."""
-
-    kernel: Chain | Stem
-    indices: Sequence[int]  # of those steps
-    steps: Sequence[Step]  # as it runs them
+    kernel: Merged
+    indices: Sequence[int]  # of the steps whose place it takes
+    source: str  # after its headers
 
 
 def plan_for_gpu(graph: Graph, target: Target) -> Plan:
@@ -107,15 +109,19 @@ class LaunchPlan:
         self.max_batch = MAX_ARRAY_BYTES // largest
 
     def _merge(self, constants: Constants) -> Iterator[_Merged]:
-        own = {step.stage: index for index, step in enumerate(self.steps)}  # not the staging
-        for stem in find_stems(self.plan, self.placement, constants, self.target):
-            index = own[stem.stages[0]]
-            yield _Merged(stem, [index - 1, index], [self.steps[index]])
-        for chain in self.placement.chains:
-            plan = replace(self.plan, stages=tuple(self.plan.stages[at] for at in chain.stages))
-            placement = replace(self.placement, tensors={**self.placement.tensors, **chain.on_chip})
-            steps = [*make_steps(plan, placement, constants, self.target)]
-            yield _Merged(chain, [own[at] for at in chain.stages], steps[-len(chain.stages) :])
+        for kernel in self.placement.merged:
+            plan = replace(self.plan, stages=tuple(self.plan.stages[at] for at in kernel.stages))
+            tensors, own = {**self.placement.tensors, **kernel.on_chip}, -len(kernel.stages)
+            placement = replace(self.placement, tensors=tensors)
+            steps = [*make_steps(plan, placement, constants, self.target)][own:]
+            indices = [i for i, step in enumerate(self.steps) if step.stage in kernel.stages]
+            if isinstance(kernel, Chain):  # the others read the caller's pixels, with no staging
+                indices = indices[own:]
+            names = [f"Merged{at}" for at in kernel.stages]
+            structs = "".join(map(_struct, names, steps))
+            run = f"{kernel.emit(names, tensors, constants)}(call, barrier);"
+            source = structs + _kernel(f"merged{indices[0]}", kernel.threads, run)
+            yield _Merged(kernel, indices, source)
 
     def tiles(self, schedule: Schedule) -> list[Tile]:
         """One for each step, chosen when they are first wanted."""
@@ -153,7 +159,7 @@ class LaunchPlan:
     def write_units(self, schedule: Schedule) -> list[str]:
         """A schedule's translation units: the headers, a struct for each step, and the kernels."""
         tiles = self.tiles(schedule)
-        structs = [_block(f"struct Step{i}", s.members) + ";" for i, s in enumerate(self.steps)]
+        structs = [_struct(f"Step{i}", step) for i, step in enumerate(self.steps)]
         runs = [f"{tile.emit(f'Step{i}')}(call, barrier);" for i, tile in enumerate(tiles)]
         if schedule is Schedule.SINGLE:
             steps = "\n  barrier.arrive();\n  ".join(runs)
@@ -161,7 +167,7 @@ class LaunchPlan:
             head = self._head(self.steps)
             return [head + "".join(structs) + _block(f"KERNEL(network, {THREADS})", lines)]
         kernels = [
-            _block(f"KERNEL(step{i}, {tile.resident_threads})", ["KernelBoundary barrier;", run])
+            _kernel(f"step{i}", tile.resident_threads, run)
             for i, (tile, run) in enumerate(zip(tiles, runs, strict=True))
         ]
         each = _UNIT_STEPS[schedule]
@@ -170,7 +176,7 @@ class LaunchPlan:
         if schedule is Schedule.THROUGHPUT:
             for merged in self._merged:
                 head = prelude(self.target, self.placement.slots, merged.kernel.headers)
-                sources.append(head + _write_merged(merged))
+                sources.append(head + merged.source)
         return sources
 
     def _head(self, steps: Sequence[Step]) -> str:
@@ -273,12 +279,12 @@ def ceiling_kernels(target: Target) -> tuple[str, dict[Format, tuple[Launch, flo
     return source, launches
 
 
-def _write_merged(merged: _Merged) -> str:
-    kernel, first = merged.kernel, merged.indices[0]
-    steps = {f"Merged{at}": step for at, step in zip(kernel.stages, merged.steps, strict=True)}
-    structs = "".join(_block(f"struct {name}", step.members) + ";" for name, step in steps.items())
-    lines = ["KernelBoundary barrier;", f"{kernel.emit([*steps])}(call, barrier);"]
-    return structs + _block(f"KERNEL(merged{first}, {kernel.threads})", lines)
+def _struct(name: str, step: Step) -> str:
+    return _block(f"struct {name}", step.members) + ";"
+
+
+def _kernel(name: str, threads: int, run: str) -> str:
+    return _block(f"KERNEL({name}, {threads})", ["KernelBoundary barrier;", run])
 
 
 def _block(opening: str, lines: Iterable[str]) -> str:

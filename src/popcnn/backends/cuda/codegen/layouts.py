@@ -197,6 +197,20 @@ class Ring:
 
 
 @dataclass(frozen=True)
+class InRegisters:
+    """Floats that a thread hands straight to the next stage: see separable_stem.py."""
+
+    channels: int
+    extent: Pair
+    lane_channels: int  # neighbours: 8, or 4 if there are at most 16
+    dtype = FLOAT32.dtype
+    image_bytes = 0
+
+    def emit(self, slot: int) -> str:
+        return instantiate("InRegisters", self.channels, *self.extent)
+
+
+@dataclass(frozen=True)
 class CallerArray:
     """An input or an output: dense NCHW, or NHWC for pixels."""
 
@@ -218,7 +232,7 @@ class CallerArray:
 
 
 Gathered = Haloed | ImageWords
-Layout = Gathered | Planes | Ring | CallerArray
+Layout = Gathered | Planes | Ring | InRegisters | CallerArray
 
 
 @dataclass(frozen=True)

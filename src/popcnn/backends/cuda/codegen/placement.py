@@ -23,7 +23,9 @@ from popcnn.backends.cuda.codegen.layouts import (
     Place,
     Planes,
 )
+from popcnn.backends.cuda.codegen.separable_stem import SeparableStem, find_separable_stems
 from popcnn.backends.cuda.codegen.source import instantiate
+from popcnn.backends.cuda.codegen.stem import Stem, find_stems
 from popcnn.backends.cuda.codegen.table import kernel_of
 from popcnn.backends.cuda.codegen.target import MEMORY_BYTES_PER_CYCLE, Target
 from popcnn.graph.tensor import BINARY
@@ -31,6 +33,7 @@ from popcnn.plan.buffers import find_overwrites, share_buffers
 from popcnn.plan.stage import Plan, Stage, Store
 
 Key = str | Stage  # a tensor, or the staged copy that a stage reads
+Merged = Chain | Stem | SeparableStem  # one kernel in place of several steps, at a large batch
 
 FIRST_BUFFER_SLOT = 2  # after the constants and the grid barrier
 # For segments. Times are cycles of one multiprocessor for one image, on an H100.
@@ -56,7 +59,7 @@ class Placement:
     buffer_bytes: tuple[int, ...]  # for one image, in the order of their slots
     caller_bytes: tuple[int, ...]  # likewise: the inputs, then the outputs
     segments: Mapping[Segment, Sequence[Place]]  # each with the places that hold its whole batch
-    chains: Sequence[Chain]
+    merged: Sequence[Merged]
 
     @property
     def first_caller_slot(self) -> int:
@@ -105,11 +108,12 @@ def place_tensors(plan: Plan, target: Target) -> Placement:
     segments = _find_segments(traffic, target)
     touched = [[*each.reads, *each.writes] for each in traffic]
     whole_batch = [_hold_across(segment.stages, touched) for segment in segments]
-    chains = find_chains(plan, layouts, overwrites, target)
-    for chain in chains:  # its stages run at once
-        keys = [key for at in chain.stages for key in touched[at]]
-        touched[chain.stages[0]] += keys
-        touched[chain.stages[-1]] += keys
+    merged: list[Merged] = [*find_stems(plan, target), *find_separable_stems(plan, target)]
+    merged += find_chains(plan, layouts, overwrites, target)
+    for kernel in merged:  # its stages run at once
+        keys = [key for at in kernel.stages for key in touched[at]]
+        touched[kernel.stages[0]] += keys
+        touched[kernel.stages[-1]] += keys
     # Planes have no halo to keep, so any two may share.
     kinds = {key: Planes if isinstance(form, Planes) else form for key, form in layouts.items()}
     buffers = share_buffers(touched, kinds)
@@ -132,7 +136,7 @@ def place_tensors(plan: Plan, target: Target) -> Placement:
             segment: [*callers, *(places[key] for key in keys if key in places)]
             for segment, keys in zip(segments, whole_batch, strict=True)
         },
-        chains=chains,
+        merged=merged,
     )
 
 

@@ -74,7 +74,8 @@ struct FloatInt8Conv : Window {
 //
 // A pixel is exact in fp16, so it meets the filters' high and low terms unscaled and unsplit.
 
-template <class T, int SLICES, int M, int V, int DEPTH, bool ON_WGMMA>
+// If a lane has only four VALUES of a step, every other slice is left out.
+template <class T, int SLICES, int M, int V, int DEPTH, bool ON_WGMMA, int VALUES = 8>
 struct FloatInt8Sums {
   static constexpr bool SPLIT = IS_FLOAT<T>, INT8 = SLICES == 1, PIXELS = sizeof(T) == 1 && !INT8;
   // A slice is the 32 bytes of each filter that one instruction takes.
@@ -171,6 +172,7 @@ struct FloatInt8Sums {
     if constexpr (SPLIT) UNROLL for (int i = 0; i < M * 2 * V; ++i) d[i / (2 * V)][i % (2 * V)] = 0;
     UNROLL for (int i = 0; i < DEPTH * SLICES * V / 4; ++i) {
       const int step = i / (V / 4) / SLICES, slice = i / (V / 4) % SLICES, columns = i % (V / 4);
+      if (VALUES == 4 && slice % 2) continue;
       u32 b[4];
       load_matrices(b, filters + (step * step_vectors + slice * SLICE_VECTORS + 32 * columns));
       // A high slice meets both terms of the values, and a low slice only the high.

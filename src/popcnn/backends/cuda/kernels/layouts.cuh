@@ -341,6 +341,13 @@ struct Ring {
   }
 };
 
+// A map that is never stored: its epilogue leaves each value in its `result`.
+template <int C, u32 H, u32 W>
+struct InRegisters {
+  using Type = float;
+  static constexpr u32 CHANNELS = C, HEIGHT = H, WIDTH = W;
+};
+
 template <int SLOT, class T, int C, u32 H, u32 W, bool CHANNELS_LAST>
 struct CallerArray {
   using Type = T;
@@ -447,9 +454,9 @@ template <u32 OFFSET, u32 CHANNELS>
 struct Table {
   template <class T, int V>
   static INLINE void load(const Call& call, Site at, u32 row, Stored<T, V>& values) {
-    constexpr int WORDS = 2 * sizeof(T);
+    constexpr int WORDS = (V < 8 ? V : 8) * sizeof(T) / 4;
     const char* from = call.pointers[0] + OFFSET + (row * CHANNELS + at.channel) * u32(sizeof(T));
-    UNROLL for (int i = 0; i < V / 8; ++i)
+    UNROLL for (int i = 0; i < (V + 7) / 8; ++i)
       load_words<WORDS, Load::CONSTANT>(values.words + i * WORDS, from + i * 32 * sizeof(T));
   }
 };

@@ -23,6 +23,14 @@ struct SlidingWindows {
   // Asks for the rows that the windows of line `y` have and those of the line above lack.
   INLINE void fetch(u32 y) { read<NEW>(next, y * Y::STRIDE - Y::PAD + Y::SIZE - Y::STRIDE); }
 
+  // For a whole warp's windows, in `count` lines from `y` on. A lane takes a row.
+  INLINE void prefetch(u32 y, u32 count) const {
+    const u32 middle = min(__shfl_sync(~0u, unit, 16), PITCH - 1);
+    UNROLL for (u32 i = Y::SIZE; i < (count - 1) * Y::STRIDE + Y::SIZE; i += 32)
+      if (const u32 row = y * Y::STRIDE - Y::PAD + i + threadIdx.x % 32; row < Pixels::HEIGHT)
+        prefetch_to_l2(image + row * PITCH + middle);
+  }
+
   INLINE void slide() {
     UNROLL for (u32 i = 0; i < 2 * WORDS; ++i)
       words[i % 2][i / 2] = i / 2 + NEW < WORDS ? words[i % 2][i / 2 + NEW] : centred(next[i % 2][i / 2 + NEW - WORDS]);

@@ -55,6 +55,20 @@ def test_a_resumed_run_ends_as_an_unbroken_one_does(tmp_path):
     assert (tmp_path / "resumed").read_bytes() == (tmp_path / "unbroken").read_bytes()
 
 
+def test_a_network_of_thermometer_codes_ends_with_one_batchs_statistics():
+    torch.manual_seed(0)
+    network = nn.Sequential(
+        *(nn.Conv2d(2, 4, 1), nn.ReLU(), zoo.ThermometerCode(4, (-0.5, 0.5))),
+        *(BinaryConv2d(8, 2, 3), nn.BatchNorm2d(2), zoo.classifier(2, 2)),
+    )
+    train(TorchTrainer(network, DATA, RECIPE, Worker(), CPU, epochs=2), 2)
+    images = torch.cat([x for x, _ in Batches(DATA, RECIPE, Worker(), CPU).training(0, 0, 3)])
+    for place, norm in ((2, network[2].norm), (4, network[4])):
+        x = network[:place].eval()(images)
+        expected = x.mean((0, 2, 3)), x.var((0, 2, 3))
+        torch.testing.assert_close((norm.running_mean, norm.running_var), expected)
+
+
 def test_a_checkpoint_of_version_1_resumes():
     trainer = make_trainer(seed=1, recipe=RELEASED, steps=15)
     resume(trainer, SAMPLE)

@@ -34,6 +34,7 @@ PIXELS_TO_COMPILE_FOR = 4e9  # over a whole run, which is about 80 epochs of CIF
 _WARM_UP_SHARE = 0.05  # of the steps
 _MUON_SHARE = 0.4  # of the learning rate
 _DECAY_SHARE = 0.2  # of the learning rate: what a filter loses each step
+_SETTLING_PIXELS = 2**22  # 4,096 images of CIFAR-10
 _NETWORK = "network."  # before the names of its arrays in a checkpoint
 # Of a checkpoint from a release that had no such settings.
 _EARLIER_SETTINGS = {"optimizer": "adam", "cutmix": False}
@@ -175,6 +176,7 @@ class TorchTrainer:
                 f"a batch of {self._batches.size} is too small: batch norm needs 2 images for "
                 f"each of the {worker.count} worker(s). Use a larger --batch, or more images"
             )
+        self._batch_pixels = self._batches.size * math.prod(data.input_shape[1:])
         self.device = str(device)
         self.epoch_steps = len(data.train) // self._batches.size
         self.step, self.steps = 0, steps or epochs * self.epoch_steps
@@ -213,6 +215,8 @@ class TorchTrainer:
         if not math.isfinite(loss := total.item() / count / self._worker.count):
             raise InputError(f"the loss is {loss} in epoch {epoch + 1}. Lower --learning-rate")
         self.epoch_loss = loss
+        if self.step == self.steps:
+            self._settle_norms()
 
     def test_answers(self, exact: bool = False) -> Array:
         self._network.eval()
@@ -238,10 +242,20 @@ class TorchTrainer:
     def finish(self) -> Model:
         return trained_model(self._network, self._data)
 
+    def _settle_norms(self) -> None:
+        """Gives the batch norms of a network with thermometer codes one large batch's statistics.
+
+        Its thresholds end up right beside a ReLU's zeros, so a batch puts all of a channel's zeros
+        on one side or the other. Means over batches would suit neither in the layers after it.
+        """
+        if any(isinstance(layer, zoo.ThermometerCode) for layer in self._network.modules()):
+            count = min(max(_SETTLING_PIXELS // self._batch_pixels, 1), self.epoch_steps)
+            inputs = torch.cat([x for x, _ in self._batches.training(0, 0, count)])
+            torch.optim.swa_utils.update_bn([inputs], self._network)
+
     def _repays_compiling(self) -> bool:
-        pixels = self.steps * self._batches.size * math.prod(self._data.input_shape[1:])
         can_compile = self._device.type == "cuda" and bool(importlib.util.find_spec("triton"))
-        return can_compile and pixels >= PIXELS_TO_COMPILE_FOR
+        return can_compile and self.steps * self._batch_pixels >= PIXELS_TO_COMPILE_FOR
 
     def _state(self) -> dict[str, Tensor]:
         """The live tensors of the network and the optimiser."""

@@ -132,8 +132,8 @@ def report_files(root, model, photos, counts):
     folders = {decoder: linked_folder(root, photos, count) for decoder, count in counts.items()}
     peer = float(subprocess.check_output(decoding_command(folders["pillow"], "RGB", 224)))
     print(f"Pillow alone: {peer:,.0f} a second")
-    for decoder, *more in (["pillow"], ["gpu"], ["gpu", "--no-outputs"]):
-        folder, flags = folders[decoder], [f"--decoder={decoder}", *more]
+    for decoder, folder in folders.items():
+        flags = [f"--decoder={decoder}"]
         scores, began = expected_scores(model, photos, decoder), time.time()
         samples = watch_run(folder, flags, scores, lambda _: time.time(), 0.005)
         first, start = next(sample for sample in samples if sample[0] >= 0.1)

@@ -7,7 +7,7 @@ from popcnn.runtime.check import FLOAT_TOLERANCE, ReferenceComparison
 
 # The precision of each model's hidden convolutions, and how many have it.
 LAYERS = {
-    "zoo:cifar10-binary": ("bits x bits", 8),
+    "zoo:cifar10-binary": ("bits x bits", 11),
     "zoo:cifar10-int8": ("int8 x int8", 10),
     "zoo:cifar10-lowbit": ("uint3 x bits", 11),
 }

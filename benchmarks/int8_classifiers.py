@@ -4,7 +4,7 @@
 
 PHOTOS holds the 1,000 images of github.com/EliSchwartz/imagenet-sample-images, one a class. Every
 tenth calibrates, and 500 others score. The models are kept in --out. With --all-int8, those are
-all that benchmarks.gpu_int8 needs.
+all that benchmarks.gpu.int8 needs.
 """
 
 from __future__ import annotations

@@ -1,4 +1,4 @@
-"""The classifiers that benchmarks.int8_classifiers saves, and benchmarks.gpu_int8 reads."""
+"""The classifiers that benchmarks.int8_classifiers saves, and benchmarks.gpu.int8 reads."""
 
 from __future__ import annotations
 

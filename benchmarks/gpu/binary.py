@@ -1,6 +1,6 @@
 """Checks popcnn's results on a GPU, then times it beside each network's fp16 twin in PyTorch.
 
-python -m benchmarks.gpu [NETWORK ...] [--batches 47] [--out FOLDER]
+python -m benchmarks.gpu.binary [NETWORK ...] [--batches 47] [--out FOLDER]
 """
 
 from __future__ import annotations
@@ -19,10 +19,10 @@ import numpy as np
 import torch
 
 import popcnn
-from benchmarks.gpu_chart import draw_chart
-from benchmarks.gpu_networks import AWKWARD, BIG_BATCH, network_called
-from benchmarks.gpu_timing import gpu_milliseconds, host_microseconds
-from benchmarks.gpu_twin import as_graph, compile_ahead, compiled, fused, make_twin, twin_input
+from benchmarks.gpu.chart import draw_chart
+from benchmarks.gpu.networks import AWKWARD, BIG_BATCH, network_called
+from benchmarks.gpu.timing import gpu_milliseconds, host_microseconds
+from benchmarks.gpu.twin import as_graph, compile_ahead, compiled, fused, make_twin, twin_input
 from popcnn.tables import format_table
 
 # popcnn reads each input once, so it gets copies that together overflow the L2 cache.
@@ -99,7 +99,7 @@ def start_times(name: str) -> dict[str, float]:
     with tempfile.TemporaryDirectory() as folder:
         path = Path(folder) / "model.popcnn"
         network_called(name).model.save(path)
-        command = [sys.executable, "-m", "benchmarks.gpu_start", path]
+        command = [sys.executable, "-m", "benchmarks.gpu.start", path]
         environment = os.environ | {"POPCNN_CACHE": folder, "CUDA_CACHE_DISABLE": "1"}
         return {
             start: float(subprocess.check_output(command, env=environment))

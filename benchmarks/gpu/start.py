@@ -1,6 +1,6 @@
 """Prints the seconds from a model file to its first result, in a new process, beyond CUDA's start.
 
-python -m benchmarks.gpu_start MODEL
+python -m benchmarks.gpu.start MODEL
 """
 
 import sys

@@ -1,6 +1,6 @@
 """Times classifiers in int8 beside popcnn's own fp16. benchmarks.int8_classifiers makes the models.
 
-python -m benchmarks.gpu_int8 [NETWORK ...] [--batches 1 256] [--folder build]
+python -m benchmarks.gpu.int8 [NETWORK ...] [--batches 1 256] [--folder build]
 """
 
 from __future__ import annotations
@@ -12,7 +12,7 @@ import numpy as np
 import torch
 
 import popcnn
-from benchmarks.gpu_modern import time_popcnn
+from benchmarks.gpu.modern import time_popcnn
 from benchmarks.int8_files import NETWORKS, model_file
 from popcnn.graph.tensor import UINT8
 from popcnn.runtime.check import tolerance_for

@@ -1,6 +1,6 @@
 """Times detectors from `uint8` pixels on a GPU to boxes on the host, beside PyTorch fp16.
 
-python -m benchmarks.gpu_detectors [--out FOLDER]
+python -m benchmarks.gpu.detectors [--out FOLDER]
 
 The photographs and Yolo-Fastest come from the folder that POPCNN_SHARED names. The pixels have the
 network's own size, so PyTorch has nothing to resize.
@@ -25,10 +25,10 @@ from PIL import Image
 import popcnn
 from benchmarks import coco
 from benchmarks.darknet import MOBILENET_YOLOV2, seeded, trained
-from benchmarks.gpu_detector_peer import Peer
-from benchmarks.gpu_detector_twin import Twin
-from benchmarks.gpu_timing import gpu_milliseconds
-from benchmarks.gpu_twin import as_graph, compile_ahead
+from benchmarks.gpu.detector_peer import Peer
+from benchmarks.gpu.detector_twin import Twin
+from benchmarks.gpu.timing import gpu_milliseconds
+from benchmarks.gpu.twin import as_graph, compile_ahead
 from popcnn.graph.boxes import without_decoding
 from popcnn.graph.network import Network
 from popcnn.runtime.model import network_of
@@ -174,7 +174,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--out", type=Path, default=Path("build"), help="for gpu_detectors.json")
     arguments = parser.parse_args()
-    shared = Path(os.environ.get("POPCNN_SHARED") or Path(__file__).parents[2] / "shared")
+    shared = Path(os.environ.get("POPCNN_SHARED") or Path(__file__).parents[3] / "shared")
     if not shared.is_dir():
         parser.error(f"there is no test data at {shared}. POPCNN_SHARED names another place")
     models = cases(shared)

@@ -11,7 +11,7 @@ from torch import Tensor
 from torch.nn import functional
 
 import popcnn
-from benchmarks.gpu_twin import compiled
+from benchmarks.gpu.twin import compiled
 from popcnn.graph import operations as ops
 from popcnn.graph.boxes import without_decoding
 from popcnn.graph.graph import Node

@@ -9,8 +9,8 @@ import torch
 from torch import Tensor
 from torchvision.ops import batched_nms
 
-from benchmarks.gpu_detector_twin import Twin, suppress_in_rounds
-from benchmarks.gpu_twin import as_graph
+from benchmarks.gpu.detector_twin import Twin, suppress_in_rounds
+from benchmarks.gpu.twin import as_graph
 
 Detect = Callable[[], list[np.ndarray]]
 

@@ -1,6 +1,6 @@
 """Times convolution + bias + ReLU + pool as one kernel, beside cuDNN and `torch.compile`.
 
-python -m benchmarks.gpu_first_layers [--out FOLDER]
+python -m benchmarks.gpu.first_layers [--out FOLDER]
 """
 
 from __future__ import annotations
@@ -16,8 +16,8 @@ import torch
 from torch.nn import functional
 
 import popcnn
-from benchmarks.gpu_timing import gpu_milliseconds
-from benchmarks.gpu_twin import as_graph, compile_ahead, compiled
+from benchmarks.gpu.timing import gpu_milliseconds
+from benchmarks.gpu.twin import as_graph, compile_ahead, compiled
 from popcnn.tables import format_table
 
 # Input shape, filters, their size, padding, batches.

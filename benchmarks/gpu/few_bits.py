@@ -1,6 +1,6 @@
 """Few-bit networks on the GPU, beside the same networks in popcnn's int8.
 
-    python -m benchmarks.gpu_few_bits [NETWORK ...] [--layers]
+    python -m benchmarks.gpu.few_bits [NETWORK ...] [--layers]
 
 Results are checked before they are timed, at batch 1 and at full load.
 """
@@ -15,7 +15,7 @@ import torch
 
 import popcnn
 from benchmarks import few_bit_networks as networks
-from benchmarks.gpu_modern import time_popcnn
+from benchmarks.gpu.modern import time_popcnn
 from popcnn.tables import format_table
 
 # Each with its batch at full load.

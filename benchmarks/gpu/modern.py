@@ -1,6 +1,6 @@
 """Times binary networks with float shortcuts beside their fp16 twins in PyTorch and cuDNN.
 
-python -m benchmarks.gpu_modern [NETWORK ...] [--batches 1 256] [--out FOLDER]
+python -m benchmarks.gpu.modern [NETWORK ...] [--batches 1 256] [--out FOLDER]
 """
 
 from __future__ import annotations
@@ -16,8 +16,8 @@ import torch
 from torch import nn
 
 import popcnn
-from benchmarks.gpu_timing import gpu_milliseconds
-from benchmarks.gpu_twin import as_graph, compile_ahead, compiled
+from benchmarks.gpu.timing import gpu_milliseconds
+from benchmarks.gpu.twin import as_graph, compile_ahead, compiled
 from benchmarks.modern_networks import MODERN, binary_module, float_twin
 from popcnn.backends.reference import evaluate
 from popcnn.graph.graph import Graph

@@ -1,0 +1,1 @@
+"""Networks and layers on the GPU, beside their twins in PyTorch."""

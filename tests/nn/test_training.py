@@ -1,3 +1,4 @@
+import copy
 from dataclasses import replace
 from pathlib import Path
 
@@ -64,7 +65,7 @@ def test_a_network_of_thermometer_codes_ends_with_one_batchs_statistics():
     train(TorchTrainer(network, DATA, RECIPE, Worker(), CPU, epochs=2), 2)
     images = torch.cat([x for x, _ in Batches(DATA, RECIPE, Worker(), CPU).training(0, 0, 3)])
     for place, norm in ((2, network[2].norm), (4, network[4])):
-        x = network[:place].eval()(images)
+        x = copy.deepcopy(network[:place]).train()(images)
         expected = x.mean((0, 2, 3)), x.var((0, 2, 3))
         torch.testing.assert_close((norm.running_mean, norm.running_var), expected)
 

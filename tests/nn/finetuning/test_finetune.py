@@ -11,7 +11,7 @@ from popcnn.nn import finetune, quantized
 from popcnn.nn.finetuning import budget, stages
 from popcnn.nn.finetuning.augmentation import augmented, mixed
 from popcnn.nn.finetuning.learning import Learning, Student
-from popcnn.nn.finetuning.results import SHIFTS, Measurement, hits
+from popcnn.nn.finetuning.results import SHIFTS, Drop, Measurement, hits
 from popcnn.nn.finetuning.rounding import fit_layers
 from popcnn.nn.quantizing import Bits
 from popcnn.training.report import Report
@@ -189,6 +189,11 @@ def test_the_search_ends_at_the_fastest_model_within_the_budget(
     assert (tried, len(result.bits), result.model) == (trials, narrowed, narrowed or "int8")
     assert lines[-1].startswith(said)
     assert ("low-bit" in result.measurements) == bool(narrowed)
+
+
+def test_gains_and_losses_that_cancel_are_no_drop():
+    assert Drop.between(np.array([0.8, 0.0]), np.array([0.6, 0.2])).mean == 0
+    assert Drop.between(np.array([0.8, 0.8]), np.array([0.6, 0.6])).is_within(20)
 
 
 @pytest.mark.parametrize("as_pixels", [False, True])

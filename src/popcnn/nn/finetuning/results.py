@@ -55,12 +55,12 @@ class Drop:
     @classmethod
     def between(cls, before: Array, after: Array) -> Drop:
         """From each model's `hits`."""
-        losses = 100 * (before - after)
+        losses = (100 * (before - after)).round(9)  # so that equal shares cancel exactly
         return cls(float(losses.mean()), float(losses.std()) / math.sqrt(len(losses)))
 
     def is_within(self, points: float) -> bool:
         """With a margin, since a search would otherwise stop at a model that was lucky."""
-        return self.mean + self.standard_error <= points + 1e-9
+        return self.mean + self.standard_error <= points
 
 
 @dataclass(frozen=True)

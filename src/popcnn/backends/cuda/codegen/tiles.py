@@ -154,8 +154,7 @@ class ThreadWork(Work):
         each = 4 if throughput and self.shared_values == 1 else 1
         if each > 1 and self.held_bytes:  # an epilogue, whose pixels are in registers at once
             fitting = (n for n in (4, 5, 3, 7, 2) if n * self.held_bytes <= _MOST_HELD_BYTES)
-            in_turn = each if self.pixels == 1 else 1  # fewer blocks, which take less to start
-            each = next((n for n in fitting if self.pixels % n == 0), in_turn)
+            each = next((n for n in fitting if self.pixels == 1 or self.pixels % n == 0), 1)
         return ThreadTile(self, THREADS, each, team)
 
 

@@ -2,24 +2,26 @@
 
 // A stage that is only an epilogue and a pool. A thread takes eight channels of a pixel, and TEAM
 // neighbouring threads share out a large pool's taps. With no pool, it takes them in ITEMS pixels of a map,
-// which share their tables and gates.
+// which share their tables and gates; or in as many images, if a map is one pixel.
 template <class Stage, int THREADS, int EACH, int TEAM, class Barrier>
 INLINE void elementwise(const Call& call, Barrier& barrier) {
   using Domain = typename Stage::Domain;
   constexpr u32 OCTETS = (Domain::CHANNELS + 7) / 8, LANES = OCTETS < 4 ? OCTETS : 4, PLANES = (OCTETS + 3) / 4;
   constexpr u32 ROUNDS = (Domain::TAPS + TEAM - 1) / TEAM;
-  constexpr int ITEMS = Domain::TAPS > 1 || Domain::PIXELS % EACH ? 1 : EACH;
-  constexpr u32 PIXELS = Domain::PIXELS / ITEMS, WIDTH = Domain::X::POOLED;
+  constexpr u32 IMAGES = Domain::PIXELS == 1 && Domain::TAPS == 1 ? EACH : 1;
+  constexpr int ITEMS = Domain::TAPS > 1 || IMAGES * Domain::PIXELS % EACH ? 1 : EACH;
+  constexpr u32 PIXELS = IMAGES * Domain::PIXELS / ITEMS, WIDTH = Domain::X::POOLED;
   constexpr int TAPS_UNROLLED = ROUNDS < 14 ? ROUNDS : 14;  // a large pool has few threads, so each needs many loads
-  const u32 member = threadIdx.x % TEAM, items = call.batch * PLANES * PIXELS * LANES;
+  const u32 member = threadIdx.x % TEAM, items = (call.batch + IMAGES - 1) / IMAGES * PLANES * PIXELS * LANES;
   const u32 end = TEAM == 1 ? items : (items * TEAM + 31) / 32 * 32 / TEAM;  // whole warps shuffle
   barrier.wait();
   _Pragma("unroll 1") for (u32 i = (blockIdx.x * THREADS + threadIdx.x) / TEAM; i < end; i += gridDim.x * (THREADS / TEAM)) {
     const u32 plane = min(i, items - 1) / LANES / PIXELS, octet = plane % PLANES * 4 + i % LANES;
     Site pooled[ITEMS];
     UNROLL for (int n = 0; n < ITEMS; ++n) {
-      const u32 pixel = i / LANES % PIXELS + n * PIXELS;
-      pooled[n] = {plane / PLANES, pixel / WIDTH, pixel % WIDTH, octet % OCTETS * 8, i < items && octet < OCTETS};
+      const u32 image = plane / PLANES * IMAGES + n % IMAGES, pixel = i / LANES % PIXELS + n / IMAGES * PIXELS;
+      const bool exists = IMAGES == 1 || image < call.batch, live = exists && i < items && octet < OCTETS;
+      pooled[n] = {exists ? image : 0, pixel / WIDTH, pixel % WIDTH, octet % OCTETS * 8, live};
     }
     typename Stage::template Epilogue<8> epilogues[ITEMS];
 #pragma unroll TAPS_UNROLLED

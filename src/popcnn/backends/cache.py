@@ -26,7 +26,7 @@ from typing import Any
 import numpy as np
 import platformdirs
 
-from popcnn.backends.rounding import round_up
+from popcnn.backends.rounding import CACHE_LINE, round_up
 from popcnn.files import write_atomically
 from popcnn.graph.tensor import Array
 from popcnn.source_digest import source_digest
@@ -38,7 +38,6 @@ _BYTES_BETWEEN_TRIMS = 2**22  # on average: a trim lists the whole folder
 _OWN_NAMES = re.compile(r"[0-9a-f]{64}\.(bin|data)|\.popcnn-[0-9a-f]{16}\.tmp")
 _DIGEST_BYTES = hashlib.sha256().digest_size
 _CRC_BYTES, _LENGTH_BYTES = 4, 8
-_ALIGNMENT = 64  # of each piece, so that packed weights are used where they were read to
 
 
 def cache_folder() -> Path:
@@ -109,10 +108,13 @@ def read_data(
 
 
 def write_data(key: str, header: object, pieces: Sequence[bytes | memoryview]) -> None:
-    """The header is anything that JSON holds, and each piece is a flat run of bytes."""
+    """The header is anything that JSON holds, and each piece is a flat run of bytes.
+
+    Pieces start on cache lines, so that packed weights are used where they were read to.
+    """
     text = json.dumps([header, list(map(len, pieces))]).encode()
     pieces = [len(text).to_bytes(_LENGTH_BYTES, "little") + text, *pieces]
-    padded = [part for piece in pieces for part in (piece, bytes(-len(piece) % _ALIGNMENT))]
+    padded = [part for piece in pieces for part in (piece, bytes(-len(piece) % CACHE_LINE))]
     if source_digest():  # again, since modules may have been imported after the key was made
         _write(cache_folder() / f"{key}.data", [*padded, _crc(key, padded)])
 
@@ -122,7 +124,7 @@ def _header_and_pieces(content: memoryview) -> tuple[Any, list[memoryview]]:
     header, lengths = json.loads(bytes(content[_LENGTH_BYTES:end]))
     pieces = []
     for length in lengths:
-        start = round_up(end, _ALIGNMENT)
+        start = round_up(end, CACHE_LINE)
         pieces.append(content[start : (end := start + length)])
     return header, pieces
 

@@ -6,6 +6,8 @@ import numpy as np
 
 from popcnn.graph.tensor import Array
 
+CACHE_LINE = 64  # bytes, of a CPU
+
 
 def divide_up(count: int, size: int) -> int:
     return -(-count // size)

@@ -23,12 +23,11 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from multiprocessing.connection import Connection
 from typing import Any, NamedTuple, TypeVar
 
-from popcnn.backends.rounding import round_up
+from popcnn.backends.rounding import CACHE_LINE, round_up
 from popcnn.bulk.inputs import BATCH_BYTES, Chunk
 from popcnn.errors import DeviceError
 
 _AHEAD = 3  # chunks for each worker that are begun or done before their results are wanted
-_ALIGNMENT = 64
 _FORKS = sys.platform == "linux"
 
 Result = TypeVar("Result")
@@ -161,7 +160,7 @@ class _Request(NamedTuple):
 
         def stays_in_pickle(buffer: pickle.PickleBuffer) -> bool:
             content = buffer.raw()
-            start = round_up(places[-1].stop, _ALIGNMENT) if places else 0
+            start = round_up(places[-1].stop, CACHE_LINE) if places else 0
             if start + len(content) > len(shared):
                 return True
             places.append(slice(start, start + len(content)))

@@ -27,7 +27,7 @@ from typing import TypeVar
 import numpy as np
 
 from popcnn.backends.cpu.ir import F32, I8, I16, I32, I64, Index, Type, Value, integer
-from popcnn.backends.rounding import divide_up, round_up
+from popcnn.backends.rounding import CACHE_LINE, divide_up, round_up
 from popcnn.graph.tensor import BINARY, FLOAT32, Array, TensorType
 from popcnn.graph.window import Pair
 from popcnn.plan.stage import Store
@@ -36,7 +36,7 @@ Position = TypeVar("Position", Index, Array)
 
 WORD = 32  # channels that the epilogue handles at once
 LEAST_LANES = 8  # of a word in registers, so that its bits fill a byte
-ALIGNMENT = 64  # a cache line, and the widest vector
+ALIGNMENT = CACHE_LINE  # which is also the widest vector
 UNCACHED_BYTES = 1024 * 1024  # a tensor this large has left the second-level cache when it is read
 _ALIASING = 1024  # bytes
 

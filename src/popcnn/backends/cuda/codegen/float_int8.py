@@ -41,7 +41,7 @@ from popcnn.backends.cuda.codegen.source import (
     instantiate,
     literal_or_table,
 )
-from popcnn.backends.cuda.codegen.target import REGISTERS, Path
+from popcnn.backends.cuda.codegen.target import REGISTERS, Path, Target
 from popcnn.backends.cuda.codegen.tiles import THREADS, MatrixTile, Schedule, Shape, Tile, Work
 from popcnn.backends.rounding import divide_up, even_share, pad_last
 from popcnn.graph.tensor import FLOAT32, UINT8, Array, Format
@@ -87,6 +87,11 @@ def describe(
         unit=how.unit,
         useful_share=depth / (how.span * how.unit) if conv.groups > 1 else 1,
     )
+
+
+def float_label(target: Target) -> str:
+    """For the summary."""
+    return _LABELS[target.stored(FLOAT32.dtype).itemsize]
 
 
 def int8_sums(conv: Convolution) -> Formula:

@@ -19,6 +19,7 @@ from dataclasses import dataclass
 from functools import partial
 
 from popcnn.backends.cuda.codegen import stem
+from popcnn.backends.cuda.codegen.float_int8 import float_label
 from popcnn.backends.cuda.codegen.layouts import InRegisters, Place
 from popcnn.backends.cuda.codegen.source import Constants, instantiate
 from popcnn.backends.cuda.codegen.target import Path, Target
@@ -95,7 +96,7 @@ class SeparableStem:
         return _SETUP_CYCLES + divide_up(self._tasks(batch), self.grid(batch) * _WARPS) * task
 
     def choices(self) -> Iterator[KernelChoice]:
-        operand = "f16" if self.target.fp16 else "f16x2"
+        operand = float_label(self.target)
         yield KernelChoice(f"mma {operand} 16x{4 * self._lane_channels}, sliding")
         yield KernelChoice("depthwise f32, sliding")
         yield KernelChoice(f"mma {operand} 16x{self._width}, sliding")

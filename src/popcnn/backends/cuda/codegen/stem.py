@@ -22,6 +22,7 @@ from functools import cached_property
 
 import numpy as np
 
+from popcnn.backends.cuda.codegen.float_int8 import float_label
 from popcnn.backends.cuda.codegen.layouts import Place
 from popcnn.backends.cuda.codegen.source import Constants, instantiate, slides
 from popcnn.backends.cuda.codegen.table import kernel_of
@@ -85,9 +86,7 @@ class Stem:
         return _SETUP_CYCLES + (2 * share + 2) * _WARPGROUPS * line_cycles
 
     def choices(self) -> Iterator[KernelChoice]:
-        yield KernelChoice(
-            f"wgmma {'f16' if self.target.fp16 else 'f16x2'} 64x{self.width}, sliding"
-        )
+        yield KernelChoice(f"wgmma {float_label(self.target)} 64x{self.width}, sliding")
 
 
 def find_stems(plan: Plan, target: Target) -> Iterator[Stem]:

@@ -23,7 +23,7 @@ from popcnn.backends.cuda.driver import checked
 from popcnn.backends.cuda.runtime.gpu import Gpu, StagedBuffers, next_power_of_two
 from popcnn.backends.cuda.runtime.launching import Arguments, Kernels, configure
 from popcnn.backends.forking import compiling
-from popcnn.backends.rounding import round_up
+from popcnn.backends.rounding import CACHE_LINE, round_up
 from popcnn.errors import DeviceError, how_to_install
 from popcnn.graph.images import Jpeg, RefusedJpegsError
 from popcnn.graph.tensor import Array
@@ -35,7 +35,6 @@ _OUTPUT_FORMATS = {1: 2, 3: 5}  # by channels: NVJPEG_OUTPUT_Y and NVJPEG_OUTPUT
 _ALLOCATOR_FAILURE = 5
 _SCAN_SETTINGS = {"THREADS": 512, "LEAST_SHARE": 64, "SHARED_BYTES": 8192}
 _SCAN = struct.Struct("<13q")  # as in scans.cuh
-_ALIGNMENT = 64  # of each file, as in the memory that a worker of `bulk` sends them in
 
 
 class _Destination(ctypes.Structure):
@@ -105,7 +104,8 @@ class _ScanChecker:
         self._room: StagedBuffers | None = None
 
     def start(self, jpegs: Sequence[Jpeg]) -> None:
-        count, sizes = len(jpegs), (round_up(len(jpeg.content), _ALIGNMENT) for jpeg in jpegs)
+        # As far apart as in the memory that a worker of `bulk` sends them in.
+        count, sizes = len(jpegs), (round_up(len(jpeg.content), CACHE_LINE) for jpeg in jpegs)
         *places, size = itertools.accumulate(sizes, initial=_SCAN.size * count)
         if self._room is None or self._room.capacity < size:
             self._room = None  # so that it is freed before more is taken

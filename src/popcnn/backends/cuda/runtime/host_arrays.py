@@ -26,7 +26,7 @@ from popcnn.backends.rounding import even_share
 from popcnn.graph.tensor import Array
 
 CHUNK_BYTES = 12 * 2**20  # large enough to hide a launch
-_TAPER = (0.65, 0.5, 0.4)  # the last chunks are smaller, since nothing overlaps the last network
+_TAPER = (0.76, 0.56, 0.39, 0.27, 0.17)  # the last chunks shrink: nothing overlaps the last network
 _SMALL_BYTES = 2**18  # an array that takes little longer to copy than to ask whether it is pinned
 _LARGE_BYTES = 2**22  # an array that is worth waking threads for
 _LANES = 2  # so that one's network runs during the other's download
@@ -34,8 +34,10 @@ _ROOMS = 6  # chunks at a time
 
 _KIND_AND_RANGE = [
     cuda.CUpointer_attribute.CU_POINTER_ATTRIBUTE_MEMORY_TYPE,
-    cuda.CUpointer_attribute.CU_POINTER_ATTRIBUTE_BUFFER_ID,
+    cuda.CUpointer_attribute.CU_POINTER_ATTRIBUTE_RANGE_START_ADDR,
+    cuda.CUpointer_attribute.CU_POINTER_ATTRIBUTE_RANGE_SIZE,
 ]
+_HOST_MEMORY = cuda.CUmemorytype.CU_MEMORYTYPE_HOST
 
 Enqueue = Callable[[Sequence[int], int, int], None]  # takes pointers, a batch size and a stream
 _Copy = Callable[[int, int, int], object]  # as `memmove`
@@ -73,9 +75,9 @@ class HostArrays:
     def _run_chunks(
         self, enqueue: Enqueue, inputs: Sequence[Array], outputs: Sequence[Array]
     ) -> None:
-        sources, results = self._describe(inputs, 0), list[_HostArray]()
-        spans = _spans(len(inputs[0]), self._images)
-        launched = collections.deque[tuple[_Room, range]]()
+        sources, spans = self._describe(inputs, 0), _spans(len(inputs[0]), self._images)
+        results: list[_HostArray] = []
+        launched: collections.deque[tuple[_Room, range]] = collections.deque()
         for turn, span in enumerate(spans):
             if turn == len(self._rooms) < _ROOMS:
                 self._rooms.append(_Room(self._gpu, self._sizes, self._images))
@@ -161,11 +163,5 @@ def _is_pinned(address: int, size: int) -> bool:
     """Whether it lies within one range of pinned memory, as from PyTorch's `pin_memory`."""
     if size < _SMALL_BYTES:
         return False
-    first = _pinned_range(address)
-    return first is not None and first == _pinned_range(address + size - 1)
-
-
-def _pinned_range(address: int) -> int | None:
-    """The driver's number for it."""
-    kind, number = checked(cuda.cuPointerGetAttributes(2, _KIND_AND_RANGE, address))
-    return int(number) if kind == cuda.CUmemorytype.CU_MEMORYTYPE_HOST else None
+    kind, start, length = checked(cuda.cuPointerGetAttributes(3, _KIND_AND_RANGE, address))
+    return bool(kind == _HOST_MEMORY and address + size <= int(start) + length)

@@ -194,6 +194,8 @@ WGMMA(wgmma_bf16, dot_bf16)
 WGMMA(wgmma_f16, dot_f16)
 
 inline void pin(u32&) {}
+template <class T> void load_past_l1(T& value, const char* address) { value = *reinterpret_cast<const T*>(address); }
+template <class T> void store_past_l1(char* address, T value) { *reinterpret_cast<T*>(address) = value; }
 inline uint4 load_with_line(const char* address) { return *reinterpret_cast<const uint4*>(address); }
 inline void prefetch_to_l2(const void*) {}
 inline void wgmma_begin() {}

@@ -23,10 +23,19 @@ pytestmark = pytest.mark.usefixtures("cxx_compiler")
 CAPABILITIES = {Path.WGMMA: 90, Path.MMA: 80, Path.XOR: 75, Path.INT8: 120, Path.POPC: 75}
 
 
-def check(case, path, pixels, all_layers=False, schedules=tuple(Schedule), fp16=False, tolerance=0):
+def check(
+    case,
+    path,
+    pixels,
+    all_layers=False,
+    schedules=tuple(Schedule),
+    fp16=False,
+    tolerance=0,
+    batch=3,
+):
     network = network_of(case.model)
     graph = network.pixel_graph if pixels and network.pixel_graph else network.graph
-    inputs = case.inputs(batch=3)[-1 if pixels else 0]
+    inputs = case.inputs(batch=batch)[-1 if pixels else 0]
     traced = [n for n in graph.producers if all_layers or graph.types[n].format == BINARY]
     graph = replace(graph, outputs=(*graph.outputs, *traced))
     expected = evaluate(graph, inputs)
@@ -144,4 +153,30 @@ def test_a_thread_takes_several_pixels_of_a_gated_map(extent):
     b = NumberSketch()
     x = b.relu(b.input((44, *extent)))
     case = Case(b.build(b.multiply(x, b.sigmoid(b.mean_pool(x, extent)))))
+    check(case, Path.WGMMA, pixels=False, schedules=[Schedule.THROUGHPUT], tolerance=3e-6)
+
+
+@pytest.mark.parametrize("batch", [1, 4, 7])
+def test_a_thread_takes_several_images_of_a_flat_tensor(batch):
+    b = NumberSketch()
+    case = Case(b.build(b.relu(b.input((44,)))))
+    (tile,) = launch_plan_of(network_of(case.model).graph).tiles(Schedule.THROUGHPUT)
+    assert tile.each == 4
+    check(case, Path.WGMMA, pixels=False, schedules=[Schedule.THROUGHPUT], batch=batch)
+
+
+def test_long_windows_are_loaded_ahead_of_a_shortcut():
+    b = Sketch()
+    sums = b.conv(b.stem(64, (2, 5)), 512, size=1)
+    total = b.add(b.conv(b.bits(sums), 512), sums)
+    case = Case(b.finish(b.add(b.conv(b.bits(total), 512, size=1), total)))
+    tiles = launch_plan_of(network_of(case.model).pixel_graph).tiles(Schedule.THROUGHPUT)
+    assert (tiles[-2].work.steps, tiles[-2].ahead) == (18, "TO_REGISTERS")
+    check(case, Path.WGMMA, pixels=True, schedules=[Schedule.THROUGHPUT], batch=7)
+
+
+def test_a_depthwise_layer_pools_the_callers_own_array():
+    b = NumberSketch()
+    case = Case(b.build(b.depthwise(b.max_pool(b.input((11, 10, 13)), 2, stride=1), stride=2)))
+    assert len(launch_plan_of(network_of(case.model).graph).steps) == 1
     check(case, Path.WGMMA, pixels=False, schedules=[Schedule.THROUGHPUT], tolerance=3e-6)

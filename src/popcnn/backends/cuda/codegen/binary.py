@@ -23,7 +23,7 @@ from __future__ import annotations
 
 import itertools
 import math
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -63,6 +63,7 @@ _BLOCK_WORDS = 16
 _BFLOAT16_ONE, _BFLOAT16_MINUS_ONE = np.uint16(0x3F80), np.uint16(0xBF80)
 _MAX_REACH_IN_PAIRS = 2**15 - 2  # `raw - level` must fit 16 signed bits
 _MOST_UNROLLED = 144  # matrix instructions of a window's planes
+_SHORT_STEPS = 9  # of a window that fits the registers beside any epilogue
 _WARPGROUP_SETUP = 1700
 _CACHE_BYTES_PER_CYCLE = 40  # from L2 to one multiprocessor
 
@@ -241,12 +242,9 @@ class BinaryWork(Work):
         return self.can_pair and not (is_light and self.taps > 1)
 
     @property
-    def ahead(self) -> str:
-        """See `Ahead` in binary.cuh. A long window would leave the epilogue too few registers."""
-        if self.terms > 1:
-            return "TO_L2"
-        is_short = self.planes == self.weight_planes == 1 and self.steps <= 9
-        return "TO_REGISTERS" if is_short else "NOWHERE"
+    def can_load_ahead(self) -> bool:
+        """Whether the next pair's windows can wait in registers, if there is room."""
+        return self.paired and self.terms == self.planes == self.weight_planes == 1
 
     @property
     def blocks(self) -> int:
@@ -288,34 +286,35 @@ class BinaryWork(Work):
         # Over a very long window, the compiler runs out of registers for deep batches of loads.
         blocks = self.blocks * self.planes
         depths: tuple[int, ...] = (5, 3, 2) if blocks <= 10 else (3, 2)
-        spare = 16 if self.planes > 1 and blocks > 10 else 0
         if self.terms > 1:
             depths = (2, 1) if self.blocks <= 10 else (1,)
         widths = [width for width in (128, 64, 32) if width * self.weight_planes <= 128]
         for width, most in itertools.product(widths, depths):
             tile = WarpgroupTile(self, 128, 64, width, even_share(blocks, most))
-            # Windows and tables take turns in the same registers; addresses take about 32.
-            passing = max(8 * tile.depth * self.terms + spare, width * self.table_bytes // 16)
-            registers = tile.columns // 2 + passing + width * self.held_bytes // 8 + 32
-            registers += self.steps if self.operand == UINT8 else 0  # each lane's offsets
             most_that_pay = 4 if self.held_bytes else 6 if blocks == 1 else 5
-            warpgroups = min(REGISTERS // 128 // registers, most_that_pay)
+            warpgroups = min(tile.most_warpgroups, most_that_pay)
             if warpgroups >= 3 and width <= self.band and tile.shared_bytes <= target.shared_bytes:
                 candidates.append(replace(tile, threads=128 * warpgroups))
 
-        def busy(tile: WarpgroupTile) -> float:
-            return tile.groups * tile.issue_cycles * self.pixels * self.taps / 64
+        fewest_cycles = min(candidates, key=lambda tile: tile.image_cycles, default=None)
+        return self._tile_for_memory(candidates) or fewest_cycles
 
-        # A stage that waits on memory gains more from many warps than from a wide tile.
+    def _tile_for_memory(self, candidates: Sequence[WarpgroupTile]) -> WarpgroupTile | None:
+        """A stage that waits on memory gains more from many warps than from a wide tile."""
         memory = self.traffic_bytes / MEMORY_BYTES_PER_CYCLE
-        if waiting := [t for t in candidates if t.width > 32 and 1.5 * busy(t) < memory]:
-            best = max(waiting, key=lambda tile: tile.threads)
-            if self.paired and self.ahead == "TO_REGISTERS":
-                best = replace(best, depth=self.blocks)  # or the rest would wait behind a shortcut
-            # With four-byte shortcuts, two warpgroups saturate the memory, and more are slower.
-            saturates = self.held_bytes == 4 and self.taps == 1 and 2.5 * busy(best) < memory
-            return replace(best, threads=2 * 128) if saturates else best
-        return min(candidates, key=busy, default=None)
+        margin = 1.3 if self.held_bytes and self.can_load_ahead else 1.7
+        waiting = [t for t in candidates if t.width > 32 and margin * t.image_cycles < memory]
+        if not waiting:
+            return None
+        best = max(waiting, key=lambda tile: tile.threads)
+        if self.can_load_ahead and self.steps <= 2 * _SHORT_STEPS:
+            best = replace(best, depth=self.blocks)  # or the rest would wait behind a shortcut
+            if self.steps > _SHORT_STEPS:
+                best = replace(best, threads=min(best.threads, 128 * best.most_warpgroups))
+        # With four-byte shortcuts, two warpgroups saturate the memory, and more are slower.
+        saturates = self.held_bytes == 4 and self.taps == 1 and 2.5 * best.image_cycles < memory
+        has_long_epilogue = self.paired and self.table_bytes >= 12  # which a third one hides
+        return replace(best, threads=2 * 128) if saturates and not has_long_epilogue else best
 
     def _wide_warp_tile(self) -> WarpTile:
         width = 32 if min(self.channels, self.band) <= 32 or self.held_bytes > 4 else 64
@@ -343,15 +342,37 @@ class WarpgroupTile(MatrixTile):
         return self.work.steps * self.columns * 32
 
     @property
+    def most_warpgroups(self) -> int:
+        """Windows and tables take turns in the same registers; addresses take about 32."""
+        work = self.work
+        spare = 16 if work.planes > 1 and work.blocks * work.planes > 10 else 0
+        passing = max(8 * self.depth * work.terms + spare, self.width * work.table_bytes // 16)
+        offsets = work.steps if work.operand == UINT8 else 0  # each lane's
+        registers = self.columns // 2 + passing + self.width * work.held_bytes // 8 + 32 + offsets
+        return REGISTERS // 128 // registers
+
+    @property
+    def ahead(self) -> str:
+        """See `Ahead` in binary.cuh. A long window leaves the epilogue too few registers."""
+        work = self.work
+        if work.can_load_ahead and (work.steps <= _SHORT_STEPS or self.depth == work.blocks):
+            return "TO_REGISTERS"
+        return "TO_L2" if work.terms > 1 else "NOWHERE"
+
+    @property
     def issue_cycles(self) -> float:
         """For one tile, when other warpgroups hide its waits: products, epilogue and addresses."""
         doubling = (self.work.planes - 1) * self.columns / 2
         return self.work.products * max(self.columns / 2, 40) + doubling + 1.5 * self.width + 100
 
+    @property
+    def image_cycles(self) -> float:
+        return self.groups * self.issue_cycles * self.work.pixels * self.work.taps / 64
+
     def emit(self, step: str) -> str:
         shape = (step, self.threads, self.width // 4, self.depth)
         if self.work.paired:
-            return instantiate("paired_conv", *shape, f"Ahead::{self.work.ahead}")
+            return instantiate("paired_conv", *shape, f"Ahead::{self.ahead}")
         return instantiate("warpgroup_conv", *shape)
 
     def grid(self, batch: int) -> int:

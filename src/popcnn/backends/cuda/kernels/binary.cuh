@@ -48,6 +48,10 @@ struct BinaryConv : Filters {
     return {Source::address(call, at.image, y, x, (group_start + threadIdx.x % 4 * UNIT) * 4), y, x};
   }
 
+  static INLINE Window below(Window above) {
+    return {above.start + 4 * Y::STRIDE * Source::ROW_WORDS, above.y + Y::STRIDE, above.x};
+  }
+
   // This lane's four words of a block. Past the window's end, and outside an image, they are zero.
   static INLINE void gather(u32 (&words)[4], Window window, u32 block, u32 plane) {
     UNROLL for (u32 i = 0; i < 4; i += UNIT) {
@@ -94,6 +98,10 @@ struct SplittingConv : Filters {
   static INLINE Window window(const Call& call, Site at) {
     const u32 y = at.y * Y::STRIDE - Y::PAD, x = at.x * X::STRIDE - X::PAD + threadIdx.x % 4;
     return {&Source::element(call, Site{at.image}, 0) + int(y * Source::WIDTH + x), y, x};
+  }
+
+  static INLINE Window below(Window above) {
+    return {above.start + Y::STRIDE * Source::WIDTH, above.y + Y::STRIDE, above.x};
   }
 
   // Past the row's end nothing is read: an infinity there would turn its zero weight into NaN.
@@ -393,8 +401,11 @@ struct WindowsInRegisters {
   typename Conv::Window windows[2];
   u32 a[2 * DEPTH * Conv::TERMS][4];  // as the instructions want them
 
+  // If the second is always BELOW the first, they share their address, and the loads of their common rows.
+  template <bool BELOW = false>
   INLINE void start(const Call& call, Site first, Site second) {
-    windows[0] = Conv::window(call, first), windows[1] = Conv::window(call, second);
+    windows[0] = Conv::window(call, first);
+    windows[1] = BELOW ? Conv::below(windows[0]) : Conv::window(call, second);
     gather(0);
   }
 
@@ -485,6 +496,13 @@ INLINE u32 own_pair(u32 tile) { return 32 * tile + threadIdx.x % 128 / 4; }
 // How far the windows of a warpgroup's next tile are brought while this one's epilogue runs.
 enum class Ahead { NOWHERE, TO_L2, TO_REGISTERS };
 
+template <class Stage, class Windows>
+INLINE void start_pair(Windows& windows, const Call& call, u32 pair, u32 channel) {
+  using Order = Pairs<typename Stage::Domain>;
+  constexpr bool BELOW = Order::HEIGHT % 2 == 0;
+  windows.template start<BELOW>(call, Order::site(pair, 0, channel, true), Order::site(pair, 1, channel, true));
+}
+
 // `ahead` is a pair of that tile.
 template <class Stage, int V, Ahead AHEAD, class Windows>
 INLINE void paired_tile(const Call& call, Windows& windows, const uint4* filters, u32 channel, u32 pair, bool live,
@@ -493,15 +511,16 @@ INLINE void paired_tile(const Call& call, Windows& windows, const uint4* filters
   using Conv = typename Stage::Conv;
   using Order = Pairs<Domain>;
   const Site at[2] = {Order::site(pair, 0, channel, live), Order::site(pair, 1, channel, live)};
-  typename Stage::template Epilogue<V> epilogue, below;
-  epilogue.fetch_tensors(call, at[0]), below.fetch_tensors(call, at[1]);
   const auto next = [&](u32 row) { return Order::site(ahead, row, channel, live); };
-  if constexpr (V * Conv::STEPS < 256 || AHEAD == Ahead::TO_REGISTERS)
-    UNROLL for (u32 row = 0; row < 2; ++row) epilogue.prefetch_tensors(call, next(row));
+  typename Stage::template Epilogue<V> epilogue, below;
+  // Loads are served in order, so they are made in the order in which they are needed.
+  if constexpr (AHEAD != Ahead::TO_REGISTERS) start_pair<Stage>(windows, call, pair, channel);
+  epilogue.fetch_tensors(call, at[0]), below.fetch_tensors(call, at[1]);
   WarpgroupSums<Conv::KIND, V, typename Conv::Format> sums;
-  if constexpr (AHEAD != Ahead::TO_REGISTERS) windows.start(call, at[0], at[1]);
   warpgroup_multiply(sums, windows, filters);
-  if constexpr (AHEAD == Ahead::TO_REGISTERS) windows.start(call, next(0), next(1));
+  // Two neighbouring lanes lie in one sector, so they share out the two rows.
+  if constexpr (V * Conv::STEPS < 256 || AHEAD == Ahead::TO_REGISTERS) epilogue.prefetch_tensors(call, next(threadIdx.x % 2));
+  if constexpr (AHEAD == Ahead::TO_REGISTERS) start_pair<Stage>(windows, call, ahead, channel);
   if constexpr (AHEAD == Ahead::TO_L2) Conv::prefetch(Conv::window(call, next(0)));
 
   epilogue.fetch_tables(call, at[0]);
@@ -528,13 +547,11 @@ INLINE void paired_conv(const Call& call, Barrier& barrier) {
   __syncthreads();
   barrier.wait();
 
-  using Order = Pairs<typename Stage::Domain>;
   const auto pair = [&](u32 tile) { return own_pair(Stage::BACKWARDS ? tiles - 1 - tile : tile); };
   const auto existing = [&](u32 tile) { return min(pair(tile), pairs - 1); };
   const u32 channel = first_channel + threadIdx.x % 4 * 8, first = warpgroup * blocks + blockIdx.x / GROUPS;
   WindowsInRegisters<typename Stage::Conv, DEPTH> windows;
-  if constexpr (AHEAD == Ahead::TO_REGISTERS)
-    windows.start(call, Order::site(existing(first), 0, channel, true), Order::site(existing(first), 1, channel, true));
+  if constexpr (AHEAD == Ahead::TO_REGISTERS) start_pair<Stage>(windows, call, existing(first), channel);
   _Pragma("unroll 1") for (u32 tile = first; tile < tiles; tile += stride)
     paired_tile<Stage, V, AHEAD>(call, windows, shared_memory(), channel, existing(tile), pair(tile) < pairs,
                                  existing(tile + stride));

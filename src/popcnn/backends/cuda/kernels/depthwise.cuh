@@ -8,6 +8,10 @@ struct MaxPooled {
   using Type = float;
   static constexpr u32 CHANNELS = Source::CHANNELS, HEIGHT = H, WIDTH = W;
 
+  static INLINE void prefetch(const Call& call, Site at) {
+    if (at.y < Source::HEIGHT && at.x < Source::WIDTH) Source::template prefetch<8>(call, at);
+  }
+
   static INLINE void load_octet(const Call& call, Site at, Stored<float, 8>& best) {
     Stored<float, 8> across;
     UNROLL for (u32 tap = 0; tap < Y::SIZE * X::SIZE; ++tap) {
@@ -128,7 +132,12 @@ struct DepthwiseConv : Window {
   // Line by line, since each shares half of its loads and maxima with the one before.
   template <int STRIP>
   static INLINE void multiply_maxima(Raw<8> (&raw)[STRIP], const Call& call, Site corner) {
-    UNROLL for (u32 i = 0; i < ((STRIP - 1) * Y::STRIDE + Y::SIZE) * X::SIZE; ++i) {
+    constexpr u32 LINES = (STRIP - 1) * Y::STRIDE + Y::SIZE;
+    // Registers hold only a few lines. A quad's lanes share out the others, and the one that the pool adds.
+    if constexpr (STRIP > 1)
+      UNROLL for (u32 line = 0; line <= LINES; line += 4)
+        Window::Source::prefetch(call, Window::tap(corner, line + threadIdx.x % 4, X::SIZE / 2, corner.channel));
+    UNROLL for (u32 i = 0; i < LINES * X::SIZE; ++i) {
       const u32 line = i / X::SIZE, column = i % X::SIZE;
       const Site tap = Window::tap(corner, line, column, corner.channel);
       Values maxima;

@@ -136,13 +136,22 @@ INLINE BitPlanes<V, PLANES> to_planes(const Values<Number, V>& levels) {
   return planes;
 }
 
-enum class Load { PLAIN, CONSTANT, WHOLE_LINE };
+enum class Load { PLAIN, CONSTANT, WHOLE_LINE, PAST_L1 };
 
 template <class T, Load HOW>
 INLINE T read(const char* address) {
-  if constexpr (HOW == Load::CONSTANT) return __ldg(reinterpret_cast<const T*>(address));
-  else if constexpr (HOW == Load::WHOLE_LINE && sizeof(T) == 16) return load_with_line(address);
-  else return *reinterpret_cast<const T*>(address);
+  T value;
+  if constexpr (HOW == Load::CONSTANT) value = __ldg(reinterpret_cast<const T*>(address));
+  else if constexpr (HOW == Load::PAST_L1) load_past_l1(value, address);
+  else if constexpr (HOW == Load::WHOLE_LINE && sizeof(T) == 16) value = load_with_line(address);
+  else value = *reinterpret_cast<const T*>(address);
+  return value;
+}
+
+template <bool PAST_L1, class T>
+INLINE void write(char* address, T value) {
+  if constexpr (PAST_L1) store_past_l1(address, value);
+  else *reinterpret_cast<T*>(address) = value;
 }
 
 // The widest loads and stores of COUNT words, at an address aligned to match.
@@ -161,13 +170,13 @@ INLINE void load_words(u32* to, const char* from) {
   }
 }
 
-template <int COUNT>
+template <int COUNT, bool PAST_L1 = false>
 INLINE void store_words(char* to, const u32* from) {
   if constexpr (COUNT == 2) {
-    *reinterpret_cast<uint2*>(to) = {from[0], from[1]};
+    write<PAST_L1>(to, uint2{from[0], from[1]});
   } else {
     UNROLL for (int i = 0; i < COUNT; i += 4)
-      *reinterpret_cast<uint4*>(to + 4 * i) = {from[i], from[i + 1], from[i + 2], from[i + 3]};
+      write<PAST_L1>(to + 4 * i, uint4{from[i], from[i + 1], from[i + 2], from[i + 3]});
   }
 }
 
@@ -263,6 +272,8 @@ struct Planes {
   using Type = T;
   static constexpr u32 CHANNELS = C, HEIGHT = H, WIDTH = W, OCTETS = (C + 7) / 8;
   static constexpr u32 PIECES = sizeof(T) == 4 ? 2 : 1, PIECE_WORDS = 2 * sizeof(T) / PIECES;
+  // These are the shortcuts of binary layers. The maps of other layers measure slower that way.
+  static constexpr bool PAST_L1 = IS_SAME<T, signed char> || IS_SAME<T, short>;
 
   // `y` and `x` may be negative, for a load that is then not made.
   static INLINE char* address(const Call& call, Site at, u32 octet, u32 piece) {
@@ -282,7 +293,8 @@ struct Planes {
 
   template <int V>
   static INLINE void load(const Call& call, Site at, Stored<T, V>& values) {
-    constexpr Load HOW = H * W > 1 ? Load::WHOLE_LINE : Load::PLAIN;  // so that pixels can share a gate's
+    // Pixels share a gate's loads.
+    constexpr Load HOW = H * W == 1 ? Load::PLAIN : PAST_L1 ? Load::PAST_L1 : Load::WHOLE_LINE;
     values = {};
     UNROLL for (int i = 0; i < V / 8 * PIECES; ++i) {
       const u32 octet = at.channel / 8 + i / PIECES * 4;
@@ -312,7 +324,7 @@ struct Planes {
       const Stored<T, 8> stored = stored_octet<T>(values, plane);
       if (at.live && (C % (4 * V) == 0 || octet < OCTETS))
         UNROLL for (int i = 0; i < PIECES; ++i)
-          store_words<PIECE_WORDS>(address(call, at, octet, i), stored.words + i * PIECE_WORDS);
+          store_words<PIECE_WORDS, PAST_L1>(address(call, at, octet, i), stored.words + i * PIECE_WORDS);
     }
   }
 };
@@ -363,6 +375,9 @@ struct CallerArray {
   static INLINE void put(const Call& call, Site at, Number value) { element(call, at, at.channel) = value; }
 
   static INLINE void load_octet(const Call& call, Site at, Stored<T, 8>& values) { load(call, at, values); }
+
+  template <int V>
+  static INLINE void prefetch(const Call&, Site) {}  // each channel would take one
 
   static INLINE bool has_vectors(const Call& call) {
     return CHANNEL_STEP == 1 && C % 8 == 0 && reinterpret_cast<size_t>(call.pointers[SLOT]) % 16 == 0;

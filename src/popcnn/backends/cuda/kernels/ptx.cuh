@@ -146,6 +146,26 @@ INLINE uint4 load_with_line(const char* address) {
   return v;
 }
 
+// These leave the L1 cache to the windows and the tables.
+INLINE void load_past_l1(uint2& v, const char* address) {
+  asm volatile("ld.global.L1::no_allocate.v2.u32 {%0, %1}, [%2];" : "=r"(v.x), "=r"(v.y) : "l"(address));
+}
+
+INLINE void load_past_l1(uint4& v, const char* address) {
+  asm volatile("ld.global.L1::no_allocate.L2::128B.v4.u32 {%0, %1, %2, %3}, [%4];"
+               : "=r"(v.x), "=r"(v.y), "=r"(v.z), "=r"(v.w)
+               : "l"(address));
+}
+
+INLINE void store_past_l1(char* address, uint2 v) {
+  asm volatile("st.global.L1::no_allocate.v2.u32 [%0], {%1, %2};" ::"l"(address), "r"(v.x), "r"(v.y));
+}
+
+INLINE void store_past_l1(char* address, uint4 v) {
+  asm volatile("st.global.L1::no_allocate.v4.u32 [%0], {%1, %2, %3, %4};"
+               ::"l"(address), "r"(v.x), "r"(v.y), "r"(v.z), "r"(v.w));
+}
+
 // ---- One warp's matrix products. Accumulators hold the bits of an int or a float.
 
 #define MMA_16X8(NAME, INSTRUCTION)                                                 \

@@ -27,6 +27,7 @@ struct StemLines {
   INLINE void next(float (&line)[2][V], const Call& call, const Filters& filters) {
     windows.slide();
     windows.fetch(at.y + 1);
+    __syncwarp();  // or the assembler moves those loads down to their use
     u32 sums[V / 2][4] = {};
     UNROLL for (u32 i = 0; i < PRODUCTS; ++i) {
       u32 a[4];

@@ -26,7 +26,7 @@ from popcnn.backends.rounding import even_share
 from popcnn.graph.tensor import Array
 
 CHUNK_BYTES = 12 * 2**20  # large enough to hide a launch
-_TAPER = (0.76, 0.56, 0.39, 0.27, 0.17)  # the last chunks shrink: nothing overlaps the last network
+_TAPER = (0.8, 0.62, 0.44, 0.32)  # the last chunks shrink, since nothing overlaps the last network
 _SMALL_BYTES = 2**18  # an array that takes little longer to copy than to ask whether it is pinned
 _LARGE_BYTES = 2**22  # an array that is worth waking threads for
 _LANES = 2  # so that one's network runs during the other's download

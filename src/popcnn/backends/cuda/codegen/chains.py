@@ -32,7 +32,7 @@ from popcnn.backends.cuda.codegen.layouts import (
 )
 from popcnn.backends.cuda.codegen.source import Constants, instantiate
 from popcnn.backends.cuda.codegen.table import kernel_of
-from popcnn.backends.cuda.codegen.target import MEMORY_BYTES_PER_CYCLE, REGISTERS, Path, Target
+from popcnn.backends.cuda.codegen.target import MEMORY_BYTES_PER_CYCLE, REGISTERS, Target
 from popcnn.backends.rounding import divide_up, even_share, round_up
 from popcnn.graph.tensor import BINARY, Format
 from popcnn.plan.buffers import share_buffers
@@ -105,8 +105,6 @@ def find_chains(
     plan: Plan, layouts: Mapping[Any, Layout], overwrites: Mapping[str, str], target: Target
 ) -> list[Chain]:
     """The chains that save the most time together. `layouts` is by tensor, or by staged stage."""
-    if target.path is not Path.WGMMA:
-        return []
     last_reader = {name: at for at, stage in enumerate(plan.stages) for name in stage.reads}
     best: list[tuple[float, list[Chain]]] = [(0, [])]
     for stop in range(1, len(plan.stages) + 1):

@@ -27,7 +27,7 @@ from popcnn.backends.cuda.codegen.separable_stem import SeparableStem, find_sepa
 from popcnn.backends.cuda.codegen.source import instantiate
 from popcnn.backends.cuda.codegen.stem import Stem, find_stems
 from popcnn.backends.cuda.codegen.table import kernel_of
-from popcnn.backends.cuda.codegen.target import MEMORY_BYTES_PER_CYCLE, Target
+from popcnn.backends.cuda.codegen.target import MEMORY_BYTES_PER_CYCLE, Path, Target
 from popcnn.graph.tensor import BINARY
 from popcnn.plan.buffers import find_overwrites, share_buffers
 from popcnn.plan.stage import Plan, Stage, Store
@@ -108,8 +108,11 @@ def place_tensors(plan: Plan, target: Target) -> Placement:
     segments = _find_segments(traffic, target)
     touched = [[*each.reads, *each.writes] for each in traffic]
     whole_batch = [_hold_across(segment.stages, touched) for segment in segments]
-    merged: list[Merged] = [*find_stems(plan, target), *find_separable_stems(plan, target)]
-    merged += find_chains(plan, layouts, overwrites, target)
+    merged: list[Merged] = []
+    if target.path is Path.WGMMA:
+        merged += find_stems(plan, target)
+        merged += find_separable_stems(plan, target)
+        merged += find_chains(plan, layouts, overwrites, target)
     for kernel in merged:  # its stages run at once
         keys = [key for at in kernel.stages for key in touched[at]]
         touched[kernel.stages[0]] += keys

@@ -22,7 +22,7 @@ from popcnn.backends.cuda.codegen import stem
 from popcnn.backends.cuda.codegen.float_int8 import float_label
 from popcnn.backends.cuda.codegen.layouts import InRegisters, Place
 from popcnn.backends.cuda.codegen.source import Constants, instantiate
-from popcnn.backends.cuda.codegen.target import Path, Target
+from popcnn.backends.cuda.codegen.target import Target
 from popcnn.backends.rounding import divide_up, even_share, round_up
 from popcnn.graph.operations import Elementwise
 from popcnn.graph.tensor import FLOAT32
@@ -103,7 +103,7 @@ class SeparableStem:
 
 
 def find_separable_stems(plan: Plan, target: Target) -> Iterator[SeparableStem]:
-    for at in range(len(plan.stages) if target.path is Path.WGMMA else 0):
+    for at in range(len(plan.stages)):
         stages = plan.stages[at : at + 3]
         match [stage.conv for stage in stages if stage.conv and not stage.pool]:
             case [first, depthwise, pointwise] if (

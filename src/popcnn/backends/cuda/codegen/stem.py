@@ -26,7 +26,7 @@ from popcnn.backends.cuda.codegen.float_int8 import float_label
 from popcnn.backends.cuda.codegen.layouts import Place
 from popcnn.backends.cuda.codegen.source import Constants, instantiate, slides
 from popcnn.backends.cuda.codegen.table import kernel_of
-from popcnn.backends.cuda.codegen.target import Path, Target
+from popcnn.backends.cuda.codegen.target import Target
 from popcnn.backends.rounding import divide_up, pad_last
 from popcnn.graph.operations import MaxPool
 from popcnn.graph.tensor import FLOAT32, UINT8, Array
@@ -91,8 +91,7 @@ class Stem:
 
 def find_stems(plan: Plan, target: Target) -> Iterator[Stem]:
     for at, stage in enumerate(plan.stages):
-        conv, is_hopper = stage.conv, target.path is Path.WGMMA
-        if is_hopper and conv and _has_sliding_pool(stage) and can_slide(conv, _MOST_STEPS):
+        if (conv := stage.conv) and _has_sliding_pool(stage) and can_slide(conv, _MOST_STEPS):
             yield Stem(range(at, at + 1), stage, conv, target)
 
 

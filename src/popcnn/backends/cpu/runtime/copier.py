@@ -10,11 +10,11 @@ from popcnn.backends.cpu.ir import I64, POINTER, VOID, Function, Module, Record
 from popcnn.backends.cpu.runtime.host import host_target
 from popcnn.backends.cpu.runtime.loader import address_of_function, load
 from popcnn.backends.cpu.runtime.thread_pool import ThreadPool
-from popcnn.backends.rounding import divide_up
+from popcnn.backends.rounding import CACHE_LINE, divide_up
 
 _SLICE_BYTES = 2**17
 _THREADS = 12  # more gain little
-_LINE = I64 * 8  # of the cache
+_LINE = I64 * (CACHE_LINE // I64.size)
 _Share = ctypes.CFUNCTYPE(None, *[ctypes.c_void_p] * 4)
 
 

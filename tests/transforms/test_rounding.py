@@ -59,9 +59,8 @@ def test_headroom_covers_what_a_left_out_image_would_have_needed(runner_up, high
 
 
 def test_the_bias_takes_back_what_rounded_weights_shift():
-    rounded = RoundedFilters(
-        dense([[1, *[0.003] * 99]]), ByteGrid.covering(0, 8)
-    )  # these round to 0
+    conv = dense([[1, *[0.003] * 99]])  # the small weights round to 0
+    rounded = RoundedFilters(conv, ByteGrid.covering(0, 8))
     _, scaling = rounded.operations(Moments().including(np.full((3, 100), 2.0)))
     np.testing.assert_allclose(scaling.bias, 99 * 0.003 * 2, rtol=1e-5)
 
